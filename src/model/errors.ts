@@ -1,0 +1,46 @@
+/** What an error means to the caller. Each kind has one exit code. */
+export type FailureKind = 'failed' | 'usage' | 'refused' | 'locked' | 'interrupted';
+
+export interface FailureDetails {
+  /** The next thing to do, usually a command. */
+  readonly hint?: string;
+  readonly cause?: unknown;
+}
+
+/** An error for the operator: the message names the thing and the cause, and `code` is stable. */
+export class CodisError extends Error {
+  readonly hint: string | undefined;
+
+  constructor(
+    readonly kind: FailureKind,
+    readonly code: string,
+    message: string,
+    details: FailureDetails = {},
+  ) {
+    super(message, { cause: details.cause });
+    this.hint = details.hint;
+  }
+}
+
+/** Something was unreachable, or broke part-way. */
+export function failed(code: string, message: string, details?: FailureDetails): CodisError {
+  return new CodisError('failed', code, message, details);
+}
+
+/** Bad usage or a bad input file. */
+export function usage(code: string, message: string, details?: FailureDetails): CodisError {
+  return new CodisError('usage', code, message, details);
+}
+
+/** A safety check said no, and nothing has changed. */
+export function refused(code: string, message: string, details?: FailureDetails): CodisError {
+  return new CodisError('refused', code, message, details);
+}
+
+export function hasCode(error: unknown, ...codes: string[]): error is CodisError {
+  return error instanceof CodisError && codes.includes(error.code);
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

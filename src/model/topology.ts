@@ -1,0 +1,197 @@
+/**
+ * A product's metadata. Records have the field names that Codis stores, and may carry a fork's unknown fields:
+ * derive a new record by spreading the old one, so that they survive.
+ */
+import { sameAddress } from './address.js';
+import { refused, usage } from './errors.js';
+import { parseWholeNumber } from './quantities.js';
+import { ALL_SLOTS } from './slots.js';
+
+/** The `group_id` of a slot that no group owns. */
+export const UNASSIGNED = 0;
+export const MAX_GROUP_ID = 9999;
+
+export const SLOT_STATES = ['pending', 'preparing', 'prepared', 'migrating', 'finished'] as const;
+export type SlotState = (typeof SLOT_STATES)[number];
+
+export interface SlotAction {
+  readonly index?: number;
+  readonly state?: SlotState;
+  readonly target_id?: number;
+  /** Ours, and ignored by a dashboard: this move undoes an aborted one, so `--abort` must not cancel it. */
+  readonly return_trip?: boolean;
+}
+
+export interface Slot {
+  readonly id: number;
+  readonly group_id: number;
+  readonly action: SlotAction;
+}
+
+export interface GroupServer {
+  readonly server: string;
+  readonly datacenter: string;
+  /** Replication, as the dashboard records it: pending, syncing, synced or synced_failed. */
+  readonly action: { readonly index?: number; readonly state?: string };
+  readonly replica_group: boolean;
+}
+
+export interface Group {
+  readonly id: number;
+  /** The master comes first. */
+  readonly servers: readonly GroupServer[];
+  /** Codis omits an `index` of 0. */
+  readonly promoting: { readonly index?: number; readonly state?: 'preparing' | 'prepared' | 'finished' };
+  readonly out_of_sync: boolean;
+}
+
+export interface Proxy {
+  readonly id: number;
+  readonly token: string;
+  readonly start_time: string;
+  readonly admin_addr: string;
+  readonly proxy_addr: string;
+  readonly product_name: string;
+  readonly hostname: string;
+  readonly datacenter: string;
+  readonly jodis_path?: string;
+  /** Only in forks. */
+  readonly max_slot_num?: number;
+}
+
+export interface Sentinels {
+  readonly servers?: readonly string[];
+  readonly out_of_sync: boolean;
+}
+
+/** Slots that go from one group to another. */
+export interface Move {
+  readonly source: number;
+  readonly target: number;
+  readonly slots: readonly number[];
+}
+
+export interface JournalledCopy extends Move {
+  readonly return_trip?: boolean;
+}
+
+/** What Codis has no place for. It lives in a sibling node, which a dashboard never reads. */
+export interface Journal {
+  readonly version: 1;
+  /** Unfinished moves between stock servers. */
+  readonly copies: readonly JournalledCopy[];
+  /** Groups that were drained, and that `rebalance` must not refill. */
+  readonly drained: readonly number[];
+}
+
+export interface CorruptNode {
+  readonly path: string;
+  readonly reason: string;
+}
+
+export interface Topology {
+  readonly product: string;
+  /** All 1024, by id. */
+  readonly slots: readonly Slot[];
+  /** In order of id, as are the proxies. */
+  readonly groups: readonly Group[];
+  readonly proxies: readonly Proxy[];
+  readonly sentinels: Sentinels;
+  readonly journal: Journal;
+  /** Nodes that could not be read. The rest of the topology treats them as missing. */
+  readonly corrupt: readonly CorruptNode[];
+}
+
+export function emptyTopology(product: string): Topology {
+  return {
+    product,
+    slots: ALL_SLOTS.map((id) => ({ id, group_id: UNASSIGNED, action: {} })),
+    groups: [],
+    proxies: [],
+    sentinels: { out_of_sync: false },
+    journal: { version: 1, copies: [], drained: [] },
+    corrupt: [],
+  };
+}
+
+export function parseProductName(text: string): string {
+  if (!/^\w[\w.-]{0,254}$/.test(text)) {
+    throw usage('bad-product', `"${text}" is not a product name: use up to 255 letters, digits, "_", "." and "-"`);
+  }
+  return text;
+}
+
+export function parseGroupId(text: string): number {
+  return parseWholeNumber(text, 'a group id', 1, MAX_GROUP_ID);
+}
+
+export function slotOf(topology: Topology, id: number): Slot {
+  const slot = topology.slots[id];
+  if (slot === undefined) throw new RangeError(`there is no slot ${id}`);
+  return slot;
+}
+
+export function slotsOwnedBy(topology: Topology, group: number): number[] {
+  return topology.slots.filter((slot) => slot.group_id === group).map((slot) => slot.id);
+}
+
+/** The slots whose routes may name a group: those that it owns, and those on their way to it. */
+export function slotsInvolving(topology: Topology, group: number): number[] {
+  return topology.slots
+    .filter((slot) => slot.group_id === group || slot.action.target_id === group)
+    .map((slot) => slot.id);
+}
+
+export function findGroup(topology: Topology, id: number): Group | undefined {
+  return topology.groups.find((group) => group.id === id);
+}
+
+export function requireGroup(topology: Topology, id: number): Group {
+  const group = findGroup(topology, id);
+  if (group === undefined) {
+    throw refused('group-missing', `group ${id} does not exist`, { hint: `codis-admin group add ${id}` });
+  }
+  return group;
+}
+
+/** The recorded master, which a Sentinel failover may have replaced. */
+export function masterOf(topology: Topology, id: number): string | undefined {
+  return findGroup(topology, id)?.servers[0]?.server;
+}
+
+export function requireMaster(topology: Topology, id: number): string {
+  const master = requireGroup(topology, id).servers[0];
+  if (master === undefined) {
+    throw refused('group-empty', `group ${id} has no server`, { hint: `codis-admin server add ADDR --group ${id}` });
+  }
+  return master.server;
+}
+
+export interface Membership {
+  readonly group: Group;
+  readonly member: GroupServer;
+  /** 0 for the master. */
+  readonly index: number;
+}
+
+export function findServer(topology: Topology, address: string): Membership | undefined {
+  for (const group of topology.groups) {
+    const index = group.servers.findIndex(({ server }) => sameAddress(server, address));
+    const member = group.servers[index];
+    if (member !== undefined) return { group, member, index };
+  }
+  return undefined;
+}
+
+export function withSlots(topology: Topology, ids: Iterable<number>, edit: (slot: Slot) => Slot): Topology {
+  const chosen = new Set(ids);
+  return { ...topology, slots: topology.slots.map((slot) => (chosen.has(slot.id) ? edit(slot) : slot)) };
+}
+
+export function withGroup(topology: Topology, id: number, edit: (group: Group) => Group): Topology {
+  return { ...topology, groups: topology.groups.map((group) => (group.id === id ? edit(group) : group)) };
+}
+
+export function withJournal(topology: Topology, fields: Partial<Journal>): Topology {
+  return { ...topology, journal: { ...topology.journal, ...fields } };
+}

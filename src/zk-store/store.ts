@@ -1,0 +1,60 @@
+/** The contract of the metadata store. One test suite holds every coordinator to it. */
+import type { LockOwner } from '../model/lock-owner.js';
+import type { Topology } from '../model/topology.js';
+
+/** A proxy that advertises itself to Jodis clients. */
+export interface JodisEntry {
+  readonly path: string;
+  readonly token: string;
+  readonly adminAddress: string;
+  readonly proxyAddress: string;
+}
+
+/**
+ * Every call has a deadline. A coordinator that cannot be reached fails with code `coordinator-lost`, after which a
+ * write may or may not have been applied. Reads take no lock, and connect again by themselves after a loss.
+ */
+export interface Store {
+  listProducts(): Promise<string[]>;
+  /** Undefined when the product has no metadata. Unreadable nodes are listed in `corrupt`, never thrown. */
+  load(product: string): Promise<Topology | undefined>;
+  /** From both of the layouts that Codis 3.2 can advertise in. */
+  readJodis(product: string): Promise<JodisEntry[]>;
+  readLock(product: string): Promise<LockOwner | undefined>;
+  /** Deletes the lock only if it still is the very node that `readLock` returned as `owner`; says whether it did. */
+  removeLock(product: string, owner: LockOwner): Promise<boolean>;
+  /**
+   * Takes the lock, then reads the metadata. Undefined when someone else holds it. A lock that a dead run of this
+   * tool left is taken over; a dashboard's never is.
+   */
+  tryLock(product: string): Promise<Writer | undefined>;
+  /** Never throws, and leaves nothing that keeps the process alive. */
+  close(): Promise<void>;
+}
+
+/** The holder of a product's lock. Once a call has failed with `coordinator-lost`, all do until `recover`. */
+export interface Writer {
+  /** As last read or written; the empty topology while the product does not exist. */
+  readonly topology: Topology;
+  /** Whether the product has any metadata beside the lock. */
+  readonly exists: boolean;
+  /** Writes a node for each of the 1024 slots that has none. */
+  create(): Promise<void>;
+  /**
+   * Stores the records that `edit` changed, each only if nobody else has written it since it was read (else
+   * `metadata-changed`). Calls run one at a time, each on the result of the last. On ZooKeeper one call is one
+   * transaction. Elsewhere a crash may leave any part of it, so writes whose order matters go in separate calls.
+   */
+  update(edit: (topology: Topology) => Topology): Promise<void>;
+  /** Deletes everything under the product, unknown nodes included. The product's own node goes on `release`. */
+  removeProduct(): Promise<void>;
+  /** Proves by a round trip that the lock is still ours, or fails with `coordinator-lost`. */
+  confirmLock(): Promise<void>;
+  /**
+   * One attempt to connect again, retake the lock and read the metadata afresh. False while someone else holds the
+   * lock; our own node from the lost connection is replaced without waiting for it to lapse.
+   */
+  recover(): Promise<boolean>;
+  /** Never throws. Leaves no trace of a product that was locked but never created. */
+  release(): Promise<void>;
+}
