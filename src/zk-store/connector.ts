@@ -1,0 +1,40 @@
+/** Checks a coordinator's settings at once, and loads and connects its client only when asked. */
+import { parseAddressList } from '../model/address.js';
+import { usage } from '../model/errors.js';
+import type { CoordinatorSettings } from '../model/settings.js';
+import type { Client } from './client.js';
+
+const ZOOKEEPER_PORT = 2181;
+const ETCD_PORT = 2379;
+
+export function connectorFor(coordinator: CoordinatorSettings, timeoutMs: number): () => Promise<Client> {
+  const { address } = coordinator;
+  if (coordinator.kind === 'filesystem') {
+    if (address.trim() === '') throw usage('bad-address', 'the folder of the filesystem coordinator is empty');
+    return async () => (await import('./filesystem.js')).openFilesystem(address);
+  }
+  const auth = coordinator.auth || undefined;
+  if (auth !== undefined && auth.indexOf(':') < 1) {
+    throw usage('bad-coordinator-auth', `the credentials for ${coordinator.kind} must have the form USER:PASSWORD`);
+  }
+  if (coordinator.kind === 'etcd') {
+    if (/https:\/\//i.test(address)) throw usage('bad-address', 'etcd over TLS is not supported, as in Codis 3.2');
+    const hosts = parseAddressList(address.replace(/http:\/\/|\/\s*(?=,|$)/gi, ''), ETCD_PORT);
+    return async () => (await import('./etcd.js')).openEtcd({ hosts, auth, timeoutMs });
+  }
+  const slash = address.includes('/') ? address.indexOf('/') : address.length;
+  if (address.includes('://'))
+    throw usage('bad-address', 'write ZooKeeper as HOST:PORT[,HOST:PORT][/CHROOT], not a URL');
+  const hosts = parseAddressList(address.slice(0, slash), ZOOKEEPER_PORT);
+  const chroot = parseChroot(address.slice(slash));
+  return async () => (await import('./zookeeper.js')).connectZooKeeper(hosts, { chroot, auth, timeoutMs });
+}
+
+function parseChroot(text: string): string {
+  const chroot = text.trim().replace(/\/$/, '');
+  const names = chroot.split('/').slice(1);
+  if (names.some((name) => /^\.{0,2}$|[,\p{Cc}]/u.test(name))) {
+    throw usage('bad-address', `"${text}" is not a chroot: write one path, such as /codis, after the last host`);
+  }
+  return chroot;
+}

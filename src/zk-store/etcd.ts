@@ -1,0 +1,97 @@
+/** etcd as a store client. A lock is a key whose TTL its owner keeps refreshing. */
+import { posix } from 'node:path';
+import { LOCK_LIFETIME_MS, lockLost, metadataChanged } from './client.js';
+import type { Client, HeldLock, StoredNode, Write } from './client.js';
+import { etcdRequester, type EtcdNode, type EtcdOptions } from './etcd-api.js';
+
+const LOCK_TTL = String(LOCK_LIFETIME_MS / 1000);
+const REFRESH_INTERVAL_MS = LOCK_LIFETIME_MS / 5;
+const WRITES_IN_FLIGHT = 32;
+
+export function openEtcd(options: EtcdOptions): Client {
+  const request = etcdRequester(options);
+  /** By the contents of the lock. */
+  const refreshers = new Map<string, NodeJS.Timeout>();
+
+  function stopRefreshing(value: string): void {
+    clearInterval(refreshers.get(value));
+    refreshers.delete(value);
+  }
+
+  async function apply({ path, data, expected }: Write): Promise<StoredNode | undefined> {
+    const condition: Record<string, string> = expected ? { prevIndex: `${expected.version}` } : { prevExist: 'false' };
+    const node = await (data === undefined
+      ? request('DELETE', path, condition)
+      : request('PUT', path, { ...condition, value: data.toString() }));
+    if (node === undefined) throw metadataChanged(path);
+    return data && { data, version: node.modifiedIndex };
+  }
+
+  async function applyAll(writes: readonly Write[], written: Map<string, StoredNode>): Promise<void> {
+    const waiting = writes.toReversed();
+    const failures: unknown[] = [];
+    async function work(): Promise<void> {
+      for (let write = waiting.pop(); write !== undefined && failures.length === 0; write = waiting.pop()) {
+        const node = await apply(write).catch((error: unknown) => void failures.push(error));
+        if (node !== undefined) written.set(write.path, node);
+      }
+    }
+    // Every request settles before a failure is reported, so that none lands after the caller has read afresh.
+    await Promise.all(Array.from({ length: WRITES_IN_FLIGHT }, work));
+    if (failures.length > 0) throw failures[0];
+  }
+
+  async function createLock(path: string, data: Buffer): Promise<HeldLock | undefined> {
+    const value = data.toString();
+    if ((await request('PUT', path, { value, ttl: LOCK_TTL, prevExist: 'false' })) === undefined) return undefined;
+    async function confirm(): Promise<void> {
+      if ((await request('PUT', path, { value, ttl: LOCK_TTL, prevValue: value })) !== undefined) return;
+      stopRefreshing(value);
+      throw lockLost(path);
+    }
+    async function commit(stages: readonly (readonly Write[])[]): Promise<Map<string, StoredNode>> {
+      const written = new Map<string, StoredNode>();
+      for (const stage of stages) {
+        await confirm();
+        await applyAll(stage, written);
+      }
+      return written;
+    }
+    // A refresh that fails shows in the next `confirm`.
+    refreshers.set(value, setInterval(() => void confirm().catch(() => {}), REFRESH_INTERVAL_MS).unref());
+    return { confirm, commit };
+  }
+
+  async function removeLock(path: string, data: Buffer): Promise<boolean> {
+    const value = data.toString();
+    stopRefreshing(value);
+    // By value where possible, since each refresh changes the index. etcd takes no empty value as a condition.
+    if (value !== '') return (await request('DELETE', path, { prevValue: value })) !== undefined;
+    const node = await request('GET', path);
+    if (node?.value !== '') return false;
+    return (await request('DELETE', path, { prevIndex: `${node.modifiedIndex}` })) !== undefined;
+  }
+
+  return {
+    ended: false,
+    locksLapse: true,
+    list: async (path) => (await request('GET', path))?.nodes.map(({ key }) => posix.basename(key)),
+    async read(path) {
+      const node = await request('GET', path);
+      return node && toStoredNode(node);
+    },
+    async readChildren(path) {
+      const children = (await request('GET', path))?.nodes ?? [];
+      return new Map(children.map((child) => [posix.basename(child.key), toStoredNode(child)]));
+    },
+    createLock,
+    removeLock,
+    removeTree: async (path) => void (await request('DELETE', path, { recursive: 'true' })),
+    removeEmptyDirectory: async (path) => void (await request('DELETE', path, { dir: 'true' })),
+    close: () => Promise.resolve([...refreshers.keys()].forEach(stopRefreshing)),
+  };
+}
+
+function toStoredNode({ value, modifiedIndex }: Omit<EtcdNode, 'nodes'>): StoredNode {
+  return { data: Buffer.from(value), version: modifiedIndex };
+}

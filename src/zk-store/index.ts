@@ -1,0 +1,99 @@
+import * as v from 'valibot';
+import { hasCode } from '../model/errors.js';
+import type { CoordinatorSettings } from '../model/settings.js';
+import type { Client } from './client.js';
+import { connectorFor } from './connector.js';
+import { parseLockNode, sameOwner } from './lock-node.js';
+import { jodisDirectories, lockPath, ROOT } from './paths.js';
+import type { JodisEntry, Store } from './store.js';
+import { readTree } from './tree.js';
+import { LockedProduct } from './writer.js';
+
+const text = v.fallback(v.string(), '');
+/** An entry that cannot be read still advertises something, so it is listed with empty fields. */
+const Advertisement = v.fallback(
+  v.pipe(v.string(), v.parseJson(), v.object({ token: text, admin: text, addr: text })),
+  {
+    token: '',
+    admin: '',
+    addr: '',
+  },
+);
+
+/** Connects on first use. A malformed address is a usage error. */
+export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): Store {
+  const open = connectorFor(coordinator, timeoutMs);
+  let connection: Promise<Client> | undefined;
+
+  /** Callers that arrive together share one attempt. */
+  async function connect(): Promise<Client> {
+    const attempt = (connection ??= open());
+    const forget = (): void => void (connection === attempt && (connection = undefined));
+    try {
+      const client = await attempt;
+      if (!client.ended) return client;
+    } catch (error) {
+      forget();
+      throw error;
+    }
+    forget();
+    return connect();
+  }
+
+  /** A connection can die unnoticed while idle. Reading again on a new one is harmless. */
+  async function reading<T>(read: (client: Client) => Promise<T>): Promise<T> {
+    const reused = connection !== undefined;
+    const client = await connect();
+    try {
+      return await read(client);
+    } catch (error) {
+      if (!reused || !client.ended || !hasCode(error, 'coordinator-lost')) throw error;
+      return read(await connect());
+    }
+  }
+
+  return {
+    listProducts: () => reading(async (client) => ((await client.list(ROOT)) ?? []).sort()),
+    async load(product) {
+      const { topology, exists } = await reading((client) => readTree(client, product));
+      return exists ? topology : undefined;
+    },
+    readJodis: (product) => reading((client) => readJodis(client, product)),
+    readLock: (product) =>
+      reading(async (client) => {
+        const node = await client.read(lockPath(product));
+        return node && parseLockNode(node.data, client.locksLapse);
+      }),
+    async removeLock(product, owner) {
+      const client = await connect();
+      const node = await client.read(lockPath(product));
+      if (node === undefined || !sameOwner(parseLockNode(node.data, client.locksLapse), owner)) return false;
+      return client.removeLock(lockPath(product), node.data);
+    },
+    async tryLock(product) {
+      const writer = new LockedProduct(connect, product);
+      try {
+        return (await writer.recover()) ? writer : undefined;
+      } catch (error) {
+        await writer.release();
+        throw error;
+      }
+    },
+    async close() {
+      const last = connection;
+      connection = undefined;
+      await last?.then((client) => client.close()).catch(() => {});
+    },
+  };
+}
+
+async function readJodis(client: Client, product: string): Promise<JodisEntry[]> {
+  const entries: JodisEntry[] = [];
+  for (const directory of jodisDirectories(product)) {
+    for (const [name, { data }] of await client.readChildren(directory)) {
+      const { token, admin, addr } = v.parse(Advertisement, data.toString());
+      entries.push({ path: `${directory}/${name}`, token, adminAddress: admin, proxyAddress: addr });
+    }
+  }
+  return entries.sort((a, b) => (a.path < b.path ? -1 : 1));
+}

@@ -1,0 +1,16 @@
+/** Where Codis keeps things. */
+export const ROOT = '/codis3';
+export const LOCK_NAME = 'topom';
+
+export function productPath(product: string): string {
+  return `${ROOT}/${product}`;
+}
+
+export function lockPath(product: string): string {
+  return `${productPath(product)}/${LOCK_NAME}`;
+}
+
+/** The second is the layout of Codis 2, which a proxy uses under `jodis_compatible`. */
+export function jodisDirectories(product: string): string[] {
+  return [`/jodis/${product}`, `/zk/codis/db_${product}/proxy`];
+}

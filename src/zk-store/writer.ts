@@ -1,0 +1,147 @@
+/** Holding a product's lock, and writing under it. */
+import { hasCode, type CodisError } from '../model/errors.js';
+import { emptyTopology, type Topology } from '../model/topology.js';
+import { lockLost, type Client, type HeldLock, type Write } from './client.js';
+import { newLockNode, parseLockNode } from './lock-node.js';
+import { LOCK_NAME, lockPath, productPath, ROOT } from './paths.js';
+import type { Writer } from './store.js';
+import { changeWrites, missingSlotWrites, readTree, type Tree } from './tree.js';
+
+export class LockedProduct implements Writer {
+  private tree: Tree;
+  private held: { readonly client: Client; readonly lock: HeldLock } | undefined;
+  /** Why `held` is undefined. */
+  private lost: CodisError;
+  /** Every lock node that may still be ours: one whose creation got no reply may exist. */
+  private ownNodes: Buffer[] = [];
+  /** Directories to remove on release, if they are empty then. */
+  private readonly temporary = new Set<string>();
+  private queue: Promise<unknown> = Promise.resolve();
+
+  constructor(
+    private readonly connect: () => Promise<Client>,
+    private readonly product: string,
+  ) {
+    this.tree = { topology: emptyTopology(product), nodes: new Map(), exists: false };
+    this.lost = lockLost(lockPath(product));
+  }
+
+  get topology(): Topology {
+    return this.tree.topology;
+  }
+
+  get exists(): boolean {
+    return this.tree.exists;
+  }
+
+  create(): Promise<void> {
+    return this.underLock((_, lock) => this.commit(lock, [missingSlotWrites(this.tree)], this.topology));
+  }
+
+  update(edit: (topology: Topology) => Topology): Promise<void> {
+    return this.underLock((_, lock) => {
+      const edited = edit(this.topology);
+      return this.commit(lock, changeWrites(this.tree, edited), edited);
+    });
+  }
+
+  removeProduct(): Promise<void> {
+    return this.underLock(async (client, lock) => {
+      const root = productPath(this.product);
+      const names = ((await client.list(root)) ?? []).filter((name) => name !== LOCK_NAME);
+      // Groups last, so that an interrupted removal leaves no slot that names a missing group.
+      for (const name of names.sort((a, b) => Number(a === 'group') - Number(b === 'group'))) {
+        await lock.confirm();
+        await client.removeTree(`${root}/${name}`);
+      }
+      this.temporary.add(root);
+      this.tree = { topology: emptyTopology(this.product), nodes: new Map(), exists: false };
+    });
+  }
+
+  confirmLock(): Promise<void> {
+    return this.underLock((_, lock) => lock.confirm());
+  }
+
+  recover(): Promise<boolean> {
+    return this.inTurn(async () => {
+      this.held = undefined;
+      const client = await this.connect();
+      const lock = await this.takeLock(client);
+      if (lock === undefined) return false;
+      this.tree = await readTree(client, this.product);
+      this.held = { client, lock };
+      return true;
+    });
+  }
+
+  release(): Promise<void> {
+    return this.inTurn(async () => {
+      this.held = undefined;
+      const nodes = this.ownNodes.splice(0);
+      if (nodes.length === 0) return;
+      const client = await this.connect();
+      for (const data of nodes) await client.removeLock(lockPath(this.product), data);
+      for (const directory of [productPath(this.product), ROOT]) {
+        if (this.temporary.has(directory)) await client.removeEmptyDirectory(directory);
+      }
+      // A lock that cannot be removed lapses.
+    }).catch(() => {});
+  }
+
+  private async takeLock(client: Client): Promise<HeldLock | undefined> {
+    const path = lockPath(this.product);
+    const found = (await client.read(path))?.data;
+    if (found === undefined) {
+      for (const directory of [productPath(this.product), ROOT]) {
+        if ((await client.read(directory)) !== undefined) break;
+        this.temporary.add(directory);
+      }
+    } else {
+      const ours = this.ownNodes.some((data) => data.equals(found));
+      if (!ours && parseLockNode(found, client.locksLapse).alive !== false) return undefined;
+      await client.removeLock(path, found);
+      // The run that died may have made the directory only to hold its lock.
+      if (!ours) this.temporary.add(productPath(this.product));
+    }
+    const data = newLockNode(this.product);
+    this.ownNodes.push(data);
+    const lock = await client.createLock(path, data);
+    if (lock === undefined) this.ownNodes.pop();
+    else this.ownNodes = [data];
+    return lock;
+  }
+
+  private async commit(lock: HeldLock, stages: Write[][], edited: Topology): Promise<void> {
+    const paths = new Set(stages.flat().map(({ path }) => path));
+    const { nodes, exists, topology } = this.tree;
+    const written = paths.size === 0 ? [] : await lock.commit(stages);
+    for (const path of paths) nodes.delete(path);
+    for (const [path, node] of written) nodes.set(path, node);
+    const corrupt = topology.corrupt.filter(({ path }) => !paths.has(path));
+    const [groups, proxies] = [inOrder(edited.groups), inOrder(edited.proxies)];
+    this.tree = { nodes, exists: exists || paths.size > 0, topology: { ...edited, groups, proxies, corrupt } };
+  }
+
+  private underLock(action: (client: Client, lock: HeldLock) => Promise<void>): Promise<void> {
+    return this.inTurn(async () => {
+      if (this.held === undefined) throw this.lost;
+      try {
+        await action(this.held.client, this.held.lock);
+      } catch (error) {
+        if (hasCode(error, 'coordinator-lost')) [this.held, this.lost] = [undefined, error];
+        throw error;
+      }
+    });
+  }
+
+  private inTurn<T>(action: () => Promise<T>): Promise<T> {
+    const result = this.queue.then(action);
+    this.queue = result.catch(() => {});
+    return result;
+  }
+}
+
+function inOrder<T extends { readonly id: number }>(records: readonly T[]): readonly T[] {
+  return records.toSorted((a, b) => a.id - b.id);
+}
