@@ -1,5 +1,6 @@
 import type { CoordinatorSettings } from '../../src/model/settings.js';
 import type { Topology } from '../../src/model/topology.js';
+import { openStore } from '../../src/zk-store/index.js';
 import { type CliArgs, type CliProcess, type CliResult, runInProcess, spawnCli, succeeded } from './cli.js';
 import { type Proxy, type ProxyOptions, startProxy } from './codis.js';
 import { type CoordinatorKind, coordinatorEnv, coordinatorOf, uniqueName } from './coordinators.js';
@@ -88,8 +89,7 @@ export async function startCluster(options: ClusterOptions = {}): Promise<Cluste
 }
 
 export async function loadTopology(coordinator: CoordinatorSettings, product: string): Promise<Topology> {
-  const { openStore } = await import('../../src/zk-store/open-store.js');
-  const store = await openStore(coordinator, STORE_TIMEOUT_MS);
+  const store = openStore(coordinator, STORE_TIMEOUT_MS);
   try {
     const topology = await store.load(product);
     if (topology === undefined) throw new Error(`product ${product} does not exist`);
