@@ -1,0 +1,23 @@
+import type { Change } from '../../model/change.js';
+import type { CheckContext, Checks } from './context.js';
+import { groupChecks } from './group.js';
+import { productChecks } from './product.js';
+import { proxyChecks } from './proxy.js';
+import { serverChecks } from './server.js';
+import { slotChecks } from './slot.js';
+
+/** A kind that is absent is always safe. */
+const CHECKS: Partial<Checks<Change['kind']>> = {
+  ...productChecks,
+  ...groupChecks,
+  ...serverChecks,
+  ...slotChecks,
+  ...proxyChecks,
+};
+
+export async function checkChange<Kind extends Change['kind']>(
+  context: CheckContext,
+  change: Extract<Change, { kind: Kind }> & { kind: Kind },
+): Promise<void> {
+  await CHECKS[change.kind]?.(context, change);
+}

@@ -1,0 +1,20 @@
+import { refused } from '../../model/errors.js';
+import { counted, sum } from '../../model/quantities.js';
+import type { Checks } from './context.js';
+
+export const productChecks: Checks<'remove-product'> = {
+  async 'remove-product'({ cluster, topology }, { product, force }) {
+    if (force) return;
+    const hint = `to forget the product all the same: codis-admin product remove ${product} --force`;
+    if (topology.proxies.length > 0) {
+      const message = `product ${product} still has ${counted(topology.proxies.length, 'proxy', 'proxies')}`;
+      throw refused('product-in-use', message, { hint: `codis-admin proxy remove ADDR; or, ${hint}` });
+    }
+    for (const master of topology.groups.flatMap((group) => group.servers.slice(0, 1))) {
+      const keys = sum((await cluster.remotes.info(master.server, 'keyspace')).keyspace.values());
+      if (keys === 0) continue;
+      const message = `server ${master.server} holds ${counted(keys, 'key')}, which only this metadata can locate`;
+      throw refused('product-in-use', message, { hint });
+    }
+  },
+};

@@ -1,0 +1,37 @@
+import { refuseStrandedKeys } from '../../migrate/assign.js';
+import { refuseFailovers } from '../../migrate/failovers.js';
+import { checkMaster } from '../../migrate/preflight/masters.js';
+import { checkProxies } from '../../migrate/preflight/proxies.js';
+import { describeSlots } from '../../model/change.js';
+import { refused } from '../../model/errors.js';
+import { unfinishedSlots } from '../../model/moves.js';
+import { slotOf, UNASSIGNED } from '../../model/topology.js';
+import type { Checks } from './context.js';
+
+export const slotChecks: Checks<'assign-slots'> = {
+  async 'assign-slots'({ cluster, topology }, change) {
+    if (change.group !== UNASSIGNED) {
+      await refuseFailovers(cluster.remotes, topology, [change.group]);
+      await checkMaster(cluster, topology, change.group);
+    }
+    await checkProxies(cluster, topology);
+    if (change.force) {
+      for (const { id } of topology.groups.filter((group) => group.id !== change.group)) {
+        const lost = change.slots.filter((slot) => slotOf(topology, slot).group_id === id);
+        if (lost.length > 0) cluster.report.warn(`giving up any keys that group ${id} has in ${describeSlots(lost)}`);
+      }
+      return;
+    }
+    const moving = unfinishedSlots(topology)
+      .map(({ slot }) => slot)
+      .filter((slot) => change.slots.includes(slot));
+    if (moving.length > 0) {
+      throw refused('move-unfinished', `the move of ${describeSlots(moving)} is unfinished`, {
+        hint: 'codis-admin slot-migrate --resume, or --abort',
+      });
+    }
+    const owners = change.slots.map((slot) => slotOf(topology, slot).group_id);
+    await refuseFailovers(cluster.remotes, topology, owners);
+    await refuseStrandedKeys(cluster, topology, change);
+  },
+};

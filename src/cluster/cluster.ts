@@ -1,0 +1,65 @@
+import type { Context } from '../migrate/context.js';
+import { refused, usage } from '../model/errors.js';
+import type { Reporter } from '../model/progress.js';
+import type { Settings } from '../model/settings.js';
+import type { Topology } from '../model/topology.js';
+import { Remotes } from '../remote/remotes.js';
+import { openStore } from '../zk-store/index.js';
+import type { Store } from '../zk-store/store.js';
+import type { Backend } from './backend.js';
+import { directBackend } from './direct/backend.js';
+
+/** The commands' way into one product. It connects on first use. */
+export class Cluster implements Context {
+  readonly remotes: Remotes;
+  /** Absent when only a dashboard was named. */
+  readonly store: Store | undefined;
+  private chosenBackend: Promise<Backend> | undefined;
+
+  constructor(
+    readonly settings: Settings,
+    readonly report: Reporter,
+    readonly signal: AbortSignal,
+  ) {
+    this.remotes = new Remotes(settings.auth, settings.timeoutMs);
+    this.store = settings.coordinator && openStore(settings.coordinator, settings.timeoutMs);
+  }
+
+  requireStore(): Store {
+    if (this.store !== undefined) return this.store;
+    throw usage('no-coordinator', 'no coordinator is given', {
+      hint: 'pass --zookeeper, --etcd, --filesystem or --config, or set CODIS_ZOOKEEPER',
+    });
+  }
+
+  requireProduct(): string {
+    if (this.settings.product !== undefined) return this.settings.product;
+    throw usage('no-product', 'no product is given', { hint: 'pass --product NAME, or set CODIS_PRODUCT' });
+  }
+
+  backend(): Promise<Backend> {
+    return (this.chosenBackend ??= this.chooseBackend());
+  }
+
+  /** Takes no lock. */
+  async read(): Promise<Topology> {
+    const backend = await this.backend();
+    return existing(await backend.read(), backend.product);
+  }
+
+  async close(): Promise<void> {
+    this.remotes.close();
+    await this.store?.close();
+  }
+
+  private chooseBackend(): Promise<Backend> {
+    return Promise.resolve(directBackend(this, this.requireStore(), this.requireProduct()));
+  }
+}
+
+export function existing(topology: Topology | undefined, product: string): Topology {
+  if (topology !== undefined) return topology;
+  throw refused('product-missing', `product ${product} does not exist`, {
+    hint: `codis-admin product list, or codis-admin product create ${product}`,
+  });
+}

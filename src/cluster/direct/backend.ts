@@ -1,0 +1,88 @@
+/** Carries out changes in the coordinator itself, when no dashboard runs. */
+import { setTimeout } from 'node:timers/promises';
+import type { Context, WriteContext } from '../../migrate/context.js';
+import { Router } from '../../migrate/router.js';
+import type { Change, ChangeOf } from '../../model/change.js';
+import { failed, hasCode, messageOf } from '../../model/errors.js';
+import type { MoveTotals } from '../../model/progress.js';
+import { formatDuration } from '../../model/quantities.js';
+import type { Pacing } from '../../model/settings.js';
+import type { Store, Writer } from '../../zk-store/store.js';
+import type { Backend } from '../backend.js';
+import { takeLock } from '../lock.js';
+import type { Steps } from './context.js';
+import { groupSteps } from './group.js';
+import { productSteps } from './product.js';
+import { proxySteps } from './proxy.js';
+import { serverSteps } from './server.js';
+import { slotSteps } from './slot.js';
+
+const STEPS: Partial<Steps<Change['kind']>> = {
+  ...productSteps,
+  ...groupSteps,
+  ...serverSteps,
+  ...slotSteps,
+  ...proxySteps,
+};
+
+/** How many times `--timeout` to wait for a lost coordinator: a minute by default, far longer than an election. */
+const RECOVERY_TIMEOUTS = 12;
+const RECOVERY_RETRY_MS = 200;
+const MOST_RECOVERIES = 10;
+
+export function directBackend(context: Context, store: Store, product: string): Backend {
+  return {
+    via: 'coordinator',
+    product,
+    read: () => store.load(product),
+    async edit(pacing) {
+      const writer = await takeLock(context, store, product);
+      return {
+        read: () => Promise.resolve(writer.exists ? writer.topology : undefined),
+        carryOut: (change) => carryOut(context, writer, pacing, change),
+        release: () => writer.release(),
+      };
+    },
+  };
+}
+
+/** A proxy's lock never expires, so to exit when the coordinator is lost would turn an election into an outage. */
+async function carryOut<Kind extends Change['kind']>(
+  context: Context,
+  writer: Writer,
+  pacing: Pacing,
+  change: ChangeOf<Kind> & { kind: Kind },
+): Promise<MoveTotals | void> {
+  const { settings, remotes, report, signal } = context;
+  for (let recoveries = 0; ; recoveries++) {
+    // A new router each time: while the lock was not ours, someone else may have pushed.
+    const router = new Router(context, writer);
+    const writeContext: WriteContext = { settings, remotes, report, signal, writer, router, pacing };
+    try {
+      return await STEPS[change.kind]?.(writeContext, change);
+    } catch (error) {
+      if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
+      report.warn(`${error.message}; reconnecting`);
+      await recover(writer, settings.timeoutMs * RECOVERY_TIMEOUTS);
+    }
+  }
+}
+
+/** Ignores signals, since slots may be locked. */
+async function recover(writer: Writer, patienceMs: number): Promise<void> {
+  const deadline = Date.now() + patienceMs;
+  for (;;) {
+    let obstacle = 'someone else has taken the lock';
+    try {
+      if (await writer.recover()) return;
+    } catch (error) {
+      if (!hasCode(error, 'coordinator-lost')) throw error;
+      obstacle = messageOf(error);
+    }
+    if (Date.now() >= deadline) {
+      const message = `gave up after ${formatDuration(patienceMs)}: ${obstacle}; proxies may hold slots locked`;
+      throw failed('coordinator-lost', message, { hint: 'run the command again as soon as the coordinator is back' });
+    }
+    await setTimeout(RECOVERY_RETRY_MS);
+  }
+}

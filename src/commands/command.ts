@@ -1,0 +1,48 @@
+import { Command } from 'commander';
+import type { Result } from '../terminal/terminal.js';
+import type { Session } from './session.js';
+
+export type Handler<Options, Args extends unknown[]> = (
+  session: Session,
+  options: Options,
+  ...args: Args
+) => Result | Promise<Result>;
+
+/** The command that the line named, with its arguments, ready to run. */
+export interface Invocation {
+  readonly command: CliCommand;
+  run(session: Session): Result | Promise<Result>;
+}
+
+/** A node of the command tree, which is also the source of the man page and of completion. */
+export class CliCommand extends Command {
+  readonly examples: string[] = [];
+  /** Set on the root by parsing. */
+  invocation: Invocation | undefined;
+
+  override createCommand(name?: string): CliCommand {
+    return new CliCommand(name);
+  }
+
+  /** Lines to paste, each after `codis-admin`. */
+  example(...lines: string[]): this {
+    if (this.examples.length === 0) {
+      this.addHelpText('after', () => `\nExamples:\n${this.examples.map((line) => `  ${line}`).join('\n')}`);
+    }
+    this.examples.push(...lines.map((line) => `codis-admin ${line}`));
+    return this;
+  }
+
+  /** Parsing only records the handler, so that one place runs it, prints its result and maps its errors. */
+  handle<Options, Args extends unknown[]>(handler: Handler<Options, Args>): this {
+    return this.action(() => {
+      const run: Invocation['run'] = (session) =>
+        handler(session, this.opts() as Options, ...(this.processedArgs as Args));
+      this.root.invocation = { command: this, run };
+    });
+  }
+
+  private get root(): CliCommand {
+    return this.parent instanceof CliCommand ? this.parent.root : this;
+  }
+}

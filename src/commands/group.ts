@@ -1,0 +1,89 @@
+import type { Change } from '../model/change.js';
+import { formatSlots } from '../model/slots.js';
+import { findGroup, parseGroupId, requireGroup, slotsOwnedBy } from '../model/topology.js';
+import { table } from '../terminal/screen.js';
+import type { Result } from '../terminal/terminal.js';
+import type { CliCommand } from './command.js';
+import type { Session } from './session.js';
+
+export function define(group: CliCommand): void {
+  group.description('A group is one master and its replicas. It owns slots.').example('group list');
+  group
+    .command('add')
+    .description('Add empty groups.')
+    .argument('<gid...>', 'group ids, from 1 to 9999')
+    .example('group add 1 2')
+    .handle(add);
+  group
+    .command('list')
+    .description('List the groups, with their slots and servers.')
+    .example('group list')
+    .handle(list);
+  group
+    .command('remove')
+    .description('Remove a group that has no slots, with its servers. The servers keep running.')
+    .argument('<gid>', 'the group id', parseGroupId)
+    .option('--force', 'without asking the proxies whether they still route to it')
+    .example('group remove 3 --yes')
+    .handle(remove);
+  group
+    .command('resync')
+    .description("Push a group's routes to every proxy.")
+    .argument('[gid]', 'the group id; every group by default', parseGroupId)
+    .example('group resync 1')
+    .handle(resync);
+}
+
+function add(session: Session, _options: object, words: string[]): Promise<Result> {
+  const ids = [...new Set(words.map(parseGroupId))];
+  return session.edit({
+    unchanged: ids.length === 1 ? `group ${ids[0]} exists` : `groups ${ids.join(', ')} exist`,
+    plan: (topology) => ids.filter((id) => !findGroup(topology, id)).map((group) => ({ kind: 'add-group', group })),
+  });
+}
+
+async function list(session: Session): Promise<Result> {
+  const topology = await (await session.cluster()).read();
+  const groups = topology.groups.map(({ id, servers }) => ({
+    id,
+    slotCount: slotsOwnedBy(topology, id).length,
+    slots: formatSlots(slotsOwnedBy(topology, id)),
+    servers: servers.map(({ server }) => server),
+    drained: topology.journal.drained.includes(id),
+  }));
+  const rows = groups.map(({ id, slotCount, slots, servers: [master, ...replicas], drained }) => [
+    id,
+    master ?? '-',
+    replicas.join(',') || '-',
+    slotCount,
+    slots || (drained ? 'drained' : '-'),
+  ]);
+  return {
+    json: { groups },
+    text: (screen) => table(screen, ['GROUP', 'MASTER', 'REPLICAS', 'SLOTS', 'RANGES'], rows),
+  };
+}
+
+function remove(session: Session, { force = false }: { force?: boolean }, group: number): Promise<Result> {
+  return session.edit({
+    ask: true,
+    unchanged: `group ${group} does not exist`,
+    plan(topology) {
+      const servers = findGroup(topology, group)?.servers;
+      if (servers === undefined) return [];
+      const removals = servers.map(({ server }): Change => ({ kind: 'remove-server', group, server, force }));
+      // The master goes last.
+      return [...removals.reverse(), { kind: 'remove-group', group, force }];
+    },
+  });
+}
+
+function resync(session: Session, _options: object, id?: number): Promise<Result> {
+  return session.edit({
+    unchanged: 'there are no groups',
+    plan(topology) {
+      const groups = id === undefined ? topology.groups : [requireGroup(topology, id)];
+      return groups.map((group) => ({ kind: 'resync-group', group: group.id }));
+    },
+  });
+}

@@ -1,0 +1,49 @@
+import { createRequire } from 'node:module';
+import { CliCommand } from './command.js';
+
+interface Noun {
+  readonly name: string;
+  readonly summary: string;
+  load(): Promise<{ define(command: CliCommand): void }>;
+}
+
+/** The top-level commands, in the order of the help. */
+const NOUNS: readonly Noun[] = [
+  { name: 'slot-migrate', summary: 'move slots with their keys', load: () => import('./slot-migrate.js') },
+  { name: 'slot-init', summary: 'assign slots without moving keys', load: () => import('./slot-init.js') },
+  { name: 'product', summary: 'create, list and remove products', load: () => import('./product.js') },
+  { name: 'group', summary: 'add, list, drain and remove groups', load: () => import('./group.js') },
+  { name: 'server', summary: 'add, promote and remove servers', load: () => import('./server.js') },
+  { name: 'proxy', summary: 'add, list, resync and remove proxies', load: () => import('./proxy.js') },
+];
+
+/** The command tree. Only the commands among `words` are loaded, to start fast; without `words`, all are. */
+export async function buildProgram(words?: readonly string[]): Promise<CliCommand> {
+  const { version } = createRequire(import.meta.url)('codis-admin/package.json') as { version: string };
+  const program = new CliCommand('codis-admin')
+    .description('Administer and reshard a Codis 3.2 cluster.')
+    .option('--zookeeper <hosts>', 'ZooKeeper, as HOST:PORT,...[/chroot] (CODIS_ZOOKEEPER)')
+    .option('--zookeeper-auth <user:password>', 'its digest credentials (CODIS_ZOOKEEPER_AUTH)')
+    .option('--etcd <hosts>', 'etcd, through its v2 API (CODIS_ETCD)')
+    .option('--etcd-auth <user:password>', 'its credentials (CODIS_ETCD_AUTH)')
+    .option('--filesystem <dir>', 'a folder as the coordinator (CODIS_FILESYSTEM)')
+    .option('--dashboard <addr>', 'a running dashboard, in place of a coordinator (CODIS_DASHBOARD)')
+    .option('--product <name>', 'the product (CODIS_PRODUCT)')
+    .option('--auth <password>', 'its product_auth (CODIS_AUTH)')
+    .option('-c, --config <file>', 'a Codis dashboard.toml (CODIS_CONFIG)')
+    .option('--json', 'print one JSON document, for failures too')
+    .option('--dry-run', 'run every check, print the changes, and make none')
+    .option('-y, --yes', 'answer the confirmation')
+    .option('--timeout <duration>', 'bound on one network call (default: 5s)')
+    .option('--lock-timeout <duration>', "bound on waiting for the product's lock (default: 15s)")
+    .option('-q, --quiet', 'print no progress and no notes')
+    .option('-v, --verbose', 'print each step, and stack traces')
+    .option('--no-color', 'print no colour (NO_COLOR)')
+    .version(version)
+    .example('--zookeeper zk1.example:2181 --product orders status', 'slot-migrate --help');
+  for (const noun of NOUNS) {
+    const command = program.command(noun.name).summary(noun.summary);
+    if (words?.includes(noun.name) ?? true) (await noun.load()).define(command);
+  }
+  return program;
+}

@@ -1,0 +1,74 @@
+import { findProxy, planProxyAdd, planProxyResync, proxyState } from '../cluster/proxies.js';
+import { normalizeAddress } from '../model/address.js';
+import { table } from '../terminal/screen.js';
+import type { Result } from '../terminal/terminal.js';
+import type { CliCommand } from './command.js';
+import type { Session } from './session.js';
+
+export function define(proxy: CliCommand): void {
+  proxy.description('Proxies learn routes only from pushes, so every one must be registered.').example('proxy list');
+  proxy
+    .command('add')
+    .description('Register a proxy and bring it online. Also brings a restarted proxy back.')
+    .argument('<admin-addr>', "the proxy's admin HOST:PORT", normalizeAddress)
+    .example('proxy add proxy1.example:11080')
+    .handle(add);
+  proxy.command('list').description('List the registered proxies and their state.').example('proxy list').handle(list);
+  proxy
+    .command('resync')
+    .description('Push all routes to the proxies, end any lock that they hold, and bring them online.')
+    .argument('[proxy]', 'its address, token or id; every proxy by default')
+    .example('proxy resync')
+    .handle(resync);
+  proxy
+    .command('remove')
+    .description('Shut a proxy down and forget it. Left running, it would keep stale routes.')
+    .argument('<proxy>', 'its address, token or id')
+    .option('--force', 'even if it cannot be reached; make sure first that it is stopped')
+    .example('proxy remove proxy1.example:11080 --yes')
+    .handle(remove);
+}
+
+async function add(session: Session, _options: object, address: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    unchanged: `proxy ${address} is registered and online`,
+    plan: (topology) => planProxyAdd(cluster, topology, address),
+  });
+}
+
+async function list(session: Session): Promise<Result> {
+  const cluster = await session.cluster();
+  const proxies = await Promise.all(
+    (await cluster.read()).proxies.map(async (proxy) => ({
+      id: proxy.id,
+      token: proxy.token,
+      adminAddress: proxy.admin_addr,
+      proxyAddress: proxy.proxy_addr,
+      datacenter: proxy.datacenter,
+      state: await proxyState(cluster, proxy),
+    })),
+  );
+  const rows = proxies.map((each) => [each.id, each.adminAddress, each.proxyAddress, each.state, each.token]);
+  return { json: { proxies }, text: (screen) => table(screen, ['ID', 'ADMIN', 'CLIENTS', 'STATE', 'TOKEN'], rows) };
+}
+
+async function resync(session: Session, _options: object, name?: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    unchanged: 'no proxy is registered',
+    plan: (topology) => planProxyResync(cluster, topology, name),
+  });
+}
+
+async function remove(session: Session, { force = false }: { force?: boolean }, name: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    ask: true,
+    unchanged: `no proxy ${name} is registered`,
+    async plan(topology) {
+      const proxy = await findProxy(cluster, topology, name);
+      return proxy ? [{ kind: 'remove-proxy', address: proxy.admin_addr, token: proxy.token, force }] : [];
+    },
+  });
+}

@@ -1,0 +1,86 @@
+import type { Cluster } from '../cluster/cluster.js';
+import type { Edit, Outcome, Plan } from '../cluster/edit.js';
+import type { Settings } from '../model/settings.js';
+import { parseProductName } from '../model/topology.js';
+import { changeLines, estimateLine, totalsLine } from '../terminal/changes.js';
+import { printable } from '../terminal/printable.js';
+import type { Screen } from '../terminal/screen.js';
+import type { Result, Terminal } from '../terminal/terminal.js';
+import { resolveSettings } from './settings.js';
+import type { GlobalOptions } from './settings.js';
+
+export interface EditRequest extends Omit<Edit, 'dryRun' | 'confirm'> {
+  /** What to say when the result already holds. */
+  readonly unchanged: string;
+  /** Show the plan and ask: for a plan that the command worked out itself, or one that destroys something. */
+  readonly ask?: boolean;
+  /** Shown above the changes, wherever they are previewed. */
+  preview?(screen: Screen, plan: Plan): string;
+  /** More fields for the JSON document. */
+  json?(outcome: Outcome): Record<string, unknown>;
+}
+
+/** What a command is given. Nothing connects until it is used. */
+export class Session {
+  private opened: Cluster | undefined;
+
+  constructor(
+    readonly terminal: Terminal,
+    readonly options: GlobalOptions,
+    readonly settings: Settings,
+  ) {}
+
+  /** `product` is for the commands that name theirs as an argument; the first call decides. */
+  async cluster(product?: string): Promise<Cluster> {
+    const { Cluster } = await import('../cluster/cluster.js');
+    const settings = product === undefined ? this.settings : { ...this.settings, product: parseProductName(product) };
+    return (this.opened ??= new Cluster(settings, this.terminal, this.terminal.io.signal));
+  }
+
+  async edit(request: EditRequest): Promise<Result> {
+    const { editCluster } = await import('../cluster/edit.js');
+    const dryRun = this.options.dryRun === true;
+    const confirm = request.ask ? (plan: Plan) => this.confirm(request, plan) : undefined;
+    const outcome = await editCluster(await this.cluster(), { ...request, dryRun, confirm });
+    const { changes, estimate, moved } = outcome;
+    return {
+      json: { changed: !dryRun && changes.length > 0, dryRun, changes, estimate, moved, ...request.json?.(outcome) },
+      text(screen) {
+        if (changes.length === 0) return `Nothing to do: ${printable(request.unchanged)}.`;
+        if (dryRun) return lines(preview(screen, request, outcome, 'would'), estimate && estimateLine(estimate));
+        return lines(changeLines(screen.style.green('done:'), changes), moved && totalsLine(screen, moved));
+      },
+    };
+  }
+
+  async close(): Promise<void> {
+    await this.opened?.close();
+  }
+
+  private async confirm(request: EditRequest, plan: Plan): Promise<void> {
+    const view = (screen: Screen): string => preview(screen, request, plan, 'will');
+    if (!this.options.yes) await this.terminal.confirm(view);
+    else if (!this.options.quiet) this.terminal.show(view);
+  }
+}
+
+export async function withSession(
+  terminal: Terminal,
+  options: GlobalOptions,
+  run: (session: Session) => Result | Promise<Result>,
+): Promise<Result> {
+  const session = new Session(terminal, options, await resolveSettings(options, terminal.io.env));
+  try {
+    return await run(session);
+  } finally {
+    await session.close();
+  }
+}
+
+function preview(screen: Screen, request: EditRequest, plan: Plan, label: string): string {
+  return lines(request.preview?.(screen, plan), changeLines(screen.style.yellow(label), plan.changes));
+}
+
+function lines(...parts: (string | undefined)[]): string {
+  return parts.filter((part) => part).join('\n');
+}

@@ -1,0 +1,57 @@
+/** The options that several commands share: which slots, and how fast they move. */
+import { Option } from 'commander';
+import { usage } from '../model/errors.js';
+import { parseDuration, parseWholeNumber } from '../model/quantities.js';
+import type { Pacing } from '../model/settings.js';
+import { parseSlot, parseSlots, SLOT_COUNT, slotRange } from '../model/slots.js';
+import type { CliCommand } from './command.js';
+
+export interface SlotOptions {
+  readonly from?: number;
+  readonly to?: number;
+  readonly slots?: number[];
+}
+
+export interface PacingOptions extends Omit<Pacing, 'pauseMs'> {
+  readonly pause?: number;
+}
+
+export function withSlotOptions(command: CliCommand): CliCommand {
+  return command
+    .option('--from <slot>', 'first slot of a range', parseSlot)
+    .option('--to <slot>', 'last slot of the range, included', parseSlot)
+    .addOption(
+      new Option('--slots <list>', 'slots and ranges, such as 0-99,200')
+        .argParser((text, earlier?: number[]) => parseSlots([...(earlier ?? []), text].join()))
+        .conflicts(['from', 'to']),
+    );
+}
+
+/** Undefined when no slots were named. */
+export function chosenSlots({ from, to, slots }: SlotOptions): number[] | undefined {
+  if (from !== undefined && to !== undefined) return slotRange(from, to);
+  if (from === undefined && to === undefined) return slots;
+  throw usage('usage', '--from and --to go together', { hint: 'for one slot, write --slots N' });
+}
+
+export function withPacingOptions(command: CliCommand): CliCommand {
+  return command
+    .option('--batch <n>', 'most slots in a wave', (text) => parseWholeNumber(text, '--batch', 1, SLOT_COUNT))
+    .option('--pause <duration>', 'wait between waves', parseDuration)
+    .option('--rate <keys>', 'most keys a second', (text) => parseWholeNumber(text, '--rate', 1))
+    .option('--parallel <n>', 'most disjoint pairs of groups at once (default: 4)', (text) =>
+      parseWholeNumber(text, '--parallel', 1),
+    )
+    .addOption(
+      new Option('--method <method>', 'how codis-servers move keys (default: auto)').choices([
+        'auto',
+        'semi-async',
+        'sync',
+      ]),
+    )
+    .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']));
+}
+
+export function chosenPacing({ batch, pause, rate, parallel, method }: PacingOptions): Pacing {
+  return { batch, pauseMs: pause, rate, parallel, method };
+}

@@ -1,0 +1,32 @@
+import { failed, refused } from '../../model/errors.js';
+import { shellWord } from '../../model/shell.js';
+import { requireGroup, requireMaster } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
+import type { Server } from '../../remote/remotes.js';
+import type { Context } from '../context.js';
+
+/** Looks at a group's recorded master, and refuses unless it can take writes. */
+export async function checkMaster({ remotes }: Context, topology: Topology, group: number): Promise<Server> {
+  const address = requireMaster(topology, group);
+  const { promoting, servers } = requireGroup(topology, group);
+  if (promoting.state !== undefined) {
+    throw refused('promotion-unfinished', `group ${group} is in the middle of a promotion`, {
+      hint: `codis-admin server promote ${shellWord(servers[promoting.index ?? 0]?.server ?? address)}`,
+    });
+  }
+  const server = await remotes.inspect(address);
+  if (server.fields.get('loading') === '1') {
+    throw failed('server-loading', `server ${address} is still loading its data`, { hint: 'run the command again' });
+  }
+  if (!server.isMaster) {
+    const message = `${address}, the recorded master of group ${group}, is a replica of ${server.masterAddress}`;
+    throw refused('not-a-master', message, { hint: 'codis-admin check' });
+  }
+  return server;
+}
+
+export function refusePika(server: Server): void {
+  if (server.flavour !== 'pika') return;
+  const message = `${server.address} is a Pika server, which can report a slot with keys as empty`;
+  throw refused('unsupported-server', message, { hint: "move its slots with Pika's own dashboard" });
+}

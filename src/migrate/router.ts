@@ -1,0 +1,132 @@
+import { describeSlots } from '../model/change.js';
+import { failed, hasCode, messageOf } from '../model/errors.js';
+import { isSplit, routeFor } from '../model/routes.js';
+import type { Route } from '../model/routes.js';
+import { ALL_SLOTS } from '../model/slots.js';
+import { allEnded } from '../model/stop.js';
+import { slotOf } from '../model/topology.js';
+import type { Proxy, Topology } from '../model/topology.js';
+import type { Writer } from '../zk-store/store.js';
+import type { Context } from './context.js';
+import { findFailovers, withFailovers } from './failovers.js';
+import { readProxyTable, staleSlots } from './proxy-tables.js';
+
+/**
+ * The only way routes reach proxies. Each push is derived from the metadata as last stored, the sentinels' masters
+ * and the locks held here, and pushes run one at a time: so no push can undo another, even with waves side by side.
+ */
+export class Router {
+  private readonly locked = new Set<number>();
+  private readonly semiAsync = new Set<number>();
+  private lastPush: Promise<unknown> = Promise.resolve();
+
+  constructor(
+    private readonly context: Context,
+    private readonly writer: Writer,
+  ) {}
+
+  /** Pushes the slots to every registered proxy, and ends any lock held on them. One failure stops no other proxy. */
+  push(slots: readonly number[]): Promise<void> {
+    return this.inTurn(() => {
+      for (const slot of slots) this.locked.delete(slot);
+      return this.fillAll(slots);
+    });
+  }
+
+  /**
+   * Once this returns, no request on these slots is in flight or can start, until `push`. If any proxy fails, all
+   * are unlocked again before the error is thrown.
+   */
+  async lock(slots: readonly number[]): Promise<void> {
+    try {
+      await this.inTurn(() => {
+        for (const slot of slots) this.locked.add(slot);
+        return this.fillAll(slots);
+      });
+    } catch (error) {
+      if (hasCode(error, 'coordinator-lost')) throw error;
+      await this.undoLock(slots, error);
+      throw error;
+    }
+  }
+
+  /** A split slot is routed in sync, which is always right, unless its mover asks for semi-async here. */
+  setSemiAsync(slots: readonly number[], enabled: boolean): void {
+    for (const slot of slots) {
+      if (enabled) this.semiAsync.add(slot);
+      else this.semiAsync.delete(slot);
+    }
+  }
+
+  /** The whole table comes first, so that the proxy never serves without it. */
+  bringOnline(proxy: Proxy): Promise<void> {
+    return this.inTurn(async () => {
+      const client = this.context.remotes.proxy(proxy);
+      const topology = await this.confirmedTopology();
+      await client.fill(this.routes(topology, proxy, ALL_SLOTS));
+      await client.start();
+      await client.setSentinels(topology.sentinels);
+    });
+  }
+
+  /** Reads the routes back, since a proxy answers 200 even to a push that it did not understand. */
+  async verify(slots: readonly number[], proxies = this.writer.topology.proxies): Promise<void> {
+    if (proxies.length === 0) return;
+    const { remotes } = this.context;
+    const topology = withFailovers(this.writer.topology, await findFailovers(remotes, this.writer.topology));
+    await allEnded(
+      proxies.map(async (proxy) => {
+        const table = await readProxyTable(remotes, topology, proxy);
+        // An offline proxy serves nothing, and is given the whole table when it is brought online.
+        const stale = table.stats.online ? staleSlots(topology, table, slots) : [];
+        if (stale.length === 0) return;
+        throw failed('proxy-stale', `proxy ${proxy.admin_addr} does not route ${describeSlots(stale)} as pushed`, {
+          hint: 'codis-admin proxy resync',
+        });
+      }),
+    );
+  }
+
+  /** A proxy that was frozen may apply the lock after the unlock, so only reading back proves that it is free. */
+  private async undoLock(slots: readonly number[], cause: unknown): Promise<void> {
+    try {
+      await this.push(slots);
+      await this.verify(slots);
+    } catch (error) {
+      if (hasCode(error, 'coordinator-lost')) throw error;
+      const message = `${messageOf(cause)}; the other proxies are unlocked, but it may hold ${describeSlots(slots)} locked`;
+      throw failed('proxy-unconfirmed', message, {
+        hint: 'once it is back, run codis-admin proxy resync; if it is gone for good, codis-admin proxy remove ADDR --force',
+        cause,
+      });
+    }
+  }
+
+  private async fillAll(slots: readonly number[]): Promise<void> {
+    const { proxies } = this.writer.topology;
+    if (proxies.length === 0 || slots.length === 0) return;
+    const topology = await this.confirmedTopology();
+    await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, slots))));
+  }
+
+  /** Routes carry no epoch, so the lock is confirmed as late as possible before each push. */
+  private async confirmedTopology(): Promise<Topology> {
+    const failovers = await findFailovers(this.context.remotes, this.writer.topology);
+    await this.writer.confirmLock();
+    return withFailovers(this.writer.topology, failovers);
+  }
+
+  private routes(topology: Topology, proxy: Proxy, slots: readonly number[]): Route[] {
+    return slots.map((id) => {
+      const splitMethod = this.semiAsync.has(id) ? 'semi-async' : 'sync';
+      const method = isSplit(slotOf(topology, id)) ? splitMethod : this.context.settings.migration.method;
+      return routeFor(topology, id, proxy, { locked: this.locked.has(id), method });
+    });
+  }
+
+  private inTurn(push: () => Promise<void>): Promise<void> {
+    const result = this.lastPush.then(push);
+    this.lastPush = result.catch(() => undefined);
+    return result;
+  }
+}

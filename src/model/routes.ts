@@ -1,0 +1,85 @@
+/** Routes are derived from one snapshot of the metadata, and never stored. */
+import type { ForwardMethod } from './settings.js';
+import { findGroup, masterOf, slotOf, UNASSIGNED } from './topology.js';
+import type { Group, Proxy, Slot, Topology } from './topology.js';
+
+/** One slot in a proxy's table, as its API spells it. Empty fields are omitted. */
+export interface Route {
+  readonly id: number;
+  readonly locked?: boolean;
+  readonly backend_addr?: string;
+  readonly backend_addr_group_id?: number;
+  readonly migrate_from?: string;
+  readonly migrate_from_group_id?: number;
+  /** 1 is semi-async; absent is sync. */
+  readonly forward_method?: number;
+  readonly replica_groups?: readonly (readonly string[])[];
+}
+
+export interface RouteOptions {
+  readonly locked?: boolean;
+  readonly method?: ForwardMethod;
+}
+
+/** Whether a slot's keys are split between two codis-servers, so that proxies must look in both. */
+export function isSplit({ action }: Slot): boolean {
+  return action.state === 'prepared' || action.state === 'migrating';
+}
+
+/** The group that a slot's writes go to. */
+export function servingGroup(slot: Slot): number {
+  return isSplit(slot) || slot.action.state === 'finished' ? (slot.action.target_id ?? UNASSIGNED) : slot.group_id;
+}
+
+/**
+ * A dashboard locks a `prepared` slot; here that is the mover's choice. Every proxy confirmed its lock before
+ * `prepared` was stored, so the unlocked route is already safe, and a resync ends the stall.
+ */
+export function routeFor(topology: Topology, id: number, proxy: Proxy, options: RouteOptions = {}): Route {
+  const stored = slotOf(topology, id);
+  const aboutToSplit = options.locked === true && stored.action.state === 'preparing';
+  const slot: Slot = aboutToSplit ? { ...stored, action: { ...stored.action, state: 'prepared' } } : stored;
+  const backend = findGroup(topology, servingGroup(slot));
+  const source = isSplit(slot) ? findGroup(topology, slot.group_id) : undefined;
+  const locked = options.locked === true || [backend, source].some((group) => group?.promoting.state === 'prepared');
+  const atRest = slot.action.state === undefined || slot.action.state === 'pending';
+  const replicas = backend !== undefined && atRest ? replicaTiers(backend, proxy) : [];
+  return {
+    id,
+    ...(locked && { locked }),
+    ...(backend && { backend_addr: masterOf(topology, backend.id), backend_addr_group_id: backend.id }),
+    ...(source && { migrate_from: masterOf(topology, source.id), migrate_from_group_id: source.id }),
+    ...(options.method === 'semi-async' && { forward_method: 1 }),
+    ...(replicas.length > 0 && { replica_groups: replicas }),
+  };
+}
+
+/** The servers that take reads, nearest to the proxy first: its own host, its datacenter, the rest. */
+function replicaTiers(group: Group, proxy: Proxy): string[][] {
+  if (group.promoting.state !== undefined || group.servers.length <= 1) return [];
+  const tiers: string[][] = [[], [], []];
+  for (const { server, datacenter, replica_group } of group.servers) {
+    const distance = datacenter !== proxy.datacenter ? 2 : hostOf(server) === hostOf(proxy.admin_addr) ? 0 : 1;
+    if (replica_group) tiers[distance]?.push(server);
+  }
+  return tiers.filter((tier) => tier.length > 0);
+}
+
+function hostOf(address: string): string {
+  return address.slice(0, address.lastIndexOf(':')).toLowerCase();
+}
+
+/** Whether two routes send a write to the same place. */
+export function sameWrites(a: Route, b: Route): boolean {
+  return a.backend_addr === b.backend_addr && a.migrate_from === b.migrate_from;
+}
+
+/** The order of replicas is only a preference, and a proxy set to `primary_only` drops them. */
+export function sameRoute(expected: Route, actual: Route, primaryOnly: boolean): boolean {
+  const readers = (route: Route): string => (route.replica_groups ?? []).flat().sort().join();
+  return (
+    sameWrites(expected, actual) &&
+    (expected.locked ?? false) === (actual.locked ?? false) &&
+    (primaryOnly || readers(expected) === readers(actual))
+  );
+}

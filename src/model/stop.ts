@@ -1,0 +1,19 @@
+import { setTimeout } from 'node:timers/promises';
+import { CodisError } from './errors.js';
+
+/** Call only where stopping is safe: never while a slot is locked. */
+export function throwIfStopped(signal: AbortSignal): void {
+  if (signal.aborted) throw new CodisError('interrupted', 'interrupted', `stopped by ${String(signal.reason)}`);
+}
+
+/** Waits, but stops at once on a signal. */
+export async function pause(milliseconds: number, signal: AbortSignal): Promise<void> {
+  await setTimeout(milliseconds, undefined, { signal }).catch(() => undefined);
+  throwIfStopped(signal);
+}
+
+/** Like `Promise.all`, but lets every task end first, so that none is still acting when the caller cleans up. */
+export async function allEnded<T>(tasks: readonly Promise<T>[]): Promise<T[]> {
+  await Promise.allSettled(tasks);
+  return Promise.all(tasks);
+}

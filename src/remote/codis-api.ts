@@ -1,0 +1,50 @@
+/** What the HTTP APIs of a proxy and of a dashboard have in common. */
+import { createHash } from 'node:crypto';
+import { failed, messageOf } from '../model/errors.js';
+import { httpRequest } from './http.js';
+
+export interface CodisPeer {
+  readonly role: 'proxy' | 'dashboard';
+  readonly address: string;
+  readonly timeoutMs: number;
+}
+
+const ERROR_STATUS = 800;
+
+export function xauth(...segments: string[]): string {
+  const text = `Codis-XAuth${segments.map((segment) => `-[${segment}]`).join('')}`;
+  return createHash('sha256').update(text).digest('hex').slice(0, 32);
+}
+
+/** Gives the body. Fails with `proxy-unreachable` or `proxy-error`, and likewise for a dashboard. */
+export async function callCodis(peer: CodisPeer, method: 'GET' | 'PUT', path: string, body?: string): Promise<string> {
+  const { role, address, timeoutMs } = peer;
+  const headers: Record<string, string> = body === undefined ? {} : { 'Content-Type': 'application/json' };
+  const response = await httpRequest({ address, timeoutMs, method, path, headers, body }).catch((cause: unknown) => {
+    throw failed(`${role}-unreachable`, `${role} ${address} is unreachable: ${messageOf(cause)}`, {
+      hint: 'codis-admin status',
+    });
+  });
+  if (response.status === 200) return response.body;
+  const cause =
+    response.status === ERROR_STATUS
+      ? (parseReply<{ Cause?: string }>(peer, response.body).Cause ?? 'no cause given')
+      : `HTTP status ${response.status}; is this the admin address of a ${role}?`;
+  throw failed(`${role}-error`, `${role} ${address} answered: ${cause}`, { cause });
+}
+
+export function parseReply<T>(
+  { role, address }: CodisPeer,
+  body: string,
+  parse: (text: string) => unknown = JSON.parse,
+): T {
+  try {
+    const reply = parse(body);
+    if (typeof reply === 'object' && reply !== null) return reply as T;
+  } catch {
+    // Reported below, like any other reply that is not Codis's.
+  }
+  throw failed(`${role}-error`, `${address} does not answer like a Codis ${role}`, {
+    hint: `give the ${role}'s admin address`,
+  });
+}

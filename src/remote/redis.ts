@@ -1,0 +1,189 @@
+/** The only file that imports ioredis. */
+import type { Redis } from 'ioredis';
+import { parseAddress } from '../model/address.js';
+import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
+import { formatDuration } from '../model/quantities.js';
+import { socketCause } from './http.js';
+
+export type Argument = string | number | Buffer;
+export type Reply = Buffer | number | null | Reply[];
+
+export interface RedisOptions {
+  /** Empty for none. */
+  readonly auth: string;
+  readonly timeoutMs: number;
+  /** What errors call the peer. */
+  readonly role?: 'server' | 'sentinel';
+}
+
+/** Below the shortest idle timeout that a server can be given, which is one second. */
+const KEEP_ALIVE_MS = 400;
+
+/**
+ * One connection, which never reconnects: a command sent twice can corrupt data, and a mover must notice a restart.
+ * A reply that is an error fails with code `redis-error`. Anything else fails with `server-unreachable` and ends the
+ * connection; the command may still have run.
+ */
+export class RedisConnection {
+  private failure: CodisError | undefined;
+  private database = 0;
+  private readonly waiting = new Set<(error: CodisError) => void>();
+  private readonly keepAlive: NodeJS.Timeout;
+  private pinging = false;
+
+  private constructor(
+    readonly address: string,
+    private readonly client: Redis,
+    private readonly options: RedisOptions,
+  ) {
+    // The cause of a failure is only in this event.
+    client.on('error', (error) => this.end(socketCause(error)));
+    client.on('end', () => this.end('the connection was closed'));
+    this.keepAlive = setInterval(() => this.pingIfIdle(), KEEP_ALIVE_MS).unref();
+  }
+
+  static async open(address: string, options: RedisOptions): Promise<RedisConnection> {
+    const { Redis } = await import('ioredis');
+    const client = new Redis({
+      ...parseAddress(address),
+      family: 0,
+      protocol: 2,
+      lazyConnect: true,
+      retryStrategy: null,
+      connectTimeout: options.timeoutMs,
+      autoResendUnfulfilledCommands: false,
+      enableOfflineQueue: false,
+      enableReadyCheck: false,
+      disableClientInfo: true,
+      disconnectTimeout: 0,
+    });
+    const connection = new RedisConnection(address, client, options);
+    await connection.logIn().catch((error: unknown) => {
+      connection.close();
+      throw error;
+    });
+    return connection;
+  }
+
+  get isOpen(): boolean {
+    return this.failure === undefined;
+  }
+
+  /** Calls made without waiting are pipelined, in order. */
+  call([name, ...args]: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
+    const command = String(name);
+    return this.bounded(command, timeoutMs, () => this.client.callBuffer(command, args) as Promise<Reply>);
+  }
+
+  async text(args: readonly Argument[], timeoutMs?: number): Promise<string> {
+    return asText(await this.call(args, timeoutMs));
+  }
+
+  /** Only for a connection that is not shared. */
+  async select(database: number): Promise<void> {
+    if (database === this.database) return;
+    await this.call(['SELECT', database]);
+    this.database = database;
+  }
+
+  /** The payload of a tracking notice is an array of keys, or null for a flush; only this event hands it over whole. */
+  onMessage(listener: (payload: Reply) => void): void {
+    this.client.on('messageBuffer', (_channel: Buffer, payload: Reply) => listener(payload));
+  }
+
+  close(): void {
+    this.end('the connection was closed');
+  }
+
+  private async logIn(): Promise<void> {
+    await this.bounded('connect', this.options.timeoutMs, () => this.client.connect());
+    // Connecting succeeds even against a frozen server, or one that wants a password.
+    await this.call(this.options.auth === '' ? ['PING'] : ['AUTH', this.options.auth]).catch((error: unknown) => {
+      if (!isReplyError(error, /password|NOAUTH|WRONGPASS/i)) {
+        // A server that is loading refuses PING, yet answers INFO.
+        if (isReplyError(error, /LOADING|MASTERDOWN|MISCONF/)) return;
+        throw error;
+      }
+      const cause = this.options.auth === '' ? 'wants a password' : "does not accept the product's password";
+      throw refused('auth-failed', `${this.name} ${cause}`, {
+        hint: 'every server must have product_auth as its requirepass; pass it with --auth or CODIS_AUTH',
+      });
+    });
+  }
+
+  private get name(): string {
+    return `${this.options.role ?? 'server'} ${this.address}`;
+  }
+
+  private bounded<T>(command: string, timeoutMs: number, send: () => Promise<T>): Promise<T> {
+    if (this.failure !== undefined) return Promise.reject(this.failure);
+    return new Promise<T>((resolve, reject) => {
+      const deadline = setTimeout(() => this.end(`no answer in ${formatDuration(timeoutMs)}`), timeoutMs);
+      const settle = (): void => {
+        clearTimeout(deadline);
+        this.waiting.delete(fail);
+      };
+      const fail = (error: CodisError): void => {
+        settle();
+        reject(error);
+      };
+      this.waiting.add(fail);
+      send().then(
+        (reply) => {
+          settle();
+          resolve(reply);
+        },
+        (error: unknown) => {
+          if (!(error instanceof Error) || error.name !== 'ReplyError') return this.end(socketCause(error));
+          // An unknown command is echoed with its arguments, which can hold the password.
+          const reply = error.message.replace(/,? with args beginning with.*/s, '');
+          fail(failed('redis-error', `${this.name} refused ${command}: ${reply}`, { cause: reply }));
+        },
+      );
+    });
+  }
+
+  /** Has no deadline of its own: the server may be busy with a big key, and the next real call has one. */
+  private pingIfIdle(): void {
+    if (this.waiting.size > 0 || this.pinging) return;
+    this.pinging = true;
+    const done = (): void => void (this.pinging = false);
+    this.client.ping().then(done, done);
+  }
+
+  private end(cause: string): void {
+    if (this.failure !== undefined) return;
+    const role = this.options.role ?? 'server';
+    this.failure = failed(`${role}-unreachable`, `${this.name} is unreachable: ${cause}`, {
+      hint: 'codis-admin status',
+    });
+    clearInterval(this.keepAlive);
+    for (const fail of this.waiting) fail(this.failure);
+    this.client.disconnect();
+  }
+}
+
+/** Whether the server answered with an error, and one that matches. */
+export function isReplyError(error: unknown, pattern = /(?:)/): boolean {
+  return hasCode(error, 'redis-error') && pattern.test(messageOf(error.cause));
+}
+
+export function asText(reply: Reply | undefined): string {
+  return String(reply ?? '');
+}
+
+export function asNumber(reply: Reply | undefined): number {
+  return typeof reply === 'number' ? reply : Number(asText(reply));
+}
+
+export function asList(reply: Reply | undefined): Reply[] {
+  return Array.isArray(reply) ? reply : [];
+}
+
+/** Reads a reply of alternating names and values. */
+export function asFields(reply: Reply | undefined): Map<string, Reply> {
+  const items = asList(reply);
+  const fields = new Map<string, Reply>();
+  for (let index = 0; index < items.length; index += 2) fields.set(asText(items[index]), items[index + 1] ?? null);
+  return fields;
+}

@@ -1,0 +1,85 @@
+import type { Proxy } from '../model/topology.js';
+import { ProxyClient } from './proxy.js';
+import { RedisConnection } from './redis.js';
+import type { RedisOptions } from './redis.js';
+import { readFlavour, readInfo } from './server-info.js';
+import type { Flavour, ServerInfo } from './server-info.js';
+
+export interface Server extends ServerInfo {
+  readonly flavour: Flavour;
+}
+
+/** Hands out clients for the servers, proxies and sentinels of one product, and closes them all at the end. */
+export class Remotes {
+  private readonly shared = new Map<string, Promise<RedisConnection>>();
+  private readonly opened = new Set<RedisConnection>();
+  private closed = false;
+
+  constructor(
+    readonly auth: string,
+    readonly timeoutMs: number,
+  ) {}
+
+  /** A shared connection, opened again if it was lost. It stays on database 0. */
+  server(address: string): Promise<RedisConnection> {
+    return this.share(address, { auth: this.auth, timeoutMs: this.timeoutMs });
+  }
+
+  /** Codis's sentinels take no password. */
+  sentinel(address: string): Promise<RedisConnection> {
+    return this.share(address, { auth: '', timeoutMs: this.timeoutMs, role: 'sentinel' });
+  }
+
+  proxy(proxy: Proxy): ProxyClient {
+    return new ProxyClient(proxy, this.auth, this.timeoutMs);
+  }
+
+  async info(address: string, section?: string): Promise<ServerInfo> {
+    return readInfo(await this.server(address), section);
+  }
+
+  async inspect(address: string): Promise<Server> {
+    const connection = await this.server(address);
+    const info = await readInfo(connection);
+    return { ...info, flavour: await readFlavour(connection, info) };
+  }
+
+  /** A connection of the caller's own, on which it may select or subscribe. */
+  connect(address: string): Promise<RedisConnection> {
+    return this.open(address, { auth: this.auth, timeoutMs: this.timeoutMs });
+  }
+
+  async withConnection<T>(address: string, use: (connection: RedisConnection) => Promise<T>): Promise<T> {
+    const connection = await this.connect(address);
+    try {
+      return await use(connection);
+    } finally {
+      connection.close();
+    }
+  }
+
+  close(): void {
+    this.closed = true;
+    for (const connection of this.opened) connection.close();
+  }
+
+  private share(address: string, options: RedisOptions): Promise<RedisConnection> {
+    const key = `${options.role} ${address}`;
+    const known = this.shared.get(key);
+    const reopen = (): Promise<RedisConnection> => {
+      const opening = this.open(address, options);
+      this.shared.set(key, opening);
+      opening.catch(() => this.shared.delete(key));
+      return opening;
+    };
+    return known?.then((connection) => (connection.isOpen ? connection : reopen())) ?? reopen();
+  }
+
+  private async open(address: string, options: RedisOptions): Promise<RedisConnection> {
+    const connection = await RedisConnection.open(address, options);
+    for (const earlier of this.opened) if (!earlier.isOpen) this.opened.delete(earlier);
+    this.opened.add(connection);
+    if (this.closed) connection.close();
+    return connection;
+  }
+}

@@ -1,0 +1,31 @@
+import { asList, asNumber, asText } from './redis.js';
+import type { Reply, RedisConnection } from './redis.js';
+
+const SCAN_COUNT = 1000;
+
+/**
+ * The keys of the selected database, a page at a time; a key can come twice. The next page is on its way while the
+ * caller works on this one, so the caller must not select another database on this connection meanwhile.
+ */
+export async function* scanKeys(connection: RedisConnection, count = SCAN_COUNT): AsyncGenerator<Buffer[]> {
+  let page: Promise<Reply> | undefined = connection.call(['SCAN', 0, 'COUNT', count]);
+  while (page !== undefined) {
+    const [cursor, keys]: Reply[] = asList(await page);
+    page = asText(cursor) === '0' ? undefined : connection.call(['SCAN', asText(cursor), 'COUNT', count]);
+    // Should the caller leave early, nobody awaits this page.
+    page?.catch(() => undefined);
+    yield asList(keys) as Buffer[];
+  }
+}
+
+/** Keys by slot in the selected database of a codis-server; only slots that have any. */
+export async function readSlotCounts(connection: RedisConnection): Promise<Map<number, number>> {
+  const pairs = asList(await connection.call(['SLOTSINFO'])).map(asList);
+  return new Map(pairs.map(([slot, keys]) => [asNumber(slot), asNumber(keys)]));
+}
+
+/** About `count` keys of one slot of a codis-server. */
+export async function sampleSlot(connection: RedisConnection, slot: number, count: number): Promise<Buffer[]> {
+  const [, keys] = asList(await connection.call(['SLOTSSCAN', slot, 0, 'COUNT', count]));
+  return asList(keys) as Buffer[];
+}

@@ -1,0 +1,65 @@
+import { formatAddress } from '../model/address.js';
+import { isReplyError } from './redis.js';
+import type { RedisConnection } from './redis.js';
+
+/** `codis` has the slot commands; `stock` is Redis or Valkey without them. */
+export type Flavour = 'codis' | 'stock' | 'pika';
+
+export interface ServerInfo {
+  readonly address: string;
+  readonly runId: string;
+  /** `redis_version`, which Valkey keeps at the Redis version that it is compatible with. */
+  readonly version: string;
+  readonly isMaster: boolean;
+  /** On a replica, as it spells it. */
+  readonly masterAddress: string | undefined;
+  readonly onlineReplicas: number;
+  readonly usedMemory: number;
+  /** 0 for no limit. */
+  readonly maxMemory: number;
+  readonly evictedKeys: number;
+  /** Keys by database; only those that have any. */
+  readonly keyspace: ReadonlyMap<number, number>;
+  /** Every field of the reply. */
+  readonly fields: ReadonlyMap<string, string>;
+}
+
+/** With a section, only that section's properties mean anything. */
+export async function readInfo(connection: RedisConnection, section?: string): Promise<ServerInfo> {
+  const text = await connection.text(section === undefined ? ['INFO'] : ['INFO', section]);
+  const fields = new Map(
+    [...text.matchAll(/^(\w[^:\r\n]*):(.*)$/gm)].map(([, name = '', value = '']) => [name, value]),
+  );
+  const number = (name: string): number => Number(fields.get(name) ?? 0);
+  const masterHost = fields.get('master_host');
+  return {
+    address: connection.address,
+    runId: fields.get('run_id') ?? '',
+    version: fields.get('redis_version') ?? fields.get('pika_version') ?? '',
+    isMaster: fields.get('role') === 'master',
+    masterAddress: masterHost ? formatAddress({ host: masterHost, port: number('master_port') }) : undefined,
+    onlineReplicas: text.match(/^slave\d+:.*state=online/gm)?.length ?? 0,
+    usedMemory: number('used_memory'),
+    maxMemory: number('maxmemory'),
+    evictedKeys: number('evicted_keys'),
+    keyspace: new Map([...text.matchAll(/^db(\d+):keys=(\d+)/gm)].map(([, db, keys]) => [Number(db), Number(keys)])),
+    fields,
+  };
+}
+
+export async function readDatabases(connection: RedisConnection): Promise<number[]> {
+  return [...(await readInfo(connection, 'keyspace')).keyspace.keys()];
+}
+
+export async function readFlavour(connection: RedisConnection, info: ServerInfo): Promise<Flavour> {
+  if (info.fields.has('pika_version')) return 'pika';
+  try {
+    await connection.call(['SLOTSINFO', 0, 1]);
+    return 'codis';
+  } catch (error) {
+    if (isReplyError(error, /unknown command/i)) return 'stock';
+    // The server looks a command up before it refuses it for its state, so the command exists.
+    if (isReplyError(error, /^(LOADING|MASTERDOWN)/)) return 'codis';
+    throw error;
+  }
+}

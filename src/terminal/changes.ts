@@ -1,0 +1,24 @@
+import { describeChange } from '../model/change.js';
+import type { Change } from '../model/change.js';
+import type { MoveEstimate, MoveTotals } from '../model/progress.js';
+import { counted, formatBytes, formatDuration, formatNumber } from '../model/quantities.js';
+import { printable } from './printable.js';
+import type { Screen } from './screen.js';
+
+/** One line for each change, after a label such as `would` or `done:`. */
+export function changeLines(label: string, changes: readonly Change[]): string {
+  return changes
+    .flatMap(describeChange)
+    .map((line) => `${label} ${printable(line)}`)
+    .join('\n');
+}
+
+export function estimateLine({ keys, bytes }: MoveEstimate): string {
+  return `${counted(keys, 'key')}, about ${formatBytes(bytes)}, would move.`;
+}
+
+export function totalsLine({ style }: Screen, { slots, keys, elapsedMs }: MoveTotals): string {
+  const rate = formatNumber((keys * 1000) / Math.max(1, elapsedMs));
+  const moved = `${counted(slots, 'slot')} and ${counted(keys, 'key')}`;
+  return style.bold(`Moved and verified ${moved} in ${formatDuration(elapsedMs)} (${rate} keys/s).`);
+}

@@ -1,0 +1,148 @@
+/** Results go to stdout; progress, warnings and questions to stderr. */
+import { inspect } from 'node:util';
+import { Chalk } from 'chalk';
+import { CodisError, messageOf, refused, usage } from '../model/errors.js';
+import type { MoveProgress, Reporter } from '../model/progress.js';
+import { throwIfStopped } from '../model/stop.js';
+import { printable, printableJson } from './printable.js';
+import { jsonEvents, liveBar, plainLines } from './progress.js';
+import type { ProgressView } from './progress.js';
+import type { Screen } from './screen.js';
+
+export type Input = NodeJS.ReadableStream & { readonly isTTY?: boolean };
+export type Output = NodeJS.WritableStream & {
+  readonly isTTY?: boolean;
+  readonly columns?: number;
+  readonly rows?: number;
+};
+
+/** All that the program has of its process. The signal's reason is the name of the signal. */
+export interface Io {
+  readonly argv: readonly string[];
+  readonly env: Readonly<Record<string, string | undefined>>;
+  readonly stdin: Input;
+  readonly stdout: Output;
+  readonly stderr: Output;
+  readonly signal: AbortSignal;
+}
+
+export interface OutputOptions {
+  readonly json?: boolean;
+  readonly quiet?: boolean;
+  readonly verbose?: boolean;
+  readonly color?: boolean;
+  readonly progress?: string;
+}
+
+/** What a command gives back. */
+export interface Result {
+  /** The fields of the JSON document, beside `ok`. */
+  readonly json: Readonly<Record<string, unknown>>;
+  /** Outside text in it must have gone through `printable` or a table. Empty prints nothing. */
+  text(screen: Screen): string;
+  /** `check` found a problem, or `plan` a difference. */
+  readonly exitCode?: 5;
+}
+
+const DEFAULT_WIDTH = 100;
+
+export class Terminal implements Reporter {
+  private readonly progressView: ProgressView | undefined;
+  private readonly said = new Set<string>();
+
+  constructor(
+    readonly io: Io,
+    readonly options: OutputOptions,
+  ) {
+    this.progressView = this.chooseProgressView();
+  }
+
+  screen(stream: Output = this.io.stdout): Screen {
+    const { NO_COLOR, TERM } = this.io.env;
+    const colour = stream.isTTY === true && this.options.color !== false && !NO_COLOR && TERM !== 'dumb';
+    return { style: new Chalk({ level: colour ? 1 : 0 }), width: stream.columns || DEFAULT_WIDTH };
+  }
+
+  note(message: string): void {
+    if (!this.options.quiet) this.sayOnce('note', message, printable(message));
+  }
+
+  warn(message: string): void {
+    this.sayOnce('warning', message, `${this.screen(this.io.stderr).style.yellow('warning:')} ${printable(message)}`);
+  }
+
+  detail(message: string): void {
+    if (this.options.verbose) this.say('detail', message, this.screen(this.io.stderr).style.dim(printable(message)));
+  }
+
+  progress(progress: MoveProgress): void {
+    this.progressView?.update(progress);
+  }
+
+  showResult(result: Result): void {
+    this.progressView?.clear();
+    const text = this.options.json ? printableJson({ ok: true, ...result.json }, 2) : result.text(this.screen());
+    if (text !== '') this.io.stdout.write(`${text}\n`);
+  }
+
+  showError(error: unknown): void {
+    this.progressView?.clear();
+    const known = error instanceof CodisError ? error : undefined;
+    const message = messageOf(error);
+    const hint = known ? known.hint : 'run the command again with -v, and report what it prints';
+    const { style } = this.screen(this.io.stderr);
+    if (this.options.json) {
+      const details = { code: known?.code ?? 'internal', message, hint: hint ?? null };
+      this.io.stdout.write(`${printableJson({ ok: false, error: details }, 2)}\n`);
+    } else {
+      const advice = hint === undefined ? '' : `\n${style.cyan('hint:')} ${printable(hint)}`;
+      this.say('error', message, `${style.red('error:')} ${printable(message)}${advice}`);
+    }
+    const trace = error instanceof Error ? (error.stack ?? '') : inspect(error);
+    for (const line of trace.split('\n').slice(1)) this.detail(line);
+  }
+
+  /** Shows a plan and asks. It never waits on a stdin that is not a terminal. */
+  async confirm(plan: (screen: Screen) => string): Promise<void> {
+    const { stdin, stderr, signal } = this.io;
+    this.show(plan);
+    if (stdin.isTTY !== true || stderr.isTTY !== true) {
+      throw usage('confirmation-needed', 'this needs a confirmation, and there is no terminal to ask on', {
+        hint: 'add --yes, or see the plan with --dry-run',
+      });
+    }
+    const { createInterface } = await import('node:readline');
+    stderr.write('Go ahead? [y/N] ');
+    // Not in terminal mode, so that Ctrl-C stays a signal.
+    const lines = createInterface({ input: stdin, terminal: false, signal });
+    const answer = await lines[Symbol.asyncIterator]().next();
+    lines.close();
+    throwIfStopped(signal);
+    if (!/^\s*y(es)?\s*$/i.test(String(answer.value))) throw refused('declined', 'not confirmed; nothing has changed');
+  }
+
+  /** Shows a plan on stderr, before it is carried out. */
+  show(view: (screen: Screen) => string): void {
+    const text = view(this.screen(this.io.stderr));
+    this.say('plan', text, text);
+  }
+
+  /** A check runs again before its change and after a recovery, and need not repeat itself. */
+  private sayOnce(event: string, message: string, line: string): void {
+    if (!this.said.has(line)) this.say(event, message, line);
+    this.said.add(line);
+  }
+
+  private say(event: string, message: string, line: string): void {
+    this.progressView?.clear();
+    this.io.stderr.write(`${this.options.progress === 'json' ? printableJson({ event, message }) : line}\n`);
+  }
+
+  private chooseProgressView(): ProgressView | undefined {
+    const { stderr, env } = this.io;
+    if (this.options.progress === 'json') return jsonEvents((event) => stderr.write(`${printableJson(event)}\n`));
+    if (this.options.quiet || this.options.progress === 'none') return undefined;
+    const live = stderr.isTTY === true && env.TERM !== 'dumb' && !env.CI && this.options.progress !== 'plain';
+    return live ? liveBar(stderr) : plainLines((line) => stderr.write(`${line}\n`));
+  }
+}
