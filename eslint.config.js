@@ -28,7 +28,7 @@ const oneWayImports = Object.entries(LAYERS).map(([layer, allowed]) => {
 });
 
 export default defineConfig(
-  { ignores: ['dist'] },
+  { ignores: ['dist', 'build'] },
   js.configs.recommended,
   typescript.configs.recommended,
   { files: ['**/*.js'], rules: { 'no-undef': 'off' } },
