@@ -60,7 +60,9 @@ const OPERATION_OVERHEAD_BYTES = 64;
 const CLOSE_DEADLINE_MS = 1000;
 
 // The package throws, from a socket handler, on any error code that is newer than it is.
-Object.assign(Exception, { create: (code: number) => Object.assign(new Error(`error ${code}`), { code }) });
+Object.assign(Exception, {
+  create: (code: number) => Object.assign(new Error(`error ${code}`), { code, getCode: () => code }),
+});
 
 function codeOf(error: unknown): number | undefined {
   return (error as { code?: number } | null | undefined)?.code;
