@@ -64,7 +64,9 @@ async function reshard(coordinator: CoordinatorSettings, first: Server, second: 
 
   explain('Read every key back.');
   await expectKeysInPlace({ servers: [first, second], topology: () => loadTopology(coordinator, PRODUCT) }, before);
-  const counts = `${await countKeys(first)} on group 1 and ${await countKeys(second)} on group 2`;
+  const moved = await countKeys(second);
+  if (moved === 0) throw new Error('no key reached group 2');
+  const counts = `${await countKeys(first)} on group 1 and ${moved} on group 2`;
   console.log(`All ${before.size} keys are unchanged, each on the group that owns its slot: ${counts}.`);
 }
 
