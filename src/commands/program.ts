@@ -15,6 +15,8 @@ const NOUNS: readonly Noun[] = [
   { name: 'group', summary: 'add, list, drain and remove groups', load: () => import('./group.js') },
   { name: 'server', summary: 'add, promote and remove servers', load: () => import('./server.js') },
   { name: 'proxy', summary: 'add, list, resync and remove proxies', load: () => import('./proxy.js') },
+  { name: 'slots', summary: 'show the owner, state and keys of slots', load: () => import('./slots.js') },
+  { name: 'key', summary: 'locate keys, and find big and hot ones', load: () => import('./key.js') },
 ];
 
 /** The command tree. Only the commands among `words` are loaded, to start fast; without `words`, all are. */

@@ -3,6 +3,7 @@ import { normalizeAddress } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import { defineStats } from './proxy-stats.js';
 import type { Session } from './session.js';
 
 export function define(proxy: CliCommand): void {
@@ -14,6 +15,7 @@ export function define(proxy: CliCommand): void {
     .example('proxy add proxy1.example:11080')
     .handle(add);
   proxy.command('list').description('List the registered proxies and their state.').example('proxy list').handle(list);
+  defineStats(proxy);
   proxy
     .command('resync')
     .description('Push all routes to the proxies, end any lock that they hold, and bring them online.')

@@ -91,6 +91,20 @@ export class RedisConnection {
     this.client.on('messageBuffer', (_channel: Buffer, payload: Reply) => listener(payload));
   }
 
+  /**
+   * Sends a command whose reply never ends, and hands over its raw bytes. The connection takes no call after it. Fails
+   * when the connection ends, or when nothing comes in time.
+   */
+  async stream(command: string, listener: (chunk: Buffer) => void): Promise<never> {
+    // The last call, behind any PING of the keep-alive, so that no reply is still due.
+    clearInterval(this.keepAlive);
+    await this.call(['ECHO', '']);
+    const socket = this.client.stream.removeAllListeners('data').on('data', listener);
+    socket.write(`${command}\r\n`);
+    await this.bounded(command, this.options.timeoutMs, () => new Promise((resolve) => socket.once('data', resolve)));
+    return new Promise((_, reject) => (this.failure ? reject(this.failure) : this.waiting.add(reject)));
+  }
+
   close(): void {
     this.end('the connection was closed');
   }

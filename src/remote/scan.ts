@@ -29,3 +29,13 @@ export async function sampleSlot(connection: RedisConnection, slot: number, coun
   const [, keys] = asList(await connection.call(['SLOTSSCAN', slot, 0, 'COUNT', count]));
   return asList(keys) as Buffer[];
 }
+
+/** All the keys of one slot of a codis-server, a page at a time; a key can come twice. */
+export async function* scanSlot(connection: RedisConnection, slot: number, count: number): AsyncGenerator<Buffer[]> {
+  let cursor = '0';
+  do {
+    const [next, keys] = asList(await connection.call(['SLOTSSCAN', slot, cursor, 'COUNT', count]));
+    cursor = asText(next);
+    yield asList(keys) as Buffer[];
+  } while (cursor !== '0');
+}

@@ -1,0 +1,102 @@
+/** What the read-only commands find. Each report is also its command's JSON document. */
+import type { KeyFields } from './key-name.js';
+import type { UnfinishedSlot } from './moves.js';
+
+/** A server or proxy whose figures are missing from a report. */
+export interface Unanswered {
+  readonly address: string;
+  readonly message: string;
+}
+
+export interface SlotUsage {
+  readonly slot: number;
+  /** The recorded owner, which during a move is the source. */
+  readonly group: number | null;
+  readonly state: 'online' | 'unassigned' | UnfinishedSlot['state'];
+  readonly target: number | null;
+  /** Null when not counted, or when a server that holds some did not answer. */
+  readonly keys: number | null;
+  /** An estimate; null unless asked for. */
+  readonly bytes: number | null;
+}
+
+export interface KeyLocation extends KeyFields {
+  readonly slot: number;
+  /** Null without a coordinator, and for an unassigned slot. */
+  readonly group: number | null;
+  readonly server: string | null;
+  readonly move?: Pick<UnfinishedSlot, 'source' | 'target' | 'state'>;
+}
+
+export interface BigKey extends KeyFields {
+  readonly type: string;
+  /** Bytes of a string; elements of anything else. */
+  readonly length: number;
+  /** Estimated memory. */
+  readonly bytes: number;
+  readonly database: number;
+  readonly slot: number;
+  readonly group: number;
+}
+
+export interface BigKeyReport {
+  /** The largest of each type, largest first. */
+  readonly keys: readonly BigKey[];
+  readonly types: readonly { readonly type: string; readonly keys: number; readonly bytes: number }[];
+  readonly servers: readonly { readonly address: string; readonly group: number; readonly replica: boolean }[];
+  readonly unanswered: readonly Unanswered[];
+}
+
+export interface HotSlot {
+  readonly slot: number;
+  readonly group: number;
+  readonly hits: number;
+  /** Of all hits, from 0 to 1. */
+  readonly share: number;
+}
+
+export interface HotKey extends KeyFields, HotSlot {
+  readonly database: number;
+  /** The most hits that `hits` can be short of. */
+  readonly uncounted: number;
+  /** Hits by command, most first. */
+  readonly commands: Readonly<Record<string, number>>;
+}
+
+export interface HotKeyReport {
+  readonly keys: readonly HotKey[];
+  readonly slots: readonly HotSlot[];
+  /** A hit is one key in one request. */
+  readonly hits: number;
+  /** All that the servers reported, with or without a key. */
+  readonly commandsSeen: number;
+  readonly elapsedMs: number;
+  readonly stoppedBy: 'duration' | 'max-commands';
+  readonly servers: readonly string[];
+  readonly unanswered: readonly Unanswered[];
+}
+
+export interface CallTotals {
+  readonly calls: number;
+  /** Requests that the proxy could not get answered. */
+  readonly failures: number;
+  /** Replies that were errors. */
+  readonly errors: number;
+  readonly meanMicroseconds: number | null;
+}
+
+export interface ProxyTraffic extends CallTotals {
+  readonly id: number;
+  readonly adminAddress: string;
+  readonly online: boolean;
+  readonly clients: number;
+  readonly opsPerSecond: number;
+}
+
+export interface TrafficReport {
+  readonly commands: readonly (CallTotals & { readonly command: string })[];
+  readonly proxies: readonly ProxyTraffic[];
+  /** Null when the figures run from each proxy's start. */
+  readonly durationMs: number | null;
+  readonly unanswered: readonly Unanswered[];
+}
