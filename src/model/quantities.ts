@@ -7,7 +7,12 @@ const BYTE_UNITS = ['B', 'KB', 'MB', 'GB', 'TB'];
 
 /** Reads `500ms`, `1.5s` or `1m30s` as milliseconds. A bare number is seconds, as in Codis's config files. */
 export function parseDuration(text: string): number {
-  const compact = text.replace(/\s+/g, '').toLowerCase();
+  // A space inside a number stays, so that `1 5s` is refused and not read as 15s.
+  const compact = text
+    .trim()
+    .toLowerCase()
+    .replace(/\s+/g, ' ')
+    .replace(/ (?=[a-z])|(?<=[a-z]) /g, '');
   const spelled = /^[\d.]+$/.test(compact) ? `${compact}s` : compact;
   const parts = [...spelled.matchAll(/(\d+(?:\.\d+)?)(ms|s|m|h)/gy)];
   const total = parts.reduce((sum, [, amount, unit = '']) => sum + Number(amount) * (MILLISECONDS[unit] ?? 0), 0);
@@ -28,8 +33,9 @@ export function formatDuration(milliseconds: number): string {
 /** Reads `32mb` as bytes, in powers of 1024. */
 export function parseBytes(text: string): number {
   const [, amount, prefix] = /^(\d+(?:\.\d+)?)\s*([kmgt]?)b?$/i.exec(text.trim()) ?? [];
-  if (amount === undefined) throw usage('bad-size', `"${text}" is not a size such as 512kb or 32mb`);
-  return Math.round(Number(amount) * 1024 ** BYTE_UNITS.indexOf(`${prefix?.toUpperCase()}B`));
+  const bytes = Math.round(Number(amount) * 1024 ** BYTE_UNITS.indexOf(`${prefix?.toUpperCase()}B`));
+  if (!Number.isSafeInteger(bytes)) throw usage('bad-size', `"${text}" is not a size such as 512kb or 32mb`);
+  return bytes;
 }
 
 export function formatBytes(bytes: number): string {
