@@ -1,4 +1,5 @@
 import { Command } from 'commander';
+import type { ParseOptionsResult } from 'commander';
 import type { Result } from '../terminal/terminal.js';
 import type { Session } from './session.js';
 
@@ -22,6 +23,13 @@ export class CliCommand extends Command {
 
   override createCommand(name?: string): CliCommand {
     return new CliCommand(name);
+  }
+
+  /** What no command knows loses its `=value`, with which it would be too unlike any option to get a suggestion. */
+  override parseOptions(args: string[]): ParseOptionsResult {
+    const { operands, unknown } = super.parseOptions(args);
+    if (this.commands.length > 0) return { operands, unknown };
+    return { operands, unknown: unknown.map((word) => word.replace(/^(--[^=]+)=.*/s, '$1')) };
   }
 
   /** Lines to paste, each after `codis-admin`. */

@@ -17,7 +17,12 @@ const NOUNS: readonly Noun[] = [
   { name: 'proxy', summary: 'add, list, resync and remove proxies', load: () => import('./proxy.js') },
   { name: 'slots', summary: 'show the owner, state and keys of slots', load: () => import('./slots.js') },
   { name: 'key', summary: 'locate keys, and find big and hot ones', load: () => import('./key.js') },
+  { name: 'completion', summary: 'print a completion script for a shell', load: () => import('./completion.js') },
 ];
+
+const ROOT_FOOTER = '\nEvery command takes these options, and has its own --help. More: man codis-admin';
+const COMMAND_FOOTER =
+  '\nEvery command also takes --zookeeper, --product, --json, --dry-run and more:\nsee codis-admin --help.';
 
 /** The command tree. Only the commands among `words` are loaded, to start fast; without `words`, all are. */
 export async function buildProgram(words?: readonly string[]): Promise<CliCommand> {
@@ -42,6 +47,7 @@ export async function buildProgram(words?: readonly string[]): Promise<CliComman
     .option('-v, --verbose', 'print each step, and stack traces')
     .option('--no-color', 'print no colour (NO_COLOR)')
     .version(version)
+    .addHelpText('afterAll', ({ command }) => (command.parent === null ? ROOT_FOOTER : COMMAND_FOOTER))
     .example('--zookeeper zk1.example:2181 --product orders status', 'slot-migrate --help');
   for (const noun of NOUNS) {
     const command = program.command(noun.name).summary(noun.summary);
