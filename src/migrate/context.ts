@@ -2,6 +2,7 @@ import type { Reporter } from '../model/progress.js';
 import type { Pacing, Settings } from '../model/settings.js';
 import type { Remotes } from '../remote/remotes.js';
 import type { Writer } from '../zk-store/store.js';
+import type { Meter } from './meter.js';
 import type { Router } from './router.js';
 
 /** What any work on a live cluster needs. Progress goes up through `report`, cancellation comes down by `signal`. */
@@ -17,4 +18,5 @@ export interface WriteContext extends Context {
   readonly writer: Writer;
   readonly router: Router;
   readonly pacing: Pacing;
+  readonly meter: Meter;
 }

@@ -50,6 +50,20 @@ export class Router {
     }
   }
 
+  /**
+   * Runs `work` with the slots locked, then pushes their routes as the metadata then has them, even if it failed.
+   * Only a lost coordinator leaves them locked: what was stored is then unknown, until a recovery reads it.
+   */
+  async whileLocked<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
+    await this.lock(slots);
+    const result = await work().catch(async (error: unknown) => {
+      if (!hasCode(error, 'coordinator-lost', 'metadata-changed')) await this.push(slots);
+      throw error;
+    });
+    await this.push(slots);
+    return result;
+  }
+
   /** A split slot is routed in sync, which is always right, unless its mover asks for semi-async here. */
   setSemiAsync(slots: readonly number[], enabled: boolean): void {
     for (const slot of slots) {

@@ -20,6 +20,10 @@ export class CodisError extends Error {
     super(message, { cause: details.cause });
     this.hint = details.hint;
   }
+
+  withHint(hint: string): CodisError {
+    return new CodisError(this.kind, this.code, this.message, { hint, cause: this.cause });
+  }
 }
 
 /** Something was unreachable, or broke part-way. */

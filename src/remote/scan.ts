@@ -1,3 +1,4 @@
+import { SLOT_COUNT } from '../model/slots.js';
 import { asList, asNumber, asText } from './redis.js';
 import type { Reply, RedisConnection } from './redis.js';
 
@@ -19,8 +20,12 @@ export async function* scanKeys(connection: RedisConnection, count = SCAN_COUNT)
 }
 
 /** Keys by slot in the selected database of a codis-server; only slots that have any. */
-export async function readSlotCounts(connection: RedisConnection): Promise<Map<number, number>> {
-  const pairs = asList(await connection.call(['SLOTSINFO'])).map(asList);
+export async function readSlotCounts(
+  connection: RedisConnection,
+  first = 0,
+  last = SLOT_COUNT - 1,
+): Promise<Map<number, number>> {
+  const pairs = asList(await connection.call(['SLOTSINFO', first, last - first + 1])).map(asList);
   return new Map(pairs.map(([slot, keys]) => [asNumber(slot), asNumber(keys)]));
 }
 

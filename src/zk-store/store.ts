@@ -46,6 +46,8 @@ export interface Writer {
    * transaction. Elsewhere a crash may leave any part of it, so writes whose order matters go in separate calls.
    */
   update(edit: (topology: Topology) => Topology): Promise<void>;
+  /** Writes these slots' nodes again as they are, so that a write still on its way from an earlier holder fails. */
+  rewriteSlots(slots: readonly number[]): Promise<void>;
   /** Deletes everything under the product, unknown nodes included. The product's own node goes on `release`. */
   removeProduct(): Promise<void>;
   /** Proves by a round trip that the lock is still ours, or fails with `coordinator-lost`. */

@@ -2,7 +2,7 @@
 import { formatCodisJson, parseCodisJson } from '../model/codis-json.js';
 import { messageOf, refused } from '../model/errors.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../model/records.js';
-import { emptyTopology } from '../model/topology.js';
+import { emptyTopology, slotOf } from '../model/topology.js';
 import type { CorruptNode, Group, Proxy, Slot, Topology } from '../model/topology.js';
 import type { Client, StoredNode, Write } from './client.js';
 import { LOCK_NAME, productPath } from './paths.js';
@@ -127,6 +127,14 @@ export function changeWrites({ topology: before, nodes }: Tree, after: Topology)
     [...groups, ...proxies].filter(({ data }) => data === undefined),
   ];
   return stages.filter((stage) => stage.length > 0);
+}
+
+export function sameSlotWrites({ topology, nodes }: Tree, slots: readonly number[]): Write[] {
+  return slots.flatMap((id) => {
+    const path = pathOf(topology, SLOTS, slotOf(topology, id));
+    const expected = nodes.get(path);
+    return expected === undefined ? [] : { path, data: expected.data, expected };
+  });
 }
 
 function pathOf<T>({ product }: Topology, kind: Collection<T>, record: T): string {

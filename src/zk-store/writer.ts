@@ -5,7 +5,7 @@ import { lockLost, type Client, type HeldLock, type Write } from './client.js';
 import { newLockNode, parseLockNode } from './lock-node.js';
 import { LOCK_NAME, lockPath, productPath, ROOT } from './paths.js';
 import type { Writer } from './store.js';
-import { changeWrites, missingSlotWrites, readTree, type Tree } from './tree.js';
+import { changeWrites, missingSlotWrites, readTree, sameSlotWrites, type Tree } from './tree.js';
 
 export class LockedProduct implements Writer {
   private tree: Tree;
@@ -43,6 +43,10 @@ export class LockedProduct implements Writer {
       const edited = edit(this.topology);
       return this.commit(lock, changeWrites(this.tree, edited), edited);
     });
+  }
+
+  rewriteSlots(slots: readonly number[]): Promise<void> {
+    return this.underLock((_, lock) => this.commit(lock, [sameSlotWrites(this.tree, slots)], this.topology));
   }
 
   removeProduct(): Promise<void> {

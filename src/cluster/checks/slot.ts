@@ -1,6 +1,7 @@
 import { refuseStrandedKeys } from '../../migrate/assign.js';
 import { refuseFailovers } from '../../migrate/failovers.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
+import { checkMove } from '../../migrate/preflight/move.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
@@ -8,7 +9,22 @@ import { unfinishedSlots } from '../../model/moves.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Checks } from './context.js';
 
-export const slotChecks: Checks<'assign-slots'> = {
+export const slotChecks: Checks<'assign-slots' | 'move-slots' | 'abort-moves'> = {
+  async 'move-slots'({ cluster, topology, actual, via }, { moves }) {
+    const advertised = (await cluster.store?.readJodis(topology.product)) ?? [];
+    await checkMove(cluster, { moves, topology, actual, advertised, viaDashboard: via === 'dashboard' });
+  },
+
+  // The servers are not asked: an abort must be able to unlock and cancel while one of them is down.
+  async 'abort-moves'({ cluster, topology }, { moves }) {
+    await refuseFailovers(
+      cluster.remotes,
+      topology,
+      moves.flatMap(({ source, target }) => [source, target]),
+    );
+    await checkProxies(cluster, topology);
+  },
+
   async 'assign-slots'({ cluster, topology }, change) {
     if (change.group !== UNASSIGNED) {
       await refuseFailovers(cluster.remotes, topology, [change.group]);

@@ -1,6 +1,8 @@
 /** Carries out changes in the coordinator itself, when no dashboard runs. */
 import { setTimeout } from 'node:timers/promises';
+import { endLeftoverTransfers } from '../../migrate/codis/settle.js';
 import type { Context, WriteContext } from '../../migrate/context.js';
+import { Meter } from '../../migrate/meter.js';
 import { Router } from '../../migrate/router.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
@@ -54,11 +56,13 @@ async function carryOut<Kind extends Change['kind']>(
   change: ChangeOf<Kind> & { kind: Kind },
 ): Promise<MoveTotals | void> {
   const { settings, remotes, report, signal } = context;
+  const meter = new Meter(report, pacing.rate);
   for (let recoveries = 0; ; recoveries++) {
     // A new router each time: while the lock was not ours, someone else may have pushed.
     const router = new Router(context, writer);
-    const writeContext: WriteContext = { settings, remotes, report, signal, writer, router, pacing };
+    const writeContext: WriteContext = { settings, remotes, report, signal, writer, router, pacing, meter };
     try {
+      if (change.kind !== 'move-slots' && change.kind !== 'abort-moves') await endLeftoverTransfers(writeContext);
       return await STEPS[change.kind]?.(writeContext, change);
     } catch (error) {
       if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;

@@ -1,0 +1,129 @@
+/** Moves slots between two codis-servers, while proxies look for each key in both. */
+import { describeSlots } from '../../model/change.js';
+import { hasCode, messageOf } from '../../model/errors.js';
+import { withOwner } from '../../model/moves.js';
+import { isSplit } from '../../model/routes.js';
+import type { ForwardMethod } from '../../model/settings.js';
+import { findGroup, slotOf } from '../../model/topology.js';
+import type { Move, Slot, SlotState } from '../../model/topology.js';
+import type { ProxyStats } from '../../remote/proxy.js';
+import type { WriteContext } from '../context.js';
+import { confirmMasters, targetReplicasCaughtUp, withLink } from '../link.js';
+import type { Link } from '../link.js';
+import { beforeWave, DEFAULT_WAVE_SLOTS } from '../waves.js';
+import { supportsAsync } from './async-transfer.js';
+import { countRemaining, drainSlots } from './drain.js';
+import { isUnstarted, withReturnTrip, withState } from './journal.js';
+import { chooseMethod } from './method.js';
+import { settle } from './settle.js';
+
+/** A split slot's requests take an extra hop, so a wave is kept short. One slot may exceed this. */
+const MOST_KEYS_IN_WAVE = 100_000;
+
+/** The slots must be journalled, and those that an earlier run started must be settled. */
+export async function moveBetweenCodisServers(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {
+  const slotsThat = (matches: (slot: Slot) => boolean): number[] =>
+    move.slots.filter((id) => {
+      const slot = slotOf(context.writer.topology, id);
+      return slot.action.target_id === move.target && matches(slot);
+    });
+  for (;;) {
+    try {
+      return await withLink(context, move, async (link) => {
+        // Whether an async batch left keys of these on both servers is unknown, and only sync is right if it did.
+        await drainSlots(context, link, slotsThat(isSplit), 'sync');
+        await finishWave(
+          context,
+          link,
+          slotsThat((slot) => !isUnstarted(slot)),
+          thenReturn,
+        );
+        await moveInWaves(context, link, slotsThat(isUnstarted));
+      });
+    } catch (error) {
+      if (!(error instanceof AsyncBatchFailure)) throw error;
+      await settle(context, { ...move, slots: slotsThat(isSplit) });
+      if (hasCode(error.cause, 'target-full')) throw error.cause;
+      context.report.warn(`${error.message}; finishing that wave in sync`);
+    }
+  }
+}
+
+/** The wave is then finished in sync or the move ends, so there is at most one of these for each wave. */
+class AsyncBatchFailure extends Error {}
+
+async function moveInWaves(context: WriteContext, link: Link, slots: readonly number[]): Promise<void> {
+  const { writer, router, report } = context;
+  const store = (wave: readonly number[], state: SlotState): Promise<void> =>
+    writer.update((topology) => withState(topology, wave, state));
+  const hasAsync = await supportsAsync(link.source);
+  for (const wave of await splitIntoWaves(context, link, slots)) {
+    const method = pickMethod(context, await beforeWave(context, link), hasAsync);
+    report.detail(`wave: ${describeSlots(wave)} to group ${link.groups.target}`);
+    await store(wave, 'preparing');
+    router.setSemiAsync(wave, method === 'semi-async');
+    // Every proxy is locked before any learns of the target, or two could write one key to different servers.
+    await router.whileLocked(wave, () => store(wave, 'prepared'));
+    await store(wave, 'migrating');
+    await drainSlots(context, link, wave, method).catch((error: unknown) => {
+      const batchFailed = hasCode(error, 'redis-error', 'server-unreachable', 'transfer-stalled', 'target-full');
+      throw method === 'semi-async' && batchFailed ? new AsyncBatchFailure(messageOf(error), { cause: error }) : error;
+    });
+    await finishWave(context, link, wave, false);
+  }
+}
+
+/** The source must hold no key of the wave. */
+async function finishWave(
+  context: WriteContext,
+  link: Link,
+  wave: readonly number[],
+  thenReturn: boolean,
+): Promise<void> {
+  if (wave.length === 0) return;
+  const { writer, router, report, settings } = context;
+  const { source, target } = link.groups;
+  await link.memory.confirmNoEviction();
+  if (!(await targetReplicasCaughtUp(link, settings.timeoutMs, settings.timeoutMs))) {
+    report.warn(`the replicas of ${link.target.address} lag, so the moved keys have no second copy yet`);
+  }
+  await confirmMasters(context, link);
+  await writer.update((topology) => withState(topology, wave, 'finished'));
+  await router.push(wave);
+  await writer.update((topology) =>
+    thenReturn ? withReturnTrip(topology, { source, target, slots: wave }) : withOwner(topology, wave, target),
+  );
+  // The `finished` route has no replica reads.
+  if (findGroup(writer.topology, target)?.servers.some((member) => member.replica_group)) await router.push(wave);
+  context.meter.addSlots(wave.length);
+}
+
+async function splitIntoWaves({ pacing }: WriteContext, link: Link, slots: readonly number[]): Promise<number[][]> {
+  const keysBySlot = new Map<number, number>();
+  for (const { slot, keys } of await countRemaining(link.source, slots)) {
+    keysBySlot.set(slot, (keysBySlot.get(slot) ?? 0) + keys);
+  }
+  const waves: number[][] = [];
+  let keysInWave = 0;
+  for (const slot of slots) {
+    const [wave, keys] = [waves.at(-1), keysBySlot.get(slot) ?? 0];
+    const fits = wave && wave.length < (pacing.batch ?? DEFAULT_WAVE_SLOTS) && keysInWave + keys <= MOST_KEYS_IN_WAVE;
+    if (fits) wave.push(slot);
+    else waves.push([slot]);
+    keysInWave = fits ? keysInWave + keys : keys;
+  }
+  return waves;
+}
+
+/** Chosen again for each wave, in case clients have begun to use scripts. */
+function pickMethod(
+  { pacing, settings, report }: WriteContext,
+  proxies: ProxyStats[],
+  hasAsync: boolean,
+): ForwardMethod {
+  const { method, reason, risky } = hasAsync
+    ? chooseMethod(pacing.method, settings.migration.method, proxies)
+    : { method: 'sync' as const, reason: 'because the source has no async commands', risky: false };
+  report[risky ? 'warn' : 'note'](`moving keys with the ${method} method, ${reason}`);
+  return method;
+}

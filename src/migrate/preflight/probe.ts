@@ -1,0 +1,52 @@
+import { randomUUID } from 'node:crypto';
+import { parseAddress } from '../../model/address.js';
+import { messageOf, refused } from '../../model/errors.js';
+import type { Move } from '../../model/topology.js';
+import { isReplyError } from '../../remote/redis.js';
+import type { Server } from '../../remote/remotes.js';
+import type { Context } from '../context.js';
+import { migrateCommand } from '../stock/copier.js';
+
+/**
+ * Sends one key of our own from source to target, and deletes it. Nothing less shows that the source reaches the very
+ * server that we know by that address, can log in there, and writes dumps that it can load.
+ */
+export async function probeTransfer(context: Context, move: Move, from: Server, to: Server): Promise<void> {
+  const { auth, timeoutMs } = context.settings;
+  const [source, target] = [await context.remotes.server(from.address), await context.remotes.server(to.address)];
+  // A fixed name, so that the next probe removes what a killed run left; it also expires.
+  const key = Buffer.from(`codis-admin:probe:${move.source}:${move.target}`);
+  const value = randomUUID();
+  const { host, port } = parseAddress(to.address);
+  const waitMs = Math.ceil(timeoutMs / 2);
+  const planted = await source.call(['SET', key, value, 'PX', 3 * timeoutMs]).then(
+    () => true,
+    (error: unknown) => {
+      // A full source is a good reason to move. The commands below still connect, or find no key.
+      if (isReplyError(error, /^(OOM|MISCONF)/)) return false;
+      throw error;
+    },
+  );
+  let obstacle: string | undefined;
+  try {
+    await source.call(
+      from.flavour === 'codis'
+        ? ['SLOTSMGRTONE', host, port, waitMs, key]
+        : migrateCommand([host, port], { database: 0, waitMs, auth }, [key]),
+    );
+    if (planted && (await target.text(['GET', key])) !== value) obstacle = 'from there, that address is another server';
+  } catch (error) {
+    if (!isReplyError(error)) throw error;
+    obstacle = messageOf((error as Error).cause);
+  }
+  await Promise.allSettled([source.call(['DEL', key]), target.call(['DEL', key])]);
+  if (obstacle === undefined) return;
+  if (/payload version/i.test(obstacle)) {
+    throw refused('dump-incompatible', `${to.address} cannot load the dumps of ${from.address}, which is newer`, {
+      hint: 'give the target group a server at least as new: codis-admin server add, then server promote',
+    });
+  }
+  throw refused('transfer-impossible', `${from.address} cannot send keys to ${to.address}: ${obstacle}`, {
+    hint: 'the source must reach the target at that address, and both must have the same password',
+  });
+}

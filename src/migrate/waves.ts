@@ -1,0 +1,32 @@
+/** What both movers do between waves. */
+import { allEnded, pause, throwIfStopped } from '../model/stop.js';
+import type { ProxyStats } from '../remote/proxy.js';
+import type { WriteContext } from './context.js';
+import { confirmMasters } from './link.js';
+import type { Link } from './link.js';
+
+/** Few enough that a push, which stalls the wave's clients, stays short. */
+export const DEFAULT_WAVE_SLOTS = 64;
+
+/** Pauses as asked, then looks at the cluster's health again. */
+export async function beforeWave(context: WriteContext, link: Link): Promise<ProxyStats[]> {
+  const { meter, pacing, signal } = context;
+  throwIfStopped(signal);
+  if (pacing.pauseMs !== undefined && meter.totals.slots > 0) await pause(pacing.pauseMs, signal);
+  await confirmMasters(context, link);
+  await link.memory.admit(0);
+  return reviveProxies(context);
+}
+
+/** A restarted proxy keeps its token and accepts pushes, but has no other routes and stays offline. */
+export function reviveProxies({ remotes, writer, router, report }: WriteContext): Promise<ProxyStats[]> {
+  return allEnded(
+    writer.topology.proxies.map(async (proxy) => {
+      const stats = await remotes.proxy(proxy).stats();
+      if (stats.online) return stats;
+      report.note(`proxy ${proxy.admin_addr} is offline; bringing it online`);
+      await router.bringOnline(proxy);
+      return stats;
+    }),
+  );
+}
