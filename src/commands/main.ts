@@ -21,13 +21,14 @@ export async function main(io: Io): Promise<number> {
   } catch (error) {
     failure = error;
   }
-  const { Terminal } = await import('../terminal/terminal.js');
+  const { STREAMED, Terminal } = await import('../terminal/terminal.js');
   const terminal = new Terminal(io, options);
   try {
     if (invocation === undefined) throw failure;
     const { withSession } = await import('./session.js');
     const { run } = invocation;
     const result = await withSession(terminal, options as GlobalOptions, run);
+    if (result === STREAMED) return io.signal.aborted ? exitCodeOfSignal(io.signal) : 0;
     terminal.showResult(result);
     return result.exitCode ?? 0;
   } catch (error) {
@@ -38,7 +39,10 @@ export async function main(io: Io): Promise<number> {
 
 export function exitCodeOf(error: unknown, signal: AbortSignal): number {
   if (!(error instanceof CodisError)) return EXIT_CODES.failed;
-  if (error.kind !== 'interrupted') return EXIT_CODES[error.kind];
+  return error.kind === 'interrupted' ? exitCodeOfSignal(signal) : EXIT_CODES[error.kind];
+}
+
+function exitCodeOfSignal(signal: AbortSignal): number {
   return signal.reason === 'SIGTERM' ? 143 : 130;
 }
 

@@ -44,9 +44,14 @@ export interface Result {
   readonly exitCode?: 5;
 }
 
+/** What a command that printed as it went gives back. A signal is its usual end, and no error. */
+export const STREAMED: Result = { json: {}, text: () => '' };
+
 const DEFAULT_WIDTH = 100;
 
 export class Terminal implements Reporter {
+  /** Print each JSON document on one line, since there will be many. */
+  jsonLines = false;
   private readonly progressView: ProgressView | undefined;
   private readonly said = new Set<string>();
 
@@ -81,7 +86,7 @@ export class Terminal implements Reporter {
 
   showResult(result: Result): void {
     this.progressView?.clear();
-    const text = this.options.json ? printableJson({ ok: true, ...result.json }, 2) : result.text(this.screen());
+    const text = this.options.json ? this.document({ ok: true, ...result.json }) : result.text(this.screen());
     if (text !== '') this.io.stdout.write(`${text}\n`);
   }
 
@@ -93,7 +98,7 @@ export class Terminal implements Reporter {
     const { style } = this.screen(this.io.stderr);
     if (this.options.json) {
       const details = { code: known?.code ?? 'internal', message, hint: hint ?? null };
-      this.io.stdout.write(`${printableJson({ ok: false, error: details }, 2)}\n`);
+      this.io.stdout.write(`${this.document({ ok: false, error: details })}\n`);
     } else {
       const advice = hint === undefined ? '' : `\n${style.cyan('hint:')} ${printable(hint)}`;
       this.say('error', message, `${style.red('error:')} ${printable(message)}${advice}`);
@@ -125,6 +130,10 @@ export class Terminal implements Reporter {
   show(view: (screen: Screen) => string): void {
     const text = view(this.screen(this.io.stderr));
     this.say('plan', text, text);
+  }
+
+  private document(fields: object): string {
+    return printableJson(fields, this.jsonLines ? undefined : 2);
   }
 
   /** A check runs again before its change and after a recovery, and need not repeat itself. */

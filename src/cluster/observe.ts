@@ -1,0 +1,139 @@
+/** Looks at a whole product at once, for `status` and `check`. It takes no lock and writes nothing. */
+import { isDeepStrictEqual } from 'node:util';
+import { takeCensus } from '../migrate/census.js';
+import { findFailovers, withFailovers } from '../migrate/failovers.js';
+import { readProxyTable, staleSlots } from '../migrate/proxy-tables.js';
+import type { ProxyTable } from '../migrate/proxy-tables.js';
+import type { LockOwner } from '../model/lock-owner.js';
+import { unfinishedSlots } from '../model/moves.js';
+import type { KeyCounts, Observation, ProxyFacts, ServerFacts, Sighting } from '../model/observation.js';
+import { findGroup, slotsInvolving } from '../model/topology.js';
+import type { Group, Topology } from '../model/topology.js';
+import { misdirectedWrites } from '../plan/diagnose/routes.js';
+import type { Cluster } from './cluster.js';
+import { inspectLock } from './lock.js';
+import { Probe } from './probe.js';
+import { askSentinel, askServer, sight } from './sightings.js';
+
+export interface Look {
+  /** Whose keys to count: also those of the servers that a proxy should not write to, or of every master too. */
+  readonly keys: 'none' | 'suspects' | 'all';
+  /** The metadata, when the caller holds the lock. */
+  readonly locked?: Topology;
+}
+
+/** Keeps its connections from one look to the next. */
+export class Observer {
+  private readonly probe: Probe;
+
+  constructor(
+    private readonly cluster: Cluster,
+    timeoutMs = cluster.settings.timeoutMs,
+  ) {
+    this.probe = new Probe(cluster.settings.auth, timeoutMs);
+  }
+
+  async observe({ keys, locked }: Look): Promise<Observation> {
+    const { cluster, probe } = this;
+    probe.startRound();
+    const { via, product } = await cluster.backend();
+    const recorded = locked ?? (await cluster.read());
+    const [failovers, servers, tables, sentinels, lock, jodis] = await Promise.all([
+      findFailovers(probe, recorded),
+      this.askServers(recorded.groups),
+      Promise.all(
+        recorded.proxies.map(async (proxy) => ({ ...(await sight(readProxyTable(probe, recorded, proxy))), proxy })),
+      ),
+      Promise.all(
+        (recorded.sentinels.servers ?? []).map(async (address) => ({
+          ...(await sight(askSentinel(probe, recorded, address))),
+          address,
+        })),
+      ),
+      locked && via === 'coordinator' ? undefined : this.readLock(product),
+      cluster.store?.readJodis(product),
+    ]);
+    const topology = withFailovers(recorded, failovers);
+    // Sentinel can choose a master that the metadata does not list.
+    for (const [group, master] of failovers) {
+      if (!servers.has(master)) servers.set(master, await sight(askServer(probe, findGroup(topology, group), master)));
+    }
+    const proxies = tables.map((table) =>
+      table.state === 'up' ? { ...proxyFacts(topology, table), state: table.state, proxy: table.proxy } : table,
+    );
+    const seen: Observation = {
+      ...{ via, at: new Date(), recorded, topology, lock, jodis, servers, proxies, sentinels },
+      ...{ changing: new Set(), deep: keys === 'all', keyCounts: new Map() },
+    };
+    const keyCounts = keys === 'none' ? seen.keyCounts : await this.countKeys(seen);
+    // What differs from the metadata may only be newer than our copy of it.
+    const differs = keyCounts.size > 0 || proxies.some((proxy) => proxy.state === 'up' && proxy.stale.length > 0);
+    return { ...seen, keyCounts, changing: differs ? changedSlots(recorded, await cluster.read()) : seen.changing };
+  }
+
+  close(): void {
+    this.probe.close();
+  }
+
+  private async askServers(groups: readonly Group[]): Promise<Map<string, Sighting<ServerFacts>>> {
+    const asking = groups.flatMap((group) =>
+      group.servers.map(async ({ server }) => [server, await sight(askServer(this.probe, group, server))] as const),
+    );
+    return new Map(await Promise.all(asking));
+  }
+
+  private readLock(product: string): Promise<LockOwner | undefined> {
+    const { store, settings } = this.cluster;
+    if (store !== undefined) return inspectLock(store, product, this.probe.timeoutMs);
+    // A dashboard serves the metadata only while it holds the lock.
+    return Promise.resolve({ kind: 'dashboard', token: '', adminAddress: settings.dashboard ?? '', alive: true });
+  }
+
+  private async countKeys(seen: Observation): Promise<Map<string, Sighting<KeyCounts>>> {
+    const { settings, report, signal } = this.cluster;
+    const context = { settings, report, signal, remotes: this.probe };
+    const masters = seen.deep ? seen.topology.groups.flatMap(({ servers }) => servers[0]?.server ?? []) : [];
+    const suspects = seen.proxies.flatMap((proxy) => [...misdirectedWrites(seen, proxy).keys()]);
+    const count = async (address: string): Promise<KeyCounts> => {
+      if ((await this.probe.inspect(address)).flavour === 'pika') throw new Error('Pika can report keys as absent');
+      return { byDatabase: (await takeCensus(context, address)).keysByDatabase };
+    };
+    const counting = [...new Set([...masters, ...suspects])].map(
+      async (address) => [address, await sight(count(address))] as const,
+    );
+    return new Map(await Promise.all(counting));
+  }
+}
+
+export async function observeOnce(cluster: Cluster, look: Look): Promise<Observation> {
+  const observer = new Observer(cluster);
+  try {
+    return await observer.observe(look);
+  } finally {
+    observer.close();
+  }
+}
+
+function proxyFacts(topology: Topology, table: ProxyTable): ProxyFacts {
+  const { online, sessions, ops, sentinels } = table.stats;
+  return {
+    online,
+    clients: sessions.alive,
+    opsPerSecond: ops.qps,
+    sentinels: sentinels?.servers ?? [],
+    routes: table.routes,
+    stale: staleSlots(topology, table),
+  };
+}
+
+function changedSlots(before: Topology, after: Topology): Set<number> {
+  const records = after.slots.filter((slot) => !isDeepStrictEqual(slot, before.slots[slot.id]));
+  const groups = after.groups.filter((group) => !isDeepStrictEqual(group, findGroup(before, group.id)));
+  const wasMoving = new Set(unfinishedSlots(before).map(({ slot }) => slot));
+  const newlyMoving = unfinishedSlots(after).filter(({ slot }) => !wasMoving.has(slot));
+  return new Set([
+    ...records.map(({ id }) => id),
+    ...groups.flatMap(({ id }) => slotsInvolving(after, id)),
+    ...newlyMoving.map(({ slot }) => slot),
+  ]);
+}

@@ -1,0 +1,68 @@
+import type { Change } from './change.js';
+
+/** Pipelines match on these, so none is ever renamed. docs/check.md explains each. */
+export const FINDING_CODES = [
+  'corrupt-node',
+  'lock-stale',
+  'slots-unassigned',
+  'slots-orphaned',
+  'move-unfinished',
+  'promotion-unfinished',
+  'group-out-of-sync',
+  'failover-unrecorded',
+  'auth-failed',
+  'server-unreachable',
+  'server-loading',
+  'server-duplicate',
+  'memory-high',
+  'not-a-master',
+  'replica-detached',
+  'replica-misdirected',
+  'replica-link-down',
+  'replica-syncing',
+  'replica-incompatible',
+  'replica-reads-stale',
+  'proxy-unreachable',
+  'proxy-offline',
+  'proxy-locked',
+  'proxy-stale',
+  'proxy-diverged',
+  'unsupported-slot-count',
+  'proxy-unregistered',
+  'jodis-mismatch',
+  'sentinel-unreachable',
+  'sentinels-out-of-sync',
+  'loopback-address',
+  'stray-keys',
+  'keys-uncounted',
+] as const;
+
+export interface StrayKeys {
+  readonly database: number;
+  readonly slot: number;
+  readonly count: number;
+}
+
+export interface Finding {
+  readonly code: (typeof FINDING_CODES)[number];
+  /** Only a problem fails `check`. */
+  readonly severity: 'problem' | 'warning';
+  readonly message: string;
+  /** The command that mends it. */
+  readonly hint: string;
+  readonly path?: string;
+  readonly group?: number;
+  /** The server, proxy or sentinel. */
+  readonly address?: string;
+  /** As ranges. */
+  readonly slots?: string;
+  readonly keys?: readonly StrayKeys[];
+  /** Someone who is alive is at work on it. */
+  readonly running?: boolean;
+  /** Present only where it is provably safe. */
+  readonly fix?: Change;
+}
+
+export function problemsOf(findings: readonly Finding[]): Finding[] {
+  return findings.filter(({ severity }) => severity === 'problem');
+}

@@ -1,0 +1,93 @@
+/** One look at a product: its metadata, and what its servers, proxies and sentinels say of themselves. */
+import type { LockOwner } from './lock-owner.js';
+import type { Route } from './routes.js';
+import type { Proxy, Topology } from './topology.js';
+
+/** Why a component told us nothing. */
+export interface Silence {
+  readonly state: 'dead' | 'wrong-password';
+  readonly error: string;
+}
+
+export type Sighting<Facts> = (Facts & { readonly state: 'up' }) | Silence;
+
+export interface ServerFacts {
+  readonly flavour: 'codis' | 'stock' | 'pika';
+  /** `redis_version`, which decides the data that it can load. */
+  readonly version: string;
+  /** For people: `codis-server 3.2.11`, `Valkey 9.1.0`. */
+  readonly software: string;
+  readonly runId: string;
+  readonly loading: boolean;
+  /** Null on Pika, which counts its keys only on request. */
+  readonly keys: number | null;
+  readonly usedMemory: number;
+  /** 0 for no limit. */
+  readonly maxMemory: number;
+  readonly opsPerSecond: number;
+  /** How far it is in the replication stream; null on Pika. */
+  readonly offset: number | null;
+  /** Absent on a master. `master` is spelled as in the metadata, if it is in the same group. */
+  readonly upstream?: { readonly master: string; readonly link: 'up' | 'syncing' | 'down' };
+}
+
+export interface ProxyFacts {
+  readonly online: boolean;
+  readonly clients: number;
+  readonly opsPerSecond: number;
+  readonly sentinels: readonly string[];
+  /** Servers are spelled as in the metadata. */
+  readonly routes: readonly Route[];
+  /** The slots that it routes otherwise than `Observation.topology` says. */
+  readonly stale: readonly number[];
+}
+
+export interface SentinelFacts {
+  /** By group; spelled as in the metadata, if it is there. */
+  readonly masters: ReadonlyMap<number, string>;
+  readonly failingOver: boolean;
+}
+
+/** For each database that has keys, the count of each of the 1024 slots. */
+export interface KeyCounts {
+  readonly byDatabase: ReadonlyMap<number, readonly number[]>;
+}
+
+export interface Advertisement {
+  readonly token: string;
+  readonly adminAddress: string;
+  readonly proxyAddress: string;
+}
+
+export interface Observation {
+  readonly via: 'coordinator' | 'dashboard';
+  readonly at: Date;
+  readonly recorded: Topology;
+  /** As the proxies must see it: with the masters that Sentinel has chosen. */
+  readonly topology: Topology;
+  /** Slots whose metadata changed while we looked, so that nothing can be concluded of them. */
+  readonly changing: ReadonlySet<number>;
+  /** Never our own. */
+  readonly lock: LockOwner | undefined;
+  /** Undefined without a coordinator. */
+  readonly jodis: readonly Advertisement[] | undefined;
+  /** By address. */
+  readonly servers: ReadonlyMap<string, Sighting<ServerFacts>>;
+  readonly proxies: readonly (Sighting<ProxyFacts> & { readonly proxy: Proxy })[];
+  readonly sentinels: readonly (Sighting<SentinelFacts> & { readonly address: string })[];
+  /** Whether the keys of every master were counted. */
+  readonly deep: boolean;
+  /** By address; only the servers that were counted. */
+  readonly keyCounts: ReadonlyMap<string, Sighting<KeyCounts>>;
+}
+
+/** Undefined unless the server answered. */
+export function factsOf({ servers }: Observation, address: string | undefined): ServerFacts | undefined {
+  const server = servers.get(address ?? '');
+  return server?.state === 'up' ? server : undefined;
+}
+
+/** Whether someone else may be changing the cluster right now. */
+export function hasLiveWriter({ lock }: Observation): boolean {
+  return lock !== undefined && lock.kind !== 'unknown' && lock.alive !== false;
+}

@@ -1,0 +1,143 @@
+/** A row for each group's master, with bars that show skew, and a line below it for each replica. */
+import type { ChalkInstance } from 'chalk';
+import { formatBytes } from '../../model/quantities.js';
+import type { GroupStatus, ServerStatus, Status } from '../../model/status.js';
+import { truncate, widthOf, wrap } from '../layout.js';
+import { printable } from '../printable.js';
+import { table } from '../screen.js';
+import type { Cell, Screen } from '../screen.js';
+import { groupMarks } from './map.js';
+
+export interface GroupRows {
+  readonly head: string;
+  /** The lines of each group, in the order of `status.groups`. */
+  readonly groups: readonly (readonly string[])[];
+}
+
+interface Layout {
+  readonly bar: number;
+  readonly software: boolean;
+  readonly address: number;
+}
+
+const WIDE = 120;
+/** Room for `1000-1023`. */
+const RANGES_WIDTH = 9;
+const EIGHTHS = ' ▏▎▍▌▋▊▉';
+const INDENT = ' '.repeat('GROUP  '.length);
+
+export function groupRows(screen: Screen, status: Status): GroupRows {
+  const { style, width } = screen;
+  const roomy = { bar: width >= WIDE ? 8 : 3, software: width >= WIDE, address: Infinity };
+  let lines = tableLines(screen, status, roomy);
+  const excess = Math.max(...lines.map(widthOf)) - width;
+  if (excess > 0) {
+    const longest = Math.max(...status.groups.map(({ master }) => master?.address.length ?? 0));
+    lines = tableLines(screen, status, { ...roomy, address: Math.max(12, longest - excess) });
+  }
+  const used = Math.max(...lines.map(widthOf)) + 2;
+  const beside = width - used >= RANGES_WIDTH;
+  const extend = (line: string, text: string): string => line + ' '.repeat(used - widthOf(line)) + text;
+  const [head = '', ...rows] = lines;
+  const groups = status.groups.map((group, index) => {
+    const ranges = group.slots || (group.drained ? 'drained' : '-');
+    const row = rows[index] ?? '';
+    const notes = [
+      ...(beside || ranges === '-' ? [] : [truncate(`slots ${ranges}`, width - INDENT.length)]),
+      ...masterNotes(screen, group, roomy.software),
+      ...group.replicas.flatMap((replica) => replicaLines(screen, group, replica)),
+    ];
+    return [beside ? extend(row, truncate(ranges, width - used)) : row, ...notes.map((note) => INDENT + note)];
+  });
+  return { head: beside ? extend(head, style.bold('RANGES')) : head, groups };
+}
+
+function tableLines(screen: Screen, status: Status, layout: Layout): string[] {
+  const { style } = screen;
+  const marks = groupMarks(screen, status);
+  const most = (figure: 'keys' | 'usedMemory' | 'opsPerSecond'): number =>
+    Math.max(1, ...status.groups.map(({ master }) => master?.[figure] ?? 0));
+  const [keys, memory, ops] = [most('keys'), most('usedMemory'), most('opsPerSecond')];
+  const rows = status.groups.map(({ id, slotCount, master }): Cell[] => {
+    const { symbol = '', paint } = marks.get(id) ?? {};
+    const gauge = (text: string, fraction: number, colour: ChalkInstance | undefined = paint): Cell => ({
+      text: `${text} ${bar(fraction, layout.bar)}`,
+      paint: colour,
+      right: true,
+    });
+    const absent = { text: '-'.padEnd(layout.bar + 2), right: true };
+    const name: Cell[] = [
+      { text: symbol === String(id) ? symbol : `${id} ${symbol}`, paint },
+      master ? shorten(master.address, layout.address) : 'no server',
+      ...(layout.software ? [master?.software ?? '-'] : []),
+      slotCount,
+    ];
+    if (master === null) return [...name, absent, absent, absent];
+    if (master.usedMemory === null) {
+      const state = master.state === 'dead' ? 'DEAD' : 'NO AUTH';
+      return [...name, { text: state.padEnd(layout.bar + 5), paint: style.red, right: true }, absent, absent];
+    }
+    const limit = master.maxMemory ? `/${compact(master.maxMemory, 1024)}` : '';
+    return [
+      ...name,
+      master.keys === null ? absent : gauge(compact(master.keys), master.keys / keys),
+      gauge(compact(master.usedMemory, 1024) + limit, master.usedMemory / (master.maxMemory || memory)),
+      gauge(compact(master.opsPerSecond ?? 0), (master.opsPerSecond ?? 0) / ops),
+    ];
+  });
+  const figures = ['KEYS', 'MEMORY', 'OPS/S'].map((title) => title + ' '.repeat(layout.bar + 1));
+  const head = ['GROUP', 'MASTER', ...(layout.software ? ['SOFTWARE'] : []), 'SLOTS', ...figures];
+  return table(screen, head, rows).split('\n');
+}
+
+function masterNotes(
+  { style, width }: Screen,
+  { master, recordedMaster }: GroupStatus,
+  softwareShown: boolean,
+): string[] {
+  if (master === null) return [];
+  const troubles = [
+    master.address !== recordedMaster && 'made master by Sentinel, and not recorded',
+    master.state === 'loading' && 'loading its data',
+    master.replicaOf !== null && `is a replica of ${master.replicaOf}`,
+  ].filter((note) => note !== false);
+  const pika = !softwareShown && master.software?.startsWith('Pika') ? [master.software] : [];
+  const fit = (note: string): string => truncate(printable(note), width - INDENT.length);
+  return [...pika.map(fit), ...troubles.map((note) => style.red(fit(note)))];
+}
+
+function replicaLines({ style, width }: Screen, { master }: GroupStatus, replica: ServerStatus): string[] {
+  const { state, replicaOf, link, lagBytes, software } = replica;
+  let condition: string;
+  if (replica.role === null) condition = style.red(state === 'dead' ? 'DEAD' : 'NO AUTH');
+  else if (replicaOf === null) condition = style.red('detached');
+  else if (replicaOf !== master?.address) condition = style.red(`follows ${printable(replicaOf)}`);
+  else if (link === 'up') condition = `link up${lagBytes === null ? '' : `, lag ${formatBytes(lagBytes)}`}`;
+  else condition = link === 'syncing' || state === 'loading' ? style.yellow('syncing') : style.red('link down');
+  const parts = [
+    `${printable(replica.address)}`,
+    `replica, ${condition}`,
+    ...(replica.replicaReads ? ['takes reads'] : []),
+    ...(software !== null && master?.software && software !== master.software ? [printable(software)] : []),
+  ];
+  return wrap(parts, width - INDENT.length, '  ');
+}
+
+/** Keeps the port, which is often all that tells two servers apart. */
+function shorten(address: string, width: number): string {
+  const port = address.slice(address.lastIndexOf(':'));
+  return address.length <= width ? address : truncate(address, width - port.length) + port;
+}
+
+function bar(fraction: number, width: number): string {
+  const eighths = Math.ceil(Math.min(1, fraction) * width * 8);
+  return ('█'.repeat(Math.floor(eighths / 8)) + EIGHTHS.charAt(eighths % 8).trim()).padEnd(width);
+}
+
+/** At most four characters: `950`, `1.2k`, `34M`. */
+export function compact(value: number, base: 1000 | 1024 = 1000): string {
+  let [scaled, power] = [value, 0];
+  for (; scaled >= 999.5 && power < 4; power++) scaled /= base;
+  const unit = (base === 1000 ? ' kMGT' : ' KMGT').charAt(power).trim();
+  return scaled.toFixed(power > 0 && scaled < 9.95 ? 1 : 0) + unit;
+}
