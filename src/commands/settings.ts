@@ -1,6 +1,9 @@
-import { parseDuration } from '../model/quantities.js';
-import type { Settings } from '../model/settings.js';
+import { normalizeAddress } from '../model/address.js';
+import { usage } from '../model/errors.js';
+import { LONGEST_DURATION_MS, parseDuration } from '../model/quantities.js';
+import type { CoordinatorSettings, Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
+import type { DashboardConfig } from '../plan/dashboard-config.js';
 import type { Io, OutputOptions } from '../terminal/terminal.js';
 
 /** The options of every command, as typed. */
@@ -20,40 +23,106 @@ export interface GlobalOptions extends OutputOptions {
   readonly lockTimeout?: string;
 }
 
-export function resolveSettings(options: GlobalOptions, env: Io['env']): Promise<Settings> {
-  const zookeeper = options.zookeeper || env.CODIS_ZOOKEEPER;
-  const etcd = options.etcd || env.CODIS_ETCD;
-  const filesystem = options.filesystem || env.CODIS_FILESYSTEM;
-  const product = options.product || env.CODIS_PRODUCT;
+const COORDINATORS = ['zookeeper', 'etcd', 'filesystem'] as const;
+const PLACES = [...COORDINATORS, 'dashboard'] as const;
+
+/** A flag beats the environment, which beats the config file. */
+export async function resolveSettings(options: GlobalOptions, env: Io['env']): Promise<Settings> {
+  // As in --zookeeper "$LOST": falling back could edit another cluster.
+  const empty = [...PLACES, 'product' as const, 'config' as const].find((name) => options[name]?.trim() === '');
+  if (empty !== undefined) throw usage('usage', `the value of --${empty} is empty`);
+  const variables = readVariables(env);
+  const configPath = options.config ?? variables.config;
+  const file = configPath === undefined ? {} : await readConfig(configPath);
+  const product = options.product ?? variables.product ?? file.product;
   const timeoutMs = parseDuration(options.timeout ?? '5s');
-  return Promise.resolve({
-    coordinator: zookeeper
-      ? { kind: 'zookeeper', address: zookeeper, auth: options.zookeeperAuth || env.CODIS_ZOOKEEPER_AUTH }
-      : etcd
-        ? { kind: 'etcd', address: etcd, auth: options.etcdAuth || env.CODIS_ETCD_AUTH }
-        : filesystem
-          ? { kind: 'filesystem', address: filesystem }
-          : undefined,
-    dashboard: options.dashboard || env.CODIS_DASHBOARD || undefined,
-    product: product ? parseProductName(product) : undefined,
-    auth: options.auth ?? env.CODIS_AUTH ?? '',
+  if (timeoutMs === 0) throw usage('bad-duration', '--timeout must be at least 1ms');
+  const { migration, sentinel } = file;
+  return {
+    ...choosePlace(options, variables, file),
+    product: product === undefined ? undefined : parseProductName(product),
+    auth: options.auth ?? variables.auth ?? file.auth ?? '',
     timeoutMs,
     // Longer than the session of a run that was killed on another host.
     lockTimeoutMs: parseDuration(options.lockTimeout ?? '15s'),
     migration: {
-      method: 'semi-async',
-      asyncMaxBulks: 200,
-      asyncMaxBytes: 32 * 1024 ** 2,
-      asyncNumKeys: 500,
-      timeoutMs: 6 * timeoutMs,
+      method: migration?.method ?? 'semi-async',
+      asyncMaxBulks: migration?.asyncMaxBulks ?? 200,
+      asyncMaxBytes: migration?.asyncMaxBytes ?? 32 * 1024 ** 2,
+      asyncNumKeys: migration?.asyncNumKeys ?? 500,
+      timeoutMs: migration?.timeoutMs ?? Math.min(6 * timeoutMs, LONGEST_DURATION_MS),
     },
     sentinel: {
-      quorum: 2,
-      parallelSyncs: 1,
-      downAfterMs: 30_000,
-      failoverTimeoutMs: 300_000,
-      notificationScript: '',
-      clientReconfigScript: '',
+      quorum: sentinel?.quorum ?? 2,
+      parallelSyncs: sentinel?.parallelSyncs ?? 1,
+      downAfterMs: sentinel?.downAfterMs ?? 30_000,
+      failoverTimeoutMs: sentinel?.failoverTimeoutMs ?? 300_000,
+      notificationScript: sentinel?.notificationScript ?? '',
+      clientReconfigScript: sentinel?.clientReconfigScript ?? '',
     },
-  });
+  };
+}
+
+/** An empty variable counts as unset. */
+function readVariables(env: Io['env']): GlobalOptions {
+  const variable = (name: string): string | undefined => env[`CODIS_${name}`] || undefined;
+  return {
+    zookeeper: variable('ZOOKEEPER'),
+    zookeeperAuth: variable('ZOOKEEPER_AUTH'),
+    etcd: variable('ETCD'),
+    etcdAuth: variable('ETCD_AUTH'),
+    filesystem: variable('FILESYSTEM'),
+    dashboard: variable('DASHBOARD'),
+    product: variable('PRODUCT'),
+    auth: variable('AUTH'),
+    config: variable('CONFIG'),
+  };
+}
+
+async function readConfig(path: string): Promise<DashboardConfig> {
+  const { readInputFile } = await import('./input-file.js');
+  const { parseDashboardConfig } = await import('../plan/dashboard-config.js');
+  return parseDashboardConfig(await readInputFile(path), path);
+}
+
+/** The first level that names a coordinator or a dashboard decides both: a lower one may mean another cluster. */
+function choosePlace(
+  flags: GlobalOptions,
+  variables: GlobalOptions,
+  file: DashboardConfig,
+): Pick<Settings, 'coordinator' | 'dashboard'> {
+  const namesPlace = (level: GlobalOptions): boolean => PLACES.some((name) => level[name] !== undefined);
+  const level = [flags, variables].find(namesPlace) ?? placeInFile(file);
+  const kinds = COORDINATORS.filter((kind) => level[kind] !== undefined);
+  if (kinds.length > 1) {
+    const names = kinds.map((kind) => (level === flags ? `--${kind}` : `CODIS_${kind.toUpperCase()}`));
+    throw usage('two-coordinators', `${names.join(' and ')} each name a coordinator`, { hint: 'keep one of them' });
+  }
+  const [kind] = kinds;
+  const dashboard = level.dashboard === undefined ? undefined : normalizeAddress(level.dashboard);
+  if (kind === undefined) return { dashboard };
+  const address = level[kind] ?? '';
+  if (kind === 'filesystem') return { dashboard, coordinator: { kind, address } };
+  const inFile = kindInFile(file) === kind ? file.coordinatorAuth : undefined;
+  const auth = flags[`${kind}Auth`] ?? variables[`${kind}Auth`] ?? inFile;
+  return { dashboard, coordinator: { kind, address, auth: auth || undefined } };
+}
+
+function placeInFile(file: DashboardConfig): GlobalOptions {
+  const { coordinatorName, coordinatorAddress } = file;
+  if (coordinatorName === undefined && coordinatorAddress === undefined) return {};
+  const kind = kindInFile(file);
+  if (kind === undefined) {
+    const found = coordinatorName === undefined ? 'missing' : `"${coordinatorName}"`;
+    throw usage('bad-config', `coordinator_name in the config file is ${found}: use zookeeper, etcd or filesystem`);
+  }
+  if (coordinatorAddress === undefined) throw usage('bad-config', 'the config file has no coordinator_addr');
+  return { [kind]: coordinatorAddress };
+}
+
+function kindInFile({ coordinatorName = '' }: DashboardConfig): CoordinatorSettings['kind'] | undefined {
+  const name = coordinatorName.trim().toLowerCase();
+  // Codis takes the two short names too.
+  const spelled = name === 'zk' ? 'zookeeper' : name === 'fs' ? 'filesystem' : name;
+  return COORDINATORS.find((kind) => kind === spelled);
 }

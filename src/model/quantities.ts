@@ -2,7 +2,7 @@ import { usage } from './errors.js';
 
 const MILLISECONDS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000 };
 /** Timers overflow a little past 24 days. */
-const LONGEST_DURATION_MS = 24 * 24 * 3_600_000;
+export const LONGEST_DURATION_MS = 24 * 24 * 3_600_000;
 const BYTE_UNITS = ['B', 'KB', 'MB', 'GB', 'TB'];
 
 /** Reads `500ms`, `1.5s` or `1m30s` as milliseconds. A bare number is seconds, as in Codis's config files. */

@@ -1,0 +1,41 @@
+import { createReadStream } from 'node:fs';
+import { addAbortSignal, type Readable } from 'node:stream';
+import { getSystemErrorMap } from 'node:util';
+import { messageOf, usage } from '../model/errors.js';
+import { formatBytes } from '../model/quantities.js';
+import { throwIfStopped } from '../model/stop.js';
+import type { Io } from '../terminal/terminal.js';
+
+const MAX_TOML_BYTES = 1024 ** 2;
+
+/** The text of a UTF-8 file, without its byte order mark. Where `io` is given, `-` is stdin. */
+export async function readInputFile(path: string, io?: Io, maxBytes = MAX_TOML_BYTES): Promise<string> {
+  const fromStdin = io !== undefined && path === '-';
+  const name = fromStdin ? inputName(path) : path;
+  const chunks: Buffer[] = [];
+  let size = 0;
+  try {
+    // Counted as it is read, since a pipe has no size to ask for.
+    const source = fromStdin ? (io.stdin as Readable) : createReadStream(path);
+    for await (const chunk of (io ? addAbortSignal(io.signal, source) : source) as AsyncIterable<Buffer | string>) {
+      chunks.push(Buffer.from(chunk));
+      size += Buffer.byteLength(chunk);
+      if (size > maxBytes) break;
+    }
+  } catch (error) {
+    if (io) throwIfStopped(io.signal);
+    const cause = getSystemErrorMap().get((error as NodeJS.ErrnoException).errno ?? 0)?.[1] ?? messageOf(error);
+    throw usage('bad-file', `cannot read ${name}: ${cause}`);
+  }
+  if (size > maxBytes) throw usage('too-large', `${name} is larger than the limit of ${formatBytes(maxBytes)}`);
+  try {
+    return new TextDecoder('utf-8', { fatal: true }).decode(Buffer.concat(chunks));
+  } catch {
+    throw usage('bad-file', `${name} is not UTF-8 text`, { hint: 'save it as UTF-8' });
+  }
+}
+
+/** What to call an input in a message. */
+export function inputName(path: string): string {
+  return path === '-' ? 'stdin' : path;
+}
