@@ -18,6 +18,8 @@ const NOUNS: readonly Noun[] = [
   { name: 'proxy', summary: 'add, list, resync and remove proxies', load: () => import('./proxy.js') },
   { name: 'slots', summary: 'show the owner, state and keys of slots', load: () => import('./slots.js') },
   { name: 'key', summary: 'locate keys, and find big and hot ones', load: () => import('./key.js') },
+  { name: 'config', summary: 'dump, restore and convert metadata', load: () => import('./config.js') },
+  { name: 'lock', summary: "show and remove a product's lock", load: () => import('./lock.js') },
   { name: 'completion', summary: 'print a completion script for a shell', load: () => import('./completion.js') },
 ];
 

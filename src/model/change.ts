@@ -2,6 +2,7 @@
  * Every edit is a list of these values. `--dry-run` prints the list, `--json` serialises it and either mode
  * carries it out, so a preview cannot drift from the real thing. Carrying one out twice is harmless.
  */
+import type { Dump } from './dump.js';
 import { formatSlots } from './slots.js';
 import { counted } from './quantities.js';
 import { UNASSIGNED } from './topology.js';
@@ -10,6 +11,7 @@ import type { Move } from './topology.js';
 export type Change = Readonly<
   | { kind: 'create-product'; product: string }
   | { kind: 'remove-product'; product: string; force: boolean }
+  | { kind: 'restore-metadata'; product: string; dump: Dump }
   | { kind: 'add-group'; group: number }
   | { kind: 'remove-group'; group: number; force: boolean }
   | { kind: 'resync-group'; group: number }
@@ -53,6 +55,12 @@ export function describeChange(change: Change): string[] {
       return [`create product ${change.product}`];
     case 'remove-product':
       return [`remove product ${change.product} and all its metadata`];
+    case 'restore-metadata': {
+      const { groups, slots, proxies } = change.dump;
+      const assigned = counted(slots.filter((slot) => slot.group_id !== UNASSIGNED).length, 'assigned slot');
+      const contents = `${counted(groups.length, 'group')}, ${assigned}, ${counted(proxies.length, 'proxy', 'proxies')}`;
+      return [`restore product ${change.product} from the dump (${contents})`];
+    }
     case 'add-group':
       return [`add group ${change.group}`];
     case 'remove-group':

@@ -1,4 +1,5 @@
 import type { Change } from './change.js';
+import { withDump } from './dump.js';
 import { afterMoves, withDrained, withOwner } from './moves.js';
 import { findGroup, findServer, withGroup } from './topology.js';
 import type { Group, GroupServer, Topology } from './topology.js';
@@ -9,6 +10,8 @@ import type { Group, GroupServer, Topology } from './topology.js';
  */
 export function project(topology: Topology, change: Change): Topology {
   switch (change.kind) {
+    case 'restore-metadata':
+      return withDump(topology, change.dump);
     case 'add-group':
       return findGroup(topology, change.group) ? topology : withNewGroup(topology, change.group);
     case 'remove-group': {

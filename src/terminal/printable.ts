@@ -1,3 +1,5 @@
+import { stringify } from 'lossless-json';
+
 /** Escapes whatever a terminal would act on, or that would reorder the line, so that outside text stays text. */
 export function printable(text: string): string {
   return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => {
@@ -8,7 +10,13 @@ export function printable(text: string): string {
 
 /** JSON that is safe on a terminal too: `JSON.stringify` leaves DEL and the C1 controls as they are. */
 export function printableJson(value: unknown, indent?: number): string {
-  return JSON.stringify(value, null, indent).replace(
+  // A fork's 64-bit numbers must come out digit for digit.
+  return escapeControls(stringify(value, null, indent) ?? 'null');
+}
+
+/** Takes and gives JSON text. */
+export function escapeControls(json: string): string {
+  return json.replace(
     /[\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069]/g,
     (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, '0')}`,
   );

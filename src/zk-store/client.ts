@@ -21,7 +21,7 @@ export interface HeldLock {
   /** Fails with `coordinator-lost` unless a round trip shows that the node is still the one created. */
   confirm(): Promise<void>;
   /**
-   * Confirms the lock and applies the writes, creating a missing parent. Fails with `metadata-changed` if a node is
+   * Confirms the lock and applies the writes, creating missing parents. Fails with `metadata-changed` if a node is
    * not as expected. Without transactions, a stage starts once the one before it is complete, and a failure leaves
    * any part of one stage. Resolves to the nodes written, by path.
    */

@@ -3,8 +3,9 @@ import { hasCode } from '../model/errors.js';
 import type { CoordinatorSettings } from '../model/settings.js';
 import type { Client } from './client.js';
 import { connectorFor } from './connector.js';
+import { readJsonTree, readSiblings } from './foreign-nodes.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
-import { jodisDirectories, lockPath, ROOT } from './paths.js';
+import { codis2Path, jodisDirectories, lockPath, ROOT } from './paths.js';
 import type { JodisEntry, Store } from './store.js';
 import { readTree } from './tree.js';
 import { LockedProduct } from './writer.js';
@@ -58,6 +59,8 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
       const { topology, exists } = await reading((client) => readTree(client, product));
       return exists ? topology : undefined;
     },
+    readSiblings: (product) => reading((client) => readSiblings(client, product)),
+    loadCodis2: (product) => reading((client) => readJsonTree(client, codis2Path(product))),
     readJodis: (product) => reading((client) => readJodis(client, product)),
     readLock: (product) =>
       reading(async (client) => {

@@ -10,7 +10,11 @@ export function lockPath(product: string): string {
   return `${productPath(product)}/${LOCK_NAME}`;
 }
 
+export function codis2Path(product: string): string {
+  return `/zk/codis/db_${product}`;
+}
+
 /** The second is the layout of Codis 2, which a proxy uses under `jodis_compatible`. */
 export function jodisDirectories(product: string): string[] {
-  return [`/jodis/${product}`, `/zk/codis/db_${product}/proxy`];
+  return [`/jodis/${product}`, `${codis2Path(product)}/proxy`];
 }

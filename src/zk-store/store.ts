@@ -18,6 +18,10 @@ export interface Store {
   listProducts(): Promise<string[]>;
   /** Undefined when the product has no metadata. Unreadable nodes are listed in `corrupt`, never thrown. */
   load(product: string): Promise<Topology | undefined>;
+  /** The leaves below the product that Codis does not define, by their path from it. */
+  readSiblings(product: string): Promise<Map<string, Buffer>>;
+  /** A Codis 2 product's nodes as nested objects, with null for an empty node. Undefined if there is none. */
+  loadCodis2(product: string): Promise<object | undefined>;
   /** From both of the layouts that Codis 3.2 can advertise in. */
   readJodis(product: string): Promise<JodisEntry[]>;
   readLock(product: string): Promise<LockOwner | undefined>;
@@ -48,6 +52,8 @@ export interface Writer {
   update(edit: (topology: Topology) => Topology): Promise<void>;
   /** Writes these slots' nodes again as they are, so that a write still on its way from an earlier holder fails. */
   rewriteSlots(slots: readonly number[]): Promise<void>;
+  /** Writes those of the nodes that are missing. Their paths are as `readSiblings` gives them. */
+  addSiblings(texts: Readonly<Record<string, string>>): Promise<void>;
   /** Deletes everything under the product, unknown nodes included. The product's own node goes on `release`. */
   removeProduct(): Promise<void>;
   /** Proves by a round trip that the lock is still ours, or fails with `coordinator-lost`. */

@@ -90,7 +90,7 @@ export function missingSlotWrites({ topology, nodes }: Tree): Write[] {
     .map(({ slot, path }) => ({ path, data: encode(toSlot(slot)), expected: undefined }));
 }
 
-/** In stages, so that without transactions no slot ever names a group that has no node. */
+/** In stages, so that without transactions no slot names a missing group, and no proxy sees half a restore. */
 export function changeWrites({ topology: before, nodes }: Tree, after: Topology): Write[][] {
   const corrupt = new Map(before.corrupt.map(({ path, reason }) => [path, reason]));
 
@@ -121,10 +121,10 @@ export function changeWrites({ topology: before, nodes }: Tree, after: Topology)
   const groups = writesOf(GROUPS, before.groups, after.groups);
   const proxies = writesOf(PROXIES, before.proxies, after.proxies);
   const stages = [
-    [...groups, ...proxies].filter(({ data }) => data !== undefined),
+    groups.filter(({ data }) => data !== undefined),
     writesOf(SLOTS, before.slots, after.slots),
     [...journal, ...writeOf(`${root}/${SENTINEL_NAME}`, before.sentinels, after.sentinels, toSentinels)],
-    [...groups, ...proxies].filter(({ data }) => data === undefined),
+    [...proxies, ...groups.filter(({ data }) => data === undefined)],
   ];
   return stages.filter((stage) => stage.length > 0);
 }

@@ -49,6 +49,16 @@ export class LockedProduct implements Writer {
     return this.underLock((_, lock) => this.commit(lock, [sameSlotWrites(this.tree, slots)], this.topology));
   }
 
+  addSiblings(texts: Readonly<Record<string, string>>): Promise<void> {
+    return this.underLock(async (client, lock) => {
+      for (const [name, text] of Object.entries(texts)) {
+        const path = `${productPath(this.product)}/${name}`;
+        if ((await client.read(path)) !== undefined) continue;
+        await this.commit(lock, [[{ path, data: Buffer.from(text), expected: undefined }]], this.topology);
+      }
+    });
+  }
+
   removeProduct(): Promise<void> {
     return this.underLock(async (client, lock) => {
       const root = productPath(this.product);

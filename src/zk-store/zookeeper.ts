@@ -113,6 +113,7 @@ function heldLock(session: Session, path: string, generation: number): HeldLock 
     const missing: Operation[] = [];
     for (const directory of new Set(created.map((write) => posix.dirname(write.path)))) {
       if ((await session.read(directory)) !== undefined) continue;
+      await session.makeDirectory(posix.dirname(directory));
       missing.push({ type: 'create', path: directory, data: Buffer.alloc(0), as: 'directory' });
     }
     const conflict = await session.transact([...fence, ...missing, ...writes.map(toOperation)]);

@@ -3,12 +3,14 @@ import type { CheckContext, Checks } from './context.js';
 import { groupChecks } from './group.js';
 import { productChecks } from './product.js';
 import { proxyChecks } from './proxy.js';
+import { restoreChecks } from './restore.js';
 import { serverChecks } from './server.js';
 import { slotChecks } from './slot.js';
 
 /** A kind that is absent is always safe. */
 const CHECKS: Partial<Checks<Change['kind']>> = {
   ...productChecks,
+  ...restoreChecks,
   ...groupChecks,
   ...serverChecks,
   ...slotChecks,
