@@ -4,6 +4,7 @@ import { findGroup, parseGroupId, requireGroup, slotsOwnedBy } from '../model/to
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import { defineDrain } from './group-drain.js';
 import type { Session } from './session.js';
 
 export function define(group: CliCommand): void {
@@ -19,6 +20,7 @@ export function define(group: CliCommand): void {
     .description('List the groups, with their slots and servers.')
     .example('group list')
     .handle(list);
+  defineDrain(group.command('drain'));
   group
     .command('remove')
     .description('Remove a group that has no slots, with its servers. The servers keep running.')

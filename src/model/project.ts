@@ -6,7 +6,7 @@ import type { Group, GroupServer, Topology } from './topology.js';
 
 /**
  * The metadata as it stands once a change is done, so that later changes of a plan can be checked before any is
- * made. A new proxy is left out: only the proxy itself knows its record.
+ * made. A new proxy is left out, as is the record that it replaces: only the proxy itself knows its record.
  */
 export function project(topology: Topology, change: Change): Topology {
   switch (change.kind) {
@@ -40,6 +40,8 @@ export function project(topology: Topology, change: Change): Topology {
       return afterMoves(topology, change.moves);
     case 'abort-moves':
       return change.moves.reduce((result, move) => withOwner(result, move.slots, move.source), topology);
+    case 'add-proxy':
+      return { ...topology, proxies: topology.proxies.filter(({ admin_addr }) => admin_addr !== change.address) };
     case 'remove-proxy':
       return { ...topology, proxies: topology.proxies.filter(({ token }) => token !== change.token) };
     case 'add-sentinel':

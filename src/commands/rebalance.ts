@@ -1,0 +1,99 @@
+import { Option } from 'commander';
+import { planResyncs } from '../cluster/proxies.js';
+import { measureSlots } from '../cluster/slot-loads.js';
+import { usage } from '../model/errors.js';
+import { counted, formatBytes } from '../model/quantities.js';
+import { ALL_SLOTS } from '../model/slots.js';
+import { parseGroupId } from '../model/topology.js';
+import type { HeavySlot } from '../plan/balance-load.js';
+import { planRebalance } from '../plan/rebalance.js';
+import type { Rebalance } from '../plan/rebalance.js';
+import { parseWeight } from '../plan/weights.js';
+import type { Weights } from '../plan/weights.js';
+import { balanceTable, groupBalances } from '../terminal/balance.js';
+import type { SlotLoads } from '../terminal/balance.js';
+import type { Result } from '../terminal/terminal.js';
+import type { CliCommand } from './command.js';
+import type { Session } from './session.js';
+import { chosenPacing, withPacingOptions } from './slot-options.js';
+import type { PacingOptions } from './slot-options.js';
+
+interface Options extends PacingOptions {
+  readonly by?: 'slots' | 'keys' | 'memory';
+  readonly weight?: Weights;
+  readonly threshold?: number;
+}
+
+const DEFAULT_THRESHOLD_PERCENT = 5;
+
+export function define(command: CliCommand): void {
+  command
+    .description(
+      'Move as few slots as it takes to give each group its share. Slots with no group are shared out too. ' +
+        'A drained group gets none until it is given a weight.',
+    )
+    .addOption(new Option('--by <measure>', 'what to even out (default: slots)').choices(['slots', 'keys', 'memory']))
+    .option('--weight <gid=weight>', "a group's share (default: 1; 0 drains it); repeat for more groups", addWeights)
+    .option(
+      '--threshold <percent>',
+      `by keys or memory: move nothing while every group is this near its share (default: ${DEFAULT_THRESHOLD_PERCENT})`,
+      parsePercent,
+    );
+  withPacingOptions(command)
+    .example(
+      'rebalance --dry-run',
+      'rebalance --weight 3=2 --batch 25 --pause 30s --yes',
+      'rebalance --by memory --threshold 10',
+    )
+    .handle(run);
+}
+
+async function run(session: Session, options: Options): Promise<Result> {
+  const { by = 'slots', weight = new Map<number, number>(), threshold = DEFAULT_THRESHOLD_PERCENT } = options;
+  if (by === 'slots' && options.threshold !== undefined) {
+    throw usage('usage', '--threshold goes only with --by keys or --by memory');
+  }
+  const unit = by === 'keys' ? 'keys' : 'bytes';
+  const cluster = await session.cluster();
+  let loads: SlotLoads | undefined;
+  let rebalance: Rebalance | undefined;
+  return session.edit({
+    ask: true,
+    pacing: chosenPacing(options),
+    unchanged: by === 'slots' ? 'each group has its share of the slots' : `no move is worth making, by ${by}`,
+    async plan(topology) {
+      if (by !== 'slots') loads = { unit, figures: await measureSlots(cluster, topology, unit) };
+      rebalance = planRebalance(topology, weight, loads && { loads: loads.figures, threshold: threshold / 100 });
+      if (rebalance.heavySlot) cluster.report.warn(describeHeavySlot(rebalance.heavySlot, unit, threshold));
+      return rebalance.changes.length > 0 ? rebalance.changes : planResyncs(cluster, topology, ALL_SLOTS);
+    },
+    preview: (screen, plan) => balanceTable(screen, plan, loads),
+    json: (outcome) => ({ groups: groupBalances(outcome, loads), heavySlot: rebalance?.heavySlot }),
+  });
+}
+
+function describeHeavySlot({ slot, load, group, share }: HeavySlot, unit: SlotLoads['unit'], percent: number): string {
+  const amount = (value: number): string => (unit === 'keys' ? counted(Math.round(value), 'key') : formatBytes(value));
+  return (
+    `slot ${slot} is too heavy to balance within ${percent}%: it holds ${amount(load)}, ` +
+    `and the share of group ${group} is ${amount(share)}; a slot cannot be split`
+  );
+}
+
+function addWeights(text: string, earlier?: Weights): Weights {
+  const weights = new Map(earlier);
+  for (const pair of text.split(',')) {
+    const [id = '', weight, ...rest] = pair.split('=');
+    if (weight === undefined || rest.length > 0) throw usage('bad-weight', `"${pair}" is not GID=WEIGHT, such as 3=2`);
+    const group = parseGroupId(id);
+    if (weights.has(group)) throw usage('bad-weight', `group ${group} is given two weights`);
+    weights.set(group, parseWeight(weight));
+  }
+  return weights;
+}
+
+function parsePercent(text: string): number {
+  const percent = Number(/^(\d+(?:\.\d+)?)%?$/.exec(text.trim())?.[1]);
+  if (percent > 0 && percent <= 100) return percent;
+  throw usage('bad-number', `--threshold must be a percentage above 0 and up to 100, not "${text}"`);
+}

@@ -1,0 +1,164 @@
+/** The changes that bring a product to a cluster file. */
+import { sameAddress } from '../model/address.js';
+import { describeSlots } from '../model/change.js';
+import type { Change } from '../model/change.js';
+import { refused } from '../model/errors.js';
+import { shellWord } from '../model/shell.js';
+import { ALL_SLOTS } from '../model/slots.js';
+import { findGroup, findServer, UNASSIGNED } from '../model/topology.js';
+import type { Group, Proxy, Topology } from '../model/topology.js';
+import type { ClusterFile, GroupEntry } from './cluster-file.js';
+import { fileLayout, weightOf } from './file-layout.js';
+import { drainMarks, layoutOf, settled, slotChanges } from './layout.js';
+import type { Layout } from './layout.js';
+import { planResume } from './slot-requests.js';
+
+/** What only the running proxies can tell: a file may know one by another name than the metadata does. */
+export interface ProxyDifference {
+  /** For registered proxies that restarted, or whose routes are stale. */
+  readonly repairs: readonly Change[];
+  readonly additions: readonly Change[];
+  readonly unlisted: readonly Proxy[];
+}
+
+export interface DifferenceRequest {
+  readonly file: ClusterFile;
+  readonly exists: boolean;
+  readonly prune: boolean;
+  readonly proxies: ProxyDifference;
+}
+
+export interface Difference {
+  readonly changes: Change[];
+  /** What the changes leave otherwise than the file's author may expect. */
+  readonly warnings: string[];
+}
+
+export function planDifference(topology: Topology, { file, exists, prune, proxies }: DifferenceRequest): Difference {
+  const start = settled(topology);
+  const layout = fileLayout(start, file, prune);
+  const { assignments, moves } = slotChanges(layoutOf(start), layout);
+  const unlistedGroups = start.groups.filter(({ id }) => !file.groups.some((entry) => entry.id === id));
+  const unlistedSentinels = file.sentinels ? without(start.sentinels.servers ?? [], file.sentinels) : [];
+
+  const changes: Change[] = [
+    ...(exists ? [] : [{ kind: 'create-product', product: topology.product } as const]),
+    // Every later push needs the registered proxies, and a killed run may have left slots locked.
+    ...proxies.repairs,
+    ...planResume(topology),
+    ...file.groups
+      .filter(({ id }) => !findGroup(start, id))
+      .map(({ id }): Change => ({ kind: 'add-group', group: id })),
+    ...file.groups.flatMap((entry) => addServers(start, entry)),
+    // A new proxy goes online only once it has somewhere to send every key.
+    ...assignments,
+    ...proxies.additions,
+    ...drainMarks(start, wantedMarks(file, prune ? unlistedGroups : [])),
+    ...moves,
+    ...without(file.sentinels ?? [], start.sentinels.servers ?? []).map((address): Change => ({
+      kind: 'add-sentinel',
+      address,
+    })),
+  ];
+  if (prune) {
+    changes.push(
+      ...unlistedSentinels.map((address): Change => ({ kind: 'remove-sentinel', address, force: false })),
+      ...file.groups.flatMap((entry) => pruneServers(start, entry, layout)),
+      ...unlistedGroups.flatMap(removeGroup),
+      ...proxies.unlisted.map(({ admin_addr, token }): Change => ({
+        kind: 'remove-proxy',
+        address: admin_addr,
+        token,
+        force: false,
+      })),
+    );
+  }
+  // A killed run may have changed a group without telling them. Last, since a dead one may be among the removed.
+  if (start.sentinels.out_of_sync && start.sentinels.servers?.length) changes.push({ kind: 'resync-sentinels' });
+
+  const kept = [
+    ...unlistedGroups.map(({ id }) => `group ${id}`),
+    ...file.groups.flatMap((entry) => unlistedServers(start, entry)).map((server) => `server ${server}`),
+    ...proxies.unlisted.map(({ admin_addr }) => `proxy ${admin_addr}`),
+    ...unlistedSentinels.map((address) => `sentinel ${address}`),
+  ];
+  const leftAlone = prune || kept.length === 0 ? [] : [`not in the file, and kept without --prune: ${kept.join(', ')}`];
+  return { changes, warnings: [...leftAlone, ...layoutWarnings(start, file, layout)] };
+}
+
+function wantedMarks(file: ClusterFile, pruned: readonly Group[]): [group: number, drained: boolean][] {
+  return [
+    ...file.groups
+      .filter(({ weight, slots }) => weight !== undefined || slots?.length)
+      .map(({ id, weight }): [number, boolean] => [id, weight === 0]),
+    ...pruned.map(({ id }): [number, boolean] => [id, true]),
+  ];
+}
+
+/** The order in the file counts only in a group that has no master yet, so it never undoes a failover. */
+function addServers(topology: Topology, { id, servers }: GroupEntry): Change[] {
+  return servers.flatMap((server): Change[] => {
+    const home = findServer(topology, server)?.group.id;
+    if (home === undefined)
+      return [{ kind: 'add-server', group: id, server, datacenter: '', wait: true, force: false }];
+    if (home === id) return finishAdding(topology, server);
+    throw refused('server-in-use', `the file has ${server} in group ${id}, but it is in group ${home}`, {
+      hint: `take it out of the file and apply with --prune; then list it in group ${id} and apply again`,
+    });
+  });
+}
+
+/** A replica is recorded before it has synced, so a killed run can leave one that is not a replica yet. */
+export function finishAdding(topology: Topology, address: string): Change[] {
+  const found = findServer(topology, address);
+  if (!found?.index || found.member.action.state !== 'syncing') return [];
+  return [{ kind: 'sync-server', group: found.group.id, server: found.member.server, wait: true, force: false }];
+}
+
+function unlistedServers(topology: Topology, { id, servers }: GroupEntry): string[] {
+  return without(findGroup(topology, id)?.servers.map(({ server }) => server) ?? [], servers);
+}
+
+function pruneServers(topology: Topology, entry: GroupEntry, layout: Layout): Change[] {
+  const servers = unlistedServers(topology, entry);
+  const master = servers.find((server) => findServer(topology, server)?.index === 0);
+  const [heir] = entry.servers;
+  if (master === undefined || (heir === undefined && !layout.includes(entry.id)))
+    return removeServers(entry.id, servers);
+  const addFirst = entry.servers.some((server) => !findServer(topology, server)) ? 'apply without --prune, then ' : '';
+  throw refused('master-unlisted', `${master} is the master of group ${entry.id}, and the file leaves it out`, {
+    hint:
+      heir === undefined
+        ? `give group ${entry.id} weight = 0, which drains it first`
+        : `list it; or, to replace it, ${addFirst}run codis-admin server promote ${shellWord(heir)} and apply again`,
+  });
+}
+
+function removeGroup({ id, servers }: Group): Change[] {
+  const members = servers.map(({ server }) => server);
+  return [...removeServers(id, members), { kind: 'remove-group', group: id, force: false }];
+}
+
+/** The master goes last. */
+function removeServers(group: number, servers: readonly string[]): Change[] {
+  return servers.toReversed().map((server) => ({ kind: 'remove-server', group, server, force: false }));
+}
+
+function layoutWarnings(topology: Topology, file: ClusterFile, layout: Layout): string[] {
+  const unassigned = ALL_SLOTS.filter((slot) => layout[slot] === UNASSIGNED);
+  const empty = file.groups.filter(
+    ({ id, servers, weight, slots }) => servers.length > 0 && weight !== 0 && !slots && !layout.includes(id),
+  );
+  return [
+    ...(unassigned.length > 0 ? [`no group serves ${describeSlots(unassigned)}`] : []),
+    ...empty.map((entry) =>
+      weightOf(topology, entry) === 0
+        ? `group ${entry.id} was drained, and stays empty until the file gives it a weight or slots`
+        : `group ${entry.id} gets no slots: too few are left to share by weight`,
+    ),
+  ];
+}
+
+function without(addresses: readonly string[], others: readonly string[]): string[] {
+  return addresses.filter((address) => !others.some((other) => sameAddress(address, other)));
+}
