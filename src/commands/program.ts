@@ -25,6 +25,7 @@ const NOUNS: readonly Noun[] = [
   { name: 'config', summary: 'dump, restore and convert metadata', load: () => import('./config.js') },
   { name: 'lock', summary: "show and remove a product's lock", load: () => import('./lock.js') },
   { name: 'completion', summary: 'print a completion script for a shell', load: () => import('./completion.js') },
+  { name: 'sentinel', summary: 'add, list, resync and remove sentinels', load: () => import('./sentinel.js') },
 ];
 
 const ROOT_FOOTER = '\nEvery command takes these options, and has its own --help. More: man codis-admin';

@@ -1,10 +1,28 @@
+import { Argument } from 'commander';
+import {
+  observeServers,
+  planPromotion,
+  planReplicaReads,
+  planServerAdd,
+  planServerRemove,
+  planServerSync,
+} from '../cluster/servers.js';
 import { normalizeAddress } from '../model/address.js';
-import { findServer, parseGroupId } from '../model/topology.js';
+import { parseGroupId } from '../model/topology.js';
+import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
 
-interface AddOptions {
+interface ForceOption {
+  readonly force?: boolean;
+}
+
+interface SyncOptions extends ForceOption {
+  readonly wait: boolean;
+}
+
+interface AddOptions extends SyncOptions {
   readonly group: number;
   readonly datacenter?: string;
 }
@@ -13,20 +31,105 @@ export function define(server: CliCommand): void {
   server.description("A group's first server is its master, and later ones are its replicas.").example('server list');
   server
     .command('add')
-    .description('Add a server to a group.')
+    .description("Add a server to a group: as its master if it has none, else as a replica of the group's master.")
     .argument('<addr>', "the server's HOST:PORT", normalizeAddress)
     .requiredOption('--group <gid>', 'the group', parseGroupId)
     .option('--datacenter <name>', 'where it runs; proxies prefer replicas in their own')
-    .example('server add redis1.example:6379 --group 1')
+    .option('--no-wait', 'do not wait for a replica to sync')
+    .option('--force', 'as a replica, even if that erases keys that it holds')
+    .example('server add redis1.example:6379 --group 1', 'server add redis1b.example:6379 --group 1 --datacenter east')
     .handle(add);
+  server
+    .command('list')
+    .description('List the servers, with their roles and the state of replication.')
+    .example('server list')
+    .handle(list);
+  server
+    .command('remove')
+    .description(
+      'Detach a replica and forget it, or forget the master of a group that has no slots. It keeps its data.',
+    )
+    .argument('<addr>', "the server's HOST:PORT", normalizeAddress)
+    .option('--force', 'even if a proxy or a sentinel cannot be reached')
+    .example('server remove redis1b.example:6379')
+    .handle(remove);
+  server
+    .command('promote')
+    .description("Make a replica its group's master without losing a write, and reattach the other servers to it.")
+    .argument('<addr>', "the replica's HOST:PORT", normalizeAddress)
+    .option('--force', 'even if the master or a sentinel is down; writes that the replica lacks are lost')
+    .example('server promote redis1b.example:6379')
+    .handle(promote);
+  server
+    .command('sync')
+    .description("Make a server replicate its group's master, which replaces its data.")
+    .argument('<addr>', "the replica's HOST:PORT", normalizeAddress)
+    .option('--no-wait', 'do not wait for it to sync')
+    .option('--force', 'copy afresh, even if it holds far more keys than the master')
+    .example('server sync redis1b.example:6379')
+    .handle(sync);
+  server
+    .command('replica-reads')
+    .description('Let proxies send reads to a server, nearest first. A replica can be a moment behind.')
+    .argument('<addr>', "the server's HOST:PORT", normalizeAddress)
+    .addArgument(new Argument('<state>', 'whether it takes reads').choices(['on', 'off']))
+    .example('server replica-reads redis1b.example:6379 on')
+    .handle(replicaReads);
 }
 
-function add(session: Session, { group, datacenter = '' }: AddOptions, server: string): Promise<Result> {
+async function add(session: Session, { force = false, ...options }: AddOptions, server: string): Promise<Result> {
+  const cluster = await session.cluster();
   return session.edit({
-    unchanged: `${server} is in group ${group}`,
-    plan: (topology) =>
-      findServer(topology, server)?.group.id === group
-        ? []
-        : [{ kind: 'add-server', group, server, datacenter, wait: true, force: false }],
+    unchanged: `${server} is in group ${options.group}`,
+    plan: (topology) => planServerAdd(cluster, topology, { ...options, server, force }),
+  });
+}
+
+async function list(session: Session): Promise<Result> {
+  const cluster = await session.cluster();
+  const servers = await observeServers(cluster, await cluster.read());
+  const head = ['GROUP', 'SERVER', 'ROLE', 'STATE', 'KEYS', 'READS', 'DATACENTER', 'VERSION'];
+  const rows = servers.map((each) => [
+    each.group,
+    each.address,
+    each.role,
+    each.state,
+    each.keys ?? { text: '-', right: true },
+    each.replicaReads ? 'on' : 'off',
+    each.datacenter || '-',
+    each.version ?? '-',
+  ]);
+  return { json: { servers }, text: (screen) => table(screen, head, rows) };
+}
+
+async function remove(session: Session, { force = false }: ForceOption, server: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    unchanged: `${server} is in no group`,
+    plan: (topology) => planServerRemove(cluster, topology, server, force),
+  });
+}
+
+async function promote(session: Session, { force = false }: ForceOption, server: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    unchanged: `${server} is the master of its group`,
+    plan: (topology) => planPromotion(cluster, topology, server, force),
+  });
+}
+
+async function sync(session: Session, { wait, force = false }: SyncOptions, server: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    unchanged: `${server} is in sync with its master`,
+    plan: (topology) => planServerSync(cluster, topology, server, { wait, force }),
+  });
+}
+
+async function replicaReads(session: Session, _options: object, server: string, state: string): Promise<Result> {
+  const cluster = await session.cluster();
+  return session.edit({
+    unchanged: `replica reads are ${state} for ${server}`,
+    plan: (topology) => planReplicaReads(cluster, topology, server, state === 'on'),
   });
 }

@@ -1,7 +1,7 @@
 /** Routes are derived from one snapshot of the metadata, and never stored. */
 import type { ForwardMethod } from './settings.js';
 import { findGroup, masterOf, slotOf, UNASSIGNED } from './topology.js';
-import type { Group, Proxy, Slot, Topology } from './topology.js';
+import type { Group, GroupServer, Proxy, Slot, Topology } from './topology.js';
 
 /** One slot in a proxy's table, as its API spells it. Empty fields are omitted. */
 export interface Route {
@@ -54,13 +54,18 @@ export function routeFor(topology: Topology, id: number, proxy: Proxy, options: 
   };
 }
 
+/** The servers that take a group's reads. One that is being synced would answer with old data, or with LOADING. */
+export function readersOf(group: Group): GroupServer[] {
+  if (group.promoting.state !== undefined || group.servers.length <= 1) return [];
+  return group.servers.filter(({ replica_group, action }) => replica_group && action.state !== 'syncing');
+}
+
 /** The servers that take reads, nearest to the proxy first: its own host, its datacenter, the rest. */
 function replicaTiers(group: Group, proxy: Proxy): string[][] {
-  if (group.promoting.state !== undefined || group.servers.length <= 1) return [];
   const tiers: string[][] = [[], [], []];
-  for (const { server, datacenter, replica_group } of group.servers) {
+  for (const { server, datacenter } of readersOf(group)) {
     const distance = datacenter !== proxy.datacenter ? 2 : hostOf(server) === hostOf(proxy.admin_addr) ? 0 : 1;
-    if (replica_group) tiers[distance]?.push(server);
+    tiers[distance]?.push(server);
   }
   return tiers.filter((tier) => tier.length > 0);
 }

@@ -1,4 +1,5 @@
-import { formatAddress } from '../model/address.js';
+import { formatAddress, parseAddress } from '../model/address.js';
+import type { SentinelSettings } from '../model/settings.js';
 import { asFields, asList, asNumber, asText } from './redis.js';
 import type { RedisConnection } from './redis.js';
 
@@ -24,4 +25,61 @@ export async function readWatchedMasters(sentinel: RedisConnection, product: str
       flags: asText(fields.get('flags')).split(','),
     };
   });
+}
+
+export interface Watch {
+  readonly product: string;
+  readonly group: number;
+}
+
+export interface WatchOptions {
+  /** The master's password; empty for none. */
+  readonly auth: string;
+  readonly settings: SentinelSettings;
+}
+
+/** `master` must be an IP address. */
+export async function startWatch(
+  sentinel: RedisConnection,
+  watch: Watch,
+  master: string,
+  options: WatchOptions,
+): Promise<void> {
+  const { host, port } = parseAddress(master);
+  // Pipelined, so that the sentinel has the password before it first connects.
+  await Promise.all([
+    sentinel.call(['SENTINEL', 'monitor', nameOf(watch), host, port, options.settings.quorum]),
+    configureWatch(sentinel, watch, options),
+  ]);
+}
+
+/** As in Codis, a setting that is zero or empty is left as the sentinel has it. */
+export async function configureWatch(
+  sentinel: RedisConnection,
+  watch: Watch,
+  { auth, settings }: WatchOptions,
+): Promise<void> {
+  const values = Object.entries({
+    'auth-pass': auth,
+    quorum: settings.quorum,
+    'parallel-syncs': settings.parallelSyncs,
+    'down-after-milliseconds': settings.downAfterMs,
+    'failover-timeout': settings.failoverTimeoutMs,
+    'notification-script': settings.notificationScript,
+    'client-reconfig-script': settings.clientReconfigScript,
+  });
+  await sentinel.call(['SENTINEL', 'set', nameOf(watch), ...values.filter(([, value]) => value).flat()]);
+}
+
+export async function endWatch(sentinel: RedisConnection, watch: Watch): Promise<void> {
+  await sentinel.call(['SENTINEL', 'remove', nameOf(watch)]);
+}
+
+/** Makes it forget the master's replicas and other sentinels, which it never does by itself, and find them anew. */
+export async function resetWatch(sentinel: RedisConnection, watch: Watch): Promise<void> {
+  await sentinel.call(['SENTINEL', 'reset', nameOf(watch)]);
+}
+
+function nameOf({ product, group }: Watch): string {
+  return `${product}-${group}`;
 }

@@ -7,7 +7,7 @@ import { readJsonTree, readSiblings } from './foreign-nodes.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
 import { codis2Path, jodisDirectories, lockPath, ROOT } from './paths.js';
 import type { JodisEntry, Store } from './store.js';
-import { readTree } from './tree.js';
+import { readGroups, readTree } from './tree.js';
 import { LockedProduct } from './writer.js';
 
 const text = v.fallback(v.string(), '');
@@ -61,6 +61,7 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
     },
     readSiblings: (product) => reading((client) => readSiblings(client, product)),
     loadCodis2: (product) => reading((client) => readJsonTree(client, codis2Path(product))),
+    readGroups: (product) => reading((client) => readGroups(client, product)),
     readJodis: (product) => reading((client) => readJodis(client, product)),
     readLock: (product) =>
       reading(async (client) => {

@@ -1,6 +1,6 @@
 /** The contract of the metadata store. One test suite holds every coordinator to it. */
 import type { LockOwner } from '../model/lock-owner.js';
-import type { Topology } from '../model/topology.js';
+import type { Group, Topology } from '../model/topology.js';
 
 /** A proxy that advertises itself to Jodis clients. */
 export interface JodisEntry {
@@ -22,6 +22,8 @@ export interface Store {
   readSiblings(product: string): Promise<Map<string, Buffer>>;
   /** A Codis 2 product's nodes as nested objects, with null for an empty node. Undefined if there is none. */
   loadCodis2(product: string): Promise<object | undefined>;
+  /** The readable groups alone, which costs far less than `load`. */
+  readGroups(product: string): Promise<Group[]>;
   /** From both of the layouts that Codis 3.2 can advertise in. */
   readJodis(product: string): Promise<JodisEntry[]>;
   readLock(product: string): Promise<LockOwner | undefined>;

@@ -83,6 +83,17 @@ export async function readTree(client: Client, product: string): Promise<Tree> {
   return { topology, nodes, exists: names.some((name) => name !== LOCK_NAME) };
 }
 
+export async function readGroups(client: Client, product: string): Promise<Group[]> {
+  const nodes = await client.readChildren(`${productPath(product)}/${GROUPS.directory}`);
+  return [...nodes].flatMap(([, { data }]) => {
+    try {
+      return [toGroup(parseCodisJson(data.toString()))];
+    } catch {
+      return [];
+    }
+  });
+}
+
 export function missingSlotWrites({ topology, nodes }: Tree): Write[] {
   return topology.slots
     .map((slot) => ({ slot, path: pathOf(topology, SLOTS, slot) }))

@@ -3,7 +3,7 @@ import { execFileSync } from 'node:child_process';
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { join } from 'node:path';
-import { stopAll } from './cleanup.js';
+import { stopAll, tempDir } from './cleanup.js';
 import { startZooKeeper } from './coordinators.js';
 import type { Daemon } from './daemon.js';
 import { HOST, reservePort } from './ports.js';
@@ -12,6 +12,8 @@ import { projectRoot } from './programs.js';
 export default async function setUp(): Promise<() => Promise<void>> {
   const tsc = join(projectRoot, 'node_modules/typescript/bin/tsc');
   execFileSync(process.execPath, [tsc, '--noCheck'], { cwd: projectRoot, stdio: 'inherit' });
+
+  process.env.TEST_USED_PORTS = tempDir();
 
   // Test files ask here for the shared ZooKeeper, so that a run that needs none starts no JVM.
   let zooKeeper: Promise<Daemon> | undefined;

@@ -1,7 +1,9 @@
 import { randomInt } from 'node:crypto';
 import { createSocket } from 'node:dgram';
 import { once } from 'node:events';
+import { existsSync, writeFileSync } from 'node:fs';
 import { createServer } from 'node:net';
+import { join } from 'node:path';
 
 export const HOST = '127.0.0.1';
 
@@ -18,12 +20,22 @@ export async function reservePort(): Promise<number> {
       const probe = createServer();
       await once(probe.listen(port, HOST), 'listening');
       await once(probe.close(), 'close');
-      return port;
+      if (isFirstUse(port)) return port;
+      claim.close();
     } catch (error) {
       claim.close();
       if ((error as NodeJS.ErrnoException).code !== 'EADDRINUSE') throw error;
     }
   }
+}
+
+/** Products outlive their test files in the shared ZooKeeper, and `server add` refuses an address that one lists. */
+function isFirstUse(port: number): boolean {
+  if (process.env.TEST_USED_PORTS === undefined) return true;
+  const marker = join(process.env.TEST_USED_PORTS, String(port));
+  if (existsSync(marker)) return false;
+  writeFileSync(marker, '');
+  return true;
 }
 
 /** An address that refuses connections. */

@@ -2,8 +2,10 @@ import type { Change } from '../../model/change.js';
 import type { CheckContext, Checks } from './context.js';
 import { groupChecks } from './group.js';
 import { productChecks } from './product.js';
+import { promotionChecks } from './promotion.js';
 import { proxyChecks } from './proxy.js';
 import { restoreChecks } from './restore.js';
+import { sentinelChecks } from './sentinel.js';
 import { serverChecks } from './server.js';
 import { slotChecks } from './slot.js';
 
@@ -13,6 +15,8 @@ const CHECKS: Partial<Checks<Change['kind']>> = {
   ...restoreChecks,
   ...groupChecks,
   ...serverChecks,
+  ...promotionChecks,
+  ...sentinelChecks,
   ...slotChecks,
   ...proxyChecks,
 };

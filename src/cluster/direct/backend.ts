@@ -15,7 +15,9 @@ import { takeLock } from '../lock.js';
 import type { Steps } from './context.js';
 import { groupSteps } from './group.js';
 import { productSteps } from './product.js';
+import { promotionSteps } from './promotion.js';
 import { proxySteps } from './proxy.js';
+import { sentinelSteps } from './sentinel.js';
 import { serverSteps } from './server.js';
 import { slotSteps } from './slot.js';
 
@@ -23,6 +25,8 @@ const STEPS: Partial<Steps<Change['kind']>> = {
   ...productSteps,
   ...groupSteps,
   ...serverSteps,
+  ...promotionSteps,
+  ...sentinelSteps,
   ...slotSteps,
   ...proxySteps,
 };

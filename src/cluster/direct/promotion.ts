@@ -1,0 +1,194 @@
+/**
+ * A switchover, in Codis's states, so that either this tool or a dashboard can finish it:
+ * - `preparing`: the old master is the truth. Sentinels stop watching, and slots may be locked.
+ * - `prepared`: every proxy has confirmed its lock, and every route derived from this state is locked.
+ * - `finished`: the new master has every write and is first in the group. It may still be a replica.
+ * Before `finished` a failure goes back; from then on the only way is forward.
+ */
+import type { WriteContext } from '../../migrate/context.js';
+import { refuseFailovers, withFailovers } from '../../migrate/failovers.js';
+import type { ChangeOf } from '../../model/change.js';
+import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
+import { withMaster } from '../../model/project.js';
+import { shellWord } from '../../model/shell.js';
+import { throwIfStopped } from '../../model/stop.js';
+import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../model/topology.js';
+import type { Group, Topology } from '../../model/topology.js';
+import { approachMaster, catchUp } from '../catch-up.js';
+import { detach, follows, infoIfAlive, saveConfig } from '../replication.js';
+import { onEachSentinel, sentinelsOf, unwatchGroup } from '../sentinels.js';
+import type { Steps } from './context.js';
+import { awaitReplicas, reattachReplicas } from './reattach.js';
+import { pushIfOwed, storeGroup } from './replicas.js';
+import { markSentinelsBehind, tellProxies, updateSentinels } from './sentinel.js';
+
+type Promotion = ChangeOf<'promote-server'>;
+
+export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
+  async 'promote-server'(context, change) {
+    const { topology } = context.writer;
+    const { state } = requireGroup(topology, change.group).promoting;
+    let caughtUp = false;
+    if (change.server !== requireMaster(topology, change.group)) caughtUp = await switchOver(context, change);
+    else if (state === 'finished') caughtUp = await catchUpAgain(context, change);
+    else if (state !== undefined) return goBack(context, change.group);
+    await serve(context, change);
+    await settle(context, change.group, caughtUp);
+  },
+
+  async 'adopt-master'(context, { group, server }) {
+    await context.writer.update((topology) =>
+      withGroup(withNewMaster(withFailovers(topology, new Map([[group, server]])), group), group, (record) => ({
+        ...record,
+        out_of_sync: true,
+      })),
+    );
+    await pushIfOwed(context, group);
+    await settle(context, group, false);
+  },
+};
+
+/** Goes as far as `finished`, and leaves the slots locked. Says whether the replica is known to have every write. */
+async function switchOver(context: WriteContext, change: Promotion): Promise<boolean> {
+  const { writer, router, remotes } = context;
+  const { group, server } = change;
+  const master = requireMaster(writer.topology, group);
+  const { promoting, servers } = requireGroup(writer.topology, group);
+  const index = servers.findIndex((member) => member.server === server);
+  const canCatchUp = await mustCatchUp(context, change, master);
+  // A promotion that is resumed may have slots locked, so it neither waits nor stops.
+  if (promoting.state === undefined) {
+    if (canCatchUp) await approachMaster(context, server, master);
+    await refuseFailovers(remotes, writer.topology, [group]);
+    throwIfStopped(context.signal);
+  }
+  try {
+    // Never back from `prepared`: its routes are locked whoever pushes them.
+    await storePromoting(context, group, { index, state: promoting.state === 'prepared' ? 'prepared' : 'preparing' });
+    await stopSentinels(context, change);
+    await router.lock(slotsInvolving(writer.topology, group));
+    await storePromoting(context, group, { index, state: 'prepared' });
+    if (canCatchUp) await catchUp(context, server, master);
+    else await remotes.info(server, 'server');
+  } catch (error) {
+    if (hasCode(error, 'coordinator-lost')) throw error;
+    throw await undo(context, change, error);
+  }
+  await writer.update((topology) =>
+    withGroup(withNewMaster(withMaster(topology, group, server), group), group, (record) => ({
+      ...record,
+      promoting: { state: 'finished' },
+    })),
+  );
+  return canCatchUp;
+}
+
+/** Not with a master that is given up for dead, nor with one that was already made a replica of the new one. */
+async function mustCatchUp(context: WriteContext, { server, force }: Promotion, master: string): Promise<boolean> {
+  const info = await infoIfAlive(context, master);
+  return info === undefined ? !force : !(await follows(context, info, server));
+}
+
+/** The run that stored `finished` is gone. If the new master is still a replica, it may have restarted since. */
+async function catchUpAgain(context: WriteContext, change: Promotion): Promise<boolean> {
+  const { writer, router, remotes } = context;
+  const { group, server, force } = change;
+  const old = requireGroup(writer.topology, group).servers.at(-1)?.server ?? server;
+  const info = await remotes.info(server).catch((error: unknown) => {
+    throw stuck(change, error, `if it is gone for good: codis-admin server promote ${shellWord(old)} --force`);
+  });
+  if (info.isMaster || force || (await infoIfAlive(context, old)) === undefined) return false;
+  await router.lock(slotsInvolving(writer.topology, group));
+  await catchUp(context, server, old).catch((error: unknown) => {
+    throw stuck(
+      change,
+      error,
+      `run the command again, or go back: codis-admin server promote ${shellWord(old)} --force`,
+    );
+  });
+  return true;
+}
+
+/** The new master takes writes before any proxy sends it one. */
+async function serve(context: WriteContext, change: Promotion): Promise<void> {
+  const { writer, router } = context;
+  const slots = slotsInvolving(writer.topology, change.group);
+  try {
+    await writer.confirmLock();
+    await detach(context, change.server);
+    await router.push(slots);
+    await router.verify(slots);
+  } catch (error) {
+    throw stuck(change, error, `codis-admin server promote ${shellWord(change.server)}`);
+  }
+  await saveConfig(context, change.server);
+}
+
+/** Everything after the routes. Each part leaves a mark in the metadata until it is done, which a rerun plans from. */
+async function settle(context: WriteContext, group: number, caughtUp: boolean): Promise<void> {
+  const attached = await reattachReplicas(context, group, caughtUp);
+  await storeGroup(context, group, (record) => ({ ...record, promoting: {} }));
+  await updateSentinels(context);
+  await pushIfOwed(context, group);
+  await awaitReplicas(context, group, attached);
+}
+
+/** A sentinel that still watched would take the new master for a stray replica, and attach it to the old one. */
+async function stopSentinels(context: WriteContext, { group, force }: Promotion): Promise<void> {
+  const { topology } = context.writer;
+  if (sentinelsOf(topology).length === 0) return;
+  await markSentinelsBehind(context);
+  const missed = await onEachSentinel(topology, (address) => unwatchGroup(context, address, topology.product, group));
+  for (const { code, message } of missed) {
+    if (!force) throw failed(code, message, { hint: 'make sure that it stays stopped, and add --force' });
+    context.report.warn(`${message}; clear its config file before it starts again, or it will undo the promotion`);
+  }
+  await tellProxies(context);
+}
+
+/** The state goes first, since the routes of `prepared` are locked. */
+async function goBack(context: WriteContext, group: number): Promise<void> {
+  await storeGroup(context, group, (record) => ({ ...record, promoting: {}, out_of_sync: true }));
+  try {
+    await pushIfOwed(context, group);
+  } catch (error) {
+    // A dead proxy must not leave the group unwatched.
+    if (!hasCode(error, 'coordinator-lost')) await updateSentinels(context).catch(() => undefined);
+    throw error;
+  }
+  await updateSentinels(context);
+}
+
+async function undo(context: WriteContext, { group }: Promotion, cause: unknown): Promise<unknown> {
+  const master = requireMaster(context.writer.topology, group);
+  const code = cause instanceof CodisError ? cause.code : 'promotion-failed';
+  const message = `${messageOf(cause)}; ${master} is still the master of group ${group}`;
+  try {
+    await goBack(context, group);
+  } catch (error) {
+    if (hasCode(error, 'coordinator-lost')) return error;
+    return failed(code, `${message}, but a proxy may hold its slots locked`, {
+      hint: 'codis-admin proxy resync',
+      cause,
+    });
+  }
+  return failed(code, message, { hint: cause instanceof CodisError ? cause.hint : undefined, cause });
+}
+
+function stuck({ group, server }: Promotion, cause: unknown, hint: string): unknown {
+  if (!(cause instanceof CodisError) || cause.code === 'coordinator-lost') return cause;
+  const state = `${server} is recorded as the master of group ${group}, whose slots may still be locked`;
+  return failed(cause.code, `${cause.message}; ${state}`, { hint, cause });
+}
+
+function storePromoting({ writer }: WriteContext, id: number, promoting: Group['promoting']): Promise<void> {
+  return writer.update((topology) => withGroup(topology, id, (group) => ({ ...group, promoting })));
+}
+
+/** Marks the replicas in the same write that changes their master, so that none takes a read until it is in sync. */
+function withNewMaster(topology: Topology, id: number): Topology {
+  return withGroup(topology, id, (group) => ({
+    ...group,
+    servers: group.servers.map((member, index) => ({ ...member, action: index === 0 ? {} : { state: 'syncing' } })),
+  }));
+}

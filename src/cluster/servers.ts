@@ -1,0 +1,196 @@
+/** Finds a product's servers, says how they are, and plans the commands on them. */
+import type { Context } from '../migrate/context.js';
+import { findFailovers, withFailovers } from '../migrate/failovers.js';
+import type { Change } from '../model/change.js';
+import { CodisError, hasCode, refused } from '../model/errors.js';
+import { counted } from '../model/quantities.js';
+import { shellWord } from '../model/shell.js';
+import { findServer, requireMaster, slotsInvolving } from '../model/topology.js';
+import type { Group, GroupServer, Membership, Topology } from '../model/topology.js';
+import { matchAddress } from '../remote/resolve.js';
+import { canLoad, describeCannotLoad, describeVersion } from './compatibility.js';
+import { planResyncs } from './proxies.js';
+import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from './replication.js';
+import { planSentinelResync } from './sentinels.js';
+
+export interface ServerView {
+  readonly address: string;
+  readonly group: number;
+  readonly role: 'master' | 'replica';
+  readonly state: 'ok' | 'syncing' | 'detached' | 'not-a-master' | 'unreachable' | 'wrong-password';
+  readonly version: string | null;
+  readonly keys: number | null;
+  readonly datacenter: string;
+  readonly replicaReads: boolean;
+}
+
+export interface SyncRequest {
+  readonly wait: boolean;
+  readonly force: boolean;
+}
+
+export interface AddRequest extends SyncRequest {
+  readonly server: string;
+  readonly group: number;
+  readonly datacenter?: string;
+}
+
+/** With the roles that the sentinels have given. */
+export async function observeServers(context: Context, recorded: Topology): Promise<ServerView[]> {
+  const topology = withFailovers(recorded, await findFailovers(context.remotes, recorded));
+  return Promise.all(
+    topology.groups.flatMap(({ id, servers }) =>
+      servers.map((member) => observeServer(context, id, member, requireMaster(topology, id))),
+    ),
+  );
+}
+
+async function observeServer(
+  context: Context,
+  group: number,
+  member: GroupServer,
+  master: string,
+): Promise<ServerView> {
+  const { server: address, datacenter, replica_group: replicaReads } = member;
+  const recorded = {
+    address,
+    group,
+    role: address === master ? 'master' : 'replica',
+    datacenter,
+    replicaReads,
+  } as const;
+  try {
+    const info = await context.remotes.info(address);
+    const asReplica = !(await follows(context, info, master)) ? 'detached' : isLinked(info) ? 'ok' : 'syncing';
+    const state = address !== master ? asReplica : info.isMaster ? 'ok' : 'not-a-master';
+    return { ...recorded, state, version: describeVersion(info), keys: keyCount(info) };
+  } catch (error) {
+    if (!(error instanceof CodisError)) throw error;
+    return {
+      ...recorded,
+      state: hasCode(error, 'auth-failed') ? 'wrong-password' : 'unreachable',
+      version: null,
+      keys: null,
+    };
+  }
+}
+
+/** Under any name that resolves to the same address. */
+export async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
+  const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
+  return findServer(topology, (await matchAddress(name, members, context.remotes.timeoutMs)) ?? name);
+}
+
+async function requireMember(context: Context, topology: Topology, name: string): Promise<Membership> {
+  const found = await findMember(context, topology, name);
+  if (found !== undefined) return found;
+  throw refused('server-missing', `server ${name} is in no group`, { hint: 'codis-admin server list' });
+}
+
+export async function planServerAdd(context: Context, topology: Topology, request: AddRequest): Promise<Change[]> {
+  const { server, group, datacenter, wait, force } = request;
+  const found = findServer(topology, server);
+  const add: Change = { kind: 'add-server', group, server, datacenter: datacenter ?? '', wait, force };
+  if (found?.group.id !== group) return [add];
+  const relabel = datacenter !== undefined && datacenter !== found.member.datacenter ? [add] : [];
+  const sync = found.index === 0 ? [] : await planUnfinishedAdd(context, topology, found, request);
+  return [...relabel, ...sync, ...(await planLeftovers(context, topology, found.group))];
+}
+
+async function planUnfinishedAdd(
+  context: Context,
+  topology: Topology,
+  { group, member }: Membership,
+  { wait, force }: SyncRequest,
+): Promise<Change[]> {
+  const { server } = member;
+  const master = await context.remotes.info(requireMaster(topology, group.id));
+  const info = await context.remotes.info(server);
+  const begun = member.action.state === 'syncing';
+  if (await follows(context, info, master.address)) {
+    const done = isLinked(info) ? !begun : !wait;
+    return done ? [] : [{ kind: 'sync-server', group: group.id, server, wait, force: false }];
+  }
+  if (!canLoad(info, master)) {
+    context.report.warn(`${describeCannotLoad(info, master)}, so it stays detached`);
+    return [];
+  }
+  if (keyCount(info) > 0 && !begun && !force) {
+    const message = `${server} is in group ${group.id} but detached, and a sync would erase its ${counted(keyCount(info), 'key')}`;
+    throw refused('server-has-data', message, { hint: `codis-admin server sync ${shellWord(server)}` });
+  }
+  return [{ kind: 'sync-server', group: group.id, server, wait, force }];
+}
+
+export async function planServerRemove(
+  context: Context,
+  topology: Topology,
+  name: string,
+  force: boolean,
+): Promise<Change[]> {
+  const found = await findMember(context, topology, name);
+  if (found === undefined) return planSentinelResync(context, topology);
+  return [{ kind: 'remove-server', group: found.group.id, server: found.member.server, force }];
+}
+
+export async function planServerSync(
+  context: Context,
+  topology: Topology,
+  name: string,
+  { wait, force }: SyncRequest,
+): Promise<Change[]> {
+  const { group, member } = await requireMember(context, topology, name);
+  const needed = force || (await needsSync(context, member, requireMaster(topology, group.id)));
+  if (needed) return [{ kind: 'sync-server', group: group.id, server: member.server, wait, force }];
+  return planLeftovers(context, topology, group);
+}
+
+export async function planReplicaReads(
+  context: Context,
+  topology: Topology,
+  name: string,
+  enabled: boolean,
+): Promise<Change[]> {
+  const { group, member } = await requireMember(context, topology, name);
+  if (member.replica_group !== enabled || group.out_of_sync || (enabled && member.action.state === 'syncing')) {
+    return [{ kind: 'set-replica-reads', group: group.id, server: member.server, enabled }];
+  }
+  return planResyncs(context, topology, slotsInvolving(topology, group.id));
+}
+
+export async function planPromotion(
+  context: Context,
+  topology: Topology,
+  name: string,
+  force: boolean,
+): Promise<Change[]> {
+  const { group, member, index } = await requireMember(context, topology, name);
+  const promote: Change = { kind: 'promote-server', group: group.id, server: member.server, force };
+  if (group.promoting.state !== undefined) return [promote];
+  const elected = (await findFailovers(context.remotes, topology)).get(group.id);
+  if (elected === member.server) return [{ kind: 'adopt-master', group: group.id, server: elected }];
+  if (elected !== undefined || index > 0) return [promote];
+
+  // It is the master already, but the run that made it so may not have finished.
+  const master = await context.remotes.info(member.server);
+  if (!master.isMaster) return [promote];
+  const syncs: Change[] = [];
+  for (const replica of group.servers.slice(1)) {
+    const info = await infoIfAlive(context, replica.server);
+    if (info === undefined || !canLoad(info, master) || !(await needsSync(context, replica, master.address))) continue;
+    syncs.push({ kind: 'sync-server', group: group.id, server: replica.server, wait: true, force: false });
+  }
+  const pushes = await planResyncs(context, topology, slotsInvolving(topology, group.id));
+  return [...pushes, ...(await planLeftovers(context, topology, group)), ...syncs];
+}
+
+async function needsSync(context: Context, { server, action }: GroupServer, master: string): Promise<boolean> {
+  const info = await context.remotes.info(server);
+  return action.state === 'syncing' || hasSkippedWrites(info) || !(await isInSync(context, info, master));
+}
+
+/** What a run leaves undone if it dies between storing a change and telling the proxies and sentinels. */
+async function planLeftovers(context: Context, topology: Topology, group: Group): Promise<Change[]> {
+  const pushes: Change[] = group.out_of_sync ? [{ kind: 'resync-group', group: group.id }] : [];
+  return [...pushes, ...(await planSentinelResync(context, topology))];
+}
