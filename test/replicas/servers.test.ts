@@ -180,10 +180,10 @@ describe.each(['codis', 'redis'] as const)('replicas on %s', (kind) => {
 test('a sync that makes no progress fails, and add resumes it', async () => {
   const cluster = await startCluster({ servers: 'redis', groups: 1, proxies: 0 });
   const [master, replica] = [cluster.servers[0]!, await startRedis()];
-  await master.client().call('ACL', 'SETUSER', 'default', '-psync', '-sync');
+  await master.client().config('SET', 'repl-diskless-sync-delay', 3600);
   const add = ['server', 'add', replica.address, '--group', 1, '--json'];
   expect(failure(await cluster.cli(...add, '--timeout', '1s'))).toEqual([1, 'sync-stalled']);
-  await master.client().call('ACL', 'SETUSER', 'default', '+@all');
+  await master.client().config('SET', 'repl-diskless-sync-delay', 0);
   succeeded(await cluster.cli(...add));
   await expectReplicating(replica, master);
 });
