@@ -73,7 +73,7 @@ export function define(key: CliCommand): void {
     .summary('Find the busiest keys and slots.')
     .description(
       'Find the busiest keys and slots by watching masters and replicas with MONITOR, ' +
-        "which can halve a busy server's throughput while it lasts. Values are never shown.",
+        'which can cost a busy server half its throughput or more. Values are never shown.',
     )
     .addOption(
       new Option('--duration <duration>', 'how long to watch, up to 5m').argParser(parseWatch).default(5000, '5s'),

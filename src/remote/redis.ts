@@ -42,7 +42,12 @@ export class RedisConnection {
     this.keepAlive = setInterval(() => this.pingIfIdle(), KEEP_ALIVE_MS).unref();
   }
 
-  static async open(address: string, options: RedisOptions): Promise<RedisConnection> {
+  /** `onCreated` gets the connection before it has logged in, so that one to a frozen server can be closed too. */
+  static async open(
+    address: string,
+    options: RedisOptions,
+    onCreated?: (connection: RedisConnection) => void,
+  ): Promise<RedisConnection> {
     const { Redis } = await import('ioredis');
     const client = new Redis({
       ...parseAddress(address),
@@ -58,6 +63,7 @@ export class RedisConnection {
       disconnectTimeout: 0,
     });
     const connection = new RedisConnection(address, client, options);
+    onCreated?.(connection);
     await connection.logIn().catch((error: unknown) => {
       connection.close();
       throw error;

@@ -75,11 +75,11 @@ export class Remotes {
     return known?.then((connection) => (connection.isOpen ? connection : reopen())) ?? reopen();
   }
 
-  private async open(address: string, options: RedisOptions): Promise<RedisConnection> {
-    const connection = await RedisConnection.open(address, options);
-    for (const earlier of this.opened) if (!earlier.isOpen) this.opened.delete(earlier);
-    this.opened.add(connection);
-    if (this.closed) connection.close();
-    return connection;
+  private open(address: string, options: RedisOptions): Promise<RedisConnection> {
+    return RedisConnection.open(address, options, (connection) => {
+      for (const earlier of this.opened) if (!earlier.isOpen) this.opened.delete(earlier);
+      this.opened.add(connection);
+      if (this.closed) connection.close();
+    });
   }
 }

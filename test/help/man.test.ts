@@ -16,8 +16,8 @@ test('the page is up to date; if not, run "npm run man"', () => {
 });
 
 test.runIf(findOnPath('mandoc'))('it passes mandoc -Tlint', () => {
-  // The page's date is the release's, whatever this machine's clock says.
   const { stdout, stderr } = mandoc('-Tlint');
+  // The page's date is the release's, whatever this machine's clock says.
   expect((stdout + stderr).replace(/.*date in the future.*\n/, '')).toBe('');
 });
 

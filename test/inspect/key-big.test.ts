@@ -1,5 +1,5 @@
 import { beforeAll, describe, expect, test } from 'vitest';
-import { type Cluster, hasValkey, keyInSlot, type Server, startCluster, succeeded } from '../support/index.js';
+import { type Cluster, hasValkey, keyInSlot, type Server, startCluster, succeeded, waitFor } from '../support/index.js';
 import { addReplica, HALVES, times } from './arrange.js';
 
 const BINARY = Buffer.concat([Buffer.from(`{${keyInSlot(600)}}`), Buffer.from([0xff, 0x1b])]);
@@ -42,10 +42,21 @@ describe.each(['codis', 'redis', ...(hasValkey ? ['valkey'] : [])])('key big on 
 
   test('keeps to its rate, and stops on a signal', async () => {
     const running = cluster.spawn('key', 'big', '--rate', 1);
-    await running.waitForStderr(/Scanning 1 replica and 1 master, each at up to 1 keys\/s: 4m/);
+    await running.waitForStderr(/Scanning 1 replica and 1 master, at up to 1 key\/s each: 4m/);
     await cluster.cli('key', 'big');
     running.kill('SIGTERM');
     expect(await running.done).toMatchObject({ code: 143, stdout: '' });
+  });
+
+  test('does not wait for a frozen server after a signal', async () => {
+    const connections = async () => /total_connections_received:(\d+)/.exec(await replica.client().info('stats'))![1];
+    const before = await connections();
+    cluster.servers[1].freeze();
+    const running = cluster.spawn('key', 'big', '--timeout', '1h');
+    await waitFor(async () => (await connections()) !== before);
+    running.kill('SIGINT');
+    expect((await running.done).code).toBe(130);
+    cluster.servers[1].thaw();
   });
 
   test('prefers a replica only while it follows its master', async () => {

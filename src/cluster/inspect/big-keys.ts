@@ -3,7 +3,7 @@ import { setMaxListeners } from 'node:events';
 import type { Context } from '../../migrate/context.js';
 import type { BigKey, BigKeyReport } from '../../model/inspection.js';
 import { keyFields } from '../../model/key-name.js';
-import { counted, formatDuration, formatNumber, sum } from '../../model/quantities.js';
+import { counted, formatDuration, sum } from '../../model/quantities.js';
 import { slotOfKey } from '../../model/slots.js';
 import { pause, throwIfStopped } from '../../model/stop.js';
 import { requireMaster } from '../../model/topology.js';
@@ -94,10 +94,12 @@ async function findHealthyReplica(
 function describeScan(sources: readonly Source[], { rate, slots }: BigKeyRequest): string {
   const keys = sources.map(({ server }) => sum(server.keyspace.values()));
   const replicas = sources.filter(({ replica }) => replica).length;
-  const servers = `${counted(replicas, 'replica')} and ${counted(sources.length - replicas, 'master')}`;
+  const servers = Object.entries({ replica: replicas, master: sources.length - replicas })
+    .flatMap(([role, count]) => (count > 0 ? counted(count, role) : []))
+    .join(' and ');
   const seconds = Math.ceil(Math.max(...keys) / rate);
   const time = slots === undefined && seconds > 1 ? `: ${formatDuration(seconds * 1000)} or more` : '';
-  return `Scanning ${servers}, each at up to ${formatNumber(rate)} keys/s${time}.`;
+  return `Scanning ${servers}, at up to ${counted(rate, 'key')}/s each${time}.`;
 }
 
 async function scanServer(

@@ -59,7 +59,7 @@ export async function findHotKeys(cluster: Cluster, request: HotKeyRequest): Pro
     `Watching ${counted(ready.answers.length, 'server')} with MONITOR for ${formatDuration(request.durationMs)}, ` +
       `or ${counted(request.maxCommands, 'command')}.`,
   );
-  cluster.report.note("Meanwhile a busy server's throughput can fall by half.");
+  cluster.report.note("Meanwhile a busy server's throughput can fall by half or more.");
 
   const tally: Tally = { keys: new HeavyHitters(TRACKED_KEYS), hitsBySlot: ALL_SLOTS.map(() => 0) };
   const started = performance.now();
