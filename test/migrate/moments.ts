@@ -1,0 +1,71 @@
+/** Lets a test act at an exact moment of a move that runs in this process. */
+import { afterEach, expect, vi } from 'vitest';
+import type { Route } from '../../src/model/routes.js';
+import { ProxyClient } from '../../src/remote/proxy.js';
+import { type Argument, RedisConnection } from '../../src/remote/redis.js';
+import { type CliArgs, type Cluster, keyInSlot, runInProcess } from '../support/index.js';
+
+const { call } = RedisConnection.prototype;
+const { fill } = ProxyClient.prototype;
+
+afterEach(() => vi.restoreAllMocks());
+
+/** Runs `act` before the first Redis command that matches. */
+export function beforeCommand(matches: (args: readonly Argument[], address: string) => boolean, act: () => unknown) {
+  let acted = false;
+  vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
+    if (!acted && matches(args[0], this.address)) {
+      acted = true;
+      await act();
+    }
+    return call.apply(this, args);
+  });
+}
+
+/** Runs `act` before the first push that matches reaches any proxy. */
+export function beforePush(matches: (routes: readonly Route[]) => boolean | undefined, act: () => unknown) {
+  let acting: Promise<unknown> | undefined;
+  vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(async function (this: ProxyClient, routes) {
+    if (matches(routes)) await (acting ??= Promise.resolve(act()));
+    return fill.call(this, routes);
+  });
+}
+
+export const locks = (slot: number) => (routes: readonly Route[]) => routes.find(({ id }) => id === slot)?.locked;
+
+/** Every push from now on, in order. */
+export function recordPushes(): (readonly Route[])[] {
+  const pushes: (readonly Route[])[] = [];
+  vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(function (this: ProxyClient, routes) {
+    pushes.push(routes);
+    return fill.call(this, routes);
+  });
+  return pushes;
+}
+
+export function migrate(cluster: Cluster, slots: string, ...more: CliArgs) {
+  return cluster.cli('slot-migrate', '--slots', slots, '--target', 2, '--json', ...more);
+}
+
+/** Starts a move and stops it by a signal once the first command that matches is sent. */
+export async function interruptAt(cluster: Cluster, command: string, slots: string, ...more: CliArgs) {
+  const stop = new AbortController();
+  beforeCommand(
+    ([name]) => name === command,
+    () => stop.abort('SIGINT'),
+  );
+  const args = ['slot-migrate', '--slots', slots, '--target', 2, ...more];
+  expect(await runInProcess(args, { env: cluster.env, signal: stop.signal })).toMatchObject({ code: 130 });
+  vi.restoreAllMocks();
+}
+
+/** Writes `count` strings with no hash tag into each slot, and gives their names. */
+export async function fillSlots(cluster: Cluster, slots: readonly number[], count: number, value = 'v') {
+  const keys = slots.flatMap((slot) => Array.from({ length: count }, (_, index) => keyInSlot(slot, `k${index}:`)));
+  await Promise.all(keys.map((key) => cluster.proxies[0].client().set(key, value)));
+  return keys;
+}
+
+export async function lockedSlots(proxy: Cluster['proxies'][number]) {
+  return (await proxy.routes()).filter((route) => route.locked).map((route) => route.id);
+}
