@@ -4,12 +4,16 @@ import { takeCensus } from '../migrate/census.js';
 import { findFailovers, withFailovers } from '../migrate/failovers.js';
 import { readProxyTable, staleSlots } from '../migrate/proxy-tables.js';
 import type { ProxyTable } from '../migrate/proxy-tables.js';
+import { messageOf } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { unfinishedSlots } from '../model/moves.js';
 import type { KeyCounts, Observation, ProxyFacts, ServerFacts, Sighting } from '../model/observation.js';
+import { ALL_SLOTS } from '../model/slots.js';
 import { findGroup, slotsInvolving } from '../model/topology.js';
 import type { Group, Topology } from '../model/topology.js';
 import { misdirectedWrites } from '../plan/diagnose/routes.js';
+import { loadRedisClient } from '../remote/redis.js';
+import { existing } from './cluster.js';
 import type { Cluster } from './cluster.js';
 import { inspectLock } from './lock.js';
 import { Probe } from './probe.js';
@@ -34,13 +38,15 @@ export class Observer {
   }
 
   async observe({ keys, locked }: Look): Promise<Observation> {
-    const { cluster, probe } = this;
+    const { probe } = this;
     probe.startRound();
-    const { via, product } = await cluster.backend();
-    const recorded = locked ?? (await cluster.read());
-    const [failovers, servers, tables, sentinels, lock, jodis] = await Promise.all([
+    const recorded = locked ?? (await this.readMetadata());
+    const { product } = recorded;
+    await loadRedisClient();
+    const [failovers, , tables, sentinels, holder, jodis] = await Promise.all([
       findFailovers(probe, recorded),
-      this.askServers(recorded.groups),
+      // Asked with all the rest; the probe keeps their answers until the masters are known.
+      Promise.allSettled(recorded.groups.flatMap(({ servers }) => servers.map(({ server }) => probe.inspect(server)))),
       Promise.all(
         recorded.proxies.map(async (proxy) => ({ ...(await sight(readProxyTable(probe, recorded, proxy))), proxy })),
       ),
@@ -50,14 +56,13 @@ export class Observer {
           address,
         })),
       ),
-      locked && via === 'coordinator' ? undefined : this.readLock(product),
-      cluster.store?.readJodis(product),
+      this.readLock(product),
+      this.readJodis(product),
     ]);
+    const via = holder?.kind === 'dashboard' && holder.alive ? 'dashboard' : 'coordinator';
+    const lock = locked && via === 'coordinator' ? undefined : holder;
     const topology = withFailovers(recorded, failovers);
-    // Sentinel can choose a master that the metadata does not list.
-    for (const [group, master] of failovers) {
-      if (!servers.has(master)) servers.set(master, await sight(askServer(probe, findGroup(topology, group), master)));
-    }
+    const servers = await this.askServers(topology.groups);
     const proxies = tables.map((table) =>
       table.state === 'up' ? { ...proxyFacts(topology, table), state: table.state, proxy: table.proxy } : table,
     );
@@ -67,12 +72,26 @@ export class Observer {
     };
     const keyCounts = keys === 'none' ? seen.keyCounts : await this.countKeys(seen);
     // What differs from the metadata may only be newer than our copy of it.
-    const differs = keyCounts.size > 0 || proxies.some((proxy) => proxy.state === 'up' && proxy.stale.length > 0);
-    return { ...seen, keyCounts, changing: differs ? changedSlots(recorded, await cluster.read()) : seen.changing };
+    const abandoned = lock === undefined && unfinishedSlots(recorded).length > 0;
+    const differs =
+      abandoned || keyCounts.size > 0 || proxies.some((proxy) => proxy.state === 'up' && proxy.stale.length > 0);
+    return {
+      ...seen,
+      keyCounts,
+      changing: differs ? changedSlots(recorded, await this.readMetadata()) : seen.changing,
+    };
   }
 
   close(): void {
     this.probe.close();
+  }
+
+  /** A dashboard stores each change at once, and the coordinator still answers when the dashboard has died. */
+  private async readMetadata(): Promise<Topology> {
+    const { store, settings } = this.cluster;
+    if (store === undefined || settings.dashboard !== undefined) return this.cluster.read();
+    const product = this.cluster.requireProduct();
+    return existing(await store.load(product), product);
   }
 
   private async askServers(groups: readonly Group[]): Promise<Map<string, Sighting<ServerFacts>>> {
@@ -84,19 +103,27 @@ export class Observer {
 
   private readLock(product: string): Promise<LockOwner | undefined> {
     const { store, settings } = this.cluster;
-    if (store !== undefined) return inspectLock(store, product, this.probe.timeoutMs);
+    if (store !== undefined && settings.dashboard === undefined)
+      return inspectLock(store, product, this.probe.timeoutMs);
     // A dashboard serves the metadata only while it holds the lock.
     return Promise.resolve({ kind: 'dashboard', token: '', adminAddress: settings.dashboard ?? '', alive: true });
   }
 
+  /** The proxies may have written those nodes with credentials of their own. */
+  private async readJodis(product: string): Promise<Observation['jodis']> {
+    return this.cluster.store?.readJodis(product).catch((error: unknown) => {
+      this.cluster.report.warn(`what Jodis advertises is not checked: ${messageOf(error)}`);
+      return undefined;
+    });
+  }
+
   private async countKeys(seen: Observation): Promise<Map<string, Sighting<KeyCounts>>> {
-    const { settings, report, signal } = this.cluster;
-    const context = { settings, report, signal, remotes: this.probe };
     const masters = seen.deep ? seen.topology.groups.flatMap(({ servers }) => servers[0]?.server ?? []) : [];
     const suspects = seen.proxies.flatMap((proxy) => [...misdirectedWrites(seen, proxy).keys()]);
     const count = async (address: string): Promise<KeyCounts> => {
-      if ((await this.probe.inspect(address)).flavour === 'pika') throw new Error('Pika can report keys as absent');
-      return { byDatabase: (await takeCensus(context, address)).keysByDatabase };
+      if ((await this.probe.inspect(address)).flavour === 'pika')
+        throw new Error('Pika can report a full slot as empty');
+      return { byDatabase: (await takeCensus(this.cluster, address)).keysByDatabase };
     };
     const counting = [...new Set([...masters, ...suspects])].map(
       async (address) => [address, await sight(count(address))] as const,
@@ -130,10 +157,10 @@ function changedSlots(before: Topology, after: Topology): Set<number> {
   const records = after.slots.filter((slot) => !isDeepStrictEqual(slot, before.slots[slot.id]));
   const groups = after.groups.filter((group) => !isDeepStrictEqual(group, findGroup(before, group.id)));
   const wasMoving = new Set(unfinishedSlots(before).map(({ slot }) => slot));
-  const newlyMoving = unfinishedSlots(after).filter(({ slot }) => !wasMoving.has(slot));
+  const isMoving = new Set(unfinishedSlots(after).map(({ slot }) => slot));
   return new Set([
     ...records.map(({ id }) => id),
     ...groups.flatMap(({ id }) => slotsInvolving(after, id)),
-    ...newlyMoving.map(({ slot }) => slot),
+    ...ALL_SLOTS.filter((slot) => wasMoving.has(slot) !== isMoving.has(slot)),
   ]);
 }

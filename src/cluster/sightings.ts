@@ -7,6 +7,8 @@ import type { Group, Topology } from '../model/topology.js';
 import type { Remotes, Server } from '../remote/remotes.js';
 import { matchAddress } from '../remote/resolve.js';
 import { readWatchedMasters } from '../remote/sentinel.js';
+import { canLoad } from './compatibility.js';
+import { hasSkippedWrites } from './replication.js';
 
 /** A component that fails is a fact about the cluster, not a failure of ours. */
 export async function sight<Facts>(asking: Promise<Facts>): Promise<Sighting<Facts>> {
@@ -19,15 +21,18 @@ export async function sight<Facts>(asking: Promise<Facts>): Promise<Sighting<Fac
   }
 }
 
-export async function askServer(remotes: Remotes, group: Group | undefined, address: string): Promise<ServerFacts> {
+/** The master of `group` is the one that the sentinels have chosen. */
+export async function askServer(remotes: Remotes, group: Group, address: string): Promise<ServerFacts> {
   const server = await remotes.inspect(address);
-  const { flavour, version, runId, usedMemory, maxMemory, masterAddress, fields } = server;
+  const master = await remotes.inspect(group.servers[0]?.server ?? address).catch(() => server);
+  const { flavour, runId, usedMemory, maxMemory, masterAddress, fields } = server;
   const offset = fields.get(server.isMaster ? 'master_repl_offset' : 'slave_repl_offset');
   const syncing = fields.get('master_sync_in_progress') === '1';
   const link = fields.get('master_link_status') === 'up' ? 'up' : syncing ? 'syncing' : 'down';
   return {
     flavour,
-    version,
+    canLoadMaster: canLoad(server, master),
+    skippedWrites: hasSkippedWrites(server),
     software: softwareOf(server),
     runId,
     loading: fields.get('loading') === '1',

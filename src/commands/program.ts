@@ -10,6 +10,7 @@ interface Noun {
 /** The top-level commands, in the order of the help. */
 const NOUNS: readonly Noun[] = [
   { name: 'status', summary: 'show the cluster on one screen', load: () => import('./status.js') },
+  { name: 'check', summary: 'find problems, and mend the safe ones', load: () => import('./check.js') },
   { name: 'slot-migrate', summary: 'move slots with their keys', load: () => import('./slot-migrate.js') },
   { name: 'slot-init', summary: 'assign slots without moving keys', load: () => import('./slot-init.js') },
   { name: 'rebalance', summary: 'even out the groups by slots, keys or memory', load: () => import('./rebalance.js') },

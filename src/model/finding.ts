@@ -20,6 +20,7 @@ export const FINDING_CODES = [
   'replica-misdirected',
   'replica-link-down',
   'replica-syncing',
+  'replica-diverged',
   'replica-incompatible',
   'replica-reads-stale',
   'proxy-unreachable',

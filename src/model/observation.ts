@@ -13,8 +13,10 @@ export type Sighting<Facts> = (Facts & { readonly state: 'up' }) | Silence;
 
 export interface ServerFacts {
   readonly flavour: 'codis' | 'stock' | 'pika';
-  /** `redis_version`, which decides the data that it can load. */
-  readonly version: string;
+  /** False if it is too old for the data of its group's master. */
+  readonly canLoadMaster: boolean;
+  /** It has dropped commands of its master that it does not know. */
+  readonly skippedWrites: boolean;
   /** For people: `codis-server 3.2.11`, `Valkey 9.1.0`. */
   readonly software: string;
   readonly runId: string;
@@ -60,6 +62,7 @@ export interface Advertisement {
 }
 
 export interface Observation {
+  /** How an edit would be carried out. */
   readonly via: 'coordinator' | 'dashboard';
   readonly at: Date;
   readonly recorded: Topology;

@@ -183,6 +183,11 @@ export class RedisConnection {
   }
 }
 
+/** Loading blocks the process, so do it before any short deadline starts to run. */
+export async function loadRedisClient(): Promise<void> {
+  await import('ioredis');
+}
+
 /** Whether the server answered with an error, and one that matches. */
 export function isReplyError(error: unknown, pattern = /(?:)/): boolean {
   return hasCode(error, 'redis-error') && pattern.test(messageOf(error.cause));

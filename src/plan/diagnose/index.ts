@@ -4,7 +4,6 @@ import { problemsOf } from '../../model/finding.js';
 import type { Finding } from '../../model/finding.js';
 import { slotsOfMoves } from '../../model/moves.js';
 import type { Observation } from '../../model/observation.js';
-import { isSplit } from '../../model/routes.js';
 import { slotsInvolving } from '../../model/topology.js';
 import { strayKeys } from './keys.js';
 import { corruptNodes, groupRecords, loopbackAddresses, movesLeft, staleLock, unservedSlots } from './metadata.js';
@@ -62,7 +61,7 @@ function isHazardous(seen: Observation, diverged: ReadonlySet<number>, fix: Chan
 
 /** A resync routes split slots in sync, which must not meet an async transfer. Resuming the move ends that first. */
 function mayBeTransferring({ via, topology, proxies }: Observation): boolean {
-  const split = via === 'coordinator' ? topology.slots.filter(isSplit) : [];
+  const split = via === 'coordinator' ? topology.slots.filter(({ action }) => action.state === 'migrating') : [];
   return proxies.some(
     (proxy) =>
       proxy.state === 'up' &&

@@ -61,7 +61,8 @@ export function unservedSlots({ topology }: Observation): Finding[] {
 }
 
 export function movesLeft(seen: Observation): Finding[] {
-  const running = hasLiveWriter(seen);
+  // A run can end between our reading of the metadata and of the lock.
+  const running = hasLiveWriter(seen) || seen.changing.size > 0;
   const holder = seen.lock?.kind === 'dashboard' ? 'the dashboard' : 'codis-admin';
   return unfinishedMoves(seen.recorded).map((move) => ({
     code: 'move-unfinished',

@@ -22,13 +22,16 @@ export function replicaFindings(seen: Observation, group: Group, member: GroupSe
   if (!replica || !master || master.upstream !== undefined || master.loading) return [];
   if (replica.runId !== '' && replica.runId === master.runId) return [];
   const pair: Pair = { group: group.id, address, replica, masterAddress, master };
-  if (replica.upstream?.master === masterAddress && replica.upstream.link === 'up') return [];
-  if (!canLoad(replica, master)) return [incompatible(pair), ...(member.replica_group ? [staleReads(pair)] : [])];
+  if (replica.upstream?.master === masterAddress && replica.upstream.link === 'up') {
+    return replica.skippedWrites ? [diverged(pair)] : [];
+  }
+  if (!replica.canLoadMaster) return [incompatible(pair), ...(member.replica_group ? [staleReads(pair)] : [])];
   return [replica.upstream?.master === masterAddress ? linkNotUp(pair) : astray(seen, pair)];
 }
 
-function canLoad(replica: ServerFacts, master: ServerFacts): boolean {
-  return parseInt(replica.version) >= parseInt(master.version);
+function diverged({ address, masterAddress }: Pair): Finding {
+  const message = `replica ${address} could not run some commands of ${masterAddress}, and so lacks keys`;
+  return { code: 'replica-diverged', severity: 'problem', message, hint: command`server sync ${address}` };
 }
 
 function incompatible({ group, address, replica, master }: Pair): Finding {
@@ -77,7 +80,7 @@ function astray(seen: Observation, { group, address, replica, masterAddress }: P
     code: upstream ? 'replica-misdirected' : 'replica-detached',
     severity: 'problem',
     message: `replica ${address} of group ${group} ${state}${holding}`,
-    hint: empty ? command`server sync ${address}` : `to give up its keys: ${command`server sync ${address} --force`}`,
+    hint: empty ? command`server sync ${address}` : `to erase its keys: ${command`server sync ${address}`}`,
     fix: safe ? { kind: 'sync-server', group, server: address, wait: true, force: false } : undefined,
   };
 }

@@ -73,13 +73,29 @@ export function duplicateServers(seen: Observation): Finding[] {
 }
 
 export function unrecordedFailovers(seen: Observation): Finding[] {
-  return seen.topology.groups.flatMap(({ id, servers: [master] }): Finding[] => {
-    const recorded = masterOf(seen.recorded, id);
-    if (master === undefined || master.server === recorded) return [];
-    const address = master.server;
-    const message = `Sentinel has made ${address} the master of group ${id}; the metadata still names ${recorded}`;
-    const fix = factsOf(seen, address) && ({ kind: 'adopt-master', group: id, server: address } as const);
-    const hint = 'codis-admin check --fix';
-    return [{ code: 'failover-unrecorded', severity: 'problem', group: id, address, message, hint, fix }];
+  return seen.topology.groups.flatMap((group): Finding[] => {
+    const [address, recorded] = [group.servers[0]?.server, masterOf(seen.recorded, group.id)];
+    if (address === undefined || address === recorded) return [];
+    const message = `Sentinel has made ${address} the master of group ${group.id}; the metadata still names ${recorded}`;
+    const finding: Finding = {
+      code: 'failover-unrecorded',
+      severity: 'problem',
+      group: group.id,
+      address,
+      message,
+      hint: 'codis-admin check --fix',
+    };
+    if (factsOf(seen, address) === undefined) return [finding];
+    // To record a master also reattaches the group's other servers, which empties them.
+    const holdout = group.servers.slice(1).find(({ server }) => hasOwnData(factsOf(seen, server), group));
+    if (holdout === undefined) return [{ ...finding, fix: { kind: 'adopt-master', group: group.id, server: address } }];
+    return [
+      { ...finding, hint: `save what only ${holdout.server} holds, then: ${command`server promote ${address}`}` },
+    ];
   });
+}
+
+function hasOwnData(server: ServerFacts | undefined, { servers }: Group): boolean {
+  if (server === undefined || !server.canLoadMaster || (server.keys === 0 && !server.loading)) return false;
+  return !servers.some((member) => member.server === server.upstream?.master);
 }

@@ -1,4 +1,5 @@
 /** A row for each group's master, with bars that show skew, and a line below it for each replica. */
+import { stripVTControlCharacters } from 'node:util';
 import type { ChalkInstance } from 'chalk';
 import { formatBytes } from '../../model/quantities.js';
 import type { GroupStatus, ServerStatus, Status } from '../../model/status.js';
@@ -35,7 +36,8 @@ export function groupRows(screen: Screen, status: Status): GroupRows {
     const longest = Math.max(...status.groups.map(({ master }) => master?.address.length ?? 0));
     lines = tableLines(screen, status, { ...roomy, address: Math.max(12, longest - excess) });
   }
-  const used = Math.max(...lines.map(widthOf)) + 2;
+  // From the heading, so that the ranges stay put while the last bar grows and shrinks.
+  const used = stripVTControlCharacters(lines[0] ?? '').trimEnd().length + roomy.bar + 3;
   const beside = width - used >= RANGES_WIDTH;
   const extend = (line: string, text: string): string => line + ' '.repeat(used - widthOf(line)) + text;
   const [head = '', ...rows] = lines;

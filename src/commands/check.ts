@@ -1,0 +1,79 @@
+import type { Cluster } from '../cluster/cluster.js';
+import { observeOnce } from '../cluster/observe.js';
+import type { Repairs } from '../cluster/repair.js';
+import type { Change } from '../model/change.js';
+import { hasCode } from '../model/errors.js';
+import { problemsOf } from '../model/finding.js';
+import { throwIfStopped } from '../model/stop.js';
+import { diagnose } from '../plan/diagnose/index.js';
+import { changeLines } from '../terminal/changes.js';
+import { checkView } from '../terminal/check.js';
+import type { CheckReport } from '../terminal/check.js';
+import { tally } from '../terminal/findings.js';
+import type { Screen } from '../terminal/screen.js';
+import type { Result } from '../terminal/terminal.js';
+import type { CliCommand } from './command.js';
+import type { Session } from './session.js';
+
+interface Options {
+  readonly deep?: boolean;
+  readonly fix?: boolean;
+}
+
+export function define(command: CliCommand): void {
+  command
+    .description(
+      'Compare the servers, proxies and sentinels with the metadata, and name the command that mends each finding. ' +
+        'It exits 5 on a problem, and 0 on warnings alone.',
+    )
+    .option('--deep', 'also look for keys on a group that does not own their slot; scans stock servers in full')
+    .option('--fix', 'mend what is provably safe, then check again')
+    .example('check', 'check --deep --json', 'check --fix --yes')
+    .handle(run);
+}
+
+async function run(session: Session, { deep = false, fix = false }: Options): Promise<Result> {
+  const cluster = await session.cluster();
+  return toResult(await (fix ? fixAndCheck(session, cluster, deep) : check(cluster, deep)));
+}
+
+async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
+  const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'suspects' });
+  throwIfStopped(cluster.signal);
+  return { product: seen.recorded.product, deep, findings: diagnose(seen) };
+}
+
+async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): Promise<CheckReport> {
+  const { repair } = await import('../cluster/repair.js');
+  const dryRun = session.options.dryRun === true;
+  let repairs: Repairs;
+  try {
+    repairs = await repair(cluster, { dryRun, confirm: (changes) => confirm(session, changes) });
+  } catch (error) {
+    // A dead owner's lock is a finding like any other. Only a person can know that its dashboard is gone for good.
+    const report = hasCode(error, 'locked') ? await check(cluster, deep) : undefined;
+    if (!report?.findings.some(({ code }) => code === 'lock-stale')) throw error;
+    return { ...report, dryRun, changes: [], skipped: [] };
+  }
+  const { changes, skipped, redirected } = repairs;
+  return { ...(await check(cluster, deep || (redirected && !dryRun))), dryRun, changes, skipped };
+}
+
+async function confirm({ terminal, options }: Session, changes: readonly Change[]): Promise<boolean> {
+  const plan = ({ style }: Screen): string => changeLines(style.yellow('will'), changes);
+  if (!options.yes) await terminal.confirm(plan);
+  else if (!options.quiet) terminal.show(plan);
+  return !options.yes;
+}
+
+function toResult(report: CheckReport): Result {
+  const { product, findings, changes, dryRun } = report;
+  const [first] = problemsOf(findings);
+  const error = first && { code: 'problems-found', message: `${product} has ${tally(findings)}`, hint: first.hint };
+  const changed = changes && !dryRun && changes.length > 0;
+  return {
+    json: { ok: error === undefined, error, changed, ...report },
+    text: (screen) => checkView(screen, report),
+    exitCode: error && 5,
+  };
+}

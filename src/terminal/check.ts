@@ -1,0 +1,72 @@
+/** The screen of `check`. */
+import { describeChange } from '../model/change.js';
+import type { Change } from '../model/change.js';
+import { problemsOf } from '../model/finding.js';
+import type { Finding } from '../model/finding.js';
+import { counted, formatNumber } from '../model/quantities.js';
+import { changeLines } from './changes.js';
+import { messageLines, severityLabel, tally } from './findings.js';
+import { printable } from './printable.js';
+import { table } from './screen.js';
+import type { Screen } from './screen.js';
+
+export interface CheckReport {
+  readonly product: string;
+  readonly deep: boolean;
+  readonly findings: readonly Finding[];
+  /** These three only with `--fix`. */
+  readonly dryRun?: boolean;
+  readonly changes?: readonly Change[];
+  readonly skipped?: readonly { readonly change: Change; readonly reason: string }[];
+}
+
+const INDENT = '  ';
+const MOST_KEY_ROWS = 50;
+
+export function checkView(screen: Screen, report: CheckReport): string {
+  const { style } = screen;
+  const { findings, dryRun, changes = [], skipped = [] } = report;
+  const repairs = [
+    changeLines(dryRun ? style.yellow('would') : style.green('done:'), changes),
+    ...skipped.map(({ change, reason }) => {
+      return `${style.yellow('cannot')} ${printable(`${describeChange(change).join('; ')}: ${reason}`)}`;
+    }),
+  ].filter((line) => line !== '');
+  const blocks = findings.map((finding) => findingBlock(screen, finding));
+  return [repairs.join('\n'), ...blocks, verdict(screen, report)].filter((block) => block !== '').join('\n\n');
+}
+
+function findingBlock(screen: Screen, finding: Finding): string {
+  const { style, width } = screen;
+  const details = [
+    ...messageLines(finding, width - INDENT.length),
+    ...keyLines(screen, finding),
+    // Not wrapped, so that the command can be copied.
+    `${style.cyan('hint:')} ${printable(finding.hint)}`,
+  ];
+  const title = `${severityLabel(screen, finding)}: ${style.bold(finding.code)}`;
+  return [title, ...details.map((line) => INDENT + line)].join('\n');
+}
+
+function keyLines(screen: Screen, { address = '', keys = [] }: Finding): string[] {
+  if (keys.length === 0) return [];
+  const rows = keys
+    .slice(0, MOST_KEY_ROWS)
+    .map(({ database, slot, count }) => [address, database, slot, { text: formatNumber(count), right: true }]);
+  const more = keys.length - rows.length;
+  return [
+    ...table(screen, ['SERVER', 'DB', 'SLOT', 'KEYS'], rows).split('\n'),
+    ...(more > 0 ? [`… and ${counted(more, 'more row')}; --json lists them all`] : []),
+  ];
+}
+
+function verdict({ style }: Screen, { product, deep, findings, changes }: CheckReport): string {
+  const name = printable(product);
+  if (problemsOf(findings).length === 0) {
+    const warnings = findings.length > 0 ? `, with ${tally(findings)}` : '';
+    return `${name} is ${style.green('healthy')}${warnings}.${deep ? '' : ' Only --deep looks for misplaced keys.'}`;
+  }
+  const fixable = changes === undefined ? findings.filter(({ fix, running }) => fix && !running).length : 0;
+  const offer = fixable > 0 ? ` codis-admin check --fix can mend ${fixable}.` : '';
+  return `${name} has ${style.red(tally(findings))}.${offer}`;
+}

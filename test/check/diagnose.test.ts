@@ -1,0 +1,171 @@
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { describe, expect, test } from 'vitest';
+import { FINDING_CODES } from '../../src/model/finding.js';
+import type { LockOwner } from '../../src/model/lock-owner.js';
+import type { Observation } from '../../src/model/observation.js';
+import { withMaster } from '../../src/model/project.js';
+import { ALL_SLOTS } from '../../src/model/slots.js';
+import { type SlotState, withGroup, withJournal, withSlots } from '../../src/model/topology.js';
+import { diagnose } from '../../src/plan/diagnose/index.js';
+import { projectRoot } from '../support/index.js';
+import { evenTopology, masterName, observed, PROXY, replicaName } from './observation.js';
+
+const base = evenTopology(2);
+const [one, two, replica] = [masterName(1), masterName(2), replicaName(1)];
+const liveRun: LockOwner = { kind: 'codis-admin', token: 't', adminAddress: '', hostname: 'ci', pid: 7, alive: true };
+const moving = (state: SlotState) => withSlots(base, [7], (slot) => ({ ...slot, action: { state, target_id: 2 } }));
+
+/** Each finding as `code`, or `code>kind of fix`. */
+const summary = (seen: Observation) => diagnose(seen).map(({ code, fix }) => (fix ? `${code}>${fix.kind}` : code));
+
+function holding(server: string, ...slots: number[]): Observation['keyCounts'] {
+  const byDatabase = new Map([[0, ALL_SLOTS.map((slot) => Number(slots.includes(slot)))]]);
+  return new Map([[server, { state: 'up', byDatabase }]]);
+}
+
+test('a sound cluster has no finding', () => expect(summary(observed(base))).toEqual([]));
+
+test('the manual explains every code, and no other', () => {
+  const rows = readFileSync(join(projectRoot, 'docs/check.md'), 'utf8').matchAll(
+    /^\| `([a-z-]+)` +\| (problem|warning)/gm,
+  );
+  expect([...rows].map(([, code]) => code).sort()).toEqual([...FINDING_CODES].sort());
+});
+
+describe('a proxy that writes elsewhere', () => {
+  const routes = [{ id: 7, backend_addr: two }];
+
+  test.each([
+    ['holds no key of the slot', holding(two, 600), 'proxy-stale>resync-proxy'],
+    ['holds a key of the slot', holding(two, 7), 'proxy-diverged'],
+    ['cannot be counted', new Map([[two, { state: 'dead', error: 'gone' } as const]]), 'proxy-diverged'],
+    ['was not counted', new Map(), 'proxy-stale'],
+  ])('to a server that %s', (_, keyCounts, expected) => {
+    expect(summary(observed(base, { routes, keyCounts }))).toEqual([expected]);
+  });
+
+  test('blocks every fix that would push that slot', () => {
+    const topology = withGroup(moving('pending'), 1, (group) => ({ ...group, out_of_sync: true }));
+    const locked = { id: 8, backend_addr: one, locked: true };
+    const seen = observed(topology, { routes: [...routes, locked], keyCounts: holding(two, 7) });
+    expect(summary(seen)).toEqual(['proxy-diverged', 'proxy-locked', 'move-unfinished', 'group-out-of-sync']);
+  });
+
+  test('to the source alone of a split slot has diverged', () => {
+    const seen = observed(moving('migrating'), { routes: [{ id: 7, backend_addr: one }], keyCounts: holding(one, 7) });
+    expect(summary(seen)).toEqual(['proxy-diverged', 'move-unfinished']);
+  });
+
+  test('is not blamed for a slot that changed while it was asked', () => {
+    expect(summary(observed(base, { routes, changing: new Set([7]) }))).toEqual([]);
+  });
+
+  test('is blamed for slots that a live move does not touch', () => {
+    const seen = observed(moving('migrating'), { lock: liveRun, routes: [{ id: 9, backend_addr: two }] });
+    expect(summary(seen)).toContain('proxy-stale');
+  });
+});
+
+describe('an unfinished move', () => {
+  test('that died with the old route locked is safe to finish', () => {
+    const seen = observed(moving('finished'), { routes: [{ id: 7, backend_addr: one, locked: true }] });
+    expect(summary(seen)).toEqual(['proxy-locked>resync-proxy', 'move-unfinished>move-slots']);
+  });
+
+  test('that may have an async transfer in flight is resumed before any resync', () => {
+    const split = { id: 7, backend_addr: two, migrate_from: one, forward_method: 1 };
+    const seen = observed(moving('migrating'), { routes: [split, { id: 8, backend_addr: one, locked: true }] });
+    expect(summary(seen)).toEqual(['proxy-locked', 'move-unfinished>move-slots']);
+  });
+
+  test('allows keys on its target only once it has started', () => {
+    const deep = { deep: true, keyCounts: holding(two, 7) };
+    const copying = withJournal(base, { copies: [{ source: 1, target: 2, slots: [7] }] });
+    expect(summary(observed(moving('pending'), deep))).toContain('stray-keys');
+    expect(summary(observed(moving('migrating'), deep))).not.toContain('stray-keys');
+    expect(summary(observed(copying, deep))).not.toContain('stray-keys');
+  });
+});
+
+describe('a replica', () => {
+  const upstream = (master: string, link: 'up' | 'syncing' | 'down' = 'up') => ({ upstream: { master, link } });
+
+  test.each([
+    [{ upstream: undefined, keys: 0 }, 'replica-detached>sync-server'],
+    [{ upstream: undefined, keys: 1 }, 'replica-detached'],
+    [{ upstream: undefined, keys: null }, 'replica-detached'],
+    [{ upstream: undefined, keys: 0, loading: true }, 'replica-detached'],
+    [{ upstream: undefined, keys: 0, canLoadMaster: false }, 'replica-incompatible'],
+    [{ ...upstream(two), keys: 5 }, 'replica-misdirected'],
+    [upstream(one, 'syncing'), 'replica-syncing'],
+    [upstream(one, 'down'), 'replica-link-down'],
+    [{ skippedWrites: true }, 'replica-diverged'],
+    [{ runId: one }, 'server-duplicate'],
+  ])('that says %j is %s', (facts, expected) => {
+    expect(summary(observed(base, { servers: { [replica]: facts } }))).toEqual([expected]);
+  });
+
+  test('is left alone while its master is dead or a replica itself', () => {
+    const detached = { [replica]: { upstream: undefined, keys: 0 } };
+    expect(summary(observed(base, { servers: { ...detached, [one]: 'dead' } }))).toEqual(['server-unreachable']);
+    expect(diagnose(observed(base, { servers: { ...detached, [one]: upstream(replica) } }))).toMatchObject([
+      { code: 'not-a-master', hint: `codis-admin server promote ${replica}` },
+    ]);
+  });
+
+  test('that is kept as the way back is a warning, unless it takes reads', () => {
+    const servers = { [replica]: { upstream: undefined, canLoadMaster: false } };
+    const [finding] = diagnose(observed(base, { servers }));
+    expect(finding).toMatchObject({ severity: 'warning', hint: expect.stringContaining('server remove') });
+    const reading = withGroup(base, 1, (group) => ({
+      ...group,
+      servers: group.servers.map((member) => ({ ...member, replica_group: true })),
+    }));
+    expect(summary(observed(reading, { servers }))).toEqual(['replica-reads-stale', 'replica-incompatible']);
+  });
+});
+
+describe('after a failover', () => {
+  const recorded = { ...base, sentinels: { servers: ['sentinel.example:26379'], out_of_sync: true } };
+  const topology = withMaster(recorded, 1, replica);
+  const masters = new Map([1, 2].map((id) => [id, id === 1 ? replica : two]));
+  const sentinels = [{ address: 'sentinel.example:26379', state: 'up', masters, failingOver: false } as const];
+
+  test('the new master is recorded before the sentinels are touched', () => {
+    expect(summary(observed(topology, { recorded, sentinels, servers: { [one]: 'dead' } }))).toEqual([
+      'failover-unrecorded>adopt-master',
+      'server-unreachable',
+      'sentinels-out-of-sync',
+    ]);
+    expect(summary(observed(topology, { sentinels }))).toEqual(['sentinels-out-of-sync>resync-sentinels']);
+  });
+
+  test('an old master that is back with its own data is not emptied', () => {
+    const findings = diagnose(observed(topology, { recorded, sentinels, servers: { [one]: { upstream: undefined } } }));
+    expect(findings.filter(({ fix }) => fix)).toEqual([]);
+    expect(findings[0]?.hint).toContain(`save what only ${one} holds`);
+  });
+});
+
+test('a loopback proxy or dashboard is a warning only where the servers are remote', () => {
+  const topology = { ...base, proxies: [{ ...PROXY, admin_addr: '127.0.0.1:11080' }] };
+  const lock = { kind: 'dashboard', token: 't', adminAddress: 'localhost:18080', alive: true } as const;
+  expect(diagnose(observed(topology, { lock }))).toMatchObject([
+    { code: 'loopback-address', severity: 'warning', address: '127.0.0.1:11080' },
+    { code: 'loopback-address', severity: 'warning', address: 'localhost:18080' },
+  ]);
+  expect(summary(observed({ ...topology, groups: [] }, { lock }))).not.toContain('loopback-address');
+});
+
+test('slots of a group with no server, and a master near its limit, are found', () => {
+  const topology = withGroup(base, 2, (group) => ({ ...group, servers: [] }));
+  const seen = observed(topology, { servers: { [one]: { usedMemory: 95, maxMemory: 100 } } });
+  expect(summary(seen)).toEqual(['slots-orphaned', 'memory-high']);
+});
+
+test('outside text in a hint stays one word', () => {
+  const topology = { ...base, proxies: [{ ...PROXY, admin_addr: 'a;b $(c):1' }] };
+  const [finding] = diagnose(observed(topology, { routes: [{ id: 7 }] }));
+  expect(finding?.hint).toBe("codis-admin proxy resync 'a;b $(c):1'");
+});
