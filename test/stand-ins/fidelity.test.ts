@@ -138,6 +138,9 @@ describe('codis-server', () => {
     const fence = source.connect().call('SLOTSMGRT-ASYNC-FENCE').catch(String);
     await expect.poll(async () => (await client.call('SLOTSMGRT-ASYNC-STATUS')).join()).toContain('blocked_clients,2');
 
+    expect((await client.call('SLOTSMGRT-ASYNC-STATUS')).join()).toMatch(/since_lastuse,\d+,/);
+    expect(await target.client().client('LIST')).toContain(' cmd=slotsrestore-async');
+
     await expect(moveAsync(client, target, slotOf('b'))).rejects.toThrow('DB is being migrated');
     expect(await moveAsync(source.client(3), target, slotOf('a'))).toEqual([1, 1]);
     expect(await wrap('a', 'GET', 'a')).toEqual([2, '1']);

@@ -7,6 +7,9 @@ import { Connection, Failure, NULL_ARRAY, OK } from '../resp.js';
 
 const SCANS = wordSet('HSCAN SSCAN ZSCAN');
 
+/** Lets the target list the connection as the real one does. */
+export const LINK_NAME = 'async-transfer';
+
 function chooseBatch(index, slot, size) {
   const batch = new Set();
   for (const key of index.slots[slot]) {
@@ -43,7 +46,8 @@ export function asyncCommands(keyspace) {
       host,
       port,
       connection: new Connection(`${host}:${port}`),
-      greeting: [await keyspace.login(), ['SELECT', db]],
+      greeting: [await keyspace.login(), ['CLIENT', 'SETNAME', LINK_NAME], ['SELECT', db]],
+      lastUse: Date.now(),
     };
     links.set(db, link);
     return link;
@@ -60,7 +64,10 @@ export function asyncCommands(keyspace) {
     connection.socket.setTimeout(timeoutMs);
     const commands = [...greeting.splice(0), ...restores].filter((command) => command.length > 0);
     try {
-      const check = (reply) => reply instanceof Failure && connection.close();
+      const check = (reply) => {
+        link.lastUse = Date.now();
+        if (reply instanceof Failure) connection.close();
+      };
       await Promise.all(commands.map((command) => connection.call(command, check)));
       return connection.closed ? 'connection closed' : undefined;
     } catch (error) {
@@ -83,7 +90,7 @@ export function asyncCommands(keyspace) {
 
     const restores = await Promise.all(keys.map((key) => restoreCommand(db, key)));
     const batch = { keys, waiting: [client] };
-    Object.assign(link, { batch, timeoutMs: Number(timeout) || 30_000 });
+    Object.assign(link, { batch, lastUse: Date.now(), timeoutMs: Number(timeout) || 30_000 });
     const conclude = async (failure) => {
       if (link.batch !== batch) return;
       if (failure !== undefined) return dropLink(db, failure);
@@ -119,11 +126,12 @@ export function asyncCommands(keyspace) {
   function status({ db }) {
     const link = links.get(db);
     if (link === undefined || (link.connection.closed && link.batch === undefined)) return NULL_ARRAY;
-    const { host, port, batch, timeoutMs = 0 } = link;
+    const { host, port, batch, lastUse, timeoutMs = 0 } = link;
     return Object.entries({
       host,
       port,
       timeout: `${timeoutMs}`,
+      since_lastuse: `${Date.now() - lastUse}`,
       sending_msgs: `${batch?.keys.length ?? 0}`,
       blocked_clients: `${batch?.waiting.length ?? 0}`,
       batched_iterator: batch === undefined ? NULL_ARRAY : ['keys', [`${batch.keys.length}`, batch.keys]],

@@ -2,6 +2,7 @@
 import { wordSet } from '../keys.js';
 import { mutex } from '../mutex.js';
 import { Connection, decoder, Failure, send, Status } from '../resp.js';
+import { LINK_NAME } from './async-transfer.js';
 import { OWN_USER } from './keyspace.js';
 
 /** After one of these, a connection no longer gets one reply to a request. */
@@ -30,7 +31,11 @@ function asVersion32(name, reply) {
     return new Failure(isWrong ? 'ERR invalid password' : 'ERR Client sent AUTH, but no password is set');
   }
   if (typeof reply !== 'string') return reply;
-  if (name === 'CLIENT') return reply.replace(new RegExp(`^.* user=${OWN_USER} .*\n`, 'm'), '');
+  if (name === 'CLIENT') {
+    return reply
+      .replace(new RegExp(`^.* user=${OWN_USER} .*\n`, 'm'), '')
+      .replace(new RegExp(` name=${LINK_NAME} (.*) cmd=\\S+`, 'g'), ' name= $1 cmd=slotsrestore-async');
+  }
   if (name !== 'INFO') return reply;
   return reply
     .replace(/^redis_version:.*/m, 'redis_version:3.2.11')
