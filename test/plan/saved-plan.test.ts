@@ -2,6 +2,7 @@ import { expect, test } from 'vitest';
 import { type Change, describeChange } from '../../src/model/change.js';
 import { withOwner } from '../../src/model/moves.js';
 import { slotRange } from '../../src/model/slots.js';
+import { withGroup } from '../../src/model/topology.js';
 import { remainingChanges, toSavedPlan } from '../../src/plan/replay.js';
 import { formatSavedPlan, parseSavedPlan } from '../../src/plan/saved-plan.js';
 import { addServer, carryOut, differenceOf, group, topologyOf, withPending } from './topologies.js';
@@ -31,6 +32,17 @@ test('a rerun finishes a move that was only partly stored', () => {
     'remove server r2:1 from group 2',
     'remove group 2',
   ]);
+});
+
+test('a rerun of the plan, or of its file, finishes a replica that was recorded and has not synced', async () => {
+  const added = [addServer(1, 'r1b:1')];
+  const killed = withGroup(carryOut(before, added), 1, (record) => ({
+    ...record,
+    servers: record.servers.map((member, index) => (index ? { ...member, action: { state: 'syncing' } } : member)),
+  }));
+  const sync = [{ kind: 'sync-server', group: 1, server: 'r1b:1', wait: true, force: false }];
+  expect(remainingChanges(killed, toSavedPlan(before, added))).toEqual(sync);
+  expect((await differenceOf(killed, group(1, '', ['r1:1', 'r1b:1']) + group(2))).changes).toEqual(sync);
 });
 
 test.each<Change>([
