@@ -9,6 +9,8 @@ export interface Backend {
   readonly product: string;
   /** Undefined when the product does not exist. */
   read(): Promise<Topology | undefined>;
+  /** Throws for a change, or a pace, that this backend cannot carry out. `topology` is as the plan leaves it so far. */
+  check?(change: Change, topology: Topology, pacing: Pacing): Promise<void>;
   /** Becomes the one writer, as far as this backend can. */
   edit(pacing: Pacing): Promise<Editor>;
 }

@@ -8,6 +8,7 @@ import { openStore } from '../zk-store/index.js';
 import type { Store } from '../zk-store/store.js';
 import type { Backend } from './backend.js';
 import { directBackend } from './direct/backend.js';
+import { inspectLock } from './lock.js';
 
 /** The commands' way into one product. It connects on first use. */
 export class Cluster implements Context {
@@ -52,8 +53,17 @@ export class Cluster implements Context {
     await this.store?.close();
   }
 
-  private chooseBackend(): Promise<Backend> {
-    return Promise.resolve(directBackend(this, this.requireStore(), this.requireProduct()));
+  /** A live dashboard caches the metadata and overwrites it, so while one runs, everything goes through it. */
+  private async chooseBackend(): Promise<Backend> {
+    const address = this.settings.dashboard ?? (await this.liveDashboard());
+    if (address === undefined) return directBackend(this, this.requireStore(), this.requireProduct());
+    const { dashboardBackend } = await import('./dashboard/backend.js');
+    return dashboardBackend(this, address, this.store);
+  }
+
+  private async liveDashboard(): Promise<string | undefined> {
+    const owner = await inspectLock(this.requireStore(), this.requireProduct(), this.settings.timeoutMs);
+    return owner?.kind === 'dashboard' && owner.alive ? owner.adminAddress : undefined;
   }
 }
 

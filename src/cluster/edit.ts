@@ -71,6 +71,7 @@ async function checkedPlan(cluster: Cluster, backend: Backend, edit: Edit, found
       { cluster, via: backend.via, pacing: edit.pacing ?? {}, actual: before, topology: after },
       change,
     );
+    await backend.check?.(change, after, edit.pacing ?? {});
     after = project(after, change);
   }
   return { changes, before, after };

@@ -11,7 +11,13 @@ export interface LockRemoval {
   confirm?(owner: LockOwner): Promise<void>;
 }
 
-export function readLockOwner(cluster: Cluster): Promise<LockOwner | undefined> {
+export async function readLockOwner(cluster: Cluster): Promise<LockOwner | undefined> {
+  const { dashboard } = cluster.settings;
+  if (cluster.store === undefined && dashboard !== undefined) {
+    // A dashboard serves the metadata only while it holds the lock.
+    await cluster.read();
+    return { kind: 'dashboard', token: '', adminAddress: dashboard, alive: true };
+  }
   return inspectLock(cluster.requireStore(), cluster.requireProduct(), cluster.settings.timeoutMs);
 }
 

@@ -75,3 +75,11 @@ export function proxyState({ remotes }: Context, proxy: Proxy): Promise<ProxySta
       (error: unknown) => (hasCode(error, 'auth-failed') ? 'wrong-password' : 'unreachable'),
     );
 }
+
+/** A proxy can exit before its answer to the shutdown is out. */
+export function hasExited(proxy: Proxy, timeoutMs: number): Promise<boolean> {
+  return readProxyModel(proxy.admin_addr, timeoutMs).then(
+    () => false,
+    (error: unknown) => hasCode(error, 'proxy-unreachable') && error.message.includes('ECONNREFUSED'),
+  );
+}

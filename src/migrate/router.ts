@@ -22,7 +22,7 @@ export class Router {
 
   constructor(
     private readonly context: Context,
-    private readonly writer: Writer,
+    private readonly writer: Pick<Writer, 'topology' | 'confirmLock'>,
   ) {}
 
   /** Pushes the slots to every registered proxy, and ends any lock held on them. One failure stops no other proxy. */

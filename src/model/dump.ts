@@ -7,7 +7,15 @@ export interface Dump extends Pick<Topology, 'slots' | 'groups' | 'proxies' | 's
 }
 
 /** The children of a product that are not siblings. */
-export const KNOWN_NODES: readonly string[] = ['slots', 'group', 'proxy', 'sentinel', 'topom', 'codis-admin'];
+export const KNOWN_NODES: readonly string[] = [
+  'slots',
+  'group',
+  'proxy',
+  'sentinel',
+  'topom',
+  'codis-admin',
+  'codis-admin-lock',
+];
 
 export function withDump(topology: Topology, { slots, groups, proxies, sentinels, journal }: Dump): Topology {
   return { ...topology, slots, groups, proxies, sentinels, journal };

@@ -12,6 +12,7 @@ export interface HttpRequest {
   readonly body?: string;
   /** Bounds the whole exchange. */
   readonly timeoutMs: number;
+  readonly signal?: AbortSignal;
 }
 
 export interface HttpResponse {

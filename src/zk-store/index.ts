@@ -4,6 +4,7 @@ import type { CoordinatorSettings } from '../model/settings.js';
 import type { Client } from './client.js';
 import { connectorFor } from './connector.js';
 import { readJsonTree, readSiblings } from './foreign-nodes.js';
+import { updateJournal } from './journal.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
 import { codis2Path, jodisDirectories, lockPath, ROOT } from './paths.js';
 import type { JodisEntry, Store } from './store.js';
@@ -83,6 +84,7 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
         throw error;
       }
     },
+    updateJournal: async (product, edit) => updateJournal(await connect(), product, edit),
     async close() {
       const last = connection;
       connection = undefined;

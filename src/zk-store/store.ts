@@ -1,6 +1,6 @@
 /** The contract of the metadata store. One test suite holds every coordinator to it. */
 import type { LockOwner } from '../model/lock-owner.js';
-import type { Group, Topology } from '../model/topology.js';
+import type { Group, Journal, Topology } from '../model/topology.js';
 
 /** A proxy that advertises itself to Jodis clients. */
 export interface JodisEntry {
@@ -34,6 +34,8 @@ export interface Store {
    * tool left is taken over; a dashboard's never is.
    */
   tryLock(product: string): Promise<Writer | undefined>;
+  /** Only while a dashboard holds the product's lock: it never touches the journal, so the two cannot collide. */
+  updateJournal(product: string, edit: (journal: Journal) => Journal): Promise<void>;
   /** Never throws, and leaves nothing that keeps the process alive. */
   close(): Promise<void>;
 }

@@ -5,7 +5,7 @@
  * - `finished`: the new master has every write and is first in the group. It may still be a replica.
  * Before `finished` a failure goes back; from then on the only way is forward.
  */
-import type { WriteContext } from '../../migrate/context.js';
+import type { Context, WriteContext } from '../../migrate/context.js';
 import { refuseFailovers, withFailovers } from '../../migrate/failovers.js';
 import type { ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
@@ -84,7 +84,7 @@ async function switchOver(context: WriteContext, change: Promotion): Promise<boo
 }
 
 /** Not with a master that is given up for dead, nor with one that was already made a replica of the new one. */
-async function mustCatchUp(context: WriteContext, { server, force }: Promotion, master: string): Promise<boolean> {
+export async function mustCatchUp(context: Context, { server, force }: Promotion, master: string): Promise<boolean> {
   const info = await infoIfAlive(context, master);
   return info === undefined ? !force : !(await follows(context, info, server));
 }

@@ -1,8 +1,9 @@
 import type { WriteContext } from '../../migrate/context.js';
-import { hasCode, messageOf } from '../../model/errors.js';
+import { messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import type { Proxy, Topology } from '../../model/topology.js';
 import { readProxyModel } from '../../remote/proxy.js';
+import { hasExited } from '../proxies.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 
@@ -36,14 +37,6 @@ async function resync(context: WriteContext, token: string): Promise<void> {
   if (proxy === undefined) return;
   await context.router.bringOnline(proxy);
   await context.router.verify(ALL_SLOTS, [proxy]);
-}
-
-/** A proxy can exit before its answer to the shutdown is out. */
-function hasExited(proxy: Proxy, timeoutMs: number): Promise<boolean> {
-  return readProxyModel(proxy.admin_addr, timeoutMs).then(
-    () => false,
-    (error: unknown) => hasCode(error, 'proxy-unreachable') && error.message.includes('ECONNREFUSED'),
-  );
 }
 
 function findProxy({ writer }: WriteContext, token: string): Proxy | undefined {

@@ -1,5 +1,5 @@
 /** What becomes of a group's other servers once it has a new master. */
-import type { WriteContext } from '../../migrate/context.js';
+import type { Context, WriteContext } from '../../migrate/context.js';
 import { CodisError } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
@@ -48,8 +48,9 @@ export async function awaitReplicas(context: WriteContext, id: number, servers: 
   }
 }
 
-async function obstacleTo(
-  context: WriteContext,
+/** Why a server must not be pointed at its group's new master, if there is a reason. */
+export async function obstacleTo(
+  context: Context,
   server: string,
   master: ServerInfo,
   caughtUp: boolean,

@@ -1,0 +1,83 @@
+/** Carries out changes through the HTTP API of a running dashboard. */
+import type { Context } from '../../migrate/context.js';
+import type { Change, ChangeOf } from '../../model/change.js';
+import { refused } from '../../model/errors.js';
+import type { MoveTotals } from '../../model/progress.js';
+import type { ForwardMethod, Pacing } from '../../model/settings.js';
+import type { Topology } from '../../model/topology.js';
+import { AdminApi } from '../../remote/admin-api.js';
+import { readDashboardMethod, readDashboardState } from '../../remote/dashboard.js';
+import type { Store } from '../../zk-store/store.js';
+import type { Backend } from '../backend.js';
+import { checkDashboardCan } from './checks.js';
+import type { DashboardContext, Steps } from './context.js';
+import { groupSteps } from './group.js';
+import { keepDrainMarks, storeBehind } from './journal.js';
+import { moveSteps } from './move.js';
+import { proxySteps } from './proxy.js';
+import { sentinelSteps } from './sentinel.js';
+import { serverSteps } from './server.js';
+import { promoteSteps } from './promote.js';
+import { slotSteps } from './slot.js';
+
+/** A dashboard's product exists, and cannot be removed; a drain mark is only in the journal. */
+const STEPS: Partial<Steps<Change['kind']>> = {
+  ...groupSteps,
+  ...serverSteps,
+  ...promoteSteps,
+  ...slotSteps,
+  ...moveSteps,
+  ...proxySteps,
+  ...sentinelSteps,
+};
+
+export async function dashboardBackend(context: Context, address: string, named: Store | undefined): Promise<Backend> {
+  const { settings, remotes, report, signal } = context;
+  const api = await AdminApi.open({ role: 'dashboard', address, timeoutMs: settings.timeoutMs });
+  const product = api.model.product_name;
+  if (settings.product !== undefined && settings.product !== product) {
+    throw refused('wrong-product', `dashboard ${address} serves product ${product}, not ${settings.product}`, {
+      hint: `give the address of the dashboard of ${settings.product}, or its coordinator`,
+    });
+  }
+  report.note(`working through the dashboard at ${address}`);
+  const store = await storeBehind(context, api, named);
+  let method: Promise<ForwardMethod> | undefined;
+
+  async function contextFor(pacing: Pacing): Promise<DashboardContext> {
+    const migration = { ...settings.migration, method: await (method ??= readDashboardMethod(api)) };
+    return { settings: { ...settings, migration }, remotes, report, signal, api, pacing };
+  }
+
+  async function read(): Promise<Topology> {
+    const [{ topology }, stored] = await Promise.all([readDashboardState(api), store?.load(product)]);
+    return stored === undefined ? topology : { ...topology, journal: stored.journal, corrupt: stored.corrupt };
+  }
+
+  async function carryOut<Kind extends Change['kind']>(
+    pacing: Pacing,
+    change: ChangeOf<Kind> & { kind: Kind },
+  ): Promise<MoveTotals | void> {
+    // First, since the dashboard may finish a move after this run has ended.
+    if (store !== undefined) await keepDrainMarks(store, product, change);
+    return STEPS[change.kind]?.(await contextFor(pacing), change);
+  }
+
+  return {
+    via: 'dashboard',
+    product,
+    read,
+    async check(change, topology, pacing) {
+      if (change.kind === 'set-drained' && change.drained && store === undefined) {
+        report.warn(
+          `without its coordinator, group ${change.group} cannot be marked as drained, so a rebalance would refill it: ` +
+            `remove the group, or give it --weight ${change.group}=0`,
+        );
+      }
+      await checkDashboardCan({ ...(await contextFor(pacing)), topology }, change);
+    },
+    // The dashboard is the one writer.
+    edit: (pacing) =>
+      Promise.resolve({ read, carryOut: (change) => carryOut(pacing, change), release: () => Promise.resolve() }),
+  };
+}

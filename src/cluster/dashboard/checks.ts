@@ -1,0 +1,133 @@
+/** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
+import { multiKeyCommandsSeen } from '../../migrate/codis/method.js';
+import { describeSlots } from '../../model/change.js';
+import type { Change, ChangeOf, Handlers } from '../../model/change.js';
+import { CodisError, refused, usage } from '../../model/errors.js';
+import { unfinishedSlots } from '../../model/moves.js';
+import { counted } from '../../model/quantities.js';
+import { shellWord } from '../../model/shell.js';
+import { allEnded } from '../../model/stop.js';
+import { findServer, requireGroup, slotOf } from '../../model/topology.js';
+import type { Move, Topology } from '../../model/topology.js';
+import { pathSegment } from '../../remote/admin-api.js';
+import { readDashboardState } from '../../remote/dashboard.js';
+import type { DashboardContext } from './context.js';
+import { slotActionsCommand } from './queue.js';
+import { fitsOneWave, isQueued, slotBySlot } from './waves.js';
+
+interface CheckContext extends DashboardContext {
+  /** As the plan's earlier changes will leave it. */
+  readonly topology: Topology;
+}
+
+const WITHOUT_DASHBOARD = 'stop the dashboard, and run the command on its coordinator';
+
+const CHECKS: Partial<Handlers<CheckContext>> = {
+  'remove-product'({ api }, { product }) {
+    const message = `product ${product} is locked by the dashboard at ${api.peer.address}`;
+    throw new CodisError('locked', 'locked', message, { hint: WITHOUT_DASHBOARD });
+  },
+
+  async 'add-server'({ remotes, topology }, { server, datacenter }) {
+    if (datacenter !== '') pathSegment(datacenter);
+    const known = findServer(topology, server);
+    if (known !== undefined && known.member.datacenter !== datacenter) {
+      throw refused('dashboard-cannot', `a dashboard cannot change the datacenter of ${server}`, {
+        hint: `remove the server and add it again; or ${WITHOUT_DASHBOARD}`,
+      });
+    }
+    if (known !== undefined || (await remotes.inspect(server)).flavour !== 'stock') return;
+    throw refused('dashboard-cannot', `${server} has no slot commands, so a dashboard would not add it`, {
+      hint: WITHOUT_DASHBOARD,
+    });
+  },
+
+  async 'promote-server'({ api, topology }, { group, server, force }) {
+    const { promoting, servers } = requireGroup(topology, group);
+    const chosen = servers[promoting.index ?? 0]?.server;
+    if (promoting.state !== undefined && chosen !== undefined && chosen !== server) {
+      throw refused('promotion-unfinished', `a dashboard cannot turn back from promoting ${chosen}`, {
+        hint: `codis-admin server promote ${shellWord(chosen)}; or ${WITHOUT_DASHBOARD}`,
+      });
+    }
+    // Its own pushes would end our lock, and it refuses to promote while any key is on its way.
+    const { topology: now, mover } = await readDashboardState(api);
+    const queued = unfinishedSlots(now).map(({ slot }) => slot);
+    if (force || mover.disabled || queued.length === 0) return;
+    throw refused('move-unfinished', `dashboard ${api.peer.address} is moving ${describeSlots(queued)}`, {
+      hint: `wait with codis-admin slot-migrate --resume, or hold it: ${slotActionsCommand(api.peer.address, 'off')}`,
+    });
+  },
+
+  'assign-slots': ({ topology }, { slots }) => refuseCopies(topology, slots),
+
+  async 'move-slots'(context, { moves }) {
+    checkPacing(context);
+    const queued = slotBySlot(moves).filter((move) => isQueued(context.topology, move));
+    if (!fitsOneWave(queued, context.pacing)) {
+      const message = `the dashboard has ${counted(queued.length, 'slot')} queued, which it moves at its own pace`;
+      throw usage('dashboard-cannot', message, {
+        hint: 'leave out --batch, --pause and --parallel, or first: codis-admin slot-migrate --abort',
+      });
+    }
+    await refuseDisabledActions(context);
+    await checkMethod(context, moves);
+  },
+
+  async 'abort-moves'(context, { moves }) {
+    checkPacing(context);
+    const slots = slotBySlot(moves).map(({ slot }) => slot);
+    refuseCopies(context.topology, slots);
+    if (slots.some((slot) => slotOf(context.topology, slot).action.state !== 'pending')) {
+      await refuseDisabledActions(context);
+    }
+  },
+};
+
+export async function checkDashboardCan<Kind extends Change['kind']>(
+  context: CheckContext,
+  change: ChangeOf<Kind> & { kind: Kind },
+): Promise<void> {
+  await CHECKS[change.kind]?.(context, change);
+}
+
+function checkPacing({ api, pacing: { rate, method = 'auto' }, settings }: CheckContext): void {
+  if (rate !== undefined) {
+    throw usage('dashboard-cannot', 'a dashboard cannot keep to --rate', { hint: 'pace it with --batch and --pause' });
+  }
+  if (method === 'auto' || method === settings.migration.method) return;
+  const message = `dashboard ${api.peer.address} moves keys in ${settings.migration.method}, not ${method}`;
+  throw usage('dashboard-cannot', message, {
+    hint: 'change its migration_method and restart it, or leave out --method',
+  });
+}
+
+async function refuseDisabledActions({ api }: CheckContext): Promise<void> {
+  if (!(await readDashboardState(api)).mover.disabled) return;
+  throw refused('actions-disabled', `dashboard ${api.peer.address} would move nothing: its slot actions are disabled`, {
+    hint: slotActionsCommand(api.peer.address, 'on'),
+  });
+}
+
+/** Slots that are queued already move whatever we say, so for them alone a refusal would help nobody. */
+async function checkMethod(context: CheckContext, moves: readonly Move[]): Promise<void> {
+  const { api, pacing, remotes, report, settings, topology } = context;
+  if (settings.migration.method === 'sync') return;
+  const seen = multiKeyCommandsSeen(await allEnded(topology.proxies.map((proxy) => remotes.proxy(proxy).stats())));
+  if (seen.length === 0) return;
+  const message = `dashboard ${api.peer.address} moves keys in semi-async, in which clients' ${seen.join(', ')} can lose writes`;
+  const allQueued = slotBySlot(moves).every((move) => isQueued(topology, move));
+  if (pacing.method === 'semi-async' || allQueued) return report.warn(message);
+  throw refused('unsafe-method', message, {
+    hint: 'restart it with migration_method = "sync"; or, if each of those commands has one key, add --method semi-async',
+  });
+}
+
+/** A move between stock servers is in our journal alone, where the dashboard can neither finish nor undo it. */
+function refuseCopies({ journal }: Topology, slots: readonly number[]): void {
+  const copied = journal.copies.flatMap((copy) => copy.slots).filter((slot) => slots.includes(slot));
+  if (copied.length === 0) return;
+  throw refused('dashboard-cannot', `the copy of ${describeSlots(copied)} between stock servers is unfinished`, {
+    hint: WITHOUT_DASHBOARD,
+  });
+}

@@ -1,0 +1,29 @@
+import type { Context } from '../../migrate/context.js';
+import { Router } from '../../migrate/router.js';
+import type { Change, Handlers } from '../../model/change.js';
+import type { MoveTotals } from '../../model/progress.js';
+import type { Pacing } from '../../model/settings.js';
+import type { Topology } from '../../model/topology.js';
+import type { AdminApi } from '../../remote/admin-api.js';
+import { readDashboardState } from '../../remote/dashboard.js';
+
+/** `settings.migration.method` is the dashboard's own. */
+export interface DashboardContext extends Context {
+  readonly api: AdminApi;
+  readonly pacing: Pacing;
+}
+
+/**
+ * A step carries out one checked change. The dashboard refuses what is already done, and others may use it at the
+ * same time, so a step looks before it calls.
+ */
+export type Steps<Kind extends Change['kind']> = Handlers<DashboardContext, Kind, Promise<MoveTotals | void>>;
+
+export async function readTopology({ api }: DashboardContext): Promise<Topology> {
+  return (await readDashboardState(api)).topology;
+}
+
+/** For what the API lacks: holding slots locked, and reading routes back. It pushes what the dashboard itself would. */
+export function routerFor(context: DashboardContext, topology: Topology): Router {
+  return new Router(context, { topology, confirmLock: () => Promise.resolve() });
+}

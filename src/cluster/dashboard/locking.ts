@@ -1,0 +1,43 @@
+/** Holds slots locked on the proxies up to a call to the dashboard, which has no way to wait under a lock itself. */
+import { describeSlots } from '../../model/change.js';
+import { failed, messageOf } from '../../model/errors.js';
+import type { Topology } from '../../model/topology.js';
+import { routerFor } from './context.js';
+import type { DashboardContext } from './context.js';
+
+interface LockedWork {
+  /** Runs once no request on the slots is in flight. */
+  prepare(): Promise<void>;
+  /** Must have the dashboard push these slots, which ends the lock. */
+  call(): Promise<unknown>;
+}
+
+export async function whileLocked(
+  context: DashboardContext,
+  topology: Topology,
+  slots: readonly number[],
+  work: LockedWork,
+): Promise<void> {
+  const router = routerFor(context, topology);
+  await router.lock(slots);
+  try {
+    await work.prepare();
+    // Found dead here, the dashboard has changed nothing, and the old routes are still right.
+    await context.api.ping();
+  } catch (error) {
+    await router.push(slots);
+    throw error;
+  }
+  try {
+    await work.call();
+  } catch (error) {
+    if (slots.length === 0) throw error;
+    // The call may have been applied, or may yet be. Only the dashboard knows which routes are right now.
+    const pushes = topology.proxies.map(({ token }) => context.api.put('proxy/reinit', [token]));
+    if ((await Promise.allSettled(pushes)).every(({ status }) => status === 'fulfilled')) throw error;
+    throw failed('proxy-unconfirmed', `${messageOf(error)}; proxies may hold ${describeSlots(slots)} locked`, {
+      hint: 'once the dashboard and every proxy answer, run the command again, then codis-admin proxy resync',
+      cause: error,
+    });
+  }
+}

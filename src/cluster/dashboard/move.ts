@@ -1,0 +1,144 @@
+/** The dashboard moves the keys. This queues the slots, waits, and verifies what it has done. */
+import { takeCensus } from '../../migrate/census.js';
+import { MemoryGuard } from '../../migrate/memory-guard.js';
+import { describeSlots } from '../../model/change.js';
+import { CodisError, failed, hasCode } from '../../model/errors.js';
+import { groupByPair } from '../../model/moves.js';
+import type { SlotMove } from '../../model/moves.js';
+import type { MoveTotals } from '../../model/progress.js';
+import { counted, sum } from '../../model/quantities.js';
+import { formatSlots } from '../../model/slots.js';
+import { allEnded, pause, throwIfStopped } from '../../model/stop.js';
+import { findGroup, masterOf, requireMaster } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
+import { readTopology, routerFor } from './context.js';
+import type { DashboardContext, Steps } from './context.js';
+import { waitForSlots } from './queue.js';
+import { cancelPending, enqueue, refuseMeddling } from './enqueue.js';
+import { hasArrived, idsOf, isQueued, nextWave, slotBySlot } from './waves.js';
+
+export const moveSteps: Steps<'move-slots' | 'abort-moves'> = {
+  async 'move-slots'(context, { moves }) {
+    return moveSlots(context, slotBySlot(moves), 'run the command again to follow it, or slot-migrate --abort');
+  },
+
+  async 'abort-moves'(context, { moves }) {
+    const slots = slotBySlot(moves);
+    await cancelPending(context, slots);
+    // A started slot can only go forward, and the dashboard may have finished some since the plan was made.
+    const now = await readTopology(context);
+    const started = slots.filter((move) => isQueued(now, move) || hasArrived(now, move));
+    if (started.length === 0) return undefined;
+    const back = started.map(({ slot, source, target }) => ({ slot, source: target, target: source }));
+    // The dashboard keeps no mark on a return trip, so a second --abort would not know of these.
+    const commands = groupByPair(back).map(
+      ({ slots, target }) => `codis-admin slot-migrate --slots ${formatSlots(slots)} --target ${target}`,
+    );
+    const advice = `to return the started slots: codis-admin slot-migrate --resume, then ${commands.join(' and ')}`;
+    await moveSlots(context, started, advice);
+    return moveSlots(context, back, advice);
+  },
+};
+
+async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], advice: string): Promise<MoveTotals> {
+  const { report, pacing, signal } = context;
+  const startedAt = Date.now();
+  let topology = await readTopology(context);
+  const keys = await countKeys(context, topology, slots);
+  const keysTotal = sum(keys.values());
+  const guardMemory = await memoryGuard(context, topology, slots);
+  let done: SlotMove[] = [];
+
+  function show(seen: Topology, phase: 'move' | 'done' = 'move'): void {
+    done = slots.filter((move) => hasArrived(seen, move));
+    const keysDone = sum(done.map(({ slot }) => keys.get(slot) ?? 0));
+    const elapsedMs = Date.now() - startedAt;
+    report.progress({ phase, slotsDone: done.length, slotsTotal: slots.length, keysDone, keysTotal, elapsedMs });
+  }
+
+  try {
+    // What is in the queue already moves whatever we do, so it makes up the first wave.
+    let left = slots.toSorted((a, b) => Number(isQueued(topology, b)) - Number(isQueued(topology, a)));
+    while (left.length > 0) {
+      throwIfStopped(signal);
+      const wave = nextWave(left, pacing);
+      await enqueue(context, wave);
+      topology = await waitForSlots(context, topology, idsOf(wave), (seen) => {
+        show(seen);
+        return guardMemory(wave);
+      });
+      await verify(context, topology, wave);
+      left = left.filter((move) => !wave.includes(move));
+      if (left.length > 0 && pacing.pauseMs) await pause(pacing.pauseMs, signal);
+    }
+  } catch (error) {
+    throw error instanceof CodisError ? partlyMoved(error, done.length, slots.length, advice) : error;
+  }
+  show(topology, 'done');
+  return { slots: slots.length, keys: keysTotal, elapsedMs: Date.now() - startedAt };
+}
+
+function partlyMoved(error: CodisError, done: number, total: number, advice: string): CodisError {
+  const message = `${error.message}; ${done} of ${counted(total, 'slot')} moved, and the dashboard goes on with any that are queued`;
+  const hint = error.hint === undefined ? advice : `${error.hint}; then ${advice}`;
+  return new CodisError(error.kind === 'interrupted' ? error.kind : 'failed', error.code, message, {
+    hint,
+    cause: error,
+  });
+}
+
+/** A dashboard goes on filling a target that is full, so what it has not started is cancelled. */
+async function memoryGuard(
+  context: DashboardContext,
+  topology: Topology,
+  slots: readonly SlotMove[],
+): Promise<(wave: readonly SlotMove[]) => Promise<void>> {
+  const { remotes } = context;
+  const targets = new Set(slots.map(({ target }) => requireMaster(topology, target)));
+  const atStart = await allEnded([...targets].map((address) => remotes.info(address)));
+  return async (wave) => {
+    try {
+      for (const info of atStart.filter(({ maxMemory }) => maxMemory > 0)) {
+        await new MemoryGuard(await remotes.server(info.address), info).admit(0);
+      }
+    } catch (error) {
+      // It may only be busy with a big key. If it is down, the dashboard will say so.
+      if (hasCode(error, 'server-unreachable')) return;
+      await cancelPending(context, wave);
+      throw error;
+    }
+  };
+}
+
+/** The keys that each slot has on its source. */
+async function countKeys(
+  context: DashboardContext,
+  topology: Topology,
+  slots: readonly SlotMove[],
+): Promise<Map<number, number>> {
+  const counts = new Map<number, number>();
+  await allEnded(
+    [...new Set(slots.map(({ source }) => source))].map(async (group) => {
+      const master = masterOf(topology, group);
+      const keys = master === undefined ? [] : (await takeCensus(context, master)).keys;
+      for (const { slot, source } of slots) if (source === group) counts.set(slot, keys[slot] ?? 0);
+    }),
+  );
+  return counts;
+}
+
+async function verify(context: DashboardContext, topology: Topology, wave: readonly SlotMove[]): Promise<void> {
+  refuseMeddling(wave.filter((move) => !hasArrived(topology, move)));
+  const behind = await countKeys(context, topology, wave);
+  const populated = idsOf(wave).filter((slot) => behind.get(slot) !== 0);
+  if (populated.length > 0) {
+    const message = `${counted(sum(behind.values()), 'key')} of ${describeSlots(populated)} stayed on the source`;
+    throw failed('keys-left', message, { hint: 'codis-admin check --deep' });
+  }
+  for (const target of new Set(wave.map((move) => move.target))) {
+    // The dashboard's last route for a moved slot has no replica reads.
+    const reads = findGroup(topology, target)?.servers.some((member) => member.replica_group);
+    if (reads) await context.api.put('group/resync', [target]);
+  }
+  await routerFor(context, topology).verify(idsOf(wave));
+}

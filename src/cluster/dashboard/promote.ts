@@ -1,0 +1,80 @@
+/**
+ * A dashboard locks a group's slots and switches at once, so whatever the replica has not yet received is lost. Here
+ * the slots are locked first, and the dashboard is called only when the replica has every write.
+ */
+import { CodisError } from '../../model/errors.js';
+import { isSplit } from '../../model/routes.js';
+import { shellWord } from '../../model/shell.js';
+import { throwIfStopped } from '../../model/stop.js';
+import { requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
+import { approachMaster, catchUp } from '../catch-up.js';
+import { mustCatchUp } from '../direct/promotion.js';
+import { obstacleTo } from '../direct/reattach.js';
+import { detach, saveConfig, waitForSync } from '../replication.js';
+import { readTopology } from './context.js';
+import type { DashboardContext, Steps } from './context.js';
+import { resyncGroup } from './group.js';
+import { whileLocked } from './locking.js';
+import { startSync } from './replicas.js';
+import { updateSentinels } from './sentinel.js';
+
+export const promoteSteps: Steps<'promote-server' | 'adopt-master'> = {
+  async 'promote-server'(context, change) {
+    const { group, server } = change;
+    const topology = await readTopology(context);
+    const master = requireMaster(topology, group);
+    const { state } = requireGroup(topology, group).promoting;
+    const promote = (): Promise<unknown> => context.api.patient.put('group/promote', [group, server]);
+    const caughtUp = server !== master && (await mustCatchUp(context, change, master));
+    if (caughtUp) {
+      // A promotion that is resumed may have slots locked, so it neither waits nor stops.
+      if (state === undefined) await approachMaster(context, server, master);
+      if (state === undefined) throwIfStopped(context.signal);
+      // Our route for a split slot is sync, which must not meet a transfer of the dashboard's. Only --force gets here.
+      const slots = slotsInvolving(topology, group).filter((slot) => !isSplit(slotOf(topology, slot)));
+      await whileLocked(context, topology, slots, { prepare: () => catchUp(context, server, master), call: promote });
+    } else if (server !== master || state !== undefined) await promote();
+    await settle(context, group, caughtUp);
+  },
+
+  // A dashboard records a failover by itself, but only one that the sentinels tell it of, and then pushes nothing.
+  async 'adopt-master'(context, { group, server }) {
+    const recorded = requireMaster(await readTopology(context), group);
+    if (recorded !== server) await context.api.patient.put('group/promote', [group, server]);
+    await settle(context, group, false);
+  },
+};
+
+/** The dashboard leaves the other servers as they were, and the sentinels without this group. */
+async function settle(context: DashboardContext, id: number, caughtUp: boolean): Promise<void> {
+  const topology = await readTopology(context);
+  const address = requireMaster(topology, id);
+  try {
+    // The dashboard only logs it when this fails.
+    await detach(context, address);
+    await saveConfig(context, address);
+    const master = await context.remotes.info(address);
+    const attached: string[] = [];
+    for (const { server, replica_group } of requireGroup(topology, id).servers.slice(1)) {
+      const obstacle = await obstacleTo(context, server, master, caughtUp);
+      if (obstacle === undefined) {
+        await startSync(context, server, address);
+        attached.push(server);
+      } else {
+        if (replica_group) await context.api.put('group/replica-groups', [id, server, false]);
+        context.report.warn(obstacle);
+      }
+    }
+    await updateSentinels(context);
+    for (const server of attached) await waitForSync(context, server, address);
+    // Last, since the routes of a promotion have no replica reads, and this push brings them back.
+    await resyncGroup(context, id);
+  } catch (error) {
+    if (!(error instanceof CodisError)) throw error;
+    const kind = error.kind === 'interrupted' ? error.kind : 'failed';
+    throw new CodisError(kind, error.code, `${error.message}; ${address} is now the master of group ${id}`, {
+      hint: `to finish: codis-admin server promote ${shellWord(address)}`,
+      cause: error,
+    });
+  }
+}

@@ -1,0 +1,47 @@
+/** Attaches replicas and switches their reads. */
+import { failed } from '../../model/errors.js';
+import { formatDuration } from '../../model/quantities.js';
+import { pause } from '../../model/stop.js';
+import { findServer } from '../../model/topology.js';
+import { attach } from '../replication.js';
+import { readTopology } from './context.js';
+import type { DashboardContext } from './context.js';
+import { resyncGroup } from './group.js';
+
+const POLL_MS = 100;
+
+export async function setReplicaReads(
+  context: DashboardContext,
+  group: number,
+  server: string,
+  enabled: boolean,
+): Promise<void> {
+  await context.api.put('group/replica-groups', [group, server, enabled]);
+  await resyncGroup(context, group);
+}
+
+/**
+ * The dashboard's action keeps its record, but neither starts a copy afresh nor gives the master its `masterauth`.
+ * What it records says little: `synced` comes before any data, and `synced_failed` for want of a config file.
+ */
+export async function startSync(
+  context: DashboardContext,
+  server: string,
+  master: string,
+  afresh = false,
+): Promise<void> {
+  const { api, signal } = context;
+  const stateNow = async (): Promise<string | undefined> =>
+    findServer(await readTopology(context), server)?.member.action.state;
+  await attach(context, server, master, afresh);
+  if ((await stateNow()) !== 'pending') await api.put('group/action/create', [server]);
+  const patienceMs = api.patient.peer.timeoutMs;
+  const deadline = Date.now() + patienceMs;
+  while (['pending', 'syncing'].includes((await stateNow()) ?? '')) {
+    if (Date.now() >= deadline) {
+      const message = `dashboard ${api.peer.address} has not got to the sync of ${server} in ${formatDuration(patienceMs)}`;
+      throw failed('sync-stalled', message, { hint: "read the dashboard's log, then run the command again" });
+    }
+    await pause(POLL_MS, signal);
+  }
+}

@@ -1,0 +1,79 @@
+import type { ChangeOf } from '../../model/change.js';
+import { messageOf } from '../../model/errors.js';
+import { shellWord } from '../../model/shell.js';
+import { findServer, requireGroup, requireMaster } from '../../model/topology.js';
+import { detach, follows, infoIfAlive, saveConfig, waitForSync } from '../replication.js';
+import { readTopology } from './context.js';
+import type { DashboardContext, Steps } from './context.js';
+import { resyncGroup } from './group.js';
+import { setReplicaReads, startSync } from './replicas.js';
+import { updateSentinels } from './sentinel.js';
+
+export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' | 'set-replica-reads'> = {
+  async 'add-server'(context, { group, server, datacenter, wait }) {
+    const topology = await readTopology(context);
+    if (findServer(topology, server) !== undefined) return;
+    await context.api.put('group/add', datacenter === '' ? [group, server] : [group, server, datacenter]);
+    await updateSentinels(context);
+    if (requireGroup(topology, group).servers.length > 0) await sync(context, { group, server, wait, force: false });
+  },
+
+  async 'remove-server'(context, change) {
+    const found = findServer(await readTopology(context), change.server);
+    if (found === undefined) return;
+    if (found.index > 0) await releaseReplica(context, change);
+    await context.api.put('group/del', [change.group, change.server]);
+    await updateSentinels(context);
+  },
+
+  'sync-server': sync,
+
+  async 'set-replica-reads'(context, { group, server, enabled }) {
+    // A run with --no-wait left this mark before the dashboard started, and only a sync action clears it.
+    if (findServer(await readTopology(context), server)?.member.action.state === 'syncing') {
+      await context.api.put('group/action/remove', [server]);
+    }
+    await setReplicaReads(context, group, server, enabled);
+  },
+};
+
+/** A dashboard sends reads to a replica whatever its state, so they are turned off for the length of the sync. */
+async function sync(context: DashboardContext, request: Omit<ChangeOf<'sync-server'>, 'kind'>): Promise<void> {
+  const { group, server, wait, force } = request;
+  const topology = await readTopology(context);
+  const master = requireMaster(topology, group);
+  const reads = findServer(topology, server)?.member.replica_group === true;
+  if (reads) {
+    const again = `codis-admin server replica-reads ${shellWord(server)} on`;
+    context.report.warn(`turning replica reads off for ${server}; unless this run sees the sync out: ${again}`);
+    await setReplicaReads(context, group, server, false);
+  }
+  await startSync(context, server, master, force);
+  if (!wait) return context.report.note(`${server} is syncing; to wait: codis-admin server sync ${shellWord(server)}`);
+  await waitForSync(context, server, master);
+  if (reads) await setReplicaReads(context, group, server, true);
+}
+
+/** All of this comes before the server is forgotten, so that a rerun still finds it. */
+async function releaseReplica(context: DashboardContext, change: ChangeOf<'remove-server'>): Promise<void> {
+  const { group: id, server, force } = change;
+  const topology = await readTopology(context);
+  const { servers, out_of_sync } = requireGroup(topology, id);
+  // A master that is left alone takes its reads as a master.
+  const readers = servers.filter((each) => each.replica_group && (each.server === server || servers.length === 2));
+  for (const reader of readers) await context.api.put('group/replica-groups', [id, reader.server, false]);
+  if (readers.length > 0 || out_of_sync) {
+    await resyncGroup(context, id).catch((error: unknown) => {
+      if (!force) throw error;
+      context.report.warn(`${messageOf(error)}; it may still read from ${server}, until codis-admin proxy resync`);
+    });
+  }
+  // Left attached, it could be promoted by a sentinel.
+  const info = await infoIfAlive(context, server);
+  if (info === undefined) {
+    context.report.warn(`${server} is unreachable, so it was not detached; if it restarts, it may replicate again`);
+  } else if (await follows(context, info, requireMaster(topology, id))) {
+    await detach(context, server);
+    await saveConfig(context, server);
+  }
+}

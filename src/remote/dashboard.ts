@@ -1,0 +1,66 @@
+/** What a running dashboard says of its product. */
+import { failed, messageOf, refused } from '../model/errors.js';
+import { toGroup, toProxy, toSentinels, toSlot } from '../model/records.js';
+import type { ForwardMethod } from '../model/settings.js';
+import { SLOT_COUNT } from '../model/slots.js';
+import { emptyTopology } from '../model/topology.js';
+import type { Group, Proxy, Sentinels, Slot, Topology } from '../model/topology.js';
+import { readOverview } from './admin-api.js';
+import type { AdminApi } from './admin-api.js';
+
+/** The dashboard's last look at a server or a proxy, which is a second or two old. */
+export interface Sighting<Stats> {
+  readonly stats?: Stats;
+  readonly error?: unknown;
+  readonly timeout?: boolean;
+}
+
+export interface DashboardStats {
+  readonly slots: readonly Slot[];
+  readonly group: {
+    readonly models: readonly Group[];
+    readonly stats: Readonly<Record<string, Sighting<Readonly<Record<string, string>>>>>;
+  };
+  readonly proxy: { readonly models: readonly Proxy[]; readonly stats: Readonly<Record<string, Sighting<object>>> };
+  readonly slot_action: {
+    readonly disabled: boolean;
+    /** How many batches of keys are on their way. */
+    readonly executor: number;
+    /** Of the last batch; it starts with `[ERROR]` if that failed. */
+    readonly progress: { readonly status: string };
+  };
+  readonly sentinels: { readonly model?: Sentinels };
+}
+
+export interface DashboardState {
+  /** Without our journal, which a dashboard never reads. */
+  readonly topology: Topology;
+  readonly mover: DashboardStats['slot_action'];
+}
+
+export async function readDashboardState(api: AdminApi): Promise<DashboardState> {
+  const stats = await api.get<DashboardStats>('stats');
+  const { address } = api.peer;
+  if (stats.slots?.length > 0 && stats.slots.length !== SLOT_COUNT) {
+    const message = `dashboard ${address} has ${stats.slots.length} slots, and only ${SLOT_COUNT} are supported`;
+    throw refused('unsupported-slot-count', message);
+  }
+  try {
+    const topology: Topology = {
+      ...emptyTopology(api.model.product_name),
+      slots: stats.slots.map((slot) => toSlot(slot, 'slot')),
+      groups: stats.group.models.map((group) => toGroup(group, 'group')),
+      proxies: stats.proxy.models.map((proxy) => toProxy(proxy, 'proxy')),
+      sentinels: toSentinels(stats.sentinels.model ?? {}, 'sentinels'),
+    };
+    return { topology, mover: stats.slot_action };
+  } catch (error) {
+    throw failed('dashboard-error', `dashboard ${address} gave metadata that cannot be read: ${messageOf(error)}`);
+  }
+}
+
+/** Its `migration_method`, which only a restart can change. */
+export async function readDashboardMethod(api: AdminApi): Promise<ForwardMethod> {
+  const { config } = await readOverview<{ config?: { migration_method?: string } }>(api.peer);
+  return config?.migration_method?.toLowerCase() === 'semi-async' ? 'semi-async' : 'sync';
+}
