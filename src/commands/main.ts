@@ -4,12 +4,14 @@ import type { Command } from 'commander';
 import { CodisError, usage } from '../model/errors.js';
 import type { Io, OutputOptions } from '../terminal/terminal.js';
 import type { Invocation } from './command.js';
+import { isOriginalLine } from './legacy/words.js';
 import { buildProgram } from './program.js';
 import type { GlobalOptions } from './settings.js';
 
 const EXIT_CODES = { failed: 1, usage: 2, refused: 3, locked: 4 };
 
 export async function main(io: Io): Promise<number> {
+  if (isOriginalLine(io.argv)) return (await import('./legacy/run.js')).runOriginalLine(io);
   // Until the line is parsed, this is all that is known of how to print.
   let options: OutputOptions = { json: io.argv.includes('--json'), color: !io.argv.includes('--no-color') };
   let invocation: Invocation | undefined;

@@ -1,0 +1,57 @@
+/** What the original's command lines need: the admin APIs as they are, and the one check that is added to them. */
+import { refuseStrandedKeys } from '../../migrate/assign.js';
+import type { Assignment } from '../../migrate/assign.js';
+import type { Context } from '../../migrate/context.js';
+import { describeSlots } from '../../model/change.js';
+import { CodisError, hasCode, refused } from '../../model/errors.js';
+import { servingGroup } from '../../model/routes.js';
+import { masterOf, slotOf, UNASSIGNED } from '../../model/topology.js';
+import type { Group } from '../../model/topology.js';
+import type { AdminApi } from '../../remote/admin-api.js';
+import { readDashboardState } from '../../remote/dashboard.js';
+
+export { AdminApi, readOverview } from '../../remote/admin-api.js';
+export type { Segment } from '../../remote/admin-api.js';
+export type { DashboardStats, Sighting } from '../../remote/dashboard.js';
+
+const FORCE_HINT = 'or add --force to assign the slots all the same';
+
+/** The original needs no password, so a server is asked only if the dashboard cannot tell that it is empty. */
+export async function refuseStrandingAssignment(
+  context: Context,
+  api: AdminApi,
+  assignment: Assignment,
+): Promise<void> {
+  const { topology } = await readDashboardState(api);
+  // The dashboard refuses this one, in its own words.
+  if (assignment.group !== UNASSIGNED && masterOf(topology, assignment.group) === undefined) return;
+  const started = assignment.slots
+    .map((id) => slotOf(topology, id))
+    .filter((slot) => slot.group_id !== UNASSIGNED && servingGroup(slot) !== slot.group_id);
+  if (started.length > 0) {
+    throw refused('move-unfinished', `the move of ${describeSlots(started.map(({ id }) => id))} is unfinished`, {
+      hint: `codis-admin slot-migrate --resume, ${FORCE_HINT}`,
+    });
+  }
+  const empty = await Promise.all(topology.groups.map((group) => isKnownEmpty(api, group)));
+  const groups = topology.groups.filter((_, index) => !empty[index]);
+  try {
+    await refuseStrandedKeys(context, { ...topology, groups }, assignment);
+  } catch (error) {
+    if (hasCode(error, 'auth-failed')) {
+      throw refused('slots-unverified', `these slots may have keys, and ${error.message}`, {
+        hint: `pass product_auth with --auth or CODIS_AUTH, ${FORCE_HINT}`,
+      });
+    }
+    if (!hasCode(error, 'slots-have-keys')) throw error;
+    throw new CodisError(error.kind, error.code, error.message, { hint: `${error.hint}, ${FORCE_HINT}` });
+  }
+}
+
+async function isKnownEmpty(api: AdminApi, { servers: [master] }: Group): Promise<boolean> {
+  if (master === undefined) return true;
+  const info = await api.serverInfo(master.server).catch(() => undefined);
+  // Pika lists its keys otherwise, and a server that is loading has not counted its own yet.
+  if (info === undefined || 'pika_version' in info || info.loading === '1') return false;
+  return !Object.keys(info).some((name) => /^db\d+$/.test(name));
+}

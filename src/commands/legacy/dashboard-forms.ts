@@ -1,0 +1,130 @@
+/** The lines with `--dashboard`. Each makes the original's calls, so one that only queues returns at once. */
+import { readOverview } from '../../cluster/dashboard/unchecked.js';
+import type { AdminApi, DashboardStats, Segment } from '../../cluster/dashboard/unchecked.js';
+import { failed } from '../../model/errors.js';
+import { logLevel, openApi } from './admin-calls.js';
+import type { Form, Line } from './line.js';
+import { groupStatus, printJson, printLines, proxyStatus, rebalancePlan } from './output.js';
+import { assignSlots } from './slots-assign.js';
+import { OVERVIEW_PARTS } from './words.js';
+
+type Action = (line: Line, api: AdminApi) => Promise<unknown>;
+
+const TEXT_OPTIONS = ['addr', 'datacenter'];
+
+export const dashboardForms: readonly Form[] = [
+  { ...form('', showOverview), parts: OVERVIEW_PARTS },
+  form('shutdown', (_, api) => api.shutDown()),
+  form('reload', call('reload')),
+  form('log-level', (line, api) => api.put('loglevel', [logLevel(line)])),
+  form('slots-assign beg end gid|offline', assignSlots, 'confirm force auth'),
+  form('slots-status', async (line, api) => printJson(line, await api.get('slots'))),
+  form('list-proxy', list('proxy')),
+  form('create-proxy addr', call('proxy/create', 'addr')),
+  form('online-proxy addr', call('proxy/online', 'addr')),
+  form('remove-proxy addr|token|pid', removeProxies, 'force'),
+  form('reinit-proxy addr|token|pid|all', reinitProxies, 'force'),
+  form('proxy-status', async (line, api) => printLines(line, proxyStatus(await readStats(api)))),
+  form('list-group', list('group')),
+  form('create-group gid', call('group/create', 'gid')),
+  form('remove-group gid', call('group/remove', 'gid')),
+  form('resync-group gid|all', resyncGroups),
+  form('group-add gid addr', call('group/add', 'gid', 'addr', 'datacenter'), 'datacenter'),
+  form('group-del gid addr', call('group/del', 'gid', 'addr')),
+  form('group-status', showGroupStatus),
+  form('replica-groups gid addr enable|disable', (line, api) =>
+    api.put('group/replica-groups', [...values(line, 'gid', 'addr'), line.has('enable')]),
+  ),
+  form('promote-server gid addr', promote),
+  form('sync-action create addr', call('group/action/create', 'addr')),
+  form('sync-action remove addr', call('group/action/remove', 'addr')),
+  form('slot-action create sid gid', call('slots/action/create', 'sid', 'gid')),
+  form('slot-action remove sid', call('slots/action/remove', 'sid')),
+  form(
+    'slot-action create-some gid-from gid-to num-slots',
+    call('slots/action/create-some', 'gid-from', 'gid-to', 'num-slots'),
+  ),
+  form('slot-action create-range beg end gid', call('slots/action/create-range', 'beg', 'end', 'gid')),
+  form('slot-action interval', call('slots/action/interval', 'interval')),
+  form('slot-action disabled', (line, api) => api.put('slots/action/disabled', [line.integer('disabled') !== 0])),
+  form('rebalance', rebalance, 'confirm'),
+  form('sentinel-add addr', call('sentinels/add', 'addr')),
+  form('sentinel-del addr', (line, api) => api.put('sentinels/del', [line.text('addr'), line.has('force')]), 'force'),
+  form('sentinel-resync', call('sentinels/resync-all')),
+];
+
+function form(needs: string, action: Action, allows?: string): Form {
+  return {
+    needs: `dashboard ${needs}`.trim(),
+    allows,
+    run: async (line) => action(line, await openApi(line, 'dashboard')),
+  };
+}
+
+/** One call, whose path ends in the values of these options. */
+function call(verb: string, ...options: string[]): Action {
+  return (line, api) => api.put(verb, values(line, ...options));
+}
+
+function list(part: 'group' | 'proxy'): Action {
+  return async (line, api) =>
+    printJson(line, (await readOverview<{ stats: DashboardStats }>(api.peer)).stats[part].models);
+}
+
+function values(line: Line, ...options: string[]): Segment[] {
+  return options
+    .filter((name) => line.has(name))
+    .map((name) => (TEXT_OPTIONS.includes(name) ? line.text(name) : line.integer(name)));
+}
+
+function readStats(api: AdminApi): Promise<DashboardStats> {
+  return api.get('stats');
+}
+
+async function showOverview(line: Line, api: AdminApi): Promise<void> {
+  const overview = await readOverview<{ stats?: object }>(api.peer);
+  const parts: Record<string, unknown> = { ...overview.stats, ...overview };
+  printJson(line, line.part === undefined ? overview : parts[line.part]);
+}
+
+async function showGroupStatus(line: Line, api: AdminApi): Promise<void> {
+  printLines(line, groupStatus(await readStats(api)));
+}
+
+async function promote(line: Line, api: AdminApi): Promise<void> {
+  await api.put('group/promote', values(line, 'gid', 'addr'));
+  await showGroupStatus(line, api);
+}
+
+async function resyncGroups(line: Line, api: AdminApi): Promise<void> {
+  const ids = line.has('all') ? (await readStats(api)).group.models.map(({ id }) => id) : [line.integer('gid')];
+  for (const id of ids) await api.put('group/resync', [id]);
+}
+
+async function rebalance(line: Line, api: AdminApi): Promise<void> {
+  printLines(line, rebalancePlan(api.parse(await api.put('slots/rebalance', [line.has('confirm')]))));
+}
+
+async function removeProxies(line: Line, api: AdminApi): Promise<void> {
+  for (const token of await chosenTokens(line, api)) await api.put('proxy/remove', [token, line.has('force')]);
+}
+
+async function reinitProxies(line: Line, api: AdminApi): Promise<void> {
+  if (!line.has('all')) {
+    for (const token of await chosenTokens(line, api)) await api.put('proxy/reinit', [token]);
+    return;
+  }
+  for (const proxy of (await readStats(api)).proxy.models) {
+    printJson(line, proxy, 'reinit proxy: ');
+    await api.put('proxy/reinit', [proxy.token]);
+  }
+}
+
+/** `--pid` is the proxy's id, not its process's. With `--force`, to find none is no error. */
+async function chosenTokens(line: Line, api: AdminApi): Promise<string[]> {
+  if (line.has('token')) return [line.text('token')];
+  const wanted = line.has('pid') ? line.integer('pid') : line.text('addr');
+  const found = (await readStats(api)).proxy.models.filter(({ id, admin_addr }) => [id, admin_addr].includes(wanted));
+  if (found.length > 0 || line.has('force')) return found.map(({ token }) => token);
+  throw failed('proxy-missing', `no proxy ${wanted} is registered`);
+}
