@@ -32,6 +32,10 @@ export function project(topology: Topology, change: Change): Topology {
         all.map((member) => (member.server === change.server ? { ...member, replica_group: change.enabled } : member)),
       );
     case 'promote-server':
+      return withGroup(withMaster(topology, change.group, change.server), change.group, (group) => ({
+        ...group,
+        promoting: {},
+      }));
     case 'adopt-master':
       return withMaster(topology, change.group, change.server);
     case 'assign-slots':

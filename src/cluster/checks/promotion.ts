@@ -33,13 +33,13 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
     const candidate = await cluster.remotes.info(server);
     const old = await infoIfAlive(cluster, master);
     if (old === undefined) await checkTakeover(context, change, candidate);
-    else await checkSwitchover(context, candidate, old);
+    else await checkSwitchover(context, candidate, old, force);
     await checkProxies(cluster, topology);
     if (force) return;
     refuseUnregisteredProxies(topology, (await cluster.store?.readJodis(topology.product)) ?? []);
     refuseStartedMoves(context, group);
     await refuseUnwritable(context, candidate);
-    await refuseUnreachableSentinels(context, `would later undo the promotion`);
+    await refuseUnreachableSentinels(context, 'would later undo the promotion');
   },
 
   async 'adopt-master'(context, { group, server }) {
@@ -65,7 +65,12 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
   },
 };
 
-async function checkSwitchover({ cluster }: CheckContext, candidate: ServerInfo, master: ServerInfo): Promise<void> {
+async function checkSwitchover(
+  { cluster }: CheckContext,
+  candidate: ServerInfo,
+  master: ServerInfo,
+  force: boolean,
+): Promise<void> {
   const { address } = candidate;
   // The roles were swapped by hand, and only the metadata and the routes are behind.
   if (candidate.isMaster && (await follows(cluster, master, address))) return;
@@ -79,7 +84,8 @@ async function checkSwitchover({ cluster }: CheckContext, candidate: ServerInfo,
   }
   if (hasSkippedWrites(candidate)) {
     const message = `${address} could not run some commands of ${master.address}, as happens when slots move in`;
-    throw refused('replica-diverged', message, { hint });
+    if (!force) throw refused('replica-diverged', message, { hint });
+    cluster.report.warn(`${message}; what they wrote is lost`);
   }
 }
 

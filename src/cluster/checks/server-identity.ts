@@ -1,4 +1,5 @@
 /** What a server is, and whether it is in use under another name. */
+import { OLDEST_STOCK_MAJOR } from '../../migrate/preflight/pair.js';
 import { parseAddress } from '../../model/address.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
@@ -7,9 +8,6 @@ import type { Server } from '../../remote/remotes.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { numberField } from '../replication.js';
 import type { CheckContext } from './context.js';
-
-/** Moves between stock servers need CLIENT TRACKING. */
-const OLDEST_STOCK_MAJOR = 6;
 
 /** `standalone`, `cluster` or `sentinel`. */
 export function modeOf({ fields }: ServerInfo): string {

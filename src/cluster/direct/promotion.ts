@@ -86,7 +86,9 @@ async function switchOver(context: WriteContext, change: Promotion): Promise<boo
 /** Not with a master that is given up for dead, nor with one that was already made a replica of the new one. */
 export async function mustCatchUp(context: Context, { server, force }: Promotion, master: string): Promise<boolean> {
   const info = await infoIfAlive(context, master);
-  return info === undefined ? !force : !(await follows(context, info, server));
+  if (info !== undefined) return !(await follows(context, info, server));
+  if (force) context.report.warn(`promoting ${server} without waiting for the writes of ${master}`);
+  return !force;
 }
 
 /** The run that stored `finished` is gone. If the new master is still a replica, it may have restarted since. */
@@ -97,16 +99,17 @@ async function catchUpAgain(context: WriteContext, change: Promotion): Promise<b
   const info = await remotes.info(server).catch((error: unknown) => {
     throw stuck(change, error, `if it is gone for good: codis-admin server promote ${shellWord(old)} --force`);
   });
-  if (info.isMaster || force || (await infoIfAlive(context, old)) === undefined) return false;
+  if (info.isMaster || (await infoIfAlive(context, old)) === undefined) return false;
   await router.lock(slotsInvolving(writer.topology, group));
-  await catchUp(context, server, old).catch((error: unknown) => {
-    throw stuck(
-      change,
-      error,
-      `run the command again, or go back: codis-admin server promote ${shellWord(old)} --force`,
-    );
-  });
-  return true;
+  try {
+    await catchUp(context, server, old);
+    return true;
+  } catch (error) {
+    const hint = `run the command again, or go back: codis-admin server promote ${shellWord(old)} --force`;
+    if (!force) throw stuck(change, error, hint);
+    context.report.warn(`${messageOf(error)}; writes that it lacks are lost`);
+    return false;
+  }
 }
 
 /** The new master takes writes before any proxy sends it one. */

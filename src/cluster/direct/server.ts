@@ -2,7 +2,7 @@ import type { WriteContext } from '../../migrate/context.js';
 import type { ChangeOf } from '../../model/change.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
-import { findServer, masterOf, requireMaster } from '../../model/topology.js';
+import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { GroupServer } from '../../model/topology.js';
 import { detach, follows, infoIfAlive, saveConfig } from '../replication.js';
 import { forgetDeparted, onEachSentinel } from '../sentinels.js';
@@ -47,8 +47,13 @@ async function storeNewServer(context: WriteContext, change: ChangeOf<'add-serve
   const { group: id, server, datacenter } = change;
   const isFirst = masterOf(context.writer.topology, id) === undefined;
   const member: GroupServer = { server, datacenter, action: isFirst ? {} : { state: 'syncing' }, replica_group: false };
+  const routesChange = isFirst && slotsInvolving(context.writer.topology, id).length > 0;
   if (isFirst) await markSentinelsBehind(context);
-  await storeGroup(context, id, (group) => ({ ...group, servers: [...group.servers, member] }));
+  await storeGroup(context, id, (group) => ({
+    ...group,
+    servers: [...group.servers, member],
+    out_of_sync: group.out_of_sync || routesChange,
+  }));
 }
 
 async function sync(context: WriteContext, request: Omit<ChangeOf<'sync-server'>, 'kind'>): Promise<void> {

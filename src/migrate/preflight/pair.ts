@@ -1,7 +1,8 @@
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
-import { slotOf } from '../../model/topology.js';
+import { shellWord } from '../../model/shell.js';
+import { requireGroup, slotOf } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import { isReplyError } from '../../remote/redis.js';
 import type { Server } from '../../remote/remotes.js';
@@ -9,7 +10,7 @@ import type { Context } from '../context.js';
 import { refusePika } from './masters.js';
 
 /** The first version with client tracking. */
-const OLDEST_STOCK_MAJOR = 6;
+export const OLDEST_STOCK_MAJOR = 6;
 
 export interface Pair {
   readonly move: Move;
@@ -39,6 +40,7 @@ export async function checkPair(
     });
   }
   if (source.flavour === 'stock') refuseUnfitStock(topology, pair, viaDashboard);
+  else await refuseStockReplicas(context, topology, pair);
   await refuseMissingDatabase(context, pair);
 }
 
@@ -60,6 +62,18 @@ function refuseUnfitStock(topology: Topology, { move, source, target }: Pair, vi
   const message = `a dashboard began to move ${describeSlots(split)} with slot commands, which ${source.address} lacks`;
   throw refused('unsupported-server', message, {
     hint: 'codis-admin check --deep shows where the keys are; give the slots to that group with slot-init --force',
+  });
+}
+
+/** A codis-server passes the keys that it receives on as slot commands, which a stock replica skips in silence. */
+async function refuseStockReplicas({ remotes }: Context, topology: Topology, { move }: Pair): Promise<void> {
+  const members = requireGroup(topology, move.target).servers.slice(1);
+  const replicas = await Promise.all(members.map(({ server }) => remotes.inspect(server).catch(() => undefined)));
+  const stock = replicas.find((replica) => replica?.flavour === 'stock' && !replica.isMaster);
+  if (stock === undefined) return;
+  const message = `${stock.address}, a stock replica in group ${move.target}, would miss the keys that its master receives`;
+  throw refused('mixed-servers', message, {
+    hint: `finish the upgrade first, or: codis-admin server remove ${shellWord(stock.address)}`,
   });
 }
 
