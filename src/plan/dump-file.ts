@@ -2,12 +2,16 @@
 import { isJsonObject, parseCodisJson } from '../model/codis-json.js';
 import { KNOWN_NODES, type Dump } from '../model/dump.js';
 import { CodisError, messageOf, usage } from '../model/errors.js';
+import { formatNumber } from '../model/quantities.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../model/records.js';
 import { shellWord } from '../model/shell.js';
 import { emptyTopology, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 
 export const MAX_DUMP_BYTES = 16 * 1024 ** 2;
+/** Counted as commas. 9,999 groups of five servers have about 300,000. */
+const MAX_VALUES = 500_000;
+const MAX_RECORDS = 10_000;
 const MAX_SIBLING_DEPTH = 32;
 const BAD_NAME = /^\.{0,2}$|\p{Cc}/u;
 
@@ -64,6 +68,9 @@ export function parseDump(text: string, fileName: string): Dump {
 /** Parses a JSON object, with comments allowed, and turns whatever `read` throws into a `bad-dump` error. */
 export function readDumpJson<T>(text: string, fileName: string, read: (document: Record<string, unknown>) => T): T {
   try {
+    if (text.split(',', MAX_VALUES + 1).length > MAX_VALUES) {
+      throw new Error(`it has more than ${formatNumber(MAX_VALUES)} values`);
+    }
     // Blanked, not removed, so that positions in messages stay true.
     const json = text.replace(STRING_OR_COMMENT, (found) => (found.startsWith('"') ? found : ' '.repeat(found.length)));
     const document = parseCodisJson(json);
@@ -116,6 +123,7 @@ function listOf<T extends { readonly id: number }>(
 ): T[] {
   const list = document[key] ?? [];
   if (!Array.isArray(list)) throw new Error(`${key} must be a list`);
+  if (list.length > MAX_RECORDS) throw new Error(`${key} has more than ${formatNumber(MAX_RECORDS)} records`);
   return list.map((value, index) => check(value, `${key}[${index}]`)).sort((a, b) => a.id - b.id);
 }
 

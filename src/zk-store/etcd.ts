@@ -6,7 +6,8 @@ import { etcdRequester, type EtcdNode, type EtcdOptions } from './etcd-api.js';
 
 const LOCK_TTL = String(LOCK_LIFETIME_MS / 1000);
 const REFRESH_INTERVAL_MS = LOCK_LIFETIME_MS / 5;
-const WRITES_IN_FLIGHT = 32;
+/** Few, since etcd hashes the password anew for each request, and a long queue there would miss its deadline. */
+const WRITES_IN_FLIGHT = 8;
 
 export function openEtcd(options: EtcdOptions): Client {
   const request = etcdRequester(options);
