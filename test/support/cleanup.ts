@@ -61,6 +61,16 @@ export function onCleanup(cleanup: () => unknown): void {
 }
 
 /** Ends everything that this process has started, latest first. */
-export async function stopAll(): Promise<void> {
-  for (const cleanup of cleanups.splice(0).reverse()) await cleanup();
+export function stopAll(): Promise<void> {
+  return stopFrom(0);
+}
+
+/** Ends what `work` started, once it is over, and nothing older. */
+export function withOwnCleanup<T>(work: () => Promise<T>): Promise<T> {
+  const older = cleanups.length;
+  return work().finally(() => stopFrom(older));
+}
+
+async function stopFrom(index: number): Promise<void> {
+  for (const cleanup of cleanups.splice(index).reverse()) await cleanup();
 }

@@ -9,7 +9,7 @@
  *     expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
  *     await expectKeysInPlace(cluster, before);
  */
-export { onCleanup, stopAll, tempDir } from './cleanup.js';
+export { onCleanup, stopAll, tempDir, withOwnCleanup } from './cleanup.js';
 export * from './cli.js';
 export * from './cluster.js';
 export * from './codis.js';

@@ -29,11 +29,14 @@ export async function probeTransfer(context: Context, move: Move, from: Server, 
   );
   let obstacle: string | undefined;
   try {
-    await source.call(
-      from.flavour === 'codis'
-        ? ['SLOTSMGRTONE', host, port, waitMs, key]
-        : migrateCommand([host, port], { database: 0, waitMs, auth }, [key]),
-    );
+    const send = (): Promise<unknown> =>
+      source.call(
+        from.flavour === 'codis'
+          ? ['SLOTSMGRTONE', host, port, waitMs, key]
+          : migrateCommand([host, port], { database: 0, waitMs, auth }, [key]),
+      );
+    // Twice, since the source's first try may use a socket that it kept from before the target restarted.
+    await send().catch(send);
     if (planted && (await target.text(['GET', key])) !== value) obstacle = 'from there, that address is another server';
   } catch (error) {
     if (!isReplyError(error)) throw error;

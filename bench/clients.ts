@@ -1,0 +1,32 @@
+/** Measures what clients of a proxy wait while a move runs. */
+import type { Proxy } from '../test/support/index.js';
+import { type Data, keyOf, valueOf } from './data.js';
+
+const CONNECTIONS = 16;
+const INTERVAL_MS = 1;
+
+export interface Waits {
+  readonly p99Ms: number;
+  readonly longestMs: number;
+}
+
+/** GETs and SETs at a fixed rate whether or not earlier ones have returned, so that a stall is not under-counted. */
+export async function withClients(proxy: Proxy, data: Data, work: () => Promise<unknown>): Promise<Waits> {
+  const clients = Array.from({ length: CONNECTIONS }, () => proxy.connect());
+  await Promise.all(clients.map((client) => client.get(keyOf(0))));
+  const requests: Promise<number>[] = [];
+  const timer = setInterval(() => {
+    const turn = requests.length;
+    const [client, index] = [clients[turn % CONNECTIONS]!, (turn * 104_729) % data.keys];
+    const since = performance.now();
+    const reply = turn % 3 === 0 ? client.set(keyOf(index), valueOf(index, data)) : client.get(keyOf(index));
+    requests.push(reply.then(() => performance.now() - since));
+  }, INTERVAL_MS);
+  try {
+    await work();
+  } finally {
+    clearInterval(timer);
+  }
+  const waits = (await Promise.all(requests)).sort((a, b) => a - b);
+  return { p99Ms: waits[Math.floor(waits.length * 0.99)] ?? 0, longestMs: waits.at(-1) ?? 0 };
+}

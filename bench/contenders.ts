@@ -1,0 +1,140 @@
+/** Each contender moves half the slots of one freshly loaded server to an empty one, and is then checked. */
+import { execFile } from 'node:child_process';
+import { readFileSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { promisify } from 'node:util';
+import type { ForwardMethod } from '../src/model/settings.js';
+import {
+  type Cluster,
+  codisCommand,
+  type Dashboard,
+  httpCall,
+  reservePort,
+  type Server,
+  startCluster,
+  startDashboard,
+  startRedis,
+  succeeded,
+  waitFor,
+} from '../test/support/index.js';
+import { type Waits, withClients } from './clients.js';
+import { countMoving, type Data, load, MOVING_SLOTS, verify } from './data.js';
+
+export interface Measurement extends Partial<Waits> {
+  readonly seconds: number;
+  readonly peakMegabytes?: number;
+}
+
+export interface Workload extends Data {
+  readonly servers: 'codis' | 'redis';
+  readonly method?: ForwardMethod;
+  /** Run client traffic through the proxy meanwhile. */
+  readonly clients?: boolean;
+}
+
+const LAST_SLOT = MOVING_SLOTS - 1;
+const LONGEST_MS = 3_600_000;
+const POLL_MS = 25;
+const run = promisify(execFile);
+
+export async function timed(work: () => Promise<unknown>): Promise<Measurement> {
+  const since = performance.now();
+  await work();
+  return { seconds: (performance.now() - since) / 1000 };
+}
+
+export function runOriginal(dashboard: Dashboard, ...args: string[]): Promise<unknown> {
+  return run(codisCommand('codis-admin')[0]!, [`--dashboard=${dashboard.address}`, ...args]);
+}
+
+/** `prepare` is not timed; the function that it gives is. */
+async function measureMove(
+  workload: Workload,
+  prepare: (cluster: Cluster, moving: number) => Promise<() => Promise<unknown>>,
+): Promise<Measurement> {
+  const cluster = await startCluster({ servers: workload.servers });
+  const [source, target] = cluster.servers as [Server, Server];
+  await load(source, workload);
+  const moving = countMoving(workload);
+  const move = await prepare(cluster, moving);
+  let measurement: Measurement = { seconds: 0 };
+  const measure = async (): Promise<unknown> => (measurement = await timed(move));
+  const waits = workload.clients
+    ? await withClients(cluster.proxies[0]!, workload, measure)
+    : await measure().then(() => ({}));
+  await verify(source, target, workload, moving);
+  return { ...measurement, ...waits };
+}
+
+export async function thisTool(workload: Workload): Promise<Measurement> {
+  let peakMegabytes = 0;
+  const measurement = await measureMove(workload, async (cluster) => async () => {
+    const method = workload.method === undefined ? [] : ['--method', workload.method];
+    const child = cluster.spawn('slot-migrate', '--from', 0, '--to', LAST_SLOT, '--target', 2, ...method);
+    const watcher = setInterval(() => (peakMegabytes = Math.max(peakMegabytes, readPeakMegabytes(child.pid))), 100);
+    succeeded(await child.done.finally(() => clearInterval(watcher)));
+  });
+  return { ...measurement, peakMegabytes };
+}
+
+export function codisDashboard(workload: Workload): Promise<Measurement> {
+  return measureMove(workload, async (cluster, moving) => {
+    const dashboard = await startDashboard({ ...cluster, method: workload.method });
+    const target = cluster.servers[1]!;
+    return async () => {
+      await runOriginal(dashboard, '--slot-action', '--create-range', '--beg=0', `--end=${LAST_SLOT}`, '--gid=2');
+      // The cheap question first, so that polling does not slow the dashboard down.
+      while ((await target.client().dbsize()) < moving) await sleep(POLL_MS);
+      await waitFor(async () => {
+        const { slots } = (await httpCall('GET', dashboard.address, '/topom/stats')).json;
+        return slots.every(({ action }: { action: { state?: string } }) => action.state === undefined);
+      }, LONGEST_MS);
+    };
+  });
+}
+
+/** The floor on codis-server: the move command alone, with no metadata, proxies or checks. */
+export function bareLoop(workload: Workload): Promise<Measurement> {
+  return measureMove(workload, async ({ servers: [source, target] }) => async () => {
+    for (let slot = 0; slot <= LAST_SLOT; slot++) {
+      const batch = ['127.0.0.1', target!.port, 30_000, 200, 32 << 20, slot, 500];
+      while (((await source!.client().call('SLOTSMGRTTAGSLOT-ASYNC', ...batch)) as number[])[1] !== 0);
+    }
+  });
+}
+
+export async function redisCliReshard(workload: Workload): Promise<Measurement> {
+  const startNode = async (): Promise<{ server: Server; busPort: number }> => {
+    const busPort = await reservePort();
+    return {
+      server: await startRedis({ args: ['--cluster-enabled', 'yes', '--cluster-port', `${busPort}`] }),
+      busPort,
+    };
+  };
+  const [{ server: source }, { server: target, busPort }] = [await startNode(), await startNode()];
+  await source.client().call('CLUSTER', 'ADDSLOTSRANGE', 0, 16383);
+  await source.client().call('CLUSTER', 'MEET', '127.0.0.1', target.port, busPort);
+  for (const node of [source, target]) {
+    await waitFor(async () => /cluster_state:ok.*cluster_known_nodes:2/s.test(await node.client().cluster('INFO')));
+  }
+  await load(source, workload);
+  const [from, to] = [await source.client().cluster('MYID'), await target.client().cluster('MYID')];
+  const options = ['--cluster-from', from, '--cluster-to', to, '--cluster-slots', '8192', '--cluster-yes'];
+  const measurement = await timed(() =>
+    run('redis-cli', ['--cluster', 'reshard', source.address, ...options], { maxBuffer: Infinity }),
+  );
+  // Redis Cluster hashes keys its own way, so only about half move.
+  const moved = await target.client().dbsize();
+  if (Math.abs(moved / workload.keys - 0.5) > 0.05) throw new Error(`redis-cli moved ${moved} keys`);
+  await verify(source, target, workload, moved);
+  return measurement;
+}
+
+/** 0 once the process has ended, and where there is no /proc. */
+function readPeakMegabytes(pid: number): number {
+  try {
+    return Number(/VmHWM:\s*(\d+)/.exec(readFileSync(`/proc/${pid}/status`, 'utf8'))?.[1] ?? 0) / 1024;
+  } catch {
+    return 0;
+  }
+}
