@@ -9,6 +9,7 @@ import { throwIfStopped } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import type { Backend, Editor } from './backend.js';
+import type { CheckContext } from './checks/context.js';
 import { checkChange } from './checks/index.js';
 import { existing } from './cluster.js';
 import type { Cluster } from './cluster.js';
@@ -67,14 +68,21 @@ async function checkedPlan(cluster: Cluster, backend: Backend, edit: Edit, found
   let after = before;
   for (const change of changes) {
     throwIfStopped(cluster.signal);
-    await checkChange(
-      { cluster, via: backend.via, pacing: edit.pacing ?? {}, actual: before, topology: after },
-      change,
-    );
-    await backend.check?.(change, after, edit.pacing ?? {});
+    await checkPlanned(cluster, backend, { pacing: edit.pacing ?? {}, actual: before, topology: after }, change);
     after = project(after, change);
   }
   return { changes, before, after };
+}
+
+/** Throws if the change is unsafe, or if the backend cannot make it. */
+export async function checkPlanned(
+  cluster: Cluster,
+  backend: Backend,
+  state: Omit<CheckContext, 'cluster' | 'via'>,
+  change: Change,
+): Promise<void> {
+  await checkChange({ cluster, via: backend.via, ...state }, change);
+  await backend.check?.(change, state.topology, state.pacing);
 }
 
 async function carryOutAll(

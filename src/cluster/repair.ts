@@ -8,9 +8,8 @@ import type { Observation } from '../model/observation.js';
 import { project } from '../model/project.js';
 import type { Topology } from '../model/topology.js';
 import { diagnose } from '../plan/diagnose/index.js';
-import { checkChange } from './checks/index.js';
 import type { Cluster } from './cluster.js';
-import { editCluster } from './edit.js';
+import { checkPlanned, editCluster } from './edit.js';
 import { observeOnce } from './observe.js';
 
 export interface RepairRequest {
@@ -98,12 +97,12 @@ async function screen(
   actual: Topology,
   fixes: readonly Change[],
 ): Promise<Omit<Repairs, 'redirected'>> {
-  const { via } = await cluster.backend();
+  const backend = await cluster.backend();
   const changes: Change[] = [];
   const skipped: Skipped[] = [];
   for (const change of fixes) {
     try {
-      await checkChange({ cluster, via, pacing: {}, actual, topology: changes.reduce(project, actual) }, change);
+      await checkPlanned(cluster, backend, { pacing: {}, actual, topology: changes.reduce(project, actual) }, change);
       changes.push(change);
     } catch (error) {
       if (!(error instanceof CodisError) || error.kind === 'interrupted') throw error;

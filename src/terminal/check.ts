@@ -6,6 +6,7 @@ import type { Finding } from '../model/finding.js';
 import { counted, formatNumber } from '../model/quantities.js';
 import { changeLines } from './changes.js';
 import { messageLines, severityLabel, tally } from './findings.js';
+import { wrap } from './layout.js';
 import { printable } from './printable.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
@@ -22,6 +23,8 @@ export interface CheckReport {
 
 const INDENT = '  ';
 const MOST_KEY_ROWS = 50;
+/** A command stays on one line, so that it can be copied. */
+const COMMAND_OR_WORD = /codis-admin .*?(?:[,;](?= )|$)|\S+/g;
 
 export function checkView(screen: Screen, report: CheckReport): string {
   const { style } = screen;
@@ -41,8 +44,7 @@ function findingBlock(screen: Screen, finding: Finding): string {
   const details = [
     ...messageLines(finding, width - INDENT.length),
     ...keyLines(screen, finding),
-    // Not wrapped, so that the command can be copied.
-    `${style.cyan('hint:')} ${printable(finding.hint)}`,
+    ...wrap([style.cyan('hint:'), ...(printable(finding.hint).match(COMMAND_OR_WORD) ?? [])], width - INDENT.length),
   ];
   const title = `${severityLabel(screen, finding)}: ${style.bold(finding.code)}`;
   return [title, ...details.map((line) => INDENT + line)].join('\n');

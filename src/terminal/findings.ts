@@ -1,7 +1,7 @@
 import { problemsOf } from '../model/finding.js';
 import type { Finding } from '../model/finding.js';
 import { counted } from '../model/quantities.js';
-import { truncate, wrap } from './layout.js';
+import { truncateRanges, wrap } from './layout.js';
 import { printable } from './printable.js';
 import type { Screen } from './screen.js';
 
@@ -18,7 +18,7 @@ export function tally(findings: readonly Finding[]): string {
 export function messageLines({ message }: Finding, width: number): string[] {
   const words = printable(message).split(' ');
   return wrap(
-    words.map((word) => (/^\([\d,-]+\),?$/.test(word) && word.length > 40 ? `${truncate(word, 39)})` : word)),
+    words.map((word) => (/^\([\d,-]+\),?$/.test(word) && word.length > 40 ? `${truncateRanges(word, 39)})` : word)),
     width,
   );
 }

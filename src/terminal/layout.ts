@@ -6,6 +6,11 @@ export function truncate(text: string, width: number): string {
   return text.length <= width ? text : `${text.slice(0, Math.max(0, width - 1))}…`;
 }
 
+/** Cuts between ranges of slots, since half a number would read as another slot. */
+export function truncateRanges(ranges: string, width: number): string {
+  return ranges.length <= width ? ranges : `${ranges.slice(0, ranges.lastIndexOf(',', width - 2) + 1)}…`;
+}
+
 /** Breaks between words only, so that an address or a path can still be copied. */
 export function wrap(words: readonly string[], width: number, separator = ' '): string[] {
   const lines: string[] = [];

@@ -3,7 +3,7 @@ import { stripVTControlCharacters } from 'node:util';
 import type { ChalkInstance } from 'chalk';
 import { formatBytes } from '../../model/quantities.js';
 import type { GroupStatus, ServerStatus, Status } from '../../model/status.js';
-import { truncate, widthOf, wrap } from '../layout.js';
+import { truncate, truncateRanges, widthOf, wrap } from '../layout.js';
 import { printable } from '../printable.js';
 import { table } from '../screen.js';
 import type { Cell, Screen } from '../screen.js';
@@ -45,11 +45,11 @@ export function groupRows(screen: Screen, status: Status): GroupRows {
     const ranges = group.slots || (group.drained ? 'drained' : '-');
     const row = rows[index] ?? '';
     const notes = [
-      ...(beside || ranges === '-' ? [] : [truncate(`slots ${ranges}`, width - INDENT.length)]),
+      ...(beside || ranges === '-' ? [] : [truncateRanges(`slots ${ranges}`, width - INDENT.length)]),
       ...masterNotes(screen, group, roomy.software),
       ...group.replicas.flatMap((replica) => replicaLines(screen, group, replica)),
     ];
-    return [beside ? extend(row, truncate(ranges, width - used)) : row, ...notes.map((note) => INDENT + note)];
+    return [beside ? extend(row, truncateRanges(ranges, width - used)) : row, ...notes.map((note) => INDENT + note)];
   });
   return { head: beside ? extend(head, style.bold('RANGES')) : head, groups };
 }
@@ -117,7 +117,7 @@ function replicaLines({ style, width }: Screen, { master }: GroupStatus, replica
   else if (link === 'up') condition = `link up${lagBytes === null ? '' : `, lag ${formatBytes(lagBytes)}`}`;
   else condition = link === 'syncing' || state === 'loading' ? style.yellow('syncing') : style.red('link down');
   const parts = [
-    `${printable(replica.address)}`,
+    printable(replica.address),
     `replica, ${condition}`,
     ...(replica.replicaReads ? ['takes reads'] : []),
     ...(software !== null && master?.software && software !== master.software ? [printable(software)] : []),

@@ -3,7 +3,7 @@ import { counted, formatDuration, sum } from '../../model/quantities.js';
 import { parseSlots, SLOT_COUNT } from '../../model/slots.js';
 import type { LockStatus, Status } from '../../model/status.js';
 import { messageLines, severityLabel, tally } from '../findings.js';
-import { truncate, wrap } from '../layout.js';
+import { truncate, truncateRanges, wrap } from '../layout.js';
 import { printable } from '../printable.js';
 import { table } from '../screen.js';
 import type { Cell, Screen } from '../screen.js';
@@ -68,7 +68,12 @@ function moveLines(screen: Screen, { moves }: Status): string[] {
   const active = moves.toSorted((a, b) => Number(isQueued(a)) - Number(isQueued(b)));
   const rows = active.slice(0, MOST_MOVES).map(({ source, target, slotCount, slots, states }): Cell[] => {
     const counts = Object.entries(states).map(([state, ranges]) => `${parseSlots(ranges).length} ${state}`);
-    return [`${source} > ${target}`, slotCount, truncate(slots, 20), truncate(counts.join(', '), screen.width - 48)];
+    return [
+      `${source} > ${target}`,
+      slotCount,
+      truncateRanges(slots, 20),
+      truncate(counts.join(', '), screen.width - 48),
+    ];
   });
   const lines = table(screen, ['MOVE', 'SLOTS LEFT', 'RANGES', 'STATE'], rows).split('\n');
   return [...lines, ...leftOut(screen, moves.length - rows.length, 'move', 'moves')];
