@@ -155,12 +155,16 @@ test('a real failover is never undone, and is adopted', async () => {
     expect(failure(await cluster.cli(...command, '--json'))).toEqual([3, 'failover-unrecorded']);
   }
 
-  const adoption = succeeded(await cluster.cli('server', 'promote', replica.address, '--json'));
-  expect(adoption.json.changes).toEqual([{ kind: 'adopt-master', group: 1, server: replica.address }]);
+  const adoption = { kind: 'adopt-master', group: 1, server: replica.address };
+  expect((await cluster.cli('server', 'promote', replica.address, '--dry-run', '--json')).json.changes).toEqual([
+    adoption,
+  ]);
+  expect((await cluster.cli('check', '--fix', '--yes', '--json')).json.changes).toContainEqual(adoption);
   await expectServing(cluster, replica);
   await master.restart();
   succeeded(await cluster.cli('server', 'sync', master.address));
   await expectReplicating(master, replica);
+  succeeded(await cluster.cli('check'));
 
   await traffic.progress();
   expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
