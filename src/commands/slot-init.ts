@@ -35,9 +35,12 @@ async function run(session: Session, options: Options): Promise<Result> {
   return session.edit({
     ask: force,
     unchanged: 'the slots are assigned as asked',
-    plan(topology) {
+    async plan(topology) {
       const changes = planAssignment(topology, { slots, force, group: options.offline ? UNASSIGNED : options.group });
-      return changes.length > 0 ? changes : planResyncs(cluster, topology, slots);
+      // A run that died may have stored some of the slots, and left them locked or unpushed.
+      const changing = new Set(changes.flatMap((change) => (change.kind === 'assign-slots' ? change.slots : [])));
+      const stored = slots.filter((slot) => !changing.has(slot));
+      return stored.length === 0 ? changes : [...changes, ...(await planResyncs(cluster, topology, stored))];
     },
   });
 }

@@ -12,7 +12,7 @@ import type { Move } from '../model/topology.js';
 import { moveBetweenCodisServers } from './codis/mover.js';
 import type { WriteContext } from './context.js';
 import { moveSlots, unlockLeftovers, withRemainder } from './move.js';
-import { cleanUp, dropCopies } from './stock/mover.js';
+import { cleanUp, dropCopies, endEarlierCopies } from './stock/mover.js';
 
 export async function abortMoves(
   context: WriteContext,
@@ -50,6 +50,9 @@ export async function abortMoves(
 }
 
 async function cancelCopy(context: WriteContext, move: Move, force: boolean): Promise<void> {
+  await endEarlierCopies(context, move).catch((error: unknown) => {
+    if (!hasCode(error, 'server-unreachable')) throw error;
+  });
   try {
     await dropCopies(context, move);
   } catch (error) {

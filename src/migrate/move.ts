@@ -54,7 +54,10 @@ export async function unlockLeftovers(context: WriteContext, moves: readonly Mov
   const touched = unfinishedSlots(topology).filter(({ slot, state }) => requested.has(slot) && state !== 'pending');
   const isInTransit = (slot: number): boolean =>
     isSplit(slotOf(topology, slot)) && slotOf(topology, slot).group_id !== UNASSIGNED;
-  await context.router.push(touched.map(({ slot }) => slot).filter((slot) => !isInTransit(slot)));
+  const whole = touched.map(({ slot }) => slot).filter((slot) => !isInTransit(slot));
+  // An earlier `prepared` or `finished` could still be on its way, and must not land once the source takes writes.
+  await context.writer.rewriteSlots(whole);
+  await context.router.push(whole);
   for (const move of moves) {
     const slots = move.slots.filter(isInTransit);
     if (slots.length > 0) await settle(context, { ...move, slots });

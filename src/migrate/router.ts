@@ -38,29 +38,28 @@ export class Router {
    * are unlocked again before the error is thrown.
    */
   async lock(slots: readonly number[]): Promise<void> {
-    try {
-      await this.inTurn(() => {
-        for (const slot of slots) this.locked.add(slot);
-        return this.fillAll(slots);
-      });
-    } catch (error) {
-      if (hasCode(error, 'coordinator-lost')) throw error;
-      await this.undoLock(slots, error);
-      throw error;
-    }
+    await this.inTurn(() => {
+      for (const slot of slots) this.locked.add(slot);
+      return this.fillAll(slots);
+    }).catch((error: unknown) => this.failUnlocked(slots, error));
   }
 
   /**
    * Runs `work` with the slots locked, then pushes their routes as the metadata then has them, even if it failed.
-   * Only a lost coordinator leaves them locked: what was stored is then unknown, until a recovery reads it.
+   * Only a lost coordinator or another writer leaves them locked: what is stored is then unknown, until it is read.
    */
   async whileLocked<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
     await this.lock(slots);
+    const unlock = (): Promise<void> => this.push(slots).catch((error: unknown) => this.failUnlocked(slots, error));
     const result = await work().catch(async (error: unknown) => {
-      if (!hasCode(error, 'coordinator-lost', 'metadata-changed')) await this.push(slots);
+      if (hasCode(error, 'metadata-changed')) {
+        const message = `${error.message}; the proxies hold ${describeSlots(slots)} locked`;
+        throw failed(error.code, message, { hint: error.hint, cause: error });
+      }
+      if (!hasCode(error, 'coordinator-lost')) await unlock();
       throw error;
     });
-    await this.push(slots);
+    await unlock();
     return result;
   }
 
@@ -102,7 +101,8 @@ export class Router {
   }
 
   /** A proxy that was frozen may apply the lock after the unlock, so only reading back proves that it is free. */
-  private async undoLock(slots: readonly number[], cause: unknown): Promise<void> {
+  private async failUnlocked(slots: readonly number[], cause: unknown): Promise<never> {
+    if (hasCode(cause, 'coordinator-lost')) throw cause;
     try {
       await this.push(slots);
       await this.verify(slots);
@@ -114,6 +114,7 @@ export class Router {
         cause,
       });
     }
+    throw cause;
   }
 
   private async fillAll(slots: readonly number[]): Promise<void> {

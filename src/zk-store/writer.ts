@@ -1,7 +1,7 @@
 /** Holding a product's lock, and writing under it. */
-import { hasCode, type CodisError } from '../model/errors.js';
+import { hasCode, messageOf, type CodisError } from '../model/errors.js';
 import { emptyTopology, type Topology } from '../model/topology.js';
-import { lockLost, type Client, type HeldLock, type Write } from './client.js';
+import { coordinatorLost, LOCK_LIFETIME_MS, lockLost, type Client, type HeldLock, type Write } from './client.js';
 import { newLockNode, parseLockNode } from './lock-node.js';
 import { LOCK_NAME, lockPath, productPath, ROOT } from './paths.js';
 import type { Writer } from './store.js';
@@ -74,7 +74,12 @@ export class LockedProduct implements Writer {
   }
 
   confirmLock(): Promise<void> {
-    return this.underLock((_, lock) => lock.confirm());
+    return this.underLock(async (_, lock) => {
+      const askedAt = performance.now();
+      await lock.confirm();
+      // A process that was frozen reads, on waking, an answer that is no longer true.
+      if (performance.now() - askedAt > LOCK_LIFETIME_MS / 2) await lock.confirm();
+    });
   }
 
   recover(): Promise<boolean> {
@@ -129,12 +134,23 @@ export class LockedProduct implements Writer {
   private async commit(lock: HeldLock, stages: Write[][], edited: Topology): Promise<void> {
     const paths = new Set(stages.flat().map(({ path }) => path));
     const { nodes, exists, topology } = this.tree;
-    const written = paths.size === 0 ? [] : await lock.commit(stages);
+    const written = paths.size === 0 ? [] : await lock.commit(stages).catch((error: unknown) => this.reread(error));
     for (const path of paths) nodes.delete(path);
     for (const [path, node] of written) nodes.set(path, node);
     const corrupt = topology.corrupt.filter(({ path }) => !paths.has(path));
     const [groups, proxies] = [inOrder(edited.groups), inOrder(edited.proxies)];
     this.tree = { nodes, exists: exists || paths.size > 0, topology: { ...edited, groups, proxies, corrupt } };
+  }
+
+  /** A refused write may be stored in part. Routes from the old topology would then contradict the next run's. */
+  private async reread(error: unknown): Promise<never> {
+    if (hasCode(error, 'coordinator-lost', 'metadata-changed')) throw error;
+    try {
+      this.tree = await readTree(await this.connect(), this.product);
+    } catch {
+      throw coordinatorLost('cannot tell what was stored', messageOf(error));
+    }
+    throw error;
   }
 
   private underLock(action: (client: Client, lock: HeldLock) => Promise<void>): Promise<void> {

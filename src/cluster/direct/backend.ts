@@ -3,12 +3,14 @@ import { setTimeout } from 'node:timers/promises';
 import { endLeftoverTransfers } from '../../migrate/codis/settle.js';
 import type { Context, WriteContext } from '../../migrate/context.js';
 import { Meter } from '../../migrate/meter.js';
+import { rejoin } from '../../migrate/rejoin.js';
 import { Router } from '../../migrate/router.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import type { MoveTotals } from '../../model/progress.js';
 import { formatDuration } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
+import type { Topology } from '../../model/topology.js';
 import type { Store, Writer } from '../../zk-store/store.js';
 import type { Backend } from '../backend.js';
 import { takeLock } from '../lock.js';
@@ -61,19 +63,27 @@ async function carryOut<Kind extends Change['kind']>(
 ): Promise<MoveTotals | void> {
   const { settings, remotes, report, signal } = context;
   const meter = new Meter(report, pacing.rate);
+  let beforeLoss: Topology | undefined;
   for (let recoveries = 0; ; recoveries++) {
     // A new router each time: while the lock was not ours, someone else may have pushed.
     const router = new Router(context, writer);
     const writeContext: WriteContext = { settings, remotes, report, signal, writer, router, pacing, meter };
     try {
-      if (change.kind !== 'move-slots' && change.kind !== 'abort-moves') await endLeftoverTransfers(writeContext);
+      if (!movesSlots(change)) await endLeftoverTransfers(writeContext);
+      else if (beforeLoss !== undefined) await rejoin(writeContext, change, beforeLoss);
+      beforeLoss = undefined;
       return await STEPS[change.kind]?.(writeContext, change);
     } catch (error) {
       if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
       report.warn(`${error.message}; reconnecting`);
+      beforeLoss ??= writer.topology;
       await recover(writer, settings.timeoutMs * RECOVERY_TIMEOUTS);
     }
   }
+}
+
+function movesSlots(change: Change): change is ChangeOf<'move-slots' | 'abort-moves'> {
+  return change.kind === 'move-slots' || change.kind === 'abort-moves';
 }
 
 /** Ignores signals, since slots may be locked. */

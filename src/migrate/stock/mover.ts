@@ -31,7 +31,10 @@ export async function moveBetweenStockServers(context: WriteContext, move: Move,
   for (let attempt = 1; ; attempt++) {
     const slots = unswitchedSlots(context.writer.topology, move);
     if (slots.length === 0) break;
-    if (resumed || attempt > 1) await dropCopies(context, { ...move, slots });
+    if (resumed || attempt > 1) {
+      await endEarlierCopies(context, move);
+      await dropCopies(context, { ...move, slots });
+    }
     await withLink(context, move, (link) =>
       copyAndSwitch(context, link, slots).catch(async (error: unknown) => {
         if (!hasCode(error, 'server-unreachable', 'server-flushed')) throw error;
@@ -60,11 +63,14 @@ async function refuseEmptiedTarget(
   });
 }
 
+/** An earlier MIGRATE, still queued on the source, would otherwise land after the target's copies were dropped. */
+export function endEarlierCopies(context: WriteContext, move: Move): Promise<void> {
+  return withMoverConnection(context, move.source, () => Promise.resolve());
+}
+
 /** Deletes the target's copies of slots that have not switched. */
 export async function dropCopies(context: WriteContext, move: Move): Promise<void> {
   if (move.slots.length === 0) return;
-  // A `finished` that an earlier connection sent could still be on its way, and must not land on dropped copies.
-  await context.writer.rewriteSlots(move.slots);
   await withMoverConnection(context, move.target, (target) => purgeSlots(target, move.slots, context.signal));
 }
 

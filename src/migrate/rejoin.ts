@@ -1,0 +1,37 @@
+/** What a move or an abort does first, when it has the product's lock back after losing it. */
+import { describeSlots } from '../model/change.js';
+import type { ChangeOf } from '../model/change.js';
+import { failed } from '../model/errors.js';
+import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
+import { slotOf, UNASSIGNED } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
+import type { WriteContext } from './context.js';
+import { unlockLeftovers } from './move.js';
+
+/** `known` is the metadata as this run last saw it before the loss. */
+export async function rejoin(
+  context: WriteContext,
+  change: ChangeOf<'move-slots' | 'abort-moves'>,
+  known: Topology,
+): Promise<void> {
+  const { topology } = context.writer;
+  const slots = slotsOfMoves(change.moves);
+  const unfinished = unfinishedSlots(topology).filter(({ slot }) => slots.includes(slot));
+  await unlockLeftovers(context, groupByPair(unfinished));
+  // The last push may have been missed, or have landed after those of a run that took over.
+  const atRest = new Set(slots.filter((slot) => !unfinished.some((each) => each.slot === slot)));
+  await context.router.push([...atRest]);
+
+  // To go on would undo the other run's work, and on servers that this run has not checked since.
+  const journalled = new Set(unfinishedSlots(known).map(({ slot }) => slot));
+  const aborting = change.kind === 'abort-moves';
+  const overruled = change.moves.flatMap(({ source, target, slots: moving }) => {
+    const wanted = aborting && source !== UNASSIGNED ? source : target;
+    const isElsewhere = (slot: number): boolean => ![wanted, UNASSIGNED].includes(slotOf(topology, slot).group_id);
+    const wasBegun = (slot: number): boolean => journalled.has(slot) || slotOf(known, slot).group_id === wanted;
+    return moving.filter((slot) => wasBegun(slot) && atRest.has(slot) && isElsewhere(slot));
+  });
+  if (overruled.length === 0) return;
+  const message = `another run has ${aborting ? 'finished' : 'aborted'} the move of ${describeSlots(overruled)}`;
+  throw failed('metadata-changed', `${message}, while this one had lost the lock`, { hint: 'codis-admin status' });
+}
