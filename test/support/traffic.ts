@@ -52,7 +52,7 @@ interface Operation {
 const TAGS_PER_CLIENT = 100;
 const INCREMENT_ALL = "local r = {} for i, key in ipairs(KEYS) do r[i] = redis.call('incr', key) end return r";
 
-function seededRandom(seed: number): (below: number) => number {
+export function seededRandom(seed: number): (below: number) => number {
   let state = seed;
   return (below) => {
     state = (Math.imul(state, 1664525) + 1013904223) >>> 0;
