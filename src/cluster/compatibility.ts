@@ -13,7 +13,7 @@ export function canLoad(replica: ServerInfo, master: ServerInfo): boolean {
   return rank(masterValkey) < OWN_FORMAT && rank(replica.version) >= FORK;
 }
 
-export function describeVersion(server: ServerInfo): string {
+function describeVersion(server: ServerInfo): string {
   const valkey = valkeyVersion(server);
   return valkey === undefined ? `Redis ${server.version}` : `Valkey ${valkey}`;
 }

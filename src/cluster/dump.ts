@@ -12,7 +12,7 @@ export async function readDump(cluster: Cluster): Promise<Dump> {
   const [corrupt] = topology.corrupt;
   // A dump that lacked the node would pass for a complete backup.
   if (corrupt !== undefined) {
-    throw refused('corrupt-metadata', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
+    throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
   const siblings: [string, string][] = [];
   for (const [path, data] of await store.readSiblings(product)) {

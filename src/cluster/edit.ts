@@ -62,7 +62,7 @@ async function checkedPlan(cluster: Cluster, backend: Backend, edit: Edit, found
   const [corrupt] = before.corrupt;
   // Routes derived from half the metadata would take slots offline, or leave a proxy out.
   if (corrupt !== undefined && !edit.allowCorrupt) {
-    throw refused('corrupt-metadata', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
+    throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
   const changes = await edit.plan(before, found !== undefined);
   let after = before;

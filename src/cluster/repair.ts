@@ -76,7 +76,7 @@ async function repairOnce(cluster: Cluster, request: RepairRequest, done: readon
       if (!(await request.confirm(changes))) return;
       const stillSafe = fixesOf(diagnose(await look(before)));
       if (changes.every((change) => includes(stillSafe, change))) return;
-      throw refused('plan-outdated', 'the cluster changed while the question was open', {
+      throw refused('plan-stale', 'the cluster changed while the question was open', {
         hint: 'codis-admin check --fix',
       });
     },

@@ -8,17 +8,18 @@ import { shellWord } from '../model/shell.js';
 import { findServer, requireMaster, slotsInvolving } from '../model/topology.js';
 import type { Group, GroupServer, Membership, Topology } from '../model/topology.js';
 import { matchAddress } from '../remote/resolve.js';
-import { canLoad, describeCannotLoad, describeVersion } from './compatibility.js';
+import { canLoad, describeCannotLoad } from './compatibility.js';
 import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from './replication.js';
 import { planSentinelResync } from './sentinels.js';
+import { softwareOf } from './sightings.js';
 
 export interface ServerView {
   readonly address: string;
   readonly group: number;
   readonly role: 'master' | 'replica';
   readonly state: 'ok' | 'syncing' | 'detached' | 'not-a-master' | 'unreachable' | 'wrong-password';
-  readonly version: string | null;
+  readonly software: string | null;
   readonly keys: number | null;
   readonly datacenter: string;
   readonly replicaReads: boolean;
@@ -60,16 +61,16 @@ async function observeServer(
     replicaReads,
   } as const;
   try {
-    const info = await context.remotes.info(address);
+    const info = await context.remotes.inspect(address);
     const asReplica = !(await follows(context, info, master)) ? 'detached' : isLinked(info) ? 'ok' : 'syncing';
     const state = address !== master ? asReplica : info.isMaster ? 'ok' : 'not-a-master';
-    return { ...recorded, state, version: describeVersion(info), keys: keyCount(info) };
+    return { ...recorded, state, software: softwareOf(info), keys: keyCount(info) };
   } catch (error) {
     if (!(error instanceof CodisError)) throw error;
     return {
       ...recorded,
       state: hasCode(error, 'auth-failed') ? 'wrong-password' : 'unreachable',
-      version: null,
+      software: null,
       keys: null,
     };
   }

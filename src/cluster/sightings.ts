@@ -17,7 +17,7 @@ export async function sight<Facts>(asking: Promise<Facts>): Promise<Sighting<Fac
   } catch (error) {
     const known = error instanceof CodisError ? error : undefined;
     if (known?.kind === 'interrupted') throw error;
-    return { state: known?.code === 'auth-failed' ? 'wrong-password' : 'dead', error: messageOf(error) };
+    return { state: known?.code === 'auth-failed' ? 'wrong-password' : 'unreachable', error: messageOf(error) };
   }
 }
 
@@ -62,7 +62,7 @@ async function respell(remotes: Remotes, group: Group | undefined, address: stri
   return (await matchAddress(address, members, remotes.timeoutMs).catch(() => undefined)) ?? address;
 }
 
-function softwareOf({ flavour, version, fields }: Server): string {
+export function softwareOf({ flavour, version, fields }: Server): string {
   if (fields.has('valkey_version')) return `Valkey ${fields.get('valkey_version')}`;
   if (flavour === 'pika') return `Pika ${fields.get('pika_version')}`;
   return `${flavour === 'codis' ? 'codis-server' : 'Redis'} ${version}`;

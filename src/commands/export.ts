@@ -19,7 +19,7 @@ async function run(session: Session, { pinSlots = false }: { pinSlots?: boolean 
   const [corrupt] = topology.corrupt;
   // Applied with --prune, a file that lacks a group would remove it.
   if (corrupt !== undefined) {
-    throw refused('corrupt-metadata', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
+    throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
   if (unfinishedSlots(topology).length > 0) {
     session.terminal.warn('a move is unfinished, and the file shows the slots as they will be after it');

@@ -1,3 +1,4 @@
+import { lockStatus } from '../model/lock-owner.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { formatDuration } from '../model/quantities.js';
 import { printable } from '../terminal/printable.js';
@@ -29,16 +30,16 @@ async function show(session: Session): Promise<Result> {
     return { json: { locked: false, owner: null }, text: () => `Product ${cluster.requireProduct()} is not locked.` };
   }
   if (owner.alive === false) session.terminal.note('the owner seems gone; to remove its lock: codis-admin lock remove');
-  const age = ageOf(owner);
+  const { ageMs } = lockStatus(owner);
   const row = [
     owner.kind,
     owner.adminAddress || owner.hostname || '-',
     owner.pid ?? '-',
-    age === undefined ? '-' : formatDuration(age),
+    ageMs === null ? '-' : formatDuration(ageMs),
     owner.alive === undefined ? 'unknown' : owner.alive ? 'yes' : 'no',
   ];
   return {
-    json: { locked: true, owner: ownerJson(owner) },
+    json: { locked: true, owner: lockStatus(owner) },
     text: (screen) => table(screen, ['OWNER', 'WHERE', 'PID', 'AGE', 'ALIVE'], [row]),
   };
 }
@@ -53,28 +54,12 @@ async function remove(session: Session, { force = false }: { force?: boolean }):
     if (!options.yes) await terminal.confirm(({ style }) => `${style.yellow('will')} ${step(owner)}`);
   }
   const owner = await removeLock(await session.cluster(), { force, dryRun, confirm });
-  const changes = owner ? [{ kind: 'remove-lock', owner: ownerJson(owner), force }] : [];
+  const changes = owner ? [{ kind: 'remove-lock', owner: lockStatus(owner), force }] : [];
   return {
     json: { changed: !dryRun && owner !== undefined, dryRun, changes },
     text({ style }) {
       if (owner === undefined) return 'Nothing to do: the product is not locked.';
       return `${dryRun ? style.yellow('would') : style.green('done:')} ${step(owner)}`;
     },
-  };
-}
-
-function ageOf({ startedAt }: LockOwner): number | undefined {
-  return startedAt && Math.max(0, Date.now() - startedAt.getTime());
-}
-
-function ownerJson(owner: LockOwner): object {
-  return {
-    kind: owner.kind,
-    adminAddress: owner.adminAddress || null,
-    hostname: owner.hostname ?? null,
-    pid: owner.pid ?? null,
-    startedAt: owner.startedAt?.toISOString() ?? null,
-    ageMs: ageOf(owner) ?? null,
-    alive: owner.alive ?? null,
   };
 }

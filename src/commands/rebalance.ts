@@ -72,11 +72,15 @@ async function run(session: Session, options: Options): Promise<Result> {
   });
 }
 
-function describeHeavySlot({ slot, load, group, share }: HeavySlot, unit: SlotLoads['unit'], percent: number): string {
+function describeHeavySlot(
+  { slot, load, group, fairLoad }: HeavySlot,
+  unit: SlotLoads['unit'],
+  percent: number,
+): string {
   const amount = (value: number): string => (unit === 'keys' ? counted(Math.round(value), 'key') : formatBytes(value));
   return (
     `slot ${slot} is too heavy to balance within ${percent}%: it holds ${amount(load)}, ` +
-    `and the share of group ${group} is ${amount(share)}; a slot cannot be split`
+    `and the share of group ${group} is ${amount(fairLoad)}; a slot cannot be split`
   );
 }
 

@@ -88,7 +88,7 @@ async function add(session: Session, { force = false, ...options }: AddOptions, 
 async function list(session: Session): Promise<Result> {
   const cluster = await session.cluster();
   const servers = await observeServers(cluster, await cluster.read());
-  const head = ['GROUP', 'SERVER', 'ROLE', 'STATE', 'KEYS', 'READS', 'DATACENTER', 'VERSION'];
+  const head = ['GROUP', 'SERVER', 'ROLE', 'STATE', 'KEYS', 'READS', 'DATACENTER', 'SOFTWARE'];
   const rows = servers.map((each) => [
     each.group,
     each.address,
@@ -97,7 +97,7 @@ async function list(session: Session): Promise<Result> {
     each.keys ?? { text: '-', right: true },
     each.replicaReads ? 'on' : 'off',
     each.datacenter || '-',
-    each.version ?? '-',
+    each.software ?? '-',
   ]);
   return { json: { servers }, text: (screen) => table(screen, head, rows) };
 }

@@ -8,6 +8,12 @@ export interface Unanswered {
   readonly message: string;
 }
 
+interface SurveyedServer {
+  readonly address: string;
+  readonly group: number;
+  readonly role: 'master' | 'replica';
+}
+
 export interface SlotUsage {
   readonly slot: number;
   /** The recorded owner, which during a move is the source. */
@@ -43,7 +49,7 @@ export interface BigKeyReport {
   /** The largest of each type, largest first. */
   readonly keys: readonly BigKey[];
   readonly types: readonly { readonly type: string; readonly keys: number; readonly bytes: number }[];
-  readonly servers: readonly { readonly address: string; readonly group: number; readonly replica: boolean }[];
+  readonly servers: readonly SurveyedServer[];
   readonly unanswered: readonly Unanswered[];
 }
 
@@ -72,7 +78,7 @@ export interface HotKeyReport {
   readonly commandsSeen: number;
   readonly elapsedMs: number;
   readonly stoppedBy: 'duration' | 'max-commands';
-  readonly servers: readonly string[];
+  readonly servers: readonly SurveyedServer[];
   readonly unanswered: readonly Unanswered[];
 }
 
@@ -88,7 +94,7 @@ export interface CallTotals {
 export interface ProxyTraffic extends CallTotals {
   readonly id: number;
   readonly adminAddress: string;
-  readonly online: boolean;
+  readonly state: 'online' | 'offline';
   readonly clients: number;
   readonly opsPerSecond: number;
 }

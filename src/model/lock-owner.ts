@@ -11,3 +11,27 @@ export interface LockOwner {
   /** Absent where the coordinator cannot tell, as for a dashboard, whose node outlives it. */
   readonly alive?: boolean;
 }
+
+/** An owner in a JSON document. Null means unknown, or none. */
+export interface LockStatus {
+  readonly kind: LockOwner['kind'];
+  readonly adminAddress: string | null;
+  readonly hostname: string | null;
+  readonly pid: number | null;
+  readonly startedAt: string | null;
+  readonly ageMs: number | null;
+  readonly alive: boolean | null;
+}
+
+export function lockStatus(owner: LockOwner, now = new Date()): LockStatus {
+  const { kind, startedAt } = owner;
+  return {
+    kind,
+    adminAddress: owner.adminAddress || null,
+    hostname: owner.hostname ?? null,
+    pid: owner.pid ?? null,
+    startedAt: startedAt?.toISOString() ?? null,
+    ageMs: startedAt ? Math.max(0, now.getTime() - startedAt.getTime()) : null,
+    alive: owner.alive ?? null,
+  };
+}

@@ -5,7 +5,7 @@ import type { Proxy, Topology } from './topology.js';
 
 /** Why a component told us nothing. */
 export interface Silence {
-  readonly state: 'dead' | 'wrong-password';
+  readonly state: 'unreachable' | 'wrong-password';
   readonly error: string;
 }
 

@@ -1,6 +1,6 @@
 /** The document of `status --json`, which is also all that its screen shows. Null means unknown, or none. */
 import type { Finding } from './finding.js';
-import type { LockOwner } from './lock-owner.js';
+import type { LockStatus } from './lock-owner.js';
 import type { UnfinishedSlot } from './moves.js';
 import type { Observation, Silence } from './observation.js';
 
@@ -48,15 +48,6 @@ export interface SentinelStatus {
   readonly address: string;
   readonly state: 'up' | Silence['state'];
   readonly groupsWatched: number | null;
-}
-
-export interface LockStatus {
-  readonly kind: LockOwner['kind'];
-  /** A dashboard's address, or the host of a run of this tool. */
-  readonly location: string | null;
-  readonly pid: number | null;
-  readonly ageMs: number | null;
-  readonly alive: boolean | null;
 }
 
 export interface MoveStatus {

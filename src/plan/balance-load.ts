@@ -19,7 +19,7 @@ export interface HeavySlot {
   readonly load: number;
   readonly group: number;
   /** The load that the group should have. */
-  readonly share: number;
+  readonly fairLoad: number;
 }
 
 interface Bin {
@@ -61,7 +61,7 @@ export function findHeavySlot(layout: Layout, goal: LoadGoal): HeavySlot | undef
   const bins = binsOf(layout, goal);
   if (isWithin(bins, goal.threshold)) return undefined;
   const { group, share, slots } = fullest(bins);
-  const loaded = [...slots].map((slot) => ({ slot, load: goal.loads[slot] ?? 0, group, share }));
+  const loaded = [...slots].map((slot) => ({ slot, load: goal.loads[slot] ?? 0, group, fairLoad: share }));
   return loaded.reduce((heaviest, each) => (each.load > heaviest.load ? each : heaviest));
 }
 

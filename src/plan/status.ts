@@ -1,11 +1,12 @@
 /** Sums an observation up for `status`. */
 import { problemsOf } from '../model/finding.js';
+import { lockStatus } from '../model/lock-owner.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import type { UnfinishedSlot } from '../model/moves.js';
 import { factsOf } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
 import { formatSlots, SLOT_COUNT } from '../model/slots.js';
-import type { GroupStatus, LockStatus, MoveStatus, ProxyStatus, ServerStatus, Status } from '../model/status.js';
+import type { GroupStatus, MoveStatus, ProxyStatus, ServerStatus, Status } from '../model/status.js';
 import { masterOf, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Group, GroupServer } from '../model/topology.js';
 import { diagnose } from './diagnose/index.js';
@@ -37,7 +38,7 @@ export function summarize(seen: Observation): Status {
       state: sentinel.state,
       groupsWatched: sentinel.state === 'up' ? sentinel.masters.size : null,
     })),
-    lock: lockStatus(seen),
+    lock: seen.lock ? lockStatus(seen.lock, seen.at) : null,
     moves: moveStatuses(unfinished),
   };
 }
@@ -64,7 +65,7 @@ function serverStatus(seen: Observation, { server: address, datacenter, replica_
     address,
     datacenter,
     replicaReads: replica_group,
-    state: facts?.loading ? 'loading' : (seen.servers.get(address)?.state ?? 'dead'),
+    state: facts?.loading ? 'loading' : (seen.servers.get(address)?.state ?? 'unreachable'),
     software: facts?.software ?? null,
     role: facts === undefined ? null : upstream ? 'replica' : 'master',
     keys: facts?.keys ?? null,
@@ -87,17 +88,6 @@ function proxyStatus(seen: SeenProxy): ProxyStatus {
     state: seen.online ? 'online' : 'offline',
     clients: seen.clients,
     opsPerSecond: seen.opsPerSecond,
-  };
-}
-
-function lockStatus({ lock, at }: Observation): LockStatus | null {
-  if (lock === undefined) return null;
-  return {
-    kind: lock.kind,
-    location: lock.adminAddress || (lock.hostname ?? null),
-    pid: lock.pid ?? null,
-    ageMs: lock.startedAt ? Math.max(0, at.getTime() - lock.startedAt.getTime()) : null,
-    alive: lock.alive ?? null,
   };
 }
 

@@ -10,7 +10,9 @@ export function trafficView(screen: Screen, { commands, proxies, durationMs }: T
   if (proxies.length === 0) return 'No proxy is registered.';
   const calls = sum(commands.map((command) => command.calls));
   const byProxy = proxies.map((proxy): Cell[] => [
-    proxy.online ? proxy.adminAddress : { text: `${proxy.adminAddress} (offline)`, paint: screen.style.red },
+    proxy.state === 'online'
+      ? proxy.adminAddress
+      : { text: `${proxy.adminAddress} (offline)`, paint: screen.style.red },
     ...totalCells(screen, proxy),
     figureCell(proxy.opsPerSecond),
     figureCell(proxy.clients),

@@ -32,7 +32,7 @@ async function readJsonLeaf(client: Client, path: string): Promise<unknown> {
   try {
     return text ? parseCodisJson(text) : null;
   } catch (error) {
-    throw refused('corrupt-metadata', `${path} is not JSON: ${messageOf(error)}`);
+    throw refused('corrupt-node', `${path} is not JSON: ${messageOf(error)}`);
   }
 }
 

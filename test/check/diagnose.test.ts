@@ -39,7 +39,7 @@ describe('a proxy that writes elsewhere', () => {
   test.each([
     ['holds no key of the slot', holding(two, 600), 'proxy-stale>resync-proxy'],
     ['holds a key of the slot', holding(two, 7), 'proxy-diverged'],
-    ['cannot be counted', new Map([[two, { state: 'dead', error: 'gone' } as const]]), 'proxy-diverged'],
+    ['cannot be counted', new Map([[two, { state: 'unreachable', error: 'gone' } as const]]), 'proxy-diverged'],
     ['was not counted', new Map(), 'proxy-stale'],
   ])('to a server that %s', (_, keyCounts, expected) => {
     expect(summary(observed(base, { routes, keyCounts }))).toEqual([expected]);
@@ -108,7 +108,7 @@ describe('a replica', () => {
 
   test('is left alone while its master is dead or a replica itself', () => {
     const detached = { [replica]: { upstream: undefined, keys: 0 } };
-    expect(summary(observed(base, { servers: { ...detached, [one]: 'dead' } }))).toEqual(['server-unreachable']);
+    expect(summary(observed(base, { servers: { ...detached, [one]: 'unreachable' } }))).toEqual(['server-unreachable']);
     expect(diagnose(observed(base, { servers: { ...detached, [one]: upstream(replica) } }))).toMatchObject([
       { code: 'not-a-master', hint: `codis-admin server promote ${replica}` },
     ]);
@@ -133,7 +133,7 @@ describe('after a failover', () => {
   const sentinels = [{ address: 'sentinel.example:26379', state: 'up', masters, failingOver: false } as const];
 
   test('the new master is recorded before the sentinels are touched', () => {
-    expect(summary(observed(topology, { recorded, sentinels, servers: { [one]: 'dead' } }))).toEqual([
+    expect(summary(observed(topology, { recorded, sentinels, servers: { [one]: 'unreachable' } }))).toEqual([
       'failover-unrecorded>adopt-master',
       'server-unreachable',
       'sentinels-out-of-sync',

@@ -38,7 +38,7 @@ export function evenTopology(groups: number): Topology {
 }
 
 interface Faults extends Omit<Partial<Observation>, 'servers'> {
-  readonly servers?: Record<string, Partial<ServerFacts> | 'dead'>;
+  readonly servers?: Record<string, Partial<ServerFacts> | 'unreachable'>;
   /** In place of the right ones, on every proxy. */
   readonly routes?: readonly Route[];
 }
@@ -48,7 +48,8 @@ export function observed(topology: Topology, { servers = {}, routes = [], ...res
   const sightings = topology.groups.flatMap((group) =>
     group.servers.map(({ server }, index) => {
       const fault = servers[server];
-      if (fault === 'dead') return [server, { state: 'dead', error: `server ${server} is unreachable` }] as const;
+      if (fault === 'unreachable')
+        return [server, { state: 'unreachable', error: `server ${server} is unreachable` }] as const;
       const facts: ServerFacts = {
         flavour: 'codis',
         software: 'codis-server 3.2.11',

@@ -61,8 +61,8 @@ describe.each(['codis', 'redis', ...(hasValkey ? ['valkey'] : [])])('key big on 
 
   test('prefers a replica only while it follows its master', async () => {
     const scanned = async (...args) => (await big('--group', 1, ...args)).servers;
-    const master = [{ address: cluster.servers[0].address, replica: false }];
-    expect(await scanned()).toMatchObject([{ address: replica.address, replica: true }]);
+    const master = [{ address: cluster.servers[0].address, role: 'master' }];
+    expect(await scanned()).toMatchObject([{ address: replica.address, role: 'replica' }]);
     expect(await scanned('--masters')).toMatchObject(master);
     await replica.client().slaveof('NO', 'ONE');
     expect(await scanned()).toMatchObject(master);

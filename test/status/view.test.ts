@@ -21,7 +21,7 @@ const renamed = (server: string) =>
 test.each([1, 4, 30, 200].flatMap((groups) => [80, 140].map((width) => [groups, width])))(
   '%i groups fit %i columns, and each is a run of its own on a map with no colour',
   (groups, width) => {
-    const seen = observed(evenTopology(groups), { servers: { [masterName(1)]: 'dead' } });
+    const seen = observed(evenTopology(groups), { servers: { [masterName(1)]: 'unreachable' } });
     const text = show(seen, { width });
     expect(widest(text)).toBeLessThanOrEqual(width);
     expect(mapOf(text).match(/(.)\1*/g)).toHaveLength(groups);
@@ -41,7 +41,7 @@ test('the map marks even a single slot that is moving, queued, unassigned or alo
 });
 
 test('in a window, sound groups give way to the one in trouble', () => {
-  const text = show(observed(evenTopology(200), { servers: { [masterName(150)]: 'dead' } }), { height: 23 });
+  const text = show(observed(evenTopology(200), { servers: { [masterName(150)]: 'unreachable' } }), { height: 23 });
   expect(text.split('\n').length).toBeLessThanOrEqual(23);
   expect(text).toMatch(/^150 .*DEAD/m);
   expect(text).toMatch(/and \d+ more groups[^]*LOCK/);
@@ -58,5 +58,5 @@ test('a long name keeps its port, and a control character is escaped', () => {
   const long = show(observed(renamed(`${'very-long-'.repeat(9)}name.example:6380`)));
   expect(widest(long)).toBeLessThanOrEqual(80);
   expect(long).toContain('…:6380');
-  expect(show(observed(renamed('a\x1b[2J:1'), { servers: { 'a\x1b[2J:1': 'dead' } }))).not.toContain('\x1b');
+  expect(show(observed(renamed('a\x1b[2J:1'), { servers: { 'a\x1b[2J:1': 'unreachable' } }))).not.toContain('\x1b');
 });

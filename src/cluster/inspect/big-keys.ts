@@ -65,7 +65,7 @@ export async function findBigKeys(cluster: Cluster, request: BigKeyRequest): Pro
       tallies.set(size.type, tally);
       record(tally, size, { database, group: source.group.id }, request.top);
     });
-    return { address: source.address, group: source.group.id, replica: source.replica };
+    return { address: source.address, group: source.group.id, role: source.replica ? 'replica' : 'master' } as const;
   });
   return {
     keys: [...tallies.values()].flatMap(({ largest }) => largest).sort(largestFirst),

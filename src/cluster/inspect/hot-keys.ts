@@ -47,7 +47,7 @@ const MOVING_KEYS = /^(SLOTS|MIGRATE$|RESTORE)/;
 export async function findHotKeys(cluster: Cluster, request: HotKeyRequest): Promise<HotKeyReport> {
   const topology = await readLiveTopology(cluster);
   const servers = requireHoldings(topology, request).flatMap(({ group, slots }) =>
-    group.servers.map(({ server }) => ({ address: server, slots })),
+    group.servers.map(({ server }) => ({ address: server, group: group.id, slots })),
   );
   // All connect first, so that every server is watched for the same time, and a dead one prolongs nobody's MONITOR.
   const ready = await survey(cluster, servers, async (server) => {
@@ -73,7 +73,7 @@ export async function findHotKeys(cluster: Cluster, request: HotKeyRequest): Pro
       count(command);
       if (++commandsSeen === request.maxCommands) stop();
     });
-    return server.address;
+    return { address: server.address, group: server.group, role: server.isMaster ? 'master' : 'replica' } as const;
   }).finally(() => clearTimeout(deadline));
 
   return {

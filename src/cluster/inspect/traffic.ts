@@ -48,7 +48,7 @@ export async function readTraffic(
   const proxies = answers.map(({ id, address, stats }): ProxyTraffic => ({
     id,
     adminAddress: address,
-    online: stats.online,
+    state: stats.online ? 'online' : 'offline',
     clients: stats.sessions.alive,
     opsPerSecond: stats.ops.qps,
     ...totals(stats.ops.cmd ?? []),

@@ -10,7 +10,7 @@ export function command(parts: TemplateStringsArray, ...words: (string | number)
 /** The finding for a component that did not answer. One that refuses the password is not dead, and is mended otherwise. */
 export function silenceFinding(silence: Silence, ifDead: Omit<Finding, 'severity' | 'message'>): Finding {
   const finding: Finding = { ...ifDead, severity: 'problem', message: silence.error };
-  if (silence.state === 'dead') return finding;
+  if (silence.state === 'unreachable') return finding;
   return {
     ...finding,
     code: 'auth-failed',

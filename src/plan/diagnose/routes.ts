@@ -76,5 +76,7 @@ function isFormerMaster(seen: Observation, slot: number, server: string): boolea
   if (!members.some((member) => member.server === server)) return false;
   const master = members[0]?.server;
   const healthy = factsOf(seen, master) !== undefined && factsOf(seen, master)?.upstream === undefined;
-  return healthy && (seen.servers.get(server)?.state === 'dead' || factsOf(seen, server)?.upstream?.master === master);
+  return (
+    healthy && (seen.servers.get(server)?.state === 'unreachable' || factsOf(seen, server)?.upstream?.master === master)
+  );
 }

@@ -11,7 +11,7 @@ export function sentinelFindings(seen: Observation): Finding[] {
     if (sentinel.state === 'up') return [];
     const { address } = sentinel;
     const hint = `start it again with no password, or: ${command`sentinel remove ${address} --force`}`;
-    return [silenceFinding({ ...sentinel, state: 'dead' }, { code: 'sentinel-unreachable', address, hint })];
+    return [silenceFinding({ ...sentinel, state: 'unreachable' }, { code: 'sentinel-unreachable', address, hint })];
   });
   const [cause, ...more] = differences(seen);
   if (cause === undefined) return silent;

@@ -76,7 +76,7 @@ function tableLines(screen: Screen, status: Status, layout: Layout): string[] {
     ];
     if (master === null) return [...name, absent, absent, absent];
     if (master.usedMemory === null) {
-      const state = master.state === 'dead' ? 'DEAD' : 'NO AUTH';
+      const state = master.state === 'unreachable' ? 'DEAD' : 'NO AUTH';
       return [...name, { text: state.padEnd(layout.bar + 5), paint: style.red, right: true }, absent, absent];
     }
     const limit = master.maxMemory ? `/${compact(master.maxMemory, 1024)}` : '';
@@ -111,7 +111,7 @@ function masterNotes(
 function replicaLines({ style, width }: Screen, { master }: GroupStatus, replica: ServerStatus): string[] {
   const { state, replicaOf, link, lagBytes, software } = replica;
   let condition: string;
-  if (replica.role === null) condition = style.red(state === 'dead' ? 'DEAD' : 'NO AUTH');
+  if (replica.role === null) condition = style.red(state === 'unreachable' ? 'DEAD' : 'NO AUTH');
   else if (replicaOf === null) condition = style.red('detached');
   else if (replicaOf !== master?.address) condition = style.red(`follows ${printable(replicaOf)}`);
   else if (link === 'up') condition = `link up${lagBytes === null ? '' : `, lag ${formatBytes(lagBytes)}`}`;

@@ -1,7 +1,8 @@
 /** The screen of `status`. */
 import { counted, formatDuration, sum } from '../../model/quantities.js';
 import { parseSlots, SLOT_COUNT } from '../../model/slots.js';
-import type { LockStatus, Status } from '../../model/status.js';
+import type { LockStatus } from '../../model/lock-owner.js';
+import type { Status } from '../../model/status.js';
 import { messageLines, severityLabel, tally } from '../findings.js';
 import { truncate, truncateRanges, wrap } from '../layout.js';
 import { printable } from '../printable.js';
@@ -125,7 +126,7 @@ function proxyLines(screen: Screen, { proxies }: Status, most: number): string[]
   ];
 }
 
-const STATE_NAMES = { online: 'online', offline: 'OFFLINE', dead: 'DEAD', 'wrong-password': 'NO AUTH' };
+const STATE_NAMES = { online: 'online', offline: 'OFFLINE', unreachable: 'DEAD', 'wrong-password': 'NO AUTH' };
 
 function sentinelLines(screen: Screen, { sentinels }: Status): string[] {
   const { style } = screen;
@@ -138,10 +139,10 @@ function sentinelLines(screen: Screen, { sentinels }: Status): string[] {
 
 function lockWords({ style }: Screen, lock: LockStatus | null): string[] {
   if (lock === null) return ['free'];
-  const { kind, location, pid, ageMs, alive } = lock;
+  const { kind, adminAddress, hostname, pid, ageMs, alive } = lock;
   const holder = {
-    dashboard: `the dashboard at ${location}`,
-    'codis-admin': `codis-admin on ${location}`,
+    dashboard: `the dashboard at ${adminAddress}`,
+    'codis-admin': `codis-admin on ${hostname}`,
     unknown: 'an unknown owner',
   }[kind];
   const text = `held by ${holder}${pid === null ? '' : ` (pid ${pid})`}${ageMs === null ? '' : ` for ${formatDuration(ageMs)}`}`;
