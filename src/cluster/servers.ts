@@ -77,7 +77,7 @@ async function observeServer(
 }
 
 /** Under any name that resolves to the same address. */
-export async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
+async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
   const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
   return findServer(topology, (await matchAddress(name, members, context.remotes.timeoutMs)) ?? name);
 }
