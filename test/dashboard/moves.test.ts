@@ -80,13 +80,13 @@ describe('in the middle of a slot', () => {
   afterEach(() => cluster.stop());
 
   /** Slot 0 takes five minutes, until `hurry`. */
-  async function startSlowMove(...options: string[]) {
-    cluster = await startBesideDashboard({ method: 'sync', proxies: 2 });
+  async function startSlowMove(serverArgs: string[] = []) {
+    cluster = await startBesideDashboard({ method: 'sync', proxies: 2, serverArgs });
     await fillSlot(cluster.servers[0]!, 0, 300);
     await fillSlot(cluster.servers[0]!, 1, 5);
     const before = await snapshot(cluster);
     await cluster.original('--slot-action --interval=1000000');
-    const run = cluster.spawn('slot-migrate', '--slots', '0-3', '--target', 2, ...options);
+    const run = cluster.spawn('slot-migrate', '--slots', '0-3', '--target', 2);
     await waitFor(async () => (await cluster.servers[1]!.client().dbsize()) > 0);
     return { run, before };
   }
@@ -127,6 +127,13 @@ describe('in the middle of a slot', () => {
     const { run } = await startSlowMove();
     await cluster.servers[1]!.kill();
     expect(await run.done).toMatchObject({ code: 1, stderr: expect.stringContaining('it reports [ERROR]') });
+  });
+
+  test('a target that fills up has the slots cancelled that have not started', async () => {
+    const { run } = await startSlowMove(['--maxmemory', '1gb']);
+    await cluster.servers[1]!.client().config('SET', 'maxmemory', '100000');
+    expect(await run.done).toMatchObject({ code: 1, stderr: expect.stringContaining('running out of memory') });
+    expect(await queuedSlots(cluster)).toEqual([0]);
   });
 
   test('a dead dashboard is reported, and its lock leaves reads alone and stops edits', async () => {

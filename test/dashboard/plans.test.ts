@@ -62,6 +62,7 @@ test('a drain mark is kept in the coordinator, until the group is given slots', 
 
 test.each([
   'status',
+  'check --deep',
   'slots --json',
   'export',
   'server list',

@@ -64,6 +64,23 @@ test('a replica that lags loses no write', async () => {
   expect(await isLocked()).toBe(false);
 });
 
+test('a promotion that was killed under its lock is finished by running it again', async () => {
+  const [, replica] = await startPair();
+  const [route] = await cluster.proxies[0]!.routes();
+  await cluster.proxies[0]!.put('fillslots', [{ ...route, locked: true }]);
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--yes'));
+  expect([await isLocked(), (await members())[0]]).toEqual([false, replica.address]);
+});
+
+test('roles that were swapped by hand are recorded', async () => {
+  const [master, replica] = await startPair();
+  await replica.connect().slaveof('NO', 'ONE');
+  await master.connect().slaveof('127.0.0.1', replica.port);
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--yes'));
+  expect(await members()).toEqual([replica.address, master.address]);
+  expect((await cluster.proxies[0]!.routes())[0]!.backend_addr).toBe(replica.address);
+});
+
 test('a dead master is replaced only with --force', async () => {
   const [master, replica] = await startPair();
   await cluster.proxies[0]!.client().set(keyInSlot(0), 'kept');

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { expect, test } from 'vitest';
-import { runInProcess } from '../support/index.js';
+import { runInProcess, startRelay } from '../support/index.js';
 import { STEPS } from './lines.js';
 import { expectSameAsRecorded, type Recording } from './replay.js';
 import { edits, type Exchange, playBack } from './tap.js';
@@ -33,6 +33,16 @@ test("the overview keeps Go's order and digits, and shows no secret and no contr
   expect(stdout).toMatch(/"1": "a",\s+"10": "b",\s+"2": "\\u009b"/);
   expect(stdout).toContain('18446744073709551615');
   expect(stdout).not.toMatch(/hunter2|abab/);
+});
+
+test('a signal ends the wait for a silent dashboard', async () => {
+  const stop = new AbortController();
+  const silent = await startRelay((await playBack(GREETING)).address, () => {
+    stop.abort('SIGTERM');
+    return 'hold';
+  });
+  const result = await runInProcess([`--dashboard=${silent.address}`, '--reload'], { signal: stop.signal });
+  expect(result.code).toBe(143);
 });
 
 test.each([

@@ -20,8 +20,15 @@ import { serverSteps } from './server.js';
 import { promoteSteps } from './promote.js';
 import { slotSteps } from './slot.js';
 
-/** A dashboard's product exists, and cannot be removed; a drain mark is only in the journal. */
-const STEPS: Partial<Steps<Change['kind']>> = {
+const nothing = (): Promise<void> => Promise.resolve();
+
+const STEPS: Steps<Change['kind']> = {
+  // A dashboard's product exists, and the checks refuse to remove or restore it.
+  'create-product': nothing,
+  'remove-product': nothing,
+  'restore-metadata': nothing,
+  // The mark is only in the journal.
+  'set-drained': nothing,
   ...groupSteps,
   ...serverSteps,
   ...promoteSteps,
@@ -60,7 +67,7 @@ export async function dashboardBackend(context: Context, address: string, named:
   ): Promise<MoveTotals | void> {
     // First, since the dashboard may finish a move after this run has ended.
     if (store !== undefined) await keepDrainMarks(store, product, change);
-    return STEPS[change.kind]?.(await contextFor(pacing), change);
+    return STEPS[change.kind](await contextFor(pacing), change);
   }
 
   return {

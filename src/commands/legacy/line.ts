@@ -67,7 +67,7 @@ export class Line {
     if (fitting !== undefined) return fitting;
     const shared = (form: Form): number => form.needs.split(/[ |]/).filter((name) => this.has(name)).length;
     const nearest = forms.reduce((best, form) => (shared(form) > shared(best) ? form : best));
-    throw usage('usage', this.objection(nearest) ?? '', { hint: 'see docs/original-commands.md' });
+    throw usage('usage', this.objection(nearest) ?? '');
   }
 
   private objection({ needs, allows = '', parts = [] }: Form): string | undefined {
