@@ -35,7 +35,9 @@ export class Cluster implements Context {
 
   requireProduct(): string {
     if (this.settings.product !== undefined) return this.settings.product;
-    throw usage('no-product', 'no product is given', { hint: 'pass --product NAME, or set CODIS_PRODUCT' });
+    throw usage('no-product', 'no product is given', {
+      hint: 'pass --product NAME, or set CODIS_PRODUCT; for the names: codis-admin product list',
+    });
   }
 
   backend(): Promise<Backend> {

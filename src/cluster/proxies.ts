@@ -32,7 +32,10 @@ export async function planResyncs(
 }
 
 export async function planProxyAdd(context: Context, topology: Topology, address: string): Promise<Change[]> {
-  const { token, start_time } = await readProxyModel(address, context.settings.timeoutMs);
+  const { token, start_time } = await readProxyModel(address, context.settings.timeoutMs).catch((error: unknown) => {
+    if (!hasCode(error, 'proxy-unreachable')) throw error;
+    throw error.withHint('check that it runs, and that this is its admin_addr, not the proxy_addr that clients use');
+  });
   const known = topology.proxies.find((proxy) => proxy.token === token && proxy.start_time === start_time);
   return known ? planResyncs(context, topology, ALL_SLOTS, [known]) : [{ kind: 'add-proxy', address }];
 }

@@ -52,7 +52,7 @@ async function list(session: Session): Promise<Result> {
     })),
   );
   const rows = proxies.map((each) => [each.id, each.adminAddress, each.proxyAddress, each.state, each.token]);
-  return { json: { proxies }, text: (screen) => table(screen, ['ID', 'ADMIN', 'CLIENTS', 'STATE', 'TOKEN'], rows) };
+  return { json: { proxies }, text: (screen) => table(screen, ['ID', 'ADMIN', 'SERVES', 'STATE', 'TOKEN'], rows) };
 }
 
 async function resync(session: Session, _options: object, name?: string): Promise<Result> {

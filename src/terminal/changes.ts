@@ -1,7 +1,7 @@
 import { describeChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import type { MoveEstimate, MoveTotals } from '../model/progress.js';
-import { counted, formatBytes, formatDuration, formatNumber } from '../model/quantities.js';
+import { counted, formatBytes, formatDuration } from '../model/quantities.js';
 import { printable } from './printable.js';
 import type { Screen } from './screen.js';
 
@@ -18,7 +18,7 @@ export function estimateLine({ keys, bytes }: MoveEstimate): string {
 }
 
 export function totalsLine({ style }: Screen, { slots, keys, elapsedMs }: MoveTotals): string {
-  const rate = formatNumber((keys * 1000) / Math.max(1, elapsedMs));
+  const rate = counted(Math.round((keys * 1000) / Math.max(1, elapsedMs)), 'key');
   const moved = `${counted(slots, 'slot')} and ${counted(keys, 'key')}`;
-  return style.bold(`Moved and verified ${moved} in ${formatDuration(elapsedMs)} (${rate} keys/s).`);
+  return style.bold(`Moved and verified ${moved} in ${formatDuration(elapsedMs)} (${rate}/s).`);
 }

@@ -42,7 +42,7 @@ function tableFindings(seen: Observation, proxy: SeenProxy & ProxyFacts, resync:
   if (locked.length > 0) {
     // An edit such as `slot-init` locks slots for a moment, with no trace in the metadata.
     const running = hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin';
-    const message = `proxy ${address} holds ${describeSlots(locked)} locked, which stalls their clients`;
+    const message = `proxy ${address} holds ${describeSlots(locked)} locked, which stalls clients`;
     const slots = formatSlots(locked);
     findings.push({ code: 'proxy-locked', severity: 'problem', address, slots, running, message, ...mend });
   }

@@ -41,6 +41,11 @@ function route(method, path, body) {
   if (path.startsWith('/api/topom/group/info/')) return cluster.info(path.split('/').at(-1));
   const [verb, rest] = path.replace('/api/topom/', '').split(`/${xauth(product_name)}`);
   if (verb === 'xping') return 'OK';
+  if (verb === 'shutdown') {
+    store.unlock();
+    setTimeout(() => process.exit(0), 100);
+    return 'OK';
+  }
   if (verb === 'stats') return exclusive(stats);
   if (method !== 'PUT' || edits[verb] === undefined) throw new Error(`the stand-in has no ${method} ${verb}`);
   return exclusive(async () => (await edits[verb](rest.split('/').slice(1), body)) ?? 'OK');

@@ -1,0 +1,251 @@
+/** Runs each runbook's `sh` blocks from top to bottom. With SHOW_RUNBOOKS=1, prints what a reader would see. */
+import { afterEach, expect, test } from 'vitest';
+import { slotOfKey } from '../../src/model/slots.js';
+import { startBesideDashboard } from '../dashboard/support.js';
+import {
+  type Cluster,
+  type ClusterOptions,
+  expectKeysInPlace,
+  hasRealCodis,
+  hasValkey,
+  loadMixedKeys,
+  runInProcess,
+  type ServerKind,
+  type Snapshot,
+  snapshot,
+  startCluster,
+  startDashboard,
+  startProxy,
+  startSentinel,
+  startServer,
+  stopAll,
+  succeeded,
+  waitFor,
+} from '../support/index.js';
+import { listPages, readPage } from './markdown.js';
+import { type Hosts, hostsOf, openShell, withRealHosts } from './stage.js';
+
+const EVEN: ClusterOptions = { assign: { 1: '0-511', 2: '512-1023' } };
+const HANG_MS = 600_000;
+
+/** What has happened to the cluster by the time the reader comes to a heading. */
+type Events = Record<string, () => Promise<unknown>>;
+
+afterEach(stopAll);
+
+/** Gives the output of the blocks, and requires that they leave the cluster sound. */
+async function follow(name: string, cluster: Cluster, hosts: Hosts, events: Events = {}): Promise<string> {
+  const blocks = readPage(`docs/runbooks/${name}.md`).blocks.filter(({ language }) => language === 'sh');
+  expect(blocks.map(({ heading }) => heading)).toEqual(expect.arrayContaining(Object.keys(events)));
+  const run = openShell(cluster, hosts);
+  let transcript = '';
+  for (const [index, { heading, code }] of blocks.entries()) {
+    if (heading !== blocks[index - 1]?.heading) await events[heading]?.();
+    const output = await run(code);
+    if (process.env.SHOW_RUNBOOKS) process.stdout.write(`## ${name}: ${heading}\n${output}`);
+    transcript += output;
+  }
+  succeeded(await cluster.cli('check', '--deep'));
+  return transcript;
+}
+
+async function fill(cluster: Cluster): Promise<Snapshot> {
+  await loadMixedKeys(cluster.proxies[0]!, 600);
+  const keys = await snapshot(cluster);
+  expect(keys.size).toBe(600);
+  return keys;
+}
+
+/** The cluster's hosts, and new empty servers of these names. */
+async function withSpares(cluster: Cluster, kind: ServerKind, ...names: string[]): Promise<Hosts> {
+  const hosts = hostsOf(cluster);
+  const spares = await Promise.all(names.map(() => startServer(kind)));
+  cluster.servers.push(...spares);
+  names.forEach((name, index) => (hosts[`${name}.example:6379`] = spares[index]!.address));
+  return hosts;
+}
+
+async function expectFinding(cluster: Cluster, code: string): Promise<void> {
+  expect((await cluster.cli('check', '--json')).json.findings).toContainEqual(expect.objectContaining({ code }));
+}
+
+async function slotCounts(cluster: Cluster): Promise<number[]> {
+  return (await cluster.cli('group', 'list', '--json')).json.groups.map(({ slotCount }: any) => slotCount);
+}
+
+/** Moves 20 slots to group 2, and is killed after the first wave. */
+async function interruptMove(cluster: Cluster, from: number): Promise<void> {
+  const move = cluster.spawn(
+    ...`slot-migrate --from ${from} --to ${from + 19} --target 2 --batch 5 --pause 1h`.split(' '),
+  );
+  await waitFor(async () => (await cluster.topology()).slots.slice(from, from + 5).every((s) => s.group_id === 2));
+  move.kill('SIGKILL');
+  await move.done;
+  await expectFinding(cluster, 'move-unfinished');
+}
+
+const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
+  async 'first-cluster'(name) {
+    const cluster = await startCluster({ groups: 0, proxies: 0 });
+    succeeded(await cluster.cli('product', 'remove', cluster.product, '--yes'));
+    cluster.proxies.push(await startProxy({ product: cluster.product }));
+    let keys: Snapshot = new Map();
+    const transcript = await follow(name, cluster, await withSpares(cluster, 'codis', 'redis1', 'redis2'), {
+      'Move a key': async () => (keys = await fill(cluster)),
+    });
+    expect(transcript).toMatch(new RegExp(`done: move slot ${slotOfKey(Buffer.from('user:42'))} .*^hello$`, 'ms'));
+    await cluster.proxies[0]!.client().del('user:42');
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async adopt(name) {
+    const cluster = await startBesideDashboard(EVEN);
+    const keys = await fill(cluster);
+    expect(await follow(name, cluster, hostsOf(cluster))).toContain(cluster.dashboard.address);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async 'no-dashboard'(name) {
+    const cluster = await startBesideDashboard(EVEN);
+    const keys = await fill(cluster);
+    const transcript = await follow(name, cluster, hostsOf(cluster, cluster.dashboard), {
+      'Bring restarted proxies online': () => cluster.proxies[0]!.restart(),
+      'Go back': () => interruptMove(cluster, 0),
+      'Start it again': () => startDashboard(cluster),
+    });
+    expect(transcript).toContain('is not locked');
+    expect(await slotCounts(cluster)).toEqual([492, 532]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async 'scale-out'(name) {
+    const cluster = await startCluster(EVEN);
+    const keys = await fill(cluster);
+    await follow(name, cluster, await withSpares(cluster, 'codis', 'redis3', 'redis3b'));
+    expect((await slotCounts(cluster))[2]).toBeGreaterThan(0);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async 'scale-in'(name) {
+    const cluster = await startCluster(EVEN);
+    const keys = await fill(cluster);
+    await follow(name, cluster, hostsOf(cluster));
+    expect(await slotCounts(cluster)).toEqual([1024]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async pipeline(name) {
+    const cluster = await startCluster(EVEN);
+    const keys = await fill(cluster);
+    await follow(name, cluster, await withSpares(cluster, 'codis', 'redis3', 'redis3b'));
+    expect(await slotCounts(cluster)).toEqual([342, 341, 341]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async failover(name) {
+    // Sentinel watches real servers: Codis's, or else stock ones.
+    const kind = hasRealCodis ? 'codis' : 'redis';
+    const cluster = await startCluster({ ...EVEN, servers: kind });
+    const keys = await fill(cluster);
+    const hosts = await withSpares(cluster, kind, 'redis1b', 'redis2b');
+    const sentinels = await Promise.all([1, 2, 3].map(() => startSentinel()));
+    sentinels.forEach(({ address }, index) => (hosts[`sentinel${index + 1}.example:26379`] = address));
+    const [, redis2, redis1b, redis2b] = cluster.servers;
+    const watch = `${cluster.product}-2`;
+    await follow(name, cluster, hosts, {
+      async 'After a Sentinel failover'() {
+        for (const sentinel of sentinels) {
+          await waitFor(async () =>
+            `${await sentinel.client().call('SENTINEL', 'slaves', watch)}`.includes('status,ok'),
+          );
+        }
+        await redis2!.kill();
+        await waitFor(() => sentinels[0]!.client().call('SENTINEL', 'failover', watch));
+        for (const sentinel of sentinels) {
+          const master = () => sentinel.client().call('SENTINEL', 'get-master-addr-by-name', watch);
+          await expect.poll(master).toContain(`${redis2b!.port}`);
+        }
+        await expectFinding(cluster, 'failover-unrecorded');
+      },
+      'Bring an old master back': () => redis2!.restart(),
+    });
+    const masters = (await cluster.topology()).groups.map(({ servers }) => servers[0]?.server);
+    expect(masters).toEqual([redis1b!.address, redis2b!.address]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async upgrade(name) {
+    const cluster = await startCluster(EVEN);
+    const keys = await fill(cluster);
+    await follow(name, cluster, await withSpares(cluster, hasValkey ? 'valkey' : 'redis', 'valkey1', 'valkey2'));
+    expect(await slotCounts(cluster)).toEqual([384, 640]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async recovery(name) {
+    const cluster = await startCluster({
+      // The stand-in dashboard knows only the filesystem.
+      coordinator: hasRealCodis ? 'zookeeper' : 'filesystem',
+      groups: 3,
+      proxies: 2,
+      assign: { 1: '0-511', 2: '512-899', 3: '900-1023' },
+    });
+    const keys = await fill(cluster);
+    const [proxy1, proxy2] = cluster.proxies;
+    const hosts = hostsOf(cluster);
+    await follow(name, cluster, hosts, {
+      'Run it again': () => interruptMove(cluster, 0),
+      'Resume it': () => interruptMove(cluster, 20),
+      'Abort it': () => interruptMove(cluster, 40),
+      'Locked slots': async () => proxy1!.put('fillslots', [{ ...(await proxy1!.routes())[100], locked: true }]),
+      'It was restarted': () => proxy2!.restart(),
+      async 'It is gone for good'() {
+        await expect.poll(async () => (await proxy2!.stats()).online).toBe(true);
+        await proxy2!.kill();
+      },
+      async "A dead dashboard's lock"() {
+        await (await startDashboard(cluster)).kill();
+        await expectFinding(cluster, 'lock-stale');
+      },
+      async 'A lost group'() {
+        const lost = cluster.servers.pop()!;
+        for (const key of (await snapshot([lost])).keys()) keys.delete(key);
+        await lost.kill();
+      },
+      'Stray keys': () => cluster.servers[1]!.client().set('user:42', 'stray'),
+      'Restore it': async () => succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes')),
+    });
+    expect(await slotCounts(cluster)).toEqual([512 - 45, 512 + 45]);
+    await expectKeysInPlace(cluster, keys);
+  },
+};
+
+test.for(listPages().flatMap((path) => /^docs\/runbooks\/(.*)\.md$/.exec(path)?.[1] ?? []))(
+  'the runbook %s runs, and keeps the keys',
+  { timeout: HANG_MS },
+  async (name) => {
+    expect(Object.keys(RUNBOOKS)).toContain(name);
+    await RUNBOOKS[name]!(name);
+  },
+);
+
+test('a dump that is older than a move is found out, and is mended as the recovery runbook says', async () => {
+  const cluster = await startCluster({ servers: 'redis', coordinator: 'filesystem' });
+  const keys = await fill(cluster);
+  const dump = succeeded(await cluster.cli('config', 'dump')).json;
+  succeeded(await cluster.cli('slot-migrate', '--slots', '0-99', '--target', 2));
+  async function restore(): Promise<void> {
+    succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
+    succeeded(await runInProcess(['config', 'restore', '-'], { env: cluster.env, stdin: JSON.stringify(dump) }));
+  }
+  await restore();
+  await expectFinding(cluster, 'proxy-diverged');
+  for (const slot of dump.slots.slice(0, 100)) slot.group_id = 2;
+  await restore();
+  succeeded(await cluster.cli('check', '--deep'));
+  await expectKeysInPlace(cluster, keys);
+});
+
+test.each(['redis9.example:6379', 'zk1.example', 'cache:6379', '127.0.0.1:6379'])('a block may not name %s', (host) => {
+  expect(() => withRealHosts(`codis-admin server add ${host}`, {})).toThrow(host);
+});
