@@ -25,6 +25,11 @@ export function keyCount({ keyspace }: ServerInfo): number {
   return sum(keyspace.values());
 }
 
+/** Until it has loaded its data, a server reports too few keys. */
+export function isLoading({ fields }: ServerInfo): boolean {
+  return fields.get('loading') === '1';
+}
+
 export function numberField({ fields }: ServerInfo, name: string): number {
   return Number(fields.get(name) ?? 0);
 }
@@ -41,8 +46,8 @@ export async function follows({ remotes }: Context, replica: ServerInfo, master:
 }
 
 /** Whether a replica has its master's data and receives its writes. */
-export function isLinked({ fields }: ServerInfo): boolean {
-  return fields.get('master_link_status') === 'up' && fields.get('loading') !== '1';
+export function isLinked(replica: ServerInfo): boolean {
+  return replica.fields.get('master_link_status') === 'up' && !isLoading(replica);
 }
 
 export async function isInSync(context: Context, replica: ServerInfo, master: string): Promise<boolean> {

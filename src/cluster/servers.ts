@@ -12,6 +12,7 @@ import { canLoad, describeCannotLoad } from './compatibility.js';
 import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from './replication.js';
 import { planSentinelResync } from './sentinels.js';
+import { describeOwnData } from './succession.js';
 import { softwareOf } from './sightings.js';
 
 export interface ServerView {
@@ -165,10 +166,12 @@ export async function planPromotion(
   name: string,
   force: boolean,
 ): Promise<Change[]> {
-  const { group, member, index } = await requireMember(context, topology, name);
+  const failovers = await findFailovers(context.remotes, topology);
+  // Sentinel may have chosen a replica that the metadata does not list.
+  const { group, member, index } = await requireMember(context, withFailovers(topology, failovers), name);
   const promote: Change = { kind: 'promote-server', group: group.id, server: member.server, force };
   if (group.promoting.state !== undefined) return [promote];
-  const elected = (await findFailovers(context.remotes, topology)).get(group.id);
+  const elected = failovers.get(group.id);
   if (elected === member.server) return [{ kind: 'adopt-master', group: group.id, server: elected }];
   if (elected !== undefined || index > 0) return [promote];
 
@@ -179,6 +182,11 @@ export async function planPromotion(
   for (const replica of group.servers.slice(1)) {
     const info = await infoIfAlive(context, replica.server);
     if (info === undefined || !canLoad(info, master) || !(await needsSync(context, replica, master.address))) continue;
+    // The run that left it detached did so on purpose.
+    if (replica.action.state === 'synced_failed' && info.isMaster && keyCount(info) > 0) {
+      context.report.warn(describeOwnData(info));
+      continue;
+    }
     syncs.push({ kind: 'sync-server', group: group.id, server: replica.server, wait: true, force: false });
   }
   const pushes = await planResyncs(context, topology, slotsInvolving(topology, group.id));

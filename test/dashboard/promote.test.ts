@@ -10,6 +10,7 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
+import { addSentinels, failOver, failure } from '../replicas/support.js';
 import { type DashboardCluster, startBesideDashboard } from './support.js';
 
 let cluster: DashboardCluster;
@@ -101,3 +102,23 @@ test.skipIf(!hasRealCodis)('the sentinels watch the new master', async () => {
   expect(watched).toEqual(['127.0.0.1', String(replica.port)]);
   expect((await cluster.stats()).sentinels.model.out_of_sync).toBe(false);
 });
+
+test.skipIf(!hasRealCodis)(
+  'a failover that the dashboard has not recorded is never undone, and is adopted',
+  async () => {
+    cluster = await startBesideDashboard({ groups: 1 });
+    const [sentinel] = await addSentinels(cluster, 1);
+    // A dashboard never records a server that is not in the group.
+    const [elected, other] = [await startCodisServer(), await startCodisServer()];
+    await failOver(cluster, sentinel!, elected);
+    for (const noun of ['group', 'proxy']) {
+      expect.soft(failure(await cluster.cli(noun, 'resync', '--json'))).toEqual([3, 'failover-unrecorded']);
+    }
+    succeeded(await cluster.cli('group', 'add', 2));
+    const added = await cluster.cli('server', 'add', other.address, '--group', 2, '--json');
+    expect.soft(failure(added)).toEqual([1, 'failover-unrecorded']);
+
+    succeeded(await cluster.cli('server', 'promote', elected.address));
+    expect((await cluster.proxies[0]!.routes())[0]!.backend_addr).toBe(elected.address);
+  },
+);

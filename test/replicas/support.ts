@@ -73,3 +73,10 @@ export async function expectServing(cluster: Cluster, master: Server, id = 1): P
 export function failure({ code, json }: CliResult): [number | null, string | undefined] {
   return [code, json?.error?.code];
 }
+
+/** What a failover of group 1 leaves, with no election to wait for. The sentinel knows nothing of the old master. */
+export async function failOver({ product }: Cluster, sentinel: Server, elected: Server): Promise<void> {
+  await sentinel.client().call('SENTINEL', 'remove', `${product}-1`);
+  await elected.client().slaveof('NO', 'ONE');
+  await sentinel.client().call('SENTINEL', 'monitor', `${product}-1`, '127.0.0.1', elected.port, 2);
+}

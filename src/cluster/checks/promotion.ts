@@ -11,7 +11,15 @@ import { requireGroup, requireMaster } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { receivesWrites } from '../catch-up.js';
 import { canLoad, describeCannotLoad } from '../compatibility.js';
-import { follows, hasSkippedWrites, infoIfAlive, keyCount, numberField, readConfig } from '../replication.js';
+import {
+  follows,
+  hasSkippedWrites,
+  infoIfAlive,
+  isLoading,
+  keyCount,
+  numberField,
+  readConfig,
+} from '../replication.js';
 import type { CheckContext, Checks } from './context.js';
 import { refuseUnreachableSentinels } from './sentinel.js';
 import { groupAtRest } from './server.js';
@@ -46,8 +54,9 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
     const { cluster, topology } = context;
     groupAtRest(context, group);
     const recorded = requireMaster(topology, group);
-    const candidate = await cluster.remotes.info(server);
-    if (!candidate.isMaster) {
+    // Recorded even if it has died since: until then, no other server can take its place.
+    const candidate = await infoIfAlive(cluster, server);
+    if (candidate?.isMaster === false) {
       const message = `${server} is a replica of ${candidate.masterAddress}, not a master`;
       throw refused('not-a-master', message, { hint: 'codis-admin check' });
     }
@@ -94,7 +103,7 @@ async function checkTakeover(context: CheckContext, change: Promotion, candidate
   const { cluster, topology } = context;
   const { group, server, force } = change;
   const master = requireMaster(topology, group);
-  if (candidate.fields.get('loading') === '1') {
+  if (isLoading(candidate)) {
     throw refused('server-loading', `server ${server} is still loading its data`, { hint: 'run the command again' });
   }
   const silence = numberField(candidate, 'master_link_down_since_seconds');

@@ -9,11 +9,11 @@ import { counted, formatBytes } from '../../model/quantities.js';
 import { readersOf } from '../../model/routes.js';
 import { shellWord } from '../../model/shell.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { findServer, requireGroup, requireMaster, slotOf } from '../../model/topology.js';
+import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
 import { canLoad, describeCannotLoad } from '../compatibility.js';
-import { follows, isInSync, keyCount, wouldLoseData } from '../replication.js';
+import { follows, isInSync, isLoading, keyCount, wouldLoseData } from '../replication.js';
 import type { CheckContext, Checks } from './context.js';
 import { refuseGroupInUse } from './group.js';
 import { refuseUnreachableSentinels } from './sentinel.js';
@@ -32,7 +32,10 @@ export const serverChecks: Checks<'add-server' | 'remove-server' | 'sync-server'
 
   async 'remove-server'(context, { group: id, server, force }) {
     const { cluster, topology } = context;
-    const group = groupAtRest(context, id);
+    // At `finished` no position is recorded, and a promotion whose servers have all died can never end.
+    const abandoned =
+      force && requireGroup(topology, id).promoting.state === 'finished' && slotsInvolving(topology, id).length === 0;
+    const group = abandoned && context.via === 'coordinator' ? requireGroup(topology, id) : groupAtRest(context, id);
     await refuseFailovers(cluster.remotes, topology, [id]);
     const [master, successor] = group.servers;
     if (master?.server === server && successor !== undefined) {
@@ -148,10 +151,11 @@ function refuseUnfitReplica(server: Server, master: Server, force: boolean): voi
   throw refused('replica-too-small', `${server.address} has ${sizes}`, { hint: 'raise it, or add --force' });
 }
 
-/** Until it has loaded its data, a server reports too few keys. */
-function refuseLoading({ address, fields }: Server): void {
-  if (fields.get('loading') !== '1') return;
-  throw failed('server-loading', `server ${address} is still loading its data`, { hint: 'run the command again' });
+function refuseLoading(server: Server): void {
+  if (!isLoading(server)) return;
+  throw failed('server-loading', `server ${server.address} is still loading its data`, {
+    hint: 'run the command again',
+  });
 }
 
 /** Someone may have swapped the roles by hand. */

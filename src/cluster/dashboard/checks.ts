@@ -1,5 +1,6 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
 import { multiKeyCommandsSeen } from '../../migrate/codis/method.js';
+import { refuseFailovers } from '../../migrate/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';
 import { CodisError, refused, usage } from '../../model/errors.js';
@@ -59,6 +60,12 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
     });
   },
 
+  // A dashboard pushes the master that it has recorded.
+  'add-proxy': refuseAnyFailover,
+  'resync-proxy': refuseAnyFailover,
+  'resync-group': ({ remotes, topology }, { group }) => refuseFailovers(remotes, topology, [group]),
+  'set-replica-reads': ({ remotes, topology }, { group }) => refuseFailovers(remotes, topology, [group]),
+
   'assign-slots': ({ topology }, { slots }) => refuseCopies(topology, slots),
 
   async 'move-slots'(context, { moves }) {
@@ -89,6 +96,11 @@ export async function checkDashboardCan<Kind extends Change['kind']>(
   change: ChangeOf<Kind> & { kind: Kind },
 ): Promise<void> {
   await CHECKS[change.kind]?.(context, change);
+}
+
+function refuseAnyFailover({ remotes, topology }: CheckContext): Promise<void> {
+  const groups = topology.groups.map(({ id }) => id);
+  return refuseFailovers(remotes, topology, groups);
 }
 
 function checkPacing({ api, pacing: { rate, method = 'auto' }, settings }: CheckContext): void {

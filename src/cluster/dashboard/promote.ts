@@ -6,11 +6,11 @@ import { CodisError } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
 import { shellWord } from '../../model/shell.js';
 import { throwIfStopped } from '../../model/stop.js';
-import { requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
+import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
 import { approachMaster, catchUp } from '../catch-up.js';
-import { mustCatchUp } from '../direct/promotion.js';
-import { obstacleTo } from '../direct/reattach.js';
 import { detach, saveConfig, waitForSync } from '../replication.js';
+import { mustCatchUp, obstacleTo } from '../succession.js';
+import type { Succession } from '../succession.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { resyncGroup } from './group.js';
@@ -34,19 +34,21 @@ export const promoteSteps: Steps<'promote-server' | 'adopt-master'> = {
       const slots = slotsInvolving(topology, group).filter((slot) => !isSplit(slotOf(topology, slot)));
       await whileLocked(context, topology, slots, { prepare: () => catchUp(context, server, master), call: promote });
     } else if (server !== master || state !== undefined) await promote();
-    await settle(context, group, caughtUp);
+    await settle(context, group, caughtUp ? 'caught-up' : 'unproven');
   },
 
   // A dashboard records a failover by itself, but only one that the sentinels tell it of, and then pushes nothing.
   async 'adopt-master'(context, { group, server }) {
-    const recorded = requireMaster(await readTopology(context), group);
+    const topology = await readTopology(context);
+    if (findServer(topology, server) === undefined) await context.api.put('group/add', [group, server]);
+    const recorded = requireMaster(topology, group);
     if (recorded !== server) await context.api.patient.put('group/promote', [group, server]);
-    await settle(context, group, false);
+    await settle(context, group, 'failover');
   },
 };
 
 /** The dashboard leaves the other servers as they were, and the sentinels without this group. */
-async function settle(context: DashboardContext, id: number, caughtUp: boolean): Promise<void> {
+async function settle(context: DashboardContext, id: number, succession: Succession): Promise<void> {
   const topology = await readTopology(context);
   const address = requireMaster(topology, id);
   try {
@@ -56,7 +58,7 @@ async function settle(context: DashboardContext, id: number, caughtUp: boolean):
     const master = await context.remotes.info(address);
     const attached: string[] = [];
     for (const { server, replica_group } of requireGroup(topology, id).servers.slice(1)) {
-      const obstacle = await obstacleTo(context, server, master, caughtUp);
+      const obstacle = await obstacleTo(context, server, master, succession);
       if (obstacle === undefined) {
         await startSync(context, server, address);
         attached.push(server);

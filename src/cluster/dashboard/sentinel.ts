@@ -26,8 +26,14 @@ export async function updateSentinels(context: DashboardContext): Promise<void> 
   try {
     await resync(context);
   } catch (error) {
-    const states = (await observeSentinels(context, topology)).map(({ state }) => state);
-    if (!(error instanceof CodisError) || !states.includes('unreachable')) throw error;
+    if (!(error instanceof CodisError)) throw error;
+    // A refusal would promise that nothing has changed.
+    if (error.kind === 'refused') {
+      throw failed(error.code, `${error.message}; the sentinels have not been told of this change`, {
+        hint: error.hint,
+      });
+    }
+    if (!(await observeSentinels(context, topology)).some(({ state }) => state === 'unreachable')) throw error;
     context.report.warn(`${error.message}; once every sentinel is back, run codis-admin sentinel resync`);
   }
 }

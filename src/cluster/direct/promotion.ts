@@ -5,8 +5,8 @@
  * - `finished`: the new master has every write and is first in the group. It may still be a replica.
  * Before `finished` a failure goes back; from then on the only way is forward.
  */
-import type { Context, WriteContext } from '../../migrate/context.js';
-import { refuseFailovers, withFailovers } from '../../migrate/failovers.js';
+import type { WriteContext } from '../../migrate/context.js';
+import { findFailovers, refuseFailovers, withFailovers } from '../../migrate/failovers.js';
 import type { ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { withMaster } from '../../model/project.js';
@@ -15,8 +15,10 @@ import { throwIfStopped } from '../../model/stop.js';
 import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
 import { approachMaster, catchUp } from '../catch-up.js';
-import { detach, follows, infoIfAlive, saveConfig } from '../replication.js';
+import { detach, infoIfAlive, saveConfig } from '../replication.js';
 import { onEachSentinel, sentinelsOf, unwatchGroup } from '../sentinels.js';
+import { mustCatchUp } from '../succession.js';
+import type { Succession } from '../succession.js';
 import type { Steps } from './context.js';
 import { awaitReplicas, reattachReplicas } from './reattach.js';
 import { pushIfOwed, storeGroup } from './replicas.js';
@@ -28,25 +30,43 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
   async 'promote-server'(context, change) {
     const { topology } = context.writer;
     const { state } = requireGroup(topology, change.group).promoting;
+    if (state !== undefined) await yieldToFailover(context, change.group);
     let caughtUp = false;
     if (change.server !== requireMaster(topology, change.group)) caughtUp = await switchOver(context, change);
     else if (state === 'finished') caughtUp = await catchUpAgain(context, change);
     else if (state !== undefined) return goBack(context, change.group);
     await serve(context, change);
-    await settle(context, change.group, caughtUp);
+    await settle(context, change.group, caughtUp ? 'caught-up' : 'unproven');
   },
 
   async 'adopt-master'(context, { group, server }) {
-    await context.writer.update((topology) =>
-      withGroup(withNewMaster(withFailovers(topology, new Map([[group, server]])), group), group, (record) => ({
-        ...record,
-        out_of_sync: true,
-      })),
-    );
+    const alive = (await infoIfAlive(context, server)) !== undefined;
+    await context.writer.update((topology) => {
+      const adopted = withFailovers(topology, new Map([[group, server]]));
+      // A replica that is marked as syncing may be emptied, which a dead master's must not be.
+      const marked = alive ? withNewMaster(adopted, group) : adopted;
+      return withGroup(marked, group, (record) => ({ ...record, out_of_sync: true }));
+    });
     await pushIfOwed(context, group);
-    await settle(context, group, false);
+    if (alive) return settle(context, group, 'failover');
+    throw failed(
+      'server-unreachable',
+      `${server} is now recorded as the master of group ${group}, and is unreachable`,
+      {
+        hint: 'start it again, or give up its last writes: codis-admin server promote ADDR --force',
+      },
+    );
   },
 };
+
+/** A run can die before it has stopped the sentinels. To stop them now would erase the only record of their choice. */
+async function yieldToFailover(context: WriteContext, group: number): Promise<void> {
+  const elected = (await findFailovers(context.remotes, context.writer.topology)).get(group);
+  if (elected === undefined) return;
+  await goBack(context, group);
+  const message = `Sentinel has made ${elected} the master of group ${group}, so the promotion is cancelled`;
+  throw failed('failover-unrecorded', message, { hint: 'codis-admin check --fix' });
+}
 
 /** Goes as far as `finished`, and leaves the slots locked. Says whether the replica is known to have every write. */
 async function switchOver(context: WriteContext, change: Promotion): Promise<boolean> {
@@ -81,14 +101,6 @@ async function switchOver(context: WriteContext, change: Promotion): Promise<boo
     })),
   );
   return canCatchUp;
-}
-
-/** Not with a master that is given up for dead, nor with one that was already made a replica of the new one. */
-export async function mustCatchUp(context: Context, { server, force }: Promotion, master: string): Promise<boolean> {
-  const info = await infoIfAlive(context, master);
-  if (info !== undefined) return !(await follows(context, info, server));
-  if (force) context.report.warn(`promoting ${server} without waiting for the writes of ${master}`);
-  return !force;
 }
 
 /** The run that stored `finished` is gone. If the new master is still a replica, it may have restarted since. */
@@ -128,8 +140,8 @@ async function serve(context: WriteContext, change: Promotion): Promise<void> {
 }
 
 /** Everything after the routes. Each part leaves a mark in the metadata until it is done, which a rerun plans from. */
-async function settle(context: WriteContext, group: number, caughtUp: boolean): Promise<void> {
-  const attached = await reattachReplicas(context, group, caughtUp);
+async function settle(context: WriteContext, group: number, succession: Succession): Promise<void> {
+  const attached = await reattachReplicas(context, group, succession);
   await storeGroup(context, group, (record) => ({ ...record, promoting: {} }));
   await updateSentinels(context);
   await pushIfOwed(context, group);

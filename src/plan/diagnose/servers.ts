@@ -85,8 +85,10 @@ export function unrecordedFailovers(seen: Observation): Finding[] {
       message,
       hint: 'codis-admin check --fix',
     };
-    if (factsOf(seen, address) === undefined) return [finding];
-    // To record a master also reattaches the group's other servers, which empties them.
+    if (factsOf(seen, address) === undefined) {
+      return [{ ...finding, hint: `start it again, or record it as it is: ${command`server promote ${address}`}` }];
+    }
+    // Only a person can say whether such a server's own writes may go.
     const holdout = group.servers.slice(1).find(({ server }) => hasOwnData(factsOf(seen, server), group));
     if (holdout === undefined) return [{ ...finding, fix: { kind: 'adopt-master', group: group.id, server: address } }];
     return [
