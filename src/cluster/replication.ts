@@ -91,6 +91,19 @@ export async function detach({ remotes }: Context, address: string): Promise<voi
   await (await remotes.server(address)).call(['SLAVEOF', 'NO', 'ONE']);
 }
 
+/** Detaches a replica that leaves its group. Left attached, it could be promoted by a sentinel. */
+export async function detachLeaver(context: Context, address: string, master: string): Promise<void> {
+  const info = await infoIfAlive(context, address);
+  if (info === undefined) {
+    context.report.warn(
+      `${address} is unreachable, so it was not detached; if it restarts, it may replicate its master again`,
+    );
+  } else if (await follows(context, info, master)) {
+    await detach(context, address);
+    await saveConfig(context, address);
+  }
+}
+
 /** Makes a server's role outlast a restart. */
 export async function saveConfig({ remotes, report }: Context, address: string): Promise<void> {
   if (!(await remotes.info(address, 'server')).fields.get('config_file')) {

@@ -1,8 +1,8 @@
-/** Finds a product's servers, says how they are, and plans the commands on them. */
+/** Finds a product's servers, and plans the commands on them. */
 import type { Context } from '../migrate/context.js';
 import { findFailovers, withFailovers } from '../migrate/failovers.js';
 import type { Change } from '../model/change.js';
-import { CodisError, hasCode, refused } from '../model/errors.js';
+import { refused } from '../model/errors.js';
 import { counted } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
 import { findServer, requireMaster, slotsInvolving } from '../model/topology.js';
@@ -13,18 +13,6 @@ import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from './replication.js';
 import { planSentinelResync } from './sentinels.js';
 import { describeOwnData } from './succession.js';
-import { softwareOf } from './sightings.js';
-
-export interface ServerView {
-  readonly address: string;
-  readonly group: number;
-  readonly role: 'master' | 'replica';
-  readonly state: 'ok' | 'syncing' | 'detached' | 'not-a-master' | 'unreachable' | 'wrong-password';
-  readonly software: string | null;
-  readonly keys: number | null;
-  readonly datacenter: string;
-  readonly replicaReads: boolean;
-}
 
 export interface SyncRequest {
   readonly wait: boolean;
@@ -35,46 +23,6 @@ export interface AddRequest extends SyncRequest {
   readonly server: string;
   readonly group: number;
   readonly datacenter?: string;
-}
-
-/** With the roles that the sentinels have given. */
-export async function observeServers(context: Context, recorded: Topology): Promise<ServerView[]> {
-  const topology = withFailovers(recorded, await findFailovers(context.remotes, recorded));
-  return Promise.all(
-    topology.groups.flatMap(({ id, servers }) =>
-      servers.map((member) => observeServer(context, id, member, requireMaster(topology, id))),
-    ),
-  );
-}
-
-async function observeServer(
-  context: Context,
-  group: number,
-  member: GroupServer,
-  master: string,
-): Promise<ServerView> {
-  const { server: address, datacenter, replica_group: replicaReads } = member;
-  const recorded = {
-    address,
-    group,
-    role: address === master ? 'master' : 'replica',
-    datacenter,
-    replicaReads,
-  } as const;
-  try {
-    const info = await context.remotes.inspect(address);
-    const asReplica = !(await follows(context, info, master)) ? 'detached' : isLinked(info) ? 'ok' : 'syncing';
-    const state = address !== master ? asReplica : info.isMaster ? 'ok' : 'not-a-master';
-    return { ...recorded, state, software: softwareOf(info), keys: keyCount(info) };
-  } catch (error) {
-    if (!(error instanceof CodisError)) throw error;
-    return {
-      ...recorded,
-      state: hasCode(error, 'auth-failed') ? 'wrong-password' : 'unreachable',
-      software: null,
-      keys: null,
-    };
-  }
 }
 
 /** Under any name that resolves to the same address. */

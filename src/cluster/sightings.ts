@@ -1,14 +1,13 @@
 /** Asks one component about itself, and gives plain facts. */
 import { CodisError, messageOf } from '../model/errors.js';
 import type { SentinelFacts, ServerFacts, Sighting } from '../model/observation.js';
-import { sum } from '../model/quantities.js';
 import { findGroup } from '../model/topology.js';
 import type { Group, Topology } from '../model/topology.js';
 import type { Remotes, Server } from '../remote/remotes.js';
 import { matchAddress } from '../remote/resolve.js';
 import { readWatchedMasters } from '../remote/sentinel.js';
 import { canLoad } from './compatibility.js';
-import { hasSkippedWrites } from './replication.js';
+import { hasSkippedWrites, isLoading, keyCount } from './replication.js';
 
 /** A component that fails is a fact about the cluster, not a failure of ours. */
 export async function sight<Facts>(asking: Promise<Facts>): Promise<Sighting<Facts>> {
@@ -35,8 +34,8 @@ export async function askServer(remotes: Remotes, group: Group, address: string)
     skippedWrites: hasSkippedWrites(server),
     software: softwareOf(server),
     runId,
-    loading: fields.get('loading') === '1',
-    keys: flavour === 'pika' ? null : sum(server.keyspace.values()),
+    loading: isLoading(server),
+    keys: flavour === 'pika' ? null : keyCount(server),
     usedMemory,
     maxMemory,
     opsPerSecond: Number(fields.get('instantaneous_ops_per_sec') ?? 0),

@@ -1,6 +1,6 @@
-import type { Change } from '../model/change.js';
 import { formatSlots } from '../model/slots.js';
 import { findGroup, parseGroupId, requireGroup, slotsOwnedBy } from '../model/topology.js';
+import { planGroupRemoval } from '../plan/difference.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
@@ -71,11 +71,8 @@ function remove(session: Session, { force = false }: { force?: boolean }, group:
     ask: true,
     unchanged: `group ${group} does not exist`,
     plan(topology) {
-      const servers = findGroup(topology, group)?.servers;
-      if (servers === undefined) return [];
-      const removals = servers.map(({ server }): Change => ({ kind: 'remove-server', group, server, force }));
-      // The master goes last.
-      return [...removals.reverse(), { kind: 'remove-group', group, force }];
+      const found = findGroup(topology, group);
+      return found === undefined ? [] : planGroupRemoval(found, force);
     },
   });
 }

@@ -1,12 +1,12 @@
 import { Argument } from 'commander';
 import {
-  observeServers,
   planPromotion,
   planReplicaReads,
   planServerAdd,
   planServerRemove,
   planServerSync,
 } from '../cluster/servers.js';
+import { observeServers } from '../cluster/server-views.js';
 import { normalizeAddress } from '../model/address.js';
 import { parseGroupId } from '../model/topology.js';
 import { table } from '../terminal/screen.js';

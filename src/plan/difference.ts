@@ -64,7 +64,7 @@ export function planDifference(topology: Topology, { file, exists, prune, proxie
     changes.push(
       ...unlistedSentinels.map((address): Change => ({ kind: 'remove-sentinel', address, force: false })),
       ...file.groups.flatMap((entry) => pruneServers(start, entry, layout)),
-      ...unlistedGroups.flatMap(removeGroup),
+      ...unlistedGroups.flatMap((group) => planGroupRemoval(group, false)),
       ...proxies.unlisted.map(({ admin_addr, token }): Change => ({
         kind: 'remove-proxy',
         address: admin_addr,
@@ -134,14 +134,14 @@ function pruneServers(topology: Topology, entry: GroupEntry, layout: Layout): Ch
   });
 }
 
-function removeGroup({ id, servers }: Group): Change[] {
+export function planGroupRemoval({ id, servers }: Group, force: boolean): Change[] {
   const members = servers.map(({ server }) => server);
-  return [...removeServers(id, members), { kind: 'remove-group', group: id, force: false }];
+  return [...removeServers(id, members, force), { kind: 'remove-group', group: id, force }];
 }
 
 /** The master goes last. */
-function removeServers(group: number, servers: readonly string[]): Change[] {
-  return servers.toReversed().map((server) => ({ kind: 'remove-server', group, server, force: false }));
+function removeServers(group: number, servers: readonly string[], force = false): Change[] {
+  return servers.toReversed().map((server) => ({ kind: 'remove-server', group, server, force }));
 }
 
 function layoutWarnings(topology: Topology, file: ClusterFile, layout: Layout): string[] {

@@ -1,5 +1,6 @@
 import { refused } from '../../model/errors.js';
-import { counted, sum } from '../../model/quantities.js';
+import { counted } from '../../model/quantities.js';
+import { keyCount } from '../replication.js';
 import type { Checks } from './context.js';
 
 export const productChecks: Checks<'remove-product'> = {
@@ -11,7 +12,7 @@ export const productChecks: Checks<'remove-product'> = {
       throw refused('product-in-use', message, { hint: `codis-admin proxy remove ADDR; or, ${hint}` });
     }
     for (const master of topology.groups.flatMap((group) => group.servers.slice(0, 1))) {
-      const keys = sum((await cluster.remotes.info(master.server, 'keyspace')).keyspace.values());
+      const keys = keyCount(await cluster.remotes.info(master.server, 'keyspace'));
       if (keys === 0) continue;
       const message = `server ${master.server} holds ${counted(keys, 'key')}, which only this metadata can locate`;
       throw refused('product-in-use', message, { hint });

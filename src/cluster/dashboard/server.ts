@@ -2,7 +2,7 @@ import type { ChangeOf } from '../../model/change.js';
 import { messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { findServer, requireGroup, requireMaster } from '../../model/topology.js';
-import { detach, follows, infoIfAlive, saveConfig, waitForSync } from '../replication.js';
+import { detachLeaver, waitForSync } from '../replication.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { resyncGroup } from './group.js';
@@ -68,12 +68,5 @@ async function releaseReplica(context: DashboardContext, change: ChangeOf<'remov
       context.report.warn(`${messageOf(error)}; it may still read from ${server}, until codis-admin proxy resync`);
     });
   }
-  // Left attached, it could be promoted by a sentinel.
-  const info = await infoIfAlive(context, server);
-  if (info === undefined) {
-    context.report.warn(`${server} is unreachable, so it was not detached; if it restarts, it may replicate again`);
-  } else if (await follows(context, info, requireMaster(topology, id))) {
-    await detach(context, server);
-    await saveConfig(context, server);
-  }
+  await detachLeaver(context, server, requireMaster(topology, id));
 }

@@ -1,16 +1,10 @@
-import { slotsInvolving, withGroup } from '../../model/topology.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
+import { pushGroup } from './replicas.js';
 
 export const groupSteps: Steps<'add-group' | 'remove-group' | 'resync-group' | 'set-drained'> = {
   'add-group': storeChange,
   'remove-group': storeChange,
   'set-drained': storeChange,
-
-  async 'resync-group'({ writer, router }, { group }) {
-    const slots = slotsInvolving(writer.topology, group);
-    await router.push(slots);
-    await router.verify(slots);
-    await writer.update((topology) => withGroup(topology, group, (record) => ({ ...record, out_of_sync: false })));
-  },
+  'resync-group': (context, { group }) => pushGroup(context, group),
 };

@@ -22,8 +22,11 @@ export function storeGroup({ writer }: WriteContext, id: number, edit: (group: G
   );
 }
 
-export async function pushIfOwed({ writer, router }: WriteContext, id: number): Promise<void> {
-  if (!requireGroup(writer.topology, id).out_of_sync) return;
+export async function pushIfOwed(context: WriteContext, id: number): Promise<void> {
+  if (requireGroup(context.writer.topology, id).out_of_sync) await pushGroup(context, id);
+}
+
+export async function pushGroup({ writer, router }: WriteContext, id: number): Promise<void> {
   const slots = slotsInvolving(writer.topology, id);
   await router.push(slots);
   await router.verify(slots);

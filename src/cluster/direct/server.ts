@@ -4,7 +4,7 @@ import { hasCode, messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { GroupServer } from '../../model/topology.js';
-import { detach, follows, infoIfAlive, saveConfig } from '../replication.js';
+import { detachLeaver } from '../replication.js';
 import { forgetDeparted, onEachSentinel } from '../sentinels.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
@@ -77,15 +77,8 @@ async function releaseReplica(context: WriteContext, change: ChangeOf<'remove-se
     report.warn(`${messageOf(error)}; it may still read from ${server}, until codis-admin proxy resync`);
   });
 
-  // Left attached, it could be promoted by a sentinel.
-  const info = await infoIfAlive(context, server);
-  if (info === undefined) {
-    report.warn(`${server} is unreachable, so it was not detached; if it restarts, it may replicate its master again`);
-  } else if (await follows(context, info, requireMaster(writer.topology, id))) {
-    await writer.confirmLock();
-    await detach(context, server);
-    await saveConfig(context, server);
-  }
+  await writer.confirmLock();
+  await detachLeaver(context, server, requireMaster(writer.topology, id));
   const { product } = writer.topology;
   const missed = await onEachSentinel(writer.topology, (address) => forgetDeparted(context, address, product, id));
   for (const { message } of missed) report.warn(`${message}; it may take ${server} back into group ${id}`);
