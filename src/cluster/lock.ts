@@ -31,7 +31,7 @@ export function describeOwner(owner: LockOwner): string {
   return `${who}${age ?? ''}${owner.alive === false ? ', which does not answer' : ''}`;
 }
 
-export function lockedError(product: string, owner: LockOwner | undefined): CodisError {
+function lockedError(product: string, owner: LockOwner | undefined): CodisError {
   const lapses = owner === undefined || owner.kind === 'codis-admin';
   const message = `product ${product} is locked by ${owner ? describeOwner(owner) : 'another run'}`;
   return new CodisError('locked', 'locked', message, {

@@ -10,7 +10,7 @@ import type { Proxy, Topology } from '../model/topology.js';
 import { readProxyModel } from '../remote/proxy.js';
 import { matchAddress } from '../remote/resolve.js';
 
-export function resyncProxy({ admin_addr, token }: Proxy): Change {
+function resyncProxy({ admin_addr, token }: Proxy): Change {
   return { kind: 'resync-proxy', address: admin_addr, token };
 }
 

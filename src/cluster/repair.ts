@@ -19,7 +19,7 @@ export interface RepairRequest {
 }
 
 /** A fix that a safety check refused, or that a dead component stood in the way of. */
-export interface Skipped {
+interface Skipped {
   readonly change: Change;
   readonly reason: string;
 }

@@ -10,7 +10,6 @@ import { changeLines } from '../terminal/changes.js';
 import { checkView } from '../terminal/check.js';
 import type { CheckReport } from '../terminal/check.js';
 import { tally } from '../terminal/findings.js';
-import type { Screen } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
@@ -59,11 +58,10 @@ async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): P
   return { ...(await check(cluster, deep || (redirected && !dryRun))), dryRun, changes, skipped };
 }
 
-async function confirm({ terminal, options }: Session, changes: readonly Change[]): Promise<boolean> {
-  const plan = ({ style }: Screen): string => changeLines(style.yellow('will'), changes);
-  if (!options.yes) await terminal.confirm(plan);
-  else if (!options.quiet) terminal.show(plan);
-  return !options.yes;
+/** Says whether a person was asked. */
+async function confirm(session: Session, changes: readonly Change[]): Promise<boolean> {
+  await session.confirm(({ style }) => changeLines(style.yellow('will'), changes));
+  return !session.options.yes;
 }
 
 function toResult(report: CheckReport): Result {

@@ -1,6 +1,6 @@
 import { planResyncs } from '../cluster/proxies.js';
 import { ALL_SLOTS } from '../model/slots.js';
-import { parseGroupId } from '../model/topology.js';
+import { parseGroupIds } from '../model/topology.js';
 import { planDrain } from '../plan/rebalance.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import type { Result } from '../terminal/terminal.js';
@@ -18,7 +18,7 @@ export function defineDrain(command: CliCommand): void {
 }
 
 async function drain(session: Session, options: PacingOptions, words: string[]): Promise<Result> {
-  const ids = [...new Set(words.map(parseGroupId))];
+  const ids = parseGroupIds(words);
   const cluster = await session.cluster();
   return session.edit({
     ask: true,

@@ -1,5 +1,5 @@
 import { formatSlots } from '../model/slots.js';
-import { findGroup, parseGroupId, requireGroup, slotsOwnedBy } from '../model/topology.js';
+import { findGroup, parseGroupId, parseGroupIds, requireGroup, slotsOwnedBy } from '../model/topology.js';
 import { planGroupRemoval } from '../plan/difference.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
@@ -37,7 +37,7 @@ export function define(group: CliCommand): void {
 }
 
 function add(session: Session, _options: object, words: string[]): Promise<Result> {
-  const ids = [...new Set(words.map(parseGroupId))];
+  const ids = parseGroupIds(words);
   return session.edit({
     unchanged: ids.length === 1 ? `group ${ids[0]} exists` : `groups ${ids.join(', ')} exist`,
     plan: (topology) => ids.filter((id) => !findGroup(topology, id)).map((group) => ({ kind: 'add-group', group })),

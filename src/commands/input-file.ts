@@ -10,13 +10,21 @@ const MAX_TOML_BYTES = 1024 ** 2;
 
 /** The text of a UTF-8 file, without its byte order mark. Where `io` is given, `-` is stdin. */
 export async function readInputFile(path: string, io?: Io, maxBytes = MAX_TOML_BYTES): Promise<string> {
-  const fromStdin = io !== undefined && path === '-';
-  const name = fromStdin ? inputName(path) : path;
+  const bytes = await readInputBytes(path, io, maxBytes);
+  try {
+    return new TextDecoder('utf-8', { fatal: true }).decode(bytes);
+  } catch {
+    throw usage('bad-file', `${io ? inputName(path) : path} is not UTF-8 text`, { hint: 'save it as UTF-8' });
+  }
+}
+
+export async function readInputBytes(path: string, io: Io | undefined, maxBytes: number): Promise<Buffer> {
+  const name = io ? inputName(path) : path;
   const chunks: Buffer[] = [];
   let size = 0;
   try {
     // Counted as it is read, since a pipe has no size to ask for.
-    const source = fromStdin ? (io.stdin as Readable) : createReadStream(path);
+    const source = io && path === '-' ? (io.stdin as Readable) : createReadStream(path);
     for await (const chunk of (io ? addAbortSignal(io.signal, source) : source) as AsyncIterable<Buffer | string>) {
       chunks.push(Buffer.from(chunk));
       size += Buffer.byteLength(chunk);
@@ -28,11 +36,7 @@ export async function readInputFile(path: string, io?: Io, maxBytes = MAX_TOML_B
     throw usage('bad-file', `cannot read ${name}: ${cause}`);
   }
   if (size > maxBytes) throw usage('too-large', `${name} is larger than the limit of ${formatBytes(maxBytes)}`);
-  try {
-    return new TextDecoder('utf-8', { fatal: true }).decode(Buffer.concat(chunks));
-  } catch {
-    throw usage('bad-file', `${name} is not UTF-8 text`, { hint: 'save it as UTF-8' });
-  }
+  return Buffer.concat(chunks);
 }
 
 /** What to call an input in a message. */

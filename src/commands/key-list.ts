@@ -1,9 +1,8 @@
 /** The keys that `key locate` is given, as bytes. */
-import { pipeline } from 'node:stream/promises';
-import { usage } from '../model/errors.js';
-import { formatBytes, formatNumber } from '../model/quantities.js';
-import { throwIfStopped } from '../model/stop.js';
+import { hasCode, usage } from '../model/errors.js';
+import { formatNumber } from '../model/quantities.js';
 import type { Io } from '../terminal/terminal.js';
+import { readInputBytes } from './input-file.js';
 
 const MOST_KEYS = 100_000;
 const MOST_BYTES = 16 * 1024 ** 2;
@@ -18,26 +17,12 @@ export async function readKeyList(io: Io, words: readonly string[], hex: boolean
   return hex ? keys.map(fromHex) : keys;
 }
 
-async function readLines({ stdin, signal }: Io): Promise<Buffer[]> {
-  const chunks: Buffer[] = [];
-  let bytes = 0;
-  async function collect(source: AsyncIterable<string | Buffer>): Promise<void> {
-    for await (const chunk of source) {
-      bytes += chunk.length;
-      if (bytes > MOST_BYTES) return;
-      chunks.push(Buffer.from(chunk));
-    }
-  }
-  await pipeline(stdin, collect, { signal }).catch((error: unknown) => {
-    throwIfStopped(signal);
-    if (bytes <= MOST_BYTES) throw error;
+async function readLines(io: Io): Promise<Buffer[]> {
+  const bytes = await readInputBytes('-', io, MOST_BYTES).catch((error: unknown) => {
+    throw hasCode(error, 'too-large') ? error.withHint(SPLIT_HINT) : error;
   });
-  if (bytes > MOST_BYTES)
-    throw usage('too-large', `stdin holds more than ${formatBytes(MOST_BYTES)}`, { hint: SPLIT_HINT });
   // Latin-1 keeps every byte. A byte order mark belongs to the file, not to its first key.
-  const text = Buffer.concat(chunks)
-    .toString('latin1')
-    .replace(/^\xef\xbb\xbf/, '');
+  const text = bytes.toString('latin1').replace(/^\xef\xbb\xbf/, '');
   const lines = text.split(/\r?\n/).filter((line) => line !== '');
   if (lines.length > MOST_KEYS) {
     throw usage('too-large', `stdin holds more than ${formatNumber(MOST_KEYS)} keys`, { hint: SPLIT_HINT });

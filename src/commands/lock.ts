@@ -47,12 +47,10 @@ async function show(session: Session): Promise<Result> {
 async function remove(session: Session, { force = false }: { force?: boolean }): Promise<Result> {
   const { removeLock } = await import('../cluster/lock-removal.js');
   const { describeOwner } = await import('../cluster/lock.js');
-  const { terminal, options } = session;
-  const dryRun = options.dryRun === true;
+  const dryRun = session.options.dryRun === true;
   const step = (owner: LockOwner): string => printable(`remove the lock held by ${describeOwner(owner)}`);
-  async function confirm(owner: LockOwner): Promise<void> {
-    if (!options.yes) await terminal.confirm(({ style }) => `${style.yellow('will')} ${step(owner)}`);
-  }
+  const confirm = (owner: LockOwner): Promise<void> =>
+    session.confirm(({ style }) => `${style.yellow('will')} ${step(owner)}`);
   const owner = await removeLock(await session.cluster(), { force, dryRun, confirm });
   const changes = owner ? [{ kind: 'remove-lock', owner: lockStatus(owner), force }] : [];
   return {

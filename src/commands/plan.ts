@@ -6,6 +6,7 @@ import { shellWord } from '../model/shell.js';
 import { formatSavedPlan } from '../plan/saved-plan.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import { changeLines, estimateLine } from '../terminal/changes.js';
+import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import { editFromFile } from './apply.js';
@@ -45,13 +46,12 @@ async function run(session: Session, options: Options, path: string): Promise<Re
     json: { differs, changes, estimate, groups: groupBalances(outcome), saved: out },
     text(screen) {
       if (!differs) return `No difference: the cluster matches ${printable(inputName(path))}.`;
-      const lines = [
+      return joinLines(
         balanceTable(screen, outcome),
         changeLines(screen.style.yellow('would'), changes),
         estimate && estimateLine(estimate),
         out && `To carry this out: codis-admin apply ${printable(shellWord(out))}`,
-      ];
-      return lines.filter((line) => line).join('\n');
+      );
     },
   };
 }

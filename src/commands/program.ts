@@ -21,15 +21,18 @@ const NOUNS: readonly Noun[] = [
   { name: 'group', summary: 'add, list, drain and remove groups', load: () => import('./group.js') },
   { name: 'server', summary: 'add, promote and remove servers', load: () => import('./server.js') },
   { name: 'proxy', summary: 'add, list, resync and remove proxies', load: () => import('./proxy.js') },
+  { name: 'sentinel', summary: 'add, list, resync and remove sentinels', load: () => import('./sentinel.js') },
   { name: 'slots', summary: 'show the owner, state and keys of slots', load: () => import('./slots.js') },
   { name: 'key', summary: 'locate keys, and find big and hot ones', load: () => import('./key.js') },
   { name: 'config', summary: 'dump, restore and convert metadata', load: () => import('./config.js') },
   { name: 'lock', summary: "show and remove a product's lock", load: () => import('./lock.js') },
   { name: 'completion', summary: 'print a completion script for a shell', load: () => import('./completion.js') },
-  { name: 'sentinel', summary: 'add, list, resync and remove sentinels', load: () => import('./sentinel.js') },
 ];
 
-const ROOT_FOOTER = '\nEvery command takes these options, and has its own --help. More: man codis-admin';
+const ROOT_FOOTER =
+  '\nEvery command takes these options, and has its own --help. Lines written for\n' +
+  "Codis 3.2's own codis-admin, such as --dashboard=ADDR --list-group, work too.\n" +
+  'More: man codis-admin';
 const COMMAND_FOOTER =
   '\nEvery command also takes --zookeeper, --product, --json, --dry-run and more:\nsee codis-admin --help.';
 

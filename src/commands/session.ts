@@ -3,6 +3,7 @@ import type { Edit, Outcome, Plan } from '../cluster/edit.js';
 import type { Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
 import { changeLines, estimateLine, totalsLine } from '../terminal/changes.js';
+import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Screen } from '../terminal/screen.js';
 import type { Result, Terminal } from '../terminal/terminal.js';
@@ -40,27 +41,29 @@ export class Session {
   async edit(request: EditRequest): Promise<Result> {
     const { editCluster } = await import('../cluster/edit.js');
     const dryRun = this.options.dryRun === true;
-    const confirm = request.ask ? (plan: Plan) => this.confirm(request, plan) : undefined;
+    const confirm = request.ask
+      ? (plan: Plan) => this.confirm((screen) => preview(screen, request, plan, 'will'))
+      : undefined;
     const outcome = await editCluster(await this.cluster(), { ...request, dryRun, confirm });
     const { changes, estimate, moved } = outcome;
     return {
       json: { changed: !dryRun && changes.length > 0, dryRun, changes, estimate, moved, ...request.json?.(outcome) },
       text(screen) {
         if (changes.length === 0) return `Nothing to do: ${printable(request.unchanged)}.`;
-        if (dryRun) return lines(preview(screen, request, outcome, 'would'), estimate && estimateLine(estimate));
-        return lines(changeLines(screen.style.green('done:'), changes), moved && totalsLine(screen, moved));
+        if (dryRun) return joinLines(preview(screen, request, outcome, 'would'), estimate && estimateLine(estimate));
+        return joinLines(changeLines(screen.style.green('done:'), changes), moved && totalsLine(screen, moved));
       },
     };
   }
 
-  async close(): Promise<void> {
-    await this.opened?.close();
+  /** Shows a plan, and asks unless `--yes` has answered. */
+  async confirm(plan: (screen: Screen) => string): Promise<void> {
+    if (!this.options.yes) await this.terminal.confirm(plan);
+    else if (!this.options.quiet) this.terminal.show(plan);
   }
 
-  private async confirm(request: EditRequest, plan: Plan): Promise<void> {
-    const view = (screen: Screen): string => preview(screen, request, plan, 'will');
-    if (!this.options.yes) await this.terminal.confirm(view);
-    else if (!this.options.quiet) this.terminal.show(view);
+  async close(): Promise<void> {
+    await this.opened?.close();
   }
 }
 
@@ -78,9 +81,5 @@ export async function withSession(
 }
 
 function preview(screen: Screen, request: EditRequest, plan: Plan, label: string): string {
-  return lines(request.preview?.(screen, plan), changeLines(screen.style.yellow(label), plan.changes));
-}
-
-function lines(...parts: (string | undefined)[]): string {
-  return parts.filter((part) => part).join('\n');
+  return joinLines(request.preview?.(screen, plan), changeLines(screen.style.yellow(label), plan.changes));
 }

@@ -55,7 +55,7 @@ export interface KeyCounts {
   readonly byDatabase: ReadonlyMap<number, readonly number[]>;
 }
 
-export interface Advertisement {
+interface Advertisement {
   readonly token: string;
   readonly adminAddress: string;
   readonly proxyAddress: string;

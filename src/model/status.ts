@@ -44,7 +44,7 @@ export interface ProxyStatus {
   readonly opsPerSecond: number | null;
 }
 
-export interface SentinelStatus {
+interface SentinelStatus {
   readonly address: string;
   readonly state: 'up' | Silence['state'];
   readonly groupsWatched: number | null;

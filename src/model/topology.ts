@@ -125,6 +125,11 @@ export function parseGroupId(text: string): number {
   return parseWholeNumber(text, 'a group id', 1, MAX_GROUP_ID);
 }
 
+/** Reads `1 2`, `1,2` or `1, 2` as distinct ids. */
+export function parseGroupIds(words: readonly string[]): number[] {
+  return [...new Set(words.flatMap((word) => word.replace(/,$/, '').split(',')).map(parseGroupId))];
+}
+
 export function slotOf(topology: Topology, id: number): Slot {
   const slot = topology.slots[id];
   if (slot === undefined) throw new RangeError(`there is no slot ${id}`);

@@ -3,6 +3,7 @@ import { formatBytes, formatNumber, sum } from '../model/quantities.js';
 import { formatSlots } from '../model/slots.js';
 import { slotsOwnedBy } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { truncateRanges } from './layout.js';
 import { table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
 
@@ -49,7 +50,7 @@ export function balanceTable(screen: Screen, plan: Comparison, loads?: SlotLoads
     before.slotCount,
     after.slotCount,
     ...loadCells(before, after),
-    shortened(after.slots) || '-',
+    truncateRanges(after.slots, WIDEST_RANGES) || '-',
   ]);
   const loadHead = loads ? [loads.unit === 'keys' ? 'KEYS' : 'MEMORY', 'AFTER'] : [];
   return `${table(screen, ['GROUP', 'SLOTS', 'AFTER', ...loadHead, 'RANGES AFTER'], rows)}\n`;
@@ -57,8 +58,4 @@ export function balanceTable(screen: Screen, plan: Comparison, loads?: SlotLoads
 
 function formatLoad(load: number, { unit }: SlotLoads): string {
   return unit === 'keys' ? formatNumber(load) : formatBytes(load);
-}
-
-function shortened(ranges: string): string {
-  return ranges.length <= WIDEST_RANGES ? ranges : `${ranges.slice(0, ranges.lastIndexOf(',', WIDEST_RANGES))},...`;
 }

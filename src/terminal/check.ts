@@ -6,7 +6,7 @@ import type { Finding } from '../model/finding.js';
 import { counted, formatNumber } from '../model/quantities.js';
 import { changeLines } from './changes.js';
 import { messageLines, severityLabel, tally } from './findings.js';
-import { wrap } from './layout.js';
+import { joinLines, joinParagraphs, wrap } from './layout.js';
 import { printable } from './printable.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
@@ -29,14 +29,14 @@ const COMMAND_OR_WORD = /codis-admin .*?(?:[,;](?= )|$)|\S+/g;
 export function checkView(screen: Screen, report: CheckReport): string {
   const { style } = screen;
   const { findings, dryRun, changes = [], skipped = [] } = report;
-  const repairs = [
+  const repairs = joinLines(
     changeLines(dryRun ? style.yellow('would') : style.green('done:'), changes),
     ...skipped.map(({ change, reason }) => {
       return `${style.yellow('cannot')} ${printable(`${describeChange(change).join('; ')}: ${reason}`)}`;
     }),
-  ].filter((line) => line !== '');
+  );
   const blocks = findings.map((finding) => findingBlock(screen, finding));
-  return [repairs.join('\n'), ...blocks, verdict(screen, report)].filter((block) => block !== '').join('\n\n');
+  return joinParagraphs(repairs, ...blocks, verdict(screen, report));
 }
 
 function findingBlock(screen: Screen, finding: Finding): string {

@@ -4,6 +4,7 @@ import { quoteKey } from '../model/key-name.js';
 import type { KeyFields } from '../model/key-name.js';
 import { counted, formatBytes, formatDuration, sum } from '../model/quantities.js';
 import { bytesCell, figureCell, shareCell } from './figures.js';
+import { joinParagraphs } from './layout.js';
 import { printable } from './printable.js';
 import { table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
@@ -18,7 +19,7 @@ export function locationsView(screen: Screen, keys: readonly KeyLocation[], with
       : [],
   );
   const sharing = slots.size === 1 ? `share slot ${keys[0]?.slot}` : `are in ${counted(slots.size, 'different slot')}`;
-  return paragraphs(
+  return joinParagraphs(
     locationLines(screen, keys, withOwners),
     [...moves, ...(keys.length > 1 ? [`The ${counted(keys.length, 'key')} ${sharing}.`] : [])].join('\n'),
   );
@@ -28,7 +29,7 @@ export function bigKeysView(screen: Screen, { keys, types }: BigKeyReport): stri
   if (keys.length === 0) return 'No keys found.';
   const bytes = sum(types.map((type) => type.bytes));
   const largest = types.flatMap(({ type }) => keys.filter((key) => key.type === type));
-  return paragraphs(
+  return joinParagraphs(
     table(
       screen,
       ['TYPE', 'MEMORY', 'LENGTH', 'GROUP', 'SLOT', 'DB', 'KEY'],
@@ -61,7 +62,7 @@ export function hotKeysView(screen: Screen, report: HotKeyReport): string {
     figureCell(count),
     figureCell((count * 1000) / Math.max(1, elapsedMs)),
   ];
-  return paragraphs(
+  return joinParagraphs(
     table(
       screen,
       ['SHARE', 'HITS', 'HITS/S', 'GROUP', 'SLOT', 'DB', 'MOSTLY', 'KEY'],
@@ -98,8 +99,4 @@ function nameOf({ keyHex }: KeyFields): string {
   const key = Buffer.from(keyHex, 'hex');
   if (key.length <= LONGEST_NAME_BYTES) return quoteKey(key);
   return `${quoteKey(key.subarray(0, LONGEST_NAME_BYTES))} and ${counted(key.length - LONGEST_NAME_BYTES, 'more byte')}`;
-}
-
-function paragraphs(...parts: string[]): string {
-  return parts.filter((part) => part !== '').join('\n\n');
 }

@@ -1,4 +1,4 @@
-/** Fits text to a width. */
+/** Fits text to a width, and joins its parts. */
 import { stripVTControlCharacters } from 'node:util';
 
 /** Only for text without colour. */
@@ -24,4 +24,13 @@ export function wrap(words: readonly string[], width: number, separator = ' '): 
 
 export function widthOf(line: string): number {
   return stripVTControlCharacters(line).length;
+}
+
+/** Parts that are empty or absent leave no gap. */
+export function joinLines(...parts: (string | undefined)[]): string {
+  return parts.filter((part) => part).join('\n');
+}
+
+export function joinParagraphs(...parts: string[]): string {
+  return parts.filter((part) => part).join('\n\n');
 }

@@ -9,7 +9,7 @@ import { jsonEvents, liveBar, plainLines } from './progress.js';
 import type { ProgressView } from './progress.js';
 import type { Screen } from './screen.js';
 
-export type Input = NodeJS.ReadableStream & { readonly isTTY?: boolean };
+type Input = NodeJS.ReadableStream & { readonly isTTY?: boolean };
 export type Output = NodeJS.WritableStream & {
   readonly isTTY?: boolean;
   readonly columns?: number;

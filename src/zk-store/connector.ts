@@ -6,6 +6,8 @@ import type { Client } from './client.js';
 
 const ZOOKEEPER_PORT = 2181;
 const ETCD_PORT = 2379;
+/** `USER:PASSWORD@`, but not `HOST:PORT/` and a chroot with an `@` in it. */
+const LEADING_CREDENTIALS = /^\s*(\w+:\/\/)?[^:/,[]*:(?!\d+\s*[,/]).*@/s;
 
 export function connectorFor(coordinator: CoordinatorSettings, timeoutMs: number): () => Promise<Client> {
   const { address } = coordinator;
@@ -16,6 +18,12 @@ export function connectorFor(coordinator: CoordinatorSettings, timeoutMs: number
   const auth = coordinator.auth || undefined;
   if (auth !== undefined && auth.indexOf(':') < 1) {
     throw usage('bad-coordinator-auth', `the credentials for ${coordinator.kind} must have the form USER:PASSWORD`);
+  }
+  // Before the list is cut at commas and slashes, which would put half a password in a message.
+  if (LEADING_CREDENTIALS.test(address)) {
+    throw usage('bad-address', `the address of ${coordinator.kind} cannot hold a user and password`, {
+      hint: `give them as --${coordinator.kind}-auth USER:PASSWORD`,
+    });
   }
   if (coordinator.kind === 'etcd') {
     if (/https:\/\//i.test(address)) throw usage('bad-address', 'etcd over TLS is not supported, as in Codis 3.2');

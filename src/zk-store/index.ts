@@ -1,26 +1,15 @@
-import * as v from 'valibot';
 import { hasCode } from '../model/errors.js';
 import type { CoordinatorSettings } from '../model/settings.js';
 import type { Client } from './client.js';
 import { connectorFor } from './connector.js';
 import { readJsonTree, readSiblings } from './foreign-nodes.js';
+import { readJodis } from './jodis.js';
 import { updateJournal } from './journal.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
-import { codis2Path, jodisDirectories, lockPath, ROOT } from './paths.js';
-import type { JodisEntry, Store } from './store.js';
+import { codis2Path, lockPath, ROOT } from './paths.js';
+import type { Store } from './store.js';
 import { readGroups, readTree } from './tree.js';
 import { LockedProduct } from './writer.js';
-
-const text = v.fallback(v.string(), '');
-/** An entry that cannot be read still advertises something, so it is listed with empty fields. */
-const Advertisement = v.fallback(
-  v.pipe(v.string(), v.parseJson(), v.object({ token: text, admin: text, addr: text })),
-  {
-    token: '',
-    admin: '',
-    addr: '',
-  },
-);
 
 /** Connects on first use. A malformed address is a usage error. */
 export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): Store {
@@ -91,15 +80,4 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
       await last?.then((client) => client.close()).catch(() => {});
     },
   };
-}
-
-async function readJodis(client: Client, product: string): Promise<JodisEntry[]> {
-  const entries: JodisEntry[] = [];
-  for (const directory of jodisDirectories(product)) {
-    for (const [name, { data }] of await client.readChildren(directory)) {
-      const { token, admin, addr } = v.parse(Advertisement, data.toString());
-      entries.push({ path: `${directory}/${name}`, token, adminAddress: admin, proxyAddress: addr });
-    }
-  }
-  return entries.sort((a, b) => (a.path < b.path ? -1 : 1));
 }

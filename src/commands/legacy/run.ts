@@ -2,6 +2,7 @@
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import { Terminal } from '../../terminal/terminal.js';
 import type { Io } from '../../terminal/terminal.js';
+import { exitCodeOfSignal } from '../exit-code.js';
 import { Line } from './line.js';
 import type { Form } from './line.js';
 import { readWords } from './words.js';
@@ -18,12 +19,12 @@ export async function runOriginalLine(io: Io): Promise<number> {
     return 0;
   } catch (error) {
     terminal.showError(onOneLine(error));
-    if (hasCode(error, 'interrupted')) return io.signal.reason === 'SIGTERM' ? 143 : 130;
+    if (hasCode(error, 'interrupted')) return exitCodeOfSignal(io.signal);
     return hasCode(error, ...STRANDED_KEYS) ? 3 : 1;
   }
 }
 
-export async function formsFor(line: Line): Promise<readonly Form[]> {
+async function formsFor(line: Line): Promise<readonly Form[]> {
   if (line.has('proxy')) return (await import('./proxy-forms.js')).proxyForms;
   const { dashboardForms } = await import('./dashboard-forms.js');
   if (line.has('dashboard')) return dashboardForms;

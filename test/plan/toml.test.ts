@@ -1,0 +1,10 @@
+import { expect, test } from 'vitest';
+import { parseToml } from '../../src/plan/toml.js';
+
+test.for([
+  ['a = 1\r\nb =\u00a0"x"\r\n', 'line 2, column 4: U+00A0 is invisible'],
+  ['\u200ba = 1\n', 'line 1, column 1: U+200B is invisible'],
+  ['a = "x"\rb = 2\r', 'the line ends with CR alone'],
+])('names the character that cannot be seen in %j', async ([text, cause]) => {
+  await expect(parseToml(text, 'file')).rejects.toThrow(cause);
+});
