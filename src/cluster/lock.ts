@@ -23,9 +23,10 @@ export async function inspectLock(store: Store, product: string, timeoutMs: numb
 
 export function describeOwner(owner: LockOwner): string {
   const age = owner.startedAt && ` for ${formatDuration(Math.max(0, Date.now() - owner.startedAt.getTime()))}`;
+  const pid = owner.pid === undefined ? '' : ` (pid ${owner.pid})`;
   const who = {
-    dashboard: `the dashboard at ${owner.adminAddress} (pid ${owner.pid})`,
-    'codis-admin': `codis-admin on ${owner.hostname} (pid ${owner.pid})`,
+    dashboard: `the dashboard at ${owner.adminAddress}${pid}`,
+    'codis-admin': `codis-admin on ${owner.hostname}${pid}`,
     unknown: 'an unknown owner',
   }[owner.kind];
   return `${who}${age ?? ''}${owner.alive === false ? ', which does not answer' : ''}`;

@@ -67,12 +67,13 @@ export class Session {
   }
 }
 
-export async function withSession(
+export async function withSession<T>(
   terminal: Terminal,
   options: GlobalOptions,
-  run: (session: Session) => Result | Promise<Result>,
-): Promise<Result> {
-  const session = new Session(terminal, options, await resolveSettings(options, terminal.io.env));
+  run: (session: Session) => T | Promise<T>,
+  env = terminal.io.env,
+): Promise<T> {
+  const session = new Session(terminal, options, await resolveSettings(options, env));
   try {
     return await run(session);
   } finally {

@@ -3,7 +3,7 @@ import type { Line } from './line.js';
 
 /** For the forms that share code with the new commands. */
 export async function withLineSession<T>(line: Line, use: (session: Session) => Promise<T>): Promise<T> {
-  const [{ Session }, { resolveSettings }] = await Promise.all([import('../session.js'), import('../settings.js')]);
+  const { withSession } = await import('../session.js');
   const options = {
     zookeeper: line.optional('zookeeper'),
     zookeeperAuth: line.optional('zookeeper-auth'),
@@ -15,11 +15,5 @@ export async function withLineSession<T>(line: Line, use: (session: Session) => 
     timeout: line.optional('timeout'),
   };
   // An old line says all there is to say: variables that were set for the new commands must not redirect it.
-  const settings = await resolveSettings(options, { CODIS_AUTH: line.terminal.io.env.CODIS_AUTH });
-  const session = new Session(line.terminal, options, settings);
-  try {
-    return await use(session);
-  } finally {
-    await session.close();
-  }
+  return withSession(line.terminal, options, use, { CODIS_AUTH: line.terminal.io.env.CODIS_AUTH });
 }
