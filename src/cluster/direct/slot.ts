@@ -1,7 +1,10 @@
 import { abortMoves } from '../../migrate/abort.js';
 import { refuseStrandedKeys } from '../../migrate/assign.js';
 import { moveSlots } from '../../migrate/move.js';
-import { withoutCopies } from '../../model/moves.js';
+import { hasCode } from '../../model/errors.js';
+import { slotsOfMoves, withoutCopies } from '../../model/moves.js';
+import { isSplit } from '../../model/routes.js';
+import { formatSlots } from '../../model/slots.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
@@ -9,7 +12,16 @@ import type { Steps } from './context.js';
 export const slotSteps: Steps<'assign-slots' | 'move-slots' | 'abort-moves'> = {
   'move-slots': (context, { moves }) => moveSlots(context, moves),
 
-  'abort-moves': (context, { moves, force }) => abortMoves(context, moves, force),
+  'abort-moves': (context, { moves, force }) =>
+    abortMoves(context, moves, force).catch((error: unknown) => {
+      // A split slot needs both of its servers, whichever way it goes.
+      const split = slotsOfMoves(moves).filter((slot) => isSplit(slotOf(context.writer.topology, slot)));
+      if (!hasCode(error, 'server-unreachable') || split.length === 0) throw error;
+      throw error.withHint(
+        'start it and run the command again; or replace it: codis-admin server promote ADDR --force; ' +
+          `or give up its keys: codis-admin slot-init --slots ${formatSlots(split)} --group GID --force`,
+      );
+    }),
 
   async 'assign-slots'(context, change) {
     const { writer, router } = context;
