@@ -12,7 +12,7 @@ export type Handler<Options, Args extends unknown[]> = (
 /** The command that the line named, with its arguments, ready to run. */
 export interface Invocation {
   readonly command: CliCommand;
-  run(session: Session): Result | Promise<Result>;
+  readonly run: (session: Session) => Result | Promise<Result>;
 }
 
 /** A node of the command tree, which is also the source of the man page and of completion. */
