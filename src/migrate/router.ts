@@ -93,6 +93,8 @@ export class Router {
         // An offline proxy serves nothing, and is given the whole table when it is brought online.
         const stale = table.stats.online ? staleSlots(topology, table, slots) : [];
         if (stale.length === 0) return;
+        // If another run has taken over, it is our own push that is stale, and only a recovery puts it right.
+        await this.writer.confirmLock();
         throw failed('proxy-stale', `proxy ${proxy.admin_addr} does not route ${describeSlots(stale)} as pushed`, {
           hint: 'codis-admin proxy resync',
         });

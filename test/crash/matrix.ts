@@ -23,6 +23,15 @@ export async function recordMove(stage: Stage, script?: Script): Promise<Point[]
   return pointsOf(result.effects);
 }
 
+/** With no client writing, and from the journal on. */
+async function recordQuietMove(stage: Stage): Promise<Point[]> {
+  const result = await runScripted(stage.cluster, stage.withFlags(stage.move));
+  succeeded(result);
+  await stage.expectAtRest(SLOTS.map(() => stage.target));
+  const journalled = result.effects.findIndex((effect) => effect.startsWith('store'));
+  return pointsOf(result.effects).filter(({ index }) => index > journalled);
+}
+
 /** Leaves the first wave part-way to the target, and the second queued or locked. */
 export async function crashHalfWay(stage: Stage): Promise<void> {
   const halfWay = /^SLOTSMGRT.* database 3|^store 2=finished/;
@@ -108,10 +117,7 @@ export async function crashMatrix(mover: Mover): Promise<void> {
   moveCases(stage, only(only(move, own), /proxy 1$|database 3$/), 'lost-request');
   abortCases(stage, only(abort, own), 'crash');
   abortCases(stage, only(only(abort, own), /^store/), 'lost-reply');
-  freezeCases(
-    stage,
-    only(only(move.slice(move.findIndex(({ effect }) => effect.startsWith('store')) + 1), own), /^(?!.*proxy 1)/),
-  );
+  freezeCases(stage, only(await recordQuietMove(stage), own));
 }
 
 /**
@@ -120,7 +126,7 @@ export async function crashMatrix(mover: Mover): Promise<void> {
  */
 function freezeCases(stage: Stage, points: readonly Point[]): void {
   forEachPoint('move: frozen at %s while another run ends it', points, async (point) => {
-    const takeOver = points.indexOf(point) % 3 || point.effect.startsWith('MIGRATE') ? ABORT : RESUME;
+    const takeOver = points.indexOf(point) % 3 || /^MIGRATE|proxy 1$/.test(point.effect) ? ABORT : RESUME;
     let owners: number[] = [];
     const woken = await runScripted(stage.cluster, stage.withFlags(stage.move), {
       fault: at(point, 'freeze'),
@@ -131,6 +137,7 @@ function freezeCases(stage: Stage, points: readonly Point[]): void {
         await stage.serveClients();
       },
     });
+    expectReached(woken, point);
     if (owners.includes(stage.source)) expect(woken.code, woken.stderr).toBe(1);
     await stage.expectAtRest(owners);
   });

@@ -1,4 +1,5 @@
 /** Failures that need more than one fault at one effect. */
+import { appendFileSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
 import { slotsOwnedBy } from '../../src/model/topology.js';
 import { httpCall, startCluster, startEtcd, startRelay, startServer, succeeded } from '../support/index.js';
@@ -41,6 +42,18 @@ it('gives replica reads back, when the reply to the last write is lost', async (
 
   for (const proxy of stage.cluster.proxies)
     expect((await proxy.routes())[2]?.replica_groups).toEqual([[replica.address]]);
+});
+
+it('names the slots that stay locked when another writer changes one, and unlocks them on the next run', async () => {
+  const stage = await Stage.start('stock', { coordinator: 'filesystem' });
+  const { coordinator, product } = stage.cluster;
+
+  const result = await stage.run(stage.move, {
+    afterPush: async () => appendFileSync(`${coordinator.address}/data/codis3/${product}/slots/slot-0000`, '\n'),
+  });
+
+  expect(result).toMatchObject({ code: 1, stderr: expect.stringContaining('the proxies hold 2 slots (0-1) locked') });
+  await stage.finishWith(stage.move);
 });
 
 describe('stock', async () => {
