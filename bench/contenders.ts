@@ -18,6 +18,7 @@ import {
   waitFor,
 } from '../test/support/index.js';
 import { type Waits, withClients } from './clients.js';
+import { coordinator } from './coordinator.js';
 import { countMoving, type Data, load, MOVING_SLOTS, verify } from './data.js';
 
 export interface Measurement extends Partial<Waits> {
@@ -52,7 +53,7 @@ async function measureMove(
   workload: Workload,
   prepare: (cluster: Cluster, moving: number) => Promise<() => Promise<unknown>>,
 ): Promise<Measurement> {
-  const cluster = await startCluster({ servers: workload.servers });
+  const cluster = await startCluster({ coordinator, servers: workload.servers });
   const [source, target] = cluster.servers as [Server, Server];
   await load(source, workload);
   const moving = countMoving(workload);

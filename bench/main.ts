@@ -1,7 +1,7 @@
 /** `npm run bench -- [--runs N] [ROW...]` runs the contenders of each row in turn, and prints medians and ratios. */
 import { cpus, totalmem } from 'node:os';
 import { parseArgs } from 'node:util';
-import { hasRealCodis, sharedZooKeeper, stopAll, withOwnCleanup } from '../test/support/index.js';
+import { hasRealCodis, stopAll, withOwnCleanup } from '../test/support/index.js';
 import type { Measurement } from './contenders.js';
 import { type Row, ROWS } from './rows.js';
 
@@ -49,10 +49,11 @@ if (!(runs >= 1) || positionals.some((name) => !ROWS.some((row) => row.name === 
   process.exit(2);
 }
 
+// Loading these certificates would add the same delay to every Node process, and flatter the start-up ratio.
+delete process.env.NODE_EXTRA_CA_CERTS;
 console.log(`${cpus().length} x ${cpus()[0]?.model}, ${Math.round(totalmem() / 2 ** 30)} GB, Node ${process.version}`);
 if (!hasRealCodis)
   console.log("CODIS_BIN is not set: the Codis rows are skipped, and the proxy is the tests' stand-in.");
-await sharedZooKeeper();
 for (const row of ROWS) {
   if ((positionals.length === 0 || positionals.includes(row.name)) && (hasRealCodis || !row.needsCodis))
     await runRow(row, runs);

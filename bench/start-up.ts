@@ -3,6 +3,7 @@ import { spawnSync } from 'node:child_process';
 import { slotsOwnedBy } from '../src/model/topology.js';
 import { CLI_PATH, type Cluster, startCluster, startDashboard, succeeded } from '../test/support/index.js';
 import { type Measurement, runOriginal, timed } from './contenders.js';
+import { coordinator } from './coordinator.js';
 
 const STARTS = 20;
 
@@ -20,7 +21,7 @@ export const help = (): Promise<Measurement> => timeStart([CLI_PATH, '--help']);
 export const bareNode = (): Promise<Measurement> => timeStart(['-e', '0']);
 
 async function measureAssignment(measure: (cluster: Cluster) => Promise<Measurement>): Promise<Measurement> {
-  const cluster = await startCluster({ groups: 1, assign: {} });
+  const cluster = await startCluster({ coordinator, groups: 1, assign: {} });
   const measurement = await measure(cluster);
   const routed = (await cluster.proxies[0]!.routes()).filter((route) => route.backend_addr !== undefined);
   if (routed.length !== 1024 || slotsOwnedBy(await cluster.topology(), 1).length !== 1024) {

@@ -1,7 +1,11 @@
-import { Command } from 'commander';
-import type { ParseOptionsResult } from 'commander';
+import { createRequire } from 'node:module';
+import type * as Commander from 'commander';
 import type { Result } from '../terminal/terminal.js';
 import type { Session } from './session.js';
+
+// Importing a CommonJS package has Node parse it twice, which shows in the time of `--help`.
+const { Command, CommanderError } = createRequire(import.meta.url)('commander') as typeof Commander;
+export { CommanderError };
 
 export type Handler<Options, Args extends unknown[]> = (
   session: Session,
@@ -26,7 +30,7 @@ export class CliCommand extends Command {
   }
 
   /** What no command knows loses its `=value`, with which it would be too unlike any option to get a suggestion. */
-  override parseOptions(args: string[]): ParseOptionsResult {
+  override parseOptions(args: string[]): Commander.ParseOptionsResult {
     const { operands, unknown } = super.parseOptions(args);
     if (this.commands.length > 0) return { operands, unknown };
     return { operands, unknown: unknown.map((word) => word.replace(/^(--[^=]+)=.*/s, '$1')) };

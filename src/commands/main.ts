@@ -1,7 +1,6 @@
 /** Runs a line's command, and prints its result or its error. */
 import type { Io, OutputOptions } from '../terminal/terminal.js';
 import type { Invocation } from './command.js';
-import { exitCodeOf, exitCodeOfSignal } from './exit-code.js';
 import { isOriginalLine } from './legacy/words.js';
 import { parseLine } from './parse.js';
 import type { GlobalOptions } from './settings.js';
@@ -20,6 +19,7 @@ export async function main(io: Io): Promise<number> {
     failure = error;
   }
   const { STREAMED, Terminal } = await import('../terminal/terminal.js');
+  const { exitCodeOf, exitCodeOfSignal } = await import('./exit-code.js');
   const terminal = new Terminal(io, options);
   try {
     if (invocation === undefined) throw failure;

@@ -1,8 +1,8 @@
 /** Turns a line into an invocation, or into a usage error that shows no password. */
-import { CommanderError } from 'commander';
 import type { Command } from 'commander';
 import { usage } from '../model/errors.js';
 import type { Io } from '../terminal/terminal.js';
+import { CommanderError } from './command.js';
 import type { Invocation } from './command.js';
 import { buildProgram } from './program.js';
 
@@ -49,7 +49,7 @@ function configure(command: Command, io: Io, path: string): void {
 }
 
 /** Leaves out what may be a password: the value of a mistyped option, and a stray word right after a password. */
-function usageMessage({ code, message }: CommanderError, argv: readonly string[]): string {
+function usageMessage({ code, message }: { code: string; message: string }, argv: readonly string[]): string {
   if (code === 'commander.help') return 'a command is needed';
   return message
     .replace(/^error: /, '')

@@ -115,8 +115,12 @@ export function changeWrites({ topology: before, nodes }: Tree, after: Topology)
 
   function writesOf<T>(kind: Collection<T>, old: readonly T[], next: readonly T[]): Write[] {
     if (old === next) return [];
-    const byPath = (records: readonly T[]): Map<string, T> => new Map(records.map((r) => [pathOf(before, kind, r), r]));
-    const [olds, nexts] = [byPath(old), byPath(next)];
+    // Most records stay in place, and clients may be waiting for this write.
+    const changedByPath = (records: readonly T[], others: readonly T[]): Map<string, T> =>
+      new Map(
+        records.filter((each, index) => each !== others[index]).map((each) => [pathOf(before, kind, each), each]),
+      );
+    const [olds, nexts] = [changedByPath(old, next), changedByPath(next, old)];
     const paths = new Set([...olds.keys(), ...nexts.keys()]);
     return [...paths].flatMap((path) => writeOf(path, olds.get(path), nexts.get(path), kind.check));
   }

@@ -35,7 +35,7 @@ export const slotSteps: Steps<'assign-slots' | 'move-slots' | 'abort-moves'> = {
       await writer.update((topology) => withoutCopies(topology, change.slots));
       await storeChange(context, change);
     });
-    await router.push(change.slots);
+    await router.push(change.slots.filter((slot) => !served.includes(slot)));
     await router.verify(change.slots);
   },
 };

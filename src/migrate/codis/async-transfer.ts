@@ -7,6 +7,7 @@ import { asFields, asList, asNumber, isReplyError } from '../../remote/redis.js'
 import type { RedisConnection, Reply } from '../../remote/redis.js';
 import type { WriteContext } from '../context.js';
 import type { Link } from '../link.js';
+import type { SlotInDatabase } from './drain.js';
 
 /**
  * The source gives a batch up only after this long. A batch that it gives up leaves keys on both servers, where a
@@ -16,22 +17,17 @@ const SERVER_PATIENCE_MS = 3_600_000;
 const WATCH_INTERVAL_MS = 250;
 const MOST_IDLE_BATCHES = 3;
 
-export interface SlotInDatabase {
-  readonly slot: number;
-  readonly database: number;
-  readonly keys: number;
-}
-
 /** Returns when the slot is empty, or when its count has stopped falling. */
 export async function moveSlotAsync(
   context: WriteContext,
   link: Link,
   { slot, database, keys }: SlotInDatabase,
+  batchKeys: number,
 ): Promise<void> {
   const { meter, signal } = context;
-  const { asyncMaxBulks, asyncMaxBytes, asyncNumKeys } = context.settings.migration;
+  const { asyncMaxBulks, asyncMaxBytes } = context.settings.migration;
   const limits = [SERVER_PATIENCE_MS, asyncMaxBulks, asyncMaxBytes];
-  const command = ['SLOTSMGRTTAGSLOT-ASYNC', ...link.destination, ...limits, slot, meter.batchSize(asyncNumKeys)];
+  const command = ['SLOTSMGRTTAGSLOT-ASYNC', ...link.destination, ...limits, slot, meter.batchSize(batchKeys)];
   // The count of keys left can be stale, so the loop ends only on a 0.
   for (let fewest = keys, idle = 0; fewest > 0 && idle < MOST_IDLE_BATCHES;) {
     throwIfStopped(signal);

@@ -1,7 +1,6 @@
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { counted, sum } from '../../model/quantities.js';
-import type { ForwardMethod } from '../../model/settings.js';
 import { sortedSlots } from '../../model/slots.js';
 import { pause } from '../../model/stop.js';
 import type { RedisConnection } from '../../remote/redis.js';
@@ -9,9 +8,15 @@ import { readSlotCounts } from '../../remote/scan.js';
 import { readDatabases } from '../../remote/server-info.js';
 import type { WriteContext } from '../context.js';
 import type { Link } from '../link.js';
-import { moveSlotAsync } from './async-transfer.js';
-import type { SlotInDatabase } from './async-transfer.js';
-import { moveSlotSync } from './sync-transfer.js';
+
+export interface SlotInDatabase {
+  readonly slot: number;
+  readonly database: number;
+  readonly keys: number;
+}
+
+/** Moves keys of one slot in the selected database. It may leave some. */
+export type SlotMover = (context: WriteContext, link: Link, slot: SlotInDatabase) => Promise<void>;
 
 const MOST_IDLE_PASSES = 8;
 const IDLE_PAUSE_MS = 100;
@@ -24,7 +29,7 @@ export async function drainSlots(
   context: WriteContext,
   link: Link,
   slots: readonly number[],
-  method: ForwardMethod,
+  moveSlot: SlotMover,
 ): Promise<void> {
   for (let fewest = Infinity, idle = 0; ;) {
     const remaining = await countRemaining(link.source, slots);
@@ -41,7 +46,7 @@ export async function drainSlots(
     if (idle > 0) await pause(IDLE_PAUSE_MS, context.signal);
     for (const each of remaining) {
       await link.source.select(each.database);
-      await (method === 'sync' ? moveSlotSync : moveSlotAsync)(context, link, each);
+      await moveSlot(context, link, each);
     }
   }
 }

@@ -10,15 +10,15 @@ import type { ProxyStats } from '../../remote/proxy.js';
 import type { WriteContext } from '../context.js';
 import { confirmMasters, targetReplicasCaughtUp, withLink } from '../link.js';
 import type { Link } from '../link.js';
-import { beforeWave, DEFAULT_WAVE_SLOTS } from '../waves.js';
-import { supportsAsync } from './async-transfer.js';
+import { beforeWave } from '../waves.js';
+import { moveSlotAsync, supportsAsync } from './async-transfer.js';
 import { countRemaining, drainSlots } from './drain.js';
+import type { SlotMover } from './drain.js';
 import { isUnstarted, withReturnTrip, withState } from './journal.js';
 import { chooseMethod } from './method.js';
 import { settle } from './settle.js';
-
-/** A split slot's requests take an extra hop, so a wave is kept short. One slot may exceed this. */
-const MOST_KEYS_IN_WAVE = 100_000;
+import { chooseStride, nextWave } from './stride.js';
+import { moveSlotSync } from './sync-transfer.js';
 
 /** The slots must be journalled, and those that an earlier run started must be settled. */
 export async function moveBetweenCodisServers(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {
@@ -31,7 +31,7 @@ export async function moveBetweenCodisServers(context: WriteContext, move: Move,
     try {
       return await withLink(context, move, async (link) => {
         // Whether an async batch left keys of these on both servers is unknown, and only sync is right if it did.
-        await drainSlots(context, link, slotsThat(isSplit), 'sync');
+        await drainSlots(context, link, slotsThat(isSplit), moveSlotSync);
         await finishWave(
           context,
           link,
@@ -57,15 +57,22 @@ async function moveInWaves(context: WriteContext, link: Link, slots: readonly nu
   const store = (wave: readonly number[], state: SlotState): Promise<void> =>
     writer.update((topology) => withState(topology, wave, state));
   const hasAsync = await supportsAsync(link.source);
-  for (const wave of await splitIntoWaves(context, link, slots)) {
-    const method = pickMethod(context, await beforeWave(context, link), hasAsync);
+  const keysBySlot = await countBySlot(link, slots);
+  for (let done = 0; done < slots.length;) {
+    const proxies = await beforeWave(context, link);
+    const method = pickMethod(context, proxies, hasAsync);
+    const stride = chooseStride(context.pacing, context.settings.migration, proxies);
+    const wave = nextWave(slots.slice(done), keysBySlot, stride);
+    done += wave.length;
     report.detail(`wave: ${describeSlots(wave)} to group ${link.groups.target}`);
     await store(wave, 'preparing');
     router.setSemiAsync(wave, method === 'semi-async');
     // Every proxy is locked before any learns of the target, or two could write one key to different servers.
     await router.whileLocked(wave, () => store(wave, 'prepared'));
     await store(wave, 'migrating');
-    await drainSlots(context, link, wave, method).catch((error: unknown) => {
+    const moveSlot: SlotMover =
+      method === 'sync' ? moveSlotSync : (...where) => moveSlotAsync(...where, stride.asyncBatchKeys);
+    await drainSlots(context, link, wave, moveSlot).catch((error: unknown) => {
       const batchFailed = hasCode(error, 'redis-error', 'server-unreachable', 'transfer-stalled', 'target-full');
       throw method === 'semi-async' && batchFailed ? new AsyncBatchFailure(messageOf(error), { cause: error }) : error;
     });
@@ -98,21 +105,12 @@ async function finishWave(
   context.meter.addSlots(wave.length);
 }
 
-async function splitIntoWaves({ pacing }: WriteContext, link: Link, slots: readonly number[]): Promise<number[][]> {
+async function countBySlot(link: Link, slots: readonly number[]): Promise<Map<number, number>> {
   const keysBySlot = new Map<number, number>();
   for (const { slot, keys } of await countRemaining(link.source, slots)) {
     keysBySlot.set(slot, (keysBySlot.get(slot) ?? 0) + keys);
   }
-  const waves: number[][] = [];
-  let keysInWave = 0;
-  for (const slot of slots) {
-    const [wave, keys] = [waves.at(-1), keysBySlot.get(slot) ?? 0];
-    const fits = wave && wave.length < (pacing.batch ?? DEFAULT_WAVE_SLOTS) && keysInWave + keys <= MOST_KEYS_IN_WAVE;
-    if (fits) wave.push(slot);
-    else waves.push([slot]);
-    keysInWave = fits ? keysInWave + keys : keys;
-  }
-  return waves;
+  return keysBySlot;
 }
 
 /** Chosen again for each wave, in case clients have begun to use scripts. */

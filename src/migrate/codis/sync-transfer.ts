@@ -5,7 +5,7 @@ import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { WriteContext } from '../context.js';
 import { blameTarget } from '../link.js';
 import type { Link } from '../link.js';
-import type { SlotInDatabase } from './async-transfer.js';
+import type { SlotInDatabase } from './drain.js';
 
 /** The source runs a whole pipeline even if each call waits on a frozen target, so both numbers are kept small. */
 const PIPELINE_DEPTH = 32;
