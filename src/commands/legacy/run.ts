@@ -24,7 +24,7 @@ export async function runOriginalLine(io: Io): Promise<number> {
   }
 }
 
-async function formsFor(line: Line): Promise<readonly Form[]> {
+export async function formsFor(line: Line): Promise<readonly Form[]> {
   if (line.has('proxy')) return (await import('./proxy-forms.js')).proxyForms;
   const { dashboardForms } = await import('./dashboard-forms.js');
   if (line.has('dashboard')) return dashboardForms;
