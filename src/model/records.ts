@@ -60,6 +60,7 @@ function struct(fields: Readonly<Record<string, Field>>): Field {
       const empty = stored === field.zero || (Array.isArray(stored) && stored.length === 0);
       if (!(empty && field.omitEmpty)) known.push([key, stored]);
     }
+    if (Object.keys(value).every((key) => Object.hasOwn(fields, key))) return Object.fromEntries(known);
     // Known fields take, in Go's order, the places that known fields had.
     const entries = Object.entries(value).flatMap((entry) =>
       Object.hasOwn(fields, entry[0]) ? known.splice(0, 1) : [entry],

@@ -34,6 +34,7 @@ export interface SessionOptions {
 interface ConnectionManager {
   servers: Address[];
   socket?: Socket;
+  pendingBuffer: Buffer | null;
   connectTimeoutHandler: NodeJS.Timeout | null;
   connect(): void;
   onSocketData(data: Buffer): void;
@@ -68,6 +69,20 @@ function codeOf(error: unknown): number | undefined {
   return (error as { code?: number } | null | undefined)?.code;
 }
 
+/** After each reply the package calls itself with no data, and would copy all the replies behind it every time. */
+function takeUnread(manager: ConnectionManager): Buffer {
+  const unread = manager.pendingBuffer ?? Buffer.alloc(0);
+  manager.pendingBuffer = null;
+  return unread;
+}
+
+/** The requests of one tick, such as the reads of 1024 slots, then go out in a few writes. */
+function corkForThisTick(socket: Socket | undefined): void {
+  if (socket === undefined || socket.writableCorked > 0) return;
+  socket.cork();
+  process.nextTick(() => socket.uncork());
+}
+
 /** Ends for good at its first disconnection or missed deadline. */
 export class Session {
   private readonly client: zookeeper.Client;
@@ -89,7 +104,7 @@ export class Session {
     const receive = manager.onSocketData.bind(manager);
     manager.onSocketData = (data) => {
       try {
-        receive(data);
+        receive(data.length > 0 ? data : takeUnread(manager));
       } catch {
         this.lose('the reply is not from a ZooKeeper server');
       }
@@ -208,6 +223,7 @@ export class Session {
         reject(error);
       };
       this.pending.add(abandon);
+      corkForThisTick(this.manager.socket);
       send((error, value) => {
         clearTimeout(deadline);
         this.pending.delete(abandon);

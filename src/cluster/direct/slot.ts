@@ -26,6 +26,7 @@ export const slotSteps: Steps<'assign-slots' | 'move-slots' | 'abort-moves'> = {
   async 'assign-slots'(context, change) {
     const { writer, router } = context;
     const served = change.slots.filter((slot) => slotOf(writer.topology, slot).group_id !== UNASSIGNED);
+    const unserved = change.slots.filter((slot) => slotOf(writer.topology, slot).group_id === UNASSIGNED);
     // Locked, no two proxies can write one slot to different groups, and an empty slot stays empty.
     await router.whileLocked(served, async () => {
       if (!change.force && writer.topology.proxies.length > 0) {
@@ -35,7 +36,7 @@ export const slotSteps: Steps<'assign-slots' | 'move-slots' | 'abort-moves'> = {
       await writer.update((topology) => withoutCopies(topology, change.slots));
       await storeChange(context, change);
     });
-    await router.push(change.slots.filter((slot) => !served.includes(slot)));
+    await router.push(unserved);
     await router.verify(change.slots);
   },
 };
