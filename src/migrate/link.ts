@@ -3,7 +3,7 @@ import { failed } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
-import { killClients } from '../remote/clients.js';
+import { killClient, listClients } from '../remote/clients.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
 import { readInfo } from '../remote/server-info.js';
@@ -49,7 +49,8 @@ export function withMoverConnection<T>(
       // Named before the lock is confirmed, so that whoever takes the lock after us finds this connection.
       await connection.call(['CLIENT', 'SETNAME', MOVER_NAME]);
       await writer.confirmLock();
-      await killClients(connection, (client) => client.get('name') === MOVER_NAME);
+      const movers = (await listClients(connection)).filter((client) => client.get('name') === MOVER_NAME);
+      for (const mover of movers) await killClient(connection, mover);
     } catch (error) {
       if (!isReplyError(error, /unknown command/i)) throw error;
     }

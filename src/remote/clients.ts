@@ -1,12 +1,15 @@
 import type { RedisConnection } from './redis.js';
 
-/** Ends the other connections that match, given their fields in `CLIENT LIST`. The caller's own is spared. */
-export async function killClients(
-  connection: RedisConnection,
-  matches: (client: ReadonlyMap<string, string>) => boolean,
-): Promise<void> {
-  const clients = (await connection.text(['CLIENT', 'LIST']))
+/** A connection's fields in `CLIENT LIST`. */
+export type ListedClient = ReadonlyMap<string, string>;
+
+export async function listClients(connection: RedisConnection): Promise<ListedClient[]> {
+  return (await connection.text(['CLIENT', 'LIST']))
     .split('\n')
     .map((line) => new Map([...line.matchAll(/([\w-]+)=(\S*)/g)].map(([, name = '', value = '']) => [name, value])));
-  for (const client of clients.filter(matches)) await connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? '']);
+}
+
+/** The caller's own connection is spared. */
+export async function killClient(connection: RedisConnection, client: ListedClient): Promise<void> {
+  await connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? '']);
 }

@@ -125,6 +125,7 @@ it('never pushes sync routes beside a transfer in flight, which would double a l
   );
   succeeded(await migrate(cluster, '5', '--timeout', '2s'));
   expect(status).toBeNull();
+  relay.intercept();
   relay.release();
   await sleep(200);
   expect(await client.llen(list)).toBe(3000);

@@ -10,10 +10,10 @@ import { groupByPair, unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
-import { killClients } from '../../remote/clients.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readDatabases } from '../../remote/server-info.js';
 import type { WriteContext } from '../context.js';
+import { endLateTransfers } from '../late-transfers.js';
 import { withMoverConnection } from '../link.js';
 import { readTransferSilence, supportsAsync } from './async-transfer.js';
 
@@ -63,13 +63,17 @@ async function waitOut(source: RedisConnection, timeoutMs: number): Promise<bool
 }
 
 /** A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw. */
-function cancel({ remotes, writer, router }: WriteContext, move: Move, source: RedisConnection): Promise<void> {
+function cancel(
+  { remotes, writer, router, settings }: WriteContext,
+  move: Move,
+  source: RedisConnection,
+): Promise<void> {
   return remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
     router.whileLocked(move.slots, async () => {
       await source.call(['SLOTSMGRT-ASYNC-CANCEL']);
       router.setSemiAsync(move.slots, false);
       // Chunks that the target has not read yet would land on top of what is moved next.
-      await killClients(target, (client) => client.get('cmd')?.startsWith('slotsrestore-async') === true);
+      await endLateTransfers(target, { kind: 'async', waitedMs: settings.timeoutMs });
     }),
   );
 }

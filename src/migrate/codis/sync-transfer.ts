@@ -3,7 +3,7 @@ import { sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { WriteContext } from '../context.js';
-import { blameTarget } from '../link.js';
+import { endLateTransfers } from '../late-transfers.js';
 import type { Link } from '../link.js';
 import type { SlotInDatabase } from './drain.js';
 
@@ -24,30 +24,41 @@ export async function moveSlotSync(context: WriteContext, link: Link, { slot }: 
       throwIfStopped(signal);
       const since = performance.now();
       await link.memory.admit();
-      const moved = await moveKeys(context, link, keys.slice(start, start + depth)).catch((error: unknown) =>
-        blameTarget(context, link, error),
-      );
-      await meter.pace(moved, since, signal);
+      await meter.pace(await moveKeys(context, link, keys.slice(start, start + depth)), since, signal);
     }
     cursor = asText(next);
   } while (cursor !== '0');
 }
 
 /** A key that fails in the pipeline may only be big, so it is tried again alone, with the full timeout. */
-async function moveKeys({ settings }: WriteContext, link: Link, keys: readonly Buffer[]): Promise<number> {
+async function moveKeys({ remotes, settings }: WriteContext, link: Link, keys: readonly Buffer[]): Promise<number> {
   const deadlineMs = settings.migration.timeoutMs + settings.timeoutMs;
   const move = async (key: Buffer, waitMs: number): Promise<number> =>
     asNumber(await link.source.call(['SLOTSMGRTTAGONE', ...link.destination, waitMs, key], deadlineMs));
+  // This also names a dead target, which the source's error does not.
+  const endEarlierTries = (resent: boolean): Promise<void> =>
+    remotes.withConnection(link.target.address, (target) =>
+      endLateTransfers(target, { kind: 'sync', waitedMs: PIPELINED_WAIT_MS, resent }),
+    );
   const refusedKeys: Buffer[] = [];
-  const moved = await allEnded(
-    keys.map((key) =>
-      move(key, PIPELINED_WAIT_MS).catch((error: unknown) => {
-        if (!isReplyError(error)) throw error;
-        refusedKeys.push(key);
-        return 0;
-      }),
-    ),
-  );
-  for (const key of refusedKeys) moved.push(await move(key, settings.migration.timeoutMs));
-  return sum(moved);
+  try {
+    const moved = await allEnded(
+      keys.map((key) =>
+        move(key, PIPELINED_WAIT_MS).catch((error: unknown) => {
+          if (!isReplyError(error)) throw error;
+          refusedKeys.push(key);
+          return 0;
+        }),
+      ),
+    );
+    for (const key of refusedKeys) {
+      const count = await move(key, settings.migration.timeoutMs);
+      await endEarlierTries(count > 0);
+      moved.push(count);
+    }
+    return sum(moved);
+  } catch (error) {
+    await endEarlierTries(false);
+    throw error;
+  }
 }

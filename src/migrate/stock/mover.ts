@@ -12,6 +12,7 @@ import { withJournal } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import { readDatabases } from '../../remote/server-info.js';
 import type { WriteContext } from '../context.js';
+import { endLateTransfers } from '../late-transfers.js';
 import { confirmMasters, withLink, withMoverConnection } from '../link.js';
 import type { Link } from '../link.js';
 import { Copier, COPY_BATCH_KEYS } from './copier.js';
@@ -71,7 +72,10 @@ export function endEarlierCopies(context: WriteContext, move: Move): Promise<voi
 /** Deletes the target's copies of slots that have not switched. */
 export async function dropCopies(context: WriteContext, move: Move): Promise<void> {
   if (move.slots.length === 0) return;
-  await withMoverConnection(context, move.target, (target) => purgeSlots(target, move.slots, context.signal));
+  await withMoverConnection(context, move.target, async (target) => {
+    await endLateTransfers(target, { kind: 'migrate', waitedMs: context.settings.timeoutMs });
+    await purgeSlots(target, move.slots, context.signal);
+  });
 }
 
 /** Deletes the source's leftovers of slots that have switched, and ends their move. */

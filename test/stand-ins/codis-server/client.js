@@ -34,7 +34,8 @@ function asVersion32(name, reply) {
   if (name === 'CLIENT') {
     return reply
       .replace(new RegExp(`^.* user=${OWN_USER} .*\n`, 'm'), '')
-      .replace(new RegExp(` name=${LINK_NAME} (.*) cmd=\\S+`, 'g'), ' name= $1 cmd=slotsrestore-async');
+      .replace(new RegExp(` name=${LINK_NAME} (.*) cmd=\\S+`, 'g'), ' name= $1 cmd=slotsrestore-async')
+      .replaceAll(' cmd=restore ', ' cmd=slotsrestore ');
   }
   if (name !== 'INFO') return reply;
   return reply

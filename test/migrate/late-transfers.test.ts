@@ -1,0 +1,75 @@
+/** A transfer that the source gave up can still be in the network, and arrive after its key has moved and changed. */
+import { setTimeout as sleep } from 'node:timers/promises';
+import { describe, expect, it } from 'vitest';
+import { keyInSlot, startCluster, startRelay, startServer, succeeded } from '../support/index.js';
+import { beforeCommand, migrate } from './moments.js';
+
+const list = keyInSlot(5);
+/** Too long for the stock mover to carry by itself, so that the source sends it. */
+const items = Array.from({ length: 300 }, (_, index) => `${index}`);
+
+async function start(servers: 'codis' | 'redis') {
+  const cluster = await startCluster({ groups: 1, servers });
+  const target = await startServer(servers);
+  const relay = await startRelay(target.address);
+  const client = cluster.proxies[0].client();
+  succeeded(await cluster.cli('group', 'add', 2));
+  succeeded(await cluster.cli('server', 'add', relay.address, '--group', 2));
+  // A connection that the proxy has never used would pass for a transfer.
+  succeeded(await migrate(cluster, '900'));
+  await client.get(keyInSlot(900));
+  await client.rpush(list, ...items);
+
+  let delayed: number | undefined;
+  return {
+    cluster,
+    target,
+    /** Holds back the next restore, with all that follows on its connection. */
+    delayNextTransfer: () =>
+      relay.intercept(({ from, text, connection }) => {
+        if (from === 'server' || delayed !== undefined || !/RESTORE/i.test(text)) return 'pass';
+        delayed = connection;
+        return 'hold';
+      }),
+    async expectLaterWriteToSurvive() {
+      expect(delayed).toBeDefined();
+      await client.rpush(list, 'acknowledged');
+      relay.release();
+      await sleep(300);
+      expect(await client.lrange(list, 0, -1)).toEqual([...items, 'acknowledged']);
+      expect(await client.ttl(list)).toBe(-1);
+    },
+  };
+}
+
+describe('a transfer that arrives late overwrites nothing', () => {
+  it('after an async batch was cancelled', async () => {
+    const { cluster, delayNextTransfer, expectLaterWriteToSurvive } = await start('codis');
+    beforeCommand(([name]) => name === 'SLOTSMGRTTAGSLOT-ASYNC', delayNextTransfer);
+    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+    await expectLaterWriteToSurvive();
+  });
+
+  it('after a key was sent again in sync', async () => {
+    const { cluster, delayNextTransfer, expectLaterWriteToSurvive } = await start('codis');
+    beforeCommand(([name]) => name === 'SLOTSMGRTTAGONE', delayNextTransfer);
+    succeeded(await migrate(cluster, '5', '--method', 'sync'));
+    await expectLaterWriteToSurvive();
+  });
+
+  it.for(['used', 'new'])('after a MIGRATE on a %s connection timed out, and the move was resumed', async (age) => {
+    const { cluster, target, delayNextTransfer, expectLaterWriteToSurvive } = await start('redis');
+    beforeCommand(
+      (args) => args[0] === 'MIGRATE' && String(args.at(-1)) === list,
+      async () => {
+        const [, used] = /^id=(\d+) .* cmd=restore /m.exec(await target.client().client('LIST'));
+        if (age === 'new') await target.client().client('KILL', 'ID', used);
+        await sleep(50);
+        delayNextTransfer();
+      },
+    );
+    expect(await migrate(cluster, '5', '--timeout', '2s')).toMatchObject({ code: 1 });
+    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+    await expectLaterWriteToSurvive();
+  });
+});
