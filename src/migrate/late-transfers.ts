@@ -2,36 +2,83 @@
  * A transfer that the source gave up can still be in the network. Arriving after its key has moved again, it would
  * overwrite newer writes. Once the target has closed that connection, nothing more of it is applied.
  */
+import { pause } from '../model/stop.js';
 import { killClient, listClients } from '../remote/clients.js';
 import type { ListedClient } from '../remote/clients.js';
+import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
+import type { WriteContext } from './context.js';
 
 /** What the target lists as the last command of each kind of transfer. */
 const LAST_COMMANDS = { async: /^slotsrestore-async/, sync: /^slotsrestore$/, migrate: /^restore$/ } as const;
 /** By default a proxy pings each of its connections this often. */
-const PROXY_PING_MS = 5000;
+const PROXY_PING_S = 5;
+const POLL_MS = 100;
 
 export interface Abandoned {
   readonly kind: keyof typeof LAST_COMMANDS;
-  /** How long the source waited before it gave up. */
-  readonly waitedMs: number;
-  /** The source has since sent a key, so its newest connection is in use, by the proxies' requests too. */
-  readonly resent?: boolean;
+  /** How long the source waited before it gave up; absent if no transfer was seen to fail, so there is no hurry. */
+  readonly waitedMs?: number;
+  /** The source still holds its newest connection, which the proxies' requests use too. */
+  readonly spareNewest?: boolean;
 }
 
-export async function endLateTransfers(target: RedisConnection, { kind, waitedMs, resent }: Abandoned): Promise<void> {
-  const clients = await listClients(target);
+export async function endLateTransfers(
+  context: WriteContext,
+  target: RedisConnection,
+  { kind, waitedMs, spareNewest }: Abandoned,
+): Promise<void> {
+  const clients = await listClients(target).catch((error: unknown) => {
+    if (!isReplyError(error, /unknown command/i)) throw error;
+    context.report.warn(`${target.address} has no CLIENT command, so a delayed transfer could overwrite its keys`);
+    return [];
+  });
   const transfers = clients
     .filter((client) => LAST_COMMANDS[kind].test(client.get('cmd') ?? ''))
     .sort((a, b) => Number(a.get('id')) - Number(b.get('id')));
-  if (resent) transfers.pop();
-  const unnamed = clients.filter((client) => mayAwaitFirstKey(client, waitedMs));
-  for (const client of [...transfers, ...unnamed]) await killClient(target, client);
+  if (spareNewest) transfers.pop();
+  await close(context, target, [...transfers, ...clients.filter(isSendingFirstKey)]);
+
+  // A proxy's connection is silent too until its first ping, and closing it fails requests. Ages are whole seconds.
+  const silent = clients.filter(isSilent);
+  if (waitedMs === undefined) return closeIfStillSilent(context, target, silent);
+  const leastAge = Math.min(waitedMs / 1000, PROXY_PING_S) - 1;
+  const oldEnough = silent.filter((client) => ageOf(client) >= leastAge);
+  await close(context, target, oldEnough);
 }
 
-/** A proxy's unused connection looks the same, and closing it fails one request, so the younger ones are spared. */
-function mayAwaitFirstKey(client: ListedClient, waitedMs: number): boolean {
-  const command = client.get('cmd');
-  if (command === 'auth' || command === 'select') return Number(client.get('qbuf')) > 0;
-  return command === 'NULL' && Number(client.get('age')) + 1 >= Math.min(waitedMs, PROXY_PING_MS) / 1000;
+async function closeIfStillSilent(
+  context: WriteContext,
+  target: RedisConnection,
+  suspects: readonly ListedClient[],
+): Promise<void> {
+  const ids = new Set(suspects.map((client) => client.get('id')));
+  let silent = suspects;
+  while (silent.some((client) => ageOf(client) <= PROXY_PING_S + 1)) {
+    await pause(POLL_MS, context.signal);
+    silent = (await listClients(target)).filter((client) => ids.has(client.get('id')) && isSilent(client));
+  }
+  await close(context, target, silent);
+}
+
+async function close(
+  { writer }: WriteContext,
+  target: RedisConnection,
+  clients: readonly ListedClient[],
+): Promise<void> {
+  // After the list is read, so that it holds no connection of a run that has taken over.
+  if (clients.length > 0) await writer.confirmLock();
+  for (const client of clients) await killClient(target, client);
+}
+
+function isSendingFirstKey(client: ListedClient): boolean {
+  return ['auth', 'select'].includes(client.get('cmd') ?? '') && Number(client.get('qbuf')) > 0;
+}
+
+function isSilent(client: ListedClient): boolean {
+  return client.get('cmd') === 'NULL';
+}
+
+function ageOf(client: ListedClient): number {
+  return Number(client.get('age'));
 }

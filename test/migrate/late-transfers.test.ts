@@ -2,7 +2,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { keyInSlot, startCluster, startRelay, startServer, succeeded } from '../support/index.js';
-import { beforeCommand, migrate } from './moments.js';
+import type { Verdict } from '../support/relay.js';
+import { beforeCommand, fillSlots, interruptAt, migrate } from './moments.js';
 
 const list = keyInSlot(5);
 /** Too long for the stock mover to carry by itself, so that the source sends it. */
@@ -24,10 +25,14 @@ async function start(servers: 'codis' | 'redis') {
   return {
     cluster,
     target,
+    relay,
+    client,
     /** Holds back the next restore, with all that follows on its connection. */
-    delayNextTransfer: () =>
+    delayNextTransfer: (afterwards: (text: string) => Verdict = () => 'pass') =>
       relay.intercept(({ from, text, connection }) => {
-        if (from === 'server' || delayed !== undefined || !/RESTORE/i.test(text)) return 'pass';
+        if (from === 'server') return 'pass';
+        if (delayed !== undefined) return afterwards(text);
+        if (!/RESTORE/i.test(text)) return 'pass';
         delayed = connection;
         return 'hold';
       }),
@@ -57,6 +62,42 @@ describe('a transfer that arrives late overwrites nothing', () => {
     await expectLaterWriteToSurvive();
   });
 
+  it('after a client had its key sent again, and the move goes on', async () => {
+    const { cluster, client, delayNextTransfer, expectLaterWriteToSurvive } = await start('codis');
+    const others = await fillSlots(cluster, [6], 3);
+    beforeCommand(
+      ([name]) => name === 'SLOTSMGRTTAGONE',
+      () => {
+        delayNextTransfer();
+        beforeCommand(
+          (args) => String(args[0]).startsWith('SLOTSMGRT'),
+          async () => {
+            await client.llen(list);
+            beforeCommand(
+              ([name, slot]) => name === 'SLOTSSCAN' && slot === 6,
+              () => client.append(others[0], '+'),
+            );
+          },
+        );
+      },
+    );
+    succeeded(await migrate(cluster, '5-6', '--method', 'sync'));
+    expect(await client.mget(others)).toEqual(['v+', 'v', 'v']);
+    await expectLaterWriteToSurvive();
+  });
+
+  it.for(['semi-async', 'sync'])('after a %s move failed to close it, and was resumed', async (method) => {
+    const { cluster, relay, expectLaterWriteToSurvive, delayNextTransfer } = await start('codis');
+    beforeCommand(
+      ([name]) => String(name).startsWith('SLOTSMGRTTAG'),
+      () => delayNextTransfer((text) => (/KILL/i.test(text) ? 'cut' : 'pass')),
+    );
+    expect(await migrate(cluster, '5', '--method', method, '--timeout', '2s')).toMatchObject({ code: 1 });
+    relay.intercept();
+    succeeded(await migrate(cluster, '5'));
+    await expectLaterWriteToSurvive();
+  });
+
   it.for(['used', 'new'])('after a MIGRATE on a %s connection timed out, and the move was resumed', async (age) => {
     const { cluster, target, delayNextTransfer, expectLaterWriteToSurvive } = await start('redis');
     beforeCommand(
@@ -72,4 +113,13 @@ describe('a transfer that arrives late overwrites nothing', () => {
     succeeded(await migrate(cluster, '5', '--timeout', '2s'));
     await expectLaterWriteToSurvive();
   });
+});
+
+it('a target without CLIENT gets a warning, and its move still resumes', async () => {
+  const cluster = await startCluster({ groups: 2, servers: 'codis', serverArgs: ['--rename-command', 'CLIENT', ''] });
+  const keys = await fillSlots(cluster, [5, 6], 2);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE', '5-6', '--method', 'sync');
+  const { stderr } = succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(stderr).toContain('has no CLIENT command');
+  expect(await cluster.proxies[0].client().mget(keys)).toEqual(['v', 'v', 'v', 'v']);
 });

@@ -8,6 +8,7 @@ import { findGroup, slotOf } from '../../model/topology.js';
 import type { Move, Slot, SlotState } from '../../model/topology.js';
 import type { ProxyStats } from '../../remote/proxy.js';
 import type { WriteContext } from '../context.js';
+import { endLateTransfers } from '../late-transfers.js';
 import { confirmMasters, targetReplicasCaughtUp, withLink } from '../link.js';
 import type { Link } from '../link.js';
 import { beforeWave } from '../waves.js';
@@ -16,6 +17,7 @@ import { countRemaining, drainSlots } from './drain.js';
 import type { SlotMover } from './drain.js';
 import { isUnstarted, withReturnTrip, withState } from './journal.js';
 import { chooseMethod } from './method.js';
+import { resending } from './resend.js';
 import { settle } from './settle.js';
 import { chooseStride, nextWave } from './stride.js';
 import { moveSlotSync } from './sync-transfer.js';
@@ -30,8 +32,7 @@ export async function moveBetweenCodisServers(context: WriteContext, move: Move,
   for (;;) {
     try {
       return await withLink(context, move, async (link) => {
-        // Whether an async batch left keys of these on both servers is unknown, and only sync is right if it did.
-        await drainSlots(context, link, slotsThat(isSplit), moveSlotSync);
+        await drainSplitSlots(context, link, slotsThat(isSplit));
         await finishWave(
           context,
           link,
@@ -51,6 +52,14 @@ export async function moveBetweenCodisServers(context: WriteContext, move: Move,
 
 /** The wave is then finished in sync or the move ends, so there is at most one of these for each wave. */
 class AsyncBatchFailure extends Error {}
+
+/** Whether an async batch left keys of these on both servers is unknown, and only sync is right if it did. */
+async function drainSplitSlots(context: WriteContext, link: Link, slots: readonly number[]): Promise<void> {
+  if (slots.length === 0) return;
+  // The run that gave a transfer up may have died, or lost the target, before it could close it.
+  await endLateTransfers(context, link.target, { kind: 'async' });
+  await resending(context, link, undefined, () => drainSlots(context, link, slots, moveSlotSync));
+}
 
 async function moveInWaves(context: WriteContext, link: Link, slots: readonly number[]): Promise<void> {
   const { writer, router, report } = context;

@@ -63,17 +63,14 @@ async function waitOut(source: RedisConnection, timeoutMs: number): Promise<bool
 }
 
 /** A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw. */
-function cancel(
-  { remotes, writer, router, settings }: WriteContext,
-  move: Move,
-  source: RedisConnection,
-): Promise<void> {
+function cancel(context: WriteContext, move: Move, source: RedisConnection): Promise<void> {
+  const { remotes, writer, router, settings } = context;
   return remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
     router.whileLocked(move.slots, async () => {
       await source.call(['SLOTSMGRT-ASYNC-CANCEL']);
       router.setSemiAsync(move.slots, false);
       // Chunks that the target has not read yet would land on top of what is moved next.
-      await endLateTransfers(target, { kind: 'async', waitedMs: settings.timeoutMs });
+      await endLateTransfers(context, target, { kind: 'async', waitedMs: settings.timeoutMs });
     }),
   );
 }

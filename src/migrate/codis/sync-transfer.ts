@@ -3,9 +3,10 @@ import { sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { WriteContext } from '../context.js';
-import { endLateTransfers } from '../late-transfers.js';
+import { blameTarget } from '../link.js';
 import type { Link } from '../link.js';
 import type { SlotInDatabase } from './drain.js';
+import { resending } from './resend.js';
 
 /** The source runs a whole pipeline even if each call waits on a frozen target, so both numbers are kept small. */
 const PIPELINE_DEPTH = 32;
@@ -31,34 +32,25 @@ export async function moveSlotSync(context: WriteContext, link: Link, { slot }: 
 }
 
 /** A key that fails in the pipeline may only be big, so it is tried again alone, with the full timeout. */
-async function moveKeys({ remotes, settings }: WriteContext, link: Link, keys: readonly Buffer[]): Promise<number> {
-  const deadlineMs = settings.migration.timeoutMs + settings.timeoutMs;
+async function moveKeys(context: WriteContext, link: Link, keys: readonly Buffer[]): Promise<number> {
+  const { migration, timeoutMs } = context.settings;
+  const deadlineMs = migration.timeoutMs + timeoutMs;
   const move = async (key: Buffer, waitMs: number): Promise<number> =>
     asNumber(await link.source.call(['SLOTSMGRTTAGONE', ...link.destination, waitMs, key], deadlineMs));
-  // This also names a dead target, which the source's error does not.
-  const endEarlierTries = (resent: boolean): Promise<void> =>
-    remotes.withConnection(link.target.address, (target) =>
-      endLateTransfers(target, { kind: 'sync', waitedMs: PIPELINED_WAIT_MS, resent }),
-    );
   const refusedKeys: Buffer[] = [];
-  try {
-    const moved = await allEnded(
-      keys.map((key) =>
-        move(key, PIPELINED_WAIT_MS).catch((error: unknown) => {
-          if (!isReplyError(error)) throw error;
-          refusedKeys.push(key);
-          return 0;
-        }),
-      ),
-    );
-    for (const key of refusedKeys) {
-      const count = await move(key, settings.migration.timeoutMs);
-      await endEarlierTries(count > 0);
-      moved.push(count);
-    }
-    return sum(moved);
-  } catch (error) {
-    await endEarlierTries(false);
-    throw error;
+  const moved = await allEnded(
+    keys.map((key) =>
+      move(key, PIPELINED_WAIT_MS).catch((error: unknown) => {
+        if (!isReplyError(error)) throw error;
+        refusedKeys.push(key);
+        return 0;
+      }),
+    ),
+  ).catch((error: unknown) => blameTarget(context, link, error));
+  if (refusedKeys.length > 0) {
+    await resending(context, link, PIPELINED_WAIT_MS, async () => {
+      for (const key of refusedKeys) moved.push(await move(key, migration.timeoutMs));
+    });
   }
+  return sum(moved);
 }

@@ -1,10 +1,10 @@
-import { randomUUID } from 'node:crypto';
 import { parseAddress } from '../../model/address.js';
 import { messageOf, refused } from '../../model/errors.js';
 import type { Move } from '../../model/topology.js';
 import { isReplyError } from '../../remote/redis.js';
 import type { Server } from '../../remote/remotes.js';
 import type { Context } from '../context.js';
+import { withProbeKey } from '../probe-key.js';
 import { migrateCommand } from '../stock/copier.js';
 
 /**
@@ -14,35 +14,26 @@ import { migrateCommand } from '../stock/copier.js';
 export async function probeTransfer(context: Context, move: Move, from: Server, to: Server): Promise<void> {
   const { auth, timeoutMs } = context.settings;
   const [source, target] = [await context.remotes.server(from.address), await context.remotes.server(to.address)];
-  // A fixed name, so that the next probe removes what a killed run left; it also expires.
-  const key = Buffer.from(`codis-admin:probe:${move.source}:${move.target}`);
-  const value = randomUUID();
   const { host, port } = parseAddress(to.address);
   const waitMs = Math.ceil(timeoutMs / 2);
-  const planted = await source.call(['SET', key, value, 'PX', 3 * timeoutMs]).then(
-    () => true,
-    (error: unknown) => {
-      // A full source is a good reason to move. The commands below still connect, or find no key.
-      if (isReplyError(error, /^(OOM|MISCONF)/)) return false;
-      throw error;
-    },
-  );
-  let obstacle: string | undefined;
-  try {
+  const obstacle = await withProbeKey(move, { source, target, timeoutMs }, async ({ key, value }) => {
+    // With no key planted, these commands still connect, or find no key.
     const send = (): Promise<unknown> =>
       source.call(
         from.flavour === 'codis'
           ? ['SLOTSMGRTONE', host, port, waitMs, key]
           : migrateCommand([host, port], { database: 0, waitMs, auth }, [key]),
       );
-    // Twice, since the source's first try may use a socket that it kept from before the target restarted.
-    await send().catch(send);
-    if (planted && (await target.text(['GET', key])) !== value) obstacle = 'from there, that address is another server';
-  } catch (error) {
-    if (!isReplyError(error)) throw error;
-    obstacle = messageOf((error as Error).cause);
-  }
-  await Promise.allSettled([source.call(['DEL', key]), target.call(['DEL', key])]);
+    try {
+      // Twice, since the source's first try may use a socket that it kept from before the target restarted.
+      await send().catch(send);
+      if (value === undefined || (await target.text(['GET', key])) === value) return undefined;
+      return 'from there, that address is another server';
+    } catch (error) {
+      if (!isReplyError(error)) throw error;
+      return messageOf((error as Error).cause);
+    }
+  });
   if (obstacle === undefined) return;
   if (/payload version/i.test(obstacle)) {
     throw refused('dump-incompatible', `${to.address} cannot load the dumps of ${from.address}, which is newer`, {

@@ -73,7 +73,7 @@ export function endEarlierCopies(context: WriteContext, move: Move): Promise<voi
 export async function dropCopies(context: WriteContext, move: Move): Promise<void> {
   if (move.slots.length === 0) return;
   await withMoverConnection(context, move.target, async (target) => {
-    await endLateTransfers(target, { kind: 'migrate', waitedMs: context.settings.timeoutMs });
+    await endLateTransfers(context, target, { kind: 'migrate', waitedMs: context.settings.timeoutMs });
     await purgeSlots(target, move.slots, context.signal);
   });
 }

@@ -1,0 +1,31 @@
+import { randomUUID } from 'node:crypto';
+import type { Move } from '../model/topology.js';
+import { isReplyError } from '../remote/redis.js';
+import type { RedisConnection } from '../remote/redis.js';
+
+export interface ProbeKey {
+  readonly key: Buffer;
+  /** Undefined if the source takes no writes. A full source is a good reason to move, so that is no error. */
+  readonly value: string | undefined;
+}
+
+/** Plants a key of our own on the source, for `send` to transfer, and deletes it from both servers afterwards. */
+export async function withProbeKey<T>(
+  groups: Pick<Move, 'source' | 'target'>,
+  { source, target, timeoutMs }: { source: RedisConnection; target: RedisConnection; timeoutMs: number },
+  send: (probe: ProbeKey) => Promise<T>,
+): Promise<T> {
+  // A fixed name, so that the next probe removes what a killed run left; it also expires.
+  const key = Buffer.from(`codis-admin:probe:${groups.source}:${groups.target}`);
+  const unique = randomUUID();
+  const value = await source.call(['SET', key, unique, 'PX', 3 * timeoutMs]).then(
+    () => unique,
+    (error: unknown) => {
+      if (isReplyError(error, /^(OOM|MISCONF)/)) return undefined;
+      throw error;
+    },
+  );
+  const result = await send({ key, value });
+  await Promise.allSettled([source.call(['DEL', key]), target.call(['DEL', key])]);
+  return result;
+}
