@@ -88,6 +88,8 @@ wrap(RedisConnection.prototype, 'call', (run, connection, call, args: unknown[],
   const send = () => call(args, timeoutMs);
   const name = String(args[0] === 'CLIENT' ? `CLIENT ${args[1]}` : args[0]);
   if (HARMLESS.test(name)) return run.ifAlive(send);
+  // How many connections there are to close depends on earlier cases, so kills in a row count as one.
+  if (name === 'CLIENT KILL' && run.effects.at(-1)?.startsWith(name)) return run.ifAlive(send);
   const probe = args.some((arg) => String(arg).startsWith('codis-admin:probe:'));
   return run.effect(probe ? `probe ${name}` : `${name} in database ${connection.database}`, send, () => {
     connection.close();
