@@ -70,7 +70,8 @@ describe('on a sound cluster', () => {
     await watch.waitForStdout(/"code":"coordinator-lost".*\n.*"verdict":"healthy"/);
     watch.kill('SIGTERM');
     const { code, stdout, stderr } = await watch.done;
-    expect([code, stderr]).toEqual([143, '']);
+    // ZooKeeper can go between the reads of the metadata and of Jodis.
+    expect([code, stderr.replace(/^warning: what Jodis advertises is not checked: .*\n/gm, '')]).toEqual([143, '']);
     const documents = stdout.trimEnd().split('\n');
     expect(documents.map((line) => JSON.parse(line)).at(-1)).toMatchObject({ ok: true });
   });
