@@ -87,7 +87,8 @@ describe('in the middle of a slot', () => {
     const before = await snapshot(cluster);
     await cluster.original('--slot-action --interval=1000000');
     const run = cluster.spawn('slot-migrate', '--slots', '0-3', '--target', 2);
-    await waitFor(async () => (await cluster.servers[1]!.client().dbsize()) > 0);
+    // More than the probe key, which passes through before anything is queued.
+    await waitFor(async () => (await cluster.servers[1]!.client().dbsize()) > 1);
     return { run, before };
   }
   const hurry = () => cluster.original('--slot-action --interval=0');
