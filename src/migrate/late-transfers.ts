@@ -3,7 +3,7 @@
  * overwrite newer writes. Once the target has closed that connection, nothing more of it is applied.
  */
 import { pause } from '../model/stop.js';
-import { killClient, listClients } from '../remote/clients.js';
+import { killClients, listClients } from '../remote/clients.js';
 import type { ListedClient } from '../remote/clients.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
@@ -68,7 +68,7 @@ async function close(
 ): Promise<void> {
   // After the list is read, so that it holds no connection of a run that has taken over.
   if (clients.length > 0) await writer.confirmLock();
-  for (const client of clients) await killClient(target, client);
+  await killClients(target, clients);
 }
 
 function isSendingFirstKey(client: ListedClient): boolean {

@@ -3,7 +3,7 @@ import { failed } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
-import { killClient, listClients } from '../remote/clients.js';
+import { killClients, listClients } from '../remote/clients.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
 import { readInfo } from '../remote/server-info.js';
@@ -50,7 +50,7 @@ export function withMoverConnection<T>(
       await connection.call(['CLIENT', 'SETNAME', MOVER_NAME]);
       await writer.confirmLock();
       const movers = (await listClients(connection)).filter((client) => client.get('name') === MOVER_NAME);
-      for (const mover of movers) await killClient(connection, mover);
+      await killClients(connection, movers);
     } catch (error) {
       if (!isReplyError(error, /unknown command/i)) throw error;
     }

@@ -10,6 +10,6 @@ export async function listClients(connection: RedisConnection): Promise<ListedCl
 }
 
 /** The caller's own connection is spared. */
-export async function killClient(connection: RedisConnection, client: ListedClient): Promise<void> {
-  await connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? '']);
+export async function killClients(connection: RedisConnection, clients: readonly ListedClient[]): Promise<void> {
+  for (const client of clients) await connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? '']);
 }
