@@ -4,13 +4,19 @@ import typescript from 'typescript-eslint';
 
 /** Each layer, with the layers that it may import. */
 const LAYERS = {
-  commands: ['terminal', 'cluster', 'plan', 'model'],
+  commands: ['terminal', 'serve', 'cutover', 'cluster', 'plan', 'diagnose', 'formats', 'model'],
   terminal: ['model'],
-  cluster: ['migrate', 'plan', 'zk-store', 'remote', 'model'],
-  migrate: ['zk-store', 'remote', 'model'],
+  serve: ['cluster', 'live', 'zk-store', 'remote', 'diagnose', 'formats', 'model'],
+  cutover: ['cluster', 'copy', 'live', 'zk-store', 'remote', 'model'],
+  cluster: ['migrate', 'copy', 'live', 'zk-store', 'remote', 'plan', 'diagnose', 'formats', 'model'],
+  migrate: ['copy', 'live', 'zk-store', 'remote', 'model'],
+  copy: ['live', 'remote', 'model'],
+  live: ['zk-store', 'remote', 'model'],
   'zk-store': ['remote', 'model'],
   remote: ['model'],
-  plan: ['model'],
+  plan: ['formats', 'model'],
+  diagnose: ['model'],
+  formats: ['model'],
   model: [],
 };
 

@@ -1,8 +1,13 @@
 import { defineConfig } from 'vitest/config';
 
+/** A file is in the slow tier by its name. With no tier named, any file can be run. */
+const SLOW = 'test/**/*.slow.test.ts';
+const tier = process.env.TEST_TIER;
+
 export default defineConfig({
   test: {
-    include: ['test/**/*.test.ts'],
+    include: [tier === 'slow' ? SLOW : 'test/**/*.test.ts'],
+    exclude: tier === 'quick' ? [SLOW] : [],
     globalSetup: 'test/support/global-setup.ts',
     setupFiles: 'test/support/file-setup.ts',
     // Each file runs several servers of its own.

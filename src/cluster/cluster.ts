@@ -1,4 +1,4 @@
-import type { Context } from '../migrate/context.js';
+import type { Context } from '../live/context.js';
 import { refused, usage } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
 import type { Settings } from '../model/settings.js';
@@ -8,7 +8,7 @@ import { openStore } from '../zk-store/index.js';
 import type { Store } from '../zk-store/store.js';
 import type { Backend } from './backend.js';
 import { directBackend } from './direct/backend.js';
-import { inspectLock } from './lock.js';
+import { inspectLock } from './lock/take.js';
 
 /** The commands' way into one product. It connects on first use. */
 export class Cluster implements Context {
@@ -22,7 +22,7 @@ export class Cluster implements Context {
     readonly report: Reporter,
     readonly signal: AbortSignal,
   ) {
-    this.remotes = new Remotes(settings.auth, settings.timeoutMs);
+    this.remotes = new Remotes(settings, settings.timeoutMs);
     this.store = settings.coordinator && openStore(settings.coordinator, settings.timeoutMs);
   }
 

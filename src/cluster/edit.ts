@@ -13,7 +13,7 @@ import type { CheckContext } from './checks/context.js';
 import { checkChange } from './checks/index.js';
 import { existing } from './cluster.js';
 import type { Cluster } from './cluster.js';
-import { estimateChanges } from './estimate.js';
+import { estimateChanges } from './planners/estimate.js';
 
 export interface Plan {
   readonly changes: readonly Change[];

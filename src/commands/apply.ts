@@ -1,9 +1,9 @@
-import { planFile, planSaved } from '../cluster/apply.js';
+import { planFile, planSaved } from '../cluster/planners/apply.js';
 import type { Cluster } from '../cluster/cluster.js';
 import type { Edit } from '../cluster/edit.js';
 import { usage } from '../model/errors.js';
-import { parseClusterFile } from '../plan/cluster-file.js';
-import { isSavedPlan, parseSavedPlan } from '../plan/saved-plan.js';
+import { parseClusterFile } from '../formats/cluster-file.js';
+import { isSavedPlan, parseSavedPlan } from '../formats/saved-plan.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';

@@ -1,11 +1,11 @@
 import type { Cluster } from '../cluster/cluster.js';
-import { observeOnce } from '../cluster/observe.js';
-import type { Repairs } from '../cluster/repair.js';
+import { observeOnce } from '../cluster/observe/observer.js';
+import type { Repairs } from '../cluster/planners/repair.js';
 import type { Change } from '../model/change.js';
 import { hasCode } from '../model/errors.js';
 import { problemsOf } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
-import { diagnose } from '../plan/diagnose/index.js';
+import { diagnose } from '../diagnose/index.js';
 import { changeLines } from '../terminal/changes.js';
 import { checkView } from '../terminal/check.js';
 import type { CheckReport } from '../terminal/check.js';
@@ -43,7 +43,7 @@ async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
 }
 
 async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): Promise<CheckReport> {
-  const { repair } = await import('../cluster/repair.js');
+  const { repair } = await import('../cluster/planners/repair.js');
   const dryRun = session.options.dryRun === true;
   let repairs: Repairs;
   try {

@@ -1,7 +1,7 @@
 import { formatCodisJson } from '../model/codis-json.js';
 import type { Dump } from '../model/dump.js';
-import { convertCodis2Dump } from '../plan/codis2-dump.js';
-import { dumpDocument, MAX_DUMP_BYTES, parseDump } from '../plan/dump-file.js';
+import { convertCodis2Dump } from '../formats/codis2-dump.js';
+import { dumpDocument, MAX_DUMP_BYTES, parseDump } from '../formats/dump-file.js';
 import { planRestore } from '../plan/restore.js';
 import { escapeControls } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
@@ -32,7 +32,7 @@ export function define(config: CliCommand): void {
 }
 
 async function dump(session: Session, { codis2 }: { codis2?: boolean }): Promise<Result> {
-  const { readCodis2Dump, readDump } = await import('../cluster/dump.js');
+  const { readCodis2Dump, readDump } = await import('../cluster/inspect/dump.js');
   const cluster = await session.cluster();
   return printed(codis2 ? await readCodis2Dump(cluster) : dumpDocument(await readDump(cluster)));
 }

@@ -1,9 +1,9 @@
 import { realpath, writeFile } from 'node:fs/promises';
-import { savePlan } from '../cluster/apply.js';
+import { savePlan } from '../cluster/planners/apply.js';
 import { editCluster } from '../cluster/edit.js';
 import { failed, messageOf, usage } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
-import { formatSavedPlan } from '../plan/saved-plan.js';
+import { formatSavedPlan } from '../formats/saved-plan.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import { changeLines, estimateLine } from '../terminal/changes.js';
 import { joinLines } from '../terminal/layout.js';

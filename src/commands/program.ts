@@ -12,6 +12,7 @@ const NOUNS: readonly Noun[] = [
   { name: 'status', summary: 'show the cluster on one screen', load: () => import('./status.js') },
   { name: 'check', summary: 'find problems, and mend the safe ones', load: () => import('./check.js') },
   { name: 'slot-migrate', summary: 'move slots with their keys', load: () => import('./slot-migrate.js') },
+  { name: 'move', summary: 'watch, pace, pause and stop a move under way', load: () => import('./move.js') },
   { name: 'slot-init', summary: 'assign slots without moving keys', load: () => import('./slot-init.js') },
   { name: 'rebalance', summary: 'even out the groups by slots, keys or memory', load: () => import('./rebalance.js') },
   { name: 'plan', summary: 'show how the cluster differs from a file', load: () => import('./plan.js') },
@@ -26,6 +27,9 @@ const NOUNS: readonly Noun[] = [
   { name: 'key', summary: 'locate keys, and find big and hot ones', load: () => import('./key.js') },
   { name: 'config', summary: 'dump, restore and convert metadata', load: () => import('./config.js') },
   { name: 'lock', summary: "show and remove a product's lock", load: () => import('./lock.js') },
+  { name: 'history', summary: 'show who changed what', load: () => import('./history.js') },
+  { name: 'serve', summary: 'stand in for the dashboard, with a page and metrics', load: () => import('./serve.js') },
+  { name: 'cutover', summary: 'leave Codis for Redis Cluster', load: () => import('./cutover.js') },
   { name: 'completion', summary: 'print a completion script for a shell', load: () => import('./completion.js') },
 ];
 
@@ -49,10 +53,12 @@ export async function buildProgram(words?: readonly string[]): Promise<CliComman
     .option('--dashboard <addr>', 'a running dashboard, in place of a coordinator (CODIS_DASHBOARD)')
     .option('--product <name>', 'the product (CODIS_PRODUCT)')
     .option('--auth <password>', 'its product_auth (CODIS_AUTH)')
+    .option('--user <name>', 'the ACL user on stock servers (CODIS_USER)')
     .option('-c, --config <file>', 'a Codis dashboard.toml (CODIS_CONFIG)')
     .option('--json', 'print one JSON document, for failures too')
     .option('--dry-run', 'run every check, print the changes, and make none')
     .option('-y, --yes', 'answer the confirmation')
+    .option('--reason <text>', 'why, for the lock and the history')
     .option('--timeout <duration>', 'bound on one network call (default: 5s)')
     .option('--lock-timeout <duration>', "bound on waiting for the product's lock (default: 15s)")
     .option('-q, --quiet', 'print no progress and no notes')

@@ -1,4 +1,4 @@
-import { findProxy, planProxyAdd, planProxyResync, proxyState } from '../cluster/proxies.js';
+import { findProxy, planProxyAdd, planProxyResync, proxyState } from '../cluster/planners/proxies.js';
 import { normalizeAddress } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';

@@ -1,4 +1,4 @@
-import { findSentinel, observeSentinels, planSentinelResync, sentinelsOf } from '../cluster/sentinels.js';
+import { findSentinel, observeSentinels, planSentinelResync, sentinelsOf } from '../cluster/replication/sentinels.js';
 import { normalizeAddress } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';

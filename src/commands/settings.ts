@@ -3,7 +3,7 @@ import { usage } from '../model/errors.js';
 import { LONGEST_DURATION_MS, parseDuration } from '../model/quantities.js';
 import type { CoordinatorSettings, Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
-import type { DashboardConfig } from '../plan/dashboard-config.js';
+import type { DashboardConfig } from '../formats/dashboard-config.js';
 import type { Io, OutputOptions } from '../terminal/terminal.js';
 
 /** The options of every command, as typed. */
@@ -16,6 +16,8 @@ export interface GlobalOptions extends OutputOptions {
   readonly dashboard?: string;
   readonly product?: string;
   readonly auth?: string;
+  readonly user?: string;
+  readonly reason?: string;
   readonly config?: string;
   readonly dryRun?: boolean;
   readonly yes?: boolean;
@@ -42,6 +44,8 @@ export async function resolveSettings(options: GlobalOptions, env: Io['env']): P
     ...choosePlace(options, variables, file),
     product: product === undefined ? undefined : parseProductName(product),
     auth: options.auth ?? variables.auth ?? file.auth ?? '',
+    user: options.user || variables.user,
+    reason: options.reason,
     timeoutMs,
     // Longer than the session of a run that was killed on another host.
     lockTimeoutMs: parseDuration(options.lockTimeout ?? '15s'),
@@ -75,13 +79,14 @@ function readVariables(env: Io['env']): GlobalOptions {
     dashboard: variable('DASHBOARD'),
     product: variable('PRODUCT'),
     auth: variable('AUTH'),
+    user: variable('USER'),
     config: variable('CONFIG'),
   };
 }
 
 async function readConfig(path: string): Promise<DashboardConfig> {
   const { readInputFile } = await import('./input-file.js');
-  const { parseDashboardConfig } = await import('../plan/dashboard-config.js');
+  const { parseDashboardConfig } = await import('../formats/dashboard-config.js');
   return parseDashboardConfig(await readInputFile(path), path);
 }
 

@@ -1,5 +1,5 @@
 import { Option } from 'commander';
-import { planResyncs } from '../cluster/proxies.js';
+import { planResyncs } from '../cluster/planners/proxies.js';
 import type { Change } from '../model/change.js';
 import { usage } from '../model/errors.js';
 import { parseWholeNumber } from '../model/quantities.js';

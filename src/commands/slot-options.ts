@@ -12,8 +12,9 @@ export interface SlotOptions {
   readonly slots?: number[];
 }
 
-export interface PacingOptions extends Omit<Pacing, 'pauseMs'> {
+export interface PacingOptions extends Omit<Pacing, 'pauseMs' | 'maxLatencyMs'> {
   readonly pause?: number;
+  readonly maxLatency?: number;
 }
 
 export function withSlotOptions(command: CliCommand): CliCommand {
@@ -39,6 +40,8 @@ export function withPacingOptions(command: CliCommand): CliCommand {
     .option('--batch <n>', 'most slots in a wave', (text) => parseWholeNumber(text, '--batch', 1, SLOT_COUNT))
     .option('--pause <duration>', 'wait between waves', parseDuration)
     .option('--rate <keys>', 'most keys a second', (text) => parseWholeNumber(text, '--rate', 1))
+    .option('--max-latency <duration>', 'slow down while the servers answer more slowly than this', parseDuration)
+    .option('--allow-eviction', 'for caches: go on although the target is full and evicts')
     .option('--parallel <n>', 'most disjoint pairs of groups at once (default: 4)', (text) =>
       parseWholeNumber(text, '--parallel', 1),
     )
@@ -52,6 +55,7 @@ export function withPacingOptions(command: CliCommand): CliCommand {
     .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']));
 }
 
-export function chosenPacing({ batch, pause, rate, parallel, method }: PacingOptions): Pacing {
-  return { batch, pauseMs: pause, rate, parallel, method };
+export function chosenPacing(options: PacingOptions): Pacing {
+  const { batch, pause, rate, parallel, method, maxLatency, allowEviction } = options;
+  return { batch, pauseMs: pause, rate, parallel, method, maxLatencyMs: maxLatency, allowEviction };
 }

@@ -1,9 +1,9 @@
 import { setTimeout } from 'node:timers/promises';
 import { Option } from 'commander';
-import { Observer } from '../cluster/observe.js';
+import { Observer } from '../cluster/observe/observer.js';
 import { CodisError, usage } from '../model/errors.js';
 import { parseDuration } from '../model/quantities.js';
-import { summarize } from '../plan/status.js';
+import { summarize } from '../diagnose/status.js';
 import { LiveView } from '../terminal/live.js';
 import type { Frame } from '../terminal/live.js';
 import { statusView } from '../terminal/status/index.js';

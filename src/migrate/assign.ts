@@ -6,8 +6,8 @@ import { formatSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { masterOf, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import { takeCensus, totalOver } from './census.js';
-import type { Context } from './context.js';
+import { takeCensus, totalOver } from '../live/census.js';
+import type { Context } from '../live/context.js';
 import { refusePika } from './preflight/masters.js';
 
 export interface Assignment {

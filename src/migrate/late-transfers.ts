@@ -7,7 +7,7 @@ import { killClients, listClients } from '../remote/clients.js';
 import type { ListedClient } from '../remote/clients.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
-import type { WriteContext } from './context.js';
+import type { WriteContext } from '../live/context.js';
 
 /** What the target lists as the last command of each kind of transfer. */
 const LAST_COMMANDS = { async: /^slotsrestore-async/, sync: /^slotsrestore$/, migrate: /^restore$/ } as const;

@@ -7,8 +7,8 @@ import { killClients, listClients } from '../remote/clients.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
 import { readInfo } from '../remote/server-info.js';
-import type { WriteContext } from './context.js';
-import { refuseFailovers } from './failovers.js';
+import type { WriteContext } from '../live/context.js';
+import { refuseFailovers } from '../live/failovers.js';
 import { MemoryGuard } from './memory-guard.js';
 
 const MOVER_NAME = 'codis-admin-mover';

@@ -1,4 +1,5 @@
 /** Journals a request and carries out the journal, so that resuming is the normal code path. */
+import type { WriteContext } from '../live/context.js';
 import { describeSlots } from '../model/change.js';
 import { CodisError, failed } from '../model/errors.js';
 import { slotsOfMoves, unfinishedSlots, withOwner } from '../model/moves.js';
@@ -6,25 +7,19 @@ import type { MoveTotals } from '../model/progress.js';
 import { counted, sum } from '../model/quantities.js';
 import { isSplit } from '../model/routes.js';
 import { allEnded } from '../model/stop.js';
-import { requireMaster, slotOf, slotsOwnedBy, UNASSIGNED, withSlots } from '../model/topology.js';
+import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
-import { countRemaining } from './codis/drain.js';
-import { isUnstarted, withPending } from './codis/journal.js';
-import { moveBetweenCodisServers } from './codis/mover.js';
-import { settle } from './codis/settle.js';
-import type { WriteContext } from './context.js';
+import type { Server } from '../remote/remotes.js';
+import { endTransfersAndUnlock } from './codis/in-flight.js';
+import type { Job, Mover } from './mover.js';
+import { moverBetween } from './movers.js';
 import { runDisjoint } from './pairs.js';
-import { withCopy } from './stock/journal.js';
-import { moveBetweenStockServers } from './stock/mover.js';
 import { reviveProxies } from './waves.js';
 
 const DEFAULT_PARALLEL = 4;
 
-interface Job extends Move {
-  /** `none` is for slots that a dashboard queued while they had no owner. */
-  readonly mover: 'codis' | 'stock' | 'none';
-  /** An earlier run got further than queueing. */
-  readonly started: boolean;
+interface AssignedJob extends Job {
+  readonly mover: Mover;
   readonly keys: number;
 }
 
@@ -33,12 +28,14 @@ export async function moveSlots(context: WriteContext, moves: readonly Move[]): 
   await withRemainder(context, moves, async () => {
     const remaining = moves.map((move) => remainderOf(writer.topology, move)).filter(({ slots }) => slots.length > 0);
     await unlockLeftovers(context, remaining);
-    const jobs = await allEnded(remaining.map((move) => toJob(context, move)));
-    await journal(context, jobs);
-    meter.expect(slotsOfMoves(jobs).length, sum(jobs.map(({ keys }) => keys)));
-    const startedFirst = jobs.toSorted((a, b) => Number(b.started) - Number(a.started));
-    await runDisjoint(startedFirst, { parallel: pacing.parallel ?? DEFAULT_PARALLEL, signal }, (job, pairSignal) =>
-      runJob({ ...context, signal: pairSignal }, job),
+    const owned = remaining.filter(({ source }) => source !== UNASSIGNED);
+    const jobs = await allEnded(owned.map((move) => assignMover(context, move)));
+    await writer.update((topology) => jobs.reduce((result, job) => job.mover.journal(result, job), topology));
+    meter.expect(slotsOfMoves(remaining).length, sum(jobs.map(({ keys }) => keys)));
+    for (const move of remaining.filter(({ source }) => source === UNASSIGNED)) await giveOwnerless(context, move);
+    const limits = { parallel: pacing.parallel ?? DEFAULT_PARALLEL, signal };
+    await runDisjoint(inBundles(jobs), limits, (bundle, bundleSignal) =>
+      bundle.mover.run({ ...context, signal: bundleSignal }, bundle.moves),
     );
     await reviveProxies(context);
     await router.verify(slotsOfMoves(moves));
@@ -60,7 +57,7 @@ export async function unlockLeftovers(context: WriteContext, moves: readonly Mov
   await context.router.push(whole);
   for (const move of moves) {
     const slots = move.slots.filter(isInTransit);
-    if (slots.length > 0) await settle(context, { ...move, slots });
+    if (slots.length > 0) await endTransfersAndUnlock(context, { ...move, slots });
   }
 }
 
@@ -98,37 +95,26 @@ function remainderOf(topology: Topology, move: Move): Move {
   return { ...move, slots };
 }
 
-async function toJob({ remotes, writer: { topology } }: WriteContext, move: Move): Promise<Job> {
+async function assignMover(context: WriteContext, move: Move): Promise<AssignedJob> {
+  const { topology } = context.writer;
   const started = unfinishedSlots(topology).some(({ slot, state }) => state !== 'pending' && move.slots.includes(slot));
-  if (move.source === UNASSIGNED) return { ...move, started, mover: 'none', keys: 0 };
-  const source = await remotes.inspect(requireMaster(topology, move.source));
-  if (source.flavour === 'codis') {
-    const remaining = await remotes.withConnection(source.address, (server) => countRemaining(server, move.slots));
-    return { ...move, started, mover: 'codis', keys: sum(remaining.map(({ keys }) => keys)) };
-  }
-  // To count would take a scan of its own, so the keys are taken to be spread evenly.
-  const share = move.slots.length / Math.max(move.slots.length, slotsOwnedBy(topology, move.source).length);
-  return { ...move, started, mover: 'stock', keys: Math.round(sum(source.keyspace.values()) * share) };
+  const inspect = (group: number): Promise<Server> => context.remotes.inspect(requireMaster(topology, group));
+  const mover = moverBetween(...(await Promise.all([inspect(move.source), inspect(move.target)])));
+  return { ...move, started, mover, keys: await mover.countKeys(context, move) };
 }
 
-async function journal({ writer }: WriteContext, jobs: readonly Job[]): Promise<void> {
-  await writer.update((topology) =>
-    jobs.reduce((result, { mover, source, target, slots }) => {
-      if (mover !== 'stock') return withPending(result, { target, slots });
-      // A dashboard queued these, and would break the slots if it began them.
-      const queued = slots.filter((slot) => isUnstarted(slotOf(result, slot)));
-      return withCopy(
-        withSlots(result, queued, (slot) => ({ ...slot, action: {} })),
-        { source, target, slots },
-      );
-    }, topology),
+/** What an earlier run started comes first, since its slots may be on two servers. */
+function inBundles(jobs: readonly AssignedJob[]): { mover: Mover; moves: Job[] }[] {
+  const bundles = [...new Set(jobs.map(({ mover }) => mover))].flatMap((mover) =>
+    mover.bundle(jobs.filter((job) => job.mover === mover)).map((moves) => ({ mover, moves })),
   );
+  const rank = ({ moves }: { moves: Job[] }): number => (moves.some(({ started }) => started) ? 0 : 1);
+  return bundles.sort((a, b) => rank(a) - rank(b));
 }
 
-async function runJob(context: WriteContext, job: Job): Promise<void> {
-  if (job.mover === 'codis') return moveBetweenCodisServers(context, job, false);
-  if (job.mover === 'stock') return moveBetweenStockServers(context, job, job.started);
-  await context.writer.update((topology) => withOwner(topology, job.slots, job.target));
-  await context.router.push(job.slots);
-  context.meter.addSlots(job.slots.length);
+/** Slots that a dashboard queued while they had no owner have no keys to move. */
+async function giveOwnerless({ writer, router, meter }: WriteContext, { slots, target }: Move): Promise<void> {
+  await writer.update((topology) => withOwner(topology, slots, target));
+  await router.push(slots);
+  meter.addSlots(slots.length);
 }

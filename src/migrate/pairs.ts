@@ -1,34 +1,39 @@
 import { hasCode } from '../model/errors.js';
 import type { Move } from '../model/topology.js';
 
+/** Moves that are run as one. */
+interface Bundle {
+  readonly moves: readonly Move[];
+}
+
 /**
- * Runs moves in order, and side by side where they share no group. After a failure the others stop at their next
+ * Runs bundles in order, and side by side where they share no group. After a failure the others stop at their next
  * safe point, and this throws only when all have.
  */
-export async function runDisjoint<Job extends Move>(
-  moves: readonly Job[],
+export async function runDisjoint<Job extends Bundle>(
+  bundles: readonly Job[],
   limits: { readonly parallel: number; readonly signal: AbortSignal },
-  run: (move: Job, signal: AbortSignal) => Promise<void>,
+  run: (bundle: Job, signal: AbortSignal) => Promise<void>,
 ): Promise<void> {
   const failure = new AbortController();
   const signal = AbortSignal.any([limits.signal, failure.signal]);
-  const waiting = new Set(moves);
-  const running = new Map<Move, Promise<void>>();
+  const waiting = new Set(bundles);
+  const running = new Map<Job, Promise<void>>();
   const errors: unknown[] = [];
-  const isFree = (group: number): boolean =>
-    ![...running.keys()].some(({ source, target }) => group === source || group === target);
+  const groupsOf = ({ moves }: Job): number[] => moves.flatMap(({ source, target }) => [source, target]);
+  const isBusy = (group: number): boolean => [...running.keys()].flatMap(groupsOf).includes(group);
   do {
-    for (const move of waiting) {
+    for (const bundle of waiting) {
       if (errors.length > 0 || running.size >= limits.parallel) break;
-      if (!isFree(move.source) || !isFree(move.target)) continue;
-      waiting.delete(move);
-      const ended = run(move, signal).catch((error: unknown) => {
+      if (groupsOf(bundle).some(isBusy)) continue;
+      waiting.delete(bundle);
+      const ended = run(bundle, signal).catch((error: unknown) => {
         errors.push(error);
         failure.abort();
       });
       running.set(
-        move,
-        ended.then(() => void running.delete(move)),
+        bundle,
+        ended.then(() => void running.delete(bundle)),
       );
     }
     if (running.size > 0) await Promise.race(running.values());

@@ -5,7 +5,7 @@ import { failed } from '../model/errors.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import { slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import type { WriteContext } from './context.js';
+import type { WriteContext } from '../live/context.js';
 import { unlockLeftovers } from './move.js';
 
 /** `known` is the metadata as this run last saw it before the loss. */

@@ -1,7 +1,7 @@
 /** What both movers do between waves. */
 import { allEnded, pause, throwIfStopped } from '../model/stop.js';
 import type { ProxyStats } from '../remote/proxy.js';
-import type { WriteContext } from './context.js';
+import type { WriteContext } from '../live/context.js';
 import { confirmMasters } from './link.js';
 import type { Link } from './link.js';
 

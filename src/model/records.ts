@@ -124,7 +124,9 @@ const SENTINELS = struct({ servers: optional(listOf(ADDRESS)), out_of_sync: FLAG
 
 const JOURNAL = struct({
   version: wholeNumber(JOURNAL_VERSION, JOURNAL_VERSION),
-  copies: listOf(struct({ source: GROUP_ID, target: GROUP_ID, slots: TEXT, return_trip: optional(FLAG) })),
+  copies: listOf(
+    struct({ source: GROUP_ID, target: GROUP_ID, slots: TEXT, return_trip: optional(FLAG), receipt: optional(TEXT) }),
+  ),
   drained: listOf(GROUP_ID),
 });
 

@@ -33,6 +33,10 @@ export interface Settings {
   readonly product?: string;
   /** `product_auth`; empty for none. */
   readonly auth: string;
+  /** The ACL user on stock servers; absent for the default user. */
+  readonly user?: string;
+  /** Why the operator runs this command, for the lock and the history. */
+  readonly reason?: string;
   readonly timeoutMs: number;
   readonly lockTimeoutMs: number;
   readonly migration: MigrationSettings;
@@ -49,4 +53,8 @@ export interface Pacing {
   /** Most disjoint pairs of groups that move at once. */
   readonly parallel?: number;
   readonly method?: ForwardMethod | 'auto';
+  /** Slow down while a server answers more slowly than this. */
+  readonly maxLatencyMs?: number;
+  /** Go on although the target is full and evicts. */
+  readonly allowEviction?: boolean;
 }

@@ -73,6 +73,8 @@ export interface Move {
 
 export interface JournalledCopy extends Move {
   readonly return_trip?: boolean;
+  /** Names the receipt that the copy keeps on its target. Absent in an entry of release 1.0, which kept none. */
+  readonly receipt?: string;
 }
 
 /** What Codis has no place for. It lives in a sibling node, which a dashboard never reads. */

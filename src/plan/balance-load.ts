@@ -2,8 +2,8 @@
 import { sum } from '../model/quantities.js';
 import { balanceSlots, spreadSlots } from './balance-slots.js';
 import type { Layout } from './layout.js';
-import { takers } from './weights.js';
-import type { Weights } from './weights.js';
+import { takers } from '../model/weights.js';
+import type { Weights } from '../model/weights.js';
 
 export interface LoadGoal {
   /** One figure for each of the 1024 slots. */

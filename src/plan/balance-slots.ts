@@ -4,8 +4,8 @@ import { slotRange, slotRuns } from '../model/slots.js';
 import { UNASSIGNED } from '../model/topology.js';
 import { countSlots } from './layout.js';
 import type { Layout } from './layout.js';
-import { takers } from './weights.js';
-import type { Weights } from './weights.js';
+import { takers } from '../model/weights.js';
+import type { Weights } from '../model/weights.js';
 
 /** How many slots of the pool each group is to have. */
 type Quotas = ReadonlyMap<number, number>;

@@ -7,7 +7,7 @@ import { shellWord } from '../model/shell.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { findGroup, findServer, UNASSIGNED } from '../model/topology.js';
 import type { Group, Proxy, Topology } from '../model/topology.js';
-import type { ClusterFile, GroupEntry } from './cluster-file.js';
+import type { ClusterFile, GroupEntry } from '../formats/cluster-file.js';
 import { fileLayout, weightOf } from './file-layout.js';
 import { drainMarks, layoutOf, settled, slotChanges } from './layout.js';
 import type { Layout } from './layout.js';

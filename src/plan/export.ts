@@ -4,7 +4,7 @@ import { slotsOwnedBy } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { balanceSlots } from './balance-slots.js';
 import { layoutOf, settled } from './layout.js';
-import { takers } from './weights.js';
+import { takers } from '../model/weights.js';
 
 /** The file's own keys. */
 export type ExportedFile = {

@@ -9,8 +9,8 @@ import type { HeavySlot, LoadGoal } from './balance-load.js';
 import { balanceSlots, spreadSlots } from './balance-slots.js';
 import { drainMarks, layoutOf, settled, slotChanges } from './layout.js';
 import { planResume } from './slot-requests.js';
-import { takers } from './weights.js';
-import type { Weights } from './weights.js';
+import { takers } from '../model/weights.js';
+import type { Weights } from '../model/weights.js';
 
 export interface Rebalance {
   readonly changes: Change[];

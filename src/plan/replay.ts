@@ -6,8 +6,8 @@ import { slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import { finishAdding } from './difference.js';
 import { layoutOf, settled } from './layout.js';
-import { digest } from './saved-plan.js';
-import type { SavedPlan } from './saved-plan.js';
+import { digest } from '../formats/saved-plan.js';
+import type { SavedPlan } from '../formats/saved-plan.js';
 import { planResume } from './slot-requests.js';
 
 /** Here and in `remainingChanges`, the topology must be without the proxies that the changes add. */

@@ -1,4 +1,5 @@
 /** The only file that imports ioredis. */
+import type { ConnectionOptions } from 'node:tls';
 import type { Redis } from 'ioredis';
 import { parseAddress } from '../model/address.js';
 import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
@@ -8,10 +9,15 @@ import { socketCause } from './http.js';
 export type Argument = string | number | Buffer;
 export type Reply = Buffer | number | null | Reply[];
 
-export interface RedisOptions {
+export interface Login {
   /** Empty for none. */
   readonly auth: string;
+  readonly user?: string;
+}
+
+export interface RedisOptions extends Login {
   readonly timeoutMs: number;
+  readonly tls?: ConnectionOptions;
   /** What errors call the peer. */
   readonly role?: 'server' | 'sentinel';
 }
@@ -51,6 +57,7 @@ export class RedisConnection {
     const { Redis } = await import('ioredis');
     const client = new Redis({
       ...parseAddress(address),
+      tls: options.tls,
       family: 0,
       protocol: 2,
       lazyConnect: true,
@@ -118,17 +125,32 @@ export class RedisConnection {
   private async logIn(): Promise<void> {
     await this.bounded('connect', this.options.timeoutMs, () => this.client.connect());
     // Connecting succeeds even against a frozen server, or one that wants a password.
-    await this.call(this.options.auth === '' ? ['PING'] : ['AUTH', this.options.auth]).catch((error: unknown) => {
+    await this.authenticate().catch((error: unknown) => {
       if (!isReplyError(error, /password|NOAUTH|WRONGPASS/i)) {
         // A server that is loading refuses PING, yet answers INFO.
         if (isReplyError(error, /LOADING|MASTERDOWN|MISCONF/)) return;
         throw error;
       }
-      const cause = this.options.auth === '' ? 'wants a password' : "does not accept the product's password";
+      const { auth, user } = this.options;
+      const whose = user === undefined ? '' : ` for user ${user}`;
+      const cause = auth === '' ? `wants a password${whose}` : `does not accept the product's password${whose}`;
       throw refused('auth-failed', `${this.name} ${cause}`, {
         hint: 'every server must have product_auth as its requirepass; pass it with --auth or CODIS_AUTH',
       });
     });
+  }
+
+  private async authenticate(): Promise<void> {
+    const { auth, user } = this.options;
+    if (user !== undefined) {
+      try {
+        return void (await this.call(['AUTH', user, auth]));
+      } catch (error) {
+        // A codis-server has no users, and one product can have servers of both kinds.
+        if (!isReplyError(error, /wrong number of arguments/)) throw error;
+      }
+    }
+    await this.call(auth === '' ? ['PING'] : ['AUTH', auth]);
   }
 
   private get name(): string {

@@ -1,7 +1,7 @@
 import type { Proxy } from '../model/topology.js';
 import { ProxyClient } from './proxy.js';
 import { RedisConnection } from './redis.js';
-import type { RedisOptions } from './redis.js';
+import type { Login, RedisOptions } from './redis.js';
 import { readFlavour, readInfo } from './server-info.js';
 import type { Flavour, ServerInfo } from './server-info.js';
 
@@ -16,13 +16,13 @@ export class Remotes {
   private closed = false;
 
   constructor(
-    readonly auth: string,
+    readonly login: Login,
     readonly timeoutMs: number,
   ) {}
 
   /** A shared connection, opened again if it was lost. It stays on database 0. */
   server(address: string): Promise<RedisConnection> {
-    return this.share(address, { auth: this.auth, timeoutMs: this.timeoutMs });
+    return this.share(address, this.serverOptions);
   }
 
   /** Codis's sentinels take no password. */
@@ -31,7 +31,7 @@ export class Remotes {
   }
 
   proxy(proxy: Proxy): ProxyClient {
-    return new ProxyClient(proxy, this.auth, this.timeoutMs);
+    return new ProxyClient(proxy, this.login.auth, this.timeoutMs);
   }
 
   async info(address: string, section?: string): Promise<ServerInfo> {
@@ -46,7 +46,7 @@ export class Remotes {
 
   /** A connection of the caller's own, on which it may select or subscribe. */
   connect(address: string): Promise<RedisConnection> {
-    return this.open(address, { auth: this.auth, timeoutMs: this.timeoutMs });
+    return this.open(address, this.serverOptions);
   }
 
   async withConnection<T>(address: string, use: (connection: RedisConnection) => Promise<T>): Promise<T> {
@@ -61,6 +61,10 @@ export class Remotes {
   close(): void {
     this.closed = true;
     for (const connection of this.opened) connection.close();
+  }
+
+  private get serverOptions(): RedisOptions {
+    return { auth: this.login.auth, user: this.login.user, timeoutMs: this.timeoutMs };
   }
 
   private share(address: string, options: RedisOptions): Promise<RedisConnection> {

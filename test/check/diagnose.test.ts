@@ -7,7 +7,7 @@ import type { Observation } from '../../src/model/observation.js';
 import { withMaster } from '../../src/model/project.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { type SlotState, withGroup, withJournal, withSlots } from '../../src/model/topology.js';
-import { diagnose } from '../../src/plan/diagnose/index.js';
+import { diagnose } from '../../src/diagnose/index.js';
 import { projectRoot } from '../support/index.js';
 import { evenTopology, masterName, observed, PROXY, replicaName } from './observation.js';
 

@@ -3,7 +3,7 @@ import { expect, it } from 'vitest';
 import { runDisjoint } from '../../src/migrate/pairs.js';
 import { failed } from '../../src/model/errors.js';
 
-const pair = (source: number, target: number) => ({ source, target, slots: [] });
+const pair = (source: number, target: number) => ({ source, target, moves: [{ source, target, slots: [] }] });
 const signal = new AbortController().signal;
 
 async function overlaps(moves: ReturnType<typeof pair>[], parallel: number) {

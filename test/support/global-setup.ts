@@ -11,7 +11,10 @@ import { projectRoot } from './programs.js';
 
 export default async function setUp(): Promise<() => Promise<void>> {
   const tsc = join(projectRoot, 'node_modules/typescript/bin/tsc');
-  execFileSync(process.execPath, [tsc, '--noCheck'], { cwd: projectRoot, stdio: 'inherit' });
+  execFileSync(process.execPath, [tsc, '--noCheck', '--incremental', '--tsBuildInfoFile', 'dist/.tsbuildinfo'], {
+    cwd: projectRoot,
+    stdio: 'inherit',
+  });
 
   process.env.TEST_USED_PORTS = tempDir();
 

@@ -1,4 +1,4 @@
-import { readProxyTable } from '../../migrate/proxy-tables.js';
+import { readProxyTable } from '../../live/proxy-tables.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';

@@ -1,6 +1,6 @@
 import { refused } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
-import { keyCount } from '../replication.js';
+import { keyCount } from '../replication/links.js';
 import type { Checks } from './context.js';
 
 export const productChecks: Checks<'remove-product'> = {

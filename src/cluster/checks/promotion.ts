@@ -1,4 +1,4 @@
-import { findFailovers, refuseFailovers } from '../../migrate/failovers.js';
+import { findFailovers, refuseFailovers } from '../../live/failovers.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
 import { checkProxies, refuseUnregisteredProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
@@ -9,8 +9,8 @@ import { counted, formatBytes } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { receivesWrites } from '../catch-up.js';
-import { canLoad, describeCannotLoad } from '../compatibility.js';
+import { receivesWrites } from '../replication/catch-up.js';
+import { canLoad, describeCannotLoad } from '../replication/compatibility.js';
 import {
   follows,
   hasSkippedWrites,
@@ -19,7 +19,7 @@ import {
   keyCount,
   numberField,
   readConfig,
-} from '../replication.js';
+} from '../replication/links.js';
 import type { CheckContext, Checks } from './context.js';
 import { refuseUnreachableSentinels } from './sentinel.js';
 import { groupAtRest } from './server.js';

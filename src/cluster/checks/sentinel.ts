@@ -1,4 +1,4 @@
-import { refuseFailovers } from '../../migrate/failovers.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
@@ -6,8 +6,8 @@ import { shellWord } from '../../model/shell.js';
 import { allEnded } from '../../model/stop.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { infoIfAlive } from '../replication.js';
-import { mastersToWatch, onEachSentinel, sentinelsOf, watchedBy } from '../sentinels.js';
+import { infoIfAlive } from '../replication/links.js';
+import { mastersToWatch, onEachSentinel, sentinelsOf, watchedBy } from '../replication/sentinels.js';
 import type { CheckContext, Checks } from './context.js';
 import { modeOf } from './server-identity.js';
 

@@ -1,12 +1,12 @@
 /** What a server is, and whether it is in use under another name. */
-import { OLDEST_STOCK_MAJOR } from '../../migrate/preflight/pair.js';
+import { OLDEST_STOCK_MAJOR } from '../../migrate/stock/checks.js';
 import { parseAddress } from '../../model/address.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import type { Group } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { numberField } from '../replication.js';
+import { numberField } from '../replication/links.js';
 import type { CheckContext } from './context.js';
 
 /** `standalone`, `cluster` or `sentinel`. */

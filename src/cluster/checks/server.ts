@@ -1,5 +1,5 @@
-import { takeCensus, totalOver } from '../../migrate/census.js';
-import { refuseFailovers } from '../../migrate/failovers.js';
+import { takeCensus, totalOver } from '../../live/census.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
@@ -12,8 +12,8 @@ import { ALL_SLOTS } from '../../model/slots.js';
 import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
-import { canLoad, describeCannotLoad } from '../compatibility.js';
-import { follows, isInSync, isLoading, keyCount, wouldLoseData } from '../replication.js';
+import { canLoad, describeCannotLoad } from '../replication/compatibility.js';
+import { follows, isInSync, isLoading, keyCount, wouldLoseData } from '../replication/links.js';
 import type { CheckContext, Checks } from './context.js';
 import { refuseGroupInUse } from './group.js';
 import { refuseUnreachableSentinels } from './sentinel.js';

@@ -1,5 +1,5 @@
 import { refuseStrandedKeys } from '../../migrate/assign.js';
-import { refuseFailovers } from '../../migrate/failovers.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
 import { checkMove } from '../../migrate/preflight/move.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
@@ -10,9 +10,9 @@ import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Checks } from './context.js';
 
 export const slotChecks: Checks<'assign-slots' | 'move-slots' | 'abort-moves'> = {
-  async 'move-slots'({ cluster, topology, actual, via }, { moves }) {
+  async 'move-slots'({ cluster, topology, actual, via, pacing }, { moves }) {
     const advertised = (await cluster.store?.readJodis(topology.product)) ?? [];
-    await checkMove(cluster, { moves, topology, actual, advertised, viaDashboard: via === 'dashboard' });
+    await checkMove(cluster, { moves, topology, actual, advertised, pacing, viaDashboard: via === 'dashboard' });
   },
 
   // The servers are not asked: an abort must be able to unlock and cancel while one of them is down.

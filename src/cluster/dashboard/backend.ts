@@ -1,5 +1,5 @@
 /** Carries out changes through the HTTP API of a running dashboard. */
-import type { Context } from '../../migrate/context.js';
+import type { Context } from '../../live/context.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import type { MoveTotals } from '../../model/progress.js';

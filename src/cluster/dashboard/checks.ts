@@ -1,6 +1,6 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
 import { multiKeyCommandsSeen } from '../../migrate/codis/method.js';
-import { refuseFailovers } from '../../migrate/failovers.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';
 import { CodisError, refused, usage } from '../../model/errors.js';

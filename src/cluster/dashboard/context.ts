@@ -1,5 +1,5 @@
-import type { Context } from '../../migrate/context.js';
-import { Router } from '../../migrate/router.js';
+import type { Context } from '../../live/context.js';
+import { Router } from '../../live/router.js';
 import type { Change, Handlers } from '../../model/change.js';
 import type { MoveTotals } from '../../model/progress.js';
 import type { Pacing } from '../../model/settings.js';

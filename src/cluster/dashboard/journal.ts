@@ -1,5 +1,5 @@
 /** A dashboard has no place for drain marks, so they are kept in the coordinator, where one was given. */
-import type { Context } from '../../migrate/context.js';
+import type { Context } from '../../live/context.js';
 import type { Change } from '../../model/change.js';
 import { messageOf } from '../../model/errors.js';
 import { project } from '../../model/project.js';

@@ -1,5 +1,5 @@
 /** The dashboard moves the keys. This queues the slots, waits, and verifies what it has done. */
-import { takeCensus } from '../../migrate/census.js';
+import { takeCensus } from '../../live/census.js';
 import { MemoryGuard } from '../../migrate/memory-guard.js';
 import { describeSlots } from '../../model/change.js';
 import { CodisError, failed, hasCode } from '../../model/errors.js';

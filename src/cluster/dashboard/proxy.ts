@@ -1,7 +1,7 @@
 import { hasCode, messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { readProxyModel } from '../../remote/proxy.js';
-import { hasExited, proxyState } from '../proxies.js';
+import { hasExited, proxyState } from '../planners/proxies.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { settledSlots } from './group.js';

@@ -3,7 +3,7 @@ import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { pause } from '../../model/stop.js';
 import { findServer } from '../../model/topology.js';
-import { attach } from '../replication.js';
+import { attach } from '../replication/links.js';
 import { readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
 import { resyncGroup } from './group.js';

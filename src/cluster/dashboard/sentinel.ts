@@ -1,6 +1,6 @@
-import { refuseFailovers } from '../../migrate/failovers.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { CodisError, failed } from '../../model/errors.js';
-import { observeSentinels, sentinelsOf } from '../sentinels.js';
+import { observeSentinels, sentinelsOf } from '../replication/sentinels.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 

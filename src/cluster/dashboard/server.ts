@@ -2,7 +2,7 @@ import type { ChangeOf } from '../../model/change.js';
 import { messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { findServer, requireGroup, requireMaster } from '../../model/topology.js';
-import { detachLeaver, waitForSync } from '../replication.js';
+import { detachLeaver, waitForSync } from '../replication/links.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { resyncGroup } from './group.js';

@@ -1,7 +1,7 @@
 /** What the original's command lines need: the admin APIs as they are, and the one check that is added to them. */
 import { refuseStrandedKeys } from '../../migrate/assign.js';
 import type { Assignment } from '../../migrate/assign.js';
-import type { Context } from '../../migrate/context.js';
+import type { Context } from '../../live/context.js';
 import { describeSlots } from '../../model/change.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { servingGroup } from '../../model/routes.js';

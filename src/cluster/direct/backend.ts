@@ -1,10 +1,10 @@
 /** Carries out changes in the coordinator itself, when no dashboard runs. */
 import { setTimeout } from 'node:timers/promises';
-import { endLeftoverTransfers } from '../../migrate/codis/settle.js';
-import type { Context, WriteContext } from '../../migrate/context.js';
-import { Meter } from '../../migrate/meter.js';
+import { endLeftoverTransfers } from '../../migrate/codis/in-flight.js';
+import type { Context, WriteContext } from '../../live/context.js';
+import { Meter } from '../../live/meter.js';
 import { rejoin } from '../../migrate/rejoin.js';
-import { Router } from '../../migrate/router.js';
+import { Router } from '../../live/router.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import type { MoveTotals } from '../../model/progress.js';
@@ -13,7 +13,7 @@ import type { Pacing } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
 import type { Store, Writer } from '../../zk-store/store.js';
 import type { Backend } from '../backend.js';
-import { takeLock } from '../lock.js';
+import { takeLock } from '../lock/take.js';
 import type { Steps } from './context.js';
 import { groupSteps } from './group.js';
 import { productSteps } from './product.js';
@@ -23,7 +23,7 @@ import { sentinelSteps } from './sentinel.js';
 import { serverSteps } from './server.js';
 import { slotSteps } from './slot.js';
 
-const STEPS: Partial<Steps<Change['kind']>> = {
+const STEPS: Steps<Change['kind']> = {
   ...productSteps,
   ...groupSteps,
   ...serverSteps,
@@ -72,7 +72,7 @@ async function carryOut<Kind extends Change['kind']>(
       if (!movesSlots(change)) await endLeftoverTransfers(writeContext);
       else if (beforeLoss !== undefined) await rejoin(writeContext, change, beforeLoss);
       beforeLoss = undefined;
-      return await STEPS[change.kind]?.(writeContext, change);
+      return await STEPS[change.kind](writeContext, change);
     } catch (error) {
       if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
       report.warn(`${error.message}; reconnecting`);

@@ -1,4 +1,4 @@
-import type { WriteContext } from '../../migrate/context.js';
+import type { WriteContext } from '../../live/context.js';
 import type { Change, Handlers } from '../../model/change.js';
 import type { MoveTotals } from '../../model/progress.js';
 import { project } from '../../model/project.js';

@@ -5,8 +5,8 @@
  * - `finished`: the new master has every write and is first in the group. It may still be a replica.
  * Before `finished` a failure goes back; from then on the only way is forward.
  */
-import type { WriteContext } from '../../migrate/context.js';
-import { findFailovers, refuseFailovers, withFailovers } from '../../migrate/failovers.js';
+import type { WriteContext } from '../../live/context.js';
+import { findFailovers, refuseFailovers, withFailovers } from '../../live/failovers.js';
 import type { ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { withMaster } from '../../model/project.js';
@@ -14,11 +14,11 @@ import { shellWord } from '../../model/shell.js';
 import { throwIfStopped } from '../../model/stop.js';
 import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
-import { approachMaster, catchUp } from '../catch-up.js';
-import { detach, infoIfAlive, saveConfig } from '../replication.js';
-import { onEachSentinel, sentinelsOf, unwatchGroup } from '../sentinels.js';
-import { mustCatchUp } from '../succession.js';
-import type { Succession } from '../succession.js';
+import { approachMaster, catchUp } from '../replication/catch-up.js';
+import { detach, infoIfAlive, saveConfig } from '../replication/links.js';
+import { onEachSentinel, sentinelsOf, unwatchGroup } from '../replication/sentinels.js';
+import { mustCatchUp } from '../replication/succession.js';
+import type { Succession } from '../replication/succession.js';
 import type { Steps } from './context.js';
 import { awaitReplicas, reattachReplicas } from './reattach.js';
 import { pushIfOwed, storeGroup } from './replicas.js';

@@ -1,9 +1,9 @@
-import type { WriteContext } from '../../migrate/context.js';
+import type { WriteContext } from '../../live/context.js';
 import { messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import type { Proxy, Topology } from '../../model/topology.js';
 import { readProxyModel } from '../../remote/proxy.js';
-import { hasExited } from '../proxies.js';
+import { hasExited } from '../planners/proxies.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 

@@ -1,10 +1,10 @@
 /** What becomes of a group's other servers once it has a new master. */
-import type { WriteContext } from '../../migrate/context.js';
+import type { WriteContext } from '../../live/context.js';
 import { CodisError } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
-import { obstacleTo } from '../succession.js';
-import type { Succession } from '../succession.js';
+import { obstacleTo } from '../replication/succession.js';
+import type { Succession } from '../replication/succession.js';
 import { editMember, finishSync, startSync } from './replicas.js';
 
 /**

@@ -1,9 +1,9 @@
 /** Attaches a group's replicas, and keeps each out of replica reads for as long as it is not in sync. */
-import type { WriteContext } from '../../migrate/context.js';
+import type { WriteContext } from '../../live/context.js';
 import { readersOf } from '../../model/routes.js';
 import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../model/topology.js';
 import type { Group, GroupServer } from '../../model/topology.js';
-import { attach, waitForSync } from '../replication.js';
+import { attach, waitForSync } from '../replication/links.js';
 
 export function withMember(group: Group, server: string, fields: Partial<GroupServer>): Group {
   const servers = group.servers.map((member) => (member.server === server ? { ...member, ...fields } : member));

@@ -1,9 +1,9 @@
-import type { WriteContext } from '../../migrate/context.js';
+import type { WriteContext } from '../../live/context.js';
 import { failed, hasCode } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
-import { forgetDeparted, mastersToWatch, onEachSentinel, sentinelsOf, watchMasters } from '../sentinels.js';
+import { forgetDeparted, mastersToWatch, onEachSentinel, sentinelsOf, watchMasters } from '../replication/sentinels.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 

@@ -1,11 +1,11 @@
-import type { WriteContext } from '../../migrate/context.js';
+import type { WriteContext } from '../../live/context.js';
 import type { ChangeOf } from '../../model/change.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { GroupServer } from '../../model/topology.js';
-import { detachLeaver } from '../replication.js';
-import { forgetDeparted, onEachSentinel } from '../sentinels.js';
+import { detachLeaver } from '../replication/links.js';
+import { forgetDeparted, onEachSentinel } from '../replication/sentinels.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 import { editMember, finishSync, pushIfOwed, startSync, storeGroup, withMember } from './replicas.js';

@@ -1,6 +1,6 @@
 /** Finds the largest keys by a paced scan. Memory follows the number of keys asked for, not the data. */
 import { setMaxListeners } from 'node:events';
-import type { Context } from '../../migrate/context.js';
+import type { Context } from '../../live/context.js';
 import type { BigKey, BigKeyReport } from '../../model/inspection.js';
 import { keyFields } from '../../model/key-name.js';
 import { counted, formatDuration, sum } from '../../model/quantities.js';

@@ -1,5 +1,5 @@
-import { takeCensus } from '../../migrate/census.js';
-import type { Census } from '../../migrate/census.js';
+import { takeCensus } from '../../live/census.js';
+import type { Census } from '../../live/census.js';
 import type { SlotUsage, Unanswered } from '../../model/inspection.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import { sum } from '../../model/quantities.js';

@@ -1,6 +1,6 @@
 /** What the read-only commands share: where keys are now, and carrying on past a server that does not answer. */
-import type { Context } from '../../migrate/context.js';
-import { findFailovers, withFailovers } from '../../migrate/failovers.js';
+import type { Context } from '../../live/context.js';
+import { findFailovers, withFailovers } from '../../live/failovers.js';
 import { CodisError, refused } from '../../model/errors.js';
 import type { Unanswered } from '../../model/inspection.js';
 import { isSplit, servingGroup } from '../../model/routes.js';

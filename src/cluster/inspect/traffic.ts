@@ -5,7 +5,7 @@ import { sum } from '../../model/quantities.js';
 import { pause } from '../../model/stop.js';
 import type { CommandStats, ProxyStats } from '../../remote/proxy.js';
 import type { Cluster } from '../cluster.js';
-import { findProxy } from '../proxies.js';
+import { findProxy } from '../planners/proxies.js';
 import { survey } from './survey.js';
 
 export interface TrafficRequest {

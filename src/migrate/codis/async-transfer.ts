@@ -5,7 +5,7 @@ import { formatDuration } from '../../model/quantities.js';
 import { throwIfStopped } from '../../model/stop.js';
 import { asFields, asList, asNumber, isReplyError } from '../../remote/redis.js';
 import type { RedisConnection, Reply } from '../../remote/redis.js';
-import type { WriteContext } from '../context.js';
+import type { WriteContext } from '../../live/context.js';
 import type { Link } from '../link.js';
 import type { SlotInDatabase } from './drain.js';
 

@@ -6,7 +6,7 @@ import { pause } from '../../model/stop.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readSlotCounts } from '../../remote/scan.js';
 import { readDatabases } from '../../remote/server-info.js';
-import type { WriteContext } from '../context.js';
+import type { WriteContext } from '../../live/context.js';
 import type { Link } from '../link.js';
 
 export interface SlotInDatabase {

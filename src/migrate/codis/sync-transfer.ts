@@ -2,7 +2,7 @@
 import { sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { WriteContext } from '../context.js';
+import type { WriteContext } from '../../live/context.js';
 import { blameTarget } from '../link.js';
 import type { Link } from '../link.js';
 import type { SlotInDatabase } from './drain.js';

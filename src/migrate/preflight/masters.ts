@@ -3,7 +3,8 @@ import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
-import type { Context } from '../context.js';
+import type { Context } from '../../live/context.js';
+import { pikaUnsupported } from '../movers.js';
 
 /** Looks at a group's recorded master, and refuses unless it can take writes. */
 export async function checkMaster({ remotes }: Context, topology: Topology, group: number): Promise<Server> {
@@ -26,7 +27,5 @@ export async function checkMaster({ remotes }: Context, topology: Topology, grou
 }
 
 export function refusePika(server: Server): void {
-  if (server.flavour !== 'pika') return;
-  const message = `${server.address} is a Pika server, which can report a slot with keys as empty`;
-  throw refused('unsupported-server', message, { hint: "move its slots with Pika's own dashboard" });
+  if (server.flavour === 'pika') throw pikaUnsupported(server);
 }

@@ -5,12 +5,13 @@ import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
 import type { JodisEntry } from '../../zk-store/store.js';
-import type { Context } from '../context.js';
-import { refuseFailovers } from '../failovers.js';
+import type { Context } from '../../live/context.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { checkMaster } from './masters.js';
 import { checkPair } from './pair.js';
-import type { Pair } from './pair.js';
-import { probeTransfer } from './probe.js';
+import type { Pair } from '../mover.js';
+import type { Pacing } from '../../model/settings.js';
+import { probeTransfer } from './trial-transfer.js';
 import { checkProxies, refuseStrayRoutes, refuseUnregisteredProxies } from './proxies.js';
 import { refuseOldKeys, refuseTooLittleMemory } from './target.js';
 
@@ -20,6 +21,7 @@ export interface MoveCheck {
   readonly topology: Topology;
   readonly actual: Topology;
   readonly advertised: readonly JodisEntry[];
+  readonly pacing: Pacing;
   readonly viaDashboard: boolean;
 }
 
@@ -44,7 +46,8 @@ export async function checkMove(context: Context, check: MoveCheck): Promise<voi
     const [source, target] = [masters.get(move.source), masters.get(move.target)];
     return source && target ? [{ move, source, target }] : [];
   });
-  await allEnded(pairs.map((pair) => checkPair(context, topology, pair, check.viaDashboard)));
+  const { settings, remotes, report, signal } = context;
+  await allEnded(pairs.map((pair) => checkPair({ settings, remotes, report, signal, ...check }, pair)));
   const freshPairs = pairs.map((pair) => ({ ...pair, move: { ...pair.move, slots: pair.move.slots.filter(isFresh) } }));
   const forEachTarget = (look: (target: Server, incoming: Pair[]) => Promise<void>): Promise<unknown> =>
     allEnded(
@@ -56,7 +59,7 @@ export async function checkMove(context: Context, check: MoveCheck): Promise<voi
       ),
     );
   await forEachTarget((target, incoming) => refuseTooLittleMemory(context, target, incoming));
-  await allEnded(pairs.map(({ move, source, target }) => probeTransfer(context, move, source, target)));
+  await allEnded(pairs.map((pair) => probeTransfer(context, pair)));
   await forEachTarget((target, incoming) =>
     refuseOldKeys(context, target, slotsOfMoves(incoming.map(({ move }) => move))),
   );

@@ -6,9 +6,9 @@ import { SLOT_COUNT } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { Proxy, Topology } from '../../model/topology.js';
 import type { JodisEntry } from '../../zk-store/store.js';
-import type { Context } from '../context.js';
-import { readProxyTable } from '../proxy-tables.js';
-import type { ProxyTable } from '../proxy-tables.js';
+import type { Context } from '../../live/context.js';
+import { readProxyTable } from '../../live/proxy-tables.js';
+import type { ProxyTable } from '../../live/proxy-tables.js';
 
 /** Every registered proxy must answer: one that is skipped would keep the old routes. */
 export function checkProxies(context: Context, topology: Topology): Promise<ProxyTable[]> {

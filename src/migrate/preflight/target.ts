@@ -4,10 +4,10 @@ import { refused } from '../../model/errors.js';
 import { counted, formatBytes, sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
 import type { Server } from '../../remote/remotes.js';
-import { takeCensus, totalOver } from '../census.js';
-import type { Context } from '../context.js';
+import { takeCensus, totalOver } from '../../live/census.js';
+import type { Context } from '../../live/context.js';
 import { freeMemory } from '../memory-guard.js';
-import type { Pair } from './pair.js';
+import type { Pair } from '../mover.js';
 
 /** As after a restart from an old RDB: keys that clients have since deleted would come back. */
 export async function refuseOldKeys(context: Context, target: Server, slots: readonly number[]): Promise<void> {

@@ -1,8 +1,8 @@
 import { allEnded } from '../../model/stop.js';
 import { asFields, asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { Argument, RedisConnection } from '../../remote/redis.js';
+import type { Argument, Login, RedisConnection } from '../../remote/redis.js';
 import { readDatabases } from '../../remote/server-info.js';
-import type { WriteContext } from '../context.js';
+import type { WriteContext } from '../../live/context.js';
 import { blameTarget } from '../link.js';
 import type { Link } from '../link.js';
 import { READ_KEYS, STORE_PACK } from './scripts.js';
@@ -23,11 +23,12 @@ interface SizedKey {
 
 export function migrateCommand(
   destination: Link['destination'],
-  options: { readonly database: number; readonly waitMs: number; readonly auth: string },
+  options: { readonly database: number; readonly waitMs: number } & Login,
   keys: readonly Buffer[],
 ): Argument[] {
   // A needless AUTH fails the call after the keys were stored.
-  const login = options.auth === '' ? [] : ['AUTH', options.auth];
+  const { auth, user } = options;
+  const login = user !== undefined ? ['AUTH2', user, auth] : auth === '' ? [] : ['AUTH', auth];
   return [
     'MIGRATE',
     ...destination,
@@ -118,13 +119,13 @@ export class Copier {
 
   private async migrate({ keys, bytes }: { keys: Buffer[]; bytes: number }): Promise<void> {
     const { context, link, database } = this;
-    const { auth, timeoutMs } = context.settings;
+    const { auth, user, timeoutMs } = context.settings;
     // A pending call to the target would time out behind a big key.
     await this.finish();
     await link.memory.admit(bytes);
     const waitMs = timeoutMs + Math.round(bytes / SLOWEST_BYTES_PER_MS);
     await link.source
-      .call(migrateCommand(link.destination, { database, waitMs, auth }, keys), 2 * waitMs)
+      .call(migrateCommand(link.destination, { database, waitMs, auth, user }, keys), 2 * waitMs)
       .catch((error: unknown) => blameTarget(context, link, error));
   }
 }

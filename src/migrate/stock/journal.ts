@@ -5,7 +5,7 @@
 import { hasSwitched, withoutCopies } from '../../model/moves.js';
 import { slotOf, withJournal, withSlots } from '../../model/topology.js';
 import type { JournalledCopy, Move, Topology } from '../../model/topology.js';
-import { lastActionIndex } from '../codis/journal.js';
+import { lastActionIndex } from '../slot-states.js';
 
 /** Adds the slots that no entry has yet. */
 export function withCopy(topology: Topology, copy: JournalledCopy): Topology {

@@ -3,7 +3,7 @@ import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
-import type { WriteContext } from '../context.js';
+import type { WriteContext } from '../../live/context.js';
 import { confirmMasters, targetReplicasCaughtUp } from '../link.js';
 import type { Link } from '../link.js';
 import { beforeWave, DEFAULT_WAVE_SLOTS } from '../waves.js';

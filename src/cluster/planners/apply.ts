@@ -1,0 +1,112 @@
+/** Plans a cluster file, or the rest of a saved plan, with what only the running proxies can tell. */
+import type { Change } from '../../model/change.js';
+import { unfinishedSlots } from '../../model/moves.js';
+import { ALL_SLOTS } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
+import type { Proxy, Topology } from '../../model/topology.js';
+import type { ClusterFile } from '../../formats/cluster-file.js';
+import { finishAdding, planDifference } from '../../plan/difference.js';
+import type { ProxyDifference } from '../../plan/difference.js';
+import { remainingChanges, toSavedPlan } from '../../plan/replay.js';
+import type { SavedPlan } from '../../formats/saved-plan.js';
+import { readProxyModel } from '../../remote/proxy.js';
+import type { Cluster } from '../cluster.js';
+import type { Plan } from '../edit.js';
+import { planProxyAdd, planResyncs } from './proxies.js';
+
+export async function planFile(
+  cluster: Cluster,
+  topology: Topology,
+  request: { readonly file: ClusterFile; readonly exists: boolean; readonly prune: boolean },
+): Promise<Change[]> {
+  const proxies = await compareProxies(cluster, topology, request.file.proxies, request.prune);
+  const { changes, warnings } = planDifference(topology, { ...request, proxies });
+  for (const warning of warnings) cluster.report.warn(warning);
+  // A dashboard alone has nowhere to keep the marks, so they would be a difference for ever.
+  return changes.filter(({ kind }) => kind !== 'set-drained' || cluster.store !== undefined);
+}
+
+export async function savePlan(cluster: Cluster, { before, changes }: Plan): Promise<SavedPlan> {
+  return toSavedPlan(await withoutAddedProxies(cluster, before, changes), changes);
+}
+
+/** Refuses unless the cluster is where the plan started, or somewhere on its way. */
+export async function planSaved(
+  cluster: Cluster,
+  topology: Topology,
+  { saved, exists }: { readonly saved: SavedPlan; readonly exists: boolean },
+): Promise<Change[]> {
+  async function stillNeeded(change: Change): Promise<Change[]> {
+    switch (change.kind) {
+      case 'create-product':
+        return exists ? [] : [change];
+      case 'sync-server':
+        return finishAdding(topology, change.server);
+      case 'add-proxy':
+        return planProxyAdd(cluster, topology, change.address);
+      case 'resync-proxy':
+        return planResyncs(cluster, topology, ALL_SLOTS, withToken(topology, change.token));
+      case 'resync-sentinels':
+        return topology.sentinels.out_of_sync ? [change] : [];
+      default:
+        return [change];
+    }
+  }
+  const remaining = remainingChanges(await withoutAddedProxies(cluster, topology, saved.changes), saved);
+  const changes = (await allEnded(remaining.map(stillNeeded))).flat();
+  // A killed run may have stored its last change and not pushed it.
+  return changes.length > 0 ? changes : planResyncs(cluster, topology, ALL_SLOTS);
+}
+
+async function compareProxies(
+  cluster: Cluster,
+  topology: Topology,
+  listed: readonly string[] | undefined,
+  prune: boolean,
+): Promise<ProxyDifference> {
+  const running = await allEnded(
+    (listed ?? []).map(async (address) => ({ address, ...(await ask(cluster, address)) })),
+  );
+  const repairs: Change[] = [];
+  const additions: Change[] = [];
+  const replaced = new Set<Proxy>();
+  for (const proxy of new Map(running.map((each) => [each.token, each])).values()) {
+    const record = topology.proxies.find((each) => isRecordOf(each, proxy));
+    if (record === undefined) additions.push({ kind: 'add-proxy', address: proxy.address });
+    else if (record.token !== proxy.token || record.start_time !== proxy.start_time) {
+      repairs.push({ kind: 'add-proxy', address: proxy.admin_addr });
+      replaced.add(record);
+    }
+  }
+  const unlisted = topology.proxies.filter((record) => listed && !running.some((proxy) => isRecordOf(record, proxy)));
+  const staying = topology.proxies.filter((record) => !replaced.has(record) && !(prune && unlisted.includes(record)));
+  // Finishing a move brings every proxy online, and pushes the routes that the move left behind.
+  if (unfinishedSlots(topology).length === 0) {
+    repairs.push(...(await planResyncs(cluster, topology, ALL_SLOTS, staying)));
+  }
+  return { repairs, additions, unlisted };
+}
+
+/** A plan cannot foretell the record of a proxy that it adds, so its fingerprints leave that proxy out. */
+async function withoutAddedProxies(
+  cluster: Cluster,
+  topology: Topology,
+  changes: readonly Change[],
+): Promise<Topology> {
+  const added = await allEnded(
+    changes.flatMap((change) => (change.kind === 'add-proxy' ? [ask(cluster, change.address)] : [])),
+  );
+  return { ...topology, proxies: topology.proxies.filter((record) => !added.some((each) => isRecordOf(record, each))) };
+}
+
+function ask({ settings }: Cluster, address: string): Promise<Proxy> {
+  return readProxyModel(address, settings.timeoutMs);
+}
+
+function isRecordOf(record: Proxy, running: Proxy): boolean {
+  return record.token === running.token || record.admin_addr === running.admin_addr;
+}
+
+function withToken({ proxies }: Topology, token: string): Proxy[] {
+  return proxies.filter((proxy) => proxy.token === token);
+}

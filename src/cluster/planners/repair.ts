@@ -1,0 +1,135 @@
+/** `check --fix`: diagnoses under the lock, and carries out the fixes that are safe. */
+import { isDeepStrictEqual } from 'node:util';
+import { describeChange } from '../../model/change.js';
+import type { Change } from '../../model/change.js';
+import { CodisError, refused } from '../../model/errors.js';
+import type { Finding } from '../../model/finding.js';
+import type { Observation } from '../../model/observation.js';
+import { project } from '../../model/project.js';
+import type { Topology } from '../../model/topology.js';
+import { diagnose } from '../../diagnose/index.js';
+import type { Cluster } from '../cluster.js';
+import { checkPlanned, editCluster } from '../edit.js';
+import { observeOnce } from '../observe/observer.js';
+
+export interface RepairRequest {
+  readonly dryRun: boolean;
+  /** Throws to decline. Says whether it waited for a person, who may have taken any time. */
+  confirm(changes: readonly Change[]): Promise<boolean>;
+}
+
+/** A fix that a safety check refused, or that a dead component stood in the way of. */
+interface Skipped {
+  readonly change: Change;
+  readonly reason: string;
+}
+
+export interface Repairs {
+  readonly changes: readonly Change[];
+  readonly skipped: readonly Skipped[];
+  /** A proxy was writing to a wrong server, where a key may have landed between the count and the push. */
+  readonly redirected: boolean;
+}
+
+/** A failover is recorded before anything relies on the recorded master, and what can take long comes last. */
+const ORDER: readonly Change['kind'][] = [
+  'adopt-master',
+  'promote-server',
+  'resync-proxy',
+  'resync-group',
+  'resync-sentinels',
+  'move-slots',
+  'sync-server',
+];
+
+/** One fix can make another safe, so it goes on until a diagnosis brings none that it has not made. */
+export async function repair(cluster: Cluster, request: RepairRequest): Promise<Repairs> {
+  const done: Change[] = [];
+  for (let redirected = false; ;) {
+    const round = await repairOnce(cluster, request, done).catch((error: unknown) => {
+      throw done.length > 0 && error instanceof CodisError ? afterRepairs(error, done) : error;
+    });
+    done.push(...round.changes);
+    redirected ||= round.redirected;
+    if (round.changes.length === 0 || request.dryRun) return { changes: done, skipped: round.skipped, redirected };
+  }
+}
+
+async function repairOnce(cluster: Cluster, request: RepairRequest, done: readonly Change[]): Promise<Repairs> {
+  const { dryRun } = request;
+  const look = (topology: Topology): Promise<Observation> =>
+    observeOnce(cluster, { keys: 'suspects', locked: dryRun ? undefined : topology });
+  let repairs: Repairs = { changes: [], skipped: [], redirected: false };
+  await editCluster(cluster, {
+    dryRun,
+    // The diagnosis then offers no fix.
+    allowCorrupt: true,
+    async plan(topology) {
+      const seen = await look(topology);
+      const fixes = fixesOf(diagnose(seen)).filter((fix) => !includes(done, fix));
+      const { changes, skipped } = await screen(cluster, topology, fixes);
+      repairs = { changes, skipped, redirected: changes.length > 0 && seen.keyCounts.size > 0 };
+      return withMovesJoined(changes);
+    },
+    async confirm({ before }) {
+      const { changes } = repairs;
+      if (!(await request.confirm(changes))) return;
+      const stillSafe = fixesOf(diagnose(await look(before)));
+      if (changes.every((change) => includes(stillSafe, change))) return;
+      throw refused('plan-stale', 'the cluster changed while the question was open', {
+        hint: 'codis-admin check --fix',
+      });
+    },
+  });
+  return repairs;
+}
+
+function fixesOf(findings: readonly Finding[]): Change[] {
+  const fixes = findings.flatMap(({ fix }) => fix ?? []);
+  return fixes
+    .filter((fix, index) => !includes(fixes.slice(0, index), fix))
+    .sort((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));
+}
+
+/** An edit is all or nothing, so each fix that would be refused is set aside first. */
+async function screen(
+  cluster: Cluster,
+  actual: Topology,
+  fixes: readonly Change[],
+): Promise<Omit<Repairs, 'redirected'>> {
+  const backend = await cluster.backend();
+  const changes: Change[] = [];
+  const skipped: Skipped[] = [];
+  for (const change of fixes) {
+    try {
+      await checkPlanned(cluster, backend, { pacing: {}, actual, topology: changes.reduce(project, actual) }, change);
+      changes.push(change);
+    } catch (error) {
+      if (!(error instanceof CodisError) || error.kind === 'interrupted') throw error;
+      skipped.push({ change, reason: error.message });
+    }
+  }
+  return { changes, skipped };
+}
+
+/** One resume unlocks the slots of every pair first, so that none stays locked while another pair moves. */
+function withMovesJoined(changes: readonly Change[]): Change[] {
+  const moves = changes.flatMap((change) => (change.kind === 'move-slots' ? change.moves : []));
+  const first = changes.find(({ kind }) => kind === 'move-slots');
+  return changes.flatMap((change): Change[] => {
+    if (change.kind !== 'move-slots') return [change];
+    return change === first ? [{ kind: 'move-slots', moves }] : [];
+  });
+}
+
+function includes(changes: readonly Change[], change: Change): boolean {
+  return changes.some((each) => isDeepStrictEqual(each, change));
+}
+
+/** Exits 2, 3 and 4 promise that nothing has changed. */
+function afterRepairs(error: CodisError, done: readonly Change[]): CodisError {
+  const cause = error.code === 'declined' ? 'not confirmed' : error.message;
+  const message = `${cause}; already done: ${done.flatMap(describeChange).join('; ')}`;
+  const kind = error.kind === 'interrupted' ? error.kind : 'failed';
+  return new CodisError(kind, error.code, message, { hint: error.hint, cause: error });
+}

@@ -1,0 +1,153 @@
+/** Finds a product's servers, and plans the commands on them. */
+import type { Context } from '../../live/context.js';
+import { findFailovers, withFailovers } from '../../live/failovers.js';
+import type { Change } from '../../model/change.js';
+import { refused } from '../../model/errors.js';
+import { counted } from '../../model/quantities.js';
+import { shellWord } from '../../model/shell.js';
+import { findServer, requireMaster, slotsInvolving } from '../../model/topology.js';
+import type { Group, GroupServer, Membership, Topology } from '../../model/topology.js';
+import { matchAddress } from '../../remote/resolve.js';
+import { canLoad, describeCannotLoad } from '../replication/compatibility.js';
+import { planResyncs } from './proxies.js';
+import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from '../replication/links.js';
+import { planSentinelResync } from '../replication/sentinels.js';
+import { describeOwnData } from '../replication/succession.js';
+
+export interface SyncRequest {
+  readonly wait: boolean;
+  readonly force: boolean;
+}
+
+export interface AddRequest extends SyncRequest {
+  readonly server: string;
+  readonly group: number;
+  readonly datacenter?: string;
+}
+
+/** Under any name that resolves to the same address. */
+async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
+  const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
+  return findServer(topology, (await matchAddress(name, members, context.remotes.timeoutMs)) ?? name);
+}
+
+async function requireMember(context: Context, topology: Topology, name: string): Promise<Membership> {
+  const found = await findMember(context, topology, name);
+  if (found !== undefined) return found;
+  throw refused('server-missing', `server ${name} is in no group`, { hint: 'codis-admin server list' });
+}
+
+export async function planServerAdd(context: Context, topology: Topology, request: AddRequest): Promise<Change[]> {
+  const { server, group, datacenter, wait, force } = request;
+  const found = findServer(topology, server);
+  const add: Change = { kind: 'add-server', group, server, datacenter: datacenter ?? '', wait, force };
+  if (found?.group.id !== group) return [add];
+  const relabel = datacenter !== undefined && datacenter !== found.member.datacenter ? [add] : [];
+  const sync = found.index === 0 ? [] : await planUnfinishedAdd(context, topology, found, request);
+  return [...relabel, ...sync, ...(await planLeftovers(context, topology, found.group))];
+}
+
+async function planUnfinishedAdd(
+  context: Context,
+  topology: Topology,
+  { group, member }: Membership,
+  { wait, force }: SyncRequest,
+): Promise<Change[]> {
+  const { server } = member;
+  const master = await context.remotes.info(requireMaster(topology, group.id));
+  const info = await context.remotes.info(server);
+  const begun = member.action.state === 'syncing';
+  if (await follows(context, info, master.address)) {
+    const done = isLinked(info) ? !begun : !wait;
+    return done ? [] : [{ kind: 'sync-server', group: group.id, server, wait, force: false }];
+  }
+  if (!canLoad(info, master)) {
+    context.report.warn(`${describeCannotLoad(info, master)}, so it stays detached`);
+    return [];
+  }
+  if (keyCount(info) > 0 && !begun && !force) {
+    const message = `${server} is in group ${group.id} but detached, and a sync would erase its ${counted(keyCount(info), 'key')}`;
+    throw refused('server-has-data', message, { hint: `codis-admin server sync ${shellWord(server)}` });
+  }
+  return [{ kind: 'sync-server', group: group.id, server, wait, force }];
+}
+
+export async function planServerRemove(
+  context: Context,
+  topology: Topology,
+  name: string,
+  force: boolean,
+): Promise<Change[]> {
+  const found = await findMember(context, topology, name);
+  if (found === undefined) return planSentinelResync(context, topology);
+  return [{ kind: 'remove-server', group: found.group.id, server: found.member.server, force }];
+}
+
+export async function planServerSync(
+  context: Context,
+  topology: Topology,
+  name: string,
+  { wait, force }: SyncRequest,
+): Promise<Change[]> {
+  const { group, member } = await requireMember(context, topology, name);
+  const needed = force || (await needsSync(context, member, requireMaster(topology, group.id)));
+  if (needed) return [{ kind: 'sync-server', group: group.id, server: member.server, wait, force }];
+  return planLeftovers(context, topology, group);
+}
+
+export async function planReplicaReads(
+  context: Context,
+  topology: Topology,
+  name: string,
+  enabled: boolean,
+): Promise<Change[]> {
+  const { group, member } = await requireMember(context, topology, name);
+  if (member.replica_group !== enabled || group.out_of_sync || (enabled && member.action.state === 'syncing')) {
+    return [{ kind: 'set-replica-reads', group: group.id, server: member.server, enabled }];
+  }
+  return planResyncs(context, topology, slotsInvolving(topology, group.id));
+}
+
+export async function planPromotion(
+  context: Context,
+  topology: Topology,
+  name: string,
+  force: boolean,
+): Promise<Change[]> {
+  const failovers = await findFailovers(context.remotes, topology);
+  // Sentinel may have chosen a replica that the metadata does not list.
+  const { group, member, index } = await requireMember(context, withFailovers(topology, failovers), name);
+  const promote: Change = { kind: 'promote-server', group: group.id, server: member.server, force };
+  if (group.promoting.state !== undefined) return [promote];
+  const elected = failovers.get(group.id);
+  if (elected === member.server) return [{ kind: 'adopt-master', group: group.id, server: elected }];
+  if (elected !== undefined || index > 0) return [promote];
+
+  // It is the master already, but the run that made it so may not have finished.
+  const master = await context.remotes.info(member.server);
+  if (!master.isMaster) return [promote];
+  const syncs: Change[] = [];
+  for (const replica of group.servers.slice(1)) {
+    const info = await infoIfAlive(context, replica.server);
+    if (info === undefined || !canLoad(info, master) || !(await needsSync(context, replica, master.address))) continue;
+    // The run that left it detached did so on purpose.
+    if (replica.action.state === 'synced_failed' && info.isMaster && keyCount(info) > 0) {
+      context.report.warn(describeOwnData(info));
+      continue;
+    }
+    syncs.push({ kind: 'sync-server', group: group.id, server: replica.server, wait: true, force: false });
+  }
+  const pushes = await planResyncs(context, topology, slotsInvolving(topology, group.id));
+  return [...pushes, ...(await planLeftovers(context, topology, group)), ...syncs];
+}
+
+async function needsSync(context: Context, { server, action }: GroupServer, master: string): Promise<boolean> {
+  const info = await context.remotes.info(server);
+  return action.state === 'syncing' || hasSkippedWrites(info) || !(await isInSync(context, info, master));
+}
+
+/** What a run leaves undone if it dies between storing a change and telling the proxies and sentinels. */
+async function planLeftovers(context: Context, topology: Topology, group: Group): Promise<Change[]> {
+  const pushes: Change[] = group.out_of_sync ? [{ kind: 'resync-group', group: group.id }] : [];
+  return [...pushes, ...(await planSentinelResync(context, topology))];
+}

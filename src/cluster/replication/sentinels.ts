@@ -1,0 +1,131 @@
+/** What the sentinels watch, and bringing that in line with the metadata. */
+import { isIPv4 } from 'node:net';
+import type { Context } from '../../live/context.js';
+import { findFailovers, withFailovers } from '../../live/failovers.js';
+import { parseAddress } from '../../model/address.js';
+import type { Change } from '../../model/change.js';
+import { CodisError, failed, hasCode } from '../../model/errors.js';
+import { allEnded } from '../../model/stop.js';
+import type { Topology } from '../../model/topology.js';
+import { matchAddress, resolveAddress } from '../../remote/resolve.js';
+import { configureWatch, endWatch, readWatchedMasters, resetWatch, startWatch } from '../../remote/sentinel.js';
+import type { WatchedMaster } from '../../remote/sentinel.js';
+
+export interface SentinelView {
+  readonly address: string;
+  readonly state: 'ok' | 'out-of-sync' | 'unreachable';
+  readonly masters: readonly WatchedMaster[];
+}
+
+export function sentinelsOf({ sentinels }: Topology): readonly string[] {
+  return sentinels.servers ?? [];
+}
+
+export function findSentinel({ remotes }: Context, topology: Topology, address: string): Promise<string | undefined> {
+  return matchAddress(address, sentinelsOf(topology), remotes.timeoutMs);
+}
+
+export async function observeSentinels(context: Context, topology: Topology): Promise<SentinelView[]> {
+  const wanted = await mastersToWatch(context, topology);
+  return allEnded(
+    sentinelsOf(topology).map(async (address): Promise<SentinelView> => {
+      const masters = await watchedBy(context, address, topology.product).catch((error: unknown) => {
+        if (!(error instanceof CodisError)) throw error;
+      });
+      if (masters === undefined) return { address, state: 'unreachable', masters: [] };
+      const right = await Promise.all(masters.map((master) => isWanted(context, master, wanted)));
+      return { address, state: right.every(Boolean) && masters.length === wanted.size ? 'ok' : 'out-of-sync', masters };
+    }),
+  );
+}
+
+/** A resync, if an earlier run left one undone. While a sentinel is down, only for a fault that it can mend. */
+export async function planSentinelResync(context: Context, topology: Topology): Promise<Change[]> {
+  const states = (await observeSentinels(context, topology)).map(({ state }) => state);
+  const unfinished = topology.sentinels.out_of_sync && !states.includes('unreachable');
+  return unfinished || states.includes('out-of-sync') ? [{ kind: 'resync-sentinels' }] : [];
+}
+
+/** The real masters, so that no resync undoes a failover. A group in a promotion is left to that promotion. */
+export async function mastersToWatch({ remotes }: Context, recorded: Topology): Promise<Map<number, string>> {
+  const { groups } = withFailovers(recorded, await findFailovers(remotes, recorded));
+  return new Map(
+    groups.flatMap(({ id, servers: [master], promoting }) => (master && !promoting.state ? [[id, master.server]] : [])),
+  );
+}
+
+/**
+ * Makes one sentinel watch exactly these masters of a product. A watch that is right is kept, so none has a gap. It
+ * keeps its settings too, unless `reconfigure`: a command that was given no config file must not undo the operator's.
+ */
+export async function watchMasters(
+  context: Context,
+  address: string,
+  product: string,
+  wanted: ReadonlyMap<number, string>,
+  reconfigure = false,
+): Promise<void> {
+  const sentinel = await context.remotes.sentinel(address);
+  const options = { auth: context.settings.auth, settings: context.settings.sentinel };
+  const kept = new Set<number>();
+  for (const master of await readWatchedMasters(sentinel, product)) {
+    if (await isWanted(context, master, wanted)) kept.add(master.group);
+    else await endWatch(sentinel, { product, group: master.group });
+  }
+  for (const [group, master] of wanted) {
+    if (!kept.has(group)) await startWatch(sentinel, { product, group }, await ipOf(context, master), options);
+    else if (reconfigure) await configureWatch(sentinel, { product, group }, options);
+  }
+}
+
+export async function unwatchGroup(context: Context, address: string, product: string, group: number): Promise<void> {
+  if (!(await watchedBy(context, address, product)).some((master) => master.group === group)) return;
+  await endWatch(await context.remotes.sentinel(address), { product, group });
+}
+
+/** Makes a sentinel forget the replicas and sentinels that have left one group, or every group. */
+export async function forgetDeparted(context: Context, address: string, product: string, only?: number): Promise<void> {
+  for (const { group, flags } of await watchedBy(context, address, product)) {
+    // It learns of replicas from the master, so with the master down it would be left with none to promote.
+    const inTrouble = flags.includes('s_down') || flags.includes('failover_in_progress');
+    if (group === (only ?? group) && !inTrouble) {
+      await resetWatch(await context.remotes.sentinel(address), { product, group });
+    }
+  }
+}
+
+/** Acts on every sentinel that can be reached, and gives the errors of the others. */
+export async function onEachSentinel(
+  topology: Topology,
+  act: (address: string) => Promise<unknown>,
+): Promise<CodisError[]> {
+  const missed: CodisError[] = [];
+  await allEnded(
+    sentinelsOf(topology).map((address) =>
+      act(address).catch((error: unknown) => {
+        if (!hasCode(error, 'sentinel-unreachable')) throw error;
+        missed.push(error);
+      }),
+    ),
+  );
+  return missed;
+}
+
+export async function watchedBy({ remotes }: Context, address: string, product: string): Promise<WatchedMaster[]> {
+  return readWatchedMasters(await remotes.sentinel(address), product);
+}
+
+async function isWanted(context: Context, watched: WatchedMaster, all: ReadonlyMap<number, string>): Promise<boolean> {
+  const wanted = all.get(watched.group);
+  return wanted !== undefined && (await matchAddress(watched.address, [wanted], context.remotes.timeoutMs)) === wanted;
+}
+
+/** Sentinels take no host names. */
+async function ipOf({ remotes }: Context, address: string): Promise<string> {
+  const found = await resolveAddress(address, remotes.timeoutMs);
+  const chosen = found.find((each) => isIPv4(parseAddress(each).host)) ?? found[0];
+  if (chosen !== undefined) return chosen;
+  throw failed('server-unreachable', `the name of server ${address} does not resolve`, {
+    hint: 'once it does: codis-admin sentinel resync',
+  });
+}

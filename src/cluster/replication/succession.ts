@@ -1,0 +1,55 @@
+/** What a new master is known to hold, and so which of its group's other servers may be emptied to follow it. */
+import type { Context } from '../../live/context.js';
+import type { ChangeOf } from '../../model/change.js';
+import { counted } from '../../model/quantities.js';
+import { shellWord } from '../../model/shell.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+import { canLoad, describeCannotLoad } from './compatibility.js';
+import { follows, infoIfAlive, isLoading, keyCount, wouldLoseData } from './links.js';
+
+/**
+ * - `caught-up`: this run has seen the new master receive every write.
+ * - `unproven`: an earlier run saw that, or the operator has given up the rest with --force.
+ * - `failover`: Sentinel chose it, and the old master may have acknowledged writes that are nowhere else.
+ */
+export type Succession = 'caught-up' | 'unproven' | 'failover';
+
+/** Not with a master that is given up for dead, nor with one that was already made a replica of the new one. */
+export async function mustCatchUp(
+  context: Context,
+  { server, force }: ChangeOf<'promote-server'>,
+  master: string,
+): Promise<boolean> {
+  const info = await infoIfAlive(context, master);
+  if (info !== undefined) return !(await follows(context, info, server));
+  if (force) context.report.warn(`promoting ${server} without waiting for the writes of ${master}`);
+  return !force;
+}
+
+/** Why a server must not be pointed at its group's new master, if there is a reason. */
+export async function obstacleTo(
+  context: Context,
+  server: string,
+  master: ServerInfo,
+  succession: Succession,
+): Promise<string | undefined> {
+  const info = await infoIfAlive(context, server);
+  const left = 'it is not reattached, and takes no replica reads';
+  const sync = `codis-admin server sync ${shellWord(server)}`;
+  if (info === undefined) return `${server} is unreachable, so ${left}; once it is back: ${sync}`;
+  if (!canLoad(info, master)) {
+    const remove = `codis-admin server remove ${shellWord(server)}`;
+    return `${describeCannotLoad(info, master)}, so ${left}; it keeps its data as the way back, until: ${remove}`;
+  }
+  if (succession === 'caught-up' || (await follows(context, info, master.address))) return undefined;
+  if (isLoading(info)) return `${server} is still loading its data, so ${left}; once it has: ${sync}`;
+  if (succession === 'failover' && info.isMaster && keyCount(info) > 0) return describeOwnData(info);
+  if (!wouldLoseData(info, master)) return undefined;
+  const holdings = `${server} holds ${counted(keyCount(info), 'key')} and the new master only ${keyCount(master)}`;
+  return `${holdings}, so ${left}; to erase them: ${sync} --force`;
+}
+
+export function describeOwnData(server: ServerInfo): string {
+  const holding = `${server.address} follows no master, and its ${counted(keyCount(server), 'key')} may be nowhere else`;
+  return `${holding}, so it is not reattached; to erase them: codis-admin server sync ${shellWord(server.address)}`;
+}

@@ -1,0 +1,94 @@
+/** A replica that does not follow its master. To reattach one empties it, so that is seldom provably safe. */
+import type { Finding } from '../model/finding.js';
+import { factsOf } from '../model/observation.js';
+import type { Observation, ServerFacts } from '../model/observation.js';
+import { counted } from '../model/quantities.js';
+import { masterOf } from '../model/topology.js';
+import type { Group, GroupServer } from '../model/topology.js';
+import { command } from './advice.js';
+
+interface Pair {
+  readonly group: number;
+  readonly address: string;
+  readonly replica: ServerFacts;
+  readonly masterAddress: string;
+  readonly master: ServerFacts;
+}
+
+export function replicaFindings(seen: Observation, group: Group, member: GroupServer): Finding[] {
+  const [address, masterAddress = ''] = [member.server, group.servers[0]?.server];
+  const [replica, master] = [factsOf(seen, address), factsOf(seen, masterAddress)];
+  // Without a sound master there is nothing to hold a replica to, and it may be the only copy.
+  if (!replica || !master || master.upstream !== undefined || master.loading) return [];
+  if (replica.runId !== '' && replica.runId === master.runId) return [];
+  const pair: Pair = { group: group.id, address, replica, masterAddress, master };
+  if (replica.upstream?.master === masterAddress && replica.upstream.link === 'up') {
+    return replica.skippedWrites ? [diverged(pair)] : [];
+  }
+  if (!replica.canLoadMaster) return [incompatible(pair), ...(member.replica_group ? [staleReads(pair)] : [])];
+  return [replica.upstream?.master === masterAddress ? linkNotUp(pair) : astray(seen, pair)];
+}
+
+function diverged({ address, masterAddress }: Pair): Finding {
+  const message = `replica ${address} could not run some commands of ${masterAddress}, and so lacks keys`;
+  return { code: 'replica-diverged', severity: 'problem', message, hint: command`server sync ${address}` };
+}
+
+function incompatible({ group, address, replica, master }: Pair): Finding {
+  const cause = `${address} (${replica.software}) cannot load the data of group ${group}'s master (${master.software})`;
+  const remove = command`server remove ${address}`;
+  if (replica.upstream !== undefined) {
+    const message = `${cause}, and is emptied each time it tries`;
+    return { code: 'replica-incompatible', severity: 'problem', message, hint: remove };
+  }
+  return {
+    code: 'replica-incompatible',
+    severity: 'warning',
+    message: `${cause}, so it is left detached with its old data`,
+    hint: `do not reattach it, which would empty it; once you need no way back: ${remove}`,
+  };
+}
+
+function staleReads({ address }: Pair): Finding {
+  const message = `${address} takes replica reads, but cannot follow its master`;
+  return {
+    code: 'replica-reads-stale',
+    severity: 'problem',
+    message,
+    hint: command`server replica-reads ${address} off`,
+  };
+}
+
+function linkNotUp({ group, address, replica, masterAddress }: Pair): Finding {
+  const name = `replica ${address} of group ${group}`;
+  if (replica.upstream?.link === 'syncing' || replica.loading) {
+    const hint = 'wait for it: codis-admin status --watch';
+    return { code: 'replica-syncing', severity: 'warning', message: `${name} is still syncing`, hint };
+  }
+  const [message, hint] = [`${name} has no link to ${masterAddress}`, command`server sync ${address}`];
+  return { code: 'replica-link-down', severity: 'problem', message, hint };
+}
+
+function astray(seen: Observation, { group, address, replica, masterAddress }: Pair): Finding {
+  const { upstream, keys, loading } = replica;
+  const empty = keys === 0 && !loading;
+  // Sentinel is still reattaching the servers of a failover that is not recorded.
+  const safe = empty && masterOf(seen.recorded, group) === masterAddress && !isRelied(seen, address);
+  const state = upstream ? `replicates ${upstream.master}, not ${masterAddress}` : `is detached from ${masterAddress}`;
+  const holding = keys ? `, and holds ${counted(keys, 'key')} that may be nowhere else` : '';
+  return {
+    code: upstream ? 'replica-misdirected' : 'replica-detached',
+    severity: 'problem',
+    message: `replica ${address} of group ${group} ${state}${holding}`,
+    hint: empty ? command`server sync ${address}` : `to erase its keys: ${command`server sync ${address}`}`,
+    fix: safe ? { kind: 'sync-server', group, server: address, wait: true, force: false } : undefined,
+  };
+}
+
+/** Whether a proxy may write to the server at any moment, or another server copies it. */
+function isRelied({ proxies, servers }: Observation, address: string): boolean {
+  return (
+    proxies.some((proxy) => proxy.state === 'up' && proxy.routes.some((route) => route.backend_addr === address)) ||
+    [...servers.values()].some((server) => server.state === 'up' && server.upstream?.master === address)
+  );
+}

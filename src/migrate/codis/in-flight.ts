@@ -1,0 +1,76 @@
+/**
+ * Makes split slots safe after an async batch that failed, or that a dead run left behind. Two hazards pull apart:
+ * - a key left on both servers comes back after a client's DEL, unless the routes are sync;
+ * - sync routes beside a transfer still in flight can double a list.
+ * So a transfer is waited out, or cancelled while its slots are locked, and only then are sync routes pushed.
+ */
+import { setTimeout } from 'node:timers/promises';
+import { hasCode, messageOf } from '../../model/errors.js';
+import { groupByPair, unfinishedSlots } from '../../model/moves.js';
+import { isSplit } from '../../model/routes.js';
+import { requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
+import type { Move, Topology } from '../../model/topology.js';
+import type { RedisConnection } from '../../remote/redis.js';
+import { readDatabases } from '../../remote/server-info.js';
+import type { WriteContext } from '../../live/context.js';
+import { endLateTransfers } from '../late-transfers.js';
+import { withMoverConnection } from '../link.js';
+import { readTransferSilence, supportsAsync } from './async-transfer.js';
+
+const POLL_MS = 20;
+
+export async function endTransfersAndUnlock(context: WriteContext, move: Move): Promise<void> {
+  await endTransfers(context, move);
+  await context.router.push(move.slots);
+}
+
+/** For any command that may push the routes of slots that an earlier run left split. It goes on if a server is down. */
+export async function endLeftoverTransfers(context: WriteContext): Promise<void> {
+  for (const move of splitMoves(context.writer.topology)) {
+    try {
+      await endTransfers(context, move);
+    } catch (error) {
+      if (!hasCode(error, 'server-unreachable', 'auth-failed', 'redis-error')) throw error;
+      context.report.detail(`cannot tell whether keys are in flight: ${messageOf(error)}`);
+      context.router.useMethod(move.slots, 'semi-async');
+    }
+  }
+}
+
+function splitMoves(topology: Topology): Move[] {
+  const split = unfinishedSlots(topology).filter(({ slot }) => isSplit(slotOf(topology, slot)));
+  return groupByPair(split.filter(({ source }) => source !== UNASSIGNED));
+}
+
+async function endTransfers(context: WriteContext, move: Move): Promise<void> {
+  await withMoverConnection(context, move.source, async (source) => {
+    if (!(await supportsAsync(source))) return;
+    for (const database of await readDatabases(source)) {
+      await source.select(database);
+      if (!(await waitOut(source, context.settings.timeoutMs))) await cancel(context, move, source);
+    }
+  });
+  context.router.useMethod(move.slots, undefined);
+}
+
+/** False if the transfer has stalled. Not stopped by a signal, since other slots may be locked. */
+async function waitOut(source: RedisConnection, timeoutMs: number): Promise<boolean> {
+  for (;;) {
+    const silence = await readTransferSilence(source);
+    if (silence === undefined || silence >= timeoutMs) return silence === undefined;
+    await setTimeout(POLL_MS);
+  }
+}
+
+/** A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw. */
+function cancel(context: WriteContext, move: Move, source: RedisConnection): Promise<void> {
+  const { remotes, writer, router, settings } = context;
+  return remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
+    router.whileLocked(move.slots, async () => {
+      await source.call(['SLOTSMGRT-ASYNC-CANCEL']);
+      router.useMethod(move.slots, undefined);
+      // Chunks that the target has not read yet would land on top of what is moved next.
+      await endLateTransfers(context, target, { kind: 'async', waitedMs: settings.timeoutMs });
+    }),
+  );
+}

@@ -1,0 +1,45 @@
+/** A way of moving slots between two groups. Moves, aborts and their checks know the two ways only through this. */
+import type { Context, WriteContext } from '../live/context.js';
+import type { Pacing } from '../model/settings.js';
+import type { Move, Topology } from '../model/topology.js';
+import type { Argument } from '../remote/redis.js';
+import type { Server } from '../remote/remotes.js';
+
+/** A move with its two masters, as they answered just now. */
+export interface Pair {
+  readonly move: Move;
+  readonly source: Server;
+  readonly target: Server;
+}
+
+/** What a check of a pair may look at. */
+export interface PairCheck extends Context {
+  readonly topology: Topology;
+  readonly pacing: Pacing;
+  readonly viaDashboard: boolean;
+}
+
+export interface Job extends Move {
+  /** An earlier run got further than queueing. */
+  readonly started: boolean;
+}
+
+export interface Mover {
+  /** Refuses a pair that this mover could not finish. It changes nothing and stalls no server. */
+  check(context: PairCheck, pair: Pair): Promise<void>;
+  /** The command by which the source sends one key of database 0 to the target. */
+  sendCommand(context: Context, pair: Pair, key: Buffer, waitMs: number): Argument[];
+  /** How many keys are still to move, for the progress. It may be an estimate. */
+  countKeys(context: WriteContext, move: Move): Promise<number>;
+  /** The metadata with the move queued. Slots that are queued already stay as they are. */
+  journal(topology: Topology, move: Move): Topology;
+  /** Parts jobs into the lists that `run` takes at once. */
+  bundle(jobs: readonly Job[]): Job[][];
+  /** Starts or resumes journalled jobs, and returns once their slots belong to their targets. */
+  run(context: WriteContext, jobs: readonly Job[]): Promise<void>;
+  /**
+   * Takes back slots that have started. One that clients may have written on the target is finished, and journalled
+   * as a return trip for `run`.
+   */
+  abort(context: WriteContext, move: Move, force: boolean): Promise<void>;
+}

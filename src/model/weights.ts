@@ -1,0 +1,21 @@
+import { usage } from './errors.js';
+
+/** By group. A group of weight 0 ends with no slots. */
+export type Weights = ReadonlyMap<number, number>;
+
+const MAX_WEIGHT = 1_000_000;
+
+export function parseWeight(text: string): number {
+  if (!/^\d+(\.\d{1,3})?$/.test(text.trim()) || Number(text) > MAX_WEIGHT) {
+    throw usage('bad-weight', `a weight is a number from 0 to ${MAX_WEIGHT} with up to 3 decimals, not "${text}"`);
+  }
+  return Number(text);
+}
+
+/** The groups that take slots, in order of id. Weights are in thousandths, so that shares of slots are exact. */
+export function takers(weights: Weights): { group: number; weight: number }[] {
+  return [...weights]
+    .map(([group, weight]) => ({ group, weight: Math.round(weight * 1000) }))
+    .filter(({ weight }) => weight > 0)
+    .sort((a, b) => a.group - b.group);
+}
