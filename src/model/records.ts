@@ -7,9 +7,11 @@ import * as v from 'valibot';
 import { isJsonObject } from './codis-json.js';
 import { formatSlots, parseSlots, SLOT_COUNT } from './slots.js';
 import { MAX_GROUP_ID, SLOT_STATES } from './topology.js';
-import type { Group, Journal, Proxy, Sentinels, Slot } from './topology.js';
+import type { Cutover, Group, Journal, Proxy, Sentinels, Slot } from './topology.js';
 
 const JOURNAL_VERSION = 1;
+/** Release 1.0 changes nothing in a product whose journal it cannot read, so it cannot reopen the old data. */
+const CUTOVER_JOURNAL_VERSION = 2;
 
 interface Field {
   /** Checks a value and gives its stored form. `name` is the path to it. */
@@ -38,6 +40,14 @@ function oneOf(states: readonly string[]): Field {
 
 function optional(field: Field): Field {
   return { ...field, omitEmpty: true };
+}
+
+function absentOr(field: Field): Field {
+  return {
+    zero: undefined,
+    omitEmpty: true,
+    read: (value, name) => (value === undefined ? value : field.read(value, name)),
+  };
 }
 
 function listOf(item: Field): Field {
@@ -122,12 +132,21 @@ const PROXY = struct({
 
 const SENTINELS = struct({ servers: optional(listOf(ADDRESS)), out_of_sync: FLAG });
 
+const CUTOVER = struct({
+  target: ADDRESS,
+  switched_at: TEXT,
+  forward: absentOr(struct({ group: GROUP_ID, address: ADDRESS })),
+  owners: listOf(struct({ group: GROUP_ID, slots: TEXT })),
+  undone: optional(FLAG),
+});
+
 const JOURNAL = struct({
-  version: wholeNumber(JOURNAL_VERSION, JOURNAL_VERSION),
+  version: wholeNumber(JOURNAL_VERSION, CUTOVER_JOURNAL_VERSION),
   copies: listOf(
     struct({ source: GROUP_ID, target: GROUP_ID, slots: TEXT, return_trip: optional(FLAG), receipt: optional(TEXT) }),
   ),
   drained: listOf(GROUP_ID),
+  cutover: absentOr(CUTOVER),
 });
 
 export function toSlot(value: unknown, name = ''): Slot {
@@ -147,23 +166,54 @@ export function toSentinels(value: unknown, name = ''): Sentinels {
 }
 
 /** The journal with its slots as ranges, such as `0-511`. */
-export interface StoredJournal extends Omit<Journal, 'copies'> {
+export interface StoredJournal {
+  readonly version: number;
   readonly copies: readonly { readonly source: number; readonly target: number; readonly slots: string }[];
+  readonly drained: readonly number[];
+  readonly cutover?: Omit<Cutover, 'owners'> & {
+    readonly owners: readonly { readonly group: number; readonly slots: string }[];
+  };
 }
 
 export function fromStoredJournal(value: unknown, name = ''): Journal {
-  if (isJsonObject(value) && typeof value.version === 'number' && value.version > JOURNAL_VERSION) {
+  if (isJsonObject(value) && typeof value.version === 'number' && value.version > CUTOVER_JOURNAL_VERSION) {
     throw new Error(`a newer codis-admin wrote it, in format ${value.version}: upgrade codis-admin`);
   }
-  const stored = JOURNAL.read(value, name) as StoredJournal;
-  return { ...stored, copies: stored.copies.map((copy) => ({ ...copy, slots: parseSlots(copy.slots) })) };
+  const { cutover, ...stored } = JOURNAL.read(value, name) as StoredJournal;
+  if (stored.version === CUTOVER_JOURNAL_VERSION && cutover === undefined) mismatch('cutover', 'present in format 2');
+  return {
+    ...stored,
+    version: JOURNAL_VERSION,
+    copies: withParsedSlots(stored.copies),
+    ...(cutover && { cutover: { ...cutover, owners: withParsedSlots(cutover.owners) } }),
+  };
 }
 
 /** Undefined when there is nothing to keep. */
-export function toStoredJournal(journal: Journal): StoredJournal | undefined {
-  const copies = journal.copies
+export function toStoredJournal({ cutover, ...journal }: Journal): StoredJournal | undefined {
+  const copies = withFormattedSlots(journal.copies);
+  if (copies.length === 0 && journal.drained.length === 0 && cutover === undefined) return undefined;
+  const switched = cutover && {
+    version: CUTOVER_JOURNAL_VERSION,
+    cutover: { ...cutover, owners: withFormattedSlots(cutover.owners) },
+  };
+  return JOURNAL.read({ ...journal, copies, ...switched }, '') as StoredJournal;
+}
+
+type WithSlots<Entry, Slots> = Omit<Entry, 'slots'> & { readonly slots: Slots };
+
+/** No slot is in two entries, so a longer list is refused before its ranges take up memory. */
+function withParsedSlots<Entry extends { readonly slots: string }>(
+  entries: readonly Entry[],
+): WithSlots<Entry, number[]>[] {
+  if (entries.length > SLOT_COUNT) throw new Error(`the journal has more entries than there are slots`);
+  return entries.map((entry) => ({ ...entry, slots: parseSlots(entry.slots) }));
+}
+
+function withFormattedSlots<Entry extends { readonly slots: readonly number[] }>(
+  entries: readonly Entry[],
+): WithSlots<Entry, string>[] {
+  return entries
     .filter(({ slots }) => slots.length > 0)
-    .map((copy) => ({ ...copy, slots: formatSlots(copy.slots) }));
-  if (copies.length === 0 && journal.drained.length === 0) return undefined;
-  return JOURNAL.read({ ...journal, copies }, '') as StoredJournal;
+    .map((entry) => ({ ...entry, slots: formatSlots(entry.slots) }));
 }

@@ -1,7 +1,8 @@
 /** Routes are derived from one snapshot of the metadata, and never stored. */
+import { cutoverOf } from './cutover.js';
 import type { ForwardMethod } from './settings.js';
 import { findGroup, masterOf, slotOf, UNASSIGNED } from './topology.js';
-import type { Group, GroupServer, Proxy, Slot, Topology } from './topology.js';
+import type { Cutover, Group, GroupServer, Proxy, Slot, Topology } from './topology.js';
 
 /** One slot in a proxy's table, as its API spells it. Empty fields are omitted. */
 export interface Route {
@@ -36,6 +37,8 @@ export function servingGroup(slot: Slot): number {
  * `prepared` was stored, so the unlocked route is already safe, and a resync ends the stall.
  */
 export function routeFor(topology: Topology, id: number, proxy: Proxy, options: RouteOptions = {}): Route {
+  const cutover = cutoverOf(topology);
+  if (cutover !== undefined) return routeAfterCutover(cutover, id, options);
   const stored = slotOf(topology, id);
   const aboutToSplit = options.locked === true && stored.action.state === 'preparing';
   const slot: Slot = aboutToSplit ? { ...stored, action: { ...stored.action, state: 'prepared' } } : stored;
@@ -51,6 +54,15 @@ export function routeFor(topology: Topology, id: number, proxy: Proxy, options: 
     ...(source && { migrate_from: masterOf(topology, source.id), migrate_from_group_id: source.id }),
     ...(options.method === 'semi-async' && { forward_method: 1 }),
     ...(replicas.length > 0 && { replica_groups: replicas }),
+  };
+}
+
+/** The slot's own record does not count: it may still name the group that has the old data. */
+function routeAfterCutover({ forward }: Cutover, id: number, { locked }: RouteOptions): Route {
+  return {
+    id,
+    ...(locked && { locked }),
+    ...(forward && { backend_addr: forward.address, backend_addr_group_id: forward.group }),
   };
 }
 

@@ -77,13 +77,29 @@ export interface JournalledCopy extends Move {
   readonly receipt?: string;
 }
 
+/** The result of `cutover switch`. From the write that stores it, the target has the data, and Codis a stale copy. */
+export interface Cutover {
+  /** Its URL, without a user or password. */
+  readonly target: string;
+  /** In ISO 8601. */
+  readonly switched_at: string;
+  /** Where the proxies send every request, and the group that stands for it. Without it, every slot is offline. */
+  readonly forward?: { readonly group: number; readonly address: string };
+  /** Who owned the slots before, for `cutover undo`. */
+  readonly owners: readonly { readonly group: number; readonly slots: readonly number[] }[];
+  /** `cutover undo` has given the slots back, and has yet to see every proxy follow. */
+  readonly undone?: boolean;
+}
+
 /** What Codis has no place for. It lives in a sibling node, which a dashboard never reads. */
 export interface Journal {
+  /** As stored, a journal with a cutover has version 2. */
   readonly version: 1;
   /** Unfinished moves between stock servers. */
   readonly copies: readonly JournalledCopy[];
   /** Groups that were drained, and that `rebalance` must not refill. */
   readonly drained: readonly number[];
+  readonly cutover?: Cutover;
 }
 
 export interface CorruptNode {
