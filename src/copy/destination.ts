@@ -1,0 +1,39 @@
+/** Where a copy puts its keys: one server, or a cluster of them. */
+import type { Argument, Reply } from '../remote/redis.js';
+import type { ServerTraits } from './server-traits.js';
+
+/** A command that names one key, as its first argument. */
+export type KeyCommand = readonly [name: string, key: Buffer, ...rest: Argument[]];
+
+export type MemberType = 'hash' | 'set' | 'zset';
+
+export interface Destination {
+  /** What errors call it. */
+  readonly name: string;
+
+  /**
+   * Pipelines the commands, and gives their replies in order. Those that name the same key run in order. Several calls
+   * may be under way at once. An error reply fails the call, with code `redis-error`.
+   */
+  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]>;
+
+  /** Deletes copies whose originals are gone or about to be copied again. A key may not exist. */
+  deleteKeys(database: number, keys: readonly Buffer[]): Promise<void>;
+  deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
+
+  /** The clock and the limits of the server that takes this key. Asked only for keys that expire or are large. */
+  traitsFor(key: Buffer): ServerTraits;
+
+  /** Called before a batch is stored. Throws if there is no room for it. */
+  admit?(bytes: number): Promise<void>;
+
+  /** Present when the destination is a single stock server, which allows faster ways than `send`. */
+  readonly direct?: DirectRoute;
+}
+
+export interface DirectRoute {
+  /** Sends any command. It is pipelined behind earlier calls of `send`. */
+  call(database: number, command: readonly Argument[]): Promise<Reply>;
+  /** Makes the source send one key itself. Absent when it cannot. */
+  migrate?(database: number, key: Buffer, waitMs: number): Promise<void>;
+}
