@@ -1,0 +1,46 @@
+/** A write feed says which keys of one master change. It names keys and never carries values: copy their state again. */
+
+/** The buffers share memory with the feed's input, so keep a copy of one (a latin1 string, say) and not the buffer. */
+export interface KeyWrite {
+  readonly key: Buffer;
+  /** Undefined where the feed cannot tell: the key may then have changed in any database. */
+  readonly database: number | undefined;
+  /**
+   * When given, nothing changed but these members of a hash, set or sorted set, and the key's TTL. The key may have
+   * come or gone with them. When not given, anything may have changed, the type too.
+   */
+  readonly members?: readonly Buffer[];
+  /** The write names no members, but did no more than remove a range from a sorted set. */
+  readonly removedRange?: boolean;
+}
+
+/** Called in the server's order, for keys of every slot. A key that did not change may be reported too. */
+export interface FeedListener {
+  /** Also for a key that was deleted or evicted, and for an expired one once the server has removed it. */
+  written(write: KeyWrite): void;
+  /** Keys changed without being named, as by FLUSHALL, FLUSHDB, SWAPDB or SLOTSDEL. No earlier copy can be trusted. */
+  flushed(): void;
+}
+
+/**
+ * - `tracking` needs Redis 6, and costs the server least. It names neither databases nor members. It is silent when
+ *   only a stream's groups or last id change (XACK, XAUTOCLAIM, XCLAIM, XGROUP, XREADGROUP, XSETID), so its user must
+ *   compare streams itself.
+ * - `replication` works on every server, and misses only what a script hides from replicas with `redis.set_repl`.
+ */
+export type FeedKind = 'tracking' | 'replication';
+
+/** Reports every write that the server runs after the feed has started. Start it before reading the first key. */
+export interface WriteFeed {
+  readonly kind: FeedKind;
+  /**
+   * Once this returns, the listener has been told of every write that the server acknowledged before the call. It
+   * takes one round trip, and calls may overlap. If a write may have been missed it fails, and so does every later call:
+   * - `feed-broken`: the server restarted or stopped being a master, or the feed was cut and could not resume;
+   * - `unknown-write`: the server ran a command whose keys cannot be told;
+   * - `server-unreachable`.
+   */
+  barrier(): Promise<void>;
+  /** Never fails. The listener is not called afterwards. */
+  close(): Promise<void>;
+}
