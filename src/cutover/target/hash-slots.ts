@@ -1,0 +1,51 @@
+/** Redis Cluster's slots. They are called hash slots here, to tell them from Codis's. */
+export const HASH_SLOT_COUNT = 16384;
+
+const OPEN_BRACE = 0x7b;
+const CLOSE_BRACE = 0x7d;
+
+/** CRC-16/XMODEM. */
+const CRC_TABLE = Uint16Array.from({ length: 256 }, (_, byte) => {
+  let crc = byte << 8;
+  for (let bit = 0; bit < 8; bit++) crc = crc & 0x8000 ? (crc << 1) ^ 0x1021 : crc << 1;
+  return crc;
+});
+
+export function hashSlotOf(key: Buffer): number {
+  const open = indexOf(key, OPEN_BRACE, 0);
+  const close = indexOf(key, CLOSE_BRACE, open + 1);
+  const tagged = close < key.length && close > open + 1;
+  let crc = 0;
+  for (let at = tagged ? open + 1 : 0, end = tagged ? close : key.length; at < end; at++) {
+    crc = ((crc << 8) & 0xffff) ^ (CRC_TABLE[(crc >> 8) ^ (key[at] ?? 0)] ?? 0);
+  }
+  return crc % HASH_SLOT_COUNT;
+}
+
+/** Codis keeps all such keys in one slot. Redis Cluster ignores the tag, and scatters them. */
+export function hasEmptyTag(key: Buffer): boolean {
+  return key[indexOf(key, OPEN_BRACE, 0) + 1] === CLOSE_BRACE;
+}
+
+let tags: string[] | undefined;
+
+/** A tag that puts a key in the hash slot: the smallest number that does. */
+export function tagOf(hashSlot: number): string {
+  if (tags === undefined) {
+    tags = new Array<string>(HASH_SLOT_COUNT).fill('');
+    for (let number = 0, found = 0; found < HASH_SLOT_COUNT; number++) {
+      const slot = hashSlotOf(Buffer.from(String(number)));
+      if (tags[slot] !== '') continue;
+      tags[slot] = String(number);
+      found++;
+    }
+  }
+  return tags[hashSlot] ?? '';
+}
+
+/** The key's length if the byte is absent. On a short key this is several times faster than `Buffer.indexOf`. */
+function indexOf(key: Buffer, byte: number, from: number): number {
+  let at = from;
+  while (at < key.length && key[at] !== byte) at++;
+  return at;
+}
