@@ -1,0 +1,87 @@
+/** Asks `serve` for its last observation every second, and never lets an old one pass for the present. */
+import type { PageView, Trends } from '../src/model/page.js';
+import { ask } from './api.js';
+import { byId, element, update } from './dom.js';
+import { duration } from './format.js';
+import { showGroups } from './groups.js';
+import { showHealth } from './health.js';
+import { showHistory } from './history.js';
+import { KeyBox } from './key-box.js';
+import { showMove } from './move.js';
+import { handleCopyButtons, state } from './parts.js';
+import { Plots } from './plots.js';
+import { showProxies } from './proxies.js';
+import { SlotMap } from './slot-map.js';
+
+const VIEW_INTERVAL_MS = 1000;
+const TRENDS_INTERVAL_MS = 5000;
+/** An observation that waits out a dead server or two is still current. */
+const OLD_AFTER_MS = 10_000;
+
+const slotMap = new SlotMap();
+const keyBox = new KeyBox((slot) => slotMap.choose(slot));
+const plots = new Plots();
+
+let view: PageView | undefined;
+/** By this browser's clock, which need not agree with the server's. */
+let observedAt = 0;
+let isConnected = true;
+
+async function refreshView(): Promise<void> {
+  const answer = await ask<PageView>('view').catch(() => undefined);
+  isConnected = answer !== undefined;
+  if (answer !== undefined) {
+    view = answer.body;
+    observedAt = Date.now() - Number(answer.headers.get('Observation-Age-Ms'));
+    showView(view);
+  }
+  showFreshness();
+  if (isConnected) void keyBox.refresh();
+}
+
+async function refreshTrends(): Promise<void> {
+  const answer = await ask<Trends>('trends').catch(() => undefined);
+  if (answer !== undefined) plots.show(answer.body);
+}
+
+function showView({ product, watchdog, cluster }: PageView): void {
+  update(byId('product'), product);
+  update(byId('role'), `This page only reads. The watchdog is ${watchdog ? 'on' : 'off'}.`);
+  byId('cluster').hidden = cluster === null;
+  if (cluster === null) return;
+  slotMap.show(cluster);
+  for (const show of [showMove, showGroups, showProxies, showHistory]) show(cluster);
+}
+
+function showFreshness(): void {
+  const ageMs = Date.now() - observedAt;
+  const trouble = troubleOf(ageMs);
+  const banner = byId('outdated');
+  banner.hidden = trouble === undefined;
+  document.body.classList.toggle('outdated', trouble !== undefined);
+  // Kept from screen readers, which would repeat the alert every second.
+  const age = view?.cluster && element('span', { 'aria-hidden': 'true' }, ` What you see is ${duration(ageMs)} old.`);
+  update(banner, element('strong', {}, trouble), age);
+  update(byId('freshness'), trouble === undefined ? state('good', 'Live') : state('warn', 'Not live'));
+  if (view !== undefined) showHealth(view, trouble === undefined);
+}
+
+function troubleOf(ageMs: number): string | undefined {
+  if (!isConnected) return 'The connection to codis-admin serve is lost. Trying again.';
+  if (view?.failure) return 'The cluster cannot be observed.';
+  return ageMs > OLD_AFTER_MS ? 'No new observation has come.' : undefined;
+}
+
+function repeat(task: () => Promise<void>, intervalMs: number): void {
+  void task().finally(() => setTimeout(() => repeat(task, intervalMs), intervalMs));
+}
+
+handleCopyButtons();
+repeat(refreshView, VIEW_INTERVAL_MS);
+repeat(refreshTrends, TRENDS_INTERVAL_MS);
+// A browser slows or stops the timers of a tab that is out of sight.
+document.addEventListener('visibilitychange', () => {
+  if (document.hidden) return;
+  if (view !== undefined) showFreshness();
+  void refreshView();
+});

@@ -1,0 +1,132 @@
+/** The 1024 slots, by group or by keys, with a cursor for the pointer, the arrow keys and the key box. */
+import type { PageCluster, SlotRange } from '../src/model/page.js';
+import { announce, byId, element, update } from './dom.js';
+import { counted, whole } from './format.js';
+import { hueOf } from './parts.js';
+
+const SLOT_COUNT = 1024;
+
+export class SlotMap {
+  private readonly map = byId('map');
+  private cluster: PageCluster | undefined;
+  private chosen: number | undefined;
+  /** What the cells were last drawn from, since they seldom change and there can be 1024. */
+  private drawn = '';
+
+  constructor() {
+    byId('map-mode').addEventListener('change', () => this.draw());
+    new ResizeObserver(() => this.draw()).observe(this.map);
+    this.map.addEventListener('pointermove', (event) => this.choose(this.slotAt(event)));
+    this.map.addEventListener('pointerdown', (event) => this.choose(this.slotAt(event)));
+    this.map.addEventListener('mouseleave', () => this.choose(undefined));
+    this.map.addEventListener('focus', () => this.choose(this.chosen ?? 0));
+    this.map.addEventListener('blur', () => this.choose(undefined));
+    this.map.addEventListener('keydown', (event) => this.step(event));
+  }
+
+  show(cluster: PageCluster): void {
+    this.cluster = cluster;
+    this.draw();
+  }
+
+  choose(slot: number | undefined): void {
+    this.chosen = slot;
+    const { cluster, columns } = this;
+    if (cluster === undefined) return;
+    const cursor = byId('map-cursor');
+    cursor.hidden = slot === undefined;
+    if (slot !== undefined) cursor.style.cssText = `--column: ${slot % columns}; --row: ${Math.floor(slot / columns)}`;
+    const legend = this.byKeys ? keysLegend(cluster) : groupLegend(cluster, columns);
+    update(byId('map-readout'), slot === undefined ? legend : describeSlot(cluster, slot));
+  }
+
+  /** The style sheet picks it to suit the screen. */
+  private get columns(): number {
+    return Number(getComputedStyle(this.map).getPropertyValue('--columns'));
+  }
+
+  private get byKeys(): boolean {
+    return byId('map-mode').querySelector('[value=keys]:checked') !== null;
+  }
+
+  private draw(): void {
+    if (this.cluster === undefined) return;
+    const { byKeys, columns } = this;
+    const { ranges, slotKeys } = this.cluster;
+    const source = JSON.stringify([columns, byKeys ? slotKeys.counts : ranges]);
+    if (source !== this.drawn) {
+      update(byId('map-cells'), byKeys ? keyCells(slotKeys.counts) : ranges.map((range) => rangeCells(range, columns)));
+    }
+    this.drawn = source;
+    this.choose(this.chosen);
+  }
+
+  private slotAt({ clientX, clientY }: PointerEvent): number {
+    const { left, top, width, height } = this.map.getBoundingClientRect();
+    const { columns } = this;
+    const cell = (share: number, count: number): number => Math.max(0, Math.min(count - 1, Math.floor(share * count)));
+    return cell((clientY - top) / height, SLOT_COUNT / columns) * columns + cell((clientX - left) / width, columns);
+  }
+
+  private step(event: KeyboardEvent): void {
+    const { columns, chosen = 0 } = this;
+    const steps: Readonly<Record<string, number>> = {
+      ArrowLeft: -1,
+      ArrowRight: 1,
+      ArrowUp: -columns,
+      ArrowDown: columns,
+      Home: -SLOT_COUNT,
+      End: SLOT_COUNT,
+    };
+    const step = steps[event.key];
+    if (step === undefined) return;
+    event.preventDefault();
+    this.choose(Math.max(0, Math.min(SLOT_COUNT - 1, chosen + step)));
+    announce(byId('map-readout').textContent);
+  }
+}
+
+/** One block for each row that the range touches. It bears the group's number, so colour is only an aid. */
+function rangeCells({ from, to, group, target }: SlotRange, columns: number): HTMLElement[] {
+  const kind = group === null ? 'unassigned' : target === null ? 'owned' : 'moving';
+  const blocks: HTMLElement[] = [];
+  for (let first = from; first <= to;) {
+    const length = Math.min(to - first + 1, columns - (first % columns));
+    const name = `${group ?? 'none'}`;
+    const label = [target === null ? name : `${name}→${target}`, name].find((text) => text.length <= length * 1.4);
+    const style = `grid-column: span ${length}; --hue: ${hueOf(group ?? 0)}; --target-hue: ${hueOf(target ?? 0)}`;
+    blocks.push(element('span', { class: kind, style }, label));
+    first += length;
+  }
+  return blocks;
+}
+
+function keyCells(counts: readonly (number | null)[]): HTMLElement[] {
+  const most = Math.max(1, ...counts.map((count) => count ?? 0));
+  // The square root keeps the other slots in sight beside one that a hash tag has filled.
+  return counts.map((count) =>
+    count === null
+      ? element('span', { class: 'uncounted' })
+      : element('span', { class: 'keys', style: `--share: ${Math.sqrt(count / most).toFixed(2)}` }),
+  );
+}
+
+function groupLegend({ ranges }: PageCluster, columns: number): string {
+  const moving = ranges.some(({ target }) => target !== null) ? ' Striped slots are moving.' : '';
+  return `${columns} slots to a row, marked with their group.${moving}`;
+}
+
+function keysLegend({ slotKeys: { counts, estimated } }: PageCluster): string {
+  const most = Math.max(...counts.map((count) => count ?? -1));
+  if (most < 0) return 'No keys have been counted yet.';
+  const fullest = `Slot ${counts.indexOf(most)} has the most: ${estimated ? 'about ' : ''}${whole(most)}.`;
+  return `The taller, the more keys. ${fullest}${counts.includes(null) ? ' Outlined slots are not counted.' : ''}`;
+}
+
+function describeSlot({ ranges, slotKeys }: PageCluster, slot: number): string {
+  const { group = null, target = null } = ranges.find(({ to }) => slot <= to) ?? {};
+  const count = slotKeys.counts[slot] ?? null;
+  const owner = group === null ? 'unassigned' : `group ${group}`;
+  const keys = count === null ? '' : ` · ${slotKeys.estimated ? 'about ' : ''}${counted(count, 'key')}`;
+  return `Slot ${slot} · ${owner}${target === null ? '' : `, moving to group ${target}`}${keys}`;
+}

@@ -1,0 +1,88 @@
+/** What `serve` sends to its page. Null means unknown, or none. */
+import type { Finding } from './finding.js';
+import type { Status } from './status.js';
+
+/** A piece of a hint: prose, or a command to copy. */
+export interface HintPart {
+  readonly text: string;
+  readonly isCommand: boolean;
+}
+
+export interface PageFinding {
+  readonly severity: Finding['severity'];
+  readonly message: string;
+  readonly hint: readonly HintPart[];
+}
+
+/** Neighbouring slots that have the same owner and the same destination. */
+export interface SlotRange {
+  readonly from: number;
+  readonly to: number;
+  readonly group: number | null;
+  readonly target: number | null;
+}
+
+export interface SlotKeys {
+  /** By slot. */
+  readonly counts: readonly (number | null)[];
+  /** Some come from a sample, since a stock server keeps no count by slot. */
+  readonly estimated: boolean;
+}
+
+export interface PageMove {
+  readonly state: 'running' | 'paused' | 'stopped' | 'interrupted';
+  /** Null where no run of this tool has told of its progress, as when a dashboard moves the slots. */
+  readonly progress: {
+    readonly phase: string;
+    readonly slotsDone: number;
+    readonly slotsTotal: number;
+    readonly keysDone: number;
+    readonly keysTotal: number;
+    readonly keysPerSecond: number | null;
+    readonly remainingMs: number | null;
+  } | null;
+  /** Who runs what, and why. */
+  readonly user: string | null;
+  readonly command: string | null;
+  readonly reason: string | null;
+}
+
+export interface PageEvent {
+  readonly at: string;
+  readonly user: string;
+  readonly command: string;
+  readonly reason: string | null;
+  readonly changes: readonly string[];
+  readonly exitCode: number | null;
+}
+
+export interface PageCluster {
+  readonly status: Omit<Status, 'findings'>;
+  readonly findings: readonly PageFinding[];
+  readonly ranges: readonly SlotRange[];
+  readonly slotKeys: SlotKeys;
+  readonly move: PageMove | null;
+  /** Newest first. */
+  readonly history: readonly PageEvent[];
+}
+
+export interface PageView {
+  readonly product: string;
+  readonly watchdog: boolean;
+  /** Why the last observation failed. `cluster` is then from an earlier one. */
+  readonly failure: PageFinding | null;
+  readonly cluster: PageCluster | null;
+}
+
+export type TrendName = 'commands' | 'latency' | 'errors' | 'clients' | 'keys' | 'memory';
+
+/** Columns of equal length, oldest first. `at` is in Unix seconds, `latency` in milliseconds, `memory` in bytes. */
+export type Trends = { readonly at: number[] } & Readonly<Record<TrendName, (number | null)[]>>;
+
+export interface KeyHome {
+  readonly slot: number;
+  /** Two while the slot's keys are split between a source and a target; none if it is unassigned. */
+  readonly places: readonly { readonly group: number; readonly server: string | null }[];
+  /** The group that the slot is on its way to. */
+  readonly target: number | null;
+}
