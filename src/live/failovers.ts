@@ -1,5 +1,6 @@
 /** Proxies follow Sentinel on their own, so the recorded master can be stale, and pushing it would undo a failover. */
-import { refused } from '../model/errors.js';
+import { setTimeout } from 'node:timers/promises';
+import { failed, refused } from '../model/errors.js';
 import { withMaster } from '../model/project.js';
 import { findGroup, masterOf } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
@@ -11,10 +12,30 @@ import type { WatchedMaster } from '../remote/sentinel.js';
 /** The real master, by group, where it is not the recorded one. It is spelled as in the metadata if it is there. */
 export type Failovers = ReadonlyMap<number, string>;
 
+export interface SentinelVerdict {
+  readonly failovers: Failovers;
+  /** Groups whose master a sentinel is replacing, with no successor yet. */
+  readonly undecided: ReadonlySet<number>;
+}
+
+/** How long the other sentinels get once a majority has answered. Only the leader of a failover knows of it. */
+const STRAGGLER_WAIT_MS = 250;
+/** An election takes Sentinel up to ten seconds. */
+const ELECTION_MS = 12_000;
+const ELECTION_POLL_MS = 50;
+
+/** Sentinels that missed their wait, so that a frozen one holds up one push and not each. */
+const stragglers = new WeakMap<Remotes, Set<string>>();
+
 export async function findFailovers(remotes: Remotes, topology: Topology): Promise<Failovers> {
+  return (await readVerdict(remotes, topology)).failovers;
+}
+
+export async function readVerdict(remotes: Remotes, topology: Topology): Promise<SentinelVerdict> {
   const failovers = new Map<number, string>();
-  if (!topology.sentinels.servers?.length) return failovers;
-  const claimed = (await askSentinels(remotes, topology)) ?? (await askProxies(remotes, topology));
+  if (!topology.sentinels.servers?.length) return { failovers, undecided: new Set() };
+  const watched = await askSentinels(remotes, topology);
+  const claimed = watched ? newestClaims(watched) : await askProxies(remotes, topology);
   await Promise.all(
     [...claimed].map(async ([id, address]) => {
       const group = findGroup(topology, id);
@@ -28,7 +49,28 @@ export async function findFailovers(remotes: Remotes, topology: Topology): Promi
       if (info?.isMaster !== false) failovers.set(id, master);
     }),
   );
-  return failovers;
+  const undecided = (watched ?? [])
+    .filter(({ group, failover }) => failover === 'choosing' && !findGroup(topology, group)?.promoting.state)
+    .map(({ group }) => group);
+  return { failovers, undecided: new Set(undecided) };
+}
+
+/** Like `findFailovers`, but waits while Sentinel is choosing a master for one of the groups. It ignores signals. */
+export async function awaitFailovers(
+  remotes: Remotes,
+  topology: Topology,
+  groups: readonly number[],
+): Promise<Failovers> {
+  const deadline = performance.now() + ELECTION_MS + remotes.timeoutMs;
+  for (; ; await setTimeout(ELECTION_POLL_MS)) {
+    const { failovers, undecided } = await readVerdict(remotes, topology);
+    const group = groups.find((id) => undecided.has(id));
+    if (group === undefined) return failovers;
+    if (performance.now() < deadline) continue;
+    throw failed('failover-in-progress', `Sentinel is still choosing a new master for group ${group}`, {
+      hint: 'once it has: codis-admin check --fix',
+    });
+  }
 }
 
 /** The topology as the proxies must see it. */
@@ -43,27 +85,53 @@ export function withFailovers(topology: Topology, failovers: Failovers): Topolog
   }, topology);
 }
 
+/** Refuses unless the recorded masters of these groups are their masters, and no sentinel is replacing one. */
 export async function refuseFailovers(remotes: Remotes, topology: Topology, groups: readonly number[]): Promise<void> {
-  for (const [group, master] of await findFailovers(remotes, topology)) {
-    if (!groups.includes(group)) continue;
-    const message = `Sentinel has made ${master} the master of group ${group}, in place of ${masterOf(topology, group)}`;
-    throw refused('failover-unrecorded', message, { hint: 'codis-admin check --fix' });
+  const { failovers, undecided } = await readVerdict(remotes, topology);
+  for (const group of groups) {
+    const [recorded, master] = [masterOf(topology, group), failovers.get(group)];
+    if (master !== undefined) {
+      const message = `Sentinel has made ${master} the master of group ${group}, in place of ${recorded}`;
+      throw refused('failover-unrecorded', message, { hint: 'codis-admin check --fix' });
+    }
+    if (undecided.has(group)) {
+      throw refused('failover-in-progress', `Sentinel is replacing ${recorded}, the master of group ${group}`, {
+        hint: 'once it has: codis-admin check --fix',
+      });
+    }
   }
 }
 
-/** Returns at a majority, so that one frozen sentinel does not hold up a locked slot. Undefined if none answers. */
-async function askSentinels(remotes: Remotes, topology: Topology): Promise<Map<number, string> | undefined> {
+/** Undefined if none answers. */
+async function askSentinels(remotes: Remotes, topology: Topology): Promise<WatchedMaster[] | undefined> {
   const sentinels = topology.sentinels.servers ?? [];
+  const slow = stragglers.get(remotes) ?? new Set();
+  stragglers.set(remotes, slow);
   const answers: WatchedMaster[][] = [];
-  await new Promise((enough) => {
-    const asking = sentinels.map(async (address) => {
-      answers.push(await readWatchedMasters(await remotes.sentinel(address), topology.product));
-      if (answers.length > sentinels.length / 2) enough(undefined);
-    });
-    void Promise.allSettled(asking).then(enough);
+  const waiting = new Set(sentinels);
+  await new Promise<void>((enough) => {
+    for (const address of sentinels) {
+      const ask = async (): Promise<void> => {
+        answers.push(await readWatchedMasters(await remotes.sentinel(address), topology.product));
+        slow.delete(address);
+      };
+      const ended = (): void => {
+        waiting.delete(address);
+        if (waiting.size === 0) return enough();
+        if (answers.length <= sentinels.length / 2) return;
+        if ([...waiting].every((each) => slow.has(each))) return enough();
+        void setTimeout(STRAGGLER_WAIT_MS, undefined, { ref: false }).then(enough);
+      };
+      ask().then(ended, ended);
+    }
   });
-  if (answers.length === 0) return undefined;
-  const oldestFirst = answers.flat().sort((a, b) => a.epoch - b.epoch);
+  for (const address of waiting) slow.add(address);
+  return answers.length === 0 ? undefined : answers.flat();
+}
+
+function newestClaims(watched: readonly WatchedMaster[]): Map<number, string> {
+  const isLeader = ({ failover }: WatchedMaster): number => Number(failover === 'chosen');
+  const oldestFirst = watched.toSorted((a, b) => a.epoch - b.epoch || isLeader(a) - isLeader(b));
   return new Map(oldestFirst.map(({ group, address }) => [group, address]));
 }
 

@@ -1,6 +1,6 @@
 import { describeSlots } from '../model/change.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
-import { isSplit, routeFor } from '../model/routes.js';
+import { isSplit, routeFor, servingGroup } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
 import type { ForwardMethod } from '../model/settings.js';
 import { ALL_SLOTS } from '../model/slots.js';
@@ -9,7 +9,7 @@ import { slotOf } from '../model/topology.js';
 import type { Proxy, Topology } from '../model/topology.js';
 import type { Writer } from '../zk-store/store.js';
 import type { Context } from './context.js';
-import { findFailovers, withFailovers } from './failovers.js';
+import { awaitFailovers, findFailovers, withFailovers } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
 
 /**
@@ -79,7 +79,7 @@ export class Router {
   bringOnline(proxy: Proxy): Promise<void> {
     return this.inTurn(async () => {
       const client = this.context.remotes.proxy(proxy);
-      const topology = await this.confirmedTopology();
+      const topology = await this.confirmedTopology(ALL_SLOTS);
       await client.fill(this.routes(topology, proxy, ALL_SLOTS));
       await client.start();
       await client.setSentinels(topology.sentinels);
@@ -126,13 +126,15 @@ export class Router {
   private async fillAll(slots: readonly number[]): Promise<void> {
     const { proxies } = this.writer.topology;
     if (proxies.length === 0 || slots.length === 0) return;
-    const topology = await this.confirmedTopology();
+    const topology = await this.confirmedTopology(slots);
     await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, slots))));
   }
 
   /** Routes carry no epoch, so the lock is confirmed as late as possible before each push. */
-  private async confirmedTopology(): Promise<Topology> {
-    const failovers = await findFailovers(this.context.remotes, this.writer.topology);
+  private async confirmedTopology(slots: readonly number[]): Promise<Topology> {
+    const { topology } = this.writer;
+    const groups = slots.map((id) => slotOf(topology, id)).flatMap((slot) => [slot.group_id, servingGroup(slot)]);
+    const failovers = await awaitFailovers(this.context.remotes, topology, groups);
     await this.writer.confirmLock();
     return withFailovers(this.writer.topology, failovers);
   }

@@ -1,7 +1,7 @@
 import { parseAddress } from '../model/address.js';
 import { failed } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
-import { requireMaster } from '../model/topology.js';
+import { requireGroup, requireMaster } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
 import { killClients, listClients } from '../remote/clients.js';
 import { isReplyError } from '../remote/redis.js';
@@ -9,6 +9,7 @@ import type { RedisConnection } from '../remote/redis.js';
 import { readInfo } from '../remote/server-info.js';
 import type { WriteContext } from '../live/context.js';
 import { refuseFailovers } from '../live/failovers.js';
+import { GroupReplicas } from '../live/replicas.js';
 import { MemoryGuard } from './memory-guard.js';
 
 const MOVER_NAME = 'codis-admin-mover';
@@ -22,68 +23,91 @@ export interface Link {
   readonly destination: readonly [host: string, port: number];
   readonly targetRunId: string;
   readonly memory: MemoryGuard;
+  readonly targetReplicas: GroupReplicas;
 }
 
 export async function withLink<T>(context: WriteContext, move: Move, use: (link: Link) => Promise<T>): Promise<T> {
-  return withMoverConnection(context, move.source, (source) =>
-    withMoverConnection(context, move.target, async (target) => {
-      const { host, port } = parseAddress(target.address);
-      const info = await readInfo(target);
-      const memory = new MemoryGuard(target, info);
-      return use({ groups: move, source, target, destination: [host, port], targetRunId: info.runId, memory });
-    }),
-  );
+  const opening = [connectAsMover(context, move.source), connectAsMover(context, move.target)] as const;
+  try {
+    await allEnded(opening);
+    const [source, target] = await Promise.all(opening);
+    const { host, port } = parseAddress(target.address);
+    const info = await readInfo(target);
+    const group = requireGroup(context.writer.topology, move.target);
+    return await use({
+      ...{ groups: move, source, target, destination: [host, port], targetRunId: info.runId },
+      memory: new MemoryGuard(context, target, info),
+      targetReplicas: await GroupReplicas.open(context, target, group, info),
+    });
+  } finally {
+    for (const each of await Promise.allSettled(opening)) if (each.status === 'fulfilled') each.value.close();
+  }
+}
+
+export async function withMoverConnection<T>(
+  context: WriteContext,
+  group: number,
+  use: (connection: RedisConnection) => Promise<T>,
+): Promise<T> {
+  const connection = await connectAsMover(context, group);
+  try {
+    return await use(connection);
+  } finally {
+    connection.close();
+  }
 }
 
 /**
  * Connects to a group's master and cuts off every earlier mover there. A run that was frozen until it lost the lock
  * would otherwise wake and go on copying or deleting keys, and a killed run's last commands could still be queued.
  */
-export function withMoverConnection<T>(
-  { remotes, writer }: WriteContext,
-  group: number,
-  use: (connection: RedisConnection) => Promise<T>,
-): Promise<T> {
-  return remotes.withConnection(requireMaster(writer.topology, group), async (connection) => {
-    try {
-      // Named before the lock is confirmed, so that whoever takes the lock after us finds this connection.
-      await connection.call(['CLIENT', 'SETNAME', MOVER_NAME]);
-      await writer.confirmLock();
-      const movers = (await listClients(connection)).filter((client) => client.get('name') === MOVER_NAME);
-      await killClients(connection, movers);
-    } catch (error) {
-      if (!isReplyError(error, /unknown command/i)) throw error;
-    }
-    return use(connection);
-  });
+export async function connectAsMover({ remotes, writer }: WriteContext, group: number): Promise<RedisConnection> {
+  const connection = await remotes.connect(requireMaster(writer.topology, group));
+  try {
+    // Named before the lock is confirmed, so that whoever takes the lock after us finds this connection.
+    const [, clients] = await Promise.all([
+      connection.call(['CLIENT', 'SETNAME', MOVER_NAME]),
+      listClients(connection),
+    ]);
+    await writer.confirmLock();
+    await killClients(
+      connection,
+      clients.filter((client) => client.get('name') === MOVER_NAME),
+    );
+  } catch (error) {
+    if (isReplyError(error, /unknown command/i)) return connection;
+    connection.close();
+    throw error;
+  }
+  return connection;
 }
 
-/** A slot must never be finalised against a server that has stopped being its group's master. */
+/** A slot must never be finalised against a server that has stopped being its group's master, or is about to. */
 export async function confirmMasters({ remotes, writer }: WriteContext, link: Link): Promise<void> {
   await allEnded([
     refuseFailovers(remotes, writer.topology, [link.groups.source, link.groups.target]),
     ...[link.source, link.target].map(async (connection) => {
-      const { isMaster, masterAddress } = await readInfo(connection, 'replication');
-      if (isMaster) return;
-      throw failed('not-a-master', `${connection.address} has become a replica of ${masterAddress}`, {
-        hint: 'codis-admin check',
-      });
+      const info = await readInfo(connection, 'replication');
+      if (!info.isMaster) {
+        throw failed('not-a-master', `${connection.address} has become a replica of ${info.masterAddress}`, {
+          hint: 'codis-admin check',
+        });
+      }
+      if (connection === link.target) link.targetReplicas.requireAttached(info);
     }),
   ]);
-}
-
-/** Says whether all of the target's connected replicas have everything that it has now. */
-export async function targetReplicasCaughtUp({ target }: Link, waitMs: number, timeoutMs: number): Promise<boolean> {
-  const { onlineReplicas } = await readInfo(target, 'replication');
-  if (onlineReplicas === 0) return true;
-  // WAIT covers only this connection's own last write, and PUBLISH is a write that stores nothing.
-  await target.call(['PUBLISH', MOVER_NAME, '']);
-  const wait = Math.max(1, Math.round(waitMs));
-  return Number(await target.call(['WAIT', onlineReplicas, wait], wait + timeoutMs)) >= onlineReplicas;
 }
 
 /** When a transfer fails, the source does not say that the cause is the target. */
 export async function blameTarget({ remotes }: WriteContext, link: Link, error: unknown): Promise<never> {
   await remotes.withConnection(link.target.address, () => Promise.resolve());
   throw error;
+}
+
+export function targetReplicasCaughtUp(
+  { targetReplicas }: Link,
+  waitMs: number,
+  _timeoutMs?: number,
+): Promise<boolean> {
+  return targetReplicas.caughtUp(waitMs);
 }

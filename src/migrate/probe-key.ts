@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import { deleteOwnKey } from '../live/deletion/own-keys.js';
 import type { Move } from '../model/topology.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
@@ -26,6 +27,6 @@ export async function withProbeKey<T>(
     },
   );
   const result = await send({ key, value });
-  await Promise.allSettled([source.call(['DEL', key]), target.call(['DEL', key])]);
+  await Promise.allSettled([deleteOwnKey(source, key), deleteOwnKey(target, key)]);
   return result;
 }

@@ -11,5 +11,5 @@ export async function listClients(connection: RedisConnection): Promise<ListedCl
 
 /** The caller's own connection is spared. */
 export async function killClients(connection: RedisConnection, clients: readonly ListedClient[]): Promise<void> {
-  for (const client of clients) await connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? '']);
+  await Promise.all(clients.map((client) => connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? ''])));
 }

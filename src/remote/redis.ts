@@ -95,8 +95,21 @@ export class RedisConnection {
   /** Only for a connection that is not shared. */
   async select(database: number): Promise<void> {
     if (database === this.database) return;
-    await this.call(['SELECT', database]);
+    // Noted first, for the calls that are pipelined behind this one.
+    const before = this.database;
     this.database = database;
+    await this.call(['SELECT', database]).catch((error: unknown) => {
+      this.database = before;
+      throw error;
+    });
+  }
+
+  /** One call in database 0, in one round trip, whichever database is selected. */
+  async callInFirstDatabase(args: readonly Argument[]): Promise<Reply> {
+    const { database } = this;
+    if (database === 0) return this.call(args);
+    const [, reply] = await Promise.all([this.call(['SELECT', 0]), this.call(args), this.call(['SELECT', database])]);
+    return reply;
   }
 
   /** The payload of a tracking notice is an array of keys, or null for a flush; only this event hands it over whole. */

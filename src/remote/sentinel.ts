@@ -10,12 +10,14 @@ export interface WatchedMaster {
   /** Grows with each failover. */
   readonly epoch: number;
   readonly flags: readonly string[];
+  /** `choosing` while `address` is the master being replaced; `chosen` once it is the successor. */
+  readonly failover?: 'choosing' | 'chosen';
 }
 
 /** The masters of one product, which Codis names `<product>-<group>`. */
 export async function readWatchedMasters(sentinel: RedisConnection, product: string): Promise<WatchedMaster[]> {
   const masters = asList(await sentinel.call(['SENTINEL', 'masters'])).map(asFields);
-  return masters.flatMap((fields) => {
+  const watched = masters.flatMap((fields): WatchedMaster | [] => {
     const [, name, group] = /^(.*)-(\d+)$/.exec(asText(fields.get('name'))) ?? [];
     if (name !== product) return [];
     return {
@@ -25,6 +27,20 @@ export async function readWatchedMasters(sentinel: RedisConnection, product: str
       flags: asText(fields.get('flags')).split(','),
     };
   });
+  return Promise.all(watched.map((master) => withSuccessor(sentinel, product, master)));
+}
+
+/** Until a failover ends, `SENTINEL masters` gives the old address with the new epoch. Only this call does not. */
+async function withSuccessor(
+  sentinel: RedisConnection,
+  product: string,
+  master: WatchedMaster,
+): Promise<WatchedMaster> {
+  if (!master.flags.includes('failover_in_progress')) return master;
+  const name = nameOf({ product, group: master.group });
+  const [host, port] = asList(await sentinel.call(['SENTINEL', 'get-master-addr-by-name', name]));
+  const address = host ? formatAddress({ host: asText(host), port: asNumber(port) }) : master.address;
+  return { ...master, address, failover: address === master.address ? 'choosing' : 'chosen' };
 }
 
 export interface Watch {

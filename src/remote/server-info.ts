@@ -5,6 +5,15 @@ import type { RedisConnection } from './redis.js';
 /** `codis` has the slot commands; `stock` is Redis or Valkey without them. */
 export type Flavour = 'codis' | 'stock' | 'pika';
 
+/** A replica, as its master lists it. */
+export interface AttachedReplica {
+  readonly address: string;
+  /** False during its first sync. */
+  readonly online: boolean;
+  /** How much of the replication stream it has acknowledged. */
+  readonly offset: number;
+}
+
 export interface ServerInfo {
   readonly address: string;
   readonly runId: string;
@@ -13,6 +22,8 @@ export interface ServerInfo {
   readonly isMaster: boolean;
   /** On a replica, as it spells it. */
   readonly masterAddress: string | undefined;
+  /** Without those on port 0, which only read the stream: a write feed, or `redis-cli --replica`. */
+  readonly replicas: readonly AttachedReplica[];
   readonly onlineReplicas: number;
   readonly usedMemory: number;
   /** 0 for no limit. */
@@ -32,13 +43,21 @@ export async function readInfo(connection: RedisConnection, section?: string): P
   );
   const number = (name: string): number => Number(fields.get(name) ?? 0);
   const masterHost = fields.get('master_host');
+  const replicas = [...text.matchAll(/^slave\d+:ip=(.*),port=([1-9]\d*),state=(\w+),offset=(\d+)/gm)].map(
+    ([, host = '', port, state, offset]) => ({
+      address: formatAddress({ host, port: Number(port) }),
+      online: state === 'online',
+      offset: Number(offset),
+    }),
+  );
   return {
     address: connection.address,
     runId: fields.get('run_id') ?? '',
     version: fields.get('redis_version') ?? fields.get('pika_version') ?? '',
     isMaster: fields.get('role') === 'master',
     masterAddress: masterHost ? formatAddress({ host: masterHost, port: number('master_port') }) : undefined,
-    onlineReplicas: text.match(/^slave\d+:.*state=online/gm)?.length ?? 0,
+    replicas,
+    onlineReplicas: replicas.filter(({ online }) => online).length,
     usedMemory: number('used_memory'),
     maxMemory: number('maxmemory'),
     evictedKeys: number('evicted_keys'),
