@@ -36,7 +36,7 @@ export async function withLink<T>(context: WriteContext, move: Move, use: (link:
     const group = requireGroup(context.writer.topology, move.target);
     return await use({
       ...{ groups: move, source, target, destination: [host, port], targetRunId: info.runId },
-      memory: new MemoryGuard(context, target, info),
+      memory: new MemoryGuard(target, info, context),
       targetReplicas: await GroupReplicas.open(context, target, group, info),
     });
   } finally {

@@ -34,9 +34,9 @@ export class MemoryGuard {
   private checkedAt = performance.now();
 
   constructor(
-    private readonly context: WriteContext,
     private readonly target: RedisConnection,
     private last: ServerInfo,
+    private readonly context?: Pick<WriteContext, 'pacing' | 'meter'>,
   ) {}
 
   /** Before each batch. Where its size is unknown, it is taken to be like the last one's. */
@@ -44,7 +44,7 @@ export class MemoryGuard {
     if (this.last.maxMemory === 0 && performance.now() - this.checkedAt < UNLIMITED_INTERVAL_MS) return;
     const before = this.last.usedMemory;
     await this.confirmNoEviction();
-    if (mayEvict(this.context.pacing, this.last)) return;
+    if (mayEvict(this.context?.pacing ?? {}, this.last)) return;
     if (freeMemory(this.last) > (bytes ?? Math.max(0, this.last.usedMemory - before))) return;
     const { address, usedMemory, maxMemory } = this.last;
     const message = `server ${address} is running out of memory: ${formatBytes(usedMemory)} of ${formatBytes(maxMemory)} used`;
@@ -57,7 +57,7 @@ export class MemoryGuard {
     this.last = info;
     this.checkedAt = performance.now();
     if (evicted <= 0) return;
-    if (this.context.pacing.allowEviction) return this.context.meter.addEvicted(evicted);
+    if (this.context?.pacing.allowEviction) return;
     throw failed('target-full', `server ${this.last.address} is full, and has evicted ${counted(evicted, 'key')}`, {
       hint: hintWhenFull(this.last),
     });

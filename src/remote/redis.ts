@@ -17,6 +17,8 @@ export interface Login {
 
 export interface RedisOptions extends Login {
   readonly timeoutMs: number;
+  /** Integer replies come as decimal text, which keeps the digits of a TTL near 2^63. */
+  readonly exactIntegers?: boolean;
   readonly tls?: ConnectionOptions;
   /** What errors call the peer. */
   readonly role?: 'server' | 'sentinel';
@@ -33,6 +35,8 @@ const KEEP_ALIVE_MS = 400;
 export class RedisConnection {
   private failure: CodisError | undefined;
   private database = 0;
+  /** The highest database that the server has let us select. */
+  private highestDatabase = 0;
   private readonly waiting = new Set<(error: CodisError) => void>();
   private readonly keepAlive: NodeJS.Timeout;
   private pinging = false;
@@ -58,6 +62,7 @@ export class RedisConnection {
     const client = new Redis({
       ...parseAddress(address),
       tls: options.tls,
+      stringNumbers: options.exactIntegers,
       family: 0,
       protocol: 2,
       lazyConnect: true,
@@ -99,9 +104,22 @@ export class RedisConnection {
     const before = this.database;
     this.database = database;
     await this.call(['SELECT', database]).catch((error: unknown) => {
-      this.database = before;
+      if (this.database === database) this.database = before;
       throw error;
     });
+    this.highestDatabase = Math.max(this.highestDatabase, database);
+  }
+
+  /**
+   * Selects and calls in one round trip, in order with other calls. The first use of a higher database waits for its
+   * SELECT, since a call behind a refused one would run in the wrong database.
+   */
+  async callIn(database: number, args: readonly Argument[], timeoutMs?: number): Promise<Reply> {
+    if (database > this.highestDatabase) {
+      await Promise.all([this.call(['SELECT', database]), this.call(['SELECT', this.database])]);
+      this.highestDatabase = Math.max(this.highestDatabase, database);
+    }
+    return (await Promise.all([this.select(database), this.call(args, timeoutMs)]))[1];
   }
 
   /** One call in database 0, in one round trip, whichever database is selected. */
@@ -129,6 +147,11 @@ export class RedisConnection {
     socket.write(`${command}\r\n`);
     await this.bounded(command, this.options.timeoutMs, () => new Promise((resolve) => socket.once('data', resolve)));
     return new Promise((_, reject) => (this.failure ? reject(this.failure) : this.waiting.add(reject)));
+  }
+
+  /** Sends a command that has no reply, on a connection that streams. */
+  send(command: string): void {
+    if (this.isOpen) this.client.stream.write(`${command}\r\n`);
   }
 
   close(): void {

@@ -45,8 +45,8 @@ export class Remotes {
   }
 
   /** A connection of the caller's own, on which it may select or subscribe. */
-  connect(address: string): Promise<RedisConnection> {
-    return this.open(address, this.serverOptions);
+  connect(address: string, options: Pick<RedisOptions, 'exactIntegers'> = {}): Promise<RedisConnection> {
+    return this.open(address, { ...this.serverOptions, ...options });
   }
 
   async withConnection<T>(address: string, use: (connection: RedisConnection) => Promise<T>): Promise<T> {

@@ -7,6 +7,7 @@
  * Whether it has each key is the caller's to show: `purge.ts` does so for whole slots.
  */
 import { describeSlots } from '../../model/change.js';
+import { refuseIfCutOver } from '../../model/cutover.js';
 import { failed, refused } from '../../model/errors.js';
 import { isSplit, servingGroup } from '../../model/routes.js';
 import { slotOfKey } from '../../model/slots.js';
@@ -21,7 +22,7 @@ import type { Context } from '../context.js';
 import { refuseFailovers } from '../failovers.js';
 import { readProxyTable } from '../proxy-tables.js';
 import { GroupReplicas } from '../replicas.js';
-import { removeKeys, removeMembers } from './commands.js';
+import { removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
 import type { MemberType } from './commands.js';
 
 export interface DeletionContext extends Context {
@@ -29,7 +30,7 @@ export interface DeletionContext extends Context {
 }
 
 export interface DeletionRequest {
-  /** The server that loses keys, on a connection of the caller's own. Keys go from its selected database. */
+  /** The server that loses keys, on a connection of the caller's own. */
   readonly server: RedisConnection;
   readonly slots: readonly number[];
   /**
@@ -42,8 +43,10 @@ export interface DeletionRequest {
 
 export interface DeletionPermit {
   /** Fails for a key outside the permit's slots, or of a slot that the server has come to serve. */
-  deleteKeys(keys: readonly Buffer[]): Promise<void>;
-  deleteMembers(key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
+  deleteKeys(database: number, keys: readonly Buffer[]): Promise<void>;
+  /** In the selected database, and only if no key that the caller watches has changed. Gives the number deleted. */
+  deleteWatchedKeys(keys: readonly Buffer[]): Promise<number>;
+  deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
   /** Asks the cluster again, for these slots or all. Long work does so every so often, with no slot locked. */
   renew(slots?: readonly number[]): Promise<void>;
   /** Asks only 2 and 3 again: after the caller has written keys to the keeper, and before it deletes them here. */
@@ -52,6 +55,7 @@ export interface DeletionPermit {
 
 export async function permitDeletion(context: DeletionContext, request: DeletionRequest): Promise<DeletionPermit> {
   const { server, slots } = request;
+  refuseIfCutOver(context.writer.topology, 'delete keys');
   const permitted = new Set(slots);
   const replicas = new Map<number, GroupReplicas>();
   const requirePermitted = (keys: readonly Buffer[]): void => {
@@ -60,13 +64,17 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
     refuseServed(context.writer.topology, server.address, touched);
   };
   const permit: DeletionPermit = {
-    async deleteKeys(keys) {
+    async deleteKeys(database, keys) {
       requirePermitted(keys);
-      await removeKeys(server, keys);
+      await removeKeys(server, database, keys);
     },
-    async deleteMembers(key, type, members) {
+    async deleteWatchedKeys(keys) {
+      requirePermitted(keys);
+      return removeWatchedKeys(server, keys);
+    },
+    async deleteMembers(database, key, type, members) {
       requirePermitted([key]);
-      await removeMembers(server, key, type, members);
+      await removeMembers(server, database, key, type, members);
     },
     async renew(some = slots) {
       refuseServed(context.writer.topology, server.address, some);
