@@ -1,0 +1,179 @@
+/** One master of the target, and the connections to it. */
+import { randomUUID } from 'node:crypto';
+import { isIP } from 'node:net';
+import type { ConnectionOptions } from 'node:tls';
+import { readTraits } from '../../copy/server-traits.js';
+import type { ServerTraits } from '../../copy/server-traits.js';
+import { parseAddress } from '../../model/address.js';
+import { failed, hasCode, refused } from '../../model/errors.js';
+import type { CodisError } from '../../model/errors.js';
+import type { Reporter } from '../../model/progress.js';
+import { allEnded } from '../../model/stop.js';
+import { asText, isReplyError, RedisConnection } from '../../remote/redis.js';
+import type { RedisOptions, Reply } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+import { Pipeline } from './pipeline.js';
+import type { Answer, Command } from './pipeline.js';
+import type { TargetUrl } from './url.js';
+
+export interface TargetAccess {
+  readonly url: TargetUrl;
+  /** The contents of `--tls-ca`, `--tls-cert` and `--tls-key`. */
+  readonly certificates: Pick<ConnectionOptions, 'ca' | 'cert' | 'key'>;
+  readonly timeoutMs: number;
+  /** Names our keys and connections there, so that several products can go to one target. */
+  readonly product: string;
+  readonly report: Reporter;
+}
+
+export class TargetNode {
+  private readonly readers = new Map<number, Promise<RedisConnection>>();
+  private readonly writers = new Map<number, Promise<Pipeline>>();
+  private readonly writerName: string;
+  private earlierWritersClosed: Promise<void> | undefined;
+  private closed = false;
+
+  private constructor(
+    private readonly access: TargetAccess,
+    /** Stays on database 0. */
+    readonly control: RedisConnection,
+    /** As when it was first seen. */
+    readonly info: ServerInfo,
+    readonly traits: ServerTraits,
+  ) {
+    this.writerName = `${writerPrefix(access)}${randomUUID()}`;
+  }
+
+  static async open(access: TargetAccess, address: string): Promise<TargetNode> {
+    const control = await connectToTarget(access, address);
+    try {
+      return new TargetNode(access, control, await readInfo(control), await readTraits(control));
+    } catch (error) {
+      control.close();
+      throw error;
+    }
+  }
+
+  get address(): string {
+    return this.control.address;
+  }
+
+  reader(database: number): Promise<RedisConnection> {
+    return this.openOnce(this.readers, database, async () => {
+      const connection = await connectToTarget(this.access, this.address);
+      await connection.select(database).catch((error: unknown) => {
+        connection.close();
+        throw error;
+      });
+      return connection;
+    });
+  }
+
+  /** One for each database: behind a SELECT that failed, a pipeline would write into the wrong one. */
+  writer(database: number): Promise<Pipeline> {
+    return this.openOnce(this.writers, database, async () => {
+      await (this.earlierWritersClosed ??= this.closeEarlierWriters());
+      const options = connectionOptions(this.access, this.address);
+      const login = options.user === undefined ? [options.auth] : [options.user, options.auth];
+      const greeting: Command[] = [
+        ...(login.join('') === '' ? [] : [['AUTH', ...login.map((word) => Buffer.from(word))]]),
+        ...(database === 0 ? [] : [['SELECT', database]]),
+      ];
+      const pipeline = new Pipeline(this.address, options);
+      const answers = await pipeline.send([...greeting, ['CLIENT', 'SETNAME', this.writerName]]);
+      const refusal = greeting.findIndex((_, index) => answers[index] instanceof Error);
+      if (refusal < 0) return pipeline;
+      pipeline.close();
+      throw replyError(this.address, greeting[refusal] ?? [], answers[refusal]);
+    });
+  }
+
+  /** Fails unless it is still the master that took our writes. It also keeps the idle connections open. */
+  async confirmUnchanged(): Promise<ServerInfo> {
+    const pings = [...this.writers.values()].map(async (writer) => (await writer).send([['PING']]));
+    const [info] = await Promise.all([readInfo(this.control), allEnded(pings)]);
+    // The id changes with each promotion, so this also shows a failover there and back.
+    if (info.isMaster && info.fields.get('master_replid') === this.info.fields.get('master_replid')) return info;
+    throw failed('target-changed', `the target's master ${this.address} has failed over`);
+  }
+
+  close(): void {
+    this.closed = true;
+    this.control.close();
+    for (const opening of [...this.readers.values(), ...this.writers.values()]) {
+      opening.then((connection) => connection.close()).catch(() => undefined);
+    }
+  }
+
+  /** Writes of a connection that was given up, or of a killed run, may still be on their way, to land on newer ones. */
+  private async closeEarlierWriters(): Promise<void> {
+    try {
+      for (const [, id = '', name = ''] of (await this.control.text(['CLIENT', 'LIST'])).matchAll(
+        /^id=(\d+) .*? name=(\S*)/gm,
+      )) {
+        if (name.startsWith(writerPrefix(this.access))) await this.control.call(['CLIENT', 'KILL', 'ID', id]);
+      }
+    } catch (error) {
+      if (!isReplyError(error)) throw error;
+      this.access.report.warn(
+        'the target allows no CLIENT LIST or CLIENT KILL, so a write that the network delays past a reconnection ' +
+          'is caught only if it arrives before the last comparison',
+      );
+    }
+  }
+
+  private openOnce<T>(opened: Map<number, Promise<T>>, database: number, open: () => Promise<T>): Promise<T> {
+    if (this.closed) return Promise.reject(failed('target-changed', `the connection to ${this.address} was closed`));
+    const opening = opened.get(database) ?? open();
+    opened.set(database, opening);
+    return opening;
+  }
+}
+
+export async function connectToTarget(access: TargetAccess, address: string): Promise<RedisConnection> {
+  try {
+    return await RedisConnection.open(address, connectionOptions(access, address));
+  } catch (error) {
+    if (hasCode(error, 'auth-failed')) {
+      throw refused('auth-failed', `the target ${address} wants another user or password`, {
+        hint: 'write redis://USER@HOST:PORT, and put the password in CODIS_CUTOVER_AUTH',
+      });
+    }
+    if (!hasCode(error, 'server-unreachable')) throw error;
+    throw error.withHint(
+      access.url.secure
+        ? 'check the URL; a private authority needs --tls-ca, and a client certificate --tls-cert and --tls-key'
+        : 'check the URL; a target that speaks TLS needs rediss://',
+    );
+  }
+}
+
+/** Turns an error reply into what `RedisConnection` would have thrown. */
+export function replyError(peer: string, [name]: Command, answer: Answer | undefined): CodisError {
+  // An unknown command is echoed with its arguments, which can hold the password.
+  const reply = (answer instanceof Error ? answer.message : asText(answer)).replace(
+    /,? with args beginning with.*/s,
+    '',
+  );
+  return failed('redis-error', `the target ${peer} refused ${String(name)}: ${reply}`, {
+    cause: reply,
+    hint: 'codis-admin cutover check URL',
+  });
+}
+
+export function repliesOf(peer: string, commands: readonly Command[], answers: readonly Answer[]): Reply[] {
+  const refusal = answers.findIndex((answer) => answer instanceof Error);
+  if (refusal >= 0) throw replyError(peer, commands[refusal] ?? [], answers[refusal]);
+  return answers as Reply[];
+}
+
+function writerPrefix({ product }: TargetAccess): string {
+  return `codis-admin:cutover:${product}:`;
+}
+
+function connectionOptions({ url, certificates, timeoutMs }: TargetAccess, address: string): RedisOptions {
+  // A service may announce its nodes by IP, with a certificate for the name in the URL.
+  const servername = [address, url.address].map((each) => parseAddress(each).host).find((host) => isIP(host) === 0);
+  return { auth: url.auth, user: url.user, timeoutMs, tls: url.secure ? { ...certificates, servername } : undefined };
+}
