@@ -2,8 +2,11 @@
 import { asFields, asList, asNumber, isReplyError } from '../remote/redis.js';
 import type { Argument, RedisConnection, Reply } from '../remote/redis.js';
 
-/** The settings that limit the size of one value in a command, with their defaults. */
-const SIZE_LIMITS = { 'proto-max-bulk-len': 512 * 1024 * 1024, 'client-query-buffer-limit': 1024 * 1024 * 1024 };
+/** The settings that limit the size of one value in a command. The query buffer also holds what surrounds the value. */
+const SIZE_LIMITS = [
+  { setting: 'proto-max-bulk-len', usual: 512 * 1024 * 1024, margin: 0 },
+  { setting: 'client-query-buffer-limit', usual: 1024 * 1024 * 1024, margin: 32 * 1024 },
+];
 const CLOCK_SAMPLES = 2;
 /** Only read, so that a command is tried on a key that does not exist. */
 const ABSENT_KEY = 'codis-admin:probe:absent';
@@ -20,7 +23,7 @@ export interface ServerTraits {
   readonly roundTripMs: number;
   readonly clock: Clock;
   /** The setting that limits a value most. */
-  readonly sizeLimit: { readonly setting: string; readonly bytes: number };
+  readonly sizeLimit: { readonly setting: string; readonly bytes: number; readonly largestValue: number };
   readonly hasScripts: boolean;
   readonly hasMemoryUsage: boolean;
   readonly hasExpireTime: boolean;
@@ -40,16 +43,16 @@ export async function readTraits(connection: RedisConnection): Promise<ServerTra
     attempt('EVAL', 'return 1', 0),
     attempt('MEMORY', 'USAGE', ABSENT_KEY),
     attempt('PEXPIRETIME', ABSENT_KEY),
-    ...Object.keys(SIZE_LIMITS).map((setting) => attempt('CONFIG', 'GET', setting)),
+    ...SIZE_LIMITS.map(({ setting }) => attempt('CONFIG', 'GET', setting)),
   ]);
-  const limits = Object.entries(SIZE_LIMITS).map(([setting, usual], index) => ({
-    setting,
-    bytes: asNumber(asFields(settings[index]).get(setting)) || usual,
-  }));
+  const limits = SIZE_LIMITS.map(({ setting, usual, margin }, index) => {
+    const bytes = asNumber(asFields(settings[index]).get(setting)) || usual;
+    return { setting, bytes, largestValue: bytes - margin };
+  });
   return {
     address: connection.address,
     ...timing,
-    sizeLimit: limits.reduce((lowest, limit) => (limit.bytes < lowest.bytes ? limit : lowest)),
+    sizeLimit: limits.reduce((lowest, limit) => (limit.largestValue < lowest.largestValue ? limit : lowest)),
     hasScripts: script !== undefined,
     hasMemoryUsage: memoryUsage !== undefined,
     hasExpireTime: expireTime !== undefined,
