@@ -9,7 +9,7 @@ export interface Silence {
   readonly error: string;
 }
 
-export type Sighting<Facts> = (Facts & { readonly state: 'up' }) | Silence;
+export type Answer<Facts> = (Facts & { readonly state: 'up' }) | Silence;
 
 export interface ServerFacts {
   readonly flavour: 'codis' | 'stock' | 'pika';
@@ -75,13 +75,13 @@ export interface Observation {
   /** Undefined without a coordinator. */
   readonly jodis: readonly Advertisement[] | undefined;
   /** By address. */
-  readonly servers: ReadonlyMap<string, Sighting<ServerFacts>>;
-  readonly proxies: readonly (Sighting<ProxyFacts> & { readonly proxy: Proxy })[];
-  readonly sentinels: readonly (Sighting<SentinelFacts> & { readonly address: string })[];
+  readonly servers: ReadonlyMap<string, Answer<ServerFacts>>;
+  readonly proxies: readonly (Answer<ProxyFacts> & { readonly proxy: Proxy })[];
+  readonly sentinels: readonly (Answer<SentinelFacts> & { readonly address: string })[];
   /** Whether the keys of every master were counted. */
   readonly deep: boolean;
   /** By address; only the servers that were counted. */
-  readonly keyCounts: ReadonlyMap<string, Sighting<KeyCounts>>;
+  readonly keyCounts: ReadonlyMap<string, Answer<KeyCounts>>;
 }
 
 /** Undefined unless the server answered. */

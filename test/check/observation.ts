@@ -45,7 +45,7 @@ interface Faults extends Omit<Partial<Observation>, 'servers'> {
 
 /** Everything agrees with the topology, but for the faults. */
 export function observed(topology: Topology, { servers = {}, routes = [], ...rest }: Faults = {}): Observation {
-  const sightings = topology.groups.flatMap((group) =>
+  const answers = topology.groups.flatMap((group) =>
     group.servers.map(({ server }, index) => {
       const fault = servers[server];
       if (fault === 'unreachable')
@@ -85,7 +85,7 @@ export function observed(topology: Topology, { servers = {}, routes = [], ...res
     changing: new Set(),
     lock: undefined,
     jodis: [],
-    servers: new Map<string, any>(sightings),
+    servers: new Map<string, any>(answers),
     proxies,
     sentinels: [],
     deep: false,

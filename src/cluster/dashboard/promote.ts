@@ -9,7 +9,7 @@ import { throwIfStopped } from '../../model/stop.js';
 import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
 import { approachMaster, catchUp } from '../replication/catch-up.js';
 import { detach, saveConfig, waitForSync } from '../replication/links.js';
-import { mustCatchUp, obstacleTo } from '../replication/succession.js';
+import { mustCatchUp, reasonNotToAttach } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
@@ -58,7 +58,7 @@ async function settle(context: DashboardContext, id: number, succession: Success
     const master = await context.remotes.info(address);
     const attached: string[] = [];
     for (const { server, replica_group } of requireGroup(topology, id).servers.slice(1)) {
-      const obstacle = await obstacleTo(context, server, master, succession);
+      const obstacle = await reasonNotToAttach(context, server, master, succession);
       if (obstacle === undefined) {
         await startSync(context, server, address);
         attached.push(server);

@@ -3,7 +3,7 @@ import type { WriteContext } from '../../live/context.js';
 import { CodisError } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
-import { obstacleTo } from '../replication/succession.js';
+import { reasonNotToAttach } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
 import { editMember, finishSync, startSync } from './replicas.js';
 
@@ -16,7 +16,7 @@ export async function reattachReplicas(context: WriteContext, id: number, succes
   const master = await remotes.info(requireMaster(writer.topology, id));
   const attached: string[] = [];
   for (const { server } of requireGroup(writer.topology, id).servers.slice(1)) {
-    const obstacle = await obstacleTo(context, server, master, succession);
+    const obstacle = await reasonNotToAttach(context, server, master, succession);
     if (obstacle === undefined) {
       await startSync(context, id, server);
       attached.push(server);

@@ -1,6 +1,6 @@
 /** Asks one component about itself, and gives plain facts. */
 import { CodisError, messageOf } from '../../model/errors.js';
-import type { SentinelFacts, ServerFacts, Sighting } from '../../model/observation.js';
+import type { SentinelFacts, ServerFacts, Answer } from '../../model/observation.js';
 import { findGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
 import type { Remotes, Server } from '../../remote/remotes.js';
@@ -10,7 +10,7 @@ import { canLoad } from '../replication/compatibility.js';
 import { hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
 
 /** A component that fails is a fact about the cluster, not a failure of ours. */
-export async function sight<Facts>(asking: Promise<Facts>): Promise<Sighting<Facts>> {
+export async function answerOf<Facts>(asking: Promise<Facts>): Promise<Answer<Facts>> {
   try {
     return { ...(await asking), state: 'up' };
   } catch (error) {

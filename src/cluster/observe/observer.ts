@@ -7,7 +7,7 @@ import type { ProxyTable } from '../../live/proxy-tables.js';
 import { messageOf } from '../../model/errors.js';
 import type { LockOwner } from '../../model/lock-owner.js';
 import { unfinishedSlots } from '../../model/moves.js';
-import type { KeyCounts, Observation, ProxyFacts, ServerFacts, Sighting } from '../../model/observation.js';
+import type { KeyCounts, Observation, ProxyFacts, ServerFacts, Answer } from '../../model/observation.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { findGroup, slotsInvolving } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
@@ -16,8 +16,8 @@ import { loadRedisClient } from '../../remote/redis.js';
 import { existing } from '../cluster.js';
 import type { Cluster } from '../cluster.js';
 import { inspectLock } from '../lock/take.js';
-import { Probe } from './remotes-asked-once.js';
-import { askSentinel, askServer, sight } from './facts.js';
+import { RemotesAskedOnce } from './remotes-asked-once.js';
+import { askSentinel, askServer, answerOf } from './facts.js';
 
 export interface Look {
   /** Whose keys to count: also those of the servers that a proxy should not write to, or of every master too. */
@@ -28,31 +28,36 @@ export interface Look {
 
 /** Keeps its connections from one look to the next. */
 export class Observer {
-  private readonly probe: Probe;
+  private readonly remotes: RemotesAskedOnce;
 
   constructor(
     private readonly cluster: Cluster,
     timeoutMs = cluster.settings.timeoutMs,
   ) {
-    this.probe = new Probe(cluster.settings, timeoutMs);
+    this.remotes = new RemotesAskedOnce(cluster.settings, timeoutMs);
   }
 
   async observe({ keys, locked }: Look): Promise<Observation> {
-    const { probe } = this;
-    probe.startRound();
+    const { remotes } = this;
+    remotes.startRound();
     const recorded = locked ?? (await this.readMetadata());
     const { product } = recorded;
     await loadRedisClient();
     const [failovers, , tables, sentinels, holder, jodis] = await Promise.all([
-      findFailovers(probe, recorded),
-      // Asked with all the rest; the probe keeps their answers until the masters are known.
-      Promise.allSettled(recorded.groups.flatMap(({ servers }) => servers.map(({ server }) => probe.inspect(server)))),
+      findFailovers(remotes, recorded),
+      // Asked with all the rest; the clients keep their answers until the masters are known.
+      Promise.allSettled(
+        recorded.groups.flatMap(({ servers }) => servers.map(({ server }) => remotes.inspect(server))),
+      ),
       Promise.all(
-        recorded.proxies.map(async (proxy) => ({ ...(await sight(readProxyTable(probe, recorded, proxy))), proxy })),
+        recorded.proxies.map(async (proxy) => ({
+          ...(await answerOf(readProxyTable(remotes, recorded, proxy))),
+          proxy,
+        })),
       ),
       Promise.all(
         (recorded.sentinels.servers ?? []).map(async (address) => ({
-          ...(await sight(askSentinel(probe, recorded, address))),
+          ...(await answerOf(askSentinel(remotes, recorded, address))),
           address,
         })),
       ),
@@ -83,7 +88,7 @@ export class Observer {
   }
 
   close(): void {
-    this.probe.close();
+    this.remotes.close();
   }
 
   /** A dashboard stores each change at once, and the coordinator still answers when the dashboard has died. */
@@ -94,9 +99,11 @@ export class Observer {
     return existing(await store.load(product), product);
   }
 
-  private async askServers(groups: readonly Group[]): Promise<Map<string, Sighting<ServerFacts>>> {
+  private async askServers(groups: readonly Group[]): Promise<Map<string, Answer<ServerFacts>>> {
     const asking = groups.flatMap((group) =>
-      group.servers.map(async ({ server }) => [server, await sight(askServer(this.probe, group, server))] as const),
+      group.servers.map(
+        async ({ server }) => [server, await answerOf(askServer(this.remotes, group, server))] as const,
+      ),
     );
     return new Map(await Promise.all(asking));
   }
@@ -104,7 +111,7 @@ export class Observer {
   private readLock(product: string): Promise<LockOwner | undefined> {
     const { store, settings } = this.cluster;
     if (store !== undefined && settings.dashboard === undefined)
-      return inspectLock(store, product, this.probe.timeoutMs);
+      return inspectLock(store, product, this.remotes.timeoutMs);
     // A dashboard serves the metadata only while it holds the lock.
     return Promise.resolve({ kind: 'dashboard', token: '', adminAddress: settings.dashboard ?? '', alive: true });
   }
@@ -117,16 +124,16 @@ export class Observer {
     });
   }
 
-  private async countKeys(seen: Observation): Promise<Map<string, Sighting<KeyCounts>>> {
+  private async countKeys(seen: Observation): Promise<Map<string, Answer<KeyCounts>>> {
     const masters = seen.deep ? seen.topology.groups.flatMap(({ servers }) => servers[0]?.server ?? []) : [];
     const suspects = seen.proxies.flatMap((proxy) => [...misdirectedWrites(seen, proxy).keys()]);
     const count = async (address: string): Promise<KeyCounts> => {
-      if ((await this.probe.inspect(address)).flavour === 'pika')
+      if ((await this.remotes.inspect(address)).flavour === 'pika')
         throw new Error('Pika can report a full slot as empty');
       return { byDatabase: (await takeCensus(this.cluster, address)).keysByDatabase };
     };
     const counting = [...new Set([...masters, ...suspects])].map(
-      async (address) => [address, await sight(count(address))] as const,
+      async (address) => [address, await answerOf(count(address))] as const,
     );
     return new Map(await Promise.all(counting));
   }

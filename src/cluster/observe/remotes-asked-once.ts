@@ -6,7 +6,7 @@ import { Remotes } from '../../remote/remotes.js';
 import type { Server } from '../../remote/remotes.js';
 
 /** Clients that try each peer once in a round, so that a dead one costs one timeout however often it is asked. */
-export class Probe extends Remotes {
+export class RemotesAskedOnce extends Remotes {
   private readonly connections = new Map<string, Promise<RedisConnection>>();
   private readonly servers = new Map<string, Promise<Server>>();
   private readonly proxies = new Map<string, ProxyClient>();

@@ -67,7 +67,7 @@ async function repairOnce(cluster: Cluster, request: RepairRequest, done: readon
     async plan(topology) {
       const seen = await look(topology);
       const fixes = fixesOf(diagnose(seen)).filter((fix) => !includes(done, fix));
-      const { changes, skipped } = await screen(cluster, topology, fixes);
+      const { changes, skipped } = await keepAllowedFixes(cluster, topology, fixes);
       repairs = { changes, skipped, redirected: changes.length > 0 && seen.keyCounts.size > 0 };
       return withMovesJoined(changes);
     },
@@ -92,7 +92,7 @@ function fixesOf(findings: readonly Finding[]): Change[] {
 }
 
 /** An edit is all or nothing, so each fix that would be refused is set aside first. */
-async function screen(
+async function keepAllowedFixes(
   cluster: Cluster,
   actual: Topology,
   fixes: readonly Change[],

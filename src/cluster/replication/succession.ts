@@ -27,7 +27,7 @@ export async function mustCatchUp(
 }
 
 /** Why a server must not be pointed at its group's new master, if there is a reason. */
-export async function obstacleTo(
+export async function reasonNotToAttach(
   context: Context,
   server: string,
   master: ServerInfo,
