@@ -1,26 +1,32 @@
 import type { Context } from '../live/context.js';
+import { callerOf } from '../model/caller.js';
 import { refused, usage } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
+import type { Caller } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
 import { Remotes } from '../remote/remotes.js';
 import { openStore } from '../zk-store/index.js';
+import type { Records } from '../zk-store/records.js';
 import type { Store } from '../zk-store/store.js';
 import type { Backend } from './backend.js';
 import { directBackend } from './direct/backend.js';
 import { inspectLock } from './lock/take.js';
+
+const CHOICE_LIFETIME_MS = 2000;
 
 /** The commands' way into one product. It connects on first use. */
 export class Cluster implements Context {
   readonly remotes: Remotes;
   /** Absent when only a dashboard was named. */
   readonly store: Store | undefined;
-  private chosenBackend: Promise<Backend> | undefined;
+  private chosen: { readonly backend: Promise<Backend>; until: number } | undefined;
 
   constructor(
     readonly settings: Settings,
     readonly report: Reporter,
     readonly signal: AbortSignal,
+    readonly caller: Caller = callerOf(settings, []),
   ) {
     this.remotes = new Remotes(settings, settings.timeoutMs);
     this.store = settings.coordinator && openStore(settings.coordinator, settings.timeoutMs);
@@ -40,8 +46,21 @@ export class Cluster implements Context {
     });
   }
 
+  /** The choice is made again after a moment, or a failure: a dashboard may start or stop while this process lives. */
   backend(): Promise<Backend> {
-    return (this.chosenBackend ??= this.chooseBackend());
+    if (this.chosen !== undefined && performance.now() < this.chosen.until) return this.chosen.backend;
+    const chosen = { backend: this.chooseBackend(), until: Infinity };
+    chosen.backend.then(
+      () => (chosen.until = performance.now() + CHOICE_LIFETIME_MS),
+      () => (chosen.until = 0),
+    );
+    return (this.chosen = chosen).backend;
+  }
+
+  /** The product's runs and history. Undefined when only a dashboard was named, and its coordinator is out of reach. */
+  async records(): Promise<Records | undefined> {
+    if (this.settings.dashboard === undefined) return this.requireStore().records(this.requireProduct());
+    return (await this.backend()).records();
   }
 
   /** Takes no lock. */

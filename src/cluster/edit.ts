@@ -29,6 +29,8 @@ export interface Edit {
   confirm?(plan: Plan): Promise<void>;
   readonly dryRun: boolean;
   readonly pacing?: Pacing;
+  /** Borrow the lock from a running move, and do not wait for its end. Not for changes to slots. */
+  readonly urgent?: boolean;
   /** Plan on an empty topology, where the product does not exist. */
   readonly allowMissing?: boolean;
   /** Go on although some nodes are unreadable. */

@@ -19,7 +19,7 @@ export async function main(io: Io): Promise<number> {
     failure = error;
   }
   const { STREAMED, Terminal } = await import('../terminal/terminal.js');
-  const { exitCodeOf, exitCodeOfSignal } = await import('./exit-code.js');
+  const { exitCodeOf, exitCodeOfSignal } = await import('../model/exit-code.js');
   const terminal = new Terminal(io, options);
   try {
     if (invocation === undefined) throw failure;

@@ -1,5 +1,6 @@
 import type { Cluster } from '../cluster/cluster.js';
 import type { Edit, Outcome, Plan } from '../cluster/edit.js';
+import { callerOf } from '../model/caller.js';
 import type { Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
 import { changeLines, estimateLine, totalsLine } from '../terminal/changes.js';
@@ -35,7 +36,8 @@ export class Session {
   async cluster(product?: string): Promise<Cluster> {
     const { Cluster } = await import('../cluster/cluster.js');
     const settings = product === undefined ? this.settings : { ...this.settings, product: parseProductName(product) };
-    return (this.opened ??= new Cluster(settings, this.terminal, this.terminal.io.signal));
+    const { argv, env, signal } = this.terminal.io;
+    return (this.opened ??= new Cluster(settings, this.terminal, signal, callerOf(settings, argv, env)));
   }
 
   async edit(request: EditRequest): Promise<Result> {

@@ -1,5 +1,5 @@
 /** What both movers do between waves. */
-import { allEnded, pause, throwIfStopped } from '../model/stop.js';
+import { allEnded } from '../model/stop.js';
 import type { ProxyStats } from '../remote/proxy.js';
 import type { WriteContext } from '../live/context.js';
 import { confirmMasters } from './link.js';
@@ -10,9 +10,8 @@ export const DEFAULT_WAVE_SLOTS = 64;
 
 /** Pauses as asked, then looks at the cluster's health again. */
 export async function beforeWave(context: WriteContext, link: Link): Promise<ProxyStats[]> {
-  const { meter, pacing, signal } = context;
-  throwIfStopped(signal);
-  if (pacing.pauseMs !== undefined && meter.totals.slots > 0) await pause(pacing.pauseMs, signal);
+  const { meter, signal } = context;
+  await (meter.totals.slots > 0 ? meter.betweenWaves(signal) : meter.checkpoint(signal));
   await confirmMasters(context, link);
   await link.memory.admit(0);
   return reviveProxies(context);

@@ -8,6 +8,10 @@ export interface LockOwner {
   readonly hostname?: string;
   readonly pid?: number;
   readonly startedAt?: Date;
+  /** Only a run of this tool tells these three. */
+  readonly user?: string;
+  readonly command?: string;
+  readonly reason?: string;
   /** Absent where the coordinator cannot tell, as for a dashboard, whose node outlives it. */
   readonly alive?: boolean;
 }
@@ -21,6 +25,9 @@ export interface LockStatus {
   readonly startedAt: string | null;
   readonly ageMs: number | null;
   readonly alive: boolean | null;
+  readonly user: string | null;
+  readonly command: string | null;
+  readonly reason: string | null;
 }
 
 export function lockStatus(owner: LockOwner, now = new Date()): LockStatus {
@@ -33,5 +40,8 @@ export function lockStatus(owner: LockOwner, now = new Date()): LockStatus {
     startedAt: startedAt?.toISOString() ?? null,
     ageMs: startedAt ? Math.max(0, now.getTime() - startedAt.getTime()) : null,
     alive: owner.alive ?? null,
+    user: owner.user ?? null,
+    command: owner.command ?? null,
+    reason: owner.reason ?? null,
   };
 }

@@ -1,12 +1,18 @@
 export interface MoveProgress {
-  /** `copy` and `clean` happen only between stock servers, before and after the waves. */
-  readonly phase: 'copy' | 'move' | 'clean' | 'done';
+  /** `copy` and `clean` come before and after the waves of a stock move. Only a cutover has `follow` and `verify`. */
+  readonly phase: 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'done';
+  /** These four count the whole move, with what earlier runs did of it. */
   readonly slotsDone: number;
   readonly slotsTotal: number;
   readonly keysDone: number;
   /** An estimate, never below `keysDone`. */
   readonly keysTotal: number;
   readonly elapsedMs: number;
+  /** Over the last few seconds; 0 while it waits; over the whole run once it is done. */
+  readonly keysPerSecond: number;
+  readonly remainingMs: number | null;
+  /** Why no keys move just now. */
+  readonly waiting: 'paused' | 'between-waves' | 'lending' | null;
 }
 
 /** How the lower layers speak to the operator while they work. */
@@ -22,6 +28,8 @@ export interface MoveTotals {
   readonly slots: number;
   readonly keys: number;
   readonly elapsedMs: number;
+  /** Keys that the targets evicted meanwhile. Only under `--allow-eviction`. */
+  readonly evicted?: number;
 }
 
 export interface MoveEstimate {

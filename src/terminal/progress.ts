@@ -12,7 +12,15 @@ export interface ProgressView {
 const BAR_WIDTH = 12;
 const LOG_INTERVAL_MS = 5000;
 const EVENT_INTERVAL_MS = 250;
-const PHASE_NAMES = { copy: 'copying', move: 'moving', clean: 'cleaning up', done: 'done' };
+const PHASE_NAMES = {
+  copy: 'copying',
+  move: 'moving',
+  clean: 'cleaning up',
+  follow: 'following',
+  verify: 'verifying',
+  done: 'done',
+};
+const WAIT_NAMES = { paused: 'paused', 'between-waves': 'waiting between waves', lending: 'waiting for urgent work' };
 
 export function liveBar(stream: NodeJS.WritableStream): ProgressView {
   let spinner: Ora | undefined;
@@ -24,7 +32,7 @@ export function liveBar(stream: NodeJS.WritableStream): ProgressView {
       if (spinner === undefined) return;
       if (progress.phase === 'done') return void spinner.stop();
       const filled = Math.round(fractionDone(progress) * BAR_WIDTH);
-      spinner.text = `${'█'.repeat(filled)}${'░'.repeat(BAR_WIDTH - filled)} ${describe(progress)}`;
+      spinner.text = `${'█'.repeat(filled)}${'░'.repeat(BAR_WIDTH - filled)} ${describeProgress(progress)}`;
       if (!spinner.isSpinning) spinner.start();
     },
     clear: () => void spinner?.stop(),
@@ -38,7 +46,7 @@ export function plainLines(write: (line: string) => void): ProgressView {
       if (progress.phase === 'done') shownAt = 0;
       else if (progress.elapsedMs - shownAt >= LOG_INTERVAL_MS) {
         shownAt = progress.elapsedMs;
-        write(describe(progress));
+        write(describeProgress(progress));
       }
     },
     clear: () => undefined,
@@ -50,35 +58,27 @@ export function jsonEvents(emit: (event: object) => void): ProgressView {
   let last: MoveProgress | undefined;
   return {
     update(progress) {
-      const unchanged = last?.phase === progress.phase && last.slotsDone === progress.slotsDone;
+      const unchanged = (['phase', 'slotsDone', 'waiting'] as const).every(
+        (field) => last?.[field] === progress[field],
+      );
       if (unchanged && progress.elapsedMs - (last?.elapsedMs ?? 0) < EVENT_INTERVAL_MS) return;
       last = progress;
-      emit({ event: 'progress', ...progress, keysPerSecond: rate(progress), remainingMs: remainingMs(progress) });
+      emit({ event: 'progress', ...progress });
     },
     clear: () => undefined,
   };
 }
 
-function describe(progress: MoveProgress): string {
-  const remaining = remainingMs(progress);
+export function describeProgress(progress: MoveProgress): string {
+  const { remainingMs: remaining, waiting } = progress;
   return [
     `${PHASE_NAMES[progress.phase]} ${progress.slotsDone}/${progress.slotsTotal} slots`,
     `${formatNumber(progress.keysDone)} keys`,
-    `${formatNumber(rate(progress))}/s`,
+    waiting ? WAIT_NAMES[waiting] : `${formatNumber(progress.keysPerSecond)}/s`,
     ...(remaining ? [`${formatDuration(Math.ceil(remaining / 1000) * 1000)} left`] : []),
   ].join(', ');
 }
 
 function fractionDone({ keysDone, keysTotal, slotsDone, slotsTotal, phase }: MoveProgress): number {
   return phase === 'move' || keysTotal === 0 ? Math.min(slotsDone / Math.max(1, slotsTotal), 1) : keysDone / keysTotal;
-}
-
-function rate({ keysDone, elapsedMs }: MoveProgress): number {
-  return Math.round((keysDone * 1000) / Math.max(1, elapsedMs));
-}
-
-function remainingMs(progress: MoveProgress): number | null {
-  const { keysDone, keysTotal } = progress;
-  const done = keysDone < keysTotal ? keysDone / keysTotal : fractionDone(progress);
-  return done > 0 ? Math.round((progress.elapsedMs * (1 - done)) / done) : null;
 }

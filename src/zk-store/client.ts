@@ -42,6 +42,8 @@ export interface Client {
   read(path: string): Promise<StoredNode | undefined>;
   /** Every child, by name. Empty if there is no such node. */
   readChildren(path: string): Promise<Map<string, StoredNode>>;
+  /** Creates or overwrites a node, with its parents. It tests no lock, so it is not for a product's metadata. */
+  put(path: string, data: Buffer): Promise<void>;
   /** Creates the node and its parents. Undefined if the node exists. */
   createLock(path: string, data: Buffer): Promise<HeldLock | undefined>;
   /** Deletes a lock only if it holds `data`, even while others race to replace it; says whether it did. */

@@ -85,6 +85,7 @@ export function openEtcd(options: EtcdOptions): Client {
       const children = (await request('GET', path))?.nodes ?? [];
       return new Map(children.map((child) => [posix.basename(child.key), toStoredNode(child)]));
     },
+    put: async (path, data) => void (await request('PUT', path, { value: data.toString() })),
     createLock,
     removeLock,
     removeTree: async (path) => void (await request('DELETE', path, { recursive: 'true' })),

@@ -116,6 +116,7 @@ export function openFilesystem(directory: string): Client {
     list: guarded((path) => list(fileOf(path))),
     read: guarded((path) => read(fileOf(path))),
     readChildren: guarded(readChildren),
+    put: guarded((path, data) => void apply([{ path, data, expected: read(fileOf(path)) }])),
     createLock: guarded(createLock),
     removeLock: guarded(removeLock),
     removeTree: guarded((path) => fs.rmSync(fileOf(path), { recursive: true, force: true })),

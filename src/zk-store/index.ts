@@ -7,6 +7,7 @@ import { readJodis } from './jodis.js';
 import { updateJournal } from './journal.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
 import { codis2Path, lockPath, ROOT } from './paths.js';
+import { Records } from './records.js';
 import type { Store } from './store.js';
 import { readGroups, readTree } from './tree.js';
 import { LockedProduct } from './writer.js';
@@ -64,8 +65,8 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
       if (node === undefined || !sameOwner(parseLockNode(node.data, client.locksLapse), owner)) return false;
       return client.removeLock(lockPath(product), node.data);
     },
-    async tryLock(product) {
-      const writer = new LockedProduct(connect, product);
+    async tryLock(product, caller) {
+      const writer = new LockedProduct(connect, product, caller);
       try {
         return (await writer.recover()) ? writer : undefined;
       } catch (error) {
@@ -74,6 +75,7 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
       }
     },
     updateJournal: async (product, edit) => updateJournal(await connect(), product, edit),
+    records: (product) => new Records(reading, product),
     async close() {
       const last = connection;
       connection = undefined;

@@ -4,6 +4,7 @@ import { type } from 'node:os';
 import * as v from 'valibot';
 import { formatCodisJson } from '../model/codis-json.js';
 import type { LockOwner } from '../model/lock-owner.js';
+import type { Caller } from '../model/run.js';
 import { isRunning, ownIdentity } from './process-identity.js';
 
 const OURS = 'codis-admin';
@@ -21,11 +22,14 @@ const Topom = v.pipe(
     boot_id: v.optional(v.string()),
     pid_namespace: v.optional(v.string()),
     start_ticks: v.optional(v.string()),
+    user: v.optional(v.string()),
+    command: v.optional(v.string()),
+    reason: v.optional(v.string()),
   }),
 );
 
 /** In a dashboard's shape, so that one that starts meanwhile can say who is in its way. No two are alike. */
-export function newLockNode(product: string): Buffer {
+export function newLockNode(product: string, caller?: Caller): Buffer {
   const { pid, ...identity } = ownIdentity();
   const topom = {
     token: randomBytes(16).toString('hex'),
@@ -37,6 +41,9 @@ export function newLockNode(product: string): Buffer {
     sys: type(),
     owner: OURS,
     ...identity,
+    user: caller?.user,
+    command: caller?.command,
+    reason: caller?.reason ?? undefined,
   };
   return Buffer.from(formatCodisJson(topom));
 }
@@ -49,7 +56,8 @@ export function parseLockNode(data: Buffer, locksLapse: boolean): LockOwner {
   const owner = { token, adminAddress, hostname, pid, startedAt: parseGoTime(output.start_time) };
   if (output.owner !== OURS || hostname === undefined || pid === undefined) return { kind: 'dashboard', ...owner };
   const running = isRunning({ ...output, hostname, pid }, !locksLapse);
-  return { kind: OURS, ...owner, alive: running ?? (locksLapse ? true : undefined) };
+  const { user, command, reason } = output;
+  return { kind: OURS, ...owner, user, command, reason, alive: running ?? (locksLapse ? true : undefined) };
 }
 
 /** A dashboard keeps its token when it restarts, but not its pid and start time. */

@@ -10,6 +10,11 @@ export function lockPath(product: string): string {
   return `${productPath(product)}/${LOCK_NAME}`;
 }
 
+/** Not Codis's: see `Records`. */
+export function recordsPath(product: string): string {
+  return `/codis-admin/${product}`;
+}
+
 export function codis2Path(product: string): string {
   return `/zk/codis/db_${product}`;
 }

@@ -1,6 +1,8 @@
 /** The contract of the metadata store. One test suite holds every coordinator to it. */
 import type { LockOwner } from '../model/lock-owner.js';
+import type { Caller } from '../model/run.js';
 import type { Group, Journal, Topology } from '../model/topology.js';
+import type { Records } from './records.js';
 
 /** A proxy that advertises itself to Jodis clients. */
 export interface JodisEntry {
@@ -33,9 +35,11 @@ export interface Store {
    * Takes the lock, then reads the metadata. Undefined when someone else holds it. A lock that a dead run of this
    * tool left is taken over; a dashboard's never is.
    */
-  tryLock(product: string): Promise<Writer | undefined>;
+  tryLock(product: string, caller?: Caller): Promise<Writer | undefined>;
   /** Only while a dashboard holds the product's lock: it never touches the journal, so the two cannot collide. */
   updateJournal(product: string, edit: (journal: Journal) => Journal): Promise<void>;
+  /** Runs, requests to them, and the history. */
+  records(product: string): Records;
   /** Never throws, and leaves nothing that keeps the process alive. */
   close(): Promise<void>;
 }

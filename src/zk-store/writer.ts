@@ -1,5 +1,6 @@
 /** Holding a product's lock, and writing under it. */
 import { hasCode, messageOf, type CodisError } from '../model/errors.js';
+import type { Caller } from '../model/run.js';
 import { emptyTopology, type Topology } from '../model/topology.js';
 import { coordinatorLost, LOCK_LIFETIME_MS, lockLost, type Client, type HeldLock, type Write } from './client.js';
 import { newLockNode, parseLockNode } from './lock-node.js';
@@ -21,6 +22,7 @@ export class LockedProduct implements Writer {
   constructor(
     private readonly connect: () => Promise<Client>,
     private readonly product: string,
+    private readonly caller?: Caller,
   ) {
     this.tree = { topology: emptyTopology(product), nodes: new Map(), exists: false };
     this.lost = lockLost(lockPath(product));
@@ -123,7 +125,7 @@ export class LockedProduct implements Writer {
       // The run that died may have made the directory only to hold its lock.
       if (!ours) this.temporary.add(productPath(this.product));
     }
-    const data = newLockNode(this.product);
+    const data = newLockNode(this.product, this.caller);
     this.ownNodes.push(data);
     const lock = await client.createLock(path, data);
     if (lock === undefined) this.ownNodes.pop();

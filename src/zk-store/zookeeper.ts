@@ -41,6 +41,7 @@ export async function connectZooKeeper(hosts: readonly Address[], options: Sessi
     list: (path) => session.children(path),
     read: (path) => session.read(path),
     readChildren,
+    put: (path, data) => put(session, path, data),
     createLock: (path, data) => createLock(session, path, data),
     removeLock: (path, data) => removeLock(session, path, data),
     removeTree,
@@ -68,6 +69,16 @@ async function firstSession(hosts: readonly Address[], options: SessionOptions):
   throw failed('coordinator-lost', `cannot reach ${[...failures.values()].map(messageOf).join('; ')}`, {
     hint: 'check --zookeeper and that ZooKeeper is running, then run the command again',
   });
+}
+
+async function put(session: Session, path: string, data: Buffer): Promise<void> {
+  const overwrite: Operation = { type: 'set', path, data, version: ANY_VERSION };
+  const create: Operation = { type: 'create', path, data, as: 'leaf' };
+  // Sent together, and applied in order, so that either case takes one round trip.
+  const conflicts = await Promise.all([session.transact([create]), session.transact([overwrite])]);
+  if (conflicts.includes(undefined)) return;
+  await session.makeDirectory(posix.dirname(path));
+  if ((await session.transact([create])) !== undefined) await session.transact([overwrite]);
 }
 
 async function createLock(session: Session, path: string, data: Buffer): Promise<HeldLock | undefined> {

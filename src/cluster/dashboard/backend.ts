@@ -74,6 +74,7 @@ export async function dashboardBackend(context: Context, address: string, named:
     via: 'dashboard',
     product,
     read,
+    records: () => Promise.resolve(store?.records(product)),
     async check(change, topology, pacing) {
       if (change.kind === 'set-drained' && change.drained && store === undefined) {
         report.warn(

@@ -53,7 +53,17 @@ async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], 
     done = slots.filter((move) => hasArrived(seen, move));
     const keysDone = sum(done.map(({ slot }) => keys.get(slot) ?? 0));
     const elapsedMs = Date.now() - startedAt;
-    report.progress({ phase, slotsDone: done.length, slotsTotal: slots.length, keysDone, keysTotal, elapsedMs });
+    report.progress({
+      phase,
+      slotsDone: done.length,
+      slotsTotal: slots.length,
+      keysDone,
+      keysTotal,
+      elapsedMs,
+      keysPerSecond: 0,
+      remainingMs: null,
+      waiting: null,
+    });
   }
 
   try {

@@ -3,6 +3,7 @@ import { setTimeout } from 'node:timers/promises';
 import { endLeftoverTransfers } from '../../migrate/codis/in-flight.js';
 import type { Context, WriteContext } from '../../live/context.js';
 import { Meter } from '../../live/meter.js';
+import { Steering } from '../../live/steering.js';
 import { rejoin } from '../../migrate/rejoin.js';
 import { Router } from '../../live/router.js';
 import type { Change, ChangeOf } from '../../model/change.js';
@@ -43,6 +44,7 @@ export function directBackend(context: Context, store: Store, product: string): 
     via: 'coordinator',
     product,
     read: () => store.load(product),
+    records: () => Promise.resolve(store.records(product)),
     async edit(pacing) {
       const writer = await takeLock(context, store, product);
       return {
@@ -62,7 +64,7 @@ async function carryOut<Kind extends Change['kind']>(
   change: ChangeOf<Kind> & { kind: Kind },
 ): Promise<MoveTotals | void> {
   const { settings, remotes, report, signal } = context;
-  const meter = new Meter(report, pacing.rate);
+  const meter = new Meter(report, new Steering(pacing));
   let beforeLoss: Topology | undefined;
   for (let recoveries = 0; ; recoveries++) {
     // A new router each time: while the lock was not ours, someone else may have pushed.

@@ -2,7 +2,7 @@
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import { Terminal } from '../../terminal/terminal.js';
 import type { Io } from '../../terminal/terminal.js';
-import { exitCodeOfSignal } from '../exit-code.js';
+import { exitCodeOfSignal } from '../../model/exit-code.js';
 import { Line } from './line.js';
 import type { Form } from './line.js';
 import { readWords } from './words.js';

@@ -1,4 +1,4 @@
-import { CodisError } from '../model/errors.js';
+import { CodisError } from './errors.js';
 
 const EXIT_CODES = { failed: 1, usage: 2, refused: 3, locked: 4 };
 

@@ -1,0 +1,207 @@
+/** The runner's side of the run record: it keeps the record up to date, and takes the requests left beside it. */
+import { setTimeout } from 'node:timers/promises';
+import { CodisError, messageOf, refused } from '../model/errors.js';
+import { describeCaller, withPaceChange } from '../model/run.js';
+import type { Caller, PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
+import type { Pacing } from '../model/settings.js';
+import { newRecordId, type Records } from '../zk-store/records.js';
+import type { Context } from './context.js';
+import { LatencyGovernor, timeRoundTrips, type Ping } from './latency-governor.js';
+import { Meter } from './meter.js';
+import { Steering } from './steering.js';
+
+export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
+  readonly caller: Caller;
+  readonly pacing: Pacing;
+  /** Without them nobody can see or steer the run, but it still keeps its pace. */
+  readonly records: Records | undefined;
+  /** By address, the servers that `--max-latency` watches. */
+  pings?(): ReadonlyMap<string, Ping>;
+  /** Read at each write of the record. */
+  detail?(): RunRecord['detail'];
+  /** Sees each request first. It throws to refuse; for `lend` and `other`, its result is the answer. */
+  onRequest?(posted: PostedRequest): unknown;
+}
+
+const POLL_MS = 200;
+const WRITE_MS = 1000;
+const REST_POLL_MS = 20;
+
+export class Run {
+  readonly id = newRecordId();
+  readonly steering: Steering;
+  readonly meter: Meter;
+  /** The context's signal, and `move stop`. */
+  readonly signal: AbortSignal;
+  /** Others wait while this is in the record. `save` stores it. */
+  lending = false;
+  private readonly startedAt = new Date().toISOString();
+  private readonly stop = new AbortController();
+  private readonly ending = new AbortController();
+  private readonly taken = new Map<string, Promise<void>>();
+  private readonly stopRequests: string[] = [];
+  private heldBy: Caller | null = null;
+  private state: RunRecord['state'] = 'running';
+  private saving: Promise<unknown> = Promise.resolve();
+
+  private constructor(
+    private readonly context: Pick<Context, 'report' | 'signal'>,
+    private readonly options: RunOptions,
+  ) {
+    this.steering = new Steering(options.pacing);
+    this.meter = new Meter(context.report, this.steering);
+    this.signal = AbortSignal.any([context.signal, this.stop.signal]);
+  }
+
+  /** Everything here runs beside the work, and adds no round trip to it. The caller must `end` it. */
+  static start(context: Pick<Context, 'report' | 'signal'>, options: RunOptions): Run {
+    const run = new Run(context, options);
+    const governor = new LatencyGovernor(context.report, run.steering);
+    void run.every(WRITE_MS, () => run.save());
+    void run.every(POLL_MS, () => run.takeRequests());
+    void run.every(POLL_MS, () => run.govern(governor));
+    return run;
+  }
+
+  /** Whether `move stop` or Ctrl-C ended it. A SIGTERM may be a host that shuts down, so it does not count. */
+  get stoppedOnPurpose(): boolean {
+    return this.stop.signal.aborted || this.context.signal.reason === 'SIGINT' || this.state === 'paused';
+  }
+
+  /** Whether the request is still there: its author removes it on getting an answer, or on giving up. */
+  isWanted(request: string): boolean {
+    return this.taken.has(request);
+  }
+
+  save(): Promise<void> {
+    return this.inTurn(async (records) => {
+      if (this.ending.signal.aborted) return;
+      if (this.meter.progress.waiting !== null) this.meter.publish();
+      await records.showAlive(this.id);
+      await records.writeRun(this.record());
+    });
+  }
+
+  /**
+   * Keeps the record if work remains, with its pace, and otherwise removes it. `move stop` returns only after
+   * `release`, so that the next command finds the lock free. Never throws.
+   */
+  async end(workRemains: boolean, release?: () => Promise<void>): Promise<void> {
+    this.ending.abort();
+    this.state = this.stoppedOnPurpose ? 'stopped' : 'interrupted';
+    if (this.state === 'stopped') this.heldBy ??= { ...this.options.caller, reason: 'Ctrl-C' };
+    this.lending = false;
+    await this.inTurn((records) => (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id))).catch(
+      (error: unknown) => this.context.report.warn(`the end of this run was not recorded: ${messageOf(error)}`),
+    );
+    await release?.();
+    // An answer that is ready goes out before the connection closes. One that never comes holds nothing up.
+    await Promise.race([Promise.all(this.taken.values()), setTimeout(WRITE_MS, undefined, { ref: false })]);
+    await this.inTurn(async (records) => {
+      await Promise.all(this.stopRequests.map((id) => records.answer(id, {})));
+      await records.clearAfter(this.id);
+    }).catch(() => {});
+  }
+
+  private record(): RunRecord {
+    const { id, state, startedAt, lending, heldBy, options } = this;
+    const { kind, moves, caller } = options;
+    const times = { startedAt, updatedAt: new Date().toISOString() };
+    const work = { moves, pace: this.steering.pacing, progress: this.meter.progress, detail: options.detail?.() ?? {} };
+    return { id, kind, state, ...caller, pid: process.pid, ...times, ...work, lending, heldBy };
+  }
+
+  private async takeRequests(): Promise<void> {
+    const requests = (await this.options.records?.readRequests())?.filter(({ run }) => run === this.id) ?? [];
+    for (const id of this.taken.keys()) if (!requests.some((each) => each.id === id)) this.taken.delete(id);
+    for (const posted of requests) {
+      if (!this.taken.has(posted.id) && !this.ending.signal.aborted) this.taken.set(posted.id, this.answer(posted));
+    }
+  }
+
+  private async answer(posted: PostedRequest): Promise<void> {
+    const answer = await this.obey(posted).then((result) => ({ result }), toAnswer);
+    if (this.stopRequests.includes(posted.id)) return;
+    while (this.isWanted(posted.id)) {
+      const sent = await this.options.records?.answer(posted.id, answer).catch(() => false);
+      if (sent !== false || this.ending.signal.aborted) return;
+      await setTimeout(POLL_MS);
+    }
+  }
+
+  private async obey(posted: PostedRequest): Promise<unknown> {
+    const { request, by } = posted;
+    const { steering, context } = this;
+    const result = await this.options.onRequest?.(posted);
+    switch (request.action) {
+      case 'lend':
+      case 'other':
+        return result;
+      case 'stop':
+        this.heldBy = by;
+        this.stopRequests.push(posted.id);
+        return this.stop.abort(describeCaller(by));
+      case 'pause':
+        await this.pause(by);
+        break;
+      case 'resume':
+        [this.state, this.heldBy] = ['running', null];
+        steering.letGo('paused');
+        context.report.note(`resumed by ${describeCaller(by)}`);
+        break;
+      case 'pace':
+        steering.setPacing(withPaceChange(steering.pacing, request.pace));
+        context.report.note(`the pace was changed by ${describeCaller(by)}`);
+    }
+    return this.save();
+  }
+
+  private async pause(by: Caller): Promise<void> {
+    const { steering } = this;
+    steering.hold('paused');
+    while (!steering.isAtRest || steering.heldFor !== 'paused') {
+      if (this.ending.signal.aborted || steering.heldFor !== 'paused') {
+        const message = 'the move ended, or was resumed, before it could pause';
+        throw refused('no-move', message, { hint: 'codis-admin move status' });
+      }
+      await setTimeout(REST_POLL_MS);
+    }
+    [this.state, this.heldBy] = ['paused', by];
+    this.context.report.note(`paused by ${describeCaller(by)}; to go on: codis-admin move resume`);
+  }
+
+  private async govern(governor: LatencyGovernor): Promise<void> {
+    const pings = this.steering.pacing.maxLatencyMs === undefined ? undefined : this.options.pings?.();
+    const roundTrips = await timeRoundTrips(pings ?? new Map());
+    if (!this.ending.signal.aborted) governor.adjust(roundTrips, this.meter.progress.keysPerSecond);
+  }
+
+  /** The work goes on when its record cannot be kept. A lost coordinator is the work's own to report. */
+  private async every(intervalMs: number, task: () => Promise<void>): Promise<void> {
+    const { signal } = this.ending;
+    while (!signal.aborted) {
+      await task().catch((error: unknown) => {
+        if (signal.aborted || (error instanceof CodisError && error.code === 'coordinator-lost')) return;
+        this.context.report.warn(`other commands cannot see or steer this run: ${messageOf(error)}`);
+      });
+      await setTimeout(intervalMs, undefined, { signal }).catch(() => {});
+    }
+  }
+
+  /** One write at a time, so that an older record never lands after a newer one. */
+  private inTurn(write: (records: Records) => Promise<void>): Promise<void> {
+    const { records } = this.options;
+    const result = this.saving.then(() => records && write(records));
+    this.saving = result.catch(() => {});
+    return result;
+  }
+}
+
+function toAnswer(error: unknown): RunAnswer {
+  const {
+    kind = 'failed',
+    code = 'internal',
+    hint,
+  } = error instanceof CodisError ? error : ({} as Partial<CodisError>);
+  return { error: { kind, code, message: messageOf(error), hint } };
+}

@@ -1,0 +1,74 @@
+/** Describes who runs a command, in words that may be stored. */
+import { hostname, userInfo } from 'node:os';
+import type { Caller } from './run.js';
+import type { Settings } from './settings.js';
+import { shellWord } from './shell.js';
+
+type Environment = Readonly<Record<string, string | undefined>>;
+
+const HIDDEN = '***';
+const MOST_CHARACTERS = 500;
+const PASSWORD_FLAG = /^--?[\w-]*(auth|password)$/i;
+/** A shorter password is hidden only as a whole word, since it would match inside any text. */
+const DISTINCTIVE_LENGTH = 4;
+
+export function callerOf(settings: Settings, argv: readonly string[], env: Environment = {}): Caller {
+  const given = argv.map((word, index) => passwordIn(word, argv[index - 1] ?? ''));
+  const inEnvironment = Object.keys(env).filter((name) => /^CODIS_.*AUTH$/.test(name));
+  const others = [...given, ...inEnvironment.map((name) => env[name])];
+  const hide = (text: string): string => withoutPasswords(text, settings, others);
+  const words = argv.map((word, index) => {
+    const password = given[index];
+    return password && word.endsWith(password) ? word.slice(0, -password.length) + HIDDEN : hide(word);
+  });
+  return {
+    user: shortened(env.SUDO_USER || accountName()),
+    host: hostname(),
+    command: shortened(['codis-admin', ...words.map(quoted)].join(' ')),
+    reason: settings.reason ? shortened(hide(settings.reason)) : null,
+  };
+}
+
+/** Hides the passwords that this run knows wherever they stand, and any inside a URL. */
+export function withoutPasswords(
+  text: string,
+  { auth, coordinator }: Settings,
+  others: readonly (string | undefined)[] = [],
+): string {
+  const credentials = [auth, coordinator && 'auth' in coordinator ? coordinator.auth : undefined, ...others];
+  const passwords = credentials.flatMap((each) => (each ? [each, each.slice(each.indexOf(':') + 1)] : []));
+  return passwords
+    .filter((password) => password !== '')
+    .sort((a, b) => b.length - a.length)
+    .reduce(hidePassword, text)
+    .replace(/(\w:\/\/)\S*@/g, `$1${HIDDEN}@`);
+}
+
+export function shortened(text: string): string {
+  return text.length <= MOST_CHARACTERS ? text : `${text.slice(0, MOST_CHARACTERS - 3)}...`;
+}
+
+function hidePassword(text: string, password: string): string {
+  if (password.length >= DISTINCTIVE_LENGTH) return text.replaceAll(password, HIDDEN);
+  return text.replace(/\S+/g, (word) => (word === password ? HIDDEN : word));
+}
+
+function passwordIn(word: string, previous: string): string | undefined {
+  if (PASSWORD_FLAG.test(previous)) return word;
+  const [flag = ''] = word.split('=');
+  if (PASSWORD_FLAG.test(flag)) return word.slice(flag.length + 1);
+  return /^(?:--[\w-]+=)?\w+:\/\/(.*)@/s.exec(word)?.[1];
+}
+
+function quoted(word: string): string {
+  return shellWord(word.replaceAll(HIDDEN, 'x')).startsWith("'") ? shellWord(word) : word;
+}
+
+function accountName(): string {
+  try {
+    return userInfo().username;
+  } catch {
+    // A container may run under an id that has no account.
+    return `uid ${process.getuid?.()}`;
+  }
+}
