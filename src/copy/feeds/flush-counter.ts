@@ -1,0 +1,26 @@
+/** Notices flushes by a server's counts of commands, which take in scripts and renamed commands. */
+import type { RedisConnection } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
+
+const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
+
+/**
+ * Gives a function that says whether a flush has run since it was last called. It misses one that CONFIG RESETSTAT
+ * follows before the next call.
+ */
+export async function startFlushCounter(connection: RedisConnection): Promise<() => Promise<boolean>> {
+  let last = await readCalls(connection);
+  return async () => {
+    const now = await readCalls(connection);
+    const before = last;
+    last = now;
+    // Each reading is itself a call of INFO, so that count stops growing only through a reset.
+    const wasReset = now('info') <= before('info');
+    return FLUSHES.some((name) => now(name) > 0 && (wasReset || now(name) !== before(name)));
+  };
+}
+
+async function readCalls(connection: RedisConnection): Promise<(command: string) => number> {
+  const { fields } = await readInfo(connection, 'commandstats');
+  return (command) => Number(/^calls=(\d+)/.exec(fields.get(`cmdstat_${command}`) ?? '')?.[1] ?? 0);
+}

@@ -1,0 +1,58 @@
+/** The write feed that reads a master's replication stream. */
+import { failed } from '../../model/errors.js';
+import { readCommandTable } from '../../remote/command-table.js';
+import { readInfo } from '../../remote/server-info.js';
+import { createBacklog, hasBacklog } from './backlog.js';
+import type { FeedContext } from './backlog.js';
+import type { FeedListener, WriteFeed } from './feed.js';
+import { commandReporter } from './replicated-commands.js';
+import { ReplicationStream } from './replication-stream.js';
+import { endScriptEffects, replicatesScriptText, setScriptEffects } from './script-effects.js';
+
+export { hasBacklog };
+
+/** Fails with `feed-refused` where the server forbids it. Its memory is bounded by the longest single command. */
+export async function startReplicationFeed(
+  context: FeedContext,
+  address: string,
+  listener: FeedListener,
+): Promise<WriteFeed> {
+  const { remotes } = context;
+  return remotes.withConnection(address, async (control) => {
+    const [info, table] = await Promise.all([readInfo(control), readCommandTable(control)]);
+    if (!info.isMaster) throw failed('not-a-master', `server ${address} is a replica`, { hint: 'codis-admin check' });
+    const parse = await commandParser(address, commandReporter(address, table, listener));
+    if (!hasBacklog(info)) await createBacklog(context, control);
+
+    const needsScriptEffects = replicatesScriptText(info);
+    const restoreScripts = async (): Promise<void> => {
+      if (needsScriptEffects) await endScriptEffects(remotes, address).catch(() => undefined);
+    };
+    try {
+      // Before the starting offset is read, so that no script's text is in the stream.
+      if (needsScriptEffects) await setScriptEffects(control, true);
+      const stream = await ReplicationStream.open(remotes, await readInfo(control), parse);
+      const close = (): Promise<void> => {
+        stream.close();
+        return restoreScripts();
+      };
+      return { kind: 'replication', barrier: () => stream.catchUp(), close };
+    } catch (error) {
+      await restoreScripts();
+      throw error;
+    }
+  });
+}
+
+async function commandParser(address: string, onCommand: (words: Buffer[]) => void): Promise<(bytes: Buffer) => void> {
+  const { default: Parser } = await import('redis-parser');
+  const malformed = (): never => {
+    throw failed('feed-broken', `server ${address} sent a malformed replication stream`, { hint: 'codis-admin check' });
+  };
+  const parser = new Parser({
+    returnBuffers: true,
+    returnReply: (words: unknown) => (Array.isArray(words) ? onCommand(words as Buffer[]) : malformed()),
+    returnError: malformed,
+  });
+  return (bytes) => parser.execute(bytes);
+}
