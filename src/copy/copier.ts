@@ -20,8 +20,6 @@ const oneLargeValueAtOnce = pLimit(1);
 export interface SpecialKeys {
   /** Whether the key is copied by members, so that nothing else may write it. */
   isByMembers(database: number, key: Buffer): boolean;
-  /** The work of copying the key by members, if it should be. */
-  copyByMembers(database: number, key: SizedKey, writer: KeyWriter): Piece | undefined;
   foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void;
 }
 
@@ -59,12 +57,10 @@ export class Copier {
   }
 
   private piecesFor(database: number, unread: readonly SizedKey[], again: boolean): Piece[] {
-    const byMembers: Piece[] = [];
     const groups: { members: SizedKey[]; bytes: number }[] = [];
     for (const each of unread) {
-      const [piece, last] = [this.special.copyByMembers(database, each, this.writer), groups.at(-1)];
-      if (piece !== undefined) byMembers.push(piece);
-      else if (last === undefined || last.bytes + each.bytes > GROUP_BYTES)
+      const last = groups.at(-1);
+      if (last === undefined || last.bytes + each.bytes > GROUP_BYTES)
         groups.push({ members: [each], bytes: each.bytes });
       else {
         last.members.push(each);
@@ -79,7 +75,7 @@ export class Copier {
         run: () => inTurn(() => this.copyWhole(database, members, again)).then(() => ({ keys: members.length })),
       };
     });
-    return [...whole, ...byMembers];
+    return whole;
   }
 
   private async copyWhole(database: number, keys: readonly SizedKey[], again: boolean): Promise<void> {

@@ -1,7 +1,6 @@
 /** Reads keys from the source of a copy. It changes nothing there. */
 import { asList, asNumber, asText, isReplyError } from '../remote/redis.js';
-import type { Reply } from '../remote/redis.js';
-import type { DatabaseCall } from './database-call.js';
+import type { RedisConnection, Reply } from '../remote/redis.js';
 import { readDeadline } from './deadlines.js';
 import type { Deadline } from './deadlines.js';
 import { LENGTH_COMMANDS, packNames, READ_KEYS } from './scripts.js';
@@ -40,9 +39,9 @@ export interface Batch {
 }
 
 export class KeyReader {
-  /** `call` must give exact integers. */
+  /** The connection must give exact integers. */
   constructor(
-    readonly call: DatabaseCall,
+    readonly source: RedisConnection,
     readonly traits: ServerTraits,
     private readonly timeoutMs: number,
   ) {}
@@ -52,7 +51,7 @@ export class KeyReader {
     const { hasScripts, hasMemoryUsage, hasExpireTime } = this.traits;
     if (!hasScripts) return this.measure(database, keys);
     const flags = [hasMemoryUsage, hasExpireTime, packed].map(Number);
-    const reply = await this.call(database, ['EVAL', READ_KEYS, 0, packNames(keys), database, ...flags]);
+    const reply = await this.source.callIn(database, ['EVAL', READ_KEYS, 0, packNames(keys), database, ...flags]);
     const [count, values, absent, unread, streams] = asList(reply);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
     return {
@@ -69,14 +68,18 @@ export class KeyReader {
   /** Undefined if the key is gone or no longer a string. That took a write, so it will be copied again. */
   async readValue(database: number, { key, bytes }: SizedKey, isDump: boolean): Promise<KeyValue | undefined> {
     const [value, deadline] = await Promise.all([
-      this.call(database, [isDump ? 'DUMP' : 'GET', key], this.timeoutFor(bytes)).catch(unlessRetyped),
+      this.source.callIn(database, [isDump ? 'DUMP' : 'GET', key], this.timeoutFor(bytes)).catch(unlessRetyped),
       this.readDeadline(database, key, bytes),
     ]);
     return Buffer.isBuffer(value) && deadline !== undefined ? { key, value, isDump, deadline } : undefined;
   }
 
   readDeadline(database: number, key: Buffer, behindBytes = 0): Promise<Deadline | undefined> {
-    return readDeadline((command) => this.call(database, command, this.timeoutFor(behindBytes)), this.traits, key);
+    return readDeadline(
+      (command) => this.source.callIn(database, command, this.timeoutFor(behindBytes)),
+      this.traits,
+      key,
+    );
   }
 
   timeoutFor(bytes: number): number {
@@ -91,12 +94,12 @@ export class KeyReader {
   }
 
   private async measureKey(database: number, key: Buffer): Promise<SizedKey> {
-    const type = asText(await this.call(database, ['TYPE', key]));
+    const type = asText(await this.source.callIn(database, ['TYPE', key]));
     const lengthCommand = LENGTH_COMMANDS[type];
     const asksUsage = this.traits.hasMemoryUsage && type !== 'string' && type !== 'none';
     const [length, bytes] = await Promise.all([
-      lengthCommand === undefined ? 0 : this.call(database, [lengthCommand, key]).catch(unlessRetyped),
-      asksUsage ? this.call(database, ['MEMORY', 'USAGE', key]) : -1,
+      lengthCommand === undefined ? 0 : this.source.callIn(database, [lengthCommand, key]).catch(unlessRetyped),
+      asksUsage ? this.source.callIn(database, ['MEMORY', 'USAGE', key]) : -1,
     ]);
     return sized(key, type, length, type === 'string' ? length : bytes);
   }

@@ -3,6 +3,8 @@ import { asList, asNumber, asText } from './redis.js';
 import type { Reply, RedisConnection } from './redis.js';
 
 const SCAN_COUNT = 1000;
+/** Some 5 ms of a server's time. */
+const MOST_SCAN_COUNT = 10_000;
 
 /**
  * The keys of the selected database, a page at a time; a key can come twice. The next page is on its way while the
@@ -14,6 +16,25 @@ export async function* scanKeys(connection: RedisConnection, count = SCAN_COUNT)
     const [cursor, keys]: Reply[] = asList(await page);
     page = asText(cursor) === '0' ? undefined : connection.call(['SCAN', asText(cursor), 'COUNT', count]);
     // Should the caller leave early, nobody awaits this page.
+    page?.catch(() => undefined);
+    yield asList(keys) as Buffer[];
+  }
+}
+
+/**
+ * The keys of one database, a page at a time; a key can come twice. The connection may be used for anything meanwhile.
+ * Pages cannot be asked for side by side, so a distant server is asked for bigger ones.
+ */
+export async function* scanDatabase(
+  connection: RedisConnection,
+  database: number,
+  roundTripMs: number,
+): AsyncGenerator<Buffer[]> {
+  const count = Math.min(MOST_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
+  const ask = (cursor: string): Promise<Reply> => connection.callIn(database, ['SCAN', cursor, 'COUNT', count]);
+  for (let page: Promise<Reply> | undefined = ask('0'); page !== undefined;) {
+    const [cursor, keys]: Reply[] = asList(await page);
+    page = asText(cursor) === '0' ? undefined : ask(asText(cursor));
     page?.catch(() => undefined);
     yield asList(keys) as Buffer[];
   }

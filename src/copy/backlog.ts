@@ -1,0 +1,126 @@
+/** What was written on a source since it was copied, for the slots that are followed, in bounded memory. */
+import type { Context } from '../live/context.js';
+import { isOwnKey } from '../model/own-keys.js';
+import { slotOfKey } from '../model/slots.js';
+import { BigKeySet } from './big-key-set.js';
+import type { SpecialKeys } from './copier.js';
+import type { KeyWrite } from './feeds/feed.js';
+import type { KeyReader } from './key-reader.js';
+import { Rates } from './rates.js';
+import { SourceFeed } from './source-feed.js';
+import { WriteLog } from './write-log.js';
+
+/** Up to some 500 small streams, copying them all again costs less than the fork that a replication feed may take. */
+const MOST_STREAM_LOG_BYTES = 50_000;
+/** Past this, a big key's written members are copied without waiting for its wave. */
+const MANY_MEMBERS = 20_000;
+
+export class Backlog implements SpecialKeys {
+  readonly log = new WriteLog();
+  readonly rates = new Rates();
+  readonly bigKeys: BigKeySet;
+  readonly slots: Set<number>;
+  /** Slots have been given up because the log was full. */
+  overflowed = false;
+  /** The streams whose changes the feed may not report. */
+  private readonly streams = new WriteLog();
+  private feed!: SourceFeed;
+  private needsDetail = false;
+
+  private constructor(
+    slots: readonly number[],
+    private readonly mostBytes: number,
+  ) {
+    this.slots = new Set(slots);
+    this.bigKeys = new BigKeySet();
+  }
+
+  static async start(
+    context: Context,
+    reader: KeyReader,
+    slots: readonly number[],
+    mostBytes: number,
+  ): Promise<Backlog> {
+    const backlog = new Backlog(slots, mostBytes);
+    backlog.feed = await SourceFeed.start(context, reader.source.address, (write) => backlog.record(write));
+    return backlog;
+  }
+
+  /** It is time to copy some of it, well before the log is full. */
+  get isCrowded(): boolean {
+    const members = this.bigKeys.backlog(this.slots);
+    return this.log.bytes > this.mostBytes / 2 || (members > MANY_MEMBERS && members < Infinity);
+  }
+
+  /** Keys and members. */
+  size(slots: Iterable<number> = this.slots): number {
+    return this.log.count(slots) + this.bigKeys.backlog(slots);
+  }
+
+  add(key: Buffer, slot = slotOfKey(key)): void {
+    if (!this.slots.has(slot)) return;
+    this.log.add(slot, key);
+    if (this.log.bytes <= this.mostBytes) return;
+    this.overflowed = true;
+    this.giveUpBusiestSlots();
+  }
+
+  /** Tracking is silent on XACK and the like, so a stream counts as written whenever it matters. */
+  addSilentStreams(slots: Iterable<number>): void {
+    for (const slot of slots) {
+      for (const key of this.streams.list(slot)) this.add(key, slot);
+      if (this.feed.isDetailed) this.streams.take(slot);
+    }
+  }
+
+  /** Stops following the slots that make up half of the log. Their copies are stale from now on. */
+  giveUpBusiestSlots(): void {
+    const half = this.log.bytes / 2;
+    for (const slot of [...this.slots].sort((a, b) => this.log.bytesOf(b) - this.log.bytesOf(a))) {
+      if (this.log.bytes <= half) return;
+      this.forget(slot);
+    }
+  }
+
+  forget(slot: number): void {
+    this.slots.delete(slot);
+    this.log.take(slot);
+    this.streams.take(slot);
+    this.bigKeys.forget(slot);
+  }
+
+  /** Changes to a feed that says more, if a key has called for one. It may take long, so no slot may be locked. */
+  async improveFeed(): Promise<void> {
+    if (!this.needsDetail || this.feed.isDetailed) return;
+    await this.feed.becomeDetailed();
+    if (this.feed.isDetailed) this.addSilentStreams(this.slots);
+  }
+
+  barrier(): Promise<void> {
+    return this.feed.barrier();
+  }
+
+  close(): Promise<void> {
+    return this.feed.close();
+  }
+
+  isByMembers(database: number, key: Buffer): boolean {
+    return this.bigKeys.has(database, key);
+  }
+
+  foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void {
+    if (this.feed.isDetailed) return;
+    for (const key of keys) this.streams.add(slotOfKey(key), key);
+    this.needsDetail ||= anyIsLarge || this.streams.bytes > MOST_STREAM_LOG_BYTES;
+  }
+
+  private record(write: KeyWrite): void {
+    const slot = slotOfKey(write.key);
+    if (!this.slots.has(slot) || isOwnKey(write.key)) return;
+    this.rates.addWrite();
+    const isBig = this.bigKeys.written(slot, write);
+    this.needsDetail ||= isBig;
+    // Another database may have a small key of the same name.
+    if (!isBig || write.database === undefined) this.add(write.key, slot);
+  }
+}

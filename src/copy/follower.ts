@@ -1,0 +1,268 @@
+/**
+ * Copies slots from one source to any number of destinations while the source serves, and keeps the copies current.
+ * The feed starts before the scan, so each key is seen by the scan, the feed, or both. Call one method at a time: two
+ * copies of a key that were under way together could land in the wrong order.
+ */
+import type { Context } from '../live/context.js';
+import type { Meter } from '../live/meter.js';
+import { describeSlots } from '../model/change.js';
+import { failed } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
+import { isOwnKey } from '../model/own-keys.js';
+import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
+import { allEnded, pause, throwIfStopped } from '../model/stop.js';
+import { scanDatabase } from '../remote/scan.js';
+import { Backlog } from './backlog.js';
+import { BATCH_KEYS, Batches } from './batches.js';
+import { Copier } from './copier.js';
+import type { Destination } from './destination.js';
+import { KeyReader } from './key-reader.js';
+import { Pipeline } from './pipeline.js';
+import { Recopier } from './recopier.js';
+import { readTraits } from './server-traits.js';
+
+/** Some 300,000 names. */
+const LOG_BYTES = 32 * 1024 * 1024;
+/** The scan takes its turn again after this many written keys. */
+const RELIEF_KEYS = 10_000;
+/** The rates are close if most of such a period goes on written keys. */
+const RELIEF_PERIOD_MS = 5000;
+const MOST_RELIEF_SHARE = 0.6;
+/** How long a copy that must follow all its slots may fail to thin its log. */
+const MOST_CROWDED_MS = 20_000;
+/** A backlog of this size takes one batch, so another round would gain nothing. */
+const SMALL_BACKLOG = 250;
+const FOLLOW_INTERVAL_MS = 50;
+
+export interface FollowerContext extends Context {
+  readonly meter: Pick<Meter, 'pace' | 'batchSize'>;
+}
+
+export interface FollowerOptions {
+  readonly source: string;
+  readonly routes: readonly { readonly slots: readonly number[]; readonly destination: Destination }[];
+  /** Only these; all if absent. */
+  readonly databases?: readonly number[];
+  /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `cannot-converge`. */
+  readonly whenBehind: 'narrow' | 'fail';
+  readonly logBytes?: number;
+  /** Told of each key that the scan finds. */
+  readonly onScanned?: (database: number, slot: number, key: Buffer) => void;
+}
+
+export class Follower {
+  private readonly copiers = new Array<Copier | undefined>(SLOT_COUNT);
+  private readonly recopier: Recopier;
+  private relief = { since: performance.now(), spentMs: 0, crowdedMs: 0 };
+  private farthestMs: number;
+
+  private constructor(
+    /** May be replaced between calls. */
+    public context: FollowerContext,
+    private readonly options: FollowerOptions,
+    readonly reader: KeyReader,
+    private readonly backlog: Backlog,
+  ) {
+    this.farthestMs = reader.traits.roundTripMs;
+    for (const { slots, destination } of options.routes) {
+      const copier = new Copier(reader, destination, backlog);
+      for (const slot of slots) this.copiers[slot] = copier;
+      this.farthestMs = Math.max(this.farthestMs, destination.traitsFor(Buffer.alloc(0)).roundTripMs);
+    }
+    this.recopier = new Recopier(reader, backlog, this.copiers, options.databases);
+  }
+
+  static async start(context: FollowerContext, options: FollowerOptions): Promise<Follower> {
+    const source = await context.remotes.connect(options.source, { exactIntegers: true });
+    try {
+      const reader = new KeyReader(source, await readTraits(source), context.settings.timeoutMs);
+      const slots = options.routes.flatMap((route) => route.slots);
+      const backlog = await Backlog.start(context, reader, slots, options.logBytes ?? LOG_BYTES);
+      return new Follower(context, options, reader, backlog);
+    } catch (error) {
+      source.close();
+      throw error;
+    }
+  }
+
+  /** Scans the source once, and copies each key at the meter's pace. */
+  async copyAll(): Promise<void> {
+    const { backlog, copiers, reader } = this;
+    const pipeline = this.pacedPipeline();
+    try {
+      for (const database of await this.recopier.findDatabases()) {
+        const batches = new Batches(database, false);
+        for await (const page of scanDatabase(reader.source, database, reader.traits.roundTripMs)) {
+          batches.size = this.context.meter.batchSize(BATCH_KEYS);
+          let leftToLog = 0;
+          for (const key of page) {
+            const slot = slotOfKey(key);
+            if (!backlog.slots.has(slot) || isOwnKey(key)) continue;
+            this.options.onScanned?.(database, slot, key);
+            // A notice cannot be dropped for a key that the scan has yet to send: a new key may never be scanned.
+            // So it is the scan that skips the key, which is then copied once all the same.
+            if (backlog.log.has(slot, key)) leftToLog++;
+            else {
+              const piece = batches.add(copiers[slot] as Copier, key);
+              if (piece !== undefined) await pipeline.add(piece).then(() => this.relieve(pipeline));
+            }
+          }
+          await this.safePoint(leftToLog);
+          await this.relieve(pipeline);
+          if (backlog.slots.size === 0) return;
+        }
+        for (const piece of batches.rest()) await pipeline.add(piece);
+        await pipeline.finish();
+      }
+    } finally {
+      await pipeline.abandon();
+    }
+  }
+
+  /** Copies what was written, round after round, until little is left or the rounds stop shrinking. Gives the last. */
+  async catchUp(slots = [...this.backlog.slots]): Promise<{ keys: number; elapsedMs: number }> {
+    const { backlog } = this;
+    await this.relieve();
+    for (let round = { keys: 0, elapsedMs: 0 }, before = Infinity; ;) {
+      await backlog.improveFeed();
+      const size = backlog.size(slots);
+      const isFirst = round.elapsedMs === 0;
+      if (size === 0 || (!isFirst && (size <= SMALL_BACKLOG || size >= before * 0.8))) return round;
+      [before, round] = [size, await this.recopy(slots)];
+    }
+  }
+
+  /**
+   * For slots that take no writes, because they are locked. Says whether their copies are now equal to the source. It
+   * starts nothing that would end after `deadline`, a moment of `performance.now()`, and it has no safe point.
+   */
+  async drain(slots: readonly number[], deadline: number): Promise<boolean> {
+    const { backlog } = this;
+    await backlog.barrier();
+    backlog.addSilentStreams(slots);
+    if (!this.follows(slots) || backlog.size(slots) === Infinity) return false;
+    const pipeline = new Pipeline({ width: () => this.width, afterEach: () => undefined, deadline });
+    await this.recopier.run(pipeline, slots).finally(() => pipeline.abandon());
+    // Keys that expire meanwhile are logged too, and their copies expire by themselves.
+    return pipeline.unstarted.length === 0 && backlog.bigKeys.backlog(slots) === 0 && this.follows(slots);
+  }
+
+  /** Keeps the copies current until `done` ends. */
+  async followUntil<T>(done: Promise<T>): Promise<T> {
+    let hasEnded = false;
+    const ended = Promise.allSettled([done]).then(() => void (hasEnded = true));
+    while (!hasEnded) {
+      await this.relieve();
+      await allEnded<unknown>([this.backlog.barrier(), this.recopy([...this.backlog.slots], RELIEF_KEYS * 5)]);
+      await this.safePoint(0);
+      if (this.backlog.size() <= SMALL_BACKLOG)
+        await Promise.race([ended, pause(FOLLOW_INTERVAL_MS, this.context.signal)]);
+    }
+    return done;
+  }
+
+  /** Copies some of the log if it is filling up. Long work between calls does this every so often. */
+  async relieve(scan?: Pipeline): Promise<void> {
+    const { backlog, relief } = this;
+    const mayNarrow = this.options.whenBehind === 'narrow';
+    if (backlog.overflowed && !mayNarrow) throw this.cannotConverge();
+    if (!backlog.isCrowded) return void (relief.crowdedMs = 0);
+    await scan?.finish();
+    const busiestFirst = [...backlog.slots].sort((a, b) => backlog.log.bytesOf(b) - backlog.log.bytesOf(a));
+    const { elapsedMs } = await this.recopy(busiestFirst, RELIEF_KEYS);
+    relief.spentMs += elapsedMs;
+    relief.crowdedMs += elapsedMs;
+    if (!mayNarrow && relief.crowdedMs > MOST_CROWDED_MS) throw this.cannotConverge();
+    const periodMs = performance.now() - relief.since;
+    if (periodMs < RELIEF_PERIOD_MS) return;
+    if (mayNarrow && relief.spentMs > periodMs * MOST_RELIEF_SHARE) backlog.giveUpBusiestSlots();
+    this.relief = { since: performance.now(), spentMs: 0, crowdedMs: relief.crowdedMs };
+  }
+
+  /** Once this returns, each write that the source has acknowledged has been copied or is pending. */
+  barrier(): Promise<void> {
+    return this.backlog.barrier();
+  }
+
+  follows(slots: readonly number[]): boolean {
+    return slots.every((slot) => this.backlog.slots.has(slot));
+  }
+
+  /** The source's databases that have had keys. */
+  get databases(): ReadonlySet<number> {
+    return this.recopier.databases;
+  }
+
+  markWritten(key: Buffer): void {
+    const slot = slotOfKey(key);
+    this.backlog.bigKeys.written(slot, { key, database: undefined });
+    this.backlog.add(key, slot);
+  }
+
+  /** Whether the key waits to be copied again. One that is being copied at this moment does not. */
+  isPending(key: Buffer): boolean {
+    const slot = slotOfKey(key);
+    return this.backlog.log.has(slot, key) || this.backlog.bigKeys.isBehind(slot, key);
+  }
+
+  /** Keys, and members of big keys. Infinity while a big key must be copied whole. */
+  pendingKeys(slots?: readonly number[]): number {
+    return this.backlog.size(slots);
+  }
+
+  /** For slots that have switched. Their leftovers on the source still send notices as they expire. */
+  forget(slots: readonly number[]): void {
+    for (const slot of slots) this.backlog.forget(slot);
+  }
+
+  describeRates(): string {
+    return this.backlog.rates.describe();
+  }
+
+  cannotConverge(slots?: readonly number[]): CodisError {
+    const what = slots === undefined ? '' : `${describeSlots(slots)} on `;
+    const message = `the copy cannot catch up with the writes to ${what}${this.options.source}: ${this.describeRates()}`;
+    return failed('cannot-converge', message, {
+      hint: 'run it at a quieter time, or on a host nearer the servers; codis-admin key hot shows what is written most',
+    });
+  }
+
+  async close(): Promise<void> {
+    this.reader.source.close();
+    await this.backlog.close();
+  }
+
+  /** Enough pieces to keep both servers busy for as long as a round trip takes. */
+  private get width(): number {
+    return Math.min(12, 3 + Math.floor(this.farthestMs / 2));
+  }
+
+  private pacedPipeline(): Pipeline {
+    return new Pipeline({
+      width: () => (this.context.meter.batchSize(BATCH_KEYS) < BATCH_KEYS ? 1 : this.width),
+      afterEach: (keys, since) => this.safePoint(keys, since),
+    });
+  }
+
+  /** Not held to `--rate`: a copy that falls behind the writes only has more to do. */
+  private async recopy(slots: readonly number[], mostKeys?: number): Promise<{ keys: number; elapsedMs: number }> {
+    let restedMs = 0;
+    const afterEach = async (): Promise<void> => {
+      const since = performance.now();
+      await this.safePoint(0);
+      restedMs += performance.now() - since;
+    };
+    const since = performance.now();
+    const pipeline = new Pipeline({ width: () => this.width, afterEach });
+    const keys = await this.recopier.run(pipeline, slots, mostKeys).finally(() => pipeline.abandon());
+    const elapsedMs = performance.now() - since - restedMs;
+    this.backlog.rates.addCopies(keys, elapsedMs);
+    return { keys, elapsedMs };
+  }
+
+  private async safePoint(keys: number, since = performance.now()): Promise<void> {
+    throwIfStopped(this.context.signal);
+    await this.context.meter.pace(keys, since, this.context.signal);
+    await this.backlog.improveFeed();
+  }
+}
