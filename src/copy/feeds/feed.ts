@@ -11,7 +11,13 @@ export interface KeyWrite {
    */
   readonly members?: readonly Buffer[];
   /** The write names no members, but did no more than remove a range from a sorted set. */
-  readonly removedRange?: boolean;
+  readonly removedRange?: ScoreRange | 'other';
+}
+
+/** As ZRANGEBYSCORE takes it. */
+export interface ScoreRange {
+  readonly min: string;
+  readonly max: string;
 }
 
 /** Called in the server's order, for keys of every slot. A key that did not change may be reported too. */

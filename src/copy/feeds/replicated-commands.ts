@@ -32,8 +32,10 @@ const RULES = new Map<string, Rule>(
       return withMembers(words, every(2, words, firstScore + 1));
     },
     SMOVE: (words) => words.slice(1, 3).map((key) => ({ key, members: words.slice(3) })),
-    'ZPOPMIN ZPOPMAX ZREMRANGEBYRANK ZREMRANGEBYSCORE ZREMRANGEBYLEX': (words) =>
-      words.slice(1, 2).map((key) => ({ key, removedRange: true })),
+    'ZPOPMIN ZPOPMAX ZREMRANGEBYRANK ZREMRANGEBYLEX': (words) =>
+      words.slice(1, 2).map((key) => ({ key, removedRange: 'other' })),
+    ZREMRANGEBYSCORE: (words) =>
+      words.slice(1, 2).map((key) => ({ key, removedRange: { min: String(words[2]), max: String(words[3]) } })),
     'SUNIONSTORE SINTERSTORE SDIFFSTORE ZUNIONSTORE ZINTERSTORE ZDIFFSTORE ZRANGESTORE GEOSEARCHSTORE': (words) =>
       whole(words.slice(1, 2)),
     'SORT GEORADIUS GEORADIUSBYMEMBER': (words) =>

@@ -1,0 +1,16 @@
+/** How many elements to ask for at once: few at first, since any may be large, and then as many as fill a page. */
+const FIRST_COUNT = 32;
+const MOST_GROWTH = 8;
+/** A few milliseconds of a server's time. */
+const MOST_COUNT = 4000;
+const PAGE_BYTES = 512 * 1024;
+
+export class PageSize {
+  count = FIRST_COUNT;
+
+  /** Takes the size of the last page. */
+  adjust(elements: number, bytes: number): void {
+    const fitting = Math.floor((PAGE_BYTES * Math.max(1, elements)) / Math.max(1, bytes));
+    this.count = Math.max(1, Math.min(fitting, this.count * MOST_GROWTH, MOST_COUNT));
+  }
+}
