@@ -11,6 +11,8 @@ import { readInfo } from '../remote/server-info.js';
 import type { AttachedReplica, ServerInfo } from '../remote/server-info.js';
 import type { Context } from './context.js';
 
+/** WAIT holds up the calls behind it, each of which has a deadline of its own. */
+const LONGEST_WAIT_MS = 250;
 const FIRST_SYNC_POLL_MS = 200;
 /** Longer than the first sync of any server that is fit to replicate. */
 const FIRST_SYNC_MS = 3_600_000;
@@ -70,7 +72,7 @@ export class GroupReplicas {
     // WAIT covers only this connection's own last write, and PUBLISH is a write that stores nothing.
     master.call(['PUBLISH', 'codis-admin', '']).catch(() => undefined);
     const start = readInfo(master, 'replication');
-    for (let wanted = this.count, sliceMs = Infinity; ;) {
+    for (let wanted = this.count, sliceMs = Math.min(LONGEST_WAIT_MS, this.timeoutMs / 4); ;) {
       const wait = Math.max(1, Math.round(Math.min(sliceMs, deadline - performance.now())));
       const waiting = master.call(['WAIT', wanted, wait], wait + this.timeoutMs).catch((error: unknown) => {
         // The INFO behind it then shows that the master has become a replica.

@@ -37,6 +37,8 @@ export interface Mover {
   bundle(jobs: readonly Job[]): Job[][];
   /** Starts or resumes journalled jobs, and returns once their slots belong to their targets. */
   run(context: WriteContext, jobs: readonly Job[]): Promise<void>;
+  /** Refuses an abort that would have to stop half-way, for a cause other than its return trip. */
+  checkAbort?(context: PairCheck, move: Move): Promise<void>;
   /**
    * Takes back slots that have started. One that clients may have written on the target is finished, and journalled
    * as a return trip for `run`.

@@ -37,7 +37,7 @@ export interface ScriptedResult extends CliResult {
 
 /** Any other command counts as an effect. */
 const HARMLESS =
-  /^(AUTH|PING|INFO|SELECT|GET|SCAN|XINFO|MEMORY|SUBSCRIBE|SLOTS(INFO|SCAN|MGRT-ASYNC-STATUS)|CLIENT (ID|LIST|SETNAME|TRACKING))\b/i;
+  /^(AUTH|PING|INFO|SELECT|GET|EXISTS|DUMP|TIME|TYPE|SCAN|XINFO|MEMORY|SUBSCRIBE|SLOTS(INFO|SCAN|MGRT-ASYNC-STATUS)|CLIENT (ID|LIST|SETNAME|TRACKING))\b/i;
 
 class Run {
   readonly effects: string[] = [];

@@ -69,6 +69,7 @@ function expectReached(result: ScriptedResult, { index, effect }: Point): void {
 
 /** Each case starts from the last one's end, so after a failure the rest would only repeat it. */
 function forEachPoint(title: string, points: readonly Point[], check: (point: Point) => Promise<void>): void {
+  if (points.length === 0) throw new Error(`no case for "${title}"`);
   for (const point of points) {
     it(title.replace('%s', `${point.index} (${point.effect})`), async ({ skip }) => {
       skip(spoilt);
@@ -103,7 +104,9 @@ export function abortCases(stage: Stage, points: readonly Point[], fault: Fault,
 }
 
 export function only(points: readonly Point[], effects: RegExp): Point[] {
-  return points.filter(({ effect }) => effects.test(effect));
+  const chosen = points.filter(({ effect }) => effects.test(effect));
+  if (chosen.length === 0) throw new Error(`no effect matches ${effects}: ${points.map(({ effect }) => effect)}`);
+  return chosen;
 }
 
 /** The cases for one mover, on ZooKeeper. */

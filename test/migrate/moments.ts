@@ -8,14 +8,24 @@ import { type CliArgs, type Cluster, keyInSlot, runInProcess } from '../support/
 const { call } = RedisConnection.prototype;
 const { fill } = ProxyClient.prototype;
 
-afterEach(() => vi.restoreAllMocks());
+/** Hooks that have not fired yet. A test whose fault never happened proves nothing, so it fails. */
+const waiting = new Set<unknown>();
+
+afterEach(() => {
+  vi.restoreAllMocks();
+  const missed = [...waiting].map(String);
+  waiting.clear();
+  expect(missed, 'hooks that never fired').toEqual([]);
+});
 
 /** Runs `act` before the first Redis command that matches. */
 export function beforeCommand(matches: (args: readonly Argument[], address: string) => boolean, act: () => unknown) {
   let acted = false;
+  waiting.add(act);
   vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
     if (!acted && matches(args[0], this.address)) {
       acted = true;
+      waiting.delete(act);
       await act();
     }
     return call.apply(this, args);
@@ -25,8 +35,12 @@ export function beforeCommand(matches: (args: readonly Argument[], address: stri
 /** Runs `act` before the first push that matches reaches any proxy. */
 export function beforePush(matches: (routes: readonly Route[]) => boolean | undefined, act: () => unknown) {
   let acting: Promise<unknown> | undefined;
+  waiting.add(act);
   vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(async function (this: ProxyClient, routes) {
-    if (matches(routes)) await (acting ??= Promise.resolve(act()));
+    if (matches(routes)) {
+      waiting.delete(act);
+      await (acting ??= Promise.resolve(act()));
+    }
     return fill.call(this, routes);
   });
 }

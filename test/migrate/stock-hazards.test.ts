@@ -1,7 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { ProxyClient } from '../../src/remote/proxy.js';
-import { hasValkey, keyInSlot, startCluster, startServer, succeeded } from '../support/index.js';
+import { addReplica } from '../replicas/support.js';
+import { hasValkey, keyInSlot, startCluster, succeeded } from '../support/index.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, recordPushes } from './moments.js';
 
 describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))('between %s servers', (servers) => {
@@ -78,7 +79,6 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
   });
 
   it.for([
-    ['the source is flushed', 0, 'flush', null],
     ['the target is flushed', 1, 'flush', 'v'],
     ['the target restarts empty', 1, 'restart', 'v'],
   ] as const)('starts over when %s', async ([, index, how, expected]) => {
@@ -95,7 +95,7 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
     const [first] = await fillSlots(cluster, [4, 5], 1);
     beforePush(locks(5), () => target.restart());
     const result = await migrate(cluster, '4-5', '--batch', 1);
-    expect(result).toMatchObject({ code: 1, json: { error: { code: 'target-reset' } } });
+    expect(result).toMatchObject({ code: 1, json: { error: { code: 'last-copy' } } });
     expect(await source.client().get(first)).toBe('v');
   });
 
@@ -115,7 +115,7 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
     const { cluster, target, proxy } = await start();
     const [deleted, kept] = await fillSlots(cluster, [5], 2);
     await interruptAt(cluster, 'EVAL', '5');
-    await expect.poll(() => target.client().dbsize()).toBe(2);
+    await expect.poll(() => target.client().exists(deleted, kept)).toBe(2);
     await proxy.client().del(deleted);
     succeeded(await cluster.cli('slot-migrate', '--resume'));
     expect(await proxy.client().mget(deleted, kept)).toEqual([null, 'v']);
@@ -123,8 +123,7 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
 
   it("does not switch while the target's replica lacks the keys", async () => {
     const { cluster, target } = await start(['--repl-diskless-sync-delay', '0']);
-    const replica = await startServer(servers);
-    await replica.client().replicaof('127.0.0.1', target.port);
+    const replica = await addReplica(cluster, servers, 2);
     await expect.poll(() => target.client().info('replication')).toContain('state=online');
     const [key] = await fillSlots(cluster, [5], 1);
     replica.freeze();

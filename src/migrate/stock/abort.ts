@@ -1,10 +1,31 @@
 import type { WriteContext } from '../../live/context.js';
+import { refuseLastCopies } from '../../live/deletion/purge.js';
 import { describeSlots } from '../../model/change.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { withoutCopies } from '../../model/moves.js';
+import { requireMaster } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
+import type { PairCheck } from '../mover.js';
+import { cleanUp, dropCopies } from './clean-up.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
-import { cleanUp, dropCopies, endEarlierCopies } from './move.js';
+import { sourceAsKeeper, targetAsKeeper } from './keepers.js';
+
+/** Refuses an abort that would come to delete the last copy of a key, on either side. */
+export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: PairCheck, move: Move): Promise<void> {
+  const switched = { ...move, slots: switchedSlots(topology, move) };
+  const unswitched = { ...move, slots: unswitchedSlots(topology, move) };
+  return remotes.withConnection(requireMaster(topology, move.source), (source) =>
+    remotes.withConnection(requireMaster(topology, move.target), async (target) => {
+      const ends = { source, target };
+      if (switched.slots.length > 0) {
+        await refuseLastCopies(source, [targetAsKeeper(topology, switched, ends, pacing)], signal);
+      }
+      if (unswitched.slots.length > 0) {
+        await refuseLastCopies(target, [sourceAsKeeper(topology, unswitched, ends)], signal);
+      }
+    }),
+  );
+}
 
 export async function abortCopy(context: WriteContext, move: Move, force: boolean): Promise<void> {
   const { topology } = context.writer;
@@ -13,16 +34,20 @@ export async function abortCopy(context: WriteContext, move: Move, force: boolea
   await cleanUp(context, { ...move, slots: switchedSlots(topology, move) }, true);
 }
 
+/** With the source down, the copies may be all that is left, so they stay as they do when the target is down. */
 async function cancelCopy(context: WriteContext, move: Move, force: boolean): Promise<void> {
-  await endEarlierCopies(context, move).catch((error: unknown) => {
-    if (!hasCode(error, 'server-unreachable')) throw error;
-  });
   try {
     await dropCopies(context, move);
   } catch (error) {
     if (!hasCode(error, 'server-unreachable')) throw error;
-    if (!force) throw error.withHint('if it is gone for good: codis-admin slot-migrate --abort --force');
-    context.report.warn(`${messageOf(error)}; it keeps its copies of ${describeSlots(move.slots)}`);
+    if (!force) {
+      throw error.withHint(
+        'replace it: codis-admin server promote ADDR --force; ' +
+          'or leave the copies on the target: codis-admin slot-migrate --abort --force',
+      );
+    }
+    const copies = `group ${move.target} keeps its copies of ${describeSlots(move.slots)}`;
+    context.report.warn(`${messageOf(error)}; ${copies}, which codis-admin key strays lists`);
   }
   await context.writer.update((topology) => withoutCopies(topology, move.slots));
 }

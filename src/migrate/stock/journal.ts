@@ -2,6 +2,7 @@
  * A dashboard that saw an `action` would give proxies `migrate_from`, which stock servers cannot serve. So a copy is
  * journalled in our own node, and a slot's `action` stays empty until it is `finished`.
  */
+import { randomUUID } from 'node:crypto';
 import { hasSwitched, withoutCopies } from '../../model/moves.js';
 import { slotOf, withJournal, withSlots } from '../../model/topology.js';
 import type { JournalledCopy, Move, Topology } from '../../model/topology.js';
@@ -12,7 +13,29 @@ export function withCopy(topology: Topology, copy: JournalledCopy): Topology {
   const { copies } = topology.journal;
   const known = new Set(copies.flatMap(({ slots }) => slots));
   const slots = copy.slots.filter((slot) => !known.has(slot));
-  return slots.length === 0 ? topology : withJournal(topology, { copies: [...copies, { ...copy, slots }] });
+  if (slots.length === 0) return topology;
+  const receipt = entriesOf(topology, copy).length > 0 ? receiptIdOf(topology, copy) : randomUUID();
+  return withJournal(topology, { copies: [...copies, { ...copy, slots, receipt }] });
+}
+
+/** All the entries of two groups share one receipt. Undefined where a release that kept none began the copy. */
+export function receiptIdOf(topology: Topology, move: Omit<Move, 'slots'>): string | undefined {
+  return entriesOf(topology, move)[0]?.receipt;
+}
+
+export function withReceiptId(topology: Topology, move: Move, receipt: string): Topology {
+  const entries = entriesOf(topology, move);
+  const copies = topology.journal.copies.map((copy) => (entries.includes(copy) ? { ...copy, receipt } : copy));
+  return withJournal(topology, { copies });
+}
+
+/** All the slots that the journal has on their way between the two groups. */
+export function journalledSlots(topology: Topology, move: Omit<Move, 'slots'>): number[] {
+  return entriesOf(topology, move).flatMap(({ slots }) => slots);
+}
+
+function entriesOf({ journal }: Topology, { source, target }: Omit<Move, 'slots'>): JournalledCopy[] {
+  return journal.copies.filter((copy) => copy.source === source && copy.target === target);
 }
 
 /** From this write on, the target is the truth for these slots. */

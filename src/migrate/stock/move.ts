@@ -3,21 +3,20 @@
  * Before `finished` the source is a slot's truth, and any doubt drops the target's copies and starts over.
  * From `finished` on the target is, and nothing here touches that slot there again.
  */
-import { describeSlots } from '../../model/change.js';
-import { failed, hasCode } from '../../model/errors.js';
-import type { CodisError } from '../../model/errors.js';
-import { withOwner } from '../../model/moves.js';
+import { randomUUID } from 'node:crypto';
+import type { WriteContext } from '../../live/context.js';
+import { scanSlots } from '../../live/slot-scan.js';
+import { hasCode } from '../../model/errors.js';
 import { throwIfStopped } from '../../model/stop.js';
-import { withJournal } from '../../model/topology.js';
+import { requireGroup } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import { readDatabases } from '../../remote/server-info.js';
-import type { WriteContext } from '../../live/context.js';
-import { endLateTransfers } from '../late-transfers.js';
-import { confirmMasters, withLink, withMoverConnection } from '../link.js';
+import { withLink } from '../link.js';
 import type { Link } from '../link.js';
+import { cleanUp, cleanUpUnproven, dropCopies } from './clean-up.js';
 import { Copier, COPY_BATCH_KEYS } from './copier.js';
-import { switchedSlots, unswitchedSlots, withReturnCopy } from './journal.js';
-import { purgeSlots, scanSlots } from '../../live/slot-scan.js';
+import { journalledSlots, receiptIdOf, switchedSlots, unswitchedSlots, withReceiptId } from './journal.js';
+import { readLosses, Receipt, receiptKey } from './receipt.js';
 import { recopyWritten, switchInWaves } from './switch.js';
 import type { Copy } from './switch.js';
 import { WriteLog } from './write-log.js';
@@ -29,81 +28,49 @@ const MOST_LOGGED_KEYS = 100_000;
 /** The slots must be journalled. `resumed` says that an earlier run may have left copies on the target. */
 export async function moveBetweenStockServers(context: WriteContext, move: Move, resumed: boolean): Promise<void> {
   context.meter.addSlots(switchedSlots(context.writer.topology, move).length);
+  let receipt: Receipt | undefined;
   for (let attempt = 1; ; attempt++) {
     const slots = unswitchedSlots(context.writer.topology, move);
     if (slots.length === 0) break;
     if (resumed || attempt > 1) {
-      await endEarlierCopies(context, move);
-      await dropCopies(context, { ...move, slots });
+      await cleanUpUnproven(context, move);
+      await dropCopies(context, { ...move, slots }, receipt?.data);
     }
-    await withLink(context, move, (link) =>
-      copyAndSwitch(context, link, slots).catch(async (error: unknown) => {
-        if (!hasCode(error, 'server-unreachable', 'server-flushed')) throw error;
-        await refuseEmptiedTarget(context, link, switchedSlots(context.writer.topology, move), error);
-        if (attempt === MOST_ATTEMPTS) throw error;
+    await withLink(context, move, async (link) => {
+      receipt = await issueReceipt(context, link, { ...move, slots });
+      await copyAndSwitch(context, link, receipt, slots).catch((error: unknown) => {
+        if (!hasCode(error, 'server-unreachable', 'server-flushed') || attempt === MOST_ATTEMPTS) throw error;
         context.report.warn(`${error.message}; starting the copy again`);
-      }),
-    );
+      });
+    });
   }
-  await cleanUp(context, move, false);
+  const unclean = journalledSlots(context.writer.topology, move);
+  await cleanUp(context, { ...move, slots: move.slots.filter((slot) => unclean.includes(slot)) }, false);
 }
 
-/** If the target has lost slots that had switched, the source's leftovers are all that remains of them. */
-async function refuseEmptiedTarget(
-  { remotes }: WriteContext,
-  link: Link,
-  switched: readonly number[],
-  error: CodisError,
-): Promise<void> {
-  const { address, runId } = await remotes.info(link.target.address, 'server');
-  const flushed = error.code === 'server-flushed' && error.cause === address;
-  if (switched.length === 0 || (runId === link.targetRunId && !flushed)) return;
-  const message = `${address} was ${flushed ? 'flushed' : 'restarted'} after it took over ${describeSlots(switched)}`;
-  throw failed('target-reset', message, {
-    hint: `if it lost them, save the older copies on ${link.source.address} first, since going on deletes those`,
-  });
+/** For the slots that are about to be copied. Any that switched earlier must have just been found proven. */
+async function issueReceipt({ remotes, writer }: WriteContext, link: Link, move: Move): Promise<Receipt> {
+  const known = receiptIdOf(writer.topology, move);
+  const id = known ?? randomUUID();
+  if (known === undefined) await writer.update((topology) => withReceiptId(topology, move, id));
+  const { topology } = writer;
+  const [source, target] = await Promise.all([
+    readLosses(remotes, requireGroup(topology, move.source)),
+    readLosses(remotes, requireGroup(topology, move.target)),
+  ]);
+  const switched = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
+  const key = receiptKey(topology.product, move);
+  return Receipt.issue(link.target, key, { id, source, target }, { copying: move.slots, switched });
 }
 
-/** An earlier MIGRATE, still queued on the source, would otherwise land after the target's copies were dropped. */
-export function endEarlierCopies(context: WriteContext, move: Move): Promise<void> {
-  return withMoverConnection(context, move.source, () => Promise.resolve());
-}
-
-/** Deletes the target's copies of slots that have not switched. */
-export async function dropCopies(context: WriteContext, move: Move): Promise<void> {
-  if (move.slots.length === 0) return;
-  await withMoverConnection(context, move.target, async (target) => {
-    await endLateTransfers(context, target, { kind: 'migrate', waitedMs: context.settings.timeoutMs });
-    await purgeSlots(target, move.slots, context.signal);
-  });
-}
-
-/** Deletes the source's leftovers of slots that have switched, and ends their move. */
-export async function cleanUp(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {
-  const { writer, router, signal } = context;
-  const { slots, target } = move;
-  if (slots.length === 0) return;
-  context.meter.enter('clean');
-  // The leftovers go only when every proxy is known to have left them.
-  await router.verify(slots);
-  await withLink(context, move, async (link) => {
-    await confirmMasters(context, link);
-    await purgeSlots(link.source, slots, signal);
-  });
-  // The owner is stored before the journal lets go: without it, the slots would look as if they had never moved.
-  await writer.update((topology) => withJournal(withOwner(topology, slots, target), topology.journal));
-  await router.push(slots);
-  await writer.update((topology) => (thenReturn ? withReturnCopy(topology, move) : withOwner(topology, slots, target)));
-}
-
-function copyAndSwitch(context: WriteContext, link: Link, slots: readonly number[]): Promise<void> {
+function copyAndSwitch(context: WriteContext, link: Link, receipt: Receipt, slots: readonly number[]): Promise<void> {
   const { remotes, meter } = context;
   return remotes.withConnection(link.source.address, (sourceSubscriber) =>
     remotes.withConnection(link.target.address, async (targetSubscriber) => {
       // Tracking starts before the scan, so that each key is seen by the scan, the log, or both.
       const sourceLog = await WriteLog.start(sourceSubscriber, slots);
       const targetLog = await WriteLog.start(targetSubscriber, []);
-      const copy: Copy = { link, copier: new Copier(context, link), sourceLog, targetLog };
+      const copy: Copy = { link, receipt, copier: new Copier(context, link), sourceLog, targetLog };
       meter.enter('copy');
       await copyAll(context, copy, slots);
       meter.enter('move');

@@ -3,7 +3,7 @@ import { sum } from '../../model/quantities.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
 import type { Mover } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
-import { abortCopy } from './abort.js';
+import { abortCopy, refuseUnsafeAbort } from './abort.js';
 import { refuseUnfitStock } from './checks.js';
 import { migrateCommand } from './copier.js';
 import { withCopy } from './journal.js';
@@ -37,6 +37,8 @@ export const stockMover: Mover = {
   async run(context, jobs) {
     for (const job of jobs) await moveBetweenStockServers(context, job, job.started);
   },
+
+  checkAbort: refuseUnsafeAbort,
 
   abort: abortCopy,
 };

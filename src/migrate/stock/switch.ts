@@ -4,11 +4,12 @@ import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { WriteContext } from '../../live/context.js';
-import { confirmMasters, targetReplicasCaughtUp } from '../link.js';
+import { confirmMasters } from '../link.js';
 import type { Link } from '../link.js';
 import { beforeWave, DEFAULT_WAVE_SLOTS } from '../waves.js';
 import type { Copier } from './copier.js';
 import { withSwitched } from './journal.js';
+import type { Receipt } from './receipt.js';
 import type { WriteLog } from './write-log.js';
 
 /** Past this much copying under the lock, the wave is unlocked and a smaller one tried. */
@@ -20,6 +21,7 @@ const RECOPY_BATCH_KEYS = 250;
 /** One attempt at a copy. If any part of it is lost, so is the attempt. */
 export interface Copy {
   readonly link: Link;
+  readonly receipt: Receipt;
   readonly copier: Copier;
   readonly sourceLog: WriteLog;
   /** Only tells of a flush. */
@@ -40,6 +42,7 @@ export async function switchInWaves(context: WriteContext, copy: Copy, slots: re
       if (budgetMs > Math.max(settings.timeoutMs, LOCK_BUDGET_MS)) throw tooBusy(copy.link, wave);
       wave = wave.slice(0, Math.ceil(wave.length / 4));
     }
+    await copy.receipt.markSwitched(wave);
     copy.sourceLog.forget(wave);
     meter.addSlots(wave.length);
     [done, size, budgetMs] = [done + wave.length, Math.min(fullSize, wave.length * 2), LOCK_BUDGET_MS];
@@ -69,7 +72,7 @@ async function switchWave(
 ): Promise<boolean> {
   const { writer, router, report, settings, signal } = context;
   const { link, copier, sourceLog, targetLog } = copy;
-  if (!(await targetReplicasCaughtUp(link, settings.timeoutMs, settings.timeoutMs))) throw tooBusy(link, wave);
+  if (!(await link.targetReplicas.caughtUp(settings.timeoutMs))) throw tooBusy(link, wave);
   for (let round = 0; round < MOST_CATCH_UP_ROUNDS; round++) {
     throwIfStopped(signal);
     const since = performance.now();
@@ -84,7 +87,8 @@ async function switchWave(
     for (const key of await copier.silentlyChangedStreams(wave)) sourceLog.written.add(key);
     if (!(await recopyWritten(copy, wave, deadline))) return false;
     const waitMs = Math.max(budgetMs / 2, deadline - performance.now());
-    if (!(await targetReplicasCaughtUp(link, waitMs, settings.timeoutMs))) return false;
+    const [, replicated] = await Promise.all([copy.receipt.markReceived(wave), link.targetReplicas.caughtUp(waitMs)]);
+    if (!replicated) return false;
     // Last of all, since anything that befell either server before this point has spoilt the copy.
     await allEnded([
       sourceLog.catchUp(),

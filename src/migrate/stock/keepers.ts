@@ -1,0 +1,82 @@
+/** How far each end of a copy can be trusted to hold the keys that the other end is about to lose. */
+import type { Keeper, Trust } from '../../live/deletion/evidence.js';
+import { describeSlots } from '../../model/change.js';
+import type { Pacing } from '../../model/settings.js';
+import type { Move, Topology } from '../../model/topology.js';
+import type { RedisConnection } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+import { receiptIdOf } from './journal.js';
+import { lossesOf, readReceipt, receiptKey, STAGES } from './receipt.js';
+import type { Losses, ReceiptData } from './receipt.js';
+
+export interface Ends {
+  readonly source: RedisConnection;
+  readonly target: RedisConnection;
+}
+
+const PROVEN: Trust = { level: 'proven' };
+const LIKELY: Trust = { level: 'likely' };
+const doubted = (reason: string): Trust => ({ level: 'doubted', reason });
+
+/** For slots that have switched, whose leftovers are on the source. */
+export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { allowEviction }: Pacing): Keeper {
+  const { target } = ends;
+  const id = receiptIdOf(topology, move);
+  const trust = async (): Promise<Trust> => {
+    if (id === undefined) return LIKELY;
+    const [receipt, info] = await Promise.all([
+      readReceipt(target, receiptKey(topology.product, move), id),
+      readInfo(target, 'all'),
+    ]);
+    // A cache can evict the receipt like any other key.
+    if (receipt === undefined && allowEviction && info.evictedKeys > 0) return LIKELY;
+    if (receipt === undefined) return doubted(`${target.address} has been flushed or has restarted without its data`);
+    const before = receipt.target[info.runId];
+    // A snapshot can date from a try at the switch that was given up, so a new process needs the switch itself.
+    const proofs: string[] = before === undefined ? [STAGES.switched] : [STAGES.received, STAGES.switched];
+    const unproven = move.slots.filter((slot) => !proofs.includes(receipt.stages[slot] ?? ''));
+    if (unproven.length > 0) {
+      return doubted(`${target.address} has data from before it took over ${describeSlots(unproven)}`);
+    }
+    if (wasFlushed(info, receipt.target)) return doubted(`${target.address} has been flushed`);
+    if (allowEviction || info.evictedKeys <= (before?.evicted ?? 0)) return PROVEN;
+    return doubted(`${target.address} has evicted keys (--allow-eviction accepts that)`);
+  };
+  return { server: target, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
+}
+
+/** For slots that have not switched, whose copies are on the target. `issued` is this run's own receipt, if any. */
+export function sourceAsKeeper(topology: Topology, move: Move, ends: Ends, issued?: ReceiptData): Keeper {
+  const { source, target } = ends;
+  const id = receiptIdOf(topology, move);
+  const trust = async (): Promise<Trust> => {
+    if (id === undefined) return LIKELY;
+    const [receipt, info] = await Promise.all([
+      issued ?? readReceipt(target, receiptKey(topology.product, move), id),
+      readInfo(source, 'all'),
+    ]);
+    const copying: string[] = [STAGES.copying, STAGES.received];
+    if (!move.slots.every((slot) => copying.includes(receipt?.stages[slot] ?? '')) || receipt === undefined) {
+      return doubted(`the journal may be older than the data, or ${source.address} may have lost keys`);
+    }
+    if (wasFlushed(info, receipt.source)) return doubted(`${source.address} has been flushed`);
+    if (info.runId in receipt.source) return PROVEN;
+    return info.fields.get('aof_enabled') === '1' ? LIKELY : doubted(`${source.address} has restarted`);
+  };
+  return { server: source, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
+}
+
+/** CONFIG RESETSTAT takes the count to 0, and a restart begins it there. */
+function wasFlushed(info: ServerInfo, before: Losses): boolean {
+  const { flushes } = lossesOf(info);
+  return flushes > 0 && flushes !== before[info.runId]?.flushes;
+}
+
+async function differing({ source, target }: Ends, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
+  const dumps = (server: RedisConnection): Promise<unknown[]> =>
+    Promise.all(keys.map((key) => server.callIn(database, ['DUMP', key])));
+  const [here, there] = await Promise.all([dumps(source), dumps(target)]);
+  const body = (dump: unknown): string => (Buffer.isBuffer(dump) ? dump.toString('latin1', 0, dump.length - 10) : '');
+  return keys.filter((_, index) => body(here[index]) !== body(there[index]));
+}

@@ -1,0 +1,107 @@
+/**
+ * A key on the target that says which slots it has received. It shares the fate of the keys that it speaks of: a
+ * replica has it, a flush removes it, and an old snapshot has an old one. The journal can show none of that.
+ */
+import * as v from 'valibot';
+import { failed } from '../../model/errors.js';
+import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
+import { sum } from '../../model/quantities.js';
+import { SLOT_COUNT } from '../../model/slots.js';
+import type { Group, Move } from '../../model/topology.js';
+import { asText, isReplyError } from '../../remote/redis.js';
+import type { RedisConnection } from '../../remote/redis.js';
+import type { Remotes } from '../../remote/remotes.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+
+/** A slot's stage is one character, so that a receipt stays about a kilobyte. */
+export const STAGES = { none: '-', copying: 'c', received: 'r', switched: 's' } as const;
+type Stage = (typeof STAGES)[keyof typeof STAGES];
+
+/** How often each process of a group, by its `run_id`, had lost keys when the copy began. */
+const LOSSES = v.record(v.string(), v.object({ flushes: v.number(), evicted: v.number() }));
+const STORED = v.pipe(
+  v.string(),
+  v.parseJson(),
+  v.object({ version: v.literal(1), id: v.string(), stages: v.string(), source: LOSSES, target: LOSSES }),
+);
+export type ReceiptData = v.InferOutput<typeof STORED>;
+export type Losses = v.InferOutput<typeof LOSSES>;
+
+const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
+
+/** `info` must have every section. */
+export function lossesOf({ fields, evictedKeys }: ServerInfo): Losses[string] {
+  const calls = (command: string): number => Number(/\d+/.exec(fields.get(`cmdstat_${command}`) ?? '0')?.[0]);
+  return { flushes: sum(FLUSHES.map(calls)), evicted: evictedKeys };
+}
+
+/** Replicas are in it, so that one that takes over is known. One that does not answer will be a stranger. */
+export async function readLosses(remotes: Remotes, { servers }: Group): Promise<Losses> {
+  const answers = await Promise.allSettled(servers.map(({ server }) => remotes.info(server, 'all')));
+  const infos = answers.flatMap((answer) => (answer.status === 'fulfilled' ? [answer.value] : []));
+  return Object.fromEntries(infos.map((info) => [info.runId, lossesOf(info)]));
+}
+
+export function receiptKey(product: string, { source }: Pick<Move, 'source'>): Buffer {
+  return Buffer.from(`${OWN_KEY_PREFIX}receipt:${product}:${source}`);
+}
+
+/** Undefined unless the target has the receipt with this id. */
+export async function readReceipt(target: RedisConnection, key: Buffer, id: string): Promise<ReceiptData | undefined> {
+  const stored = v.safeParse(STORED, asText(await target.callInFirstDatabase(['GET', key])));
+  return stored.success && stored.output.id === id ? stored.output : undefined;
+}
+
+/** The receipt of a copy that this run is making. */
+export class Receipt {
+  private constructor(
+    private readonly target: RedisConnection,
+    private readonly key: Buffer,
+    private current: ReceiptData,
+  ) {}
+
+  /** Before the first key is copied. `switched` are slots that an earlier receipt has just been seen to prove. */
+  static async issue(
+    target: RedisConnection,
+    key: Buffer,
+    fields: Pick<ReceiptData, 'id' | 'source' | 'target'>,
+    slots: { readonly copying: readonly number[]; readonly switched: readonly number[] },
+  ): Promise<Receipt> {
+    const receipt = new Receipt(target, key, { version: 1, ...fields, stages: STAGES.none.repeat(SLOT_COUNT) });
+    receipt.setStage(slots.copying, STAGES.copying);
+    receipt.setStage(slots.switched, STAGES.switched);
+    await target.callInFirstDatabase(['SET', key, JSON.stringify(receipt.current)]);
+    return receipt;
+  }
+
+  /** What was last written, which outlives a flush of the target. */
+  get data(): ReceiptData {
+    return this.current;
+  }
+
+  /** Under the lock: behind the wave's last key, and before its replicas are waited for and the switch is stored. */
+  async markReceived(slots: readonly number[]): Promise<void> {
+    if (await this.rewrite(slots, STAGES.received)) return;
+    const { address } = this.target;
+    throw failed('server-flushed', `server ${address} has lost keys during the copy`, { cause: address });
+  }
+
+  /** Once the switch is stored. A journal that is rolled back past this point is then seen to be old. */
+  async markSwitched(slots: readonly number[]): Promise<void> {
+    await this.rewrite(slots, STAGES.switched).catch((error: unknown) => {
+      if (!isReplyError(error, /^OOM/)) throw error;
+    });
+  }
+
+  /** Never brings back a receipt that is gone, since it would then speak of keys that went with it. */
+  private async rewrite(slots: readonly number[], stage: Stage): Promise<boolean> {
+    this.setStage(slots, stage);
+    return (await this.target.callInFirstDatabase(['SET', this.key, JSON.stringify(this.current), 'XX'])) !== null;
+  }
+
+  private setStage(slots: readonly number[], stage: Stage): void {
+    const stages = [...this.current.stages];
+    for (const slot of slots) stages[slot] = stage;
+    this.current = { ...this.current, stages: stages.join('') };
+  }
+}
