@@ -30,3 +30,20 @@ export async function withClients(proxy: Proxy, data: Data, work: () => Promise<
   const waits = (await Promise.all(requests)).sort((a, b) => a - b);
   return { p99Ms: waits[Math.floor(waits.length * 0.99)] ?? 0, longestMs: waits.at(-1) ?? 0 };
 }
+
+/** SETs over all the keys at a fixed rate during `work`. Each stores the value that the key has. */
+export async function withWriter(proxy: Proxy, data: Data, perSecond: number, work: () => Promise<unknown>): Promise<void> {
+  const [client, since] = [proxy.connect(), performance.now()];
+  const batches: Promise<unknown>[] = [];
+  let written = 0;
+  const timer = setInterval(() => {
+    const replies: Promise<unknown>[] = [];
+    for (; written < ((performance.now() - since) * perSecond) / 1000; written++) {
+      const index = (written * 104_729) % data.keys;
+      replies.push(client.set(keyOf(index), valueOf(index, data)));
+    }
+    batches.push(Promise.all(replies).then(() => undefined));
+  }, 5);
+  await work().finally(() => clearInterval(timer));
+  await Promise.all(batches);
+}

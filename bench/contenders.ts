@@ -5,25 +5,29 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
 import type { ForwardMethod } from '../src/model/settings.js';
 import {
+  type CliArgs,
   type Cluster,
   codisCommand,
   type Dashboard,
   httpCall,
   reservePort,
   type Server,
+  spawnCli,
   startCluster,
   startDashboard,
   startRedis,
   succeeded,
   waitFor,
 } from '../test/support/index.js';
-import { type Waits, withClients } from './clients.js';
+import { type BigKey, loadBigKey, withBigKeyWriter } from './big-key.js';
+import { type Waits, withClients, withWriter } from './clients.js';
 import { coordinator } from './coordinator.js';
 import { countMoving, type Data, load, MOVING_SLOTS, verify } from './data.js';
 
 export interface Measurement extends Partial<Waits> {
   readonly seconds: number;
   readonly peakMegabytes?: number;
+  readonly scanCalls?: number;
 }
 
 export interface Workload extends Data {
@@ -31,6 +35,12 @@ export interface Workload extends Data {
   readonly method?: ForwardMethod;
   /** Run client traffic through the proxy meanwhile. */
   readonly clients?: boolean;
+  readonly writesPerSecond?: number;
+  readonly bigKey?: BigKey;
+  /** The target is a stock server, whatever the source is. */
+  readonly upgrade?: boolean;
+  /** How far the tool alone is from everything, each way. */
+  readonly distanceMs?: number;
 }
 
 const LAST_SLOT = MOVING_SLOTS - 1;
@@ -53,16 +63,27 @@ async function measureMove(
   workload: Workload,
   prepare: (cluster: Cluster, moving: number) => Promise<() => Promise<unknown>>,
 ): Promise<Measurement> {
-  const cluster = await startCluster({ coordinator, servers: workload.servers });
+  const { servers, upgrade, clients, writesPerSecond, bigKey } = workload;
+  const cluster = await startCluster({ coordinator, servers, groups: upgrade ? 1 : 2 });
+  if (upgrade) {
+    cluster.servers.push(await startRedis());
+    succeeded(await cluster.cli('group', 'add', 2));
+    succeeded(await cluster.cli('server', 'add', cluster.servers[1]!.address, '--group', 2));
+  }
   const [source, target] = cluster.servers as [Server, Server];
   await load(source, workload);
+  if (bigKey) await loadBigKey(source, bigKey);
   const moving = countMoving(workload);
   const move = await prepare(cluster, moving);
   let measurement: Measurement = { seconds: 0 };
   const measure = async (): Promise<unknown> => (measurement = await timed(move));
-  const waits = workload.clients
-    ? await withClients(cluster.proxies[0]!, workload, measure)
-    : await measure().then(() => ({}));
+  const proxy = cluster.proxies[0]!;
+  let waits: Partial<Waits> = {};
+  const beside = async (): Promise<unknown> => (clients ? (waits = await withClients(proxy, workload, measure)) : measure());
+  if (bigKey) {
+    const writerMs = await withBigKeyWriter(proxy, bigKey, beside);
+    waits = { ...waits, longestMs: Math.max(writerMs, waits.longestMs ?? 0) };
+  } else await (writesPerSecond ? withWriter(proxy, workload, writesPerSecond, beside) : beside());
   await verify(source, target, workload, moving);
   return { ...measurement, ...waits };
 }
@@ -71,11 +92,35 @@ export async function thisTool(workload: Workload): Promise<Measurement> {
   let peakMegabytes = 0;
   const measurement = await measureMove(workload, async (cluster) => async () => {
     const method = workload.method === undefined ? [] : ['--method', workload.method];
-    const child = cluster.spawn('slot-migrate', '--from', 0, '--to', LAST_SLOT, '--target', 2, ...method);
-    const watcher = setInterval(() => (peakMegabytes = Math.max(peakMegabytes, readPeakMegabytes(child.pid))), 100);
-    succeeded(await child.done.finally(() => clearInterval(watcher)));
+    const args = ['slot-migrate', '--from', 0, '--to', LAST_SLOT, '--target', 2, '--yes', ...method];
+    peakMegabytes = await runTool(cluster, args, workload.distanceMs);
   });
   return { ...measurement, peakMegabytes };
+}
+
+/** Drains one stock server into several, and counts the SCAN calls on all of them. */
+export async function drainInto(targets: number, data: Data): Promise<Measurement> {
+  const cluster = await startCluster({ coordinator, servers: 'redis', groups: 1 + targets });
+  await load(cluster.servers[0]!, data);
+  let [peakMegabytes, scanCalls, moved] = [0, 0, 0];
+  const { seconds } = await timed(async () => (peakMegabytes = await runTool(cluster, ['group', 'drain', 1, '--yes'])));
+  for (const server of cluster.servers) {
+    scanCalls += Number(/cmdstat_scan:calls=(\d+)/.exec(await server.client().info('commandstats'))?.[1] ?? 0);
+    if (server !== cluster.servers[0]) moved += await server.client().dbsize();
+  }
+  if (moved !== data.keys) throw new Error(`${moved} of ${data.keys} keys arrived`);
+  return { seconds, peakMegabytes, scanCalls };
+}
+
+/** Gives its peak memory in megabytes. */
+async function runTool(cluster: Cluster, args: CliArgs, distanceMs?: number): Promise<number> {
+  const preload = `--import=${new URL('distance.js', import.meta.url)}`;
+  const far = distanceMs ? { NODE_OPTIONS: preload, BENCH_DISTANCE_MS: `${distanceMs}` } : {};
+  const child = spawnCli(args, { env: { ...cluster.env, ...far } });
+  let peakMegabytes = 0;
+  const watcher = setInterval(() => (peakMegabytes = Math.max(peakMegabytes, readPeakMegabytes(child.pid))), 100);
+  succeeded(await child.done.finally(() => clearInterval(watcher)));
+  return peakMegabytes;
 }
 
 export function codisDashboard(workload: Workload): Promise<Measurement> {

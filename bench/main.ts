@@ -1,4 +1,4 @@
-/** `npm run bench -- [--runs N] [ROW...]` runs the contenders of each row in turn, and prints medians and ratios. */
+/** `npm run bench -- [--runs N] [--scale FACTOR] [ROW...]` runs the contenders of each row in turn, and prints medians and ratios. */
 import { cpus, totalmem } from 'node:os';
 import { parseArgs } from 'node:util';
 import { hasRealCodis, stopAll, withOwnCleanup } from '../test/support/index.js';
@@ -22,30 +22,31 @@ function describe(name: string, runs: readonly Measurement[], ours: readonly Mea
     `  ${name.padEnd(12)} ${seconds.toPrecision(3).padStart(7)} s (${all})`,
     ...(runs === ours ? [] : [`${(seconds / median(ours, 'seconds')!).toFixed(2)}x our time`]),
     ...figure('peakMegabytes', 'memory', 'MB'),
+    ...figure('scanCalls', 'SCAN', 'calls'),
     ...figure('p99Ms', 'p99', 'ms'),
     ...figure('longestMs', 'longest', 'ms'),
   ].join(', ');
 }
 
-async function runRow(row: Row, runs: number): Promise<void> {
+async function runRow(row: Row, runs: number, scale: number): Promise<void> {
   const results = Object.entries(row.contenders).map(([name, measure]) => ({
     name,
     measure,
     runs: [] as Measurement[],
   }));
   for (let round = 0; round < runs; round++) {
-    for (const result of results) result.runs.push(await withOwnCleanup(result.measure));
+    for (const result of results) result.runs.push(await withOwnCleanup(() => result.measure(scale)));
   }
   console.log([row.name, ...results.map((result) => describe(result.name, result.runs, results[0]!.runs))].join('\n'));
 }
 
 const { values, positionals } = parseArgs({
-  options: { runs: { type: 'string', default: '3' } },
+  options: { runs: { type: 'string', default: '3' }, scale: { type: 'string', default: '1' } },
   allowPositionals: true,
 });
-const runs = Number(values.runs);
-if (!(runs >= 1) || positionals.some((name) => !ROWS.some((row) => row.name === name))) {
-  console.error(`usage: npm run bench -- [--runs N] [ROW...]\nrows: ${ROWS.map((row) => row.name).join(' ')}`);
+const [runs, scale] = [Number(values.runs), Number(values.scale)];
+if (!(runs >= 1) || !(scale > 0) || positionals.some((name) => !ROWS.some((row) => row.name === name))) {
+  console.error(`usage: npm run bench -- [--runs N] [--scale FACTOR] [ROW...]\nrows: ${ROWS.map((row) => row.name).join(' ')}`);
   process.exit(2);
 }
 
@@ -56,6 +57,6 @@ if (!hasRealCodis)
   console.log("CODIS_BIN is not set: the Codis rows are skipped, and the proxy is the tests' stand-in.");
 for (const row of ROWS) {
   if ((positionals.length === 0 || positionals.includes(row.name)) && (hasRealCodis || !row.needsCodis))
-    await runRow(row, runs);
+    await runRow(row, runs, scale);
 }
 await stopAll();

@@ -1,28 +1,43 @@
-import { bareLoop, codisDashboard, type Measurement, redisCliReshard, thisTool, type Workload } from './contenders.js';
+import { bareLoop, codisDashboard, drainInto, type Measurement, redisCliReshard, thisTool, type Workload } from './contenders.js';
 import { bareNode, help, originalSlotsAssign, slotInit } from './start-up.js';
 
 export interface Row {
   readonly name: string;
   readonly needsCodis: boolean;
-  /** This tool comes first. */
-  readonly contenders: Readonly<Record<string, () => Promise<Measurement>>>;
+  /** This tool comes first. `scale` multiplies the number of keys and members. */
+  readonly contenders: Readonly<Record<string, (scale: number) => Promise<Measurement>>>;
 }
 
 const PEERS = { dashboard: codisDashboard, 'bare loop': bareLoop, 'redis-cli': redisCliReshard };
 
-function moveRow(
-  name: string,
-  given: Omit<Workload, 'valueBytes'> & Partial<Workload>,
-  ...peers: (keyof typeof PEERS)[]
-): Row {
-  const workload = { valueBytes: 100, ...given };
-  const others = peers.map((peer) => [peer, () => PEERS[peer](workload)] as const);
+type Given = Omit<Workload, 'valueBytes'> & Partial<Workload>;
+
+function scaled(given: Given, scale: number): Workload {
+  const bigKey = given.bigKey && { ...given.bigKey, members: Math.ceil(given.bigKey.members * scale) };
+  return { valueBytes: 100, ...given, keys: Math.ceil(given.keys * scale), bigKey };
+}
+
+function moveRow(name: string, given: Given, ...peers: (keyof typeof PEERS)[]): Row {
+  const others = peers.map((peer) => [peer, (scale: number) => PEERS[peer](scaled(given, scale))] as const);
   return {
     name,
-    needsCodis: workload.servers === 'codis',
-    contenders: { 'codis-admin': () => thisTool(workload), ...Object.fromEntries(others) },
+    needsCodis: given.servers === 'codis',
+    contenders: { 'codis-admin': (scale) => thisTool(scaled(given, scale)), ...Object.fromEntries(others) },
   };
 }
+
+function distanceRow(servers: Workload['servers']): Row {
+  const given = { servers, keys: 200_000, clients: true };
+  const row = moveRow(`${servers}-far`, given);
+  const far = (scale: number): Promise<Measurement> => thisTool(scaled({ ...given, distanceMs: 5 }, scale));
+  return { ...row, contenders: { ...row.contenders, '5 ms away': far } };
+}
+
+function bigKeyRow(type: 'hash' | 'set' | 'zset'): Row {
+  return moveRow(`redis-big-${type}`, { servers: 'redis', keys: 20_000, clients: true, bigKey: { type, members: 500_000 } });
+}
+
+const drain = (targets: number) => (scale: number) => drainInto(targets, scaled({ servers: 'redis', keys: 200_000 }, scale));
 
 export const ROWS: readonly Row[] = [
   moveRow('codis-20k', { servers: 'codis', keys: 20_000 }, 'dashboard'),
@@ -37,6 +52,12 @@ export const ROWS: readonly Row[] = [
   moveRow('redis-clients', { servers: 'redis', keys: 1_000_000, clients: true }),
   moveRow('redis-10m', { servers: 'redis', keys: 10_000_000 }),
   moveRow('redis-1mb-values', { servers: 'redis', keys: 2000, valueBytes: 1 << 20 }),
+  moveRow('codis-to-redis-1m', { servers: 'codis', upgrade: true, keys: 1_000_000, clients: true }),
+  distanceRow('redis'),
+  distanceRow('codis'),
+  moveRow('redis-busy-far', { servers: 'redis', keys: 1_000_000, writesPerSecond: 5000, distanceMs: 20 }),
+  ...(['hash', 'set', 'zset'] as const).map(bigKeyRow),
+  { name: 'redis-five-targets', needsCodis: false, contenders: { 'five targets': drain(5), 'one target': drain(1) } },
   { name: 'help', needsCodis: false, contenders: { 'codis-admin': help, 'node -e 0': bareNode } },
   { name: 'slot-init', needsCodis: true, contenders: { 'codis-admin': slotInit, original: originalSlotsAssign } },
 ];
