@@ -6,8 +6,10 @@ import { BigKeySet } from './big-key-set.js';
 import type { SpecialKeys } from './copier.js';
 import type { KeyWrite } from './feeds/feed.js';
 import type { KeyReader } from './key-reader.js';
+import type { KeyWriter } from './key-writer.js';
+import type { Piece } from './pipeline.js';
 import { Rates } from './rates.js';
-import { SourceFeed } from './source-feed.js';
+import { ServerFeed } from './server-feed.js';
 import { WriteLog } from './write-log.js';
 
 /** Up to some 500 small streams, copying them all again costs less than the fork that a replication feed may take. */
@@ -20,19 +22,27 @@ export class Backlog implements SpecialKeys {
   readonly rates = new Rates();
   readonly bigKeys: BigKeySet;
   readonly slots: Set<number>;
+  /** By slot, how long the largest value that had to be copied again takes. */
+  readonly largeValueMs = new Map<number, number>();
   /** Slots have been given up because the log was full. */
   overflowed = false;
   /** The streams whose changes the feed may not report. */
   private readonly streams = new WriteLog();
-  private feed!: SourceFeed;
+  private feed!: ServerFeed;
   private needsDetail = false;
 
   private constructor(
+    context: Context,
+    reader: KeyReader,
     slots: readonly number[],
     private readonly mostBytes: number,
   ) {
     this.slots = new Set(slots);
-    this.bigKeys = new BigKeySet();
+    this.bigKeys = new BigKeySet(reader, {
+      barrier: () => this.barrier(),
+      improve: () => this.improveFeed(),
+      warn: (message) => context.report.warn(message),
+    });
   }
 
   static async start(
@@ -41,8 +51,8 @@ export class Backlog implements SpecialKeys {
     slots: readonly number[],
     mostBytes: number,
   ): Promise<Backlog> {
-    const backlog = new Backlog(slots, mostBytes);
-    backlog.feed = await SourceFeed.start(context, reader.source.address, (write) => backlog.record(write));
+    const backlog = new Backlog(context, reader, slots, mostBytes);
+    backlog.feed = await ServerFeed.start(context, reader.source.address, (write) => backlog.record(write));
     return backlog;
   }
 
@@ -106,6 +116,17 @@ export class Backlog implements SpecialKeys {
 
   isByMembers(database: number, key: Buffer): boolean {
     return this.bigKeys.has(database, key);
+  }
+
+  copyByMembers(database: number, key: Buffer, writer: KeyWriter, asWhole: Piece, again: boolean): Piece | undefined {
+    // Under tracking, each further write would cost a whole pass.
+    this.needsDetail ||= again;
+    return this.bigKeys.add(database, key, writer, asWhole);
+  }
+
+  foundLargeValueWritten(key: Buffer, expectedMs: number): void {
+    const slot = slotOfKey(key);
+    this.largeValueMs.set(slot, Math.max(expectedMs, this.largeValueMs.get(slot) ?? 0));
   }
 
   foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void {

@@ -26,7 +26,10 @@ export class Batches {
     return copier.piece(this.database, batch.keys, this.again);
   }
 
+  /** Takes the batches that are not full. */
   rest(): Piece[] {
-    return [...this.open].map(([copier, { keys }]) => copier.piece(this.database, keys, this.again));
+    const pieces = [...this.open].map(([copier, { keys }]) => copier.piece(this.database, keys, this.again));
+    this.open.clear();
+    return pieces;
   }
 }

@@ -1,27 +1,43 @@
 /** The keys of one source that are being copied by members. */
 import { sum } from '../model/quantities.js';
 import { slotOfKey } from '../model/slots.js';
+import type { Reply } from '../remote/redis.js';
+import { BigKeyCopy } from './big-keys/big-key-copy.js';
+import type { KeyCommand } from './destination.js';
 import type { KeyWrite } from './feeds/feed.js';
+import type { KeyReader } from './key-reader.js';
+import { nameOf } from './key-writer.js';
+import type { KeyWriter } from './key-writer.js';
 import type { Piece, PieceResult } from './pipeline.js';
 
-interface BigKeyCopy {
-  readonly backlog: number;
-  readonly passes: number;
-  readonly isOtherType: boolean;
-  written(write: KeyWrite): void;
-  step(): Promise<{ members: number }>;
-}
+/** A key that has needed this many passes is replaced too often for its members to be followed. */
+const MOST_PASSES = 4;
 
 interface BigKey {
   readonly key: Buffer;
   readonly database: number;
   readonly copy: BigKeyCopy;
-  /** The work of copying it like any other key, should it change its type. */
+  /** The work of copying it like any other key. */
   readonly asWhole: Piece;
+  /** How many passes it had had when its copy was last found current. */
+  passesBefore: number;
+}
+
+export interface BigKeyFeed {
+  barrier(): Promise<void>;
+  /** Called before each step of a pass, when no slot is locked. */
+  improve(): Promise<void>;
+  warn(message: string): void;
 }
 
 export class BigKeySet {
   private readonly bySlot = new Map<number, BigKey[]>();
+  private readonly givenUp = new Set<string>();
+
+  constructor(
+    private readonly reader: KeyReader,
+    private readonly feed: BigKeyFeed,
+  ) {}
 
   has(database: number, key: Buffer): boolean {
     return this.bySlot.size > 0 && this.find(slotOfKey(key), key, database).length > 0;
@@ -39,38 +55,70 @@ export class BigKeySet {
     return found.length > 0;
   }
 
-  /** Members that are left to copy; Infinity if a key must be copied whole. */
+  /** Gives the work of the key's first copy; nothing for a key that must be copied whole. */
+  add(database: number, key: Buffer, writer: KeyWriter, asWhole: Piece): Piece | undefined {
+    if (this.givenUp.has(key.toString('latin1'))) return undefined;
+    // A scan can give a key twice.
+    if (this.has(database, key)) return { keys: [], run: () => Promise.resolve({ keys: 0 }) };
+    const { reader, feed } = this;
+    const { destination } = writer;
+    const send = async (commands: readonly KeyCommand[]): Promise<Reply[]> => {
+      await destination.admit?.(sum(commands.flat().map((part) => (typeof part === 'number' ? 0 : part.length))));
+      return writer.send(database, commands);
+    };
+    const copy = new BigKeyCopy(key, {
+      source: { call: (command) => reader.source.callIn(database, command), traits: reader.traits },
+      target: { send, traits: destination.traitsFor(key) },
+      deleter: {
+        deleteKeys: (keys) => destination.deleteKeys(database, keys),
+        deleteMembers: (_, type, members) => destination.deleteMembers(database, key, type, members),
+      },
+      barrier: () => feed.barrier(),
+    });
+    const [slot, bigKey] = [slotOfKey(key), { key, database, copy, asWhole, passesBefore: 0 }];
+    this.bySlot.set(slot, [...(this.bySlot.get(slot) ?? []), bigKey]);
+    return this.piece(bigKey, 0, 1);
+  }
+
+  /** Members that are left to copy; Infinity while a key needs a whole pass. */
   backlog(slots: Iterable<number>): number {
     return sum(this.of(slots).map(({ copy }) => copy.backlog));
   }
 
   /** The work of copying what was written up to now. It does not chase later writes. */
   pieces(slots: Iterable<number>): Piece[] {
-    return this.of(slots)
-      .filter(({ copy }) => copy.backlog > 0)
-      .map((each) =>
-        this.piece(each, Number.isFinite(each.copy.backlog) ? each.copy.backlog : 0, each.copy.passes + 2, 0),
-      );
+    return this.of(slots).flatMap((bigKey) => {
+      const { backlog, passes } = bigKey.copy;
+      if (backlog === 0) bigKey.passesBefore = passes;
+      return backlog === 0 ? [] : [this.piece(bigKey, Number.isFinite(backlog) ? backlog : 0, 0)];
+    });
   }
 
   forget(slot: number): void {
     this.bySlot.delete(slot);
   }
 
-  /** `lastPass` ends the work on a key that is replaced faster than it can be copied. */
-  private piece(bigKey: BigKey, members: number, lastPass: number, keysWhenDone: number): Piece {
+  private piece(bigKey: BigKey, members: number, keysWhenDone: number): Piece {
     const { key, copy } = bigKey;
+    const isPass = copy.backlog === Infinity;
     const run = async (): Promise<PieceResult> => {
+      if (isPass) await this.feed.improve();
       const left = members - (await copy.step()).members;
-      if (copy.isOtherType) {
+      const isRestless = copy.passes - bigKey.passesBefore > MOST_PASSES;
+      if (isRestless) {
+        this.givenUp.add(key.toString('latin1'));
+        this.feed.warn(`big key ${nameOf(key)} cannot be followed by members; copying it whole makes clients wait`);
+      }
+      if (isRestless || copy.isOtherType) {
         const slot = slotOfKey(key);
         this.bySlot.set(slot, this.bySlot.get(slot)?.filter((each) => each !== bigKey) ?? []);
         return { keys: 0, next: [bigKey.asWhole] };
       }
-      const goesOn = copy.backlog === Infinity ? copy.passes <= lastPass : copy.backlog > 0 && left > 0;
-      return goesOn ? { keys: 0, next: [this.piece(bigKey, left, lastPass, keysWhenDone)] } : { keys: keysWhenDone };
+      const goesOn = copy.backlog === Infinity || (copy.backlog > 0 && left > 0);
+      return goesOn ? { keys: 0, next: [this.piece(bigKey, left, keysWhenDone)] } : { keys: keysWhenDone };
     };
-    return { keys: [], run };
+    // A pass is never begun under a lock.
+    return { keys: [], expectedMs: isPass ? Infinity : 0, run };
   }
 
   private of(slots: Iterable<number>): BigKey[] {

@@ -3,6 +3,7 @@ import pLimit from 'p-limit';
 import { sum } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
 import { isReplyError } from '../remote/redis.js';
+import { isBigKey } from './big-keys/big-key-copy.js';
 import type { Destination } from './destination.js';
 import type { KeyReader, SizedKey } from './key-reader.js';
 import { KeyWriter } from './key-writer.js';
@@ -20,6 +21,9 @@ const oneLargeValueAtOnce = pLimit(1);
 export interface SpecialKeys {
   /** Whether the key is copied by members, so that nothing else may write it. */
   isByMembers(database: number, key: Buffer): boolean;
+  /** Undefined if it must be copied whole after all. */
+  copyByMembers(database: number, key: Buffer, writer: KeyWriter, asWhole: Piece, again: boolean): Piece | undefined;
+  foundLargeValueWritten(key: Buffer, expectedMs: number): void;
   foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void;
 }
 
@@ -49,18 +53,22 @@ export class Copier {
       unread.some(({ type }) => type === 'stream'),
     );
     const writes: Promise<void>[] = [];
-    if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values, again));
-    else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount, again));
+    const readBack = this.readsBack(again);
+    if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values, readBack));
+    else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount, readBack));
     if (again && absent.length > 0) writes.push(this.destination.deleteKeys(database, absent));
     await allEnded(writes);
     return { keys: valueCount + (again ? absent.length : 0), next: this.piecesFor(database, unread, again) };
   }
 
   private piecesFor(database: number, unread: readonly SizedKey[], again: boolean): Piece[] {
+    const byMembers: Piece[] = [];
     const groups: { members: SizedKey[]; bytes: number }[] = [];
     for (const each of unread) {
       const last = groups.at(-1);
-      if (last === undefined || last.bytes + each.bytes > GROUP_BYTES)
+      const piece = isBigKey(each) ? this.pieceByMembers(database, each.key, again) : undefined;
+      if (piece !== undefined) byMembers.push(piece);
+      else if (last === undefined || last.bytes + each.bytes > GROUP_BYTES)
         groups.push({ members: [each], bytes: each.bytes });
       else {
         last.members.push(each);
@@ -68,35 +76,51 @@ export class Copier {
       }
     }
     const whole = groups.map(({ members, bytes }): Piece => {
-      const inTurn = bytes > GROUP_BYTES ? oneLargeValueAtOnce : fewGroupsAtOnce;
+      const [keys, isLarge] = [members.map(({ key }) => key), bytes > GROUP_BYTES];
+      const inTurn = isLarge ? oneLargeValueAtOnce : fewGroupsAtOnce;
+      const expectedMs = bytes / USUAL_BYTES_PER_MS;
+      if (isLarge && again) this.special.foundLargeValueWritten(keys[0] as Buffer, expectedMs);
       return {
-        keys: members.map(({ key }) => key),
-        expectedMs: bytes / USUAL_BYTES_PER_MS,
+        keys,
+        expectedMs,
+        alone: isLarge,
         run: () => inTurn(() => this.copyWhole(database, members, again)).then(() => ({ keys: members.length })),
       };
     });
-    return whole;
+    return [...whole, ...byMembers];
+  }
+
+  private pieceByMembers(database: number, name: Buffer, again: boolean): Piece | undefined {
+    // The name is kept for long, and would keep the whole reply that it is a part of.
+    const key = Buffer.from(name);
+    return this.special.copyByMembers(database, key, this.writer, this.piece(database, [key], true), again);
+  }
+
+  private readsBack(again: boolean): boolean {
+    return again && !this.destination.mayEvict;
   }
 
   private async copyWhole(database: number, keys: readonly SizedKey[], again: boolean): Promise<void> {
     const { reader, writer } = this;
     const bytes = sum(keys.map((each) => each.bytes));
-    if (bytes > GROUP_BYTES && (await this.migrate(database, keys[0] as SizedKey))) return;
+    if (bytes > GROUP_BYTES && (await this.migrate(database, keys[0] as SizedKey, again))) return;
     // A dump is compressed, so it can fit where the string itself does not.
     const asDump = ({ key, type, length }: SizedKey): boolean => type !== 'string' || !writer.fits(key, length);
     const read = await allEnded(keys.map((each) => reader.readValue(database, each, asDump(each))));
     const values = read.filter((value) => value !== undefined);
-    await writer.store(database, values, again, reader.timeoutFor(bytes));
+    await writer.store(database, values, this.readsBack(again), reader.timeoutFor(bytes));
   }
 
   /** Has the source send a large value itself, so that it never passes through this process. Says whether it could. */
-  private async migrate(database: number, { key, bytes }: SizedKey): Promise<boolean> {
+  private async migrate(database: number, { key, bytes }: SizedKey, again: boolean): Promise<boolean> {
     const { reader, writer, destination } = this;
     if (destination.direct?.migrate === undefined) return false;
     const deadline = await reader.readDeadline(database, key);
     // MIGRATE sends a time to live, which the target adds to its clock: near the last moment, that overflows.
     if (typeof deadline === 'bigint' && deadline > Number.MAX_SAFE_INTEGER) return false;
     await destination.admit?.(bytes);
+    // To replace an older copy would free it in one go.
+    if (again) await destination.deleteKeys(database, [key]);
     await destination.direct.migrate(database, key, reader.timeoutFor(bytes)).catch((error: unknown) => {
       throw isReplyError(error, /IOERR|Protocol error/) && !writer.fits(key, bytes)
         ? writer.tooLarge(key, bytes)

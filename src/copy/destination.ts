@@ -27,6 +27,9 @@ export interface Destination {
   /** Called before a batch is stored. Throws if there is no room for it. */
   admit?(bytes: number): Promise<void>;
 
+  /** It is a cache that is allowed to drop keys, so one that it lacks is no error. */
+  readonly mayEvict?: boolean;
+
   /** Present when the destination is a single stock server, which allows faster ways than `send`. */
   readonly direct?: DirectRoute;
 }

@@ -19,17 +19,15 @@ import type { Destination } from './destination.js';
 import { KeyReader } from './key-reader.js';
 import { Pipeline } from './pipeline.js';
 import { Recopier } from './recopier.js';
+import { Relief } from './relief.js';
 import { readTraits } from './server-traits.js';
 
 /** Some 300,000 names. */
 const LOG_BYTES = 32 * 1024 * 1024;
 /** The scan takes its turn again after this many written keys. */
 const RELIEF_KEYS = 10_000;
-/** The rates are close if most of such a period goes on written keys. */
-const RELIEF_PERIOD_MS = 5000;
-const MOST_RELIEF_SHARE = 0.6;
-/** How long a copy that must follow all its slots may fail to thin its log. */
-const MOST_CROWDED_MS = 20_000;
+/** A name in an unfilled batch keeps its whole page in memory, so batches go out after this many names of any slot. */
+const MOST_HELD_NAMES = 100_000;
 /** A backlog of this size takes one batch, so another round would gain nothing. */
 const SMALL_BACKLOG = 250;
 const FOLLOW_INTERVAL_MS = 50;
@@ -53,8 +51,11 @@ export interface FollowerOptions {
 export class Follower {
   private readonly copiers = new Array<Copier | undefined>(SLOT_COUNT);
   private readonly recopier: Recopier;
-  private relief = { since: performance.now(), spentMs: 0, crowdedMs: 0 };
-  private farthestMs: number;
+  private readonly relief = new Relief();
+  /** The longest round trip to a server. */
+  readonly farthestMs: number;
+  /** All the time that has gone on copying keys again. */
+  recopyingMs = 0;
 
   private constructor(
     /** May be replaced between calls. */
@@ -92,6 +93,7 @@ export class Follower {
     try {
       for (const database of await this.recopier.findDatabases()) {
         const batches = new Batches(database, false);
+        let heldNames = 0;
         for await (const page of scanDatabase(reader.source, database, reader.traits.roundTripMs)) {
           batches.size = this.context.meter.batchSize(BATCH_KEYS);
           let leftToLog = 0;
@@ -104,8 +106,14 @@ export class Follower {
             if (backlog.log.has(slot, key)) leftToLog++;
             else {
               const piece = batches.add(copiers[slot] as Copier, key);
-              if (piece !== undefined) await pipeline.add(piece).then(() => this.relieve(pipeline));
+              if (piece === undefined) continue;
+              await pipeline.add(piece).then(() => this.relieve(pipeline));
+              batches.size = this.context.meter.batchSize(BATCH_KEYS);
             }
+          }
+          if ((heldNames += page.length) >= MOST_HELD_NAMES) {
+            heldNames = 0;
+            for (const piece of batches.rest()) await pipeline.add(piece);
           }
           await this.safePoint(leftToLog);
           await this.relieve(pipeline);
@@ -166,17 +174,12 @@ export class Follower {
     const { backlog, relief } = this;
     const mayNarrow = this.options.whenBehind === 'narrow';
     if (backlog.overflowed && !mayNarrow) throw this.cannotConverge();
-    if (!backlog.isCrowded) return void (relief.crowdedMs = 0);
+    if (!backlog.isCrowded) return relief.notCrowded();
     await scan?.finish();
     const busiestFirst = [...backlog.slots].sort((a, b) => backlog.log.bytesOf(b) - backlog.log.bytesOf(a));
     const { elapsedMs } = await this.recopy(busiestFirst, RELIEF_KEYS);
-    relief.spentMs += elapsedMs;
-    relief.crowdedMs += elapsedMs;
-    if (!mayNarrow && relief.crowdedMs > MOST_CROWDED_MS) throw this.cannotConverge();
-    const periodMs = performance.now() - relief.since;
-    if (periodMs < RELIEF_PERIOD_MS) return;
-    if (mayNarrow && relief.spentMs > periodMs * MOST_RELIEF_SHARE) backlog.giveUpBusiestSlots();
-    this.relief = { since: performance.now(), spentMs: 0, crowdedMs: relief.crowdedMs };
+    if (relief.spend(elapsedMs) && mayNarrow) backlog.giveUpBusiestSlots();
+    if (relief.isHopeless && !mayNarrow) throw this.cannotConverge();
   }
 
   /** Once this returns, each write that the source has acknowledged has been copied or is pending. */
@@ -208,6 +211,11 @@ export class Follower {
   /** Keys, and members of big keys. Infinity while a big key must be copied whole. */
   pendingKeys(slots?: readonly number[]): number {
     return this.backlog.size(slots);
+  }
+
+  /** How long a slot's largest written value takes to copy, where that is much. It is copied whole each time. */
+  largeValueMs(slot: number): number {
+    return this.backlog.largeValueMs.get(slot) ?? 0;
   }
 
   /** For slots that have switched. Their leftovers on the source still send notices as they expire. */
@@ -256,6 +264,7 @@ export class Follower {
     const pipeline = new Pipeline({ width: () => this.width, afterEach });
     const keys = await this.recopier.run(pipeline, slots, mostKeys).finally(() => pipeline.abandon());
     const elapsedMs = performance.now() - since - restedMs;
+    this.recopyingMs += elapsedMs;
     this.backlog.rates.addCopies(keys, elapsedMs);
     return { keys, elapsedMs };
   }

@@ -6,6 +6,8 @@ export interface Piece {
   readonly keys: readonly Buffer[];
   /** How long it takes beyond its round trips, where that is much. */
   readonly expectedMs?: number;
+  /** It blocks a server, so that the calls of a piece beside it could time out. */
+  readonly alone?: boolean;
   run(): Promise<PieceResult>;
 }
 
@@ -30,6 +32,7 @@ export class Pipeline {
   readonly unstarted: Piece[] = [];
   private readonly waiting: Piece[] = [];
   private readonly running: Promise<PieceResult>[] = [];
+  private lastStarted: Piece | undefined;
   private since = performance.now();
 
   constructor(private readonly options: PipelineOptions) {}
@@ -65,11 +68,13 @@ export class Pipeline {
 
   private startWaiting(): void {
     while (this.waiting.length > 0 && this.running.length < this.options.width()) {
+      if (this.running.length > 0 && (this.lastStarted?.alone || this.waiting[0]?.alone)) return;
       const piece = this.waiting.shift() as Piece;
       if (performance.now() + (piece.expectedMs ?? 0) > (this.options.deadline ?? Infinity)) {
         this.unstarted.push(piece);
         continue;
       }
+      this.lastStarted = piece;
       const result = piece.run();
       // Its failure is thrown when its turn comes.
       result.catch(() => undefined);

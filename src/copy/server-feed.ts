@@ -1,4 +1,4 @@
-/** Picks the write feed for a copy's source: tracking while that is enough, since it never makes the server fork. */
+/** Picks the write feed of a server: tracking while that is enough, since it never makes the server fork. */
 import type { Context } from '../live/context.js';
 import { failed, messageOf } from '../model/errors.js';
 import { throwIfStopped } from '../model/stop.js';
@@ -7,7 +7,7 @@ import type { FeedListener, KeyWrite, WriteFeed } from './feeds/feed.js';
 import { startReplicationFeed } from './feeds/replication.js';
 import { startTrackingFeed } from './feeds/tracking.js';
 
-export class SourceFeed {
+export class ServerFeed {
   private feed!: WriteFeed;
   private wasFlushed = false;
   private upgrade: Promise<void> | undefined;
@@ -21,13 +21,13 @@ export class SourceFeed {
     this.listener = { written, flushed: () => void (this.wasFlushed = true) };
   }
 
-  static async start(context: Context, address: string, written: (write: KeyWrite) => void): Promise<SourceFeed> {
-    const source = new SourceFeed(context, address, written);
-    source.feed = await startTrackingFeed(context, address, source.listener).catch((error: unknown) => {
+  static async start(context: Context, address: string, written: (write: KeyWrite) => void): Promise<ServerFeed> {
+    const chosen = new ServerFeed(context, address, written);
+    chosen.feed = await startTrackingFeed(context, address, chosen.listener).catch((error: unknown) => {
       if (!isReplyError(error)) throw error;
-      return startReplicationFeed(context, address, source.listener);
+      return startReplicationFeed(context, address, chosen.listener);
     });
-    return source;
+    return chosen;
   }
 
   /** Whether it names the members that were written, and tells of a stream's consumer groups. */
