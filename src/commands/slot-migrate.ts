@@ -43,7 +43,7 @@ export function define(command: CliCommand): void {
     .addOption(
       new Option('--abort', 'cancel queued moves, and return started ones to their source').conflicts(REQUEST_OPTIONS),
     )
-    .option('--force', 'with --abort: leave copies on a stock target that cannot be reached');
+    .option('--force', 'with --abort: leave copies that cannot be deleted, and slots that cannot return');
   withPacingOptions(command)
     .example(
       'slot-migrate --from 0 --to 511 --source 1 --target 2',

@@ -3,6 +3,7 @@
  * finished, and then sent back by a marked return trip, which a later abort leaves alone.
  */
 import type { WriteContext } from '../live/context.js';
+import { describeSlots } from '../model/change.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import type { UnfinishedSlot } from '../model/moves.js';
 import type { MoveTotals } from '../model/progress.js';
@@ -10,6 +11,7 @@ import { UNASSIGNED, withSlots } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
 import { moveSlots, unlockLeftovers, withRemainder } from './move.js';
 import { moverInJournal } from './movers.js';
+import { whyNoReturn } from './preflight/abort.js';
 
 export async function abortMoves(
   context: WriteContext,
@@ -24,11 +26,7 @@ export async function abortMoves(
     select((each) => !each.returnTrip && matches(each));
 
   await withRemainder(context, moves, async () => {
-    // Unlocked before the journal forgets them: nothing else would tell of the lock.
-    const queued = forward(({ state }) => state === 'pending' || state === 'preparing');
-    await unlockLeftovers(context, queued);
-    await writer.update((topology) => withSlots(topology, slotsOfMoves(queued), (slot) => ({ ...slot, action: {} })));
-    await router.push(slotsOfMoves(queued));
+    await cancelQueued(context, forward(isQueued));
     await unlockLeftovers(
       context,
       select(() => true),
@@ -37,8 +35,33 @@ export async function abortMoves(
     for (const move of forward(({ source }) => source !== UNASSIGNED)) {
       await moverInJournal(writer.topology, move).abort(context, move, force);
     }
+    if (force) for (const trip of select((each) => each.returnTrip)) await cancelIfImpossible(context, trip);
     await router.verify([...slots]);
   });
   const rest = select(() => true);
   if (rest.length > 0) return moveSlots({ ...context, meter: context.meter.restarted() }, rest);
+}
+
+function isQueued({ state }: UnfinishedSlot): boolean {
+  return state === 'pending' || state === 'preparing';
+}
+
+async function cancelQueued(context: WriteContext, moves: readonly Move[]): Promise<void> {
+  const slots = slotsOfMoves(moves);
+  // Unlocked before the journal forgets them: nothing else would tell of the lock.
+  await unlockLeftovers(context, moves);
+  await context.writer.update((topology) => withSlots(topology, slots, (slot) => ({ ...slot, action: {} })));
+  await context.router.push(slots);
+}
+
+/** The slots then stay with the group that they had reached. Any that are back already stay there. */
+async function cancelIfImpossible(context: WriteContext, trip: Move): Promise<void> {
+  const { topology } = context.writer;
+  if ((await whyNoReturn({ ...context, topology, viaDashboard: false }, trip)) === undefined) return;
+  const unfinished = unfinishedSlots(topology).filter(({ slot }) => trip.slots.includes(slot));
+  const copying = unfinished.filter(({ state }) => state === 'copying');
+  await cancelQueued(context, groupByPair(unfinished.filter(isQueued)));
+  for (const move of groupByPair(copying)) await moverInJournal(topology, move).abort(context, move, true);
+  const staying = [...unfinished.filter(isQueued), ...copying].map(({ slot }) => slot);
+  if (staying.length > 0) context.report.warn(`group ${trip.source} keeps ${describeSlots(staying)}`);
 }

@@ -11,6 +11,7 @@ import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import type { Server } from '../remote/remotes.js';
 import { endTransfersAndUnlock } from './codis/in-flight.js';
+import { copyFunctions } from './functions.js';
 import type { Job, Mover } from './mover.js';
 import { moverBetween } from './movers.js';
 import { runDisjoint } from './pairs.js';
@@ -30,6 +31,7 @@ export async function moveSlots(context: WriteContext, moves: readonly Move[]): 
     await unlockLeftovers(context, remaining);
     const owned = remaining.filter(({ source }) => source !== UNASSIGNED);
     const jobs = await allEnded(owned.map((move) => assignMover(context, move)));
+    await copyAllFunctions(context, owned);
     await writer.update((topology) => jobs.reduce((result, job) => job.mover.journal(result, job), topology));
     meter.expect(slotsOfMoves(remaining).length, sum(jobs.map(({ keys }) => keys)));
     for (const move of remaining.filter(({ source }) => source === UNASSIGNED)) await giveOwnerless(context, move);
@@ -37,7 +39,8 @@ export async function moveSlots(context: WriteContext, moves: readonly Move[]): 
     await runDisjoint(inBundles(jobs), limits, (bundle, bundleSignal) =>
       bundle.mover.run({ ...context, signal: bundleSignal }, bundle.moves),
     );
-    await reviveProxies(context);
+    // Again, for any that were loaded meanwhile.
+    await allEnded<unknown>([copyAllFunctions(context, owned), reviveProxies(context)]);
     await router.verify(slotsOfMoves(moves));
   });
   meter.enter('done');
@@ -101,6 +104,13 @@ async function assignMover(context: WriteContext, move: Move): Promise<AssignedJ
   const inspect = (group: number): Promise<Server> => context.remotes.inspect(requireMaster(topology, group));
   const mover = moverBetween(...(await Promise.all([inspect(move.source), inspect(move.target)])));
   return { ...move, started, mover, keys: await mover.countKeys(context, move) };
+}
+
+function copyAllFunctions(context: WriteContext, moves: readonly Move[]): Promise<unknown> {
+  const master = (group: number): string => requireMaster(context.writer.topology, group);
+  return allEnded(
+    moves.map((move) => copyFunctions(context, { source: master(move.source), target: master(move.target) })),
+  );
 }
 
 /** What an earlier run started comes first, since its slots may be on two servers. */

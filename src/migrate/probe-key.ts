@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { deleteOwnKey } from '../live/deletion/own-keys.js';
+import { OWN_KEY_PREFIX } from '../model/own-keys.js';
 import type { Move } from '../model/topology.js';
 import { isReplyError } from '../remote/redis.js';
 import type { RedisConnection } from '../remote/redis.js';
@@ -16,9 +17,9 @@ export async function withProbeKey<T>(
   { source, target, timeoutMs }: { source: RedisConnection; target: RedisConnection; timeoutMs: number },
   send: (probe: ProbeKey) => Promise<T>,
 ): Promise<T> {
-  // A fixed name, so that the next probe removes what a killed run left; it also expires.
-  const key = Buffer.from(`codis-admin:probe:${groups.source}:${groups.target}`);
   const unique = randomUUID();
+  // A name of its own, so that two runs at once do not take each other's. What a killed run leaves expires.
+  const key = Buffer.from(`${OWN_KEY_PREFIX}probe:${groups.source}:${groups.target}:${unique}`);
   const value = await source.call(['SET', key, unique, 'PX', 3 * timeoutMs]).then(
     () => unique,
     (error: unknown) => {

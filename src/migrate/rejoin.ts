@@ -3,8 +3,11 @@ import { describeSlots } from '../model/change.js';
 import type { ChangeOf } from '../model/change.js';
 import { failed } from '../model/errors.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
-import { slotOf, UNASSIGNED } from '../model/topology.js';
+import { servingGroup } from '../model/routes.js';
+import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { takeCensus } from '../live/census.js';
+import { STALE_SIDE_HINT } from '../live/deletion/guard.js';
 import type { WriteContext } from '../live/context.js';
 import { unlockLeftovers } from './move.js';
 
@@ -17,6 +20,7 @@ export async function rejoin(
   const { topology } = context.writer;
   const slots = slotsOfMoves(change.moves);
   const unfinished = unfinishedSlots(topology).filter(({ slot }) => slots.includes(slot));
+  await refuseRolledBack(context, slots, known);
   await unlockLeftovers(context, groupByPair(unfinished));
   // The last push may have been missed, or have landed after those of a run that took over.
   const atRest = new Set(slots.filter((slot) => !unfinished.some((each) => each.slot === slot)));
@@ -34,4 +38,25 @@ export async function rejoin(
   if (overruled.length === 0) return;
   const message = `another run has ${aborting ? 'finished' : 'aborted'} the move of ${describeSlots(overruled)}`;
   throw failed('metadata-changed', `${message}, while this one had lost the lock`, { hint: 'codis-admin status' });
+}
+
+/**
+ * A coordinator can come back with older data. Another run's abort looks the same in the metadata, but it takes the
+ * keys back too, so the servers tell the two apart.
+ */
+async function refuseRolledBack(context: WriteContext, slots: readonly number[], known: Topology): Promise<void> {
+  const { topology } = context.writer;
+  const moving = new Map(unfinishedSlots(topology).map((each) => [each.slot, each]));
+  const changed = slots
+    .map((slot) => ({ slot, source: servingGroup(slotOf(known, slot)), target: servingGroup(slotOf(topology, slot)) }))
+    .filter(({ source, target }) => source !== target && source !== UNASSIGNED)
+    // A slot that has moved on leaves keys behind until it is cleaned up.
+    .filter(({ slot, source }) => moving.get(slot)?.source !== source);
+  for (const { source, slots: left } of groupByPair(changed)) {
+    const { keys } = await takeCensus(context, requireMaster(known, source));
+    const hidden = left.filter((slot) => keys[slot] !== 0);
+    if (hidden.length === 0) continue;
+    const message = `the metadata has gone back to before group ${source} took over ${describeSlots(hidden)}`;
+    throw failed('journal-stale', message, { hint: STALE_SIDE_HINT });
+  }
 }

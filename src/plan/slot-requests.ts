@@ -75,11 +75,11 @@ export function planResume(topology: Topology): Change[] {
   return moves.length === 0 ? [] : [{ kind: 'move-slots', moves }];
 }
 
-/** A return trip that an earlier abort began is finished, not cancelled. */
+/** A return trip that an earlier abort began is finished. With `force`, one that is impossible is cancelled. */
 export function planAbort(topology: Topology, force: boolean): Change[] {
   const unfinished = unfinishedSlots(topology);
-  const cancelled = groupByPair(unfinished.filter((move) => !move.returnTrip));
-  const returning = groupByPair(unfinished.filter((move) => move.returnTrip));
+  const cancelled = groupByPair(unfinished.filter((move) => force || !move.returnTrip));
+  const returning = groupByPair(unfinished.filter((move) => !force && move.returnTrip));
   return [
     ...(cancelled.length > 0 ? [{ kind: 'abort-moves', moves: cancelled, force } as const] : []),
     ...(returning.length > 0 ? [{ kind: 'move-slots', moves: returning } as const] : []),

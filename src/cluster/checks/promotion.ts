@@ -10,7 +10,7 @@ import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { receivesWrites } from '../replication/catch-up.js';
-import { canLoad, describeCannotLoad } from '../replication/compatibility.js';
+import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import {
   follows,
   hasSkippedWrites,

@@ -12,7 +12,7 @@ import { ALL_SLOTS } from '../../model/slots.js';
 import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
-import { canLoad, describeCannotLoad } from '../replication/compatibility.js';
+import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import { follows, isInSync, isLoading, keyCount, wouldLoseData } from '../replication/links.js';
 import type { CheckContext, Checks } from './context.js';
 import { refuseGroupInUse } from './group.js';

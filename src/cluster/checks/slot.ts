@@ -1,5 +1,7 @@
+import { isDeepStrictEqual } from 'node:util';
 import { refuseStrandedKeys } from '../../migrate/assign.js';
 import { refuseFailovers } from '../../live/failovers.js';
+import { checkAbort } from '../../migrate/preflight/abort.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
 import { checkMove } from '../../migrate/preflight/move.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
@@ -12,17 +14,15 @@ import type { Checks } from './context.js';
 export const slotChecks: Checks<'assign-slots' | 'move-slots' | 'abort-moves'> = {
   async 'move-slots'({ cluster, topology, actual, via, pacing }, { moves }) {
     const advertised = (await cluster.store?.readJodis(topology.product)) ?? [];
-    await checkMove(cluster, { moves, topology, actual, advertised, pacing, viaDashboard: via === 'dashboard' });
+    const isOutdated = async (): Promise<boolean> =>
+      !isDeepStrictEqual(unfinishedSlots(await cluster.read()), unfinishedSlots(actual));
+    const viaDashboard = via === 'dashboard';
+    await checkMove(cluster, { moves, topology, actual, advertised, pacing, viaDashboard, isOutdated });
   },
 
-  // The servers are not asked: an abort must be able to unlock and cancel while one of them is down.
-  async 'abort-moves'({ cluster, topology }, { moves }) {
-    await refuseFailovers(
-      cluster.remotes,
-      topology,
-      moves.flatMap(({ source, target }) => [source, target]),
-    );
-    await checkProxies(cluster, topology);
+  'abort-moves'({ cluster: { settings, remotes, report, signal }, topology, via, pacing }, { moves, force }) {
+    const viaDashboard = via === 'dashboard';
+    return checkAbort({ settings, remotes, report, signal, topology, pacing, viaDashboard }, moves, force);
   },
 
   async 'assign-slots'({ cluster, topology }, change) {

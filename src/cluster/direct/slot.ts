@@ -1,5 +1,6 @@
 import { abortMoves } from '../../migrate/abort.js';
 import { refuseStrandedKeys } from '../../migrate/assign.js';
+import { withPromotionHint } from '../../migrate/dead-master.js';
 import { moveSlots } from '../../migrate/move.js';
 import { hasCode } from '../../model/errors.js';
 import { slotsOfMoves, withoutCopies } from '../../model/moves.js';
@@ -10,7 +11,10 @@ import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 
 export const slotSteps: Steps<'assign-slots' | 'move-slots' | 'abort-moves'> = {
-  'move-slots': (context, { moves }) => moveSlots(context, moves),
+  'move-slots': (context, { moves }) =>
+    moveSlots(context, moves).catch((error: unknown) => {
+      throw withPromotionHint(error, context.writer.topology);
+    }),
 
   'abort-moves': (context, { moves, force }) =>
     abortMoves(context, moves, force).catch((error: unknown) => {

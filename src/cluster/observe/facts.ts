@@ -6,7 +6,7 @@ import type { Group, Topology } from '../../model/topology.js';
 import type { Remotes, Server } from '../../remote/remotes.js';
 import { matchAddress } from '../../remote/resolve.js';
 import { readWatchedMasters } from '../../remote/sentinel.js';
-import { canLoad } from '../replication/compatibility.js';
+import { canLoad } from '../../remote/compatibility.js';
 import { hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
 
 /** A component that fails is a fact about the cluster, not a failure of ours. */

@@ -8,7 +8,7 @@ import { shellWord } from '../../model/shell.js';
 import { findServer, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { Group, GroupServer, Membership, Topology } from '../../model/topology.js';
 import { matchAddress } from '../../remote/resolve.js';
-import { canLoad, describeCannotLoad } from '../replication/compatibility.js';
+import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from '../replication/links.js';
 import { planSentinelResync } from '../replication/sentinels.js';

@@ -4,7 +4,7 @@ import type { ChangeOf } from '../../model/change.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { canLoad, describeCannotLoad } from './compatibility.js';
+import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import { follows, infoIfAlive, isLoading, keyCount, wouldLoseData } from './links.js';
 
 /**

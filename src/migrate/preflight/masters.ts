@@ -4,6 +4,7 @@ import { requireGroup, requireMaster } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
 import type { Context } from '../../live/context.js';
+import { withPromotionHint } from '../dead-master.js';
 import { pikaUnsupported } from '../movers.js';
 
 /** Looks at a group's recorded master, and refuses unless it can take writes. */
@@ -15,7 +16,9 @@ export async function checkMaster({ remotes }: Context, topology: Topology, grou
       hint: `codis-admin server promote ${shellWord(servers[promoting.index ?? 0]?.server ?? address)}`,
     });
   }
-  const server = await remotes.inspect(address);
+  const server = await remotes.inspect(address).catch((error: unknown) => {
+    throw withPromotionHint(error, topology);
+  });
   if (server.fields.get('loading') === '1') {
     throw failed('server-loading', `server ${address} is still loading its data`, { hint: 'run the command again' });
   }

@@ -1,4 +1,5 @@
 /** Everything that is looked at before a move, so that an unsafe one is refused with nothing changed. */
+import { hasCode } from '../../model/errors.js';
 import { slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
 import { allEnded } from '../../model/stop.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
@@ -7,13 +8,23 @@ import type { Server } from '../../remote/remotes.js';
 import type { JodisEntry } from '../../zk-store/store.js';
 import type { Context } from '../../live/context.js';
 import { refuseFailovers } from '../../live/failovers.js';
+import { NO_RETURN_HINT } from './abort.js';
 import { checkMaster } from './masters.js';
 import { checkPair } from './pair.js';
 import type { Pair } from '../mover.js';
 import type { Pacing } from '../../model/settings.js';
-import { probeTransfer } from './trial-transfer.js';
-import { checkProxies, refuseStrayRoutes, refuseUnregisteredProxies } from './proxies.js';
+import { refuseStaleJournal } from './stale-journal.js';
+import { tryTransfers } from './trial-transfer.js';
+import { checkProxies, refuseStrayRoutes, refuseUnregisteredProxies, warnOfCachedScripts } from './proxies.js';
 import { refuseOldKeys, refuseTooLittleMemory } from './target.js';
+
+const NO_RETURN_CODES = [
+  'dump-incompatible',
+  'database-missing',
+  'mixed-servers',
+  'target-full',
+  'transfer-impossible',
+];
 
 export interface MoveCheck {
   readonly moves: readonly Move[];
@@ -23,9 +34,20 @@ export interface MoveCheck {
   readonly advertised: readonly JodisEntry[];
   readonly pacing: Pacing;
   readonly viaDashboard: boolean;
+  /** Whether the stored metadata is no longer `actual`, as when a dry run looks at another run's move. */
+  isOutdated(): Promise<boolean>;
 }
 
 export async function checkMove(context: Context, check: MoveCheck): Promise<void> {
+  await checkServersAndProxies(context, check).catch((error: unknown) => {
+    // A return trip is part of every later move, so its refusal would otherwise stop them all for good.
+    const isReturning = unfinishedSlots(check.actual).some(({ returnTrip }) => returnTrip);
+    if (!isReturning || !hasCode(error, ...NO_RETURN_CODES)) throw error;
+    throw error.withHint([error.hint, NO_RETURN_HINT].filter((part) => part).join('; '));
+  });
+}
+
+async function checkServersAndProxies(context: Context, check: MoveCheck): Promise<void> {
   const { moves, topology, actual } = check;
   const groups = [...new Set(moves.flatMap(({ source, target }) => [source, target]))].filter(
     (id) => id !== UNASSIGNED,
@@ -40,7 +62,14 @@ export async function checkMove(context: Context, check: MoveCheck): Promise<voi
   // A slot that has started is on both servers, and one that an earlier change alters is checked when that is done.
   const started = new Set(unfinishedSlots(actual).flatMap(({ slot, state }) => (state === 'pending' ? [] : slot)));
   const isFresh = (slot: number): boolean => !started.has(slot) && slotOf(actual, slot) === slotOf(topology, slot);
-  refuseStrayRoutes(topology, await proxyCheck, slotsOfMoves(moves).filter(isFresh));
+  const tables = await proxyCheck;
+  try {
+    refuseStrayRoutes(topology, tables, slotsOfMoves(moves).filter(isFresh));
+    if (!check.viaDashboard) refuseStaleJournal(actual, tables);
+  } catch (error) {
+    if (!(await check.isOutdated())) throw error;
+  }
+  warnOfCachedScripts(context, tables);
 
   const pairs = moves.flatMap((move): Pair[] => {
     const [source, target] = [masters.get(move.source), masters.get(move.target)];
@@ -58,8 +87,8 @@ export async function checkMove(context: Context, check: MoveCheck): Promise<voi
         ),
       ),
     );
-  await forEachTarget((target, incoming) => refuseTooLittleMemory(context, target, incoming));
-  await allEnded(pairs.map((pair) => probeTransfer(context, pair)));
+  await forEachTarget((target, incoming) => refuseTooLittleMemory(context, check.pacing, target, incoming));
+  await tryTransfers(context, pairs);
   await forEachTarget((target, incoming) =>
     refuseOldKeys(context, target, slotsOfMoves(incoming.map(({ move }) => move))),
   );

@@ -1,6 +1,8 @@
 import type { Context } from '../../live/context.js';
 import { refused } from '../../model/errors.js';
+import { allEnded } from '../../model/stop.js';
 import { isReplyError } from '../../remote/redis.js';
+import { findMissingLibraries } from '../functions.js';
 import type { Pair, PairCheck } from '../mover.js';
 import { moverBetween } from '../movers.js';
 
@@ -14,7 +16,10 @@ export async function checkPair(context: PairCheck, pair: Pair): Promise<void> {
     });
   }
   await mover.check(context, pair);
-  await refuseMissingDatabase(context, pair);
+  await allEnded<unknown>([
+    refuseMissingDatabase(context, pair),
+    findMissingLibraries(context, { source: source.address, target: target.address }),
+  ]);
 }
 
 async function refuseMissingDatabase({ remotes }: Context, { source, target }: Pair): Promise<void> {

@@ -7,6 +7,7 @@ import { allEnded } from '../../model/stop.js';
 import type { Proxy, Topology } from '../../model/topology.js';
 import type { JodisEntry } from '../../zk-store/store.js';
 import type { Context } from '../../live/context.js';
+import { STALE_SIDE_HINT } from '../../live/deletion/guard.js';
 import { readProxyTable } from '../../live/proxy-tables.js';
 import type { ProxyTable } from '../../live/proxy-tables.js';
 
@@ -32,7 +33,7 @@ export function refuseStrayRoutes(topology: Topology, tables: readonly ProxyTabl
     });
     if (!stats.online || stray.length === 0) continue;
     const message = `proxy ${proxy.admin_addr} routes ${describeSlots(stray)} otherwise than the metadata says`;
-    throw refused('proxy-stale', message, { hint: 'codis-admin check --deep' });
+    throw refused('proxy-stale', message, { hint: STALE_SIDE_HINT });
   }
 }
 
@@ -43,4 +44,14 @@ export function refuseUnregisteredProxies(topology: Topology, advertised: readon
   throw refused('proxy-unregistered', message, {
     hint: `stop it, or: codis-admin proxy add ${shellWord(stranger.adminAddress)}`,
   });
+}
+
+/** A server cannot list the scripts that it has cached, so they cannot be copied as functions are. */
+export function warnOfCachedScripts({ report }: Context, tables: readonly ProxyTable[]): void {
+  const commands = tables.flatMap(({ stats }) => stats.ops.cmd ?? []);
+  if (!commands.some(({ opstr, calls }) => opstr.startsWith('EVALSHA') && calls > 0)) return;
+  report.warn(
+    'clients use EVALSHA, and cached scripts do not move: unless they fall back to EVAL on NOSCRIPT, ' +
+      'run SCRIPT LOAD on the target first',
+  );
 }

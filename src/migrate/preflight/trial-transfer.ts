@@ -1,25 +1,38 @@
-import { messageOf, refused } from '../../model/errors.js';
-import { isReplyError } from '../../remote/redis.js';
-import type { Context } from '../../live/context.js';
-import { withProbeKey } from '../probe-key.js';
-import type { Pair } from '../mover.js';
-import { moverBetween } from '../movers.js';
-
 /**
  * Sends one key of our own from source to target, and deletes it. Nothing less shows that the source reaches the very
  * server that we know by that address, can log in there, and writes dumps that it can load.
  */
-export async function probeTransfer(context: Context, pair: Pair): Promise<void> {
+import type { Context } from '../../live/context.js';
+import { messageOf, refused } from '../../model/errors.js';
+import { allEnded, pause } from '../../model/stop.js';
+import { canLoad } from '../../remote/compatibility.js';
+import { isReplyError } from '../../remote/redis.js';
+import type { RedisConnection } from '../../remote/redis.js';
+import type { Pair } from '../mover.js';
+import { moverBetween } from '../movers.js';
+import { withProbeKey } from '../probe-key.js';
+
+/** A source serves nobody while it waits for the target, so it is given several short waits and never a long one. */
+const WAITS_MS = [20, 30, 50, 80, 120, 200];
+const MOST_PAUSE_MS = 400;
+
+export async function tryTransfers(context: Context, pairs: readonly Pair[]): Promise<void> {
+  // Two servers that send to each other at once both wait. Neither half of this split has such a circle.
+  const upward = pairs.filter(({ move }) => move.source < move.target);
+  for (const half of [upward, pairs.filter((pair) => !upward.includes(pair))]) {
+    await allEnded(half.map((pair) => tryTransfer(context, pair)));
+  }
+}
+
+async function tryTransfer(context: Context, pair: Pair): Promise<void> {
   const { move, source: from, target: to } = pair;
   const { timeoutMs } = context.settings;
   const [source, target] = [await context.remotes.server(from.address), await context.remotes.server(to.address)];
-  const waitMs = Math.ceil(timeoutMs / 2);
   const obstacle = await withProbeKey(move, { source, target, timeoutMs }, async ({ key, value }) => {
-    // With no key planted, these commands still connect, or find no key.
-    const send = (): Promise<unknown> => source.call(moverBetween(from, to).sendCommand(context, pair, key, waitMs));
+    // A full source takes no probe key, so the versions have to speak for its dumps.
+    if (value === undefined && !canLoad(to, from)) return 'payload version';
     try {
-      // Twice, since the source's first try may use a socket that it kept from before the target restarted.
-      await send().catch(send);
+      await sendPatiently(context, pair, { source, target }, key);
       if (value === undefined || (await target.text(['GET', key])) === value) return undefined;
       return 'from there, that address is another server';
     } catch (error) {
@@ -36,4 +49,30 @@ export async function probeTransfer(context: Context, pair: Pair): Promise<void>
   throw refused('transfer-impossible', `${from.address} cannot send keys to ${to.address}: ${obstacle}`, {
     hint: 'the source must reach the target at that address, and both must have the same password',
   });
+}
+
+async function sendPatiently(
+  context: Context,
+  pair: Pair,
+  { source, target }: Record<'source' | 'target', RedisConnection>,
+  key: Buffer,
+): Promise<void> {
+  const mover = moverBetween(pair.source, pair.target);
+  let distanceMs = 0;
+  for (const [attempt, waitMs] of WAITS_MS.entries()) {
+    try {
+      return void (await source.call(mover.sendCommand(context, pair, key, waitMs + distanceMs)));
+    } catch (error) {
+      // Any error gets a second try, since the source may have kept a socket from before the target restarted.
+      const mayPass = isReplyError(error, attempt === 0 ? undefined : /IOERR|timeout|connect/i);
+      if (!mayPass || attempt === WAITS_MS.length - 1) throw error;
+    }
+    // At random, so that two runs whose probes met do not meet again.
+    await pause(Math.random() * Math.min(MOST_PAUSE_MS, 2 * waitMs), context.signal);
+    // The first two calls wait out a busy server, and the next two show how far apart the servers can be.
+    await Promise.all([source.call(['PING']), target.call(['PING'])]);
+    const since = performance.now();
+    await Promise.all([source.call(['PING']), target.call(['PING'])]);
+    distanceMs = Math.ceil(2 * (performance.now() - since));
+  }
 }

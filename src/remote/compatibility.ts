@@ -1,5 +1,5 @@
 /** Which servers can replicate which. A replica empties itself before it finds that it cannot read the master's dump. */
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { ServerInfo } from './server-info.js';
 
 /** Valkey began as this version of Redis, and kept its dump format until Valkey 9. */
 const FORK = rank('7.2');

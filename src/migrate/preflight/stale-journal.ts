@@ -1,0 +1,29 @@
+/** A journal can be older than the cluster, as after a restore. To act on it would route slots away from their keys. */
+import { STALE_SIDE_HINT } from '../../live/deletion/guard.js';
+import type { ProxyTable } from '../../live/proxy-tables.js';
+import { describeSlots } from '../../model/change.js';
+import { refused } from '../../model/errors.js';
+import { unfinishedSlots } from '../../model/moves.js';
+import type { UnfinishedSlot } from '../../model/moves.js';
+import type { Route } from '../../model/routes.js';
+import type { Topology } from '../../model/topology.js';
+
+/** Refuses if a proxy routes an unfinished slot in a way that no step of its move would. */
+export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTable[]): void {
+  const unfinished = unfinishedSlots(topology);
+  for (const { proxy, stats, routes } of tables) {
+    const unexplained = unfinished.filter((each) => !explains(each, routes[each.slot])).map(({ slot }) => slot);
+    if (!stats.online || unexplained.length === 0) continue;
+    const routing = `proxy ${proxy.admin_addr} routes ${describeSlots(unexplained)}`;
+    throw refused('journal-stale', `${routing} in a way that the unfinished move does not explain`, {
+      hint: STALE_SIDE_HINT,
+    });
+  }
+}
+
+function explains({ source, target, state }: UnfinishedSlot, route: Route | undefined): boolean {
+  if (route?.backend_addr === undefined) return true;
+  const group = route.backend_addr_group_id;
+  if (route.locked || state === 'prepared' || state === 'migrating') return group === source || group === target;
+  return group === (state === 'finished' ? target : source);
+}
