@@ -42,7 +42,7 @@ export interface WriteFeed {
   /**
    * Once this returns, the listener has been told of every write that the server acknowledged before the call. It
    * takes one round trip, and calls may overlap. If a write may have been missed it fails, and so does every later call:
-   * - `feed-broken`: the server restarted or stopped being a master, or the feed was cut and could not resume;
+   * - `feed-broken`: the replication stream was cut and could not resume, as after a restart or a failover;
    * - `unknown-write`: the server ran a command whose keys cannot be told;
    * - `server-unreachable`.
    */

@@ -42,8 +42,10 @@ const RULES = new Map<string, Rule>(
       whole(words.filter((_, index) => /^STORE(DIST)?$/i.test(String(words[index - 1])))),
     MOVE: (words) => words.slice(1, 2).map((key) => ({ key, database: undefined })),
     COPY: (words) => words.slice(2, 3).map((key) => ({ key, database: undefined })),
+    // A master sends these for a key that expires, even if they have been renamed.
+    'DEL UNLINK': (words) => whole(words.slice(1)),
     SLOTSRESTORE: (words) => whole(every(3, words, 1)),
-    'SLOTSRESTORE-ASYNC': (words) => whole(words.slice(2, 3)),
+    'SLOTSRESTORE-ASYNC PFDEBUG': (words) => whole(words.slice(2, 3)),
   }).flatMap(([names, rule]) => names.split(' ').map((name) => [name, rule] as const)),
 );
 
@@ -78,7 +80,9 @@ function every(step: number, words: Words, first: number): Buffer[] {
 /** The keys that a script declares are no bound on those that it writes. */
 function verbatimScript(address: string): CodisError {
   return failed('unknown-write', `server ${address} replicated a script, and not the writes that it made`, {
-    hint: 'allow DEBUG on that server (on Redis 5 or 6, set lua-replicate-commands yes), or stop the scripts; then try again',
+    hint:
+      'let any move of its slots end, and allow DEBUG on it (on Redis 5 or 6, set lua-replicate-commands yes); ' +
+      'then try again',
   });
 }
 

@@ -17,21 +17,23 @@ const RETRY_MS = 100;
 
 export class ReplicationStream {
   /** The offset of the last byte handed on. */
-  private offset: number;
+  private offset = 0;
+  private hasBegun = false;
   private failure: Error | undefined;
   /** Gives the connection for questions. It never reconnects, so its answers come from the process that streams. */
   private attached: Promise<RedisConnection>;
   private connections: RedisConnection[] = [];
   /** Emits `change` when the offset grows or the stream fails. */
   private readonly events = new EventEmitter().setMaxListeners(0);
+  /** Settles when the stream fails or is closed. */
+  readonly ended: Promise<unknown> = once(this.events, 'end');
 
-  /** `start` is the whole INFO of the moment at which the stream begins. If `onBytes` throws, the stream fails. */
+  /** `start` is the whole INFO of a master that has a backlog. If `onBytes` throws, the stream fails. */
   private constructor(
     private readonly remotes: Remotes,
     private readonly start: ServerInfo,
     private readonly onBytes: (bytes: Buffer) => void,
   ) {
-    this.offset = masterOffset(start);
     this.attached = this.attach();
   }
 
@@ -41,7 +43,7 @@ export class ReplicationStream {
     return stream;
   }
 
-  get isOpen(): boolean {
+  private get isOpen(): boolean {
     return this.failure === undefined;
   }
 
@@ -84,11 +86,14 @@ export class ReplicationStream {
     const info = await readInfo(control);
     if (info.runId !== this.start.runId) throw this.broken('has restarted');
     this.requireSameHistory(info);
+    // As late as can be, since a busy master soon overruns its backlog.
+    if (!this.hasBegun) this.offset = masterOffset(info);
     // Checked first, since a master that cannot continue forks for a full sync.
     if (!backlogReaches(info, this.offset)) throw this.outrun();
     const position = `${replicationId(info) ?? info.runId} ${this.offset + 1}`;
     const { answer, ended } = await requestStream(replica, position, (bytes) => replica.isOpen && this.receive(bytes));
     if ((await answer) !== 'continue') throw this.outrun();
+    this.hasBegun = true;
 
     // A master drops a silent replica. Offset 0 keeps the feed from counting towards a client's WAIT.
     const timer = setInterval(() => replica.send('REPLCONF ACK 0'), ACKNOWLEDGE_MS).unref();
@@ -135,6 +140,7 @@ export class ReplicationStream {
     this.failure ??= error as Error;
     this.disconnect();
     this.events.emit('change');
+    this.events.emit('end');
     return this.failure;
   }
 

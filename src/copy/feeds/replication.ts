@@ -7,7 +7,7 @@ import type { FeedContext } from './backlog.js';
 import type { FeedListener, WriteFeed } from './feed.js';
 import { commandReporter } from './replicated-commands.js';
 import { ReplicationStream } from './replication-stream.js';
-import { endScriptEffects, replicatesScriptText, setScriptEffects } from './script-effects.js';
+import { effectsLeftOn, endScriptEffects, replicatesScriptText, setScriptEffects } from './script-effects.js';
 
 export { hasBacklog };
 
@@ -21,17 +21,23 @@ export async function startReplicationFeed(
   return remotes.withConnection(address, async (control) => {
     const [info, table] = await Promise.all([readInfo(control), readCommandTable(control)]);
     if (!info.isMaster) throw failed('not-a-master', `server ${address} is a replica`, { hint: 'codis-admin check' });
-    const parse = await commandParser(address, commandReporter(address, table, listener));
     if (!hasBacklog(info)) await createBacklog(context, control);
+    if (info.fields.has('min_slaves_good_slaves')) {
+      context.report.warn(`while its writes are followed, server ${address} counts one more for min-slaves-to-write`);
+    }
 
     const needsScriptEffects = replicatesScriptText(info);
+    let restoring: Promise<void> | undefined;
     const restoreScripts = async (): Promise<void> => {
-      if (needsScriptEffects) await endScriptEffects(remotes, address).catch(() => undefined);
+      if (!needsScriptEffects) return;
+      await (restoring ??= endScriptEffects(remotes, address).catch(() => context.report.warn(effectsLeftOn(address))));
     };
     try {
-      // Before the starting offset is read, so that no script's text is in the stream.
+      const parse = await commandParser(address, commandReporter(address, table, listener));
+      // Before the stream begins, so that no script's text is in it.
       if (needsScriptEffects) await setScriptEffects(control, true);
       const stream = await ReplicationStream.open(remotes, await readInfo(control), parse);
+      void stream.ended.then(restoreScripts);
       const close = (): Promise<void> => {
         stream.close();
         return restoreScripts();
