@@ -1,48 +1,59 @@
+import { isDeepStrictEqual } from 'node:util';
 import { describeSlots } from '../model/change.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
-import { isSplit, routeFor, servingGroup } from '../model/routes.js';
+import { isSplit, routeFor } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
 import type { ForwardMethod } from '../model/settings.js';
 import { ALL_SLOTS } from '../model/slots.js';
-import { allEnded } from '../model/stop.js';
+import { allEnded, endsWithin } from '../model/stop.js';
 import { slotOf } from '../model/topology.js';
 import type { Proxy, Topology } from '../model/topology.js';
 import type { Writer } from '../zk-store/store.js';
 import type { Context } from './context.js';
-import { awaitFailovers, findFailovers, withFailovers } from './failovers.js';
+import { findFailovers, withFailovers } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
+import { PushQueue } from './push-queue.js';
+
+export interface PushOptions {
+  /** A proxy answers once its requests in flight have ended, which on a frozen server takes longer than `--timeout`. */
+  readonly timeoutMs?: number;
+  /** Default: every registered one. */
+  readonly proxies?: readonly Proxy[];
+}
+
+/** The share of `--timeout` for which locked proxies wait on one that has not answered. */
+const LOCK_PATIENCE = 0.2;
+const LEAST_LOCK_PATIENCE_MS = 500;
 
 /**
- * The only way routes reach proxies. Each push is derived from the metadata as last stored, the sentinels' masters
- * and the locks held here, and pushes run one at a time: so no push can undo another, even with waves side by side.
+ * The only way routes reach proxies. Each push is derived, as it goes out, from the metadata as last stored, the
+ * sentinels' masters and the locks held here: so no push can undo another, even with waves side by side.
  */
 export class Router {
   private readonly locked = new Set<number>();
   private readonly methods = new Map<number, ForwardMethod>();
-  private lastPush: Promise<unknown> = Promise.resolve();
+  private readonly queue: PushQueue;
 
   constructor(
     private readonly context: Context,
-    private readonly writer: Pick<Writer, 'topology' | 'confirmLock'>,
-  ) {}
+    private readonly writer: Pick<Writer, 'topology' | 'confirmLock'> & Partial<Pick<Writer, 'update'>>,
+  ) {
+    this.queue = new PushQueue(context.remotes, writer);
+  }
 
-  /** Pushes the slots to every registered proxy, and ends any lock held on them. One failure stops no other proxy. */
-  push(slots: readonly number[]): Promise<void> {
-    return this.inTurn(() => {
-      for (const slot of slots) this.locked.delete(slot);
-      return this.fillAll(slots);
-    });
+  /** Pushes the slots, and ends any lock held on them. A proxy that fails or hangs holds up no other. */
+  async push(slots: readonly number[], options: PushOptions = {}): Promise<void> {
+    for (const slot of slots) this.locked.delete(slot);
+    await allEnded(this.fillEach(slots, options));
   }
 
   /**
    * Once this returns, no request on these slots is in flight or can start, until `push`. If any proxy fails, all
    * are unlocked again before the error is thrown.
    */
-  async lock(slots: readonly number[]): Promise<void> {
-    await this.inTurn(() => {
-      for (const slot of slots) this.locked.add(slot);
-      return this.fillAll(slots);
-    }).catch((error: unknown) => this.failUnlocked(slots, error));
+  async lock(slots: readonly number[], options: Pick<PushOptions, 'timeoutMs'> = {}): Promise<void> {
+    for (const slot of slots) this.locked.add(slot);
+    await allEnded(this.fillEach(slots, options)).catch((error: unknown) => this.failUnlocked(slots, error));
   }
 
   /**
@@ -50,7 +61,8 @@ export class Router {
    * Only a lost coordinator or another writer leaves them locked: what is stored is then unknown, until it is read.
    */
   async whileLocked<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
-    await this.lock(slots);
+    const lockedAtOnce = await this.lockUnlessOneLags(slots).catch((error: unknown) => this.failUnlocked(slots, error));
+    if (!lockedAtOnce) await this.lock(slots);
     const unlock = (): Promise<void> => this.push(slots).catch((error: unknown) => this.failUnlocked(slots, error));
     const result = await work().catch(async (error: unknown) => {
       if (hasCode(error, 'metadata-changed')) {
@@ -62,6 +74,19 @@ export class Router {
     });
     await unlock();
     return result;
+  }
+
+  /** Stores an edit. That proves the product's lock too, so a push straight after it saves a round trip. */
+  async store(edit: (topology: Topology) => Topology): Promise<void> {
+    if (this.writer.update === undefined) throw new TypeError('this router has no writer');
+    const askedAt = performance.now();
+    let isWrite = false;
+    await this.writer.update((before) => {
+      const after = edit(before);
+      isWrite = after.slots.some((slot, id) => slot !== before.slots[id] && !isDeepStrictEqual(slot, before.slots[id]));
+      return after;
+    });
+    if (isWrite) this.queue.noteLockProof(askedAt);
   }
 
   /**
@@ -76,14 +101,11 @@ export class Router {
   }
 
   /** The whole table comes first, so that the proxy never serves without it. */
-  bringOnline(proxy: Proxy): Promise<void> {
-    return this.inTurn(async () => {
-      const client = this.context.remotes.proxy(proxy);
-      const topology = await this.confirmedTopology(ALL_SLOTS);
-      await client.fill(this.routes(topology, proxy, ALL_SLOTS));
-      await client.start();
-      await client.setSentinels(topology.sentinels);
-    });
+  async bringOnline(proxy: Proxy): Promise<void> {
+    const client = this.context.remotes.proxy(proxy);
+    await allEnded(this.fillEach(ALL_SLOTS, { proxies: [proxy] }));
+    await client.start();
+    await client.setSentinels(this.writer.topology.sentinels);
   }
 
   /** Reads the routes back, since a proxy answers 200 even to a push that it did not understand. */
@@ -114,6 +136,10 @@ export class Router {
       await this.verify(slots);
     } catch (error) {
       if (hasCode(error, 'coordinator-lost')) throw error;
+      if (hasCode(error, 'failover-in-progress')) {
+        const message = `${error.message}; until it has, the proxies may hold ${describeSlots(slots)} locked`;
+        throw failed(error.code, message, { hint: error.hint, cause });
+      }
       const message = `${messageOf(cause)}; the other proxies are unlocked, but it may hold ${describeSlots(slots)} locked`;
       throw failed('proxy-unconfirmed', message, {
         hint: 'once it is back, run codis-admin proxy resync; if it is gone for good, codis-admin proxy remove ADDR --force',
@@ -123,20 +149,25 @@ export class Router {
     throw cause;
   }
 
-  private async fillAll(slots: readonly number[]): Promise<void> {
+  /** False if the other proxies were unlocked again, to serve their clients while one took its time. */
+  private async lockUnlessOneLags(slots: readonly number[]): Promise<boolean> {
     const { proxies } = this.writer.topology;
-    if (proxies.length === 0 || slots.length === 0) return;
-    const topology = await this.confirmedTopology(slots);
-    await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, slots))));
+    for (const slot of slots) this.locked.add(slot);
+    const fills = this.fillEach(slots, { proxies });
+    const locking = allEnded(fills);
+    const patienceMs = Math.max(LEAST_LOCK_PATIENCE_MS, this.context.settings.timeoutMs * LOCK_PATIENCE);
+    await Promise.race([Promise.any(fills), locking]).catch(() => undefined);
+    const isPrompt = await endsWithin(locking, patienceMs);
+    // Each proxy takes this as soon as it has answered the lock. One that fails here fails the lock too.
+    if (!isPrompt) this.push(slots).catch(() => undefined);
+    await locking;
+    return isPrompt;
   }
 
-  /** Routes carry no epoch, so the lock is confirmed as late as possible before each push. */
-  private async confirmedTopology(slots: readonly number[]): Promise<Topology> {
-    const { topology } = this.writer;
-    const groups = slots.map((id) => slotOf(topology, id)).flatMap((slot) => [slot.group_id, servingGroup(slot)]);
-    const failovers = await awaitFailovers(this.context.remotes, topology, groups);
-    await this.writer.confirmLock();
-    return withFailovers(this.writer.topology, failovers);
+  private fillEach(slots: readonly number[], { timeoutMs, proxies }: PushOptions): Promise<void>[] {
+    return this.queue.send(proxies ?? this.writer.topology.proxies, slots, (proxy, topology, some) =>
+      this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, some), timeoutMs),
+    );
   }
 
   private routes(topology: Topology, proxy: Proxy, slots: readonly number[]): Route[] {
@@ -145,11 +176,5 @@ export class Router {
       const method = this.methods.get(id) ?? usual;
       return routeFor(topology, id, proxy, { locked: this.locked.has(id), method });
     });
-  }
-
-  private inTurn(push: () => Promise<void>): Promise<void> {
-    const result = this.lastPush.then(push);
-    this.lastPush = result.catch(() => undefined);
-    return result;
   }
 }

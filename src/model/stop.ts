@@ -17,3 +17,9 @@ export async function allEnded<T>(tasks: readonly Promise<T>[]): Promise<T[]> {
   await Promise.allSettled(tasks);
   return Promise.all(tasks);
 }
+
+/** Whether the task ends, well or badly, in that time. It goes on either way. */
+export async function endsWithin(task: Promise<unknown>, milliseconds: number): Promise<boolean> {
+  const ended = Promise.allSettled([task]).then(() => true);
+  return Promise.race([ended, setTimeout(milliseconds, false, { ref: false })]);
+}

@@ -59,8 +59,8 @@ export class ProxyClient {
   }
 
   /** Returns once the requests in flight on these slots have drained. */
-  async fill(routes: readonly Route[]): Promise<void> {
-    await this.call('PUT', `fillslots/${this.key}`, routes);
+  async fill(routes: readonly Route[], timeoutMs?: number): Promise<void> {
+    await this.call('PUT', `fillslots/${this.key}`, routes, timeoutMs);
   }
 
   async setSentinels(sentinels: Sentinels): Promise<void> {
@@ -75,9 +75,19 @@ export class ProxyClient {
     await this.call('PUT', `shutdown/${this.key}`);
   }
 
-  private async call(method: 'GET' | 'PUT', path: string, body?: unknown): Promise<string> {
+  private async call(
+    method: 'GET' | 'PUT',
+    path: string,
+    body?: unknown,
+    timeoutMs = this.peer.timeoutMs,
+  ): Promise<string> {
     try {
-      return await callCodis(this.peer, method, `/api/proxy/${path}`, body === undefined ? body : JSON.stringify(body));
+      return await callCodis(
+        { ...this.peer, timeoutMs },
+        method,
+        `/api/proxy/${path}`,
+        body === undefined ? body : JSON.stringify(body),
+      );
     } catch (error) {
       if (!hasCode(error, 'proxy-error') || !error.message.includes('xauth')) throw error;
       const { address } = this.peer;

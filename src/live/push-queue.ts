@@ -1,0 +1,90 @@
+/** When a push may go out: in order for each proxy, under the product's lock, and never to a master that is on its way out. */
+import { servingGroup } from '../model/routes.js';
+import { allEnded } from '../model/stop.js';
+import { slotOf } from '../model/topology.js';
+import type { Proxy, Topology } from '../model/topology.js';
+import type { Remotes } from '../remote/remotes.js';
+import type { Writer } from '../zk-store/store.js';
+import { awaitFailovers, readVerdict, withFailovers } from './failovers.js';
+import type { SentinelVerdict } from './failovers.js';
+
+/** `topology` has the masters that the proxies must see. */
+export type Fill = (proxy: Proxy, topology: Topology, slots: readonly number[]) => Promise<void>;
+
+/** What the sentinels said, at a moment when the lock was ours. */
+interface Clearance extends SentinelVerdict {
+  readonly givenAt: number;
+}
+
+/** Routes carry no epoch, so what was learnt longer ago than this is asked again. */
+const FRESH_MS = 100;
+
+export class PushQueue {
+  private readonly lastPush = new Map<string, Promise<unknown>>();
+  private lockProvedAt = -Infinity;
+
+  constructor(
+    private readonly remotes: Remotes,
+    private readonly writer: Pick<Writer, 'topology' | 'confirmLock'>,
+  ) {}
+
+  /** The store has taken a write that was sent at that time. It serves the next push only. */
+  noteLockProof(askedAt: number): void {
+    this.lockProvedAt = askedAt;
+  }
+
+  /** Gives each proxy's push. */
+  send(proxies: readonly Proxy[], slots: readonly number[], fill: Fill): Promise<void>[] {
+    if (proxies.length === 0 || slots.length === 0) return [];
+    const shared = this.clear();
+    // Read in each proxy's turn, which may be late.
+    shared.catch(() => undefined);
+    return proxies.map((proxy) => this.sendTo(proxy, slots, fill, shared));
+  }
+
+  /** Slots of a group whose master Sentinel is choosing go once it has, and hold up no others. */
+  private async sendTo(proxy: Proxy, slots: readonly number[], fill: Fill, shared: Promise<Clearance>): Promise<void> {
+    const groupsOf = (id: number): number[] => {
+      const slot = slotOf(this.writer.topology, id);
+      return [slot.group_id, servingGroup(slot)];
+    };
+    const held = await this.inTurn(proxy, async () => {
+      const given = await shared;
+      const { failovers, undecided } = isFresh(given.givenAt) ? given : await this.clear();
+      const isHeld = (slot: number): boolean => groupsOf(slot).some((group) => undecided.has(group));
+      const [free, rest] = [slots.filter((slot) => !isHeld(slot)), slots.filter(isHeld)];
+      if (free.length > 0) await fill(proxy, withFailovers(this.writer.topology, failovers), free);
+      return rest;
+    });
+    if (held.length === 0) return;
+    await awaitFailovers(this.remotes, this.writer.topology, [...new Set(held.flatMap(groupsOf))]);
+    await this.sendTo(proxy, held, fill, this.clear());
+  }
+
+  private async clear(): Promise<Clearance> {
+    const { writer } = this;
+    const provedAt = this.lockProvedAt;
+    this.lockProvedAt = -Infinity;
+    const verdict = readVerdict(this.remotes, writer.topology);
+    const confirmedAt = isFresh(provedAt)
+      ? Promise.resolve(provedAt)
+      : writer.confirmLock().then(() => performance.now());
+    await allEnded<unknown>([verdict, confirmedAt]);
+    // The sentinels were slow.
+    if (!isFresh(await confirmedAt)) await writer.confirmLock();
+    return { ...(await verdict), givenAt: performance.now() };
+  }
+
+  private inTurn<T>({ token }: Proxy, push: () => Promise<T>): Promise<T> {
+    const result = (this.lastPush.get(token) ?? Promise.resolve()).then(push);
+    this.lastPush.set(
+      token,
+      result.catch(() => undefined),
+    );
+    return result;
+  }
+}
+
+function isFresh(time: number): boolean {
+  return performance.now() - time < FRESH_MS;
+}

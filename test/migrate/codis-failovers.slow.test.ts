@@ -1,0 +1,76 @@
+/** A codis-server deletes as it sends, so a failover in a move costs what its successor has not yet heard of. */
+import { afterEach, expect, it } from 'vitest';
+import { slotOfKey } from '../../src/model/slots.js';
+import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.js';
+import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
+import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
+import { beforeCommand, migrate } from './moments.js';
+
+afterEach(stopAll);
+
+const KEYS = named('k', 80_000).filter((key) => slotOfKey(Buffer.from(key)) < 64);
+
+async function start(group: number, keys = KEYS) {
+  const cluster = await startCodisCluster();
+  await load(cluster.servers[0], keys);
+  return { cluster, master: cluster.servers[group - 1], replica: await addReplica(cluster, 'codis', group) };
+}
+
+it.for(['semi-async', 'sync'])(
+  'a %s batch is rescued for a replica of the target that is promoted by hand',
+  async (method) => {
+    const { cluster, master, replica } = await start(2);
+    beforeCommand(nthBatch(2), () => replica.client().slaveof('NO', 'ONE'));
+    const result = await migrate(cluster, '0-63', '--method', method);
+    expect(failure(result)).toEqual([1, 'replica-lost']);
+    expect(result.stderr).toMatch(/rescued \d+ key/);
+    expect(await replica.client().dbsize()).toBe(await master.client().dbsize());
+    succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
+    succeeded(await cluster.cli('slot-migrate', '--resume'));
+    expect(await missingThroughProxy(cluster, KEYS)).toBe(0);
+  },
+);
+
+it('a failover of the target by Sentinel stops the move, and loses nothing', async () => {
+  const { cluster, replica } = await start(2);
+  const sentinel = (await addSentinels(cluster, 1))[0].client();
+  const failOver = () => sentinel.call('SENTINEL', 'failover', `${cluster.product}-2`).then(Boolean, () => false);
+  beforeCommand(nthBatch(2), async () => {
+    await waitFor(failOver);
+    await waitFor(async () => (await infoOf(replica)).role === 'master');
+  });
+  expect((await migrate(cluster, '0-63')).code).toBe(1);
+  succeeded(await cluster.cli('server', 'promote', replica.address));
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await missingThroughProxy(cluster, KEYS)).toBe(0);
+});
+
+it('a target that dies takes one batch with it at most, even of one hash tag, and it is counted', async () => {
+  const keys = named(`{${keyInSlot(5)}}`, 5000);
+  const { cluster, master, replica } = await start(2, keys);
+  beforeCommand(nthBatch(1), async () => {
+    await replica.client().slaveof('NO', 'ONE');
+    beforeCommand(
+      ([name], address) => name === 'PUBLISH' && address === master.address,
+      () => master.kill(),
+    );
+  });
+  const result = await migrate(cluster, '5');
+  expect(failure(result)).toEqual([1, 'keys-lost']);
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  const lost = await missingThroughProxy(cluster, keys);
+  expect(lost).toBeLessThanOrEqual(1000);
+  expect(result.json.error.message).toMatch(new RegExp(`\\b${lost.toLocaleString('en')} keys`));
+});
+
+it("the source's successor does not keep a batch that has left, whose old values would come back", async () => {
+  const { cluster, replica } = await start(1);
+  beforeCommand(nthBatch(2), () => replica.client().slaveof('NO', 'ONE'));
+  expect(failure(await migrate(cluster, '0-63'))).toEqual([1, 'replica-lost']);
+  const moved = await cluster.servers[1].client().keys('*');
+  await cluster.proxies[0].client().del(moved);
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await missingThroughProxy(cluster, KEYS)).toBe(moved.length);
+});

@@ -1,0 +1,144 @@
+/** Ways in which a move between codis-servers can lose a key or a write with no failover. */
+import { setTimeout as sleep } from 'node:timers/promises';
+import { afterEach, describe, expect, it } from 'vitest';
+import { slotOfKey } from '../../src/model/slots.js';
+import { failure } from '../replicas/support.js';
+import { keyInSlot, stopAll, succeeded } from '../support/index.js';
+import { clusterWithRelayedTarget, isAsyncBatch, load, missingThroughProxy, named } from './codis-support.js';
+import { nthBatch, startCodisCluster } from './codis-support.js';
+import { beforeCommand, beforePush, fillSlots, migrate } from './moments.js';
+
+afterEach(stopAll);
+
+const LAST_MOMENT = '9223372036854775807';
+const inSlots = (keys: string[], last: number) => keys.filter((key) => slotOfKey(Buffer.from(key)) <= last);
+
+describe('a request that waits in a proxy keeps the forwarder that it began with', () => {
+  it('so a script that waits for the lock of a sync wave is run in sync', async () => {
+    const cluster = await startCodisCluster();
+    const client = cluster.proxies[0].client();
+    const [absent, counter] = ['absent', 'counter'].map((name) => `{${keyInSlot(5)}}${name}`);
+    await client.set(counter, 41);
+    let reply: Promise<unknown> | undefined;
+    beforePush(
+      ([route]) => !route.locked && route.migrate_from !== undefined,
+      () => {
+        reply = client.eval("return redis.call('INCR', KEYS[2])", 2, absent, counter);
+        return sleep(200);
+      },
+    );
+    succeeded(await migrate(cluster, '5', '--method', 'sync'));
+    expect([await reply, await client.get(counter)]).toEqual([42, '42']);
+  });
+
+  it('so a DEL that waits for a stalled batch must find the key on one server only', async () => {
+    const { cluster, relay, client } = await clusterWithRelayedTarget();
+    const [doomed, kept] = await fillSlots(cluster, [5], 2);
+    let transfer: number | undefined;
+    let deleted: Promise<number> | undefined;
+    beforeCommand(isAsyncBatch, () =>
+      relay.intercept(({ from, text, connection }) => {
+        if (transfer === undefined && /RESTORE/i.test(text)) transfer = connection;
+        if (connection !== transfer || from !== 'server') return 'pass';
+        deleted ??= client.del(doomed);
+        return 'hold';
+      }),
+    );
+    // Gives the DEL its turn before the wave is finished in sync.
+    beforePush(
+      ([route]) => transfer !== undefined && !route.locked,
+      () => beforeCommand(nthBatch(1), () => deleted),
+    );
+    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+    expect([await deleted, await client.mget(doomed, kept)]).toEqual([1, [null, 'v']]);
+  });
+});
+
+describe('an expiry so late that the target would overflow it', () => {
+  it.for([
+    ['semi-async', 'before', []],
+    ['sync', 'before', []],
+    ['semi-async', 'during', []],
+    ['semi-async', 'before', ['--rename-command', 'EVAL', '']],
+  ] as const)('is kept by %s when set %s the move, on servers with %j', async ([method, when, serverArgs]) => {
+    const { cluster, target, relay, client } = await clusterWithRelayedTarget(serverArgs);
+    const keys = await fillSlots(cluster, [4, 5], 10);
+    const expire = () => Promise.all(keys.map((key) => client.pexpireat(key, LAST_MOMENT)));
+    // The overflow needs a millisecond in transit.
+    relay.intercept(({ text }) => (/RESTORE/i.test(text) ? sleep(5) : undefined));
+    if (when === 'before') await expire();
+    else
+      beforePush(
+        ([route]) => !route.locked && route.migrate_from !== undefined,
+        () => void expire(),
+      );
+    // A client's request makes the proxy move its key.
+    if (method === 'sync')
+      beforeCommand(
+        ([name]) => name === 'SLOTSMGRTTAGONE',
+        () => client.get(keys[15]),
+      );
+    succeeded(await migrate(cluster, '4-5', '--method', method));
+    await sleep(500);
+    expect(await target.client().exists(keys)).toBe(keys.length);
+    expect(Number(await target.client().pttl(keys[0]))).toBeGreaterThan(9e18);
+  });
+});
+
+it('a target with an append-only file gets the command that fixes its expiries', async () => {
+  const cluster = await startCodisCluster({ serverArgs: ['--appendonly', 'yes'] });
+  await cluster.proxies[0].client().set(keyInSlot(5), 'v', 'EX', 1000);
+  expect(succeeded(await migrate(cluster, '5')).stderr).toContain(`-p ${cluster.servers[1].port} BGREWRITEAOF`);
+});
+
+describe('what the target holds is compared with what the source held', () => {
+  it.for(['flush', 'delete', 'restart'] as const)('so a %s on the target never ends in exit 0', async (fault) => {
+    const cluster = await startCodisCluster();
+    const [source, target] = cluster.servers;
+    const keys = await load(source, inSlots(named('k', 20_000), 7));
+    let lost = 0;
+    beforeCommand(nthBatch(2), async () => {
+      const arrived = await target.client().keys('*');
+      lost = arrived.length;
+      if (fault === 'restart') await target.restart();
+      else await (fault === 'flush' ? target.client().flushall() : target.client().del(arrived));
+    });
+    const result = await migrate(cluster, '0-7', '--batch', 2);
+    expect(failure(result)).toEqual([1, 'keys-lost']);
+    expect(result.json.error.message).toContain(`${lost} keys`);
+    succeeded(await cluster.cli('slot-migrate', '--resume'));
+    expect(await missingThroughProxy(cluster, keys)).toBe(lost);
+  });
+
+  it.for(['flush', 'restart'] as const)('also after a %s while no run was there to see it', async (fault) => {
+    const cluster = await startCodisCluster();
+    const keys = await load(cluster.servers[0], inSlots(named('k', 20_000), 7));
+    const target = cluster.servers[1];
+    beforePush(
+      ([route]) => route.id === 4,
+      () => cluster.proxies[0].kill(),
+    );
+    expect((await migrate(cluster, '0-7', '--batch', 2)).code).toBe(1);
+    await cluster.proxies[0].restart();
+    const lost = await target.client().dbsize();
+    await (fault === 'flush' ? target.client().flushall() : target.restart());
+    const result = await cluster.cli('slot-migrate', '--resume', '--json');
+    expect(failure(result)).toEqual([1, 'keys-lost']);
+    expect(result.json.error.message).toContain(`${lost} keys`);
+    succeeded(await cluster.cli('slot-migrate', '--resume'));
+    expect(await missingThroughProxy(cluster, keys)).toBe(lost);
+  });
+
+  it('and what clients delete raises no alarm', async () => {
+    const cluster = await startCodisCluster();
+    const keys = await fillSlots(cluster, [4, 5, 6], 20);
+    const tagged = await load(cluster.servers[0], named(`{${keyInSlot(4)}}`, 20));
+    const client = cluster.proxies[0].client();
+    beforeCommand(nthBatch(2), async () => {
+      await client.del(keys.slice(10, 30));
+      await client.eval("return redis.call('DEL', unpack(KEYS))", tagged.length, tagged);
+    });
+    succeeded(await migrate(cluster, '4-6', '--batch', 1));
+    expect(await cluster.servers[1].client().dbsize()).toBe(40);
+  });
+});
