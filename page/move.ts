@@ -1,6 +1,6 @@
 /** A move as it happens. */
 import type { PageCluster, PageMove } from '../src/model/page.js';
-import type { MoveStatus } from '../src/model/status.js';
+import type { PairStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { counted, duration, whole } from './format.js';
@@ -43,7 +43,7 @@ export function showMove({ move, status }: PageCluster): void {
   );
 }
 
-function pair({ source, target, slotCount }: MoveStatus): HTMLElement {
+function pair({ source, target, slotCount }: PairStatus): HTMLElement {
   return element('span', {}, groupChip(source), ' → ', groupChip(target), quiet(` ${counted(slotCount, 'slot')} left`));
 }
 

@@ -1,11 +1,10 @@
 import type { Cluster } from '../cluster/cluster.js';
 import { observeOnce } from '../cluster/observe/observer.js';
-import type { Repairs } from '../cluster/planners/repair.js';
 import type { Change } from '../model/change.js';
-import { hasCode } from '../model/errors.js';
 import { problemsOf } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
 import { diagnose } from '../diagnose/index.js';
+import { precautions } from '../diagnose/precautions.js';
 import { changeLines } from '../terminal/changes.js';
 import { checkView } from '../terminal/check.js';
 import type { CheckReport } from '../terminal/check.js';
@@ -23,7 +22,7 @@ export function define(command: CliCommand): void {
   command
     .description(
       'Compare the servers, proxies and sentinels with the metadata, and name the command that mends each finding. ' +
-        'It exits 5 on a problem, and 0 on warnings alone.',
+        'It exits 5 on a problem, and 0 on warnings alone, such as a move that is running.',
     )
     .option('--deep', 'also look for keys on a group that does not own their slot; scans stock servers in full')
     .option('--fix', 'mend what is provably safe, then check again')
@@ -37,24 +36,18 @@ async function run(session: Session, { deep = false, fix = false }: Options): Pr
 }
 
 async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
-  const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'suspects' });
+  const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'suspects', config: true });
   throwIfStopped(cluster.signal);
-  return { product: seen.recorded.product, deep, findings: diagnose(seen) };
+  return { product: seen.recorded.product, deep, findings: [...diagnose(seen), ...precautions(seen)] };
 }
 
 async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): Promise<CheckReport> {
   const { repair } = await import('../cluster/planners/repair.js');
   const dryRun = session.options.dryRun === true;
-  let repairs: Repairs;
-  try {
-    repairs = await repair(cluster, { dryRun, confirm: (changes) => confirm(session, changes) });
-  } catch (error) {
-    // A dead owner's lock is a finding like any other. Only a person can know that its dashboard is gone for good.
-    const report = hasCode(error, 'locked') ? await check(cluster, deep) : undefined;
-    if (!report?.findings.some(({ code }) => code === 'lock-stale')) throw error;
-    return { ...report, dryRun, changes: [], skipped: [] };
-  }
-  const { changes, skipped, redirected } = repairs;
+  const { changes, skipped, redirected } = await repair(cluster, {
+    dryRun,
+    confirm: (fixes) => confirm(session, fixes),
+  });
   return { ...(await check(cluster, deep || (redirected && !dryRun))), dryRun, changes, skipped };
 }
 

@@ -93,7 +93,7 @@ async function list(session: Session): Promise<Result> {
     each.group,
     each.address,
     each.role,
-    each.state,
+    each.condition,
     each.keys ?? { text: '-', right: true },
     each.replicaReads ? 'on' : 'off',
     each.datacenter || '-',

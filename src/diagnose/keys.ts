@@ -1,4 +1,4 @@
-/** Keys on a group that does not own their slot. Only a person can say which copy of such a key is right. */
+/** Keys on a group that does not own their slot. */
 import { describeSlots } from '../model/change.js';
 import type { Finding, StrayKeys } from '../model/finding.js';
 import { unfinishedSlots } from '../model/moves.js';
@@ -8,11 +8,11 @@ import { counted, sum } from '../model/quantities.js';
 import { formatSlots, sortedSlots } from '../model/slots.js';
 import { slotsOwnedBy } from '../model/topology.js';
 import { command } from './advice.js';
-import { unsettledSlots } from './routes.js';
+import { slotsInFlux } from './routes.js';
 
 export function strayKeys(seen: Observation): Finding[] {
   if (!seen.deep) return [];
-  const unsettled = unsettledSlots(seen);
+  const inFlux = slotsInFlux(seen);
   const started = unfinishedSlots(seen.topology).filter(({ state }) => state !== 'pending' && state !== 'preparing');
   return seen.topology.groups.flatMap(({ id: group, servers: [master] }): Finding[] => {
     const address = master?.server ?? '';
@@ -30,7 +30,7 @@ export function strayKeys(seen: Observation): Finding[] {
     const allowed = new Set([...slotsOwnedBy(seen.topology, group), ...moving.map(({ slot }) => slot)]);
     const keys = [...counts.byDatabase].flatMap(([database, bySlot]) =>
       bySlot.flatMap((count, slot): StrayKeys[] =>
-        count > 0 && !allowed.has(slot) && !unsettled.has(slot) ? [{ database, slot, count }] : [],
+        count > 0 && !allowed.has(slot) && !inFlux.has(slot) ? [{ database, slot, count }] : [],
       ),
     );
     return keys.length === 0 ? [] : [strayFinding(group, address, keys)];
@@ -47,7 +47,7 @@ function strayFinding(group: number, address: string, keys: readonly StrayKeys[]
     address,
     slots: formatSlots(slots),
     message: `${address} holds ${total} of ${describeSlots(slots)}, which group ${group} does not own`,
-    hint: `copy what you need to the owner and delete the rest by hand; to see the owner: ${command`slots --slots ${formatSlots(slots)}`}`,
+    hint: `${command`key strays --group ${group}`}; then --return gives them to their owners, or --drop deletes them`,
     keys,
   };
 }

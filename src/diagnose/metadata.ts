@@ -1,11 +1,11 @@
 /** What the metadata and the lock show by themselves. */
 import { isLoopback } from '../model/address.js';
-import { describeMove, describeSlots } from '../model/change.js';
+import { describeSlots } from '../model/change.js';
 import type { Finding } from '../model/finding.js';
-import { unfinishedMoves } from '../model/moves.js';
 import { factsOf, hasLiveWriter } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
 import { servingGroup } from '../model/routes.js';
+import { isLive } from '../model/run.js';
 import { formatSlots } from '../model/slots.js';
 import { findGroup, masterOf, UNASSIGNED } from '../model/topology.js';
 import type { Group } from '../model/topology.js';
@@ -18,13 +18,18 @@ export function corruptNodes({ recorded }: Observation): Finding[] {
     severity: 'problem',
     path,
     message: `${path} is corrupt: ${reason}`,
-    hint: "rewrite the node from a backup with the coordinator's own client, then: codis-admin check --deep",
+    hint: 'codis-admin config rebuild, which works it out from what runs; or, from a recent dump: codis-admin config restore FILE',
   }));
 }
 
 export function staleLock(seen: Observation): Finding[] {
   const { lock } = seen;
   if (lock === undefined || hasLiveWriter(seen)) return [];
+  if (seen.holderStalled) {
+    const message = `codis-admin on ${lock.hostname} (pid ${lock.pid}) holds the lock, and shows no sign of life`;
+    const hint = 'let that process go on, or end it; then: codis-admin check --fix';
+    return [{ code: 'lock-stale', severity: 'warning', message, hint }];
+  }
   const message = {
     dashboard: `the dashboard at ${lock.adminAddress} holds the product's lock, and does not answer`,
     'codis-admin': `codis-admin on ${lock.hostname} (pid ${lock.pid}) died holding the lock; the next edit takes it over`,
@@ -60,21 +65,6 @@ export function unservedSlots({ topology }: Observation): Finding[] {
   });
 }
 
-export function movesLeft(seen: Observation): Finding[] {
-  // A run can end between our reading of the metadata and of the lock.
-  const running = hasLiveWriter(seen) || seen.changing.size > 0;
-  const holder = seen.lock?.kind === 'dashboard' ? 'the dashboard' : 'codis-admin';
-  return unfinishedMoves(seen.recorded).map((move) => ({
-    code: 'move-unfinished',
-    severity: 'problem',
-    slots: formatSlots(move.slots),
-    running,
-    message: `the move of ${describeMove(move)} is unfinished${running ? `; ${holder} is running` : ''}`,
-    hint: running ? 'wait for it: codis-admin status --watch' : 'codis-admin slot-migrate --resume, or --abort',
-    fix: { kind: 'move-slots', moves: [move] },
-  }));
-}
-
 export function groupRecords(seen: Observation): Finding[] {
   return seen.recorded.groups.flatMap((group): Finding[] => {
     if (group.promoting.state !== undefined) return [promotionLeft(seen, group)];
@@ -89,17 +79,22 @@ export function groupRecords(seen: Observation): Finding[] {
 function promotionLeft(seen: Observation, { id, servers, promoting }: Group): Finding {
   // At `finished` the new master has already moved to the front.
   const server = servers[promoting.state === 'finished' ? 0 : (promoting.index ?? 0)]?.server ?? '';
+  // A dashboard promotes within one request, and never takes a failed one up again. Nor does a move.
+  const running = hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin' && !holdsLockToMove(seen);
   return {
     code: 'promotion-unfinished',
-    severity: 'problem',
+    severity: running ? 'warning' : 'problem',
     group: id,
     address: server,
-    // A dashboard promotes within one request, and never takes a failed one up again.
-    running: hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin',
-    message: `the promotion of ${server} in group ${id} is unfinished`,
+    running,
+    message: `the promotion of ${server} in group ${id} is ${running ? 'under way' : 'unfinished'}`,
     hint: command`server promote ${server}`,
     fix: factsOf(seen, server) && { kind: 'promote-server', group: id, server, force: false },
   };
+}
+
+function holdsLockToMove({ runs }: Observation): boolean {
+  return runs.some((run) => run.kind === 'move' && isLive(run) && !run.lending);
 }
 
 /** Each host reads a loopback address as its own. */

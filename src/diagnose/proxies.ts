@@ -6,14 +6,18 @@ import { hasLiveWriter } from '../model/observation.js';
 import type { Observation, ProxyFacts } from '../model/observation.js';
 import { formatSlots, SLOT_COUNT } from '../model/slots.js';
 import { command, silenceFinding } from './advice.js';
-import { divergedWrites, unsettledSlots } from './routes.js';
+import { divergedWrites, lockedSlotsOf, slotsInFlux, slotsWithStaleMetadata } from './routes.js';
 import type { SeenProxy } from './routes.js';
+
+export const STALE_METADATA_HINT =
+  'codis-admin config rebuild; or, if the metadata is right and those keys may go out of view: codis-admin proxy resync --force';
 
 export function proxyFindings(seen: Observation): Finding[] {
   return seen.proxies.flatMap((proxy): Finding[] => {
     const { admin_addr: address, token } = proxy.proxy;
     if (proxy.state !== 'up') {
-      const hint = `start it, then: ${command`proxy add ${address}`}; if it is gone for good: ${command`proxy remove ${address} --force`}`;
+      const ifDead = `start it, then: ${command`proxy add ${address}`}; if it is gone for good: ${command`proxy remove ${address} --force`}`;
+      const hint = proxy.cause === 'busy' ? 'see to the server that does not answer, then: codis-admin check' : ifDead;
       return [silenceFinding(proxy, { code: 'proxy-unreachable', address, hint })];
     }
     if (proxy.routes.length !== SLOT_COUNT) {
@@ -31,20 +35,21 @@ export function proxyFindings(seen: Observation): Finding[] {
 function tableFindings(seen: Observation, proxy: SeenProxy & ProxyFacts, resync: Change): Finding[] {
   const address = proxy.proxy.admin_addr;
   const diverged = divergedWrites(seen, proxy);
-  const explained = new Set([...unsettledSlots(seen), ...[...diverged.values()].flat()]);
-  const locked = proxy.routes.filter((route) => route.locked && !explained.has(route.id)).map(({ id }) => id);
+  const explained = new Set([...slotsInFlux(seen), ...[...diverged.values()].flat()]);
+  const locked = lockedSlotsOf(proxy.routes).filter((slot) => !explained.has(slot));
   const stale = proxy.stale.filter((slot) => !explained.has(slot) && !proxy.routes[slot]?.locked);
   const findings = [...diverged].map(([server, slots]) => divergence(seen, address, server, slots));
   const mend =
     diverged.size === 0
       ? { hint: command`proxy resync ${address}`, fix: resync }
       : { hint: `see first to the slots that it writes elsewhere; then: ${command`proxy resync ${address}`}` };
+  // An edit such as `slot-init` locks slots for a moment, with no trace in the metadata.
+  const running = hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin';
   if (locked.length > 0) {
-    // An edit such as `slot-init` locks slots for a moment, with no trace in the metadata.
-    const running = hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin';
-    const message = `proxy ${address} holds ${describeSlots(locked)} locked, which stalls clients`;
-    const slots = formatSlots(locked);
-    findings.push({ code: 'proxy-locked', severity: 'problem', address, slots, running, message, ...mend });
+    const effect = running ? 'for the command that is running' : 'which stalls clients';
+    const message = `proxy ${address} holds ${describeSlots(locked)} locked, ${effect}`;
+    const [severity, slots] = [running ? 'warning' : 'problem', formatSlots(locked)] as const;
+    findings.push({ code: 'proxy-locked', severity, address, slots, running, message, ...mend });
   }
   if (stale.length > 0) {
     const message = `proxy ${address} routes ${describeSlots(stale)} otherwise than the metadata says`;
@@ -59,12 +64,13 @@ function divergence(seen: Observation, address: string, server: string, slots: r
   const counts = seen.keyCounts.get(server);
   if (counts === undefined) return { code: 'proxy-stale', ...about, message: writes, hint: 'codis-admin check' };
   const keys = counts.state === 'up' ? 'which holds keys of them' : `whose keys cannot be counted: ${counts.error}`;
-  return {
-    code: 'proxy-diverged',
-    ...about,
-    message: `${writes}, ${keys}`,
-    hint: `save what you need of those keys, which will go out of view; then: ${command`proxy resync ${address}`}`,
-  };
+  const stale = slotsWithStaleMetadata(seen);
+  if (slots.some((slot) => stale.has(slot))) {
+    const message = `${writes}, ${keys}; no proxy disagrees, so the metadata may be stale, as after a restored dump`;
+    return { code: 'proxy-diverged', ...about, message, hint: STALE_METADATA_HINT };
+  }
+  const hint = `${command`proxy resync ${address}`}, which hides those keys; then: codis-admin key strays --return`;
+  return { code: 'proxy-diverged', ...about, message: `${writes}, ${keys}`, hint };
 }
 
 export function jodisFindings({ jodis, proxies, recorded }: Observation): Finding[] {

@@ -1,11 +1,12 @@
 /** A replica that does not follow its master. To reattach one empties it, so that is seldom provably safe. */
 import type { Finding } from '../model/finding.js';
-import { factsOf } from '../model/observation.js';
+import { factsOf, hasFarFewerKeys } from '../model/observation.js';
 import type { Observation, ServerFacts } from '../model/observation.js';
 import { counted } from '../model/quantities.js';
 import { masterOf } from '../model/topology.js';
 import type { Group, GroupServer } from '../model/topology.js';
 import { command } from './advice.js';
+import { conditionOf } from './server-condition.js';
 
 interface Pair {
   readonly group: number;
@@ -22,11 +23,21 @@ export function replicaFindings(seen: Observation, group: Group, member: GroupSe
   if (!replica || !master || master.upstream !== undefined || master.loading) return [];
   if (replica.runId !== '' && replica.runId === master.runId) return [];
   const pair: Pair = { group: group.id, address, replica, masterAddress, master };
-  if (replica.upstream?.master === masterAddress && replica.upstream.link === 'up') {
-    return replica.skippedWrites ? [diverged(pair)] : [];
-  }
+  const condition = conditionOf(seen.servers.get(address), address, masterAddress);
+  const lacking = lacksDatabases(pair);
+  if (condition === 'ok') return replica.skippedWrites ? [diverged(pair)] : lacking;
   if (!replica.canLoadMaster) return [incompatible(pair), ...(member.replica_group ? [staleReads(pair)] : [])];
-  return [replica.upstream?.master === masterAddress ? linkNotUp(pair) : astray(seen, pair)];
+  if (condition === 'syncing') return [syncing(pair), ...lacking];
+  return [condition === 'link-down' ? linkDown(pair) : astray(seen, pair), ...lacking];
+}
+
+/** A replica applies the writes of a database that it lacks to whichever it last selected. */
+function lacksDatabases({ address, replica, master, masterAddress }: Pair): Finding[] {
+  const [has, needs] = [replica.config?.databases ?? Infinity, master.config?.databases ?? 0];
+  if (has >= needs) return [];
+  const message = `replica ${address} has ${counted(has, 'database')} and ${masterAddress} has ${needs}, so it would mix up the others`;
+  const hint = `restart it with databases ${needs}, then: ${command`server sync ${address} --force`}`;
+  return [{ code: 'replica-incompatible', severity: 'warning', message, hint }];
 }
 
 function diverged({ address, masterAddress }: Pair): Finding {
@@ -59,14 +70,25 @@ function staleReads({ address }: Pair): Finding {
   };
 }
 
-function linkNotUp({ group, address, replica, masterAddress }: Pair): Finding {
-  const name = `replica ${address} of group ${group}`;
-  if (replica.upstream?.link === 'syncing' || replica.loading) {
-    const hint = 'wait for it: codis-admin status --watch';
-    return { code: 'replica-syncing', severity: 'warning', message: `${name} is still syncing`, hint };
+function syncing({ group, address }: Pair): Finding {
+  const [message, hint] = [
+    `replica ${address} of group ${group} is still syncing`,
+    'wait for it: codis-admin status --watch',
+  ];
+  return { code: 'replica-syncing', severity: 'warning', message, hint };
+}
+
+function linkDown({ group, address, replica, masterAddress, master }: Pair): Finding {
+  const about = { code: 'replica-link-down', severity: 'problem' } as const;
+  const message = `replica ${address} of group ${group} has no link to ${masterAddress}`;
+  if (!hasFarFewerKeys(master.keys ?? Infinity, replica.keys ?? 0)) {
+    return { ...about, message, hint: command`server sync ${address}` };
   }
-  const [message, hint] = [`${name} has no link to ${masterAddress}`, command`server sync ${address}`];
-  return { code: 'replica-link-down', severity: 'problem', message, hint };
+  return {
+    ...about,
+    message: `${message}, which has ${master.keys} of its ${counted(replica.keys ?? 0, 'key')} and may have restarted empty`,
+    hint: `a resync would wipe the replica, so stop ${masterAddress} at once, then: ${command`server promote ${address} --force`}`,
+  };
 }
 
 function astray(seen: Observation, { group, address, replica, masterAddress }: Pair): Finding {

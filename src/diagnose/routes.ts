@@ -5,7 +5,7 @@ import type { Observation } from '../model/observation.js';
 import { routeFor, sameWrites, servingGroup } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
 import { SLOT_COUNT, sortedSlots } from '../model/slots.js';
-import { findGroup, slotOf, slotsInvolving } from '../model/topology.js';
+import { findGroup, masterOf, slotOf, slotsInvolving } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 
 export type SeenProxy = Observation['proxies'][number];
@@ -20,7 +20,7 @@ export function unreadableSlots(topology: Topology): number[] {
 }
 
 /** Slots of which no conclusion can be drawn: their metadata is unreadable, or someone is changing them. */
-export function unsettledSlots(seen: Observation): Set<number> {
+export function slotsInFlux(seen: Observation): Set<number> {
   const { topology } = seen;
   const promoting = topology.groups.filter((group) => group.promoting.state !== undefined);
   const inWork = [
@@ -30,12 +30,18 @@ export function unsettledSlots(seen: Observation): Set<number> {
   return new Set([...unreadableSlots(topology), ...seen.changing, ...(hasLiveWriter(seen) ? inWork : [])]);
 }
 
+export function lockedSlotsOf(routes: readonly Route[]): number[] {
+  return routes.filter(({ locked }) => locked).map(({ id }) => id);
+}
+
 /** By server, the slots for which a proxy uses it in a way that can leave keys where no other proxy looks. */
 export function misdirectedWrites(seen: Observation, proxy: SeenProxy): Map<string, number[]> {
   const found = new Map<string, number[]>();
   if (proxy.state !== 'up' || !proxy.online || proxy.routes.length !== SLOT_COUNT) return found;
-  const unsettled = unsettledSlots(seen);
-  for (const slot of proxy.stale.filter((id) => !unsettled.has(id))) {
+  // After a cutover the old servers' keys are meant to go out of view.
+  if (seen.recorded.journal.cutover !== undefined) return found;
+  const inFlux = slotsInFlux(seen);
+  for (const slot of proxy.stale.filter((id) => !inFlux.has(id))) {
     const actual = proxy.routes[slot] ?? { id: slot };
     const expected = routeFor(seen.topology, slot, proxy.proxy);
     if (sameWrites(expected, actual) || isHeldForSwitch(seen.topology, actual)) continue;
@@ -63,8 +69,26 @@ export function divergedSlots(seen: Observation): number[] {
   return sortedSlots(seen.proxies.flatMap((proxy) => [...divergedWrites(seen, proxy).values()].flat()));
 }
 
+/**
+ * Of the diverged slots, those on which every proxy that serves agrees against the metadata, as after a restored dump.
+ * A locked route does not count: a run locks before it stores a change, so there the metadata is the newer side.
+ */
+export function slotsWithStaleMetadata(seen: Observation): Set<number> {
+  const tables = seen.proxies.flatMap((proxy) => (proxy.state === 'up' && proxy.online ? [proxy.routes] : []));
+  const isAgreed = (slot: number): boolean => {
+    const routes = tables.flatMap((table) => table[slot] ?? []).filter(({ backend_addr }) => backend_addr);
+    // A proxy that has yet to follow Sentinel agrees with the metadata.
+    const recorded = masterOf(seen.recorded, servingGroup(slotOf(seen.recorded, slot)));
+    const isAgainst = (route: Route): boolean =>
+      !route.locked && (route.backend_addr !== recorded || !!route.migrate_from);
+    return routes.every((route) => isAgainst(route) && sameWrites(route, routes[0] ?? route));
+  };
+  // Without a count of the keys nothing is known to be at stake.
+  return new Set(seen.keyCounts.size === 0 ? [] : divergedSlots(seen).filter(isAgreed));
+}
+
 /** A move or a promotion locks a slot before it stores the switch, so that the old route takes no write after it. */
-function isHeldForSwitch(topology: Topology, route: Route): boolean {
+export function isHeldForSwitch(topology: Topology, route: Route): boolean {
   const slot = slotOf(topology, route.id);
   const promoting = findGroup(topology, servingGroup(slot))?.promoting.state !== undefined;
   return route.locked === true && (slot.action.state !== undefined || promoting);

@@ -38,7 +38,9 @@ function differences({ topology, sentinels, proxies }: Observation): string[] {
   const following = proxies
     .filter((proxy) => proxy.state === 'up' && proxy.online && proxy.sentinels.toSorted().join() !== wanted)
     .map(({ proxy }) => `proxy ${proxy.admin_addr} does not follow the registered sentinels`);
-  const flagged = topology.sentinels.out_of_sync && sentinels.length > 0;
+  // A promotion sets the mark while it has the sentinels look away, and has a finding of its own.
+  const promoting = topology.groups.some((group) => group.promoting.state !== undefined);
+  const flagged = topology.sentinels.out_of_sync && sentinels.length > 0 && !promoting;
   return [...watching, ...following, ...(flagged ? ['the sentinels are marked as out of sync'] : [])];
 }
 

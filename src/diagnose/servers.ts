@@ -6,7 +6,9 @@ import { formatBytes } from '../model/quantities.js';
 import { masterOf } from '../model/topology.js';
 import type { Group } from '../model/topology.js';
 import { command, silenceFinding } from './advice.js';
+import { deadMasterHint } from './dead-master.js';
 import { replicaFindings } from './replicas.js';
+import { conditionOf } from './server-condition.js';
 
 const MEMORY_HIGH = 0.9;
 
@@ -17,7 +19,8 @@ export function serverFindings(seen: Observation): Finding[] {
       const server = seen.servers.get(member.server);
       if (server === undefined) return [];
       if (server.state !== 'up') {
-        const hint = `start it again${index === 0 ? standIn(seen, group) : `, or: ${command`server remove ${member.server}`}`}`;
+        const hint =
+          index === 0 ? deadMasterHint(seen, group) : `start it again, or: ${command`server remove ${member.server}`}`;
         const error = `${server.error} (${index === 0 ? 'master' : 'replica'} of group ${group.id})`;
         return [silenceFinding({ ...server, error }, { code: 'server-unreachable', ...about, hint })];
       }
@@ -30,23 +33,18 @@ export function serverFindings(seen: Observation): Finding[] {
   );
 }
 
-function standIn(seen: Observation, { servers }: Group): string {
-  const replica = servers.slice(1).find(({ server }) => factsOf(seen, server)?.upstream !== undefined);
-  if (replica === undefined) return ', then: codis-admin check';
-  return `, or give up its last writes: ${command`server promote ${replica.server} --force`}`;
-}
-
 function masterFindings({ id, servers }: Group, address: string, server: ServerFacts): Finding[] {
-  const { upstream, loading, usedMemory, maxMemory } = server;
+  const { upstream, usedMemory, maxMemory } = server;
+  const condition = conditionOf({ ...server, state: 'up' }, address, address);
   const name = `${address}, the master of group ${id},`;
-  if (upstream !== undefined) {
+  if (condition === 'not-a-master' && upstream !== undefined) {
     const known = servers.some((member) => member.server === upstream.master);
     const hint = known
       ? command`server promote ${upstream.master}`
       : `if it has the group's data, send it REPLICAOF NO ONE; then: codis-admin check --deep`;
     return [{ code: 'not-a-master', severity: 'problem', message: `${name} is a replica of ${upstream.master}`, hint }];
   }
-  if (loading) {
+  if (condition === 'loading') {
     const hint = 'wait for it: codis-admin status --watch';
     return [{ code: 'server-loading', severity: 'problem', message: `${name} is loading its data`, hint }];
   }
@@ -86,7 +84,12 @@ export function unrecordedFailovers(seen: Observation): Finding[] {
       hint: 'codis-admin check --fix',
     };
     if (factsOf(seen, address) === undefined) {
-      return [{ ...finding, hint: `start it again, or record it as it is: ${command`server promote ${address}`}` }];
+      return [
+        {
+          ...finding,
+          hint: `record it although it is down: ${command`server promote ${address}`}; then: codis-admin check`,
+        },
+      ];
     }
     // Only a person can say whether such a server's own writes may go.
     const holdout = group.servers.slice(1).find(({ server }) => hasOwnData(factsOf(seen, server), group));

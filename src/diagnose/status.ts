@@ -1,22 +1,28 @@
 /** Sums an observation up for `status`. */
+import { cutoverOf } from '../model/cutover.js';
 import { problemsOf } from '../model/finding.js';
 import { lockStatus } from '../model/lock-owner.js';
+import { moveStatus } from '../model/move-status.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import type { UnfinishedSlot } from '../model/moves.js';
 import { factsOf } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
-import { formatSlots, SLOT_COUNT } from '../model/slots.js';
-import type { GroupStatus, MoveStatus, ProxyStatus, ServerStatus, Status } from '../model/status.js';
+import { formatSlots, SLOT_COUNT, sortedSlots } from '../model/slots.js';
+import type { GroupStatus, PairStatus, ProxyStatus, ServerStatus, Status } from '../model/status.js';
 import { masterOf, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Group, GroupServer } from '../model/topology.js';
 import { diagnose } from './index.js';
-import { unreadableSlots } from './routes.js';
+import { lockedSlotsOf, unreadableSlots } from './routes.js';
 import type { SeenProxy } from './routes.js';
+import { conditionOf } from './server-condition.js';
 
 export function summarize(seen: Observation): Status {
   const { topology } = seen;
   const findings = diagnose(seen);
-  const problems = problemsOf(findings);
+  const busy = findings.some(({ running }) => running);
+  const hasMover = findings.some(({ code, running }) => running && code === 'move-unfinished');
+  const locked = seen.proxies.flatMap((proxy) => (proxy.state === 'up' ? lockedSlotsOf(proxy.routes) : []));
+  const cutover = cutoverOf(topology);
   const unowned = slotsOwnedBy(topology, UNASSIGNED);
   const unreadable = new Set(unreadableSlots(topology));
   const unfinished = unfinishedSlots(topology);
@@ -24,12 +30,13 @@ export function summarize(seen: Observation): Status {
     product: topology.product,
     via: seen.via,
     observedAt: seen.at.toISOString(),
-    verdict: problems.length === 0 ? 'healthy' : problems.every(({ running }) => running) ? 'busy' : 'degraded',
+    verdict: problemsOf(findings).length > 0 ? 'degraded' : busy ? 'busy' : 'healthy',
     findings,
     slots: {
       assigned: SLOT_COUNT - unowned.length,
       moving: unfinished.length,
       unassigned: formatSlots(unowned.filter((slot) => !unreadable.has(slot))),
+      locked: formatSlots(sortedSlots(locked)),
     },
     groups: topology.groups.map((group) => groupStatus(seen, group)),
     proxies: seen.proxies.map(proxyStatus),
@@ -38,14 +45,18 @@ export function summarize(seen: Observation): Status {
       state: sentinel.state,
       groupsWatched: sentinel.state === 'up' ? sentinel.masters.size : null,
     })),
-    lock: seen.lock ? lockStatus(seen.lock, seen.at) : null,
-    moves: moveStatuses(unfinished),
+    lock: seen.lock ? { ...lockStatus(seen.lock, seen.at), ...(seen.holderStalled && { alive: false }) } : null,
+    moves: pairStatuses(unfinished),
+    move: moveStatus(seen.runs, seen.recorded, hasMover),
+    cutover: cutover
+      ? { target: cutover.target, switchedAt: cutover.switched_at, forward: cutover.forward?.address ?? null }
+      : null,
   };
 }
 
 function groupStatus(seen: Observation, { id, servers }: Group): GroupStatus {
   const slots = slotsOwnedBy(seen.topology, id);
-  const [master = null, ...replicas] = servers.map((member) => serverStatus(seen, member));
+  const [master = null, ...replicas] = servers.map((member) => serverStatus(seen, member, servers[0]?.server ?? ''));
   return {
     id,
     slotCount: slots.length,
@@ -57,7 +68,8 @@ function groupStatus(seen: Observation, { id, servers }: Group): GroupStatus {
   };
 }
 
-function serverStatus(seen: Observation, { server: address, datacenter, replica_group }: GroupServer): ServerStatus {
+function serverStatus(seen: Observation, member: GroupServer, master: string): ServerStatus {
+  const { server: address, datacenter, replica_group } = member;
   const facts = factsOf(seen, address);
   const { upstream, offset = null } = facts ?? {};
   const lead = upstream?.link === 'up' ? (factsOf(seen, upstream.master)?.offset ?? null) : null;
@@ -66,6 +78,7 @@ function serverStatus(seen: Observation, { server: address, datacenter, replica_
     datacenter,
     replicaReads: replica_group,
     state: facts?.loading ? 'loading' : (seen.servers.get(address)?.state ?? 'unreachable'),
+    condition: conditionOf(seen.servers.get(address), address, master),
     software: facts?.software ?? null,
     role: facts === undefined ? null : upstream ? 'replica' : 'master',
     keys: facts?.keys ?? null,
@@ -82,16 +95,18 @@ function serverStatus(seen: Observation, { server: address, datacenter, replica_
 function proxyStatus(seen: SeenProxy): ProxyStatus {
   const { id, token, admin_addr: adminAddress, proxy_addr: proxyAddress } = seen.proxy;
   const names = { id, token, adminAddress, proxyAddress };
-  if (seen.state !== 'up') return { ...names, state: seen.state, clients: null, opsPerSecond: null };
+  if (seen.state !== 'up')
+    return { ...names, state: seen.state, busy: seen.cause === 'busy', clients: null, opsPerSecond: null };
   return {
     ...names,
     state: seen.online ? 'online' : 'offline',
+    busy: false,
     clients: seen.clients,
     opsPerSecond: seen.opsPerSecond,
   };
 }
 
-function moveStatuses(unfinished: readonly UnfinishedSlot[]): MoveStatus[] {
+function pairStatuses(unfinished: readonly UnfinishedSlot[]): PairStatus[] {
   return groupByPair(unfinished).map(({ source, target, slots }) => {
     const own = unfinished.filter((each) => each.source === source && each.target === target);
     const states = [...new Set(own.map(({ state }) => state))].map((state): [string, string] => [

@@ -36,6 +36,12 @@ export const FINDING_CODES = [
   'loopback-address',
   'stray-keys',
   'keys-uncounted',
+  'no-replica',
+  'no-persistence',
+  'keys-evicted',
+  'save-failed',
+  'cut-over',
+  'cutover-unfinished',
 ] as const;
 
 export interface StrayKeys {
@@ -58,10 +64,12 @@ export interface Finding {
   /** As ranges. */
   readonly slots?: string;
   readonly keys?: readonly StrayKeys[];
-  /** Someone who is alive is at work on it. */
+  /** Someone who is alive is at work on it, so it is only a warning. */
   readonly running?: boolean;
   /** Present only where it is provably safe. */
   readonly fix?: Change;
+  /** Why the fix cannot be made just now. */
+  readonly blocked?: string;
 }
 
 export function problemsOf(findings: readonly Finding[]): Finding[] {

@@ -1,12 +1,15 @@
 /** One look at a product: its metadata, and what its servers, proxies and sentinels say of themselves. */
 import type { LockOwner } from './lock-owner.js';
 import type { Route } from './routes.js';
+import type { RunRecord } from './run.js';
 import type { Proxy, Topology } from './topology.js';
 
 /** Why a component told us nothing. */
 export interface Silence {
   readonly state: 'unreachable' | 'wrong-password';
   readonly error: string;
+  /** `busy` is a proxy that runs, and is held up by a server. Absent where the component refused the call. */
+  readonly cause?: 'no-connection' | 'busy';
 }
 
 export type Answer<Facts> = (Facts & { readonly state: 'up' }) | Silence;
@@ -27,6 +30,12 @@ export interface ServerFacts {
   /** 0 for no limit. */
   readonly maxMemory: number;
   readonly opsPerSecond: number;
+  /** Since its start, or since its counters were reset. */
+  readonly evictedKeys: number;
+  /** What it last failed to write to disk. */
+  readonly failedSave?: 'snapshot' | 'AOF';
+  /** Only where the look asked for it, the group has a replica, and CONFIG is allowed. */
+  readonly config?: { readonly persists: boolean; readonly databases: number };
   /** How far it is in the replication stream; null on Pika. */
   readonly offset: number | null;
   /** Absent on a master. `master` is spelled as in the metadata, if it is in the same group. */
@@ -72,6 +81,10 @@ export interface Observation {
   readonly changing: ReadonlySet<number>;
   /** Never our own. */
   readonly lock: LockOwner | undefined;
+  /** The lock's holder is a run of this tool that shows no sign of life: frozen, or dead on another host. */
+  readonly holderStalled: boolean;
+  /** Newest first. The run of a stalled holder reads as ended. A cutover's result is in the journal. */
+  readonly runs: readonly RunRecord[];
   /** Undefined without a coordinator. */
   readonly jodis: readonly Advertisement[] | undefined;
   /** By address. */
@@ -91,6 +104,11 @@ export function factsOf({ servers }: Observation, address: string | undefined): 
 }
 
 /** Whether someone else may be changing the cluster right now. */
-export function hasLiveWriter({ lock }: Observation): boolean {
-  return lock !== undefined && lock.kind !== 'unknown' && lock.alive !== false;
+export function hasLiveWriter({ lock, holderStalled }: Observation): boolean {
+  return lock !== undefined && lock.kind !== 'unknown' && lock.alive !== false && !holderStalled;
+}
+
+/** Whether a master has so much less than a replica that it has more likely restarted empty than moved on. */
+export function hasFarFewerKeys(masterKeys: number, replicaKeys: number): boolean {
+  return masterKeys * 2 < replicaKeys;
 }

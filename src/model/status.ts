@@ -1,14 +1,20 @@
 /** The document of `status --json`, which is also all that its screen shows. Null means unknown, or none. */
 import type { Finding } from './finding.js';
 import type { LockStatus } from './lock-owner.js';
+import type { MoveStatus } from './move-status.js';
 import type { UnfinishedSlot } from './moves.js';
 import type { Observation, Silence } from './observation.js';
+
+/** How a server plays its part. `loading` and `not-a-master` are a master's; the four after them, a replica's. */
+export type ServerCondition =
+  'ok' | 'loading' | 'not-a-master' | 'syncing' | 'link-down' | 'detached' | 'misdirected' | Silence['state'];
 
 export interface ServerStatus {
   readonly address: string;
   readonly datacenter: string;
   readonly replicaReads: boolean;
   readonly state: 'up' | 'loading' | Silence['state'];
+  readonly condition: ServerCondition;
   readonly software: string | null;
   /** As the server says, whatever the metadata does. */
   readonly role: 'master' | 'replica' | null;
@@ -40,6 +46,8 @@ export interface ProxyStatus {
   readonly adminAddress: string;
   readonly proxyAddress: string;
   readonly state: 'online' | 'offline' | Silence['state'];
+  /** It runs, and gives no answer while it waits for a server. */
+  readonly busy: boolean;
   readonly clients: number | null;
   readonly opsPerSecond: number | null;
 }
@@ -50,7 +58,8 @@ interface SentinelStatus {
   readonly groupsWatched: number | null;
 }
 
-export interface MoveStatus {
+/** The unfinished slots between two groups. */
+export interface PairStatus {
   readonly source: number;
   readonly target: number;
   readonly slotCount: number;
@@ -71,10 +80,16 @@ export interface Status {
     readonly moving: number;
     /** Ranges. */
     readonly unassigned: string;
+    /** Ranges that some proxy holds locked, so that their clients wait. */
+    readonly locked: string;
   };
   readonly groups: readonly GroupStatus[];
   readonly proxies: readonly ProxyStatus[];
   readonly sentinels: readonly SentinelStatus[];
   readonly lock: LockStatus | null;
-  readonly moves: readonly MoveStatus[];
+  readonly moves: readonly PairStatus[];
+  /** The document of `move status`. */
+  readonly move: MoveStatus;
+  /** Null unless the product has been cut over. */
+  readonly cutover: { readonly target: string; readonly switchedAt: string; readonly forward: string | null } | null;
 }

@@ -31,8 +31,10 @@ export async function callCodis(peer: CodisPeer, method: 'GET' | 'PUT', path: st
   const request = { address, timeoutMs, signal, method, path, headers, body };
   const response = await httpRequest(request).catch((cause: unknown) => {
     if (signal) throwIfStopped(signal);
-    throw failed(`${role}-unreachable`, `${role} ${address} is unreachable: ${messageOf(cause)}`, {
-      hint: 'codis-admin status',
+    const speaksOtherwise = messageOf(cause).startsWith('Parse Error');
+    const reason = speaksOtherwise ? `what listens there speaks no HTTP, so it is no admin address` : messageOf(cause);
+    throw failed(`${role}-unreachable`, `${role} ${address} is unreachable: ${reason}`, {
+      hint: speaksOtherwise ? `give the ${role}'s admin_addr, not an address for Redis clients` : 'codis-admin status',
     });
   });
   if (response.status === 200) return response.body;

@@ -3,6 +3,8 @@ import { failed, hasCode, refused } from '../model/errors.js';
 import type { Route } from '../model/routes.js';
 import { shellWord } from '../model/shell.js';
 import type { Proxy, Sentinels } from '../model/topology.js';
+import { callBusyProxy } from './busy-proxy.js';
+import type { OnProxyWait } from './busy-proxy.js';
 import { callCodis, parseReply, xauth } from './codis-api.js';
 import type { CodisPeer } from './codis-api.js';
 
@@ -45,7 +47,12 @@ export class ProxyClient {
   private readonly peer: CodisPeer;
   private readonly key: string;
 
-  constructor(proxy: Proxy, auth: string, timeoutMs: number) {
+  constructor(
+    proxy: Proxy,
+    auth: string,
+    timeoutMs: number,
+    private readonly onWait?: OnProxyWait,
+  ) {
     this.peer = { role: 'proxy', address: proxy.admin_addr, timeoutMs };
     this.key = xauth(proxy.product_name, auth, proxy.token);
   }
@@ -81,13 +88,10 @@ export class ProxyClient {
     body?: unknown,
     timeoutMs = this.peer.timeoutMs,
   ): Promise<string> {
+    const text = body === undefined ? body : JSON.stringify(body);
+    const send = (peer: CodisPeer): Promise<string> => callCodis(peer, method, `/api/proxy/${path}`, text);
     try {
-      return await callCodis(
-        { ...this.peer, timeoutMs },
-        method,
-        `/api/proxy/${path}`,
-        body === undefined ? body : JSON.stringify(body),
-      );
+      return await callBusyProxy({ ...this.peer, timeoutMs }, send, this.onWait);
     } catch (error) {
       if (!hasCode(error, 'proxy-error') || !error.message.includes('xauth')) throw error;
       const { address } = this.peer;

@@ -1,4 +1,5 @@
 import type { Proxy } from '../model/topology.js';
+import type { OnProxyWait } from './busy-proxy.js';
 import { ProxyClient } from './proxy.js';
 import { RedisConnection } from './redis.js';
 import type { Login, RedisOptions } from './redis.js';
@@ -14,6 +15,7 @@ export class Remotes {
   private readonly shared = new Map<string, Promise<RedisConnection>>();
   private readonly opened = new Set<RedisConnection>();
   private closed = false;
+  private onProxyWait: OnProxyWait | undefined;
 
   constructor(
     readonly login: Login,
@@ -31,7 +33,18 @@ export class Remotes {
   }
 
   proxy(proxy: Proxy): ProxyClient {
-    return new ProxyClient(proxy, this.login.auth, this.timeoutMs);
+    return new ProxyClient(proxy, this.login.auth, this.timeoutMs, this.onProxyWait);
+  }
+
+  /** During `work`, a proxy that runs and is held up by a hung server is waited for past the deadline. */
+  async withProxyPatience<T>(onWait: OnProxyWait, work: () => Promise<T>): Promise<T> {
+    const before = this.onProxyWait;
+    this.onProxyWait = onWait;
+    try {
+      return await work();
+    } finally {
+      this.onProxyWait = before;
+    }
   }
 
   async info(address: string, section?: string): Promise<ServerInfo> {

@@ -24,7 +24,7 @@ export interface CheckReport {
 const INDENT = '  ';
 const MOST_KEY_ROWS = 50;
 /** A command stays on one line, so that it can be copied. */
-const COMMAND_OR_WORD = /codis-admin .*?(?:[,;](?= )|$)|\S+/g;
+const COMMAND_OR_WORD = /codis-admin .*?(?:[,;.](?= )|$)|\S+/g;
 
 export function checkView(screen: Screen, report: CheckReport): string {
   const { style } = screen;
@@ -44,6 +44,9 @@ function findingBlock(screen: Screen, finding: Finding): string {
   const details = [
     ...messageLines(finding, width - INDENT.length),
     ...keyLines(screen, finding),
+    ...(finding.blocked
+      ? wrap(printable(`--fix cannot mend it while ${finding.blocked}`).split(' '), width - INDENT.length)
+      : []),
     ...wrap([style.cyan('hint:'), ...(printable(finding.hint).match(COMMAND_OR_WORD) ?? [])], width - INDENT.length),
   ];
   const title = `${severityLabel(screen, finding)}: ${style.bold(finding.code)}`;
@@ -68,7 +71,13 @@ function verdict({ style }: Screen, { product, deep, findings, changes }: CheckR
     const warnings = findings.length > 0 ? `, with ${tally(findings)}` : '';
     return `${name} is ${style.green('healthy')}${warnings}.${deep ? '' : ' Only --deep looks for misplaced keys.'}`;
   }
-  const fixable = changes === undefined ? findings.filter(({ fix, running }) => fix && !running).length : 0;
-  const offer = fixable > 0 ? ` codis-admin check --fix can mend ${fixable}.` : '';
-  return `${name} has ${style.red(tally(findings))}.${offer}`;
+  return `${name} has ${style.red(tally(findings))}.${changes === undefined ? offer(findings) : ''}`;
+}
+
+/** A move has checks of its own, too heavy for `check` to run, so its repair is not promised. */
+function offer(findings: readonly Finding[]): string {
+  const fixes = findings.flatMap(({ fix, blocked }) => (blocked === undefined ? (fix ?? []) : []));
+  const sure = fixes.filter(({ kind }) => kind !== 'move-slots').length;
+  const parts = [sure > 0 && `can mend ${sure}`, sure < fixes.length && 'will try to resume the move'].filter(Boolean);
+  return parts.length === 0 ? '' : ` codis-admin check --fix ${parts.join(', and ')}.`;
 }

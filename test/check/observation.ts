@@ -61,6 +61,7 @@ export function observed(topology: Topology, { servers = {}, routes = [], ...res
         usedMemory: 2 ** 24 * group.id,
         maxMemory: 2 ** 34,
         opsPerSecond: 100,
+        evictedKeys: 0,
         offset: index === 0 ? 5000 : 4000,
         upstream: index === 0 ? undefined : { master: group.servers[0]!.server, link: 'up' },
       };
@@ -84,6 +85,8 @@ export function observed(topology: Topology, { servers = {}, routes = [], ...res
     topology,
     changing: new Set(),
     lock: undefined,
+    holderStalled: false,
+    runs: [],
     jodis: [],
     servers: new Map<string, any>(answers),
     proxies,

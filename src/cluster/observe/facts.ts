@@ -1,30 +1,52 @@
 /** Asks one component about itself, and gives plain facts. */
-import { CodisError, messageOf } from '../../model/errors.js';
-import type { SentinelFacts, ServerFacts, Answer } from '../../model/observation.js';
+import { CodisError, hasCode, messageOf } from '../../model/errors.js';
+import type { SentinelFacts, ServerFacts, Answer, Silence } from '../../model/observation.js';
 import { findGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
+import { BusyProxyError } from '../../remote/busy-proxy.js';
 import type { Remotes, Server } from '../../remote/remotes.js';
 import { matchAddress } from '../../remote/resolve.js';
 import { readWatchedMasters } from '../../remote/sentinel.js';
 import { canLoad } from '../../remote/compatibility.js';
-import { hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
+import { follows, hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
+import { readConfig } from '../replication/server-config.js';
 
 /** A component that fails is a fact about the cluster, not a failure of ours. */
 export async function answerOf<Facts>(asking: Promise<Facts>): Promise<Answer<Facts>> {
   try {
     return { ...(await asking), state: 'up' };
   } catch (error) {
-    const known = error instanceof CodisError ? error : undefined;
-    if (known?.kind === 'interrupted') throw error;
-    return { state: known?.code === 'auth-failed' ? 'wrong-password' : 'unreachable', error: messageOf(error) };
+    if (error instanceof CodisError && error.kind === 'interrupted') throw error;
+    const state = hasCode(error, 'auth-failed') ? 'wrong-password' : 'unreachable';
+    return { state, error: messageOf(error), cause: causeOf(error) };
   }
 }
 
-/** The master of `group` is the one that the sentinels have chosen. */
-export async function askServer(remotes: Remotes, group: Group, address: string): Promise<ServerFacts> {
+function causeOf(error: unknown): Silence['cause'] {
+  if (error instanceof BusyProxyError) return 'busy';
+  return hasCode(error, 'server-unreachable', 'proxy-unreachable', 'sentinel-unreachable')
+    ? 'no-connection'
+    : undefined;
+}
+
+/** By address. The groups' masters are those that the sentinels have chosen. */
+export async function askServers(
+  remotes: Remotes,
+  groups: readonly Group[],
+  withConfig = false,
+): Promise<Map<string, Answer<ServerFacts>>> {
+  const asking = groups.flatMap((group) =>
+    group.servers.map(
+      async ({ server }) => [server, await answerOf(askServer(remotes, group, server, withConfig))] as const,
+    ),
+  );
+  return new Map(await Promise.all(asking));
+}
+
+async function askServer(remotes: Remotes, group: Group, address: string, withConfig: boolean): Promise<ServerFacts> {
   const server = await remotes.inspect(address);
   const master = await remotes.inspect(group.servers[0]?.server ?? address).catch(() => server);
-  const { flavour, runId, usedMemory, maxMemory, masterAddress, fields } = server;
+  const { flavour, runId, usedMemory, maxMemory, evictedKeys, fields } = server;
   const offset = fields.get(server.isMaster ? 'master_repl_offset' : 'slave_repl_offset');
   const syncing = fields.get('master_sync_in_progress') === '1';
   const link = fields.get('master_link_status') === 'up' ? 'up' : syncing ? 'syncing' : 'down';
@@ -39,9 +61,35 @@ export async function askServer(remotes: Remotes, group: Group, address: string)
     usedMemory,
     maxMemory,
     opsPerSecond: Number(fields.get('instantaneous_ops_per_sec') ?? 0),
+    evictedKeys,
+    failedSave: failedSaveOf(server),
+    config: withConfig && group.servers.length > 1 ? await askConfig(remotes, server) : undefined,
     offset: offset === undefined ? null : Number(offset),
-    upstream: masterAddress === undefined ? undefined : { master: await respell(remotes, group, masterAddress), link },
+    upstream:
+      server.masterAddress === undefined
+        ? undefined
+        : { master: await upstreamOf(remotes, group, server, master), link },
   };
+}
+
+/** Whom a replica follows, spelled as in the metadata if that is a member of its group. */
+async function upstreamOf(remotes: Remotes, group: Group, replica: Server, master: Server): Promise<string> {
+  const named = await respell(remotes, group, replica.masterAddress ?? '');
+  if (master === replica || group.servers.some(({ server }) => server === named)) return named;
+  return (await follows({ remotes }, replica, master.address).catch(() => false)) ? master.address : named;
+}
+
+function failedSaveOf({ fields }: Server): ServerFacts['failedSave'] {
+  const failed = (name: string): boolean => fields.get(`${name}_status`) === 'err';
+  if (failed('rdb_last_bgsave')) return 'snapshot';
+  return failed('aof_last_write') || failed('aof_last_bgrewrite') ? 'AOF' : undefined;
+}
+
+async function askConfig(remotes: Remotes, { address, flavour, fields }: Server): Promise<ServerFacts['config']> {
+  if (flavour === 'pika') return undefined;
+  const [save, databases] = await Promise.all(['save', 'databases'].map((name) => readConfig(remotes, address, name)));
+  if (save === undefined || databases === undefined) return undefined;
+  return { persists: save !== '' || fields.get('aof_enabled') === '1', databases: Number(databases) };
 }
 
 export async function askSentinel(remotes: Remotes, topology: Topology, address: string): Promise<SentinelFacts> {
@@ -61,7 +109,7 @@ async function respell(remotes: Remotes, group: Group | undefined, address: stri
   return (await matchAddress(address, members, remotes.timeoutMs).catch(() => undefined)) ?? address;
 }
 
-export function softwareOf({ flavour, version, fields }: Server): string {
+function softwareOf({ flavour, version, fields }: Server): string {
   if (fields.has('valkey_version')) return `Valkey ${fields.get('valkey_version')}`;
   if (flavour === 'pika') return `Pika ${fields.get('pika_version')}`;
   return `${flavour === 'codis' ? 'codis-server' : 'Redis'} ${version}`;

@@ -4,24 +4,31 @@ import { takeCensus } from '../../live/census.js';
 import { findFailovers, withFailovers } from '../../live/failovers.js';
 import { readProxyTable, staleSlots } from '../../live/proxy-tables.js';
 import type { ProxyTable } from '../../live/proxy-tables.js';
-import { messageOf } from '../../model/errors.js';
+import { hasCode, messageOf } from '../../model/errors.js';
 import type { LockOwner } from '../../model/lock-owner.js';
 import { unfinishedSlots } from '../../model/moves.js';
-import type { KeyCounts, Observation, ProxyFacts, ServerFacts, Answer } from '../../model/observation.js';
-import { ALL_SLOTS } from '../../model/slots.js';
+import type { KeyCounts, Observation, ProxyFacts, Answer } from '../../model/observation.js';
+import type { Route } from '../../model/routes.js';
+import { isLive } from '../../model/run.js';
+import type { RunRecord } from '../../model/run.js';
+import { ALL_SLOTS, formatSlots } from '../../model/slots.js';
 import { findGroup, slotsInvolving } from '../../model/topology.js';
-import type { Group, Topology } from '../../model/topology.js';
-import { misdirectedWrites } from '../../diagnose/routes.js';
+import type { Topology } from '../../model/topology.js';
+import { lockedSlotsOf, misdirectedWrites } from '../../diagnose/routes.js';
 import { loadRedisClient } from '../../remote/redis.js';
 import { existing } from '../cluster.js';
 import type { Cluster } from '../cluster.js';
 import { inspectLock } from '../lock/take.js';
 import { RemotesAskedOnce } from './remotes-asked-once.js';
-import { askSentinel, askServer, answerOf } from './facts.js';
+import { askSentinel, askServers, answerOf } from './facts.js';
+import { HolderWatch, runOfHolder } from './holder-watch.js';
+import type { SignsOfLife } from './holder-watch.js';
 
 export interface Look {
   /** Whose keys to count: also those of the servers that a proxy should not write to, or of every master too. */
   readonly keys: 'none' | 'suspects' | 'all';
+  /** Also read the settings of servers that replicate each other. */
+  readonly config?: boolean;
   /** The metadata, when the caller holds the lock. */
   readonly locked?: Topology;
 }
@@ -29,6 +36,7 @@ export interface Look {
 /** Keeps its connections from one look to the next. */
 export class Observer {
   private readonly remotes: RemotesAskedOnce;
+  private readonly holderWatch = new HolderWatch();
 
   constructor(
     private readonly cluster: Cluster,
@@ -37,13 +45,13 @@ export class Observer {
     this.remotes = new RemotesAskedOnce(cluster.settings, timeoutMs);
   }
 
-  async observe({ keys, locked }: Look): Promise<Observation> {
+  async observe({ keys, config, locked }: Look): Promise<Observation> {
     const { remotes } = this;
     remotes.startRound();
     const recorded = locked ?? (await this.readMetadata());
     const { product } = recorded;
     await loadRedisClient();
-    const [failovers, , tables, sentinels, holder, jodis] = await Promise.all([
+    const [failovers, , tables, sentinels, holder, jodis, runs] = await Promise.all([
       findFailovers(remotes, recorded),
       // Asked with all the rest; the clients keep their answers until the masters are known.
       Promise.allSettled(
@@ -63,16 +71,20 @@ export class Observer {
       ),
       this.readLock(product),
       this.readJodis(product),
+      this.readRuns(product),
     ]);
     const via = holder?.kind === 'dashboard' && holder.alive ? 'dashboard' : 'coordinator';
     const lock = locked && via === 'coordinator' ? undefined : holder;
     const topology = withFailovers(recorded, failovers);
-    const servers = await this.askServers(topology.groups);
     const proxies = tables.map((table) =>
       table.state === 'up' ? { ...proxyFacts(topology, table), state: table.state, proxy: table.proxy } : table,
     );
+    const [servers, activity] = await Promise.all([
+      askServers(remotes, topology.groups, config),
+      this.watchHolder(product, { lock, runs, proxies }),
+    ]);
     const seen: Observation = {
-      ...{ via, at: new Date(), recorded, topology, lock, jodis, servers, proxies, sentinels },
+      ...{ via, at: new Date(), recorded, topology, lock, ...activity, jodis, servers, proxies, sentinels },
       ...{ changing: new Set(), deep: keys === 'all', keyCounts: new Map() },
     };
     const keyCounts = keys === 'none' ? seen.keyCounts : await this.countKeys(seen);
@@ -99,13 +111,45 @@ export class Observer {
     return existing(await store.load(product), product);
   }
 
-  private async askServers(groups: readonly Group[]): Promise<Map<string, Answer<ServerFacts>>> {
-    const asking = groups.flatMap((group) =>
-      group.servers.map(
-        async ({ server }) => [server, await answerOf(askServer(this.remotes, group, server))] as const,
-      ),
-    );
-    return new Map(await Promise.all(asking));
+  private async watchHolder(
+    product: string,
+    { lock, runs, proxies }: Pick<Observation, 'lock' | 'runs' | 'proxies'>,
+  ): Promise<Pick<Observation, 'holderStalled' | 'runs'>> {
+    const rangesLocked = (routes: readonly Route[]): string => formatSlots(lockedSlotsOf(routes));
+    const locking = proxies.flatMap((each) => (each.state === 'up' && rangesLocked(each.routes) !== '' ? each : []));
+    const readAgain = async (): Promise<SignsOfLife> => {
+      const [lock, runs, tables] = await Promise.all([
+        this.readLock(product),
+        this.readRuns(product),
+        Promise.all(
+          locking.map(({ proxy, routes }) =>
+            this.remotes
+              .proxy(proxy)
+              .routes()
+              .catch(() => routes),
+          ),
+        ),
+      ]);
+      return { lock, runs, lockedSlots: tables.map(rangesLocked) };
+    };
+    const signs = { lock, runs, lockedSlots: locking.map(({ routes }) => rangesLocked(routes)) };
+    if (!(await this.holderWatch.isStalled(signs, readAgain))) return { holderStalled: false, runs };
+    const stalled = runOfHolder(signs);
+    const ended = (run: RunRecord): RunRecord => ({
+      ...run,
+      state: run.state === 'paused' ? 'stopped' : 'interrupted',
+    });
+    return { holderStalled: true, runs: runs.map((run) => (run === stalled && isLive(run) ? ended(run) : run)) };
+  }
+
+  /** The records may have been written with credentials that this command lacks. */
+  private async readRuns(product: string): Promise<RunRecord[]> {
+    const records = this.cluster.store?.records(product) ?? (await this.cluster.records());
+    const runs = await records?.readRuns().catch((error: unknown) => {
+      if (hasCode(error, 'coordinator-lost')) throw error;
+      this.cluster.report.warn(`the records of running moves cannot be read: ${messageOf(error)}`);
+    });
+    return runs ?? [];
   }
 
   private readLock(product: string): Promise<LockOwner | undefined> {
@@ -139,8 +183,8 @@ export class Observer {
   }
 }
 
-export async function observeOnce(cluster: Cluster, look: Look): Promise<Observation> {
-  const observer = new Observer(cluster);
+export async function observeOnce(cluster: Cluster, look: Look, timeoutMs?: number): Promise<Observation> {
+  const observer = new Observer(cluster, timeoutMs);
   try {
     return await observer.observe(look);
   } finally {

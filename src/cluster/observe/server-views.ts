@@ -1,17 +1,20 @@
-/** How each of a product's servers is. */
+/** How each of a product's servers is, for `server list`. It asks no proxy. */
+import { conditionOf } from '../../diagnose/server-condition.js';
 import type { Context } from '../../live/context.js';
 import { findFailovers, withFailovers } from '../../live/failovers.js';
-import { CodisError, hasCode } from '../../model/errors.js';
+import type { ServerCondition } from '../../model/status.js';
 import { requireMaster } from '../../model/topology.js';
-import type { GroupServer, Topology } from '../../model/topology.js';
-import { follows, isLinked, keyCount } from '../replication/links.js';
-import { softwareOf } from './facts.js';
+import type { Topology } from '../../model/topology.js';
+import { askServers } from './facts.js';
+import { RemotesAskedOnce } from './remotes-asked-once.js';
 
 export interface ServerView {
   readonly address: string;
   readonly group: number;
   readonly role: 'master' | 'replica';
-  readonly state: 'ok' | 'syncing' | 'detached' | 'not-a-master' | 'unreachable' | 'wrong-password';
+  /** `condition` in fewer words, which scripts match on. */
+  readonly state: Exclude<ServerCondition, 'loading' | 'misdirected' | 'link-down'>;
+  readonly condition: ServerCondition;
   readonly software: string | null;
   readonly keys: number | null;
   readonly datacenter: string;
@@ -19,41 +22,27 @@ export interface ServerView {
 }
 
 /** With the roles that the sentinels have given. */
-export async function observeServers(context: Context, recorded: Topology): Promise<ServerView[]> {
-  const topology = withFailovers(recorded, await findFailovers(context.remotes, recorded));
-  return Promise.all(
-    topology.groups.flatMap(({ id, servers }) =>
-      servers.map((member) => observeServer(context, id, member, requireMaster(topology, id))),
-    ),
-  );
+export async function observeServers({ settings }: Context, recorded: Topology): Promise<ServerView[]> {
+  const remotes = new RemotesAskedOnce(settings, settings.timeoutMs);
+  try {
+    const topology = withFailovers(recorded, await findFailovers(remotes, recorded));
+    const answers = await askServers(remotes, topology.groups);
+    return topology.groups.flatMap(({ id: group, servers }) =>
+      servers.map(({ server: address, datacenter, replica_group: replicaReads }, index): ServerView => {
+        const answer = answers.get(address);
+        const condition = conditionOf(answer, address, requireMaster(topology, group));
+        const { software = null, keys = null } = answer?.state === 'up' ? answer : {};
+        const role = index === 0 ? 'master' : 'replica';
+        return { address, group, role, datacenter, replicaReads, state: stateOf(condition), condition, software, keys };
+      }),
+    );
+  } finally {
+    remotes.close();
+  }
 }
 
-async function observeServer(
-  context: Context,
-  group: number,
-  member: GroupServer,
-  master: string,
-): Promise<ServerView> {
-  const { server: address, datacenter, replica_group: replicaReads } = member;
-  const recorded = {
-    address,
-    group,
-    role: address === master ? 'master' : 'replica',
-    datacenter,
-    replicaReads,
-  } as const;
-  try {
-    const info = await context.remotes.inspect(address);
-    const asReplica = !(await follows(context, info, master)) ? 'detached' : isLinked(info) ? 'ok' : 'syncing';
-    const state = address !== master ? asReplica : info.isMaster ? 'ok' : 'not-a-master';
-    return { ...recorded, state, software: softwareOf(info), keys: keyCount(info) };
-  } catch (error) {
-    if (!(error instanceof CodisError)) throw error;
-    return {
-      ...recorded,
-      state: hasCode(error, 'auth-failed') ? 'wrong-password' : 'unreachable',
-      software: null,
-      keys: null,
-    };
-  }
+function stateOf(condition: ServerCondition): ServerView['state'] {
+  if (condition === 'loading') return 'ok';
+  if (condition === 'misdirected') return 'detached';
+  return condition === 'link-down' ? 'syncing' : condition;
 }

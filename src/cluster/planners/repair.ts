@@ -2,11 +2,11 @@
 import { isDeepStrictEqual } from 'node:util';
 import { describeChange } from '../../model/change.js';
 import type { Change } from '../../model/change.js';
-import { CodisError, refused } from '../../model/errors.js';
-import type { Finding } from '../../model/finding.js';
+import { CodisError, hasCode, refused } from '../../model/errors.js';
 import type { Observation } from '../../model/observation.js';
 import { project } from '../../model/project.js';
 import type { Topology } from '../../model/topology.js';
+import { hasLiveMove } from '../../diagnose/fixes.js';
 import { diagnose } from '../../diagnose/index.js';
 import type { Cluster } from '../cluster.js';
 import { checkPlanned, editCluster } from '../edit.js';
@@ -42,50 +42,90 @@ const ORDER: readonly Change['kind'][] = [
   'sync-server',
 ];
 
-/** One fix can make another safe, so it goes on until a diagnosis brings none that it has not made. */
+/** How long a component gets to answer while clients wait on locked slots. */
+const GLANCE_TIMEOUT_MS = 1000;
+
+interface Round {
+  readonly timeoutMs?: number;
+  fixesOf(seen: Observation): Change[];
+}
+
+/**
+ * One fix can make another safe, so it goes on until a diagnosis brings none that it has not made. Each round looks
+ * without the lock first, so that a cluster with nothing to mend never waits for it, nor disturbs a running move.
+ */
 export async function repair(cluster: Cluster, request: RepairRequest): Promise<Repairs> {
   const done: Change[] = [];
-  for (let redirected = false; ;) {
-    const round = await repairOnce(cluster, request, done).catch((error: unknown) => {
+  let redirected = false;
+  async function run(round: Round): Promise<Repairs> {
+    const result = await repairOnce(cluster, request, round).catch((error: unknown) => {
       throw done.length > 0 && error instanceof CodisError ? afterRepairs(error, done) : error;
     });
-    done.push(...round.changes);
-    redirected ||= round.redirected;
-    if (round.changes.length === 0 || request.dryRun) return { changes: done, skipped: round.skipped, redirected };
+    done.push(...result.changes);
+    redirected ||= result.redirected;
+    return result;
+  }
+
+  if (!request.dryRun)
+    await run({ timeoutMs: Math.min(GLANCE_TIMEOUT_MS, cluster.settings.timeoutMs), fixesOf: urgentUnlocks });
+  for (;;) {
+    const { changes, skipped } = await run({ fixesOf: (seen) => fixesOf(seen).filter((fix) => !includes(done, fix)) });
+    if (changes.length === 0 || request.dryRun) return { changes: done, skipped, redirected };
   }
 }
 
-async function repairOnce(cluster: Cluster, request: RepairRequest, done: readonly Change[]): Promise<Repairs> {
+/** A full look waits out every dead component, and the clients of locked slots should not wait with it. */
+function urgentUnlocks(seen: Observation): Change[] {
+  const answers = [...seen.proxies, ...seen.servers.values(), ...seen.sentinels];
+  if (answers.every(({ state }) => state === 'up')) return [];
+  return diagnose(seen).flatMap(({ code, fix }) => (code === 'proxy-locked' ? (fix ?? []) : []));
+}
+
+async function repairOnce(cluster: Cluster, request: RepairRequest, round: Round): Promise<Repairs> {
   const { dryRun } = request;
-  const look = (topology: Topology): Promise<Observation> =>
-    observeOnce(cluster, { keys: 'suspects', locked: dryRun ? undefined : topology });
+  const look = (locked?: Topology): Promise<Observation> =>
+    observeOnce(cluster, { keys: 'suspects', locked: dryRun ? undefined : locked }, round.timeoutMs);
   let repairs: Repairs = { changes: [], skipped: [], redirected: false };
-  await editCluster(cluster, {
-    dryRun,
-    // The diagnosis then offers no fix.
-    allowCorrupt: true,
-    async plan(topology) {
-      const seen = await look(topology);
-      const fixes = fixesOf(diagnose(seen)).filter((fix) => !includes(done, fix));
-      const { changes, skipped } = await keepAllowedFixes(cluster, topology, fixes);
-      repairs = { changes, skipped, redirected: changes.length > 0 && seen.keyCounts.size > 0 };
-      return withMovesJoined(changes);
-    },
-    async confirm({ before }) {
-      const { changes } = repairs;
-      if (!(await request.confirm(changes))) return;
-      const stillSafe = fixesOf(diagnose(await look(before)));
-      if (changes.every((change) => includes(stillSafe, change))) return;
-      throw refused('plan-stale', 'the cluster changed while the question was open', {
-        hint: 'codis-admin check --fix',
-      });
-    },
-  });
+  const first = await look();
+  const wanted = round.fixesOf(first);
+  if (wanted.length === 0) return repairs;
+  let lockTaken = false;
+  try {
+    await editCluster(cluster, {
+      dryRun,
+      urgent: !first.holderStalled,
+      // The diagnosis then offers no fix.
+      allowCorrupt: true,
+      async plan(topology) {
+        lockTaken = true;
+        const seen = dryRun ? first : await look(topology);
+        const { changes, skipped } = await keepAllowedFixes(cluster, topology, round.fixesOf(seen));
+        repairs = { changes, skipped, redirected: changes.length > 0 && seen.keyCounts.size > 0 };
+        return withMovesJoined(changes);
+      },
+      async confirm({ before }) {
+        const { changes } = repairs;
+        if (!(await request.confirm(changes))) return;
+        const stillSafe = fixesOf(await look(before));
+        if (changes.every((change) => includes(stillSafe, change))) return;
+        throw refused('plan-stale', 'the cluster changed while the question was open', {
+          hint: 'codis-admin check --fix',
+        });
+      },
+    });
+  } catch (error) {
+    // The findings are worth more than the error, whoever holds the lock.
+    if (lockTaken || !hasCode(error, 'locked', 'run-silent')) throw error;
+    return { ...repairs, skipped: wanted.map((change) => ({ change, reason: error.message })) };
+  }
   return repairs;
 }
 
-function fixesOf(findings: readonly Finding[]): Change[] {
-  const fixes = findings.flatMap(({ fix }) => fix ?? []);
+/** A move that lends its lock lets no other slots move. */
+function fixesOf(seen: Observation): Change[] {
+  const fixes = diagnose(seen)
+    .flatMap(({ fix }) => fix ?? [])
+    .filter(({ kind }) => kind !== 'move-slots' || !hasLiveMove(seen));
   return fixes
     .filter((fix, index) => !includes(fixes.slice(0, index), fix))
     .sort((a, b) => ORDER.indexOf(a.kind) - ORDER.indexOf(b.kind));

@@ -35,7 +35,11 @@ export function numberField({ fields }: ServerInfo, name: string): number {
 }
 
 /** Whether a server is set to replicate `master`, under any name. Its link may be down. */
-export async function follows({ remotes }: Context, replica: ServerInfo, master: string): Promise<boolean> {
+export async function follows(
+  { remotes }: Pick<Context, 'remotes'>,
+  replica: ServerInfo,
+  master: string,
+): Promise<boolean> {
   const named = replica.masterAddress;
   if (named === undefined) return false;
   if ((await matchAddress(named, [master], remotes.timeoutMs)) !== undefined) return true;

@@ -15,7 +15,7 @@ export interface GroupRows {
   readonly groups: readonly (readonly string[])[];
 }
 
-interface Layout {
+interface Columns {
   readonly bar: number;
   readonly software: boolean;
   readonly address: number;
@@ -54,7 +54,7 @@ export function groupRows(screen: Screen, status: Status): GroupRows {
   return { head: beside ? extend(head, style.bold('RANGES')) : head, groups };
 }
 
-function tableLines(screen: Screen, status: Status, layout: Layout): string[] {
+function tableLines(screen: Screen, status: Status, columns: Columns): string[] {
   const { style } = screen;
   const marks = groupMarks(screen, status);
   const most = (figure: 'keys' | 'usedMemory' | 'opsPerSecond'): number =>
@@ -63,21 +63,21 @@ function tableLines(screen: Screen, status: Status, layout: Layout): string[] {
   const rows = status.groups.map(({ id, slotCount, master }): Cell[] => {
     const { symbol = '', paint } = marks.get(id) ?? {};
     const gauge = (text: string, fraction: number, colour: ChalkInstance | undefined = paint): Cell => ({
-      text: `${text} ${bar(fraction, layout.bar)}`,
+      text: `${text} ${bar(fraction, columns.bar)}`,
       paint: colour,
       right: true,
     });
-    const absent = { text: '-'.padEnd(layout.bar + 2), right: true };
+    const absent = { text: '-'.padEnd(columns.bar + 2), right: true };
     const name: Cell[] = [
       { text: symbol === String(id) ? symbol : `${id} ${symbol}`, paint },
-      master ? shorten(master.address, layout.address) : 'no server',
-      ...(layout.software ? [master?.software ?? '-'] : []),
+      master ? shorten(master.address, columns.address) : 'no server',
+      ...(columns.software ? [master?.software ?? '-'] : []),
       slotCount,
     ];
     if (master === null) return [...name, absent, absent, absent];
     if (master.usedMemory === null) {
       const state = master.state === 'unreachable' ? 'DEAD' : 'NO AUTH';
-      return [...name, { text: state.padEnd(layout.bar + 5), paint: style.red, right: true }, absent, absent];
+      return [...name, { text: state.padEnd(columns.bar + 5), paint: style.red, right: true }, absent, absent];
     }
     const limit = master.maxMemory ? `/${compact(master.maxMemory, 1024)}` : '';
     return [
@@ -87,8 +87,8 @@ function tableLines(screen: Screen, status: Status, layout: Layout): string[] {
       gauge(compact(master.opsPerSecond ?? 0), (master.opsPerSecond ?? 0) / ops),
     ];
   });
-  const figures = ['KEYS', 'MEMORY', 'OPS/S'].map((title) => title + ' '.repeat(layout.bar + 1));
-  const head = ['GROUP', 'MASTER', ...(layout.software ? ['SOFTWARE'] : []), 'SLOTS', ...figures];
+  const figures = ['KEYS', 'MEMORY', 'OPS/S'].map((title) => title + ' '.repeat(columns.bar + 1));
+  const head = ['GROUP', 'MASTER', ...(columns.software ? ['SOFTWARE'] : []), 'SLOTS', ...figures];
   return table(screen, head, rows).split('\n');
 }
 
@@ -100,8 +100,8 @@ function masterNotes(
   if (master === null) return [];
   const troubles = [
     master.address !== recordedMaster && 'made master by Sentinel, and not recorded',
-    master.state === 'loading' && 'loading its data',
-    master.replicaOf !== null && `is a replica of ${master.replicaOf}`,
+    master.condition === 'loading' && 'loading its data',
+    master.condition === 'not-a-master' && `is a replica of ${master.replicaOf}`,
   ].filter((note) => note !== false);
   const pika = !softwareShown && master.software?.startsWith('Pika') ? [master.software] : [];
   const fit = (note: string): string => truncate(printable(note), width - INDENT.length);
@@ -109,13 +109,8 @@ function masterNotes(
 }
 
 function replicaLines({ style, width }: Screen, { master }: GroupStatus, replica: ServerStatus): string[] {
-  const { state, replicaOf, link, lagBytes, software } = replica;
-  let condition: string;
-  if (replica.role === null) condition = style.red(state === 'unreachable' ? 'DEAD' : 'NO AUTH');
-  else if (replicaOf === null) condition = style.red('detached');
-  else if (replicaOf !== master?.address) condition = style.red(`follows ${printable(replicaOf)}`);
-  else if (link === 'up') condition = `link up${lagBytes === null ? '' : `, lag ${formatBytes(lagBytes)}`}`;
-  else condition = link === 'syncing' || state === 'loading' ? style.yellow('syncing') : style.red('link down');
+  const { software } = replica;
+  const condition = replicaCondition(style, replica);
   const parts = [
     printable(replica.address),
     `replica, ${condition}`,
@@ -123,6 +118,23 @@ function replicaLines({ style, width }: Screen, { master }: GroupStatus, replica
     ...(software !== null && master?.software && software !== master.software ? [printable(software)] : []),
   ];
   return wrap(parts, width - INDENT.length, '  ');
+}
+
+function replicaCondition(style: ChalkInstance, { condition, replicaOf, lagBytes }: ServerStatus): string {
+  switch (condition) {
+    case 'ok':
+      return `link up${lagBytes === null ? '' : `, lag ${formatBytes(lagBytes)}`}`;
+    case 'syncing':
+      return style.yellow('syncing');
+    case 'misdirected':
+      return style.red(`follows ${printable(replicaOf ?? '')}`);
+    case 'unreachable':
+      return style.red('DEAD');
+    case 'wrong-password':
+      return style.red('NO AUTH');
+    default:
+      return style.red(condition.replaceAll('-', ' '));
+  }
 }
 
 /** Keeps the port, which is often all that tells two servers apart. */

@@ -26,6 +26,14 @@ export function statusView(screen: Screen, status: Status, height = Infinity): s
     ...section(proxyLines(screen, status, mostProxies)),
     '',
     ...sentinelLines(screen, status),
+    ...(status.slots.locked
+      ? labelled(
+          screen,
+          'LOCKED SLOTS',
+          [screen.style.red(truncateRanges(status.slots.locked, screen.width - 14))],
+          ' ',
+        )
+      : []),
     ...labelled(screen, 'LOCK', lockWords(screen, status.lock), ' '),
   ];
   const room = (rest: readonly string[]): number => height - above.length - moves.length - rest.length - 1;
@@ -111,11 +119,11 @@ function proxyLines(screen: Screen, { proxies }: Status, most: number): string[]
   const figure = (value: number | null): Cell => ({ text: value === null ? '-' : compact(value), right: true });
   const rows = proxies
     .filter((proxy) => urgent.includes(proxy))
-    .map(({ id, adminAddress, proxyAddress, state, clients, opsPerSecond }): Cell[] => [
+    .map(({ id, adminAddress, proxyAddress, state, busy, clients, opsPerSecond }): Cell[] => [
       String(id),
       adminAddress,
       ...(both ? [proxyAddress] : []),
-      { text: STATE_NAMES[state], paint: state === 'online' ? style.green : style.red },
+      { text: busy ? 'HELD UP' : STATE_NAMES[state], paint: state === 'online' ? style.green : style.red },
       figure(clients),
       figure(opsPerSecond),
     ]);

@@ -31,6 +31,7 @@ export function mapLines(screen: Screen, status: Status): string[] {
   const { style, width } = screen;
   const special = {
     unreadable: { symbol: '?', paint: style.red },
+    locked: { symbol: '!', paint: style.red.bold },
     unassigned: { symbol: '.', paint: style.red },
     moving: { symbol: '>', paint: style.yellow.bold },
     queued: { symbol: '~', paint: style.yellow },
@@ -48,6 +49,7 @@ export function mapLines(screen: Screen, status: Status): string[] {
   for (const [state, ranges] of status.moves.flatMap((move) => Object.entries(move.states))) {
     put(ranges, state === 'pending' ? special.queued : special.moving);
   }
+  put(status.slots.locked, special.locked);
   const urgent: Mark[] = Object.values(special);
   const cells = chunks(slots, perCell).map((cell) => urgent.find((mark) => cell.includes(mark)) ?? commonest(cell));
   const rows = chunks(cells, columns).map(
