@@ -56,6 +56,8 @@ export class Follower {
   readonly farthestMs: number;
   /** All the time that has gone on copying keys again. */
   recopyingMs = 0;
+  /** How many keys it has counted on the meter. */
+  keysCounted = 0;
 
   private constructor(
     /** May be replaced between calls. */
@@ -128,7 +130,7 @@ export class Follower {
   }
 
   /** Copies what was written, round after round, until little is left or the rounds stop shrinking. Gives the last. */
-  async catchUp(slots = [...this.backlog.slots]): Promise<{ keys: number; elapsedMs: number }> {
+  async catchUp(slots: readonly number[] = [...this.backlog.slots]): Promise<{ keys: number; elapsedMs: number }> {
     const { backlog } = this;
     await this.relieve();
     for (let round = { keys: 0, elapsedMs: 0 }, before = Infinity; ;) {
@@ -271,6 +273,7 @@ export class Follower {
 
   private async safePoint(keys: number, since = performance.now()): Promise<void> {
     throwIfStopped(this.context.signal);
+    this.keysCounted += keys;
     await this.context.meter.pace(keys, since, this.context.signal);
     await this.backlog.improveFeed();
   }

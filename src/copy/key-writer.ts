@@ -11,7 +11,7 @@ import { clockShiftMs, shiftedDeadline } from './deadlines.js';
 import type { Destination, KeyCommand } from './destination.js';
 import type { KeyValue } from './key-reader.js';
 import { STORE_PACK } from './scripts.js';
-import type { Clock } from './server-traits.js';
+import type { Clock, ServerTraits } from './server-traits.js';
 
 /** What a key costs a server beyond its bytes. */
 const KEY_OVERHEAD_BYTES = 100;
@@ -76,13 +76,7 @@ export class KeyWriter {
   }
 
   tooLarge(key: Buffer, bytes: number): CodisError {
-    const { address, sizeLimit } = this.destination.traitsFor(key);
-    const { host, port } = parseAddress(address);
-    const limit = `${sizeLimit.setting} of ${formatBytes(sizeLimit.bytes)}`;
-    const raise = `redis-cli -h ${shellWord(host)} -p ${port} CONFIG SET ${sizeLimit.setting} ${2 * bytes}`;
-    return failed('key-too-large', `key ${nameOf(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`, {
-      hint: `raise it there and on its replicas: ${raise}`,
-    });
+    return keyTooLarge(this.destination.traitsFor(key), key, bytes);
   }
 
   private shiftFor(key: Buffer): number {
@@ -94,6 +88,19 @@ export class KeyWriter {
       hint: 'the source is intact; find out what deletes keys on the target',
     });
   }
+}
+
+export function keyTooLarge(
+  { address, sizeLimit }: Pick<ServerTraits, 'address' | 'sizeLimit'>,
+  key: Buffer,
+  bytes: number,
+): CodisError {
+  const { host, port } = parseAddress(address);
+  const limit = `${sizeLimit.setting} of ${formatBytes(sizeLimit.bytes)}`;
+  const raise = `redis-cli -h ${shellWord(host)} -p ${port} CONFIG SET ${sizeLimit.setting} ${2 * bytes}`;
+  return failed('key-too-large', `key ${nameOf(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`, {
+    hint: `raise it there and on its replicas: ${raise}`,
+  });
 }
 
 /** A key's name for a message. */

@@ -1,6 +1,7 @@
 /** Picks the write feed of a server: tracking while that is enough, since it never makes the server fork. */
 import type { Context } from '../live/context.js';
 import { failed, messageOf } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
 import { throwIfStopped } from '../model/stop.js';
 import { isReplyError } from '../remote/redis.js';
 import type { FeedListener, KeyWrite, WriteFeed } from './feeds/feed.js';
@@ -39,11 +40,7 @@ export class ServerFeed {
   async barrier(): Promise<void> {
     await this.upgrade;
     await this.feed.barrier();
-    if (!this.wasFlushed) return;
-    throw failed('server-flushed', `server ${this.address} was flushed during the copy`, {
-      hint: 'run the command again',
-      cause: this.address,
-    });
+    if (this.wasFlushed) throw serverFlushed(this.address);
   }
 
   /** Changes to the replication stream, if the server allows it. No write goes unreported meanwhile. */
@@ -66,4 +63,11 @@ export class ServerFeed {
     }
     await tracking.barrier().finally(() => tracking.close());
   }
+}
+
+export function serverFlushed(address: string): CodisError {
+  return failed('server-flushed', `server ${address} was flushed during the copy`, {
+    hint: 'run the command again',
+    cause: address,
+  });
 }

@@ -2,9 +2,10 @@
 import { asFields, asList, asNumber, isReplyError } from '../remote/redis.js';
 import type { Argument, RedisConnection, Reply } from '../remote/redis.js';
 
+export const USUAL_LARGEST_VALUE = 512 * 1024 * 1024;
 /** The settings that limit the size of one value in a command. The query buffer also holds what surrounds the value. */
 const SIZE_LIMITS = [
-  { setting: 'proto-max-bulk-len', usual: 512 * 1024 * 1024, margin: 0 },
+  { setting: 'proto-max-bulk-len', usual: USUAL_LARGEST_VALUE, margin: 0 },
   { setting: 'client-query-buffer-limit', usual: 1024 * 1024 * 1024, margin: 32 * 1024 },
 ];
 const CLOCK_SAMPLES = 2;
@@ -31,32 +32,41 @@ export interface ServerTraits {
 
 /** Takes two round trips, and changes nothing. */
 export async function readTraits(connection: RedisConnection): Promise<ServerTraits> {
-  const attempt = (...command: Argument[]): Promise<Reply | undefined> =>
-    connection.call(command).catch((error: unknown) => {
-      // A cluster's node that redirects a command has it.
-      if (isReplyError(error, /^(MOVED|ASK)/)) return null;
-      if (isReplyError(error)) return undefined;
-      throw error;
-    });
-  const [timing, script, memoryUsage, expireTime, ...settings] = await Promise.all([
+  const [timing, script, memoryUsage, expireTime, sizeLimit] = await Promise.all([
     measureClock(connection),
-    attempt('EVAL', 'return 1', 0),
-    attempt('MEMORY', 'USAGE', ABSENT_KEY),
-    attempt('PEXPIRETIME', ABSENT_KEY),
-    ...SIZE_LIMITS.map(({ setting }) => attempt('CONFIG', 'GET', setting)),
+    attempt(connection, ['EVAL', 'return 1', 0]),
+    attempt(connection, ['MEMORY', 'USAGE', ABSENT_KEY]),
+    attempt(connection, ['PEXPIRETIME', ABSENT_KEY]),
+    readSizeLimit(connection),
   ]);
-  const limits = SIZE_LIMITS.map(({ setting, usual, margin }, index) => {
-    const bytes = asNumber(asFields(settings[index]).get(setting)) || usual;
-    return { setting, bytes, largestValue: bytes - margin };
-  });
   return {
     address: connection.address,
     ...timing,
-    sizeLimit: limits.reduce((lowest, limit) => (limit.largestValue < lowest.largestValue ? limit : lowest)),
+    sizeLimit,
     hasScripts: script !== undefined,
     hasMemoryUsage: memoryUsage !== undefined,
     hasExpireTime: expireTime !== undefined,
   };
+}
+
+export async function readSizeLimit(connection: RedisConnection): Promise<ServerTraits['sizeLimit']> {
+  const limits = await Promise.all(
+    SIZE_LIMITS.map(async ({ setting, usual, margin }) => {
+      const bytes = asNumber(asFields(await attempt(connection, ['CONFIG', 'GET', setting])).get(setting)) || usual;
+      return { setting, bytes, largestValue: bytes - margin };
+    }),
+  );
+  return limits.reduce((lowest, limit) => (limit.largestValue < lowest.largestValue ? limit : lowest));
+}
+
+/** Undefined if the server refuses the command. */
+function attempt(connection: RedisConnection, command: readonly Argument[]): Promise<Reply | undefined> {
+  return connection.call(command).catch((error: unknown) => {
+    // A cluster's node that redirects a command has it.
+    if (isReplyError(error, /^(MOVED|ASK)/)) return null;
+    if (isReplyError(error)) return undefined;
+    throw error;
+  });
 }
 
 /** Reads the reply of TIME. */

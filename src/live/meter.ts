@@ -81,6 +81,11 @@ export class Meter {
     this.publish();
   }
 
+  /** For keys whose copies were given up, and which will be counted again. */
+  takeBackKeys(keys: number): void {
+    this.shared.tally.takeBack(keys);
+  }
+
   addEvicted(keys: number): void {
     const { tally } = this.shared;
     tally.evicted = (tally.evicted ?? 0) + keys;

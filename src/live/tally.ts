@@ -41,6 +41,11 @@ export class Tally {
     this.keysMoved += keys;
   }
 
+  takeBack(keys: number): void {
+    this.add(0, -keys);
+    this.samples = this.samples.map(({ at, keysMoved }) => ({ at, keysMoved: keysMoved - keys }));
+  }
+
   progress(waiting: MoveProgress['waiting']): MoveProgress {
     const { phase, elapsedMs, counts } = this;
     const keysTotal = phase === 'done' ? counts.keysDone : Math.max(counts.keysTotal, counts.keysDone);

@@ -2,7 +2,6 @@
 import type { Context, WriteContext } from '../live/context.js';
 import type { Pacing } from '../model/settings.js';
 import type { Move, Topology } from '../model/topology.js';
-import type { Argument } from '../remote/redis.js';
 import type { Server } from '../remote/remotes.js';
 
 /** A move with its two masters, as they answered just now. */
@@ -27,8 +26,8 @@ export interface Job extends Move {
 export interface Mover {
   /** Refuses a pair that this mover could not finish. It changes nothing and stalls no server. */
   check(context: PairCheck, pair: Pair): Promise<void>;
-  /** The command by which the source sends one key of database 0 to the target. */
-  sendCommand(context: Context, pair: Pair, key: Buffer, waitMs: number): Argument[];
+  /** Sends one key of database 0 to the target, the way that this mover's largest keys go. */
+  sendKey(context: Context, pair: Pair, key: Buffer, waitMs: number): Promise<void>;
   /** How many keys are still to move, for the progress. It may be an estimate. */
   countKeys(context: WriteContext, move: Move): Promise<number>;
   /** The metadata with the move queued. Slots that are queued already stay as they are. */

@@ -12,9 +12,8 @@ export function moverBetween(source: Server, target: Server): Mover {
     case 'codis to codis':
       return codisMover;
     case 'stock to stock':
-      return stockMover;
     case 'codis to stock':
-      throw mixedServers(source, target);
+      return stockMover;
     case 'stock to codis':
       throw mixedServers(target, source);
     case 'pika to codis':
@@ -38,7 +37,8 @@ export function pikaUnsupported(server: Server): Error {
 }
 
 function mixedServers(codis: Server, stock: Server): Error {
-  return refused('mixed-servers', `${codis.address} is a codis-server and ${stock.address} is a stock server`, {
+  const message = `${codis.address} is a codis-server, which cannot load the data of ${stock.address}, a stock server`;
+  return refused('mixed-servers', message, {
     hint: "upgrade the codis-server's group first: codis-admin server add a stock replica, then server promote it",
   });
 }

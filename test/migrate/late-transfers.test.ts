@@ -6,10 +6,10 @@ import type { Verdict } from '../support/relay.js';
 import { beforeCommand, fillSlots, interruptAt, migrate } from './moments.js';
 
 const list = keyInSlot(5);
-/** Too long for the stock mover to carry by itself, so that the source sends it. */
-const items = Array.from({ length: 300 }, (_, index) => `${index}`);
 
 async function start(servers: 'codis' | 'redis') {
+  // Too large for the stock mover to carry by itself, so that the source sends it.
+  const items = Array.from({ length: 300 }, (_, index) => `${index}`.padEnd(servers === 'redis' ? 10_000 : 0));
   const cluster = await startCluster({ groups: 1, servers });
   const target = await startServer(servers);
   const relay = await startRelay(target.address);

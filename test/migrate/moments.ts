@@ -1,5 +1,7 @@
 /** Lets a test act at an exact moment of a move that runs in this process. */
 import { afterEach, expect, vi } from 'vitest';
+import { STORE_PACK } from '../../src/copy/scripts.js';
+import { isOwnKey } from '../../src/model/own-keys.js';
 import type { Route } from '../../src/model/routes.js';
 import { ProxyClient } from '../../src/remote/proxy.js';
 import { type Argument, RedisConnection } from '../../src/remote/redis.js';
@@ -45,6 +47,10 @@ export function beforePush(matches: (routes: readonly Route[]) => boolean | unde
   });
 }
 
+/** The command that gives a stock target a batch of keys. */
+export const storesKeys = (args: readonly Argument[]) =>
+  args[1] === STORE_PACK || (args[0] === 'SET' && !isOwnKey(args[1] as Buffer));
+
 export const locks = (slot: number) => (routes: readonly Route[]) => routes.find(({ id }) => id === slot)?.locked;
 
 /** Every push from now on, in order. */
@@ -62,12 +68,14 @@ export function migrate(cluster: Cluster, slots: string, ...more: CliArgs) {
 }
 
 /** Starts a move and stops it by a signal once the first command that matches is sent. */
-export async function interruptAt(cluster: Cluster, command: string, slots: string, ...more: CliArgs) {
+export async function interruptAt(
+  cluster: Cluster,
+  command: string | typeof storesKeys,
+  slots: string,
+  ...more: CliArgs
+) {
   const stop = new AbortController();
-  beforeCommand(
-    ([name]) => name === command,
-    () => stop.abort('SIGINT'),
-  );
+  beforeCommand(typeof command === 'string' ? ([name]) => name === command : command, () => stop.abort('SIGINT'));
   const args = ['slot-migrate', '--slots', slots, '--target', 2, ...more];
   expect(await runInProcess(args, { env: cluster.env, signal: stop.signal })).toMatchObject({ code: 130 });
   vi.restoreAllMocks();

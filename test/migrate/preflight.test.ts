@@ -88,9 +88,9 @@ describe.for(['codis', 'redis'] as const)('a move between %s servers is refused 
 });
 
 describe('a move is refused when', () => {
-  it('one server is a codis-server and the other stock', async () => {
-    const cluster = await startCluster({ groups: 1 });
-    await addGroup(cluster, 2, (await startServer('redis')).address);
+  it('the source is a stock server and the target a codis-server', async () => {
+    const cluster = await startCluster({ servers: 'redis', groups: 1 });
+    await addGroup(cluster, 2, (await startServer('codis')).address);
     expect((await expectStopped(cluster, 3, 'mixed-servers')).hint).toContain('promote');
   });
 

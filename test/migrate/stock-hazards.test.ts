@@ -3,7 +3,16 @@ import { describe, expect, it, vi } from 'vitest';
 import { ProxyClient } from '../../src/remote/proxy.js';
 import { addReplica } from '../replicas/support.js';
 import { hasValkey, keyInSlot, startCluster, succeeded } from '../support/index.js';
-import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, recordPushes } from './moments.js';
+import {
+  beforeCommand,
+  beforePush,
+  fillSlots,
+  interruptAt,
+  locks,
+  migrate,
+  recordPushes,
+  storesKeys,
+} from './moments.js';
 
 describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))('between %s servers', (servers) => {
   async function start(serverArgs: string[] = []) {
@@ -16,10 +25,7 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
     const { cluster } = await start();
     await fillSlots(cluster, [5], 3);
     let action: unknown;
-    beforeCommand(
-      ([name]) => name === 'EVAL',
-      async () => (action = (await cluster.topology()).slots[5].action),
-    );
+    beforeCommand(storesKeys, async () => (action = (await cluster.topology()).slots[5].action));
     const pushes = recordPushes();
     succeeded(await migrate(cluster, '5'));
     expect(action).toEqual({});
@@ -114,7 +120,7 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
   it("drops an earlier run's copies on a resume, so that a key deleted meanwhile stays deleted", async () => {
     const { cluster, target, proxy } = await start();
     const [deleted, kept] = await fillSlots(cluster, [5], 2);
-    await interruptAt(cluster, 'EVAL', '5');
+    await interruptAt(cluster, storesKeys, '5');
     await expect.poll(() => target.client().exists(deleted, kept)).toBe(2);
     await proxy.client().del(deleted);
     succeeded(await cluster.cli('slot-migrate', '--resume'));
@@ -144,26 +150,26 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
       if (routes[0].locked && lockedWaves.push(routes.length) === 1) {
         await source
           .client()
-          .mset(...tags.flatMap((tag) => [...Array(200).keys()].flatMap((n) => [`{${tag}}${n}`, n])));
-        await target.client().call('CLIENT', 'PAUSE', 300);
+          .mset(...tags.flatMap((tag) => [...Array(2000).keys()].flatMap((n) => [`{${tag}}${n}`, n])));
+        await target.client().call('CLIENT', 'PAUSE', 1000);
       }
       return fill.call(this, routes);
     });
     succeeded(await migrate(cluster, '0-3'));
     expect(lockedWaves.slice(0, 2)).toEqual([4, 1]);
-    expect(await target.client().dbsize()).toBe(800);
+    expect(await target.client().dbsize()).toBe(8000);
   });
 });
 
-it('gives a big hash time in proportion to its size', async () => {
+it('gives a large value time in proportion to its size', async () => {
   const cluster = await startCluster({ servers: 'redis' });
   const [source, target] = cluster.servers;
-  const hash = keyInSlot(5);
-  await source.client().eval("for i = 1, 500000 do redis.call('HSET', KEYS[1], i, i) end", 1, hash);
+  const key = keyInSlot(5);
+  await source.client().setrange(key, 30_000_000, 'x');
   beforeCommand(
-    (args) => args[0] === 'MIGRATE' && String(args.at(-1)) === hash,
-    () => target.client().call('CLIENT', 'PAUSE', 5000),
+    (args) => args[0] === 'MIGRATE' && String(args.at(-1)) === key,
+    () => target.client().call('CLIENT', 'PAUSE', 3000),
   );
   expect(succeeded(await migrate(cluster, '5', '--timeout', '2s')).stderr).not.toContain('warning');
-  expect(await target.client().hlen(hash)).toBe(500_000);
+  expect(await target.client().strlen(key)).toBe(30_000_001);
 });

@@ -12,10 +12,12 @@ import {
   locks,
   migrate,
   recordPushes,
+  storesKeys,
 } from './moments.js';
 
 describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
-  const firstBatch = servers === 'codis' ? 'SLOTSMGRTTAGSLOT-ASYNC' : 'EVAL';
+  const firstBatch: typeof storesKeys =
+    servers === 'codis' ? ([name]) => name === 'SLOTSMGRTTAGSLOT-ASYNC' : storesKeys;
 
   it.for(['kill', 'freeze'] as const)(
     'a %s of one of three proxies in a wave leaves the others unlocked',
@@ -56,7 +58,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
     };
     await target.config('SET', 'maxmemory-policy', 'allkeys-lru');
     await target.config('SET', 'maxmemory', '1gb');
-    beforeCommand(([name]) => name === firstBatch, limit);
+    beforeCommand(firstBatch, limit);
     const result = await migrate(cluster, '0-9', '--rate', 20);
     expect(result).toMatchObject({ code: 1, json: { error: { code: 'target-full' } } });
     expect(await target.info('stats')).toContain('evicted_keys:0');

@@ -2,7 +2,7 @@
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 
-const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
+export const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
 
 /**
  * Gives a function that says whether a flush has run since it was last called. It misses one that CONFIG RESETSTAT

@@ -11,9 +11,9 @@ import { moveBetweenCodisServers } from './move.js';
 export const codisMover: Mover = {
   check: refuseStockReplicas,
 
-  sendCommand(_, { target }, key, waitMs) {
+  async sendKey({ remotes }, { source, target }, key, waitMs) {
     const { host, port } = parseAddress(target.address);
-    return ['SLOTSMGRTONE', host, port, waitMs, key];
+    await (await remotes.server(source.address)).call(['SLOTSMGRTONE', host, port, waitMs, key]);
   },
 
   async countKeys({ remotes, writer }, { source, slots }) {

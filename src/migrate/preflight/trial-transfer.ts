@@ -61,7 +61,7 @@ async function sendPatiently(
   let distanceMs = 0;
   for (const [attempt, waitMs] of WAITS_MS.entries()) {
     try {
-      return void (await source.call(mover.sendCommand(context, pair, key, waitMs + distanceMs)));
+      return await mover.sendKey(context, pair, key, waitMs + distanceMs);
     } catch (error) {
       // Any error gets a second try, since the source may have kept a socket from before the target restarted.
       const mayPass = isReplyError(error, attempt === 0 ? undefined : /IOERR|timeout|connect/i);

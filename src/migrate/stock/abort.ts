@@ -31,7 +31,7 @@ export async function abortCopy(context: WriteContext, move: Move, force: boolea
   const { topology } = context.writer;
   const unswitched = unswitchedSlots(topology, move);
   if (unswitched.length > 0) await cancelCopy(context, { ...move, slots: unswitched }, force);
-  await cleanUp(context, { ...move, slots: switchedSlots(topology, move) }, true);
+  await cleanUp(context, [{ ...move, slots: switchedSlots(topology, move) }], true);
 }
 
 /** With the source down, the copies may be all that is left, so they stay as they do when the target is down. */

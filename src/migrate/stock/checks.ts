@@ -1,19 +1,37 @@
+import { hasBacklog } from '../../copy/feeds/backlog.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOf } from '../../model/topology.js';
+import { canLoad } from '../../remote/compatibility.js';
 import type { Pair, PairCheck } from '../mover.js';
+import { refuseLargeKeys } from './large-keys.js';
 
 /** The first version with client tracking. */
 export const OLDEST_STOCK_MAJOR = 6;
 
-export function refuseUnfitStock({ topology, viaDashboard }: PairCheck, { move, source, target }: Pair): void {
+export async function checkStockPair(context: PairCheck, pair: Pair): Promise<void> {
+  const { move, source, target } = pair;
+  refuseUnfit(context, pair);
+  await refuseLargeKeys(context, pair);
+  if (source.flavour === 'codis' || !canLoad(source, target)) {
+    const cause = `${source.address} cannot load the data of ${target.address}`;
+    context.report.warn(`there is no way back for a slot that has moved to group ${move.target}: ${cause}`);
+  }
+  if (source.flavour === 'codis' && !hasBacklog(source)) {
+    context.report.warn(`${source.address} has no replication backlog, so it will fork once, as for a new replica`);
+  }
+}
+
+function refuseUnfit({ topology, viaDashboard }: PairCheck, { move, source, target }: Pair): void {
   if (viaDashboard) {
-    throw refused('stock-needs-no-dashboard', `a dashboard cannot move slots of ${source.address}, a stock server`, {
+    throw refused('stock-needs-no-dashboard', `a dashboard cannot move slots to ${target.address}, a stock server`, {
       hint: 'stop the dashboard, then run the command again with the coordinator',
     });
   }
-  const old = [source, target].find(({ version }) => Number.parseInt(version) < OLDEST_STOCK_MAJOR);
+  const old = [source, target].find(
+    ({ flavour, version }) => flavour === 'stock' && Number.parseInt(version) < OLDEST_STOCK_MAJOR,
+  );
   if (old !== undefined) {
     throw refused(
       'unsupported-server',
@@ -22,7 +40,7 @@ export function refuseUnfitStock({ topology, viaDashboard }: PairCheck, { move, 
   }
   const split = move.slots.filter((slot) => isSplit(slotOf(topology, slot)));
   if (split.length === 0) return;
-  const message = `a dashboard began to move ${describeSlots(split)} with slot commands, which ${source.address} lacks`;
+  const message = `a dashboard began to move ${describeSlots(split)} with slot commands, which ${target.address} lacks`;
   throw refused('unsupported-server', message, {
     hint: 'codis-admin check --deep shows where the keys are; give the slots to that group with slot-init --force',
   });

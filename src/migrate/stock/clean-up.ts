@@ -2,12 +2,16 @@
 import type { WriteContext } from '../../live/context.js';
 import { deleteOwnKey } from '../../live/deletion/own-keys.js';
 import { purge } from '../../live/deletion/purge.js';
-import { withOwner } from '../../model/moves.js';
+import { refuseFailovers } from '../../live/failovers.js';
+import { afterMoves, slotsOfMoves } from '../../model/moves.js';
+import { allEnded } from '../../model/stop.js';
 import { withJournal } from '../../model/topology.js';
-import type { Move } from '../../model/topology.js';
+import type { Move, Topology } from '../../model/topology.js';
+import type { RedisConnection } from '../../remote/redis.js';
 import { endLateTransfers } from '../late-transfers.js';
-import { confirmMasters, withLink, withMoverConnection } from '../link.js';
-import type { Link } from '../link.js';
+import { withMoverConnection } from '../link.js';
+import { confirmIsMaster, withEnds } from './ends.js';
+import type { Ends } from './ends.js';
 import { journalledSlots, switchedSlots, withReturnCopy } from './journal.js';
 import { sourceAsKeeper, targetAsKeeper } from './keepers.js';
 import { receiptKey } from './receipt.js';
@@ -26,39 +30,47 @@ export async function dropCopies(context: WriteContext, move: Move, issued?: Rec
   );
 }
 
-/** Deletes the source's leftovers of slots that have switched, and ends their move. */
-export async function cleanUp(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {
-  const { writer, router } = context;
-  const { slots, target } = move;
+/** Deletes the source's leftovers of slots that have switched, in one scan for all targets, and ends their moves. */
+export async function cleanUp(context: WriteContext, moves: readonly Move[], thenReturn: boolean): Promise<void> {
+  const { writer, router, pacing } = context;
+  const slots = slotsOfMoves(moves);
   if (slots.length === 0) return;
   context.meter.enter('clean');
-  // The leftovers go only when every proxy is known to have left them.
-  await router.verify(slots);
-  await withLink(context, move, async (link) => {
-    await confirmMasters(context, link);
-    const keeper = targetAsKeeper(writer.topology, move, link, context.pacing);
-    await purge(context, { server: link.source, keepers: [keeper], grounds: 'handed-over' });
-    await removeSpentReceipt(context, move, link.target);
+  await withEnds(context, moves, async (source, ends) => {
+    // The leftovers go only when every proxy is known to have left them.
+    await allEnded([router.verify(slots), confirmSource(context, ends)]);
+    const keepers = ends.map((each) => targetAsKeeper(writer.topology, each.move, each, pacing));
+    await purge(context, { server: source, keepers, grounds: 'handed-over' });
+    // A replica that took the source's place meanwhile would still have some.
+    await confirmSource(context, ends);
+    await allEnded(ends.map(({ move, target }) => removeSpentReceipt(context, move, target)));
   });
+  const owned = (topology: Topology): Topology => afterMoves(topology, moves);
   // The owner is stored before the journal lets go: without it, the slots would look as if they had never moved.
-  await writer.update((topology) => withJournal(withOwner(topology, slots, target), topology.journal));
+  await writer.update((topology) => withJournal(owned(topology), topology.journal));
   await router.push(slots);
-  await writer.update((topology) => (thenReturn ? withReturnCopy(topology, move) : withOwner(topology, slots, target)));
+  await writer.update((topology) => (thenReturn ? moves.reduce(withReturnCopy, topology) : owned(topology)));
 }
 
 /** A new receipt would cover up what the old one shows, so slots that it does not prove are dealt with first. */
 export async function cleanUpUnproven(context: WriteContext, move: Move): Promise<void> {
   const { topology } = context.writer;
-  const switched = { ...move, slots: switchedSlots(topology, move) };
-  if (switched.slots.length === 0) return;
-  const { level } = await withLink(context, move, (link) =>
-    targetAsKeeper(topology, switched, link, context.pacing).trust(),
+  const slots = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
+  if (slots.length === 0) return;
+  const switched = { ...move, slots };
+  const { level } = await withEnds(context, [switched], (_, [ends]) =>
+    targetAsKeeper(topology, switched, ends as Ends, context.pacing).trust(),
   );
-  if (level !== 'proven') await cleanUp(context, switched, false);
+  if (level !== 'proven') await cleanUp(context, [switched], false);
+}
+
+async function confirmSource({ remotes, writer }: WriteContext, [ends]: readonly Ends[]): Promise<void> {
+  const { move, source } = ends as Ends;
+  await allEnded<unknown>([refuseFailovers(remotes, writer.topology, [move.source]), confirmIsMaster(source)]);
 }
 
 /** Before the journal forgets the slots, since nothing would remove the receipt after that. */
-async function removeSpentReceipt({ writer }: WriteContext, move: Move, target: Link['target']): Promise<void> {
+async function removeSpentReceipt({ writer }: WriteContext, move: Move, target: RedisConnection): Promise<void> {
   if (!journalledSlots(writer.topology, move).every((slot) => move.slots.includes(slot))) return;
   await deleteOwnKey(target, receiptKey(writer.topology.product, move));
 }

@@ -1,28 +1,32 @@
-import { parseAddress } from '../../model/address.js';
 import { sum } from '../../model/quantities.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
+import { asNumber } from '../../remote/redis.js';
 import type { Mover } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
 import { abortCopy, refuseUnsafeAbort } from './abort.js';
-import { refuseUnfitStock } from './checks.js';
-import { migrateCommand } from './copier.js';
-import { withCopy } from './journal.js';
-import { moveBetweenStockServers } from './move.js';
+import { checkStockPair } from './checks.js';
+import { unswitchedSlots, withCopy } from './journal.js';
+import { migrateCommand } from './migrate-command.js';
+import { moveToStockServers } from './move.js';
 
 /** Onto a stock Redis or Valkey server: copy while the source serves, then switch. */
 export const stockMover: Mover = {
-  check: (context, pair) => Promise.resolve(refuseUnfitStock(context, pair)),
+  check: checkStockPair,
 
-  sendCommand({ settings: { auth, user } }, { target }, key, waitMs) {
-    const { host, port } = parseAddress(target.address);
-    return migrateCommand([host, port], { database: 0, waitMs, auth, user }, [key]);
+  async sendKey({ remotes, settings }, { source, target }, key, waitMs) {
+    const [from, to] = await Promise.all([remotes.server(source.address), remotes.server(target.address)]);
+    if (source.flavour === 'stock') {
+      return void (await from.call(migrateCommand(target.address, key, { ...settings, database: 0, waitMs })));
+    }
+    const [dump, ttl] = await Promise.all([from.call(['DUMP', key]), from.call(['PTTL', key])]);
+    if (Buffer.isBuffer(dump)) await to.call(['RESTORE', key, Math.max(1, asNumber(ttl)), dump, 'REPLACE']);
   },
 
   // To count would take a scan of its own, so the keys are taken to be spread evenly.
-  async countKeys({ remotes, writer: { topology } }, { source, slots }) {
-    const { keyspace } = await remotes.info(requireMaster(topology, source), 'keyspace');
-    const share = slots.length / Math.max(slots.length, slotsOwnedBy(topology, source).length);
-    return Math.round(sum(keyspace.values()) * share);
+  async countKeys({ remotes, writer: { topology } }, move) {
+    const { keyspace } = await remotes.info(requireMaster(topology, move.source), 'keyspace');
+    const held = Math.max(move.slots.length, slotsOwnedBy(topology, move.source).length);
+    return Math.round((sum(keyspace.values()) * unswitchedSlots(topology, move).length) / held);
   },
 
   journal(topology, { source, target, slots }) {
@@ -32,11 +36,11 @@ export const stockMover: Mover = {
     return withCopy(unqueued, { source, target, slots });
   },
 
-  bundle: (jobs) => jobs.map((job) => [job]),
+  // One scan of a source serves all its targets.
+  bundle: (jobs) =>
+    [...new Set(jobs.map(({ source }) => source))].map((group) => jobs.filter(({ source }) => source === group)),
 
-  async run(context, jobs) {
-    for (const job of jobs) await moveBetweenStockServers(context, job, job.started);
-  },
+  run: moveToStockServers,
 
   checkAbort: refuseUnsafeAbort,
 

@@ -2,16 +2,20 @@
  * A key on the target that says which slots it has received. It shares the fate of the keys that it speaks of: a
  * replica has it, a flush removes it, and an old snapshot has an old one. The journal can show none of that.
  */
+import { randomUUID } from 'node:crypto';
 import * as v from 'valibot';
-import { failed } from '../../model/errors.js';
+import { FLUSHES } from '../../copy/feeds/flush-counter.js';
+import type { WriteContext } from '../../live/context.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
 import { sum } from '../../model/quantities.js';
 import { SLOT_COUNT } from '../../model/slots.js';
+import { requireGroup } from '../../model/topology.js';
 import type { Group, Move } from '../../model/topology.js';
 import { asText, isReplyError } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import type { Remotes } from '../../remote/remotes.js';
 import type { ServerInfo } from '../../remote/server-info.js';
+import { journalledSlots, receiptIdOf, switchedSlots, withReceiptId } from './journal.js';
 
 /** A slot's stage is one character, so that a receipt stays about a kilobyte. */
 export const STAGES = { none: '-', copying: 'c', received: 'r', switched: 's' } as const;
@@ -27,8 +31,6 @@ const STORED = v.pipe(
 export type ReceiptData = v.InferOutput<typeof STORED>;
 export type Losses = v.InferOutput<typeof LOSSES>;
 
-const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
-
 /** `info` must have every section. */
 export function lossesOf({ fields, evictedKeys }: ServerInfo): Losses[string] {
   const calls = (command: string): number => Number(/\d+/.exec(fields.get(`cmdstat_${command}`) ?? '0')?.[0]);
@@ -36,7 +38,7 @@ export function lossesOf({ fields, evictedKeys }: ServerInfo): Losses[string] {
 }
 
 /** Replicas are in it, so that one that takes over is known. One that does not answer will be a stranger. */
-export async function readLosses(remotes: Remotes, { servers }: Group): Promise<Losses> {
+async function readLosses(remotes: Remotes, { servers }: Group): Promise<Losses> {
   const answers = await Promise.allSettled(servers.map(({ server }) => remotes.info(server, 'all')));
   const infos = answers.flatMap((answer) => (answer.status === 'fulfilled' ? [answer.value] : []));
   return Object.fromEntries(infos.map((info) => [info.runId, lossesOf(info)]));
@@ -50,6 +52,25 @@ export function receiptKey(product: string, { source }: Pick<Move, 'source'>): B
 export async function readReceipt(target: RedisConnection, key: Buffer, id: string): Promise<ReceiptData | undefined> {
   const stored = v.safeParse(STORED, asText(await target.callInFirstDatabase(['GET', key])));
   return stored.success && stored.output.id === id ? stored.output : undefined;
+}
+
+/** For the slots that are about to be copied. Any that switched earlier must have just been found proven. */
+export async function issueReceipt(
+  { remotes, writer }: WriteContext,
+  server: RedisConnection,
+  move: Move,
+): Promise<Receipt> {
+  const known = receiptIdOf(writer.topology, move);
+  const id = known ?? randomUUID();
+  if (known === undefined) await writer.update((topology) => withReceiptId(topology, move, id));
+  const { topology } = writer;
+  const [source, target] = await Promise.all([
+    readLosses(remotes, requireGroup(topology, move.source)),
+    readLosses(remotes, requireGroup(topology, move.target)),
+  ]);
+  const switched = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
+  const key = receiptKey(topology.product, move);
+  return Receipt.issue(server, key, { id, source, target }, { copying: move.slots, switched });
 }
 
 /** The receipt of a copy that this run is making. */
@@ -79,11 +100,12 @@ export class Receipt {
     return this.current;
   }
 
-  /** Under the lock: behind the wave's last key, and before its replicas are waited for and the switch is stored. */
-  async markReceived(slots: readonly number[]): Promise<void> {
-    if (await this.rewrite(slots, STAGES.received)) return;
-    const { address } = this.target;
-    throw failed('server-flushed', `server ${address} has lost keys during the copy`, { cause: address });
+  /**
+   * Under the lock: behind the wave's last key, and before its replicas are waited for and the switch is stored. False
+   * if the receipt is gone.
+   */
+  markReceived(slots: readonly number[]): Promise<boolean> {
+    return this.rewrite(slots, STAGES.received);
   }
 
   /** Once the switch is stored. A journal that is rolled back past this point is then seen to be old. */

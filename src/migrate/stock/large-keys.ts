@@ -1,0 +1,44 @@
+/** Looks for a key that the target would refuse for its size, before the move has begun. */
+import { BATCH_KEYS } from '../../copy/batches.js';
+import { isBigKey } from '../../copy/big-keys/big-key-copy.js';
+import { KeyReader } from '../../copy/key-reader.js';
+import type { SizedKey } from '../../copy/key-reader.js';
+import { keyTooLarge } from '../../copy/key-writer.js';
+import { readSizeLimit, readTraits, USUAL_LARGEST_VALUE } from '../../copy/server-traits.js';
+import type { Context } from '../../live/context.js';
+import { scanSlots } from '../../live/slot-scan.js';
+import { refused } from '../../model/errors.js';
+import type { Pair } from '../mover.js';
+
+/** To dump this much holds a server for some tens of milliseconds. */
+const MOST_DUMPED_BYTES = 8 * 1024 * 1024;
+
+/** It takes a scan, so it is done only for a target whose limit has been lowered. Otherwise the copy names the key. */
+export async function refuseLargeKeys(context: Context, { move, source, target }: Pair): Promise<void> {
+  const { remotes, settings, signal } = context;
+  const sizeLimit = await readSizeLimit(await remotes.server(target.address));
+  const { largestValue } = sizeLimit;
+  if (largestValue >= Math.min(USUAL_LARGEST_VALUE, source.usedMemory)) return;
+  await remotes.withConnection(source.address, async (connection) => {
+    const reader = new KeyReader(connection, await readTraits(connection), settings.timeoutMs);
+    // A dump is compressed, so it can fit where the value itself does not.
+    const sentBytes = async (database: number, sized: SizedKey): Promise<number> =>
+      sized.bytes > MOST_DUMPED_BYTES
+        ? sized.bytes
+        : ((await reader.readValue(database, sized, true))?.value.length ?? 0);
+    for (const database of source.keyspace.keys()) {
+      await connection.select(database);
+      for await (const page of scanSlots(connection, move.slots, signal)) {
+        for (let at = 0; at < page.length; at += BATCH_KEYS) {
+          const { unread } = await reader.readBatch(database, page.slice(at, at + BATCH_KEYS), true);
+          for (const sized of unread.filter((each) => each.bytes > largestValue && !isBigKey(each))) {
+            const bytes = await sentBytes(database, sized);
+            if (bytes <= largestValue) continue;
+            const { code, message, hint } = keyTooLarge({ address: target.address, sizeLimit }, sized.key, bytes);
+            throw refused(code, message, { hint });
+          }
+        }
+      }
+    }
+  });
+}

@@ -1,0 +1,143 @@
+/** The master of a group that slots are copied to, for the length of one pass. */
+import type { ComparedTarget } from '../../copy/comparison/suspects.js';
+import type { Destination, DirectRoute, KeyCommand, MemberType } from '../../copy/destination.js';
+import { startFlushCounter } from '../../copy/feeds/flush-counter.js';
+import { serverFlushed } from '../../copy/server-feed.js';
+import { readTraits } from '../../copy/server-traits.js';
+import type { ServerTraits } from '../../copy/server-traits.js';
+import type { WriteContext } from '../../live/context.js';
+import { permitDeletion } from '../../live/deletion/guard.js';
+import type { DeletionPermit } from '../../live/deletion/guard.js';
+import { GroupReplicas } from '../../live/replicas.js';
+import { failed } from '../../model/errors.js';
+import { allEnded } from '../../model/stop.js';
+import { requireGroup } from '../../model/topology.js';
+import { isReplyError } from '../../remote/redis.js';
+import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
+import type { Ends } from './ends.js';
+import { migrateCommand } from './migrate-command.js';
+import { issueReceipt } from './receipt.js';
+import type { Receipt } from './receipt.js';
+
+interface Parts {
+  readonly info: ServerInfo;
+  readonly traits: ServerTraits;
+  readonly permit: DeletionPermit;
+  readonly replicas: GroupReplicas;
+  readonly receipt: Receipt;
+  readonly wasFlushed: () => Promise<boolean>;
+}
+
+export class Target implements Destination, ComparedTarget {
+  readonly name: string;
+  readonly connection: RedisConnection;
+  readonly slots: readonly number[];
+  readonly mayEvict: boolean;
+  readonly memory: MemoryGuard;
+  readonly direct: DirectRoute;
+  readonly replicas: GroupReplicas;
+  readonly receipt: Receipt;
+  /** While slots are locked, room is not asked for batch by batch: it was seen just before, and is again after. */
+  isInHurry = false;
+  private bytesAwaitingRoom = 0;
+
+  private constructor(
+    private readonly context: WriteContext,
+    readonly ends: Ends,
+    private readonly parts: Parts,
+    sourceCanSend: boolean,
+  ) {
+    const { target, move } = ends;
+    [this.name, this.connection, this.slots] = [`server ${target.address}`, target, move.slots];
+    [this.replicas, this.receipt] = [parts.replicas, parts.receipt];
+    this.mayEvict = mayEvict(context.pacing, parts.info);
+    this.memory = new MemoryGuard(target, parts.info, context);
+    this.direct = {
+      call: (database, command) => this.write(database, command),
+      migrate: sourceCanSend ? (database, key, waitMs) => this.migrate(database, key, waitMs) : undefined,
+    };
+  }
+
+  static async open(context: WriteContext, ends: Ends, sourceCanSend: Promise<boolean>): Promise<Target> {
+    const { target, move } = ends;
+    const group = requireGroup(context.writer.topology, move.target);
+    const info = readInfo(target);
+    const opening = [
+      info,
+      readTraits(target),
+      permitDeletion(context, { server: target, slots: move.slots, grounds: 'copies' }),
+      info.then((known) => GroupReplicas.open(context, target, group, known)),
+      startFlushCounter(target),
+      issueReceipt(context, target, move).catch(async (error: unknown) => rethrowIfFull(await info, error)),
+      sourceCanSend,
+    ] as const;
+    await allEnded<unknown>(opening);
+    const [known, traits, permit, replicas, wasFlushed, receipt, canSend] = await Promise.all(opening);
+    return new Target(context, ends, { info: known, traits, permit, replicas, receipt, wasFlushed }, canSend);
+  }
+
+  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    return allEnded(commands.map((command) => this.write(database, command, timeoutMs)));
+  }
+
+  deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
+    return this.parts.permit.deleteKeys(database, keys);
+  }
+
+  deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
+    return this.parts.permit.deleteMembers(database, key, type, members);
+  }
+
+  traitsFor(): ServerTraits {
+    return this.parts.traits;
+  }
+
+  async admit(bytes: number): Promise<void> {
+    if (this.isInHurry) return;
+    // The batches that are still waiting for their answer will be stored first.
+    this.bytesAwaitingRoom += bytes;
+    await this.memory.admit(this.bytesAwaitingRoom).finally(() => (this.bytesAwaitingRoom -= bytes));
+  }
+
+  async explainLosses(): Promise<boolean> {
+    const { connection, parts } = this;
+    const [wasFlushed, { evictedKeys }] = await Promise.all([
+      parts.wasFlushed(),
+      readInfo(connection, 'stats'),
+      this.memory.confirmNoEviction(),
+    ]);
+    if (wasFlushed) throw serverFlushed(connection.address);
+    return evictedKeys > parts.info.evictedKeys;
+  }
+
+  async markReceived(slots: readonly number[]): Promise<void> {
+    const isThere = await this.receipt.markReceived(slots).catch((error) => rethrowIfFull(this.parts.info, error));
+    // A cache can evict the receipt like any other key.
+    if (!isThere && !(await this.explainLosses())) throw serverFlushed(this.connection.address);
+  }
+
+  private write(database: number, command: readonly Argument[], timeoutMs?: number): Promise<Reply> {
+    return this.connection.callIn(database, command, timeoutMs).catch((error) => rethrowIfFull(this.parts.info, error));
+  }
+
+  private async migrate(database: number, key: Buffer, waitMs: number): Promise<void> {
+    const { remotes, settings } = this.context;
+    const { source, target } = this.ends;
+    const command = migrateCommand(target.address, key, { ...settings, database, waitMs });
+    await source.callIn(database, command, 2 * waitMs).catch(async (error: unknown) => {
+      // The source does not say when the cause is that the target is down.
+      await remotes.withConnection(target.address, () => Promise.resolve());
+      rethrowIfFull(this.parts.info, error);
+    });
+  }
+}
+
+function rethrowIfFull(target: ServerInfo, error: unknown): never {
+  if (!isReplyError(error, /\bOOM\b/)) throw error;
+  throw failed('target-full', `server ${target.address} is full, and takes no more keys`, {
+    hint: hintWhenFull(target),
+  });
+}
