@@ -14,6 +14,8 @@ export interface ServerOptions {
   readonly password?: string;
   /** More options, such as `['--maxmemory', '10mb']`. */
   readonly args?: readonly string[];
+  /** For a recording that names the server. Default: a free one. */
+  readonly port?: number;
 }
 
 export interface RedisEndpoint {
@@ -29,8 +31,8 @@ export function redisEndpoint(address: string, password?: string): RedisEndpoint
   return { client: sharedClients(address, password), connect: (db) => connectRedis(address, { password, db }) };
 }
 
-async function launch(program: string[], settings: string[], { password, args = [] }: ServerOptions): Promise<Server> {
-  const port = await reservePort();
+async function launch(program: string[], settings: string[], options: ServerOptions): Promise<Server> {
+  const { password, args = [], port = await reservePort() } = options;
   const dir = tempDir();
   // With a file, CONFIG REWRITE works as it does in production.
   const config = join(dir, 'server.conf');
