@@ -20,18 +20,47 @@ const LAYERS = {
   model: [],
 };
 
-const oneWayImports = Object.entries(LAYERS).map(([layer, allowed]) => {
+const DELETING = 'DEL|UNLINK|GETDEL|HDEL|SREM|ZREM|FLUSHALL|FLUSHDB|SWAPDB|SLOTSDEL';
+const REPLICATING = 'REPLICAOF|SLAVEOF';
+
+/** Forbids the names of these commands as strings, and as calls in a Lua script. */
+function forbidCommands(names, message) {
+  const inScript = `/call\\(\\s*['"](${names})['"]/i`;
+  return [
+    `Literal[value=/^(${names})$/]`,
+    `CallExpression > ArrayExpression > Literal:first-child[value=/^(${names})$/i]`,
+    `Literal[value=${inScript}]`,
+    `TemplateElement[value.raw=${inScript}]`,
+  ].map((selector) => ({ selector, message }));
+}
+
+const DELETION = 'Keys are deleted only in src/live/deletion/, which asks the live cluster first.';
+const noDeletion = forbidCommands(DELETING, DELETION);
+const noReplication = forbidCommands(REPLICATING, 'A replica erases itself, so only one file makes one.');
+
+/** A rule's options are replaced and never merged, so each set of files gets all of its restrictions at once. */
+function restrictions(layer, files, commands) {
+  const allowed = LAYERS[layer];
   const forbidden = Object.keys(LAYERS).filter((other) => other !== layer && !allowed.includes(other));
-  const regex = `^(\\.\\.\\x2f)+(${forbidden.join('|')})\\x2f`;
-  const message = `src/${layer} may import only: ${allowed.join(', ') || 'itself'}.`;
+  const patterns = [
+    {
+      regex: `^(\\.\\.\\x2f)+(${forbidden.join('|')})\\x2f`,
+      message: `src/${layer} may import only: ${allowed.join(', ') || 'itself'}.`,
+    },
+    { regex: 'deletion\\x2fcommands', message: DELETION, allowTypeImports: true },
+  ];
+  const dynamicImports = patterns.map(({ regex, message }) => ({
+    selector: `ImportExpression[source.value=/${regex}/]`,
+    message,
+  }));
   return {
-    files: [`src/${layer}/**`],
+    files: [files],
     rules: {
-      'no-restricted-imports': ['error', { patterns: [{ regex, message }] }],
-      'no-restricted-syntax': ['error', { selector: `ImportExpression[source.value=/${regex}/]`, message }],
+      'no-restricted-imports': ['error', { patterns }],
+      'no-restricted-syntax': ['error', ...dynamicImports, ...commands],
     },
   };
-});
+}
 
 export default defineConfig(
   { ignores: ['dist', 'build'] },
@@ -49,5 +78,7 @@ export default defineConfig(
     },
   },
   { files: ['test/**'], rules: { '@typescript-eslint/no-explicit-any': 'off' } },
-  oneWayImports,
+  Object.keys(LAYERS).map((layer) => restrictions(layer, `src/${layer}/**`, [...noDeletion, ...noReplication])),
+  restrictions('live', 'src/live/deletion/**', noReplication),
+  restrictions('cluster', 'src/cluster/replication/links.ts', noDeletion),
 );

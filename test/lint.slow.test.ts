@@ -1,0 +1,26 @@
+/** The linter is what keeps deletion in one folder and imports going one way. */
+import { ESLint } from 'eslint';
+import typescript from 'typescript-eslint';
+import { expect, test } from 'vitest';
+import { projectRoot } from './support/index.js';
+
+const eslint = new ESLint({ cwd: projectRoot, overrideConfig: typescript.configs.disableTypeChecked as any });
+
+async function restrictionsBroken(filePath: string, code: string): Promise<string[]> {
+  const [{ messages, fatalErrorCount }] = await eslint.lintText(code, { filePath });
+  expect(fatalErrorCount).toBe(0);
+  return messages.filter(({ ruleId }) => ruleId?.startsWith('no-restricted')).map(({ message }) => message);
+}
+
+test.for([
+  ["server.call(['UNLINK', key]);", 'src/live/deletion/new.ts'],
+  ["server.call(['del', key]);", 'src/live/deletion/new.ts'],
+  ["const script = `redis.call('HDEL', KEYS[1], ${field})`;", 'src/live/deletion/new.ts'],
+  ["server.call(['REPLICAOF', host, port]);", 'src/cluster/replication/links.ts'],
+  ["import { removeKeys } from '../live/deletion/commands.js';", undefined],
+  ["import { editCluster } from '../cluster/edit.js';", 'src/commands/new.ts'],
+  ["await import('../cluster/edit.js');", 'src/serve/new.ts'],
+])('a mover may not say %s', async ([code, allowedIn]) => {
+  expect(await restrictionsBroken('src/migrate/new.ts', code!)).not.toEqual([]);
+  if (allowedIn !== undefined) expect(await restrictionsBroken(allowedIn, code!)).toEqual([]);
+});
