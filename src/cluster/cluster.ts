@@ -5,6 +5,7 @@ import type { Reporter } from '../model/progress.js';
 import type { Caller } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
+import type { AdminApi } from '../remote/admin-api.js';
 import { Remotes } from '../remote/remotes.js';
 import { openStore } from '../zk-store/index.js';
 import type { Records } from '../zk-store/records.js';
@@ -20,6 +21,7 @@ export class Cluster implements Context {
   readonly remotes: Remotes;
   /** Absent when only a dashboard was named. */
   readonly store: Store | undefined;
+  private dashboardStore: Promise<Store | undefined> | undefined;
   private chosen: { readonly backend: Promise<Backend>; until: number } | undefined;
 
   constructor(
@@ -63,6 +65,12 @@ export class Cluster implements Context {
     return (await this.backend()).records();
   }
 
+  /** The coordinator that a dashboard says it uses, if it can be reached from here, and that dashboard holds its lock. */
+  storeOfDashboard(api: AdminApi): Promise<Store | undefined> {
+    const opening = import('./dashboard/coordinator.js');
+    return (this.dashboardStore ??= opening.then(({ openStoreOf }) => openStoreOf(api, this.settings.timeoutMs)));
+  }
+
   /** Takes no lock. */
   async read(): Promise<Topology> {
     const backend = await this.backend();
@@ -71,7 +79,7 @@ export class Cluster implements Context {
 
   async close(): Promise<void> {
     this.remotes.close();
-    await this.store?.close();
+    await Promise.all([this.store?.close(), (await this.dashboardStore)?.close()]);
   }
 
   /** A live dashboard caches the metadata and overwrites it, so while one runs, everything goes through it. */

@@ -1,19 +1,25 @@
 /** The one path of every edit: lock, plan, check everything, confirm, carry out. */
-import type { Change } from '../model/change.js';
+import type { Run } from '../live/run.js';
+import { describeChange, movesSlots, type Change } from '../model/change.js';
+import { refuseReopening } from '../model/cutover.js';
 import { CodisError, refused } from '../model/errors.js';
 import type { MoveEstimate, MoveTotals } from '../model/progress.js';
 import { project } from '../model/project.js';
-import { counted } from '../model/quantities.js';
 import type { Pacing } from '../model/settings.js';
 import { throwIfStopped } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import type { Backend, Editor } from './backend.js';
+import { carryOutAll } from './carry-out.js';
 import type { CheckContext } from './checks/context.js';
 import { checkChange } from './checks/index.js';
 import { existing } from './cluster.js';
 import type { Cluster } from './cluster.js';
+import { planRun, startRun, type RunPlan } from './edit-run.js';
+import { withHistory } from './history.js';
 import { estimateChanges } from './planners/estimate.js';
+
+export { afterChanges } from './carry-out.js';
 
 export interface Plan {
   readonly changes: readonly Change[];
@@ -28,7 +34,10 @@ export interface Edit {
   /** Runs after the checks, when there is something to do. It throws to decline. */
   confirm?(plan: Plan): Promise<void>;
   readonly dryRun: boolean;
+  /** Given by a command that may move slots. A move that is resumed keeps the rest of its pace; without this, all of it. */
   readonly pacing?: Pacing;
+  /** For the lock and the history, in place of `--reason`. */
+  readonly reason?: string;
   /** Borrow the lock from a running move, and do not wait for its end. Not for changes to slots. */
   readonly urgent?: boolean;
   /** Plan on an empty topology, where the product does not exist. */
@@ -46,20 +55,36 @@ export interface Outcome extends Plan {
 export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome> {
   const backend = await cluster.backend();
   if (edit.dryRun) {
-    const plan = await checkedPlan(cluster, backend, edit, await backend.read());
+    const { plan } = await checkedPlan(cluster, backend, edit, await backend.read());
     return { ...plan, estimate: await estimateChanges(cluster, plan) };
   }
-  const editor = await backend.edit(edit.pacing ?? {});
+  const caller = { ...cluster.caller, reason: edit.reason ?? cluster.caller.reason };
+  const editor = await backend.edit({ caller, urgent: edit.urgent });
+  let run: Run | undefined;
+  let isDone = false;
   try {
-    const plan = await checkedPlan(cluster, backend, edit, await editor.read());
-    if (plan.changes.length > 0) await edit.confirm?.(plan);
-    return { ...plan, moved: await carryOutAll(cluster, backend, editor, edit, plan) };
+    if (edit.pacing !== undefined && !editor.isBorrowing) await editor.freeLockedSlots?.();
+    const { plan, runPlan } = await checkedPlan(cluster, backend, edit, await editor.read(), editor);
+    if (plan.changes.length === 0) return plan;
+    await edit.confirm?.(plan);
+    run = runPlan && startRun(cluster, editor, runPlan, caller);
+    const work = (): Promise<MoveTotals | undefined> => carryOutAll({ cluster, backend, editor, run }, plan.changes);
+    const moved = await withHistory(cluster, plan.changes.flatMap(describeChange), work, caller);
+    isDone = true;
+    if (plan.changes.some(({ kind }) => kind === 'remove-product')) await (await backend.records())?.forgetRuns();
+    return { ...plan, moved };
   } finally {
-    await editor.release();
+    await (run === undefined ? editor.release() : run.end(!isDone, () => editor.release()));
   }
 }
 
-async function checkedPlan(cluster: Cluster, backend: Backend, edit: Edit, found?: Topology): Promise<Plan> {
+async function checkedPlan(
+  cluster: Cluster,
+  backend: Backend,
+  edit: Edit,
+  found: Topology | undefined,
+  editor?: Editor,
+): Promise<{ plan: Plan; runPlan: RunPlan | undefined }> {
   const before = edit.allowMissing ? (found ?? emptyTopology(backend.product)) : existing(found, backend.product);
   const [corrupt] = before.corrupt;
   // Routes derived from half the metadata would take slots offline, or leave a proxy out.
@@ -67,13 +92,24 @@ async function checkedPlan(cluster: Cluster, backend: Backend, edit: Edit, found
     throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
   const changes = await edit.plan(before, found !== undefined);
+  if (editor?.isBorrowing) refuseSlotChanges(backend.product, changes);
+  const runPlan = await planRun(cluster, backend, { changes, topology: before, given: edit.pacing });
+  const pacing = runPlan?.pacing ?? edit.pacing ?? {};
   let after = before;
   for (const change of changes) {
     throwIfStopped(cluster.signal);
-    await checkPlanned(cluster, backend, { pacing: edit.pacing ?? {}, actual: before, topology: after }, change);
+    await checkPlanned(cluster, backend, { pacing, actual: before, topology: after }, change);
     after = project(after, change);
   }
-  return { changes, before, after };
+  return { plan: { changes, before, after }, runPlan };
+}
+
+/** The slots belong to the move that has lent the lock. */
+function refuseSlotChanges(product: string, changes: readonly Change[]): void {
+  if (!changes.some((change) => movesSlots(change) || change.kind === 'assign-slots')) return;
+  throw new CodisError('locked', 'locked', `another run is moving slots of product ${product}`, {
+    hint: 'run the command again later; to see the move: codis-admin move status',
+  });
 }
 
 /** Throws if the change is unsafe, or if the backend cannot make it. */
@@ -83,42 +119,7 @@ export async function checkPlanned(
   state: Omit<CheckContext, 'cluster' | 'via'>,
   change: Change,
 ): Promise<void> {
+  refuseReopening(state.topology, change);
   await checkChange({ cluster, via: backend.via, ...state }, change);
   await backend.check?.(change, state.topology, state.pacing);
-}
-
-async function carryOutAll(
-  cluster: Cluster,
-  backend: Backend,
-  editor: Editor,
-  edit: Edit,
-  { changes }: Plan,
-): Promise<MoveTotals | undefined> {
-  let moved: MoveTotals | undefined;
-  for (const [done, change] of changes.entries()) {
-    try {
-      throwIfStopped(cluster.signal);
-      // Some checks of a move cannot be made until the changes before it are real.
-      if (done > 0 && change.kind === 'move-slots') {
-        const topology = existing(await editor.read(), backend.product);
-        await checkChange({ cluster, via: backend.via, pacing: edit.pacing ?? {}, actual: topology, topology }, change);
-      }
-      const totals = await editor.carryOut(change);
-      if (totals) moved = addTotals(moved, totals);
-    } catch (error) {
-      throw done > 0 && error instanceof CodisError ? partlyDone(error, done, changes.length) : error;
-    }
-  }
-  return moved;
-}
-
-/** Once something has changed, a refusal is a failure: exit 3 promises that nothing has. */
-function partlyDone(error: CodisError, done: number, total: number): CodisError {
-  const kind = error.kind === 'interrupted' ? error.kind : 'failed';
-  const message = `${error.message}; ${done} of ${counted(total, 'change')} ${done === 1 ? 'is' : 'are'} done`;
-  return new CodisError(kind, error.code, message, { hint: error.hint ?? 'run the command again', cause: error });
-}
-
-function addTotals(a: MoveTotals | undefined, b: MoveTotals): MoveTotals {
-  return a ? { slots: a.slots + b.slots, keys: a.keys + b.keys, elapsedMs: a.elapsedMs + b.elapsedMs } : b;
 }

@@ -9,8 +9,13 @@ import type { Cluster } from './cluster.js';
 const MOST_LINES = 20;
 
 /** The entry is written first, so that a killed process leaves one too. The work never fails for its sake. */
-export async function withHistory<T>(cluster: Cluster, changes: readonly string[], work: () => Promise<T>): Promise<T> {
-  const { caller, settings, report, signal } = cluster;
+export async function withHistory<T>(
+  cluster: Cluster,
+  changes: readonly string[],
+  work: () => Promise<T>,
+  caller = cluster.caller,
+): Promise<T> {
+  const { settings, report, signal } = cluster;
   const storable = (text: string): string => shortened(withoutPasswords(text, settings));
   const warn = (error: unknown): void =>
     report.warn(`this change may be missing from the history: ${messageOf(error)}`);

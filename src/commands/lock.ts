@@ -1,6 +1,7 @@
 import { lockStatus } from '../model/lock-owner.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { formatDuration } from '../model/quantities.js';
+import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
@@ -40,7 +41,12 @@ async function show(session: Session): Promise<Result> {
   ];
   return {
     json: { locked: true, owner: lockStatus(owner) },
-    text: (screen) => table(screen, ['OWNER', 'WHERE', 'PID', 'AGE', 'ALIVE'], [row]),
+    text: (screen) =>
+      joinLines(
+        table(screen, ['OWNER', 'WHERE', 'PID', 'AGE', 'ALIVE'], [row]),
+        owner.command && printable(`${owner.user} runs: ${owner.command}`),
+        owner.reason && printable(`Reason: ${owner.reason}`),
+      ),
   };
 }
 

@@ -1,5 +1,134 @@
+import { Option } from 'commander';
+import type { MoveUnderWay, Order } from '../cluster/steer.js';
+import { usage } from '../model/errors.js';
+import { parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { isLive } from '../model/run.js';
+import { SLOT_COUNT } from '../model/slots.js';
+import { joinLines } from '../terminal/layout.js';
+import type { Frame } from '../terminal/live.js';
+import { moveView } from '../terminal/move.js';
+import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import type { Session } from './session.js';
 
-export function define(command: CliCommand): void {
-  command.description('Not built yet.');
+type Limit = number | 'none';
+
+interface PaceOptions {
+  readonly rate?: Limit;
+  readonly batch?: Limit;
+  readonly pause?: Limit;
+  readonly maxLatency?: Limit;
+}
+
+const WATCH_INTERVAL_MS = 1000;
+
+export function define(move: CliCommand): void {
+  move
+    .description('See and steer the command that moves keys, from any host. Each order returns once it is obeyed.')
+    .example('move status');
+  move
+    .command('status')
+    .description('Show the state, progress and pace of the move, and who runs it.')
+    .option('-w, --watch', 'redraw until interrupted; with --json, print one document a line')
+    .example('move status', 'move status --watch')
+    .handle(status);
+  move
+    .command('pause')
+    .description('Make the running command wait, with no slot locked, until move resume.')
+    .example('move pause --reason "latency alert"')
+    .handle((session) => steer(session, { action: 'pause' }));
+  move
+    .command('resume')
+    .description('Let a paused move go on. If its command has ended, finish the move here, at its pace.')
+    .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']))
+    .example('move resume')
+    .handle((session) => steer(session, { action: 'resume' }));
+  move
+    .command('pace')
+    .description('Change the pace, for this run and for any that resumes it. The value none lifts a limit.')
+    .option(
+      '--rate <keys>',
+      'most keys a second',
+      orNone((text) => parseWholeNumber(text, '--rate', 1)),
+    )
+    .option(
+      '--batch <n>',
+      'most slots in a wave',
+      orNone((text) => parseWholeNumber(text, '--batch', 1, SLOT_COUNT)),
+    )
+    .option('--pause <duration>', 'wait between waves', orNone(parseDuration))
+    .option('--max-latency <duration>', 'slow down while the servers answer more slowly', orNone(parseDuration))
+    .example('move pace --rate 2000', 'move pace --rate none --max-latency 20ms')
+    .handle(pace);
+  move
+    .command('stop')
+    .description('End the running command at a safe point. The move stays stopped until someone resumes it.')
+    .example('move stop --reason "sale starts"')
+    .handle((session) => steer(session, { action: 'stop' }));
+}
+
+function orNone(parse: (text: string) => number): (text: string) => Limit {
+  return (text) => (text.trim().toLowerCase() === 'none' ? 'none' : parse(text));
+}
+
+async function status(session: Session, options: { readonly watch?: boolean }): Promise<Result> {
+  const { readMove } = await import('../cluster/steer.js');
+  const cluster = await session.cluster();
+  const look = async (): Promise<Frame> => {
+    const { status } = await readMove(cluster);
+    return { json: { ...status }, text: (screen) => moveView(screen, status) };
+  };
+  if (!options.watch) return look();
+  return (await import('./watch.js')).watch(session, look, WATCH_INTERVAL_MS);
+}
+
+function pace(session: Session, { rate, batch, pause, maxLatency }: PaceOptions): Promise<Result> {
+  const limits = Object.entries({ rate, batch, pauseMs: pause, maxLatencyMs: maxLatency });
+  if (limits.every(([, limit]) => limit === undefined)) {
+    const message = 'say what to change: --rate, --batch, --pause or --max-latency';
+    throw usage('usage', message, { hint: 'to see the pace: codis-admin move status' });
+  }
+  const change = Object.fromEntries(limits.map(([name, limit]) => [name, limit === 'none' ? null : limit]));
+  return steer(session, { action: 'pace', pace: change });
+}
+
+async function steer(session: Session, order: Order): Promise<Result> {
+  const { findMove, giveOrder, planOrder, readMove } = await import('../cluster/steer.js');
+  const cluster = await session.cluster();
+  const dryRun = session.options.dryRun === true;
+  const move = await findMove(cluster);
+  const hasEnded = move.status.state === 'stopped' || move.status.state === 'interrupted';
+  if (order.action === 'resume' && hasEnded) return finish(session, move);
+  const line = planOrder(move, order);
+  const changed = line !== undefined && !dryRun;
+  if (changed) await giveOrder(cluster, move, order, line);
+  const { status } = changed ? await readMove(cluster) : move;
+  const { action, ...details } = order;
+  return {
+    json: { changed, dryRun, changes: line ? [{ kind: `${action}-move`, ...details }] : [], ...status },
+    text(screen) {
+      if (status.state === 'none' && line === undefined) return 'Nothing to do: no move is under way.';
+      const label = dryRun ? screen.style.yellow('would') : screen.style.green('done:');
+      return joinLines(
+        line === undefined ? 'Nothing to do: it is so already.' : `${label} ${line}`,
+        moveView(screen, status),
+      );
+    },
+  };
+}
+
+async function finish(session: Session, { run, status }: MoveUnderWay): Promise<Result> {
+  const { finishMoves } = await import('./slot-migrate.js');
+  const cluster = await session.cluster();
+  // A run that was killed in a pause has left its dashboard paused.
+  if (
+    run &&
+    !isLive(run) &&
+    run.progress.waiting === 'paused' &&
+    run.kind === 'dashboard-move' &&
+    !session.options.dryRun
+  ) {
+    await (await cluster.backend()).endPause?.();
+  }
+  return finishMoves(session, { abort: status.detail.abort === true, force: false, pacing: status.pace });
 }

@@ -1,11 +1,11 @@
 import { Option } from 'commander';
 import { planResyncs } from '../cluster/planners/proxies.js';
-import type { Change } from '../model/change.js';
+import { forgetUnqueuedMoves, readUnqueuedMoves } from '../cluster/steer.js';
 import { usage } from '../model/errors.js';
 import { parseWholeNumber } from '../model/quantities.js';
+import type { Pacing } from '../model/settings.js';
 import { ALL_SLOTS, SLOT_COUNT } from '../model/slots.js';
 import { parseGroupId } from '../model/topology.js';
-import type { Topology } from '../model/topology.js';
 import { planAbort, planMove, planResume } from '../plan/slot-requests.js';
 import type { MoveRequest } from '../plan/slot-requests.js';
 import type { Result } from '../terminal/terminal.js';
@@ -56,20 +56,38 @@ export function define(command: CliCommand): void {
 async function run(session: Session, options: Options): Promise<Result> {
   const { abort, resume, force = false } = options;
   if (force && !abort) throw usage('usage', '--force goes only with --abort');
-  const request = abort || resume ? undefined : moveRequest(options);
+  const pacing = chosenPacing(options);
+  if (abort || resume) return finishMoves(session, { abort: abort === true, force, pacing });
+  const request = moveRequest(options);
   const cluster = await session.cluster();
-  const plan = (topology: Topology): Change[] => {
-    if (request !== undefined) return planMove(topology, request);
-    return abort ? planAbort(topology, force) : planResume(topology);
-  };
   return session.edit({
-    pacing: chosenPacing(options),
-    unchanged: request === undefined ? 'no move is unfinished' : nothingToMove(request),
+    pacing,
+    unchanged: nothingToMove(request),
     plan(topology) {
-      const changes = plan(topology);
-      return changes.length > 0 ? changes : planResyncs(cluster, topology, request?.slots ?? ALL_SLOTS);
+      const changes = planMove(topology, request);
+      return changes.length > 0 ? changes : planResyncs(cluster, topology, request.slots ?? ALL_SLOTS);
     },
   });
+}
+
+/** Resumes or aborts whatever is unfinished. */
+export async function finishMoves(
+  session: Session,
+  { abort, force, pacing }: { readonly abort: boolean; readonly force: boolean; readonly pacing: Pacing },
+): Promise<Result> {
+  const cluster = await session.cluster();
+  const result = await session.edit({
+    pacing,
+    unchanged: 'no move is unfinished',
+    async plan(topology) {
+      const changes = abort
+        ? planAbort(topology, force)
+        : planResume(topology, await readUnqueuedMoves(cluster, topology));
+      return changes.length > 0 ? changes : planResyncs(cluster, topology, ALL_SLOTS);
+    },
+  });
+  if (abort && !session.options.dryRun) await forgetUnqueuedMoves(cluster);
+  return result;
 }
 
 function moveRequest(options: Options): MoveRequest {

@@ -1,16 +1,14 @@
-import { setTimeout } from 'node:timers/promises';
 import { Option } from 'commander';
 import { Observer } from '../cluster/observe/observer.js';
-import { CodisError, usage } from '../model/errors.js';
+import { usage } from '../model/errors.js';
 import { parseDuration } from '../model/quantities.js';
 import { summarize } from '../diagnose/status.js';
-import { LiveView } from '../terminal/live.js';
 import type { Frame } from '../terminal/live.js';
 import { statusView } from '../terminal/status/index.js';
-import { STREAMED } from '../terminal/terminal.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
+import { watch } from './watch.js';
 
 interface Options {
   readonly watch?: boolean;
@@ -56,27 +54,4 @@ async function run(session: Session, options: Options): Promise<Result> {
   } finally {
     observer.close();
   }
-}
-
-async function watch({ terminal }: Session, look: () => Promise<Frame>, intervalMs: number): Promise<Result> {
-  const view = new LiveView(terminal);
-  const ended = AbortSignal.any([terminal.io.signal, view.closed]);
-  // At once, not after the look that is under way: a second signal would exit with the terminal still ours.
-  ended.addEventListener('abort', () => view.end());
-  try {
-    for (let first = true; !ended.aborted; first = false) {
-      try {
-        const frame = await look();
-        if (!ended.aborted) view.show(frame);
-      } catch (error) {
-        // A first look that fails is more likely a wrong address than a hiccup.
-        if (first || !(error instanceof CodisError)) throw error;
-        if (!ended.aborted) view.showFailure(error);
-      }
-      await setTimeout(intervalMs, undefined, { signal: ended }).catch(() => undefined);
-    }
-  } finally {
-    if (!ended.aborted) view.end();
-  }
-  return STREAMED;
 }

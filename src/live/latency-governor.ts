@@ -1,19 +1,18 @@
 /** `--max-latency`: halves the rate while a server is slow to answer, and raises it again once all are quick. */
 import { formatDuration } from '../model/quantities.js';
+import type { RedisConnection } from '../remote/redis.js';
+import type { Remotes } from '../remote/remotes.js';
 import type { Context } from './context.js';
 import type { Steering } from './steering.js';
 
-/** Resolves once the server has answered. It must not share a connection with the move's own commands. */
-export type Ping = () => Promise<unknown>;
+/** Gives the milliseconds of one round trip. It must not share a connection with the move's own commands. */
+export type Ping = () => Promise<number>;
 
 /** The move always goes on, however slow the servers stay. */
 const LEAST_RATE = 50;
 const SPEED_UP = 1.25;
-/** A route can change for good, so the quickest answer is forgotten after one or two such spans. */
-const DISTANCE_SPAN_MS = 300_000;
 
 export class LatencyGovernor {
-  private readonly distances = new Map<string, { since: number; now: number; before: number }>();
   private rate: number | undefined;
   /** The rate that it had when it first slowed down. */
   private fullRate = 0;
@@ -27,7 +26,7 @@ export class LatencyGovernor {
   adjust(roundTrips: ReadonlyMap<string, number>, keysPerSecond: number): void {
     const limit = this.steering.pacing.maxLatencyMs;
     if (limit === undefined) return this.setRate(undefined);
-    const [slow] = [...roundTrips].filter(([server, took]) => took - this.distanceTo(server, took) > limit);
+    const slow = [...roundTrips].find(([, took]) => took > limit);
     if (slow !== undefined) {
       this.report.note(`${slow[0]} answers more slowly than ${formatDuration(limit)}; slowing down while it does`);
       if (this.rate === undefined) this.fullRate = Math.max(keysPerSecond, this.fullRate, LEAST_RATE * 10);
@@ -41,26 +40,28 @@ export class LatencyGovernor {
   private setRate(rate: number | undefined): void {
     if (rate !== this.rate) this.steering.slowTo((this.rate = rate));
   }
-
-  /** The quickest answer is the time of the network, which is not the server's doing and no slowing would mend. */
-  private distanceTo(server: string, took: number): number {
-    const at = performance.now();
-    let distance = this.distances.get(server) ?? { since: at, now: took, before: took };
-    if (at - distance.since > DISTANCE_SPAN_MS) distance = { since: at, now: took, before: distance.now };
-    distance.now = Math.min(distance.now, took);
-    this.distances.set(server, distance);
-    return Math.min(distance.now, distance.before);
-  }
 }
 
-/** A server that fails to answer is left out: that is for the move itself to report. */
-export async function timeRoundTrips(pings: ReadonlyMap<string, Ping>): Promise<Map<string, number>> {
-  const timed = [...pings].map(async ([server, ping]): Promise<[string, number][]> => {
+const connections = new WeakMap<Remotes, Map<string, RedisConnection>>();
+
+/** Each server gets a connection for this alone, which closes with `remotes`. */
+export function pingsOf(remotes: Remotes, servers: Iterable<string>): Map<string, Ping> {
+  const open = connections.get(remotes) ?? new Map<string, RedisConnection>();
+  connections.set(remotes, open);
+  async function ping(server: string): Promise<number> {
+    if (!open.get(server)?.isOpen) open.set(server, await remotes.connect(server));
     const since = performance.now();
-    return ping().then(
-      () => [[server, performance.now() - since]],
-      () => [],
-    );
+    await open.get(server)?.call(['PING']);
+    return performance.now() - since;
+  }
+  return new Map([...servers].map((server) => [server, () => ping(server)]));
+}
+
+/** A server that fails counts by how long it took to: the failure itself is for the move to report. */
+export async function timeRoundTrips(pings: ReadonlyMap<string, Ping>): Promise<Map<string, number>> {
+  const timed = [...pings].map(async ([server, ping]) => {
+    const since = performance.now();
+    return [server, await ping().catch(() => performance.now() - since)] as const;
   });
-  return new Map((await Promise.all(timed)).flat());
+  return new Map(await Promise.all(timed));
 }

@@ -10,6 +10,8 @@ interface Shared {
   owedAt: number;
   lanesAtWork: number;
   lanesBetweenWaves: number;
+  /** When a wait between waves began that was cut short, so that the next one is only the rest of it. */
+  cutWaitSince?: number;
 }
 
 /**
@@ -40,6 +42,11 @@ export class Meter {
     const { heldFor, isAtRest } = this.steering;
     if (heldFor !== undefined && isAtRest) return tally.progress(heldFor);
     return tally.progress(lanesBetweenWaves >= Math.max(1, lanesAtWork) ? 'between-waves' : null);
+  }
+
+  /** Whether the next safe point will wait for someone else. */
+  get isHeld(): boolean {
+    return this.steering.heldFor !== undefined;
   }
 
   /** Begins to count another move, or the rest of one that an earlier run took as far as `earlier`. */
@@ -114,11 +121,15 @@ export class Meter {
   async betweenWaves(signal: AbortSignal): Promise<void> {
     const { steering, shared } = this;
     if (!steering.pacing.pauseMs) return this.checkpoint(signal);
-    const since = performance.now();
+    const since = shared.cutWaitSince ?? performance.now();
+    shared.cutWaitSince = undefined;
     shared.lanesBetweenWaves++;
     try {
       this.publish();
       await steering.rest(this.lane, signal, () => since + (steering.pacing.pauseMs ?? 0) - performance.now());
+    } catch (error) {
+      shared.cutWaitSince = since;
+      throw error;
     } finally {
       shared.lanesBetweenWaves--;
     }

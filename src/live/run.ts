@@ -1,7 +1,7 @@
 /** The runner's side of the run record: it keeps the record up to date, and takes the requests left beside it. */
 import { setTimeout } from 'node:timers/promises';
-import { CodisError, messageOf, refused } from '../model/errors.js';
-import { describeCaller, withPaceChange } from '../model/run.js';
+import { CodisError, hasCode, messageOf, refused } from '../model/errors.js';
+import { describeCaller, describePace, withPaceChange } from '../model/run.js';
 import type { Caller, PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { newRecordId, type Records } from '../zk-store/records.js';
@@ -9,6 +9,7 @@ import type { Context } from './context.js';
 import { LatencyGovernor, timeRoundTrips, type Ping } from './latency-governor.js';
 import { Meter } from './meter.js';
 import { Steering } from './steering.js';
+import type { Counts } from './tally.js';
 
 export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
   readonly caller: Caller;
@@ -16,7 +17,11 @@ export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
   /** Without them nobody can see or steer the run, but it still keeps its pace. */
   readonly records: Records | undefined;
   /** By address, the servers that `--max-latency` watches. */
-  pings?(): ReadonlyMap<string, Ping>;
+  pings?(): ReadonlyMap<string, Ping> | Promise<ReadonlyMap<string, Ping>>;
+  /** How far the move had come before this run. */
+  readonly earlier?: Counts;
+  /** The ids of ended runs whose records this one makes needless. */
+  readonly replaces?: readonly string[];
   /** Read at each write of the record. */
   detail?(): RunRecord['detail'];
   /** Sees each request first. It throws to refuse; for `lend` and `other`, its result is the answer. */
@@ -33,8 +38,7 @@ export class Run {
   readonly meter: Meter;
   /** The context's signal, and `move stop`. */
   readonly signal: AbortSignal;
-  /** Others wait while this is in the record. `save` stores it. */
-  lending = false;
+  private lending = false;
   private readonly startedAt = new Date().toISOString();
   private readonly stop = new AbortController();
   private readonly ending = new AbortController();
@@ -49,7 +53,7 @@ export class Run {
     private readonly options: RunOptions,
   ) {
     this.steering = new Steering(options.pacing);
-    this.meter = new Meter(context.report, this.steering);
+    this.meter = new Meter(context.report, this.steering).restarted(options.earlier);
     this.signal = AbortSignal.any([context.signal, this.stop.signal]);
   }
 
@@ -73,6 +77,12 @@ export class Run {
     return this.taken.has(request);
   }
 
+  /** While the record says so, only urgent commands take the product's lock. */
+  setLending(lending: boolean): Promise<void> {
+    this.lending = lending;
+    return this.save();
+  }
+
   save(): Promise<void> {
     return this.inTurn(async (records) => {
       if (this.ending.signal.aborted) return;
@@ -91,23 +101,28 @@ export class Run {
     this.state = this.stoppedOnPurpose ? 'stopped' : 'interrupted';
     if (this.state === 'stopped') this.heldBy ??= { ...this.options.caller, reason: 'Ctrl-C' };
     this.lending = false;
-    await this.inTurn((records) => (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id))).catch(
-      (error: unknown) => this.context.report.warn(`the end of this run was not recorded: ${messageOf(error)}`),
-    );
+    await this.inTurn(async (records) => {
+      await (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id));
+      await Promise.all((this.options.replaces ?? []).map((id) => records.forgetRun(id)));
+    }).catch((error: unknown) => {
+      if (hasCode(error, 'coordinator-lost')) return;
+      this.context.report.warn(`the end of this run was not recorded: ${messageOf(error)}`);
+    });
     await release?.();
     // An answer that is ready goes out before the connection closes. One that never comes holds nothing up.
     await Promise.race([Promise.all(this.taken.values()), setTimeout(WRITE_MS, undefined, { ref: false })]);
     await this.inTurn(async (records) => {
       await Promise.all(this.stopRequests.map((id) => records.answer(id, {})));
-      await records.clearAfter(this.id);
+      await records.showEnded(this.id);
     }).catch(() => {});
   }
 
   private record(): RunRecord {
     const { id, state, startedAt, lending, heldBy, options } = this;
     const { kind, moves, caller } = options;
+    const detail = { ...options.detail?.(), slowedToRate: this.steering.slowedToRate };
     const times = { startedAt, updatedAt: new Date().toISOString() };
-    const work = { moves, pace: this.steering.pacing, progress: this.meter.progress, detail: options.detail?.() ?? {} };
+    const work = { moves, pace: this.steering.pacing, progress: this.meter.progress, detail };
     return { id, kind, state, ...caller, pid: process.pid, ...times, ...work, lending, heldBy };
   }
 
@@ -147,11 +162,14 @@ export class Run {
       case 'resume':
         [this.state, this.heldBy] = ['running', null];
         steering.letGo('paused');
-        context.report.note(`resumed by ${describeCaller(by)}`);
+        context.report.note(`resumed by ${describeCaller(by)}`, 'always');
         break;
       case 'pace':
         steering.setPacing(withPaceChange(steering.pacing, request.pace));
-        context.report.note(`the pace was changed by ${describeCaller(by)}`);
+        context.report.note(
+          `${describeCaller(by)} set the pace to ${describePace(steering.pacing) || 'no limit'}`,
+          'always',
+        );
     }
     return this.save();
   }
@@ -167,11 +185,11 @@ export class Run {
       await setTimeout(REST_POLL_MS);
     }
     [this.state, this.heldBy] = ['paused', by];
-    this.context.report.note(`paused by ${describeCaller(by)}; to go on: codis-admin move resume`);
+    this.context.report.note(`paused by ${describeCaller(by)}; to go on: codis-admin move resume`, 'always');
   }
 
   private async govern(governor: LatencyGovernor): Promise<void> {
-    const pings = this.steering.pacing.maxLatencyMs === undefined ? undefined : this.options.pings?.();
+    const pings = this.steering.pacing.maxLatencyMs === undefined ? undefined : await this.options.pings?.();
     const roundTrips = await timeRoundTrips(pings ?? new Map());
     if (!this.ending.signal.aborted) governor.adjust(roundTrips, this.meter.progress.keysPerSecond);
   }
@@ -181,7 +199,7 @@ export class Run {
     const { signal } = this.ending;
     while (!signal.aborted) {
       await task().catch((error: unknown) => {
-        if (signal.aborted || (error instanceof CodisError && error.code === 'coordinator-lost')) return;
+        if (signal.aborted || hasCode(error, 'coordinator-lost')) return;
         this.context.report.warn(`other commands cannot see or steer this run: ${messageOf(error)}`);
       });
       await setTimeout(intervalMs, undefined, { signal }).catch(() => {});

@@ -35,8 +35,9 @@ export class Steering {
     return rate === Infinity ? undefined : rate;
   }
 
-  get isSlowedDown(): boolean {
-    return this.latencyRate !== undefined;
+  /** The limit that slow servers have brought about, if any. */
+  get slowedToRate(): number | undefined {
+    return this.latencyRate && Math.round(this.latencyRate);
   }
 
   get heldFor(): Hold | undefined {

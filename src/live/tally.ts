@@ -11,19 +11,20 @@ export class Tally {
   evicted: number | undefined;
   private readonly startedAt = performance.now();
   private counts: Counts;
-  private slotsByEarlierRuns: number | undefined;
+  private slotsByEarlierRuns: number;
+  private isCounted = false;
   private keysMoved = 0;
   private samples = [{ at: this.startedAt, keysMoved: 0 }];
 
   constructor(earlier: Counts = { slotsDone: 0, slotsTotal: 0, keysDone: 0, keysTotal: 0 }) {
     const { slotsDone, slotsTotal, keysDone, keysTotal } = earlier;
     this.counts = { slotsDone, slotsTotal, keysDone, keysTotal };
-    if (slotsDone === 0) this.slotsByEarlierRuns = 0;
+    this.slotsByEarlierRuns = slotsDone;
   }
 
   get totals(): MoveTotals {
     const { counts, evicted, keysMoved: keys } = this;
-    const slots = Math.max(0, counts.slotsDone - (this.slotsByEarlierRuns ?? counts.slotsDone));
+    const slots = Math.max(0, counts.slotsDone - this.slotsByEarlierRuns);
     return { slots, keys, elapsedMs: this.elapsedMs, ...(evicted !== undefined && { evicted }) };
   }
 
@@ -33,7 +34,9 @@ export class Tally {
     const keysTotal = Math.max(this.counts.keysTotal, keys);
     const keysDone = Math.min(this.counts.keysDone, keysTotal - keys);
     this.counts = { slotsTotal, slotsDone: slotsTotal - slots, keysTotal: keysDone + keys, keysDone };
-    this.slotsByEarlierRuns ??= this.counts.slotsDone;
+    // The record of a killed run may be a moment behind.
+    if (!this.isCounted) this.slotsByEarlierRuns = this.counts.slotsDone;
+    this.isCounted = true;
   }
 
   add(slots: number, keys: number): void {

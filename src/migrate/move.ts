@@ -37,7 +37,7 @@ export async function moveSlots(context: WriteContext, moves: readonly Move[]): 
     for (const move of remaining.filter(({ source }) => source === UNASSIGNED)) await giveOwnerless(context, move);
     const limits = { parallel: pacing.parallel ?? DEFAULT_PARALLEL, signal };
     await runDisjoint(inBundles(jobs), limits, (bundle, bundleSignal) =>
-      bundle.mover.run({ ...context, signal: bundleSignal }, bundle.moves),
+      meter.inLane((lane) => bundle.mover.run({ ...context, meter: lane, signal: bundleSignal }, bundle.moves)),
     );
     // Again, for any that were loaded meanwhile.
     await allEnded<unknown>([copyAllFunctions(context, owned), reviveProxies(context)]);
@@ -79,10 +79,7 @@ export async function withRemainder(
     const message = `${error.message}; ${left} of ${counted(slots.size, 'slot')} ${left === 1 ? 'is' : 'are'} unfinished`;
     const goOn = 'to finish: codis-admin slot-migrate --resume; to go back: codis-admin slot-migrate --abort';
     const hint = [error.hint, left > 0 ? goOn : 'then run the command again'].filter((part) => part).join('; ');
-    throw new CodisError(error.kind === 'interrupted' ? error.kind : 'failed', error.code, message, {
-      hint,
-      cause: error,
-    });
+    throw new CodisError(error.kind, error.code, message, { hint, cause: error });
   }
 }
 

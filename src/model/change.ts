@@ -40,6 +40,10 @@ export type Handlers<Context, Kind extends Change['kind'] = Change['kind'], Resu
   readonly [K in Kind]: (context: Context, change: ChangeOf<K>) => Result;
 };
 
+export function movesSlots(change: Change): change is ChangeOf<'move-slots' | 'abort-moves'> {
+  return change.kind === 'move-slots' || change.kind === 'abort-moves';
+}
+
 export function describeMove({ source, target, slots }: Move): string {
   return `${describeSlots(slots)} from group ${source} to group ${target}`;
 }

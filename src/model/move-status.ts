@@ -11,7 +11,9 @@ type OrNull<T> = { readonly [Field in keyof T]: T[Field] | null };
 
 /** The document of `move status`. A field is null with no move, or when the move left no record. */
 export interface MoveStatus
-  extends OrNull<MoveProgress>, OrNull<Pick<RunRecord, keyof Caller | 'kind' | 'pid' | 'startedAt' | 'updatedAt'>> {
+  extends
+    OrNull<MoveProgress>,
+    OrNull<Pick<RunRecord, keyof Caller | 'id' | 'kind' | 'pid' | 'startedAt' | 'updatedAt'>> {
   readonly state: RunState | 'none';
   readonly pace: Pacing;
   readonly heldBy: Caller | null;
@@ -55,9 +57,10 @@ export function moveStatus(runs: readonly RunRecord[], topology: Topology, hasMo
     if (unfinished === 0) return NO_MOVE;
     return { ...NO_MOVE, state: hasMover ? 'running' : 'interrupted', slotsDone: 0, slotsTotal: unfinished };
   }
-  const { state, kind, user, host, command, reason, pid, startedAt, updatedAt, pace, heldBy, detail } = run;
+  const { id, state, kind, user, host, command, reason, pid, startedAt, updatedAt, pace, heldBy, detail } = run;
   const progress = isLive(run) ? run.progress : { ...run.progress, keysPerSecond: 0, remainingMs: null, waiting: null };
-  return { state, kind, ...progress, pace, user, host, command, reason, pid, startedAt, updatedAt, heldBy, detail };
+  const who = { user, host, command, reason, pid };
+  return { state, kind, ...progress, pace, ...who, id, startedAt, updatedAt, heldBy, detail };
 }
 
 const NO_MOVE: MoveStatus = {
@@ -78,6 +81,7 @@ const NO_MOVE: MoveStatus = {
   command: null,
   reason: null,
   pid: null,
+  id: null,
   startedAt: null,
   updatedAt: null,
   heldBy: null,

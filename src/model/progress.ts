@@ -17,7 +17,8 @@ export interface MoveProgress {
 
 /** How the lower layers speak to the operator while they work. */
 export interface Reporter {
-  note(message: string): void;
+  /** A line that was said a moment ago is dropped, unless it tells of an event that may `always` come again. */
+  note(message: string, repeat?: 'always'): void;
   warn(message: string): void;
   /** Shown only with `--verbose`. */
   detail(message: string): void;

@@ -1,6 +1,7 @@
 /** A command that moves keys, as other commands see it and steer it. */
 import type { FailureKind } from './errors.js';
 import type { MoveProgress } from './progress.js';
+import { formatDuration } from './quantities.js';
 import type { Pacing } from './settings.js';
 import type { Move } from './topology.js';
 
@@ -66,6 +67,22 @@ export function withPaceChange(pace: Pacing, change: PaceChange): Pacing {
 
 export function withoutBlanks(pace: Pacing | PaceChange): Pacing {
   return Object.fromEntries(Object.entries(pace).filter(([, value]) => value !== undefined && value !== null));
+}
+
+/** As the flags that give it. Empty for a move with no limit. */
+export function describePace(pace: Pacing): string {
+  const duration = (milliseconds?: number): string | undefined =>
+    milliseconds ? formatDuration(milliseconds) : undefined;
+  const values = {
+    rate: pace.rate,
+    batch: pace.batch,
+    pause: duration(pace.pauseMs),
+    'max-latency': duration(pace.maxLatencyMs),
+    parallel: pace.parallel,
+    method: pace.method,
+  };
+  const flags = Object.entries(values).flatMap(([name, value]) => (value === undefined ? [] : `--${name} ${value}`));
+  return [...flags, ...(pace.allowEviction ? ['--allow-eviction'] : [])].join(' ');
 }
 
 export function describeCaller({ user, host, reason }: Caller): string {

@@ -2,12 +2,12 @@
 import { describeSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { refused } from '../model/errors.js';
-import { groupByPair, unfinishedMoves, unfinishedSlots } from '../model/moves.js';
+import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import type { SlotMove } from '../model/moves.js';
 import { counted } from '../model/quantities.js';
 import { ALL_SLOTS, formatSlots } from '../model/slots.js';
 import { requireGroup, requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
-import type { Topology } from '../model/topology.js';
+import type { Move, Topology } from '../model/topology.js';
 
 export interface MoveRequest {
   readonly slots?: readonly number[];
@@ -70,8 +70,10 @@ export function planMove(topology: Topology, request: MoveRequest): Change[] {
   return moves.length === 0 ? [] : [{ kind: 'move-slots', moves }];
 }
 
-export function planResume(topology: Topology): Change[] {
-  const moves = unfinishedMoves(topology);
+/** `unqueued` are slots of the same move that the metadata does not know of. */
+export function planResume(topology: Topology, unqueued: readonly Move[] = []): Change[] {
+  const rest = unqueued.flatMap(({ source, target, slots }) => slots.map((slot) => ({ slot, source, target })));
+  const moves = groupByPair([...unfinishedSlots(topology), ...rest]);
   return moves.length === 0 ? [] : [{ kind: 'move-slots', moves }];
 }
 

@@ -20,7 +20,13 @@ export class AdminApi {
     readonly peer: CodisPeer,
     readonly model: PeerModel,
     private readonly key: string,
+    private readonly accepted = { calls: 0 },
   ) {}
+
+  /** How many calls that change something it has accepted. */
+  get acceptedCalls(): number {
+    return this.accepted.calls;
+  }
 
   /** A dashboard's key follows from its product's name alone; only a proxy's needs `auth`. */
   static async open(peer: CodisPeer, auth = ''): Promise<AdminApi> {
@@ -35,7 +41,12 @@ export class AdminApi {
 
   /** For a call that makes the dashboard write many records, or wait for others. */
   get patient(): AdminApi {
-    return new AdminApi({ ...this.peer, timeoutMs: this.peer.timeoutMs * PATIENCE }, this.model, this.key);
+    return new AdminApi(
+      { ...this.peer, timeoutMs: this.peer.timeoutMs * PATIENCE },
+      this.model,
+      this.key,
+      this.accepted,
+    );
   }
 
   async ping(): Promise<void> {
@@ -52,9 +63,11 @@ export class AdminApi {
   }
 
   /** Gives the body of the reply. */
-  put(verb: string, segments: readonly Segment[] = [], body?: unknown): Promise<string> {
+  async put(verb: string, segments: readonly Segment[] = [], body?: unknown): Promise<string> {
     const path = this.path(verb, [this.key, ...segments]);
-    return callCodis(this.peer, 'PUT', path, body === undefined ? undefined : JSON.stringify(body));
+    const reply = await callCodis(this.peer, 'PUT', path, body === undefined ? undefined : JSON.stringify(body));
+    this.accepted.calls++;
+    return reply;
   }
 
   /** The peer may exit before its answer is out; that it no longer listens then shows that it has obeyed. */

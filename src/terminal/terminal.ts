@@ -48,12 +48,15 @@ export interface Result {
 export const STREAMED: Result = { json: {}, text: () => '' };
 
 const DEFAULT_WIDTH = 100;
+/** A line that comes up again after this long is news, to a process that lives for months. */
+const FORGET_MS = 300_000;
 
 export class Terminal implements Reporter {
   /** Print each JSON document on one line, since there will be many. */
   jsonLines = false;
   private readonly progressView: ProgressView | undefined;
-  private readonly said = new Set<string>();
+  /** When each line last came up, oldest first. */
+  private readonly said = new Map<string, number>();
 
   constructor(
     readonly io: Io,
@@ -68,8 +71,10 @@ export class Terminal implements Reporter {
     return { style: new Chalk({ level: colour ? 1 : 0 }), width: stream.columns || DEFAULT_WIDTH };
   }
 
-  note(message: string): void {
-    if (!this.options.quiet) this.sayOnce('note', message, printable(message));
+  note(message: string, repeat?: 'always'): void {
+    if (this.options.quiet) return;
+    if (repeat === 'always') this.say('note', message, printable(message));
+    else this.sayOnce('note', message, printable(message));
   }
 
   warn(message: string): void {
@@ -138,8 +143,13 @@ export class Terminal implements Reporter {
 
   /** A check runs again before its change and after a recovery, and need not repeat itself. */
   private sayOnce(event: string, message: string, line: string): void {
-    if (!this.said.has(line)) this.say(event, message, line);
-    this.said.add(line);
+    const now = performance.now();
+    for (const [old, at] of this.said) {
+      if (now - at < FORGET_MS) break;
+      this.said.delete(old);
+    }
+    if (!this.said.delete(line)) this.say(event, message, line);
+    this.said.set(line, now);
   }
 
   private say(event: string, message: string, line: string): void {

@@ -64,14 +64,23 @@ export class Records {
     });
   }
 
-  /** Removes a run's sign of life, and the requests that are addressed to it. */
-  async clearAfter(id: string): Promise<void> {
-    const path = `${this.root}/alive/${id}`;
+  /** Removes the sign of life of a run of this process. */
+  async showEnded(id: string): Promise<void> {
     const sign = this.signsOfLife.get(id);
     this.signsOfLife.delete(id);
-    if (sign !== undefined) return void (await this.using((client) => client.removeLock(path, sign.data)));
+    if (sign !== undefined) await this.using((client) => client.removeLock(`${this.root}/alive/${id}`, sign.data));
+  }
+
+  /** Removes all that an ended run has left: its record, its sign of life, and the requests to it. */
+  async forgetRun(id: string): Promise<void> {
     const requests = (await this.readRequests()).filter(({ run }) => run === id);
-    await Promise.all([this.remove(`alive/${id}`), ...requests.map((request) => this.withdraw(request.id))]);
+    const withdrawals = requests.map((request) => this.withdraw(request.id));
+    await Promise.all([this.removeRun(id), this.remove(`alive/${id}`), ...withdrawals]);
+  }
+
+  /** For a product that is gone; its history stays. Never throws: a record whose slots are gone means nothing. */
+  async forgetRuns(): Promise<void> {
+    await Promise.allSettled(['runs', 'alive', 'requests', 'answers'].map((name) => this.remove(name)));
   }
 
   post(request: PostedRequest): Promise<void> {

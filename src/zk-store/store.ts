@@ -50,6 +50,8 @@ export interface Writer {
   readonly topology: Topology;
   /** Whether the product has any metadata beside the lock. */
   readonly exists: boolean;
+  /** Goes up with each write to the metadata, even one that failed. */
+  readonly writes: number;
   /** Writes a node for each of the 1024 slots that has none. */
   create(): Promise<void>;
   /**
@@ -71,6 +73,6 @@ export interface Writer {
    * lock; our own node from the lost connection is replaced without waiting for it to lapse.
    */
   recover(): Promise<boolean>;
-  /** Never throws. Leaves no trace of a product that was locked but never created. */
+  /** Never throws, and `recover` may take the lock again. Leaves no trace of a product that was locked but never created. */
   release(): Promise<void>;
 }

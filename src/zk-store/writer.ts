@@ -9,6 +9,7 @@ import type { Writer } from './store.js';
 import { changeWrites, missingSlotWrites, readTree, sameSlotWrites, type Tree } from './tree.js';
 
 export class LockedProduct implements Writer {
+  writes = 0;
   private tree: Tree;
   private held: { readonly client: Client; readonly lock: HeldLock } | undefined;
   /** Why `held` is undefined. */
@@ -68,6 +69,7 @@ export class LockedProduct implements Writer {
       // Groups last, so that an interrupted removal leaves no slot that names a missing group.
       for (const name of names.sort((a, b) => Number(a === 'group') - Number(b === 'group'))) {
         await lock.confirm();
+        this.writes++;
         await client.removeTree(`${root}/${name}`);
       }
       this.temporary.add(root);
@@ -136,6 +138,7 @@ export class LockedProduct implements Writer {
   private async commit(lock: HeldLock, stages: Write[][], edited: Topology): Promise<void> {
     const paths = new Set(stages.flat().map(({ path }) => path));
     const { nodes, exists, topology } = this.tree;
+    this.writes += paths.size;
     const written = paths.size === 0 ? [] : await lock.commit(stages).catch((error: unknown) => this.reread(error));
     for (const path of paths) nodes.delete(path);
     for (const [path, node] of written) nodes.set(path, node);

@@ -1,20 +1,23 @@
 /** Carries out changes through the HTTP API of a running dashboard. */
-import type { Context } from '../../live/context.js';
+import { Meter } from '../../live/meter.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import type { MoveTotals } from '../../model/progress.js';
-import type { ForwardMethod, Pacing } from '../../model/settings.js';
+import { withPaceChange } from '../../model/run.js';
+import type { ForwardMethod } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
 import { AdminApi } from '../../remote/admin-api.js';
 import { readDashboardMethod, readDashboardState } from '../../remote/dashboard.js';
 import type { Store } from '../../zk-store/store.js';
-import type { Backend } from '../backend.js';
-import { checkDashboardCan } from './checks.js';
+import type { Backend, Work } from '../backend.js';
+import type { Cluster } from '../cluster.js';
+import { checkDashboardCan, refuseKeyLimits } from './checks.js';
 import type { DashboardContext, Steps } from './context.js';
 import { groupSteps } from './group.js';
 import { keepDrainMarks, storeBehind } from './journal.js';
 import { moveSteps } from './move.js';
 import { proxySteps } from './proxy.js';
+import { setSlotActions } from './queue.js';
 import { sentinelSteps } from './sentinel.js';
 import { serverSteps } from './server.js';
 import { promoteSteps } from './promote.js';
@@ -38,7 +41,7 @@ const STEPS: Steps<Change['kind']> = {
   ...sentinelSteps,
 };
 
-export async function dashboardBackend(context: Context, address: string, named: Store | undefined): Promise<Backend> {
+export async function dashboardBackend(context: Cluster, address: string, named: Store | undefined): Promise<Backend> {
   const { settings, remotes, report, signal } = context;
   const api = await AdminApi.open({ role: 'dashboard', address, timeoutMs: settings.timeoutMs });
   const product = api.model.product_name;
@@ -51,9 +54,12 @@ export async function dashboardBackend(context: Context, address: string, named:
   const store = await storeBehind(context, api, named);
   let method: Promise<ForwardMethod> | undefined;
 
-  async function contextFor(pacing: Pacing): Promise<DashboardContext> {
+  let toldToStop = false;
+
+  async function contextFor({ pacing, meter, signal }: Omit<Work, 'checkAgain'>): Promise<DashboardContext> {
     const migration = { ...settings.migration, method: await (method ??= readDashboardMethod(api)) };
-    return { settings: { ...settings, migration }, remotes, report, signal, api, pacing };
+    const wasToldToStop = (): boolean => toldToStop;
+    return { settings: { ...settings, migration }, remotes, report, signal, api, pacing, meter, wasToldToStop };
   }
 
   async function read(): Promise<Topology> {
@@ -62,19 +68,19 @@ export async function dashboardBackend(context: Context, address: string, named:
   }
 
   async function carryOut<Kind extends Change['kind']>(
-    pacing: Pacing,
     change: ChangeOf<Kind> & { kind: Kind },
+    work: Work,
   ): Promise<MoveTotals | void> {
     // First, since the dashboard may finish a move after this run has ended.
     if (store !== undefined) await keepDrainMarks(store, product, change);
-    return STEPS[change.kind](await contextFor(pacing), change);
+    return STEPS[change.kind](await contextFor(work), change);
   }
 
   return {
     via: 'dashboard',
     product,
     read,
-    records: () => Promise.resolve(store?.records(product)),
+    records: async () => (store ?? (named ? undefined : await context.storeOfDashboard(api)))?.records(product),
     async check(change, topology, pacing) {
       if (change.kind === 'set-drained' && change.drained && store === undefined) {
         report.warn(
@@ -82,10 +88,26 @@ export async function dashboardBackend(context: Context, address: string, named:
             `remove the group, or give it --weight ${change.group}=0`,
         );
       }
-      await checkDashboardCan({ ...(await contextFor(pacing)), topology }, change);
+      await checkDashboardCan(
+        { ...(await contextFor({ pacing, signal, meter: new Meter(report) })), topology },
+        change,
+      );
     },
+    endPause: () => setSlotActions(api, 'on'),
     // The dashboard is the one writer.
-    edit: (pacing) =>
-      Promise.resolve({ read, carryOut: (change) => carryOut(pacing, change), release: () => Promise.resolve() }),
+    edit() {
+      return Promise.resolve({
+        ...{ read, carryOut, isBorrowing: false, hasLent: false },
+        get writes() {
+          return api.acceptedCalls;
+        },
+        onRequest({ request }) {
+          toldToStop ||= request.action === 'stop';
+          if (request.action === 'pace') refuseKeyLimits(withPaceChange({}, request.pace));
+          return Promise.resolve();
+        },
+        release: () => Promise.resolve(),
+      });
+    },
   };
 }

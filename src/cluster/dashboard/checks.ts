@@ -6,6 +6,7 @@ import type { Change, ChangeOf, Handlers } from '../../model/change.js';
 import { CodisError, refused, usage } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
+import type { Pacing } from '../../model/settings.js';
 import { shellWord } from '../../model/shell.js';
 import { allEnded } from '../../model/stop.js';
 import { findServer, requireGroup, slotOf } from '../../model/topology.js';
@@ -56,7 +57,7 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
     const queued = unfinishedSlots(now).map(({ slot }) => slot);
     if (force || mover.disabled || queued.length === 0) return;
     throw refused('move-unfinished', `dashboard ${api.peer.address} is moving ${describeSlots(queued)}`, {
-      hint: `wait with codis-admin slot-migrate --resume, or hold it: ${slotActionsCommand(api.peer.address, 'off')}`,
+      hint: `wait with codis-admin slot-migrate --resume, or hold it: codis-admin move pause, or else ${slotActionsCommand(api.peer.address, 'off')}`,
     });
   },
 
@@ -103,10 +104,17 @@ function refuseAnyFailover({ remotes, topology }: CheckContext): Promise<void> {
   return refuseFailovers(remotes, topology, groups);
 }
 
-function checkPacing({ api, pacing: { rate, method = 'auto' }, settings }: CheckContext): void {
-  if (rate !== undefined) {
-    throw usage('dashboard-cannot', 'a dashboard cannot keep to --rate', { hint: 'pace it with --batch and --pause' });
-  }
+/** The dashboard sends the keys, so only the waves can be paced. */
+export function refuseKeyLimits({ rate, maxLatencyMs }: Pacing): void {
+  if (rate === undefined && maxLatencyMs === undefined) return;
+  throw usage('dashboard-cannot', `a dashboard cannot keep to ${rate === undefined ? '--max-latency' : '--rate'}`, {
+    hint: 'pace it with --batch and --pause',
+  });
+}
+
+function checkPacing({ api, pacing, settings }: CheckContext): void {
+  const { method = 'auto' } = pacing;
+  refuseKeyLimits(pacing);
   if (method === 'auto' || method === settings.migration.method) return;
   const message = `dashboard ${api.peer.address} moves keys in ${settings.migration.method}, not ${method}`;
   throw usage('dashboard-cannot', message, {

@@ -1,4 +1,5 @@
 import type { Context } from '../../live/context.js';
+import type { Meter } from '../../live/meter.js';
 import { Router } from '../../live/router.js';
 import type { Change, Handlers } from '../../model/change.js';
 import type { MoveTotals } from '../../model/progress.js';
@@ -11,6 +12,9 @@ import { readDashboardState } from '../../remote/dashboard.js';
 export interface DashboardContext extends Context {
   readonly api: AdminApi;
   readonly pacing: Pacing;
+  readonly meter: Meter;
+  /** `move stop` has asked for the end, which unlike a signal stops the dashboard too. */
+  readonly wasToldToStop: () => boolean;
 }
 
 /**

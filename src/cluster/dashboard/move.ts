@@ -8,13 +8,13 @@ import type { SlotMove } from '../../model/moves.js';
 import type { MoveTotals } from '../../model/progress.js';
 import { counted, sum } from '../../model/quantities.js';
 import { formatSlots } from '../../model/slots.js';
-import { allEnded, pause, throwIfStopped } from '../../model/stop.js';
+import { allEnded } from '../../model/stop.js';
 import { findGroup, masterOf, requireMaster } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
-import { waitForSlots } from './queue.js';
-import { cancelPending, enqueue, refuseMeddling } from './enqueue.js';
+import { cancelPending, refuseMeddling } from './enqueue.js';
+import { SteeredWave } from './steered-wave.js';
 import { hasArrived, idsOf, isQueued, nextWave, slotBySlot } from './waves.js';
 
 export const moveSteps: Steps<'move-slots' | 'abort-moves'> = {
@@ -36,65 +36,47 @@ export const moveSteps: Steps<'move-slots' | 'abort-moves'> = {
     );
     const advice = `to return the started slots: codis-admin slot-migrate --resume, then ${commands.join(' and ')}`;
     await moveSlots(context, started, advice);
-    return moveSlots(context, back, advice);
+    return moveSlots({ ...context, meter: context.meter.restarted() }, back, advice);
   },
 };
 
 async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], advice: string): Promise<MoveTotals> {
-  const { report, pacing, signal } = context;
-  const startedAt = Date.now();
+  const { meter, pacing, signal } = context;
   let topology = await readTopology(context);
   const keys = await countKeys(context, topology, slots);
-  const keysTotal = sum(keys.values());
   const guardMemory = await memoryGuard(context, topology, slots);
-  let done: SlotMove[] = [];
+  const done = new Set<SlotMove>();
+  meter.expect(slots.length, sum(keys.values()));
 
-  function show(seen: Topology, phase: 'move' | 'done' = 'move'): void {
-    done = slots.filter((move) => hasArrived(seen, move));
-    const keysDone = sum(done.map(({ slot }) => keys.get(slot) ?? 0));
-    const elapsedMs = Date.now() - startedAt;
-    report.progress({
-      phase,
-      slotsDone: done.length,
-      slotsTotal: slots.length,
-      keysDone,
-      keysTotal,
-      elapsedMs,
-      keysPerSecond: 0,
-      remainingMs: null,
-      waiting: null,
-    });
+  function count(seen: Topology): void {
+    const arrived = slots.filter((move) => !done.has(move) && hasArrived(seen, move));
+    for (const move of arrived) done.add(move);
+    meter.addKeys(sum(arrived.map(({ slot }) => keys.get(slot) ?? 0)));
+    meter.addSlots(arrived.length);
   }
 
   try {
     // What is in the queue already moves whatever we do, so it makes up the first wave.
     let left = slots.toSorted((a, b) => Number(isQueued(topology, b)) - Number(isQueued(topology, a)));
     while (left.length > 0) {
-      throwIfStopped(signal);
-      const wave = nextWave(left, pacing);
-      await enqueue(context, wave);
-      topology = await waitForSlots(context, topology, idsOf(wave), (seen) => {
-        show(seen);
-        return guardMemory(wave);
+      await (done.size > 0 ? meter.betweenWaves(signal) : meter.checkpoint(signal));
+      const wave = new SteeredWave(context, nextWave(left, pacing));
+      topology = await wave.run(topology, (seen) => {
+        count(seen);
+        return guardMemory(wave.slots);
       });
-      await verify(context, topology, wave);
-      left = left.filter((move) => !wave.includes(move));
-      if (left.length > 0 && pacing.pauseMs) await pause(pacing.pauseMs, signal);
+      await verify(context, topology, wave.slots);
+      left = left.filter((move) => !wave.slots.includes(move));
     }
   } catch (error) {
-    throw error instanceof CodisError ? partlyMoved(error, done.length, slots.length, advice) : error;
+    if (!(error instanceof CodisError)) throw error;
+    const moved = `${done.size} of ${counted(slots.length, 'slot')} moved`;
+    const hint = error.hint === undefined ? advice : `${error.hint}; then ${advice}`;
+    const message = `${error.message}; ${moved}, and the dashboard goes on with any that are queued`;
+    throw new CodisError(error.kind, error.code, message, { hint, cause: error });
   }
-  show(topology, 'done');
-  return { slots: slots.length, keys: keysTotal, elapsedMs: Date.now() - startedAt };
-}
-
-function partlyMoved(error: CodisError, done: number, total: number, advice: string): CodisError {
-  const message = `${error.message}; ${done} of ${counted(total, 'slot')} moved, and the dashboard goes on with any that are queued`;
-  const hint = error.hint === undefined ? advice : `${error.hint}; then ${advice}`;
-  return new CodisError(error.kind === 'interrupted' ? error.kind : 'failed', error.code, message, {
-    hint,
-    cause: error,
-  });
+  meter.enter('done');
+  return meter.totals;
 }
 
 /** A dashboard goes on filling a target that is full, so what it has not started is cancelled. */

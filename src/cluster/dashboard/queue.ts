@@ -8,6 +8,7 @@ import { shellWord } from '../../model/shell.js';
 import { pause } from '../../model/stop.js';
 import { slotOf } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
+import type { AdminApi } from '../../remote/admin-api.js';
 import { readDashboardState } from '../../remote/dashboard.js';
 import type { DashboardState } from '../../remote/dashboard.js';
 import type { DashboardContext } from './context.js';
@@ -22,6 +23,16 @@ export function slotActionsCommand(address: string, turn: 'on' | 'off'): string 
   return `codis-admin --dashboard=${shellWord(address)} --slot-action --disabled=${Number(turn === 'off')}`;
 }
 
+export async function setSlotActions(api: AdminApi, turn: 'on' | 'off'): Promise<void> {
+  await api.put('slots/action/disabled', [turn === 'off']);
+}
+
+/** Returns once no batch of keys is on its way. The dashboard then stands still until its actions are on again. */
+export async function holdDashboard({ api, signal }: DashboardContext): Promise<void> {
+  await setSlotActions(api, 'off');
+  while ((await readDashboardState(api)).mover.executor > 0) await pause(POLL_MS / 4, signal);
+}
+
 /** Returns once none of the slots is queued or moving. `onLook` is given the metadata of each look. */
 export async function waitForSlots(
   context: DashboardContext,
@@ -33,7 +44,10 @@ export async function waitForSlots(
   for (;;) {
     const state = await look(context, known);
     const { topology, mover } = state;
+    // `onLook` may wait out a pause, which is not the dashboard standing still.
+    const lookedAt = Date.now();
     await onLook(topology);
+    last.at += Date.now() - lookedAt;
     const left = slots.filter((slot) => slotOf(topology, slot).action.state !== undefined);
     if (left.length === 0) return topology;
     // Of the whole queue, since someone else's slots may be ahead of ours.

@@ -3,18 +3,20 @@ import { setTimeout } from 'node:timers/promises';
 import { endLeftoverTransfers } from '../../migrate/codis/in-flight.js';
 import type { Context, WriteContext } from '../../live/context.js';
 import { Meter } from '../../live/meter.js';
-import { Steering } from '../../live/steering.js';
+import { freeLockedSlots } from '../../migrate/free-locks.js';
+import { withRemainder } from '../../migrate/move.js';
 import { rejoin } from '../../migrate/rejoin.js';
 import { Router } from '../../live/router.js';
-import type { Change, ChangeOf } from '../../model/change.js';
+import { movesSlots, type Change, type ChangeOf } from '../../model/change.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import type { MoveTotals } from '../../model/progress.js';
 import { formatDuration } from '../../model/quantities.js';
-import type { Pacing } from '../../model/settings.js';
+import { throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import type { Store, Writer } from '../../zk-store/store.js';
-import type { Backend } from '../backend.js';
-import { takeLock } from '../lock/take.js';
+import type { Backend, Work } from '../backend.js';
+import { Lender } from '../lock/lender.js';
+import { takeOrBorrowLock } from '../lock/take.js';
 import type { Steps } from './context.js';
 import { groupSteps } from './group.js';
 import { productSteps } from './product.js';
@@ -38,6 +40,8 @@ const STEPS: Steps<Change['kind']> = {
 const RECOVERY_TIMEOUTS = 12;
 const RECOVERY_RETRY_MS = 200;
 const MOST_RECOVERIES = 10;
+/** The failures that a promotion can mend. */
+const LOST_MASTER = ['server-unreachable', 'transfer-stalled', 'failover-unrecorded', 'not-a-master'];
 
 export function directBackend(context: Context, store: Store, product: string): Backend {
   return {
@@ -45,51 +49,95 @@ export function directBackend(context: Context, store: Store, product: string): 
     product,
     read: () => store.load(product),
     records: () => Promise.resolve(store.records(product)),
-    async edit(pacing) {
-      const writer = await takeLock(context, store, product);
+    async edit(request) {
+      const { writer, isBorrowed } = await takeOrBorrowLock(context, store, product, request);
+      const lender = new Lender(context, store, writer);
       return {
+        isBorrowing: isBorrowed,
+        get hasLent() {
+          return lender.hasLent;
+        },
+        get writes() {
+          return writer.writes;
+        },
         read: () => Promise.resolve(writer.exists ? writer.topology : undefined),
-        carryOut: (change) => carryOut(context, writer, pacing, change),
-        release: () => writer.release(),
+        freeLockedSlots() {
+          const { settings, remotes, report, signal } = context;
+          const [router, meter] = [new Router(context, writer), new Meter(report)];
+          return freeLockedSlots({ settings, remotes, report, signal, writer, router, meter, pacing: {} });
+        },
+        carryOut: (change, work) => carryOut({ context, writer, lender }, change, work),
+        onRequest: async (posted, run) => (posted.request.action === 'lend' ? lender.lend(posted, run) : undefined),
+        release() {
+          lender.close();
+          return writer.release();
+        },
       };
     },
   };
 }
 
-/** A proxy's lock never expires, so to exit when the coordinator is lost would turn an election into an outage. */
+/**
+ * Runs the step, and runs it again whenever the lock has been in other hands: after a loan, or a lost coordinator. A
+ * proxy's lock never expires, so to exit when the coordinator is lost would turn an election into an outage.
+ */
 async function carryOut<Kind extends Change['kind']>(
-  context: Context,
-  writer: Writer,
-  pacing: Pacing,
+  { context, writer, lender }: { context: Context; writer: Writer; lender: Lender },
   change: ChangeOf<Kind> & { kind: Kind },
+  { meter, pacing, signal, checkAgain }: Work,
 ): Promise<MoveTotals | void> {
-  const { settings, remotes, report, signal } = context;
-  const meter = new Meter(report, new Steering(pacing));
-  let beforeLoss: Topology | undefined;
-  for (let recoveries = 0; ; recoveries++) {
-    // A new router each time: while the lock was not ours, someone else may have pushed.
-    const router = new Router(context, writer);
-    const writeContext: WriteContext = { settings, remotes, report, signal, writer, router, pacing, meter };
+  const { settings, remotes, report } = context;
+  // The metadata as this run knew it before the lock was in other hands.
+  let known: Topology | undefined;
+  for (let recoveries = 0, isAfterLoan = false; ;) {
+    const spoilt = lender.beginAttempt(movesSlots(change) ? change.moves : []);
+    const attempt: WriteContext = {
+      ...{ settings, remotes, report, writer, pacing, meter },
+      // A new router each time: while the lock was not ours, someone else may have pushed.
+      router: new Router(context, writer),
+      signal: AbortSignal.any([signal, spoilt]),
+    };
     try {
-      if (!movesSlots(change)) await endLeftoverTransfers(writeContext);
-      else if (beforeLoss !== undefined) await rejoin(writeContext, change, beforeLoss);
-      beforeLoss = undefined;
-      return await STEPS[change.kind](writeContext, change);
+      if (!movesSlots(change)) await endLeftoverTransfers(attempt);
+      else if (known !== undefined) await takeUp(attempt, change, known, isAfterLoan ? checkAgain : undefined);
+      known = undefined;
+      return await STEPS[change.kind](attempt, change);
     } catch (error) {
-      if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
+      isAfterLoan = spoilt.aborted || lender.isOut || (lender.isAwaited && hasCode(error, ...LOST_MASTER));
+      if (isAfterLoan) {
+        const outdated = await lender.returned();
+        known ??= outdated;
+        if (signal.aborted && hasCode(error, 'interrupted')) throw error;
+        throwIfStopped(signal);
+        continue;
+      }
+      if (!hasCode(error, 'coordinator-lost') || recoveries++ === MOST_RECOVERIES) throw error;
       report.warn(`${error.message}; reconnecting`);
-      beforeLoss ??= writer.topology;
+      known ??= writer.topology;
       await recover(writer, settings.timeoutMs * RECOVERY_TIMEOUTS);
     }
   }
 }
 
-function movesSlots(change: Change): change is ChangeOf<'move-slots' | 'abort-moves'> {
-  return change.kind === 'move-slots' || change.kind === 'abort-moves';
+/** `checkAfterLoan` is absent after a lost coordinator: slots may be locked then, so nothing may wait. */
+async function takeUp(
+  context: WriteContext,
+  change: ChangeOf<'move-slots' | 'abort-moves'>,
+  known: Topology,
+  checkAfterLoan: Work['checkAgain'] | undefined,
+): Promise<void> {
+  if (checkAfterLoan === undefined) return rejoin(context, change, known);
+  await withRemainder(context, change.moves, async () => {
+    // A paused move stays paused, and whoever waits for the lock is served first.
+    await context.meter.checkpoint(context.signal);
+    await context.writer.confirmLock();
+    await rejoin(context, change, known);
+    await checkAfterLoan();
+  });
 }
 
 /** Ignores signals, since slots may be locked. */
-async function recover(writer: Writer, patienceMs: number): Promise<void> {
+export async function recover(writer: Writer, patienceMs: number): Promise<void> {
   const deadline = Date.now() + patienceMs;
   for (;;) {
     let obstacle = 'someone else has taken the lock';

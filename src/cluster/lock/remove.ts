@@ -1,6 +1,7 @@
 import { CodisError, refused } from '../../model/errors.js';
 import type { LockOwner } from '../../model/lock-owner.js';
 import type { Cluster } from '../cluster.js';
+import { withHistory } from '../history.js';
 import { describeOwner, inspectLock } from './take.js';
 
 export interface LockRemoval {
@@ -34,8 +35,11 @@ export async function removeLock(cluster: Cluster, removal: LockRemoval): Promis
   }
   if (removal.dryRun) return owner;
   await removal.confirm?.(owner);
-  if ((await store.removeLock(product, owner)) || (await store.readLock(product)) === undefined) return owner;
-  throw new CodisError('locked', 'locked', `the lock of product ${product} has changed hands, and was not removed`, {
-    hint: 'codis-admin lock show',
+  await withHistory(cluster, [`remove the lock held by ${describeOwner(owner)}`], async () => {
+    if ((await store.removeLock(product, owner)) || (await store.readLock(product)) === undefined) return;
+    throw new CodisError('locked', 'locked', `the lock of product ${product} has changed hands, and was not removed`, {
+      hint: 'codis-admin lock show',
+    });
   });
+  return owner;
 }

@@ -3,10 +3,19 @@ import type { Context } from '../../live/context.js';
 import { CodisError } from '../../model/errors.js';
 import type { LockOwner } from '../../model/lock-owner.js';
 import { formatDuration } from '../../model/quantities.js';
+import { isLive, type Caller, type RunRecord } from '../../model/run.js';
 import { pause } from '../../model/stop.js';
 import { callCodis, parseReply } from '../../remote/codis-api.js';
 import type { CodisPeer } from '../../remote/codis-api.js';
+import type { Records } from '../../zk-store/records.js';
 import type { Store, Writer } from '../../zk-store/store.js';
+import { Borrower } from './borrower.js';
+
+export interface LockRequest {
+  readonly caller: Caller;
+  /** Borrow the lock from a running move, and do not wait for its end. */
+  readonly urgent?: boolean;
+}
 
 const RETRY_MS = 200;
 
@@ -29,29 +38,65 @@ export function describeOwner(owner: LockOwner): string {
     'codis-admin': `codis-admin on ${owner.hostname}${pid}`,
     unknown: 'an unknown owner',
   }[owner.kind];
-  return `${who}${age ?? ''}${owner.alive === false ? ', which does not answer' : ''}`;
+  const work = owner.command === undefined ? '' : `, where ${owner.user} runs "${owner.command}"`;
+  const reason = owner.reason === undefined ? '' : ` (${owner.reason})`;
+  return `${who}${age ?? ''}${owner.alive === false ? ', which does not answer' : work + reason}`;
 }
 
-function lockedError(product: string, owner: LockOwner | undefined): CodisError {
+function lockedError(product: string, owner: LockOwner | undefined, move?: RunRecord): CodisError {
   const lapses = owner === undefined || owner.kind === 'codis-admin';
   const message = `product ${product} is locked by ${owner ? describeOwner(owner) : 'another run'}`;
+  const steer = move === undefined ? '' : '; to see the move: codis-admin move status';
   return new CodisError('locked', 'locked', message, {
     hint: lapses
-      ? 'run the command again later, or wait with --lock-timeout'
+      ? `run the command again later, or wait with --lock-timeout${steer}`
       : 'if it is gone: codis-admin lock remove',
   });
 }
 
-export async function takeLock({ settings, report, signal }: Context, store: Store, product: string): Promise<Writer> {
-  const deadline = Date.now() + settings.lockTimeoutMs;
-  for (let announced = false; ;) {
-    const writer = await store.tryLock(product);
-    if (writer !== undefined) return writer;
-    const owner = await inspectLock(store, product, settings.timeoutMs);
-    // Only a run of this tool gives the lock up by itself.
-    if (Date.now() >= deadline || (owner && owner.kind !== 'codis-admin')) throw lockedError(product, owner);
-    if (owner && !announced) report.note(`waiting for the lock, held by ${describeOwner(owner)}`);
-    announced ||= owner !== undefined;
-    await pause(RETRY_MS, signal);
+export async function takeLock(context: Context & LockRequest, store: Store, product: string): Promise<Writer> {
+  return (await takeOrBorrowLock(context, store, product, { caller: context.caller })).writer;
+}
+
+export async function takeOrBorrowLock(
+  { settings, report, signal }: Context,
+  store: Store,
+  product: string,
+  { caller, urgent = false }: LockRequest,
+): Promise<{ writer: Writer; isBorrowed: boolean }> {
+  const records = store.records(product);
+  const borrower = urgent ? new Borrower(records, caller) : undefined;
+  const startedAt = Date.now();
+  let move: RunRecord | undefined;
+  try {
+    for (let announced = false; ;) {
+      const writer = move?.lending && !urgent ? undefined : await store.tryLock(product, caller);
+      // Read after the lock is taken, since a move says that it lends before it lets go.
+      move = await runningMove(records);
+      const isBorrowed = move?.lending === true;
+      if (writer !== undefined && (urgent || !isBorrowed)) return { writer, isBorrowed };
+      await writer?.release();
+      const owner = await inspectLock(store, product, settings.timeoutMs);
+      // A move whose server hangs reaches no safe point until its transfer has timed out.
+      const patienceMs = settings.lockTimeoutMs + (urgent && move ? settings.migration.timeoutMs : 0);
+      // Only a run of this tool gives the lock up by itself.
+      if (Date.now() - startedAt >= patienceMs || (owner && owner.kind !== 'codis-admin')) {
+        throw lockedError(product, owner, move);
+      }
+      if (move !== undefined) await borrower?.keepAsking(move);
+      if (owner && !announced) {
+        report.note(`${urgent && move ? 'borrowing' : 'waiting for'} the lock, held by ${describeOwner(owner)}`);
+      }
+      announced ||= owner !== undefined;
+      await pause(RETRY_MS, signal);
+    }
+  } finally {
+    await borrower?.withdraw();
   }
+}
+
+/** Records that cannot be read must not stand in the way of a repair. */
+async function runningMove(records: Records): Promise<RunRecord | undefined> {
+  const runs = await records.readRuns().catch(() => []);
+  return runs.find((run) => run.kind === 'move' && isLive(run));
 }

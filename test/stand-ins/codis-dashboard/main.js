@@ -13,7 +13,7 @@ import { Store } from './store.js';
 const ERROR_STATUS = 800;
 
 const config = parse(readFileSync(parseArgs({ strict: false }).values.config, 'utf8'));
-const { product_name, admin_addr, migration_method } = config;
+const { product_name, admin_addr, migration_method, coordinator_name, coordinator_addr } = config;
 const start_time = `${new Date().toISOString().replace('T', ' ').replace('Z', '')} +0000 UTC`;
 const model = { token: xauth(product_name, admin_addr), start_time, admin_addr, product_name, pid: process.pid };
 const store = new Store(config, model);
@@ -37,7 +37,12 @@ function stats() {
 function route(method, path, body) {
   if (path === '/api/topom/model') return model;
   if (path === '/topom/stats') return exclusive(stats);
-  if (path === '/topom') return exclusive(() => ({ config: { migration_method }, model, stats: stats() }));
+  if (path === '/topom')
+    return exclusive(() => ({
+      config: { migration_method, coordinator_name, coordinator_addr },
+      model,
+      stats: stats(),
+    }));
   if (path.startsWith('/api/topom/group/info/')) return cluster.info(path.split('/').at(-1));
   const [verb, rest] = path.replace('/api/topom/', '').split(`/${xauth(product_name)}`);
   if (verb === 'xping') return 'OK';

@@ -1,0 +1,35 @@
+/** Finds the coordinator behind a dashboard, so that a command that names only the dashboard has runs and a history. */
+import type { CoordinatorSettings } from '../../model/settings.js';
+import { readOverview, type AdminApi } from '../../remote/admin-api.js';
+import { openStore } from '../../zk-store/index.js';
+import type { Store } from '../../zk-store/store.js';
+
+interface Overview {
+  readonly config?: { readonly coordinator_name?: string; readonly coordinator_addr?: string };
+}
+
+const KINDS = new Map<string | undefined, CoordinatorSettings['kind']>([
+  ['zk', 'zookeeper'],
+  ['zookeeper', 'zookeeper'],
+  ['etcd', 'etcd'],
+  ['fs', 'filesystem'],
+  ['filesystem', 'filesystem'],
+]);
+/** The coordinator may be behind a firewall, and the command works without it. */
+const FIND_MS = 2000;
+
+/** Never throws. The dashboard's token in the lock proves that the address means the same here as on its host. */
+export async function openStoreOf(api: AdminApi, timeoutMs: number): Promise<Store | undefined> {
+  let store: Store | undefined;
+  try {
+    const { config } = await readOverview<Overview>(api.peer);
+    const kind = KINDS.get(config?.coordinator_name);
+    if (kind === undefined) return undefined;
+    store = openStore({ kind, address: config?.coordinator_addr ?? '' }, Math.min(timeoutMs, FIND_MS));
+    if ((await store.readLock(api.model.product_name))?.token === api.model.token) return store;
+  } catch {
+    // It may need a password, which a dashboard does not tell.
+  }
+  await store?.close();
+  return undefined;
+}
