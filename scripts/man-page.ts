@@ -2,10 +2,11 @@
 import type { Option } from 'commander';
 import { listCommands } from '../src/commands/command-tree.js';
 import type { CommandEntry } from '../src/commands/command-tree.js';
-import type { CliCommand } from '../src/commands/command.js';
+import { CliCommand } from '../src/commands/command.js';
+import { withPacingOptions } from '../src/commands/slot-options.js';
 
 /** Of the release, not of the build, so that the same source gives the same page. */
-const DATE = '2026-12-25';
+const DATE = '2026-12-27';
 const SOURCE_LINE_LENGTH = 78;
 
 const DESCRIPTION = [
@@ -28,11 +29,37 @@ const FIRST_CLUSTER = [
   'codis-admin slot-migrate --from 0 --to 511 --source 1 --target 2',
 ];
 
+const PACE = withPacingOptions(new CliCommand());
+
+/** From what the operator sees to what they run. */
+const RECOVERY: readonly (readonly [symptom: string, ...commands: string[]])[] = [
+  ['Start here. It changes nothing, and gives the command for each finding:', 'codis-admin check --deep'],
+  ['Clients hang, because a run was killed while it held slots locked:', 'codis-admin proxy resync'],
+  [
+    'A move was interrupted. Finish it, or take it back:',
+    'codis-admin slot-migrate --resume',
+    'codis-admin slot-migrate --abort',
+  ],
+  [
+    'A master is dead. Promote its replica first: a master that restarts empty also empties its replicas:',
+    'codis-admin server promote redis1b.example:6379 --force',
+  ],
+  ['Sentinel has failed a master over. Record that, and mend what else is safe to:', 'codis-admin check --fix'],
+  [
+    'Keys are missing, and may be on a group that does not serve their slot:',
+    'codis-admin key strays',
+    'codis-admin key strays --return',
+  ],
+  ['The metadata is lost, unreadable or old:', 'codis-admin config rebuild --proxy proxy1.example:11080'],
+];
+
 const FILES = {
   'dashboard.toml': "A Codis dashboard's configuration, read as it is when --config names it. None is read by default.",
   '/codis3/PRODUCT/':
     "The product's metadata in ZooKeeper or etcd. Its node topom is the lock, shared with dashboards.",
   'DIR/data/codis3/PRODUCT/': 'The same, with --filesystem DIR.',
+  '/codis-admin/PRODUCT/': 'The records of running commands, and the history. A dashboard never reads them.',
+  '$(npm root --global)/codis-admin/docs/': 'The manual, in Markdown. It starts at symptoms.md and guarantees.md.',
 };
 
 const EXIT_CODES = {
@@ -41,13 +68,13 @@ const EXIT_CODES = {
   2: 'Bad usage or a bad input file.',
   3: 'Refused by a safety check. Nothing has changed.',
   4: "Someone else holds the product's lock.",
-  5: 'check found a problem, or plan found a difference.',
+  5: 'A command that only looks found something: a problem, a difference or stray keys.',
   '130, 143': 'Stopped cleanly by SIGINT, SIGTERM.',
 };
 
 const ORIGINAL_SYNTAX =
   "The flags of Codis 3.2's own codis-admin, such as --dashboard=ADDR --list-group, work too, so existing scripts " +
-  'keep running. They are listed in docs/original-commands.md, in the source.';
+  'keep running. The manual lists them in original-commands.md; see FILES.';
 
 export function manPage(program: CliCommand): string {
   const [root, ...commands] = listCommands(program);
@@ -69,8 +96,15 @@ export function manPage(program: CliCommand): string {
     prose('Every command takes these, in any position. A flag beats the environment, which beats the config file.'),
     ...optionItems(program, options),
     item('-h, --help', "show a command's help"),
+    '.SH PACE OPTIONS',
+    prose(
+      'The commands that move keys take these. A move keeps its pace when it is resumed, and move pace changes it.',
+    ),
+    ...optionItems(PACE, PACE.options),
     '.SH COMMANDS',
     ...commands.flatMap(commandSection),
+    '.SH RECOVERY',
+    RECOVERY.map(([symptom, ...lines]) => `${prose(symptom)}\n${example(lines)}`).join('\n.PP\n'),
     '.SH ORIGINAL SYNTAX',
     prose(ORIGINAL_SYNTAX),
     '.SH ENVIRONMENT',
@@ -91,6 +125,7 @@ export function manPage(program: CliCommand): string {
 
 function commandSection({ path, command, children, options }: CommandEntry): string[] {
   const help = command.createHelp();
+  const own = options.filter((option) => !isPace(option));
   const usage = [
     ...command.registeredArguments.map((argument) => placeholder(argument)),
     ...(children.length > 0 ? ['<command>'] : []),
@@ -101,10 +136,21 @@ function commandSection({ path, command, children, options }: CommandEntry): str
     ...help
       .visibleArguments(command)
       .map((argument) => item(placeholder(argument), help.argumentDescription(argument))),
-    ...optionItems(command, options),
+    ...optionItems(command, own),
+    ...(own.length < options.length ? ['.PP', prose(describePace(options))] : []),
     // A parent's example is one of its children's.
     ...(children.length === 0 ? [example(command.examples)] : []),
   ];
+}
+
+function isPace({ flags, description }: Option): boolean {
+  return PACE.options.some((option) => option.flags === flags && option.description === description);
+}
+
+function describePace(options: readonly Option[]): string {
+  const taken = options.filter(isPace);
+  if (taken.length === PACE.options.length) return 'It also takes the PACE OPTIONS.';
+  return `Of the PACE OPTIONS, it takes ${taken.map(({ long }) => long).join(', ')}.`;
 }
 
 function placeholder(argument: CliCommand['registeredArguments'][number]): string {

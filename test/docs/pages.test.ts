@@ -61,6 +61,11 @@ describe.each(listPages())('%s', (path) => {
     for (const line of commandLines(page)) await expect(parse(line), line).resolves.toBeUndefined();
   });
 
+  test('has no table cell of over 160 characters', () => {
+    const cells = (page.prose.match(/^\|.*/gm) ?? []).flatMap((row) => row.split(/(?<!\\)\|/));
+    expect(cells.map((cell) => cell.trim()).filter((cell) => cell.length > 160)).toEqual([]);
+  });
+
   test('has only links that resolve', () => {
     const links = [...page.prose.matchAll(/\]\((?!\w+:)([^)\s]+)\)/g)].map((match) => match[1]!);
     expect(links.filter((link) => !resolves(path, link))).toEqual([]);

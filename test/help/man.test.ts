@@ -1,5 +1,5 @@
 import { spawnSync } from 'node:child_process';
-import { readFileSync } from 'node:fs';
+import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { manPage } from '../../scripts/man-page.js';
@@ -30,4 +30,24 @@ test.runIf(findOnPath('mandoc'))('it shows every option, variable and example as
   for (const [name] of program.helpInformation().matchAll(/CODIS_\w+|NO_COLOR/g)) {
     expect(text).toMatch(new RegExp(`^ +${name}\\s+Stands for --`, 'm'));
   }
+});
+
+test('it gives the pace options once, and recovery lines that parse', async () => {
+  expect(page.match(/^\\fB\\-\\-parallel /gm)).toHaveLength(1);
+  const recovery = /^\.SH RECOVERY\n(.*?)^\.SH/ms.exec(page)![1].replaceAll('\\-', '-');
+  const lines = [...recovery.matchAll(/^codis-admin (.*)$/gm)].map((match) => match[1]);
+  expect(lines).toContain('slot-migrate --resume');
+  for (const line of lines) {
+    const parser = await buildProgram();
+    for (const { command } of listCommands(parser)) command.exitOverride();
+    await parser.parseAsync(line.split(' '), { from: 'user' });
+    expect(parser.invocation, line).toBeDefined();
+  }
+});
+
+test('the pages that it names are shipped', () => {
+  const { files } = JSON.parse(readFileSync(join(projectRoot, 'package.json'), 'utf8'));
+  const names = page.replaceAll('\\-', '-').match(/[\w-]+\.md/g)!;
+  expect(files).toContain('docs');
+  expect(names.filter((name) => !existsSync(join(projectRoot, 'docs', name)))).toEqual([]);
 });
