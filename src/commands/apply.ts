@@ -7,7 +7,7 @@ import { isSavedPlan, parseSavedPlan } from '../formats/saved-plan.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { inputName, readInputFile } from './input-file.js';
+import { inputName, readTomlFile } from './input-file.js';
 import type { Session } from './session.js';
 import { chosenPacing, withPacingOptions } from './slot-options.js';
 import type { PacingOptions } from './slot-options.js';
@@ -50,7 +50,7 @@ export async function editFromFile(
   path: string,
 ): Promise<{ cluster: Cluster; edit: Omit<Edit, 'dryRun'> }> {
   const { prune = false } = options;
-  const text = await readInputFile(path, session.terminal.io, MAX_FILE_BYTES);
+  const text = await readTomlFile(path, session.terminal.io, MAX_FILE_BYTES);
   const name = inputName(path);
   const input = isSavedPlan(text) ? parseSavedPlan(text, name) : await parseClusterFile(text, name);
   const chosen = session.settings.product;

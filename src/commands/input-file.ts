@@ -8,7 +8,12 @@ import type { Io } from '../terminal/terminal.js';
 
 const MAX_TOML_BYTES = 1024 ** 2;
 
-/** The text of a UTF-8 file, without its byte order mark. Where `io` is given, `-` is stdin. */
+/** Comments may be in any encoding, as for Codis. Bytes that are not UTF-8 become U+FFFD, which no value may hold. */
+export async function readTomlFile(path: string, io?: Io, maxBytes = MAX_TOML_BYTES): Promise<string> {
+  return new TextDecoder().decode(await readInputBytes(path, io, maxBytes));
+}
+
+/** The text of a file that is stored as it is read, so that every byte counts. Where `io` is given, `-` is stdin. */
 export async function readInputFile(path: string, io?: Io, maxBytes = MAX_TOML_BYTES): Promise<string> {
   const bytes = await readInputBytes(path, io, maxBytes);
   try {

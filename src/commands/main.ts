@@ -30,7 +30,8 @@ export async function main(io: Io): Promise<number> {
     terminal.showResult(result);
     return result.exitCode ?? 0;
   } catch (error) {
-    terminal.showError(error);
+    const { withoutMisplacedPasswords } = await import('./misplaced-passwords.js');
+    terminal.showError(withoutMisplacedPasswords(error, io));
     return exitCodeOf(error, io.signal);
   }
 }

@@ -1,17 +1,21 @@
 /** Turns a line into an invocation, or into a usage error that shows no password. */
-import type { Command } from 'commander';
-import { usage } from '../model/errors.js';
+import type { Argument, Command, Option } from 'commander';
+import { CodisError, usage } from '../model/errors.js';
+import { describeLookAlike, parseChoice, withPlainCharacters } from '../model/typed-text.js';
 import type { Io } from '../terminal/terminal.js';
 import { CommanderError } from './command.js';
 import type { Invocation } from './command.js';
 import { buildProgram } from './program.js';
 
 const PASSWORD_OPTION = /^--(\w+-)?auth(=|$)/;
+const LIKE_A_COMMAND = /^[a-z-]{0,24}$/i;
 
 /** Undefined when the line asked for help or the version, which is then printed. */
 export async function parseLine(io: Io): Promise<Invocation | undefined> {
   const program = await buildProgram(io.argv);
-  refuseLostValues(program, io.argv);
+  const words = io.argv.includes('--') ? io.argv.slice(0, io.argv.indexOf('--')) : io.argv;
+  refuseLookAlikeOptions(program, words);
+  refuseLostValues(program, words);
   configure(program, io, 'codis-admin');
   try {
     await program.parseAsync(io.argv, { from: 'user' });
@@ -21,9 +25,24 @@ export async function parseLine(io: Io): Promise<Invocation | undefined> {
   return program.invocation;
 }
 
+/** A word processor makes `–dry-run` of `--dry-run`, which a command could take for a value, and the run would be real. */
+function refuseLookAlikeOptions(program: Command, words: readonly string[]): void {
+  const optionsOf = (command: Command): Option[] => [...command.options, ...command.commands.flatMap(optionsOf)];
+  for (const word of words) {
+    const [typed = ''] = word.split(/[= ]/);
+    const name = /^ ?-+([\w-]+)/.exec(withPlainCharacters(typed))?.[1];
+    const cause = name === undefined ? undefined : describeLookAlike(typed);
+    if (cause === undefined) continue;
+    const option = optionsOf(program).find(({ long, short }) => long === `--${name}` || short === `-${name}`);
+    if (option === undefined) continue;
+    throw usage('usage', `the option ${option.long} is mistyped: ${cause}`, {
+      hint: 'type it again, in plain characters',
+    });
+  }
+}
+
 /** In `--auth $EMPTY --dry-run`, commander would take `--dry-run` for the password, and the run would be real. */
-function refuseLostValues({ options }: Command, argv: readonly string[]): void {
-  const words = argv.includes('--') ? argv.slice(0, argv.indexOf('--')) : argv;
+function refuseLostValues({ options }: Command, words: readonly string[]): void {
   for (const [index, word] of words.entries()) {
     const option = options.find(({ long, short }) => word === long || word === short);
     const next = words[index + 1]?.split('=')[0];
@@ -36,6 +55,7 @@ function refuseLostValues({ options }: Command, argv: readonly string[]): void {
 }
 
 function configure(command: Command, io: Io, path: string): void {
+  const hint = `${path} --help`;
   command.configureOutput({
     writeOut: (text) => io.stdout.write(text),
     writeErr: (text) => io.stderr.write(text),
@@ -43,21 +63,47 @@ function configure(command: Command, io: Io, path: string): void {
   });
   command.exitOverride((error) => {
     if (error.exitCode === 0) throw error;
-    throw usage('usage', usageMessage(error, io.argv), { hint: `${path} --help` });
+    throw usage('usage', usageMessage(error, io.argv), { hint });
   });
+  for (const option of command.options) configureValue(option, option.long ?? option.flags, hint);
+  for (const argument of command.registeredArguments) configureValue(argument, `<${argument.name()}>`, hint);
   for (const child of command.commands) configure(child, io, `${path} ${child.name()}`);
 }
 
-/** Leaves out what may be a password: the value of a mistyped option, and a stray word right after a password. */
+/** Takes choices in any case. A refusal may leave out the value, so it says whose value that was. */
+function configureValue(target: Option | Argument, name: string, hint: string): void {
+  const { argChoices, parseArg } = target as Pick<Option, 'argChoices' | 'parseArg'>;
+  if (parseArg === undefined) return;
+  target.argParser((text, earlier: unknown) => {
+    try {
+      return parseArg(argChoices === undefined ? text : parseChoice(text, argChoices, name), earlier);
+    } catch (error) {
+      if (!(error instanceof CodisError)) throw error;
+      const message = error.message.includes(name) ? error.message : `${name}: ${error.message}`;
+      throw usage(error.code, message, { hint: error.hint ?? hint });
+    }
+  });
+}
+
+/** Leaves out what may be a password: the value of a mistyped option, and a stray word that is unlike a command. */
 function usageMessage({ code, message }: { code: string; message: string }, argv: readonly string[]): string {
   if (code === 'commander.help') return 'a command is needed';
-  return message
-    .replace(/^error: /, '')
-    .replace(/^(unknown option '(?:--[^=']*|-[^-])).*'/s, "$1'")
-    .replace(/^unknown command '(.*)'/s, (whole, word: string) =>
-      wordsAfterPasswords(argv).includes(word) ? 'the word after the password is not a command' : whole,
-    )
-    .replace('\n', ' ');
+  const [, kind, word = '', suggestion = ''] = /^error: unknown (option|command) '(.*)'(\n.*)?$/s.exec(message) ?? [];
+  if (kind === undefined) return message.replace(/^error: /, '').replace('\n', ' ');
+  const advice = suggestion.replace('\n', ' ');
+  if (kind === 'command' && wordsAfterPasswords(argv).includes(word)) {
+    return `the word after the password is not a command${advice}`;
+  }
+  const lookAlike = describeLookAlike(word);
+  const cause = lookAlike === undefined ? advice : `: ${lookAlike}`;
+  if (kind === 'option') return `unknown option '${optionNameIn(word, advice !== '')}'${cause}`;
+  return `unknown command${advice !== '' || LIKE_A_COMMAND.test(word) ? ` '${word}'` : ''}${cause}`;
+}
+
+/** As in `-aPASSWORD`, `--auth:PASSWORD` or `--authPASSWORD`. */
+function optionNameIn(word: string, isNearAnOption: boolean): string {
+  const name = /^(--[a-z-]{0,40}|-.)/i.exec(word)?.[0] ?? '';
+  return isNearAnOption ? name : name.replace(/(auth|pass(word)?).+/i, '$1...');
 }
 
 /** As in `--auth= PASSWORD`, `--auth TWO WORDS` or `--etcd-auth USER PASSWORD`. */

@@ -1,3 +1,4 @@
+import { normalizeProxyName } from '../model/address.js';
 import { readTraffic } from '../cluster/inspect/traffic.js';
 import { parseDuration } from '../model/quantities.js';
 import type { Result } from '../terminal/terminal.js';
@@ -9,7 +10,7 @@ export function defineStats(proxy: CliCommand): void {
   proxy
     .command('stats')
     .description('Show calls, failures and mean latency, by proxy and by command.')
-    .argument('[proxy]', 'its address, token or id; every proxy by default')
+    .argument('[proxy]', 'its address, token or id; every proxy by default', normalizeProxyName)
     .option(
       '--duration <duration>',
       "count only what happens in this time, not since each proxy's start",

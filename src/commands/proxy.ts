@@ -1,5 +1,5 @@
 import { findProxy, planProxyAdd, planProxyResync, proxyState } from '../cluster/planners/proxies.js';
-import { normalizeAddress } from '../model/address.js';
+import { normalizeAddress, normalizeProxyName } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
@@ -19,13 +19,13 @@ export function define(proxy: CliCommand): void {
   proxy
     .command('resync')
     .description('Push all routes to the proxies, end any lock that they hold, and bring them online.')
-    .argument('[proxy]', 'its address, token or id; every proxy by default')
+    .argument('[proxy]', 'its address, token or id; every proxy by default', normalizeProxyName)
     .example('proxy resync')
     .handle(resync);
   proxy
     .command('remove')
     .description('Shut a proxy down and forget it. Left running, it would keep stale routes.')
-    .argument('<proxy>', 'its address, token or id')
+    .argument('<proxy>', 'its address, token or id', normalizeProxyName)
     .option('--force', 'even if it cannot be reached; make sure first that it is stopped')
     .example('proxy remove proxy1.example:11080 --yes')
     .handle(remove);

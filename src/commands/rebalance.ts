@@ -8,6 +8,7 @@ import { parseGroupId } from '../model/topology.js';
 import type { HeavySlot } from '../plan/balance-load.js';
 import { planRebalance } from '../plan/rebalance.js';
 import type { Rebalance } from '../plan/rebalance.js';
+import { shownValue, splitList, typedValue } from '../model/typed-text.js';
 import { parseWeight } from '../model/weights.js';
 import type { Weights } from '../model/weights.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
@@ -86,9 +87,10 @@ function describeHeavySlot(
 
 function addWeights(text: string, earlier?: Weights): Weights {
   const weights = new Map(earlier);
-  for (const pair of text.split(',')) {
+  for (const pair of splitList(typedValue(text).replace(/ ?= ?/g, '='))) {
     const [id = '', weight, ...rest] = pair.split('=');
-    if (weight === undefined || rest.length > 0) throw usage('bad-weight', `"${pair}" is not GID=WEIGHT, such as 3=2`);
+    if (weight === undefined || rest.length > 0)
+      throw usage('bad-weight', `${shownValue(pair)} is not GID=WEIGHT, such as 3=2`);
     const group = parseGroupId(id);
     if (weights.has(group)) throw usage('bad-weight', `group ${group} is given two weights`);
     weights.set(group, parseWeight(weight));
@@ -97,7 +99,8 @@ function addWeights(text: string, earlier?: Weights): Weights {
 }
 
 function parsePercent(text: string): number {
-  const percent = Number(/^(\d+(?:\.\d+)?)%?$/.exec(text.trim())?.[1]);
+  const value = typedValue(text);
+  const percent = Number(/^(\d+|\d*\.\d+) ?%?$/.exec(value)?.[1]);
   if (percent > 0 && percent <= 100) return percent;
-  throw usage('bad-number', `--threshold must be a percentage above 0 and up to 100, not "${text}"`);
+  throw usage('bad-number', `--threshold must be a percentage above 0 and up to 100, not ${shownValue(value)}`);
 }

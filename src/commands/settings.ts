@@ -1,5 +1,5 @@
 import { normalizeAddress } from '../model/address.js';
-import { usage } from '../model/errors.js';
+import { CodisError, usage } from '../model/errors.js';
 import { LONGEST_DURATION_MS, parseDuration } from '../model/quantities.js';
 import type { CoordinatorSettings, Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
@@ -37,18 +37,21 @@ export async function resolveSettings(options: GlobalOptions, env: Io['env']): P
   const configPath = options.config ?? variables.config;
   const file = configPath === undefined ? {} : await readConfig(configPath);
   const product = options.product ?? variables.product ?? file.product;
-  const timeoutMs = parseDuration(options.timeout ?? '5s');
+  const timeoutMs = named('--timeout', parseDuration, options.timeout ?? '5s');
   if (timeoutMs === 0) throw usage('bad-duration', '--timeout must be at least 1ms');
   const { migration, sentinel } = file;
   return {
     ...choosePlace(options, variables, file),
-    product: product === undefined ? undefined : parseProductName(product),
+    product:
+      product === undefined
+        ? undefined
+        : named(options.product ? '--product' : 'CODIS_PRODUCT', parseProductName, product),
     auth: options.auth ?? variables.auth ?? file.auth ?? '',
-    user: options.user || variables.user,
+    user: options.user?.trim() || variables.user?.trim() || undefined,
     reason: options.reason,
     timeoutMs,
     // Longer than the session of a run that was killed on another host.
-    lockTimeoutMs: parseDuration(options.lockTimeout ?? '15s'),
+    lockTimeoutMs: named('--lock-timeout', parseDuration, options.lockTimeout ?? '15s'),
     migration: {
       method: migration?.method ?? 'semi-async',
       asyncMaxBulks: migration?.asyncMaxBulks ?? 200,
@@ -85,9 +88,9 @@ function readVariables(env: Io['env']): GlobalOptions {
 }
 
 async function readConfig(path: string): Promise<DashboardConfig> {
-  const { readInputFile } = await import('./input-file.js');
+  const { readTomlFile } = await import('./input-file.js');
   const { parseDashboardConfig } = await import('../formats/dashboard-config.js');
-  return parseDashboardConfig(await readInputFile(path), path);
+  return parseDashboardConfig(await readTomlFile(path), path);
 }
 
 /** The first level that names a coordinator or a dashboard decides both: a lower one may mean another cluster. */
@@ -104,7 +107,10 @@ function choosePlace(
     throw usage('two-coordinators', `${names.join(' and ')} each name a coordinator`, { hint: 'keep one of them' });
   }
   const [kind] = kinds;
-  const dashboard = level.dashboard === undefined ? undefined : normalizeAddress(level.dashboard);
+  const dashboard =
+    level.dashboard === undefined
+      ? undefined
+      : named(level === flags ? '--dashboard' : 'CODIS_DASHBOARD', normalizeAddress, level.dashboard);
   if (kind === undefined) return { dashboard };
   const address = level[kind] ?? '';
   if (kind === 'filesystem') return { dashboard, coordinator: { kind, address } };
@@ -130,4 +136,13 @@ function kindInFile({ coordinatorName = '' }: DashboardConfig): CoordinatorSetti
   // Codis takes the two short names too.
   const spelled = name === 'zk' ? 'zookeeper' : name === 'fs' ? 'filesystem' : name;
   return COORDINATORS.find((kind) => kind === spelled);
+}
+
+/** A refusal may leave out the value, so this says whose value it was. */
+function named<T>(name: string, parse: (text: string) => T, text: string): T {
+  try {
+    return parse(text);
+  } catch (error) {
+    throw error instanceof CodisError ? usage(error.code, `${name}: ${error.message}`, { hint: error.hint }) : error;
+  }
 }

@@ -3,7 +3,7 @@ import { Option } from 'commander';
 import { usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
 import type { Pacing } from '../model/settings.js';
-import { parseSlot, parseSlots, SLOT_COUNT, slotRange } from '../model/slots.js';
+import { parseSlot, parseSlots, SLOT_COUNT, slotRange, sortedSlots } from '../model/slots.js';
 import type { CliCommand } from './command.js';
 
 export interface SlotOptions {
@@ -23,7 +23,7 @@ export function withSlotOptions(command: CliCommand): CliCommand {
     .option('--to <slot>', 'last slot of the range, included', parseSlot)
     .addOption(
       new Option('--slots <list>', 'slots and ranges, such as 0-99,200')
-        .argParser((text, earlier?: number[]) => parseSlots([...(earlier ?? []), text].join()))
+        .argParser((text, earlier?: number[]) => sortedSlots([...(earlier ?? []), ...parseSlots(text)]))
         .conflicts(['from', 'to']),
     );
 }

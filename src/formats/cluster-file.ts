@@ -1,5 +1,5 @@
 /** Reads the TOML file of `plan`, `apply` and `export`. A mistake is a usage error that says where it is. */
-import { normalizeAddress } from '../model/address.js';
+import { mapAddresses, normalizeAddress } from '../model/address.js';
 import { describeSlots } from '../model/change.js';
 import { CodisError, usage } from '../model/errors.js';
 import { parseSlots } from '../model/slots.js';
@@ -107,7 +107,7 @@ function read<T>(section: Section, key: string, parse: (value: unknown) => T): T
   try {
     return section.values[key] === undefined ? undefined : parse(section.values[key]);
   } catch (error) {
-    throw error instanceof CodisError ? mistake(section.where(key), `${key}: ${error.message}`) : error;
+    throw error instanceof CodisError ? mistake(section.where(key), `${key}: ${error.message}`, error.hint) : error;
   }
 }
 
@@ -148,7 +148,7 @@ function asSlots(text: string): number[] {
 /** `seen` holds each address of the file so far, with the list that has it. */
 function asAddresses(value: unknown, seen: Map<string, string>, list: string): string[] {
   if (!Array.isArray(value)) throw wrongType('write a list, such as ["HOST:PORT"]');
-  return value.map((each) => {
+  return mapAddresses(value, (each) => {
     const address = normalizeAddress(asText(each, '"HOST:PORT"'));
     const earlier = seen.get(address.toLowerCase());
     if (earlier !== undefined) throw usage('bad-cluster-file', `${address} is listed twice, first in ${earlier}`);

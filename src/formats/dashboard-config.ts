@@ -1,10 +1,11 @@
 /** Reads a Codis `dashboard.toml`. Keys that this tool has no use for are ignored, and never checked. */
 import { hasCode, messageOf, usage, type CodisError } from '../model/errors.js';
-import { parseBytes, parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { LONGEST_DURATION_MS, parseBytes, parseLongDuration, parseWholeNumber } from '../model/quantities.js';
 import type { ForwardMethod, MigrationSettings, SentinelSettings } from '../model/settings.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { parseProductName } from '../model/topology.js';
-import { parseToml } from './toml.js';
+import { parseChoice } from '../model/typed-text.js';
+import { fromCodisToml, parseToml } from './toml.js';
 
 /** What the file does not give, or gives as an empty string, is undefined. */
 export interface DashboardConfig {
@@ -34,6 +35,7 @@ export async function parseDashboardConfig(text: string, fileName: string): Prom
         `${fileName}: ${key} must be ${types.length === 1 ? 'a string in quotes' : 'a number or a string'}`,
       );
     }
+    if (String(value).includes('\ufffd')) throw badConfig(`${fileName}: ${key} is not UTF-8`, 'save the file as UTF-8');
     try {
       return parse(String(value));
     } catch (error) {
@@ -42,8 +44,9 @@ export async function parseDashboardConfig(text: string, fileName: string): Prom
   }
   const string = (key: string): string | undefined => read(key, String, ['string']);
   const count = (key: string): number | undefined => read(key, (digits) => parseWholeNumber(digits, 'the value', 1));
-  const duration = (key: string): number | undefined => read(key, (amount) => positive(parseDuration(amount)));
+  const duration = (key: string): number | undefined => read(key, (amount) => positive(parseLongDuration(amount)));
 
+  const migrationTimeoutMs = duration('migration_timeout');
   const slotCount = count('max_slot_num') ?? SLOT_COUNT;
   if (slotCount !== SLOT_COUNT) {
     throw badConfig(`${fileName}: max_slot_num is ${slotCount}, and only ${SLOT_COUNT} slots are supported`);
@@ -59,7 +62,7 @@ export async function parseDashboardConfig(text: string, fileName: string): Prom
       asyncMaxBulks: count('migration_async_maxbulks'),
       asyncMaxBytes: read('migration_async_maxbytes', (size) => positive(parseBytes(size))),
       asyncNumKeys: count('migration_async_numkeys'),
-      timeoutMs: duration('migration_timeout'),
+      timeoutMs: migrationTimeoutMs && Math.min(migrationTimeoutMs, LONGEST_DURATION_MS),
     },
     sentinel: {
       quorum: count('sentinel_quorum'),
@@ -74,7 +77,7 @@ export async function parseDashboardConfig(text: string, fileName: string): Prom
 
 /** By key in lower case, since Codis ignores case. Refuses the files that get mistaken for a dashboard.toml. */
 async function readValues(text: string, fileName: string): Promise<Map<string, unknown>> {
-  const document = await parseToml(text, fileName).catch((error: unknown) => {
+  const document = await parseToml(fromCodisToml(text), fileName).catch((error: unknown) => {
     if (!hasCode(error, 'bad-toml') || !CODIS_2_KEY.test(text) || CODIS_3_KEY.test(text)) throw error;
     throw badConfig(
       `${fileName} is a Codis 2 config.ini, not a Codis 3 dashboard.toml`,
@@ -93,9 +96,7 @@ async function readValues(text: string, fileName: string): Promise<Map<string, u
 }
 
 function parseMethod(text: string): ForwardMethod {
-  const method = text.trim().toLowerCase();
-  if (method !== 'sync' && method !== 'semi-async') throw new Error(`"${text}" is neither sync nor semi-async`);
-  return method;
+  return parseChoice(text, ['sync', 'semi-async'], 'the value');
 }
 
 function positive(value: number): number {

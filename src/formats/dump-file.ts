@@ -2,15 +2,18 @@
 import { isJsonObject, parseCodisJson } from '../model/codis-json.js';
 import { KNOWN_NODES, type Dump } from '../model/dump.js';
 import { CodisError, messageOf, usage } from '../model/errors.js';
-import { formatNumber } from '../model/quantities.js';
+import { formatBytes, formatNumber } from '../model/quantities.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../model/records.js';
 import { shellWord } from '../model/shell.js';
 import { emptyTopology, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { describeLookAlike } from '../model/typed-text.js';
 
 export const MAX_DUMP_BYTES = 16 * 1024 ** 2;
 /** Counted as commas. 9,999 groups of five servers have about 300,000. */
 const MAX_VALUES = 500_000;
+/** The parser takes some 30 bytes for each character of a string. */
+const MAX_TEXT = 6 * 1024 ** 2;
 const MAX_RECORDS = 10_000;
 const MAX_SIBLING_DEPTH = 32;
 const BAD_NAME = /^\.{0,2}$|\p{Cc}/u;
@@ -71,15 +74,22 @@ export function readDumpJson<T>(text: string, fileName: string, read: (document:
     if (text.split(',', MAX_VALUES + 1).length > MAX_VALUES) {
       throw new Error(`it has more than ${formatNumber(MAX_VALUES)} values`);
     }
-    // Blanked, not removed, so that positions in messages stay true.
-    const json = text.replace(STRING_OR_COMMENT, (found) => (found.startsWith('"') ? found : ' '.repeat(found.length)));
+    let quoted = 0;
+    const json = text.replace(STRING_OR_COMMENT, (found) => {
+      // Blanked, not removed, so that positions in messages stay true.
+      if (!found.startsWith('"')) return ' '.repeat(found.length);
+      if ((quoted += found.length) > MAX_TEXT) throw new Error(`its strings take more than ${formatBytes(MAX_TEXT)}`);
+      return found;
+    });
     const document = parseCodisJson(json);
     if (!isJsonObject(document)) throw new Error('it is not a JSON object');
     return read(document);
   } catch (error) {
     if (error instanceof CodisError && error.code === 'bad-dump') throw error;
     const fault = error instanceof SyntaxError ? 'is cut short or is not JSON' : 'is not a valid dump';
-    throw usage('bad-dump', `${fileName} ${fault}: ${messageOf(error)}`, { hint: 'mend the file, or dump again' });
+    const position = Number(/ at position (\d+)$/.exec(messageOf(error))?.[1] ?? text.length);
+    const cause = [messageOf(error), describeLookAlike(text.charAt(position))].filter(Boolean).join(': ');
+    throw usage('bad-dump', `${fileName} ${fault}: ${cause}`, { hint: 'mend the file, or dump again' });
   }
 }
 

@@ -5,8 +5,9 @@ import { normalizeAddress } from '../model/address.js';
 import type { Change } from '../model/change.js';
 import { usage } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
-import { formatSlots, parseSlots } from '../model/slots.js';
+import { formatSlots, parseSlots, SLOT_COUNT } from '../model/slots.js';
 import { MAX_GROUP_ID, parseProductName } from '../model/topology.js';
+import { describeLookAlike } from '../model/typed-text.js';
 
 export interface SavedPlan {
   readonly product: string;
@@ -17,6 +18,8 @@ export interface SavedPlan {
 
 const FORMAT = 'codis-admin plan';
 const VERSION = 1;
+/** A plan may finish a slot's move, assign the slot and move it again. */
+const MOST_SLOTS_NAMED = 3 * SLOT_COUNT;
 
 const group = v.pipe(v.number(), v.integer(), v.minValue(1), v.maxValue(MAX_GROUP_ID));
 const product = parsedText(parseProductName);
@@ -70,10 +73,15 @@ export function parseSavedPlan(text: string, fileName: string): SavedPlan {
   const bad = (what: string): CodisError =>
     usage('bad-plan', `${fileName} ${what}`, { hint: 'save a new one: codis-admin plan FILE --out PLAN' });
   const json = v.safeParse(v.pipe(v.string(), v.parseJson()), text);
-  if (!json.success) throw bad('is neither TOML nor valid JSON; if it is a saved plan, it may be cut short');
+  if (!json.success) {
+    throw bad(
+      `is neither TOML nor valid JSON: ${describeLookAlike(text) ?? 'if it is a saved plan, it may be cut short'}`,
+    );
+  }
   if (!v.is(HEADER, json.output)) throw bad('is JSON, but not a saved plan');
   const { version } = json.output;
   if (version !== VERSION) throw bad(`is a plan of version ${version}, and only version ${VERSION} can be read`);
+  if (namesTooManySlots(json.output)) throw bad(`names each of the ${SLOT_COUNT} slots more often than a plan can`);
   const body = v.safeParse(BODY, json.output, { abortEarly: true });
   if (!body.success) throw bad(`is not a valid plan: ${v.getDotPath(body.issues[0])} is wrong`);
   const { checksum, ...plan } = body.output;
@@ -81,6 +89,20 @@ export function parseSavedPlan(text: string, fileName: string): SavedPlan {
     throw bad('was edited after it was saved');
   }
   return plan;
+}
+
+/** Asked before the ranges are expanded, which could take all memory. */
+function namesTooManySlots(document: object): boolean {
+  const listIn = (value: unknown, key: string): unknown[] => {
+    const list = (value as Record<string, unknown> | null)?.[key];
+    return Array.isArray(list) ? list : [];
+  };
+  let named = 0;
+  for (const entry of listIn(document, 'changes').flatMap((change) => [change, ...listIn(change, 'moves')])) {
+    const ranges = v.safeParse(slots, (entry as { slots?: unknown } | null)?.slots);
+    if (ranges.success && (named += ranges.output.length) > MOST_SLOTS_NAMED) return true;
+  }
+  return false;
 }
 
 export function digest(value: unknown): string {

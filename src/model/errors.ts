@@ -31,9 +31,13 @@ export function failed(code: string, message: string, details?: FailureDetails):
   return new CodisError('failed', code, message, details);
 }
 
-/** Bad usage or a bad input file. */
+const USAGE_ENDS = 300;
+
+/** Bad usage or a bad input file. The message may quote input of any size, so a long one loses its middle. */
 export function usage(code: string, message: string, details?: FailureDetails): CodisError {
-  return new CodisError('usage', code, message, details);
+  const isLong = message.length > 3 * USAGE_ENDS;
+  const short = isLong ? `${message.slice(0, USAGE_ENDS)}...${message.slice(-USAGE_ENDS)}` : message;
+  return new CodisError('usage', code, short, details);
 }
 
 /** A safety check said no, and nothing has changed. */

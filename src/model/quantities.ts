@@ -1,25 +1,44 @@
 import { usage } from './errors.js';
+import { shownValue, strangeCharacterIn, typedValue } from './typed-text.js';
 
-const MILLISECONDS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000 };
+const DAY_MS = 86_400_000;
+const MILLISECONDS = new Map(
+  Object.entries({
+    ns: 1e-6,
+    'us µs μs': 1e-3,
+    'ms msec msecs millisecond milliseconds 毫秒': 1,
+    's sec secs second seconds 秒 秒钟': 1000,
+    'm min mins minute minutes 分 分钟': 60_000,
+    'h hr hrs hour hours 小时': 3_600_000,
+    'd day days 天': DAY_MS,
+    'w week weeks 周': 7 * DAY_MS,
+  }).flatMap(([names, milliseconds]) => names.split(' ').map((name) => [name, milliseconds] as const)),
+);
 /** Timers overflow a little past 24 days. */
-export const LONGEST_DURATION_MS = 24 * 24 * 3_600_000;
+export const LONGEST_DURATION_MS = 24 * DAY_MS;
 const BYTE_UNITS = ['B', 'KB', 'MB', 'GB', 'TB'];
+/** As in `10,000`, `10 000` or `10_000`. A point is left out: `10.000` may be ten. */
+const GROUPED_DIGITS = /^[1-9]\d{0,2}([, _'])\d{3}(?:\1\d{3})*(?![\d,])/;
 
-/** Reads `500ms`, `1.5s` or `1m30s` as milliseconds. A bare number is seconds, as in Codis's config files. */
+/** Reads `500ms`, `1.5s`, `5 min` or `1m30s` as milliseconds. A bare number is seconds, as in Codis's config files. */
 export function parseDuration(text: string): number {
-  // A space inside a number stays, so that `1 5s` is refused and not read as 15s.
-  const compact = text
-    .trim()
-    .toLowerCase()
-    .replace(/\s+/g, ' ')
-    .replace(/ (?=[a-z])|(?<=[a-z]) /g, '');
-  const spelled = /^[\d.]+$/.test(compact) ? `${compact}s` : compact;
-  const parts = [...spelled.matchAll(/(\d+(?:\.\d+)?)(ms|s|m|h)/gy)];
-  const total = parts.reduce((sum, [, amount, unit = '']) => sum + Number(amount) * (MILLISECONDS[unit] ?? 0), 0);
-  if (parts.length === 0 || parts.map(([part]) => part).join('') !== spelled || total > LONGEST_DURATION_MS) {
-    throw usage('bad-duration', `"${text}" is not a duration such as 500ms, 10s or 2m, of at most 24 days`);
+  return parseLongDuration(text, LONGEST_DURATION_MS);
+}
+
+/** For a duration that no timer has to hold. */
+export function parseLongDuration(text: string, longestMs = Number.MAX_SAFE_INTEGER): number {
+  const value = typedValue(text).toLowerCase();
+  // `1,500s` may be a second and a half, but nobody writes a fraction of a millisecond so.
+  const spelled = /^[\d.]+$/.test(value) ? `${value}s` : /^[\d, _']+ms$/.test(value) ? ungrouped(value) : value;
+  const parts = [...spelled.matchAll(/(\d+(?:\.\d*)?|\.\d+) ?(\p{L}+) ?/guy)];
+  const total = sum(parts.map(([, amount, unit = '']) => Number(amount) * (MILLISECONDS.get(unit) ?? NaN)));
+  if (parts.length === 0 || parts.map(([part]) => part).join('') !== spelled || Number.isNaN(total)) {
+    const cause = /\d,\d/.test(value) ? '; a comma is ambiguous, so write 1.5s or 1500s' : strangeCharacterIn(value);
+    throw usage('bad-duration', `${shownValue(value)} is not a duration such as 500ms, 10s, 2m, 1h30m or 7d${cause}`);
   }
-  return Math.round(total);
+  if (total > longestMs) throw usage('bad-duration', `a duration is at most ${counted(longestMs / DAY_MS, 'day')}`);
+  // A short one must not become 0, which often means no limit.
+  return total === 0 ? 0 : Math.max(1, Math.round(total));
 }
 
 export function formatDuration(milliseconds: number): string {
@@ -32,10 +51,11 @@ export function formatDuration(milliseconds: number): string {
 
 /** Reads `32mb` as bytes, in powers of 1024. */
 export function parseBytes(text: string): number {
-  const [, amount, prefix] = /^(\d+(?:\.\d+)?)\s*([kmgt]?)b?$/i.exec(text.trim()) ?? [];
-  const bytes = Math.round(Number(amount) * 1024 ** BYTE_UNITS.indexOf(`${prefix?.toUpperCase()}B`));
-  if (!Number.isSafeInteger(bytes)) throw usage('bad-size', `"${text}" is not a size such as 512kb or 32mb`);
-  return bytes;
+  const value = typedValue(text).toLowerCase();
+  const [, amount, prefix = ' '] = /^(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgtp])(?:i?b)?|b)?$/.exec(value) ?? [];
+  const bytes = Math.round(Number(amount) * 1024 ** ' kmgtp'.indexOf(prefix));
+  if (Number.isSafeInteger(bytes)) return bytes;
+  throw usage('bad-size', `${shownValue(value)} is not a size such as 512kb or 32mb${strangeCharacterIn(value)}`);
 }
 
 export function formatBytes(bytes: number): string {
@@ -43,13 +63,20 @@ export function formatBytes(bytes: number): string {
   return `${(bytes / 1024 ** power).toFixed(power === 0 ? 0 : 1)} ${BYTE_UNITS[power]}`;
 }
 
+/** Its digits may be grouped by thousands. */
 export function parseWholeNumber(text: string, what: string, least: number, most = Number.MAX_SAFE_INTEGER): number {
-  const value = Number(text);
-  if (!/^\d+$/.test(text.trim()) || value < least || value > most) {
-    const range = most === Number.MAX_SAFE_INTEGER ? `of at least ${least}` : `from ${least} to ${most}`;
-    throw usage('bad-number', `${what} must be a whole number ${range}, not "${text}"`);
-  }
-  return value;
+  const value = typedValue(text);
+  const number = /^\+?\d+$/.test(ungrouped(value)) ? Number(ungrouped(value)) : NaN;
+  if (number >= least && number <= most) return number;
+  const isUnbounded = most === Number.MAX_SAFE_INTEGER && !(number > most);
+  const range = isUnbounded ? `of at least ${least}` : `from ${least} to ${most}`;
+  const cause = strangeCharacterIn(value);
+  throw usage('bad-number', `${what} must be a whole number ${range}, not ${shownValue(value)}${cause}`);
+}
+
+/** Takes the separators out of the number that starts a value. */
+export function ungrouped(value: string): string {
+  return value.replace(GROUPED_DIGITS, (digits) => digits.replace(/\D/g, ''));
 }
 
 export function formatNumber(value: number): string {

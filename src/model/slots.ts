@@ -1,5 +1,7 @@
 import { crc32 } from 'node:zlib';
 import { usage } from './errors.js';
+import { ungrouped } from './quantities.js';
+import { refuseGroupedDigits, shownValue, splitList, strangeCharacterIn, typedValue } from './typed-text.js';
 
 export const SLOT_COUNT = 1024;
 export const ALL_SLOTS: readonly number[] = Array.from({ length: SLOT_COUNT }, (_, slot) => slot);
@@ -15,10 +17,10 @@ export function slotOfKey(key: Buffer): number {
 }
 
 export function parseSlot(text: string): number {
-  if (!/^\d+$/.test(text.trim()) || Number(text) >= SLOT_COUNT) {
-    throw usage('bad-slot', `"${text}" is not a slot: slots are whole numbers from 0 to ${SLOT_COUNT - 1}`);
-  }
-  return Number(text);
+  const value = ungrouped(typedValue(text));
+  if (/^\d+$/.test(value) && Number(value) < SLOT_COUNT) return Number(value);
+  const rule = `slots are whole numbers from 0 to ${SLOT_COUNT - 1}`;
+  throw usage('bad-slot', `${shownValue(value)} is not a slot: ${rule}${strangeCharacterIn(value)}`);
 }
 
 /** Both ends are included. */
@@ -27,17 +29,20 @@ export function slotRange(from: number, to: number): number[] {
   return ALL_SLOTS.slice(from, to + 1);
 }
 
-/** Reads `0-99, 200` into sorted, distinct slots. */
+/** Reads `0-99, 200` or `0~99 200` into sorted, distinct slots. */
 export function parseSlots(text: string): number[] {
-  const slots = new Set<number>();
-  for (const part of text.split(',')) {
-    const [from = '', to = from, ...rest] = part.split('-');
-    if (rest.length > 0 || from.trim() === '' || to.trim() === '') {
-      throw usage('bad-slot', `"${part.trim()}" is not a slot or a range such as 0-99`);
+  const list = typedValue(text).replace(/ ?(?:-|~|\.\.) ?/g, '-');
+  refuseGroupedDigits(list, 'bad-slot');
+  const isChosen = new Uint8Array(SLOT_COUNT);
+  for (const part of new Set(splitList(list))) {
+    if (!/^\d+(-\d+)?$/.test(part)) {
+      const what = part === '' ? 'an empty item' : shownValue(part);
+      throw usage('bad-slot', `${what} is not a slot or a range such as 0-99${strangeCharacterIn(part)}`);
     }
-    for (const slot of slotRange(parseSlot(from), parseSlot(to))) slots.add(slot);
+    const [from = 0, to = from] = part.split('-').map(parseSlot);
+    isChosen.fill(1, from, from + slotRange(from, to).length);
   }
-  return sortedSlots(slots);
+  return ALL_SLOTS.filter((slot) => isChosen[slot] === 1);
 }
 
 export function sortedSlots(slots: Iterable<number>): number[] {

@@ -6,6 +6,7 @@ import { sameAddress } from './address.js';
 import { refused, usage } from './errors.js';
 import { parseWholeNumber } from './quantities.js';
 import { ALL_SLOTS } from './slots.js';
+import { refuseGroupedDigits, splitList, strangeCharacterIn, typedValue } from './typed-text.js';
 
 /** The `group_id` of a slot that no group owns. */
 export const UNASSIGNED = 0;
@@ -133,19 +134,24 @@ export function emptyTopology(product: string): Topology {
 }
 
 export function parseProductName(text: string): string {
-  if (!/^\w[\w.-]{0,254}$/.test(text)) {
-    throw usage('bad-product', `"${text}" is not a product name: use up to 255 letters, digits, "_", "." and "-"`);
-  }
-  return text;
+  const name = typedValue(text);
+  if (/^\w[\w.-]{0,254}$/.test(name)) return name;
+  // The name is left out, since it may be a password.
+  const rule = 'use up to 255 letters, digits, "_", "." and "-", and start with none of the last two';
+  throw usage('bad-product', `the value given is not a product name: ${rule}${strangeCharacterIn(name)}`);
 }
 
 export function parseGroupId(text: string): number {
+  // `1,200` would be read as one id.
+  if (/\d[ ,]+\d/.test(typedValue(text))) throw usage('bad-number', 'one group id is wanted, with no comma or space');
   return parseWholeNumber(text, 'a group id', 1, MAX_GROUP_ID);
 }
 
 /** Reads `1 2`, `1,2` or `1, 2` as distinct ids. */
 export function parseGroupIds(words: readonly string[]): number[] {
-  return [...new Set(words.flatMap((word) => word.replace(/,$/, '').split(',')).map(parseGroupId))];
+  const lists = words.map(typedValue);
+  for (const list of lists) refuseGroupedDigits(list, 'bad-number');
+  return [...new Set(lists.flatMap(splitList).map(parseGroupId))];
 }
 
 export function slotOf(topology: Topology, id: number): Slot {

@@ -1,4 +1,5 @@
 import { usage } from './errors.js';
+import { shownValue, typedValue } from './typed-text.js';
 
 /** By group. A group of weight 0 ends with no slots. */
 export type Weights = ReadonlyMap<number, number>;
@@ -6,10 +7,10 @@ export type Weights = ReadonlyMap<number, number>;
 const MAX_WEIGHT = 1_000_000;
 
 export function parseWeight(text: string): number {
-  if (!/^\d+(\.\d{1,3})?$/.test(text.trim()) || Number(text) > MAX_WEIGHT) {
-    throw usage('bad-weight', `a weight is a number from 0 to ${MAX_WEIGHT} with up to 3 decimals, not "${text}"`);
-  }
-  return Number(text);
+  const value = typedValue(text);
+  if (/^(\d+|\d*\.\d{1,3})$/.test(value) && Number(value) <= MAX_WEIGHT) return Number(value);
+  const rule = `a weight is a number from 0 to ${MAX_WEIGHT} with up to 3 decimals`;
+  throw usage('bad-weight', `${rule}, not ${shownValue(value)}`);
 }
 
 /** The groups that take slots, in order of id. Weights are in thousandths, so that shares of slots are exact. */

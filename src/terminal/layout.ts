@@ -1,9 +1,23 @@
 /** Fits text to a width, and joins its parts. */
+import { createRequire } from 'node:module';
 import { stripVTControlCharacters } from 'node:util';
+
+type WidthLibrary = typeof import('string-width');
+
+/** ASCII, and the ellipsis, lines and blocks that the views draw with. */
+const ONE_COLUMN_EACH = /^[ -~…·\u2500-\u259f]*$/;
+/** Loading it takes as long as starting Node, so it waits for a text that needs it, where Node can `require` it. */
+let widthLibrary: WidthLibrary | undefined = process.features.require_module ? undefined : await import('string-width');
 
 /** Only for text without colour. */
 export function truncate(text: string, width: number): string {
-  return text.length <= width ? text : `${text.slice(0, Math.max(0, width - 1))}…`;
+  if (widthOf(text) <= width) return text;
+  let kept = '';
+  for (const character of text) {
+    if (widthOf(kept + character) >= width) break;
+    kept += character;
+  }
+  return `${kept}…`;
 }
 
 /** Cuts between ranges of slots, since half a number would read as another slot. */
@@ -22,8 +36,12 @@ export function wrap(words: readonly string[], width: number, separator = ' '): 
   return lines;
 }
 
+/** In a terminal's columns, of which a Chinese character takes two and a colour none. */
 export function widthOf(line: string): number {
-  return stripVTControlCharacters(line).length;
+  const text = stripVTControlCharacters(line);
+  if (ONE_COLUMN_EACH.test(text)) return text.length;
+  widthLibrary ??= createRequire(import.meta.url)('string-width') as WidthLibrary;
+  return widthLibrary.default(text);
 }
 
 /** Parts that are empty or absent leave no gap. */

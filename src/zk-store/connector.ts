@@ -42,7 +42,10 @@ function parseChroot(text: string): string {
   const chroot = text.trim().replace(/\/$/, '');
   const names = chroot.split('/').slice(1);
   if (names.some((name) => /^\.{0,2}$|[,\p{Cc}]/u.test(name))) {
-    throw usage('bad-address', `"${text}" is not a chroot: write one path, such as /codis, after the last host`);
+    throw usage(
+      'bad-address',
+      'what follows the hosts is not a chroot: write one path, such as /codis, after the last',
+    );
   }
   return chroot;
 }

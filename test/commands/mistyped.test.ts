@@ -1,4 +1,6 @@
 import { expect, test } from 'vitest';
+import { parseLine } from '../../src/commands/parse.js';
+import type { Io } from '../../src/terminal/terminal.js';
 import { runInProcess, succeeded, tempDir } from '../support/index.js';
 
 test.for([
@@ -10,6 +12,23 @@ test.for([
   '-c --etcd-auth=admin:s3cret status',
   'status -as3cret',
   '--zookeeper admin:s3cret/x@127.0.0.1:1 product list',
+  ...['s3cret', 'admin:s3cret', 'r1:1:s3cret', 'r1:1,password=s3cret', 'redis://:s3cret@r1:1', 'r1:1/?auth=s3cret'].map(
+    (address) => `server add --group 1 ${address}`,
+  ),
+  '--zookeeper 127.0.0.1:1,password=s3cret product list',
+  '--zookeeper 127.0.0.1:1/a,s3cret product list',
+  '--dashboard s3cret status',
+  '--product s3cret! status',
+  '--timeout s3cret status',
+  '-c redis://:s3cret@r1:1 status',
+  '--auth s3cret -c s3cret status',
+  '--auth:s3cret status',
+  '--auths3cret status',
+  's3cret status',
+  'group add 1 s3cret',
+  'proxy remove admin:s3cret@p1:1',
+  ...['--slots', '--from', '--rate', '--pause', '--method', '--target'].map((flag) => `slot-migrate ${flag} s3cret`),
+  'rebalance --weight s3cret',
   '--etcd http://admin:s3cret,x@127.0.0.1:1 product list',
 ])('%s is refused without showing the password', async (line) => {
   const { code, stdout, stderr } = await runInProcess([...line.split(' '), '-v']);
@@ -41,4 +60,33 @@ test('a list of groups takes commas, with or without spaces', async () => {
 
 test("the help says that the original's lines work", async () => {
   expect((await runInProcess(['--help'])).stdout).toContain('--dashboard=ADDR --list-group');
+});
+
+test.for([
+  ['status –json', '--json is mistyped: U+2013 (–) is a typographic dash'],
+  ['key locate a —dry-run', '--dry-run is mistyped: U+2014'],
+  ['－－auth=s3cret status', '--auth is mistyped: U+FF0D'],
+  ['slot-migrate --slots\u00a00-9', '--slots is mistyped: U+00A0'],
+  ['ｓｔａｔｕｓ', 'U+FF53'],
+  ['slot-migrate --slots 0-1,023', '--slots: "1,023" is ambiguous'],
+  ['slot-migrate --source 1,200', '--source: one group id is wanted'],
+  ['group add 1,024', 'ambiguous'],
+  ['slot-migrate --method fast', '--method must be one of auto, semi-async, sync'],
+  ['server add --group 1 10.0.0.7', 'host 10.0.0.7 is not an address: it has no port'],
+])('%s is refused with its cause', async ([line, cause]) => {
+  expect(await runInProcess(line!.split(' '))).toMatchObject({ code: 2, stderr: expect.stringContaining(cause!) });
+});
+
+test('pasted values reach the command as meant', async () => {
+  const argv = 'slot-migrate --slots 0–9，20, --slots 30 --target ２ --rate 10,000 --method SEMI_ASYNC --pause'.split(
+    ' ',
+  );
+  const invocation = await parseLine({ argv: [...argv, '5 min'] } as unknown as Io);
+  expect(invocation?.command.opts()).toMatchObject({
+    slots: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 20, 30],
+    target: 2,
+    rate: 10_000,
+    method: 'semi-async',
+    pause: 300_000,
+  });
 });

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { formatAddress, parseAddress, parseAddressList } from '../../src/model/address.js';
+import { formatAddress, normalizeAddress, parseAddress, parseAddressList } from '../../src/model/address.js';
 import { check, expectUsageError, parsedOrRefused, spaces, textOf } from './properties.js';
 
 const address = fc.record(
@@ -49,10 +49,27 @@ test.each([
   '::1:80',
   '[host]:80',
   'a b:80',
-  'http://a:80',
+  'https://a:80',
+  'rediss://a:80',
+  'redis://a:80/3',
+  'http://a',
   '-a:80',
 ])('%j is no address', (text) => expectUsageError(parseAddress, text));
 
-test('an error leaves out a password', () => {
-  expect(() => parseAddress('user:hunter2@host:80')).toThrow(/^"\*\*\*@host:80"/);
-});
+test.each([
+  'redis://r1:6379/',
+  'REDIS://r1',
+  'redis://r1:6379/0',
+  'http://r1:6379/',
+  'r1：6379',
+  'r1: 6379',
+  '“r1:6379”',
+])('%j is read as meant', (text) => expect(normalizeAddress(text)).toBe('r1:6379'));
+
+test.each(['a:1，b:2', 'a:1; b:2;', 'a:1 b:2', 'a:1\nb:2'])('%j is a list', (text) =>
+  expect(parseAddressList(text, 9).map(formatAddress)).toEqual(['a:1', 'b:2']),
+);
+
+test.each(['010.0.0.1:80', '10.0.1:80', '10.0.0.256:80'])('%j is not handed to a resolver', (text) =>
+  expectUsageError(normalizeAddress, text),
+);

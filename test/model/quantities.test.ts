@@ -43,9 +43,26 @@ describe('durations', () => {
     );
   });
 
-  test.each(['', 's', '-1s', '1d', '1.2.3', '1m30', '1e3', '577h', '1 5s'])('%j is refused', (text) =>
+  test.each(['', 's', '-1s', '1y', '1.2.3', '1m30', '1e3', '577h', '1 5s', '1,5s', '1,500s'])('%j is refused', (text) =>
     expectUsageError(parseDuration, text),
   );
+});
+
+test.each([
+  ['5 min', 300_000],
+  ['2 Hours 30 mins', 9_000_000],
+  ['.5s', 500],
+  ['５分钟', 300_000],
+  ['1。5s', 1500],
+  ['1,500ms', 1500],
+  ['7d', 604_800_000],
+  ['400us', 1],
+])('the duration %j is %d ms', (text, milliseconds) => expect(parseDuration(text)).toBe(milliseconds));
+
+test('digits may be grouped by thousands, but not with a point', () => {
+  const parse = (text: string) => parsedOrRefused((each) => parseWholeNumber(each, 'it', 0), text);
+  for (const text of ['10,000', '10 000', '10_000', '１０，０００', '+10000']) expect(parse(text)).toBe(10_000);
+  for (const text of ['10.000', '1,00', '1,0000', '1,000 000', '0,100', '1e4']) expect(parse(text)).toBeUndefined();
 });
 
 describe('sizes', () => {
@@ -76,7 +93,7 @@ describe('sizes', () => {
     );
   });
 
-  test.each(['', 'mb', '-1', '1pb', '1.mb', '1e3', '9999999tb'])('%j is refused', (text) =>
+  test.each(['', 'mb', '-1', '1eb', '1,5mb', '1e3', '9999999tb'])('%j is refused', (text) =>
     expectUsageError(parseBytes, text),
   );
 });

@@ -49,10 +49,42 @@ test('any text gives real slots or a usage error', () => {
   );
 });
 
-test.each(['', '1024', '0-1024', '5-4', '-1', '1.5', '1e2', '0x10', '1,', '1--2', '1-2-3', '1 2', '٣'])(
-  '%j is no slot',
-  (text) => {
-    expectUsageError(parseSlots, text);
-    expectUsageError(parseSlot, text);
-  },
-);
+test.each([
+  '',
+  '1024',
+  '0-1024',
+  '5-4',
+  '-1',
+  '1.5',
+  '1e2',
+  '0x10',
+  '1,,2',
+  '1--2',
+  '1-2-3',
+  '10²',
+  '٣',
+  '[0,9]',
+  '0-',
+])('%j is no slot', (text) => {
+  expectUsageError(parseSlots, text);
+  expectUsageError(parseSlot, text);
+});
+
+test.each([
+  '0–9,20',
+  '0-9，20',
+  '0-9 20',
+  '0-9,20,',
+  '０－９、２０',
+  '0 ~ 9; 20',
+  '“0..9,\u00a020”',
+  '0-9\r\n20\u200b',
+  '000-009,020',
+])('%j is read as meant', (text) => expect(formatSlots(parseSlots(text))).toBe('0-9,20'));
+
+test('a comma that may group thousands is refused in a list, and read in one slot', () => {
+  for (const text of ['0-1,023', '0-1，023', '0-1 023', '1,000-1,023', '0-2,048']) {
+    expect(() => parseSlots(text)).toThrow('is ambiguous');
+  }
+  expect([parseSlots('1,100'), parseSlots('1,23'), parseSlot('1,023')]).toEqual([[1, 100], [1, 23], 1023]);
+});

@@ -91,16 +91,37 @@ test('line ends, a BOM, comments, spacing and case change nothing', async () => 
   await fc.assert(property, { seed: 1, numRuns: 40 });
 });
 
+test("what the dashboard's parser takes is read", async () => {
+  const lines = [
+    '# \xb6\xa9\xb5\xa5 \x1b[0m',
+    'product_name = "orders" # \xbc\xaf\x5c',
+    'product_auth = "a=007#\\"=01"',
+    'sentinel_quorum = 03',
+    'migration_async_numkeys = 010',
+    'migration_async_maxbytes = ".5mb"',
+    'sentinel_down_after = ".5s"',
+    'sentinel_failover_timeout = "1000h"',
+    'migration_timeout = "1000h"',
+    'fork = [01, -02, 00.5]',
+  ];
+  expect(await resolveSettings({ config: fileOf(Buffer.from(lines.join('\r'), 'latin1')) }, {})).toMatchObject({
+    auth: 'a=007#"=01',
+    migration: { asyncNumKeys: 10, asyncMaxBytes: 2 ** 19, timeoutMs: 24 * 86_400_000 },
+    sentinel: { quorum: 3, downAfterMs: 500, failoverTimeoutMs: 3_600_000_000 },
+  });
+});
+
 test.each([
   ['Codis 2 config.ini', 'zk=zk1.example:2181\nproduct=orders\npassword=s3cret\n'],
   ['is a proxy.toml', 'product_name = "orders"\nproduct_auth = "s3cret"\nproxy_addr = "0.0.0.0:19000"\n'],
   ['is not a dashboard.toml', 'product = "orders"\n[[group]]\nid = 1\n'],
   ['is not valid TOML: line 6', CONFIG.replace('"s3cret"', 's3cret')],
   ['product_auth must be a string', CONFIG.replace('"s3cret"', '["s3cret"]')],
-  ['migration_method: "fast"', CONFIG.replace('"sync"', '"fast"')],
+  ['migration_method: the value must be one of sync, semi-async', CONFIG.replace('"sync"', '"fast"')],
   ['sentinel_quorum', `${CONFIG}sentinel_quorum = 0`],
   ['max_slot_num is 4096', `${CONFIG}max_slot_num = 4096`],
   ['is not UTF-8', Buffer.from(`\ufeff${CONFIG}`, 'utf16le')],
+  ['product_auth is not UTF-8', Buffer.from('product_name = "a"\nproduct_auth = "s3cret\xb6\xa9"', 'latin1')],
   ['larger than the limit of 1.0 MB', CONFIG + '#'.repeat(2 ** 20)],
   ['nested', `${CONFIG}deep = ${'['.repeat(100_000)}`],
   ['more than 32 levels', `${CONFIG}${'a.'.repeat(100_000)}a = 1`],

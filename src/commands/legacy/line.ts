@@ -1,6 +1,7 @@
 /** One line in the original's syntax, and the forms that it can have. */
 import { usage } from '../../model/errors.js';
 import { parseDuration } from '../../model/quantities.js';
+import { shownValue } from '../../model/typed-text.js';
 import type { Terminal } from '../../terminal/terminal.js';
 import { takesValue } from './words.js';
 import type { Words } from './words.js';
@@ -58,7 +59,7 @@ export class Line {
   integer(name: string): number {
     const text = this.text(name);
     if (/^[+-]?\d+$/.test(text) && Number.isSafeInteger(Number(text))) return Number(text);
-    throw usage('bad-number', `--${name} must be a whole number, not "${text}"`);
+    throw usage('bad-number', `--${name} must be a whole number, not ${shownValue(text)}`);
   }
 
   /** The form that the line fits; else an error about the one that it comes nearest to. */

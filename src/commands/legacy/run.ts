@@ -3,6 +3,7 @@ import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import { Terminal } from '../../terminal/terminal.js';
 import type { Io } from '../../terminal/terminal.js';
 import { exitCodeOfSignal } from '../../model/exit-code.js';
+import { withoutMisplacedPasswords } from '../misplaced-passwords.js';
 import { Line } from './line.js';
 import type { Form } from './line.js';
 import { readWords } from './words.js';
@@ -18,7 +19,7 @@ export async function runOriginalLine(io: Io): Promise<number> {
     await line.choose(await formsFor(line)).run(line);
     return 0;
   } catch (error) {
-    terminal.showError(onOneLine(error));
+    terminal.showError(onOneLine(withoutMisplacedPasswords(error, io)));
     if (hasCode(error, 'interrupted')) return exitCodeOfSignal(io.signal);
     return hasCode(error, ...STRANDED_KEYS) ? 3 : 1;
   }
