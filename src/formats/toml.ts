@@ -59,6 +59,7 @@ function characterFault(text: string, { line, column }: { line: number; column: 
   const whole = text.split(/\r?\n/, line)[line - 1] ?? '';
   const character = whole[column - 1] ?? '';
   if (character === '\r') return 'the line ends with CR alone; save the file with LF or CRLF';
+  if (whole.startsWith('```')) return 'this is the fence of a Markdown block; delete the line';
   if (character === '\ufffd' || whole.includes('\0')) return 'it is not UTF-8 text; save it as UTF-8';
   const withoutComment = whole.replace(STRING_OR_COMMENT, (found) => (found.startsWith('#') ? '' : found));
   return describeLookAlike(character) ?? describeLookAlike(withoutComment);

@@ -136,6 +136,7 @@ export function emptyTopology(product: string): Topology {
 export function parseProductName(text: string): string {
   const name = typedValue(text);
   if (/^\w[\w.-]{0,254}$/.test(name)) return name;
+  if (name === '') throw usage('bad-product', "the product's name is empty");
   // The name is left out, since it may be a password.
   const rule = 'use up to 255 letters, digits, "_", "." and "-", and start with none of the last two';
   throw usage('bad-product', `the value given is not a product name: ${rule}${strangeCharacterIn(name)}`);

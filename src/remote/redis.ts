@@ -26,6 +26,7 @@ export interface RedisOptions extends Login {
 
 /** Below the shortest idle timeout that a server can be given, which is one second. */
 const KEEP_ALIVE_MS = 400;
+const ACL_HINT = "the server's ACL forbids it; name a user that has +@all ~* &* with --user or CODIS_USER";
 
 /**
  * One connection, which never reconnects: a command sent twice can corrupt data, and a mover must notice a restart.
@@ -168,11 +169,14 @@ export class RedisConnection {
         throw error;
       }
       const { auth, user } = this.options;
-      const whose = user === undefined ? '' : ` for user ${user}`;
+      // The user is not named, since a password may have been given in its place.
+      const whose = user === undefined ? '' : ' for the user given';
       const cause = auth === '' ? `wants a password${whose}` : `does not accept the product's password${whose}`;
-      throw refused('auth-failed', `${this.name} ${cause}`, {
-        hint: 'every server must have product_auth as its requirepass; pass it with --auth or CODIS_AUTH',
-      });
+      const need =
+        user === undefined
+          ? 'every server must have product_auth as its requirepass'
+          : 'every stock server must have the user of --user, switched on, with product_auth as its password';
+      throw refused('auth-failed', `${this.name} ${cause}`, { hint: `${need}; pass it with --auth or CODIS_AUTH` });
     });
   }
 
@@ -215,7 +219,8 @@ export class RedisConnection {
           if (!(error instanceof Error) || error.name !== 'ReplyError') return this.end(socketCause(error));
           // An unknown command is echoed with its arguments, which can hold the password.
           const reply = error.message.replace(/,? with args beginning with.*/s, '');
-          fail(failed('redis-error', `${this.name} refused ${command}: ${reply}`, { cause: reply }));
+          const hint = reply.startsWith('NOPERM') ? ACL_HINT : undefined;
+          fail(failed('redis-error', `${this.name} refused ${command}: ${reply}`, { cause: reply, hint }));
         },
       );
     });

@@ -7,6 +7,7 @@ test.for([
   ['a = “x”\n', 'U+201C (“) is a curly quote; type a plain "'],
   ['a = "x”\n', 'U+201D (”) is a curly quote'],
   ['a = ["x"，"y"] # “\n', 'U+FF0C (，) is a full-width character; type a plain ,'],
+  ['```toml\na = 1\n```\n', 'the fence of a Markdown block'],
   ['a ＝ 1\n', 'U+FF1D'],
   ['a = "x"\rb = 2\r', 'the line ends with CR alone'],
 ])('names the character that cannot be seen in %j', async ([text, cause]) => {
