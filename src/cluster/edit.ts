@@ -3,7 +3,8 @@ import type { Run } from '../live/run.js';
 import { describeChange, movesSlots, type Change } from '../model/change.js';
 import { refuseReopening } from '../model/cutover.js';
 import { CodisError, refused } from '../model/errors.js';
-import type { MoveEstimate, MoveTotals } from '../model/progress.js';
+import type { Forecast } from '../model/forecast.js';
+import type { MoveTotals } from '../model/progress.js';
 import { project } from '../model/project.js';
 import type { Pacing } from '../model/settings.js';
 import { throwIfStopped } from '../model/stop.js';
@@ -48,7 +49,7 @@ export interface Edit {
 
 export interface Outcome extends Plan {
   /** Only in a dry run that would move slots. */
-  readonly estimate?: MoveEstimate;
+  readonly estimate?: Forecast;
   readonly moved?: MoveTotals;
 }
 
@@ -56,7 +57,7 @@ export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome
   const backend = await cluster.backend();
   if (edit.dryRun) {
     const { plan } = await checkedPlan(cluster, backend, edit, await backend.read());
-    return { ...plan, estimate: await estimateChanges(cluster, plan) };
+    return { ...plan, estimate: await estimateChanges(cluster, plan, { via: backend.via, pacing: edit.pacing ?? {} }) };
   }
   const caller = { ...cluster.caller, reason: edit.reason ?? cluster.caller.reason };
   const editor = await backend.edit({ caller, urgent: edit.urgent });

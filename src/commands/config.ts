@@ -1,16 +1,29 @@
+import type { Rebuild } from '../cluster/rebuild/plan.js';
+import { formatAddress, parseAddressList } from '../model/address.js';
+import type { Change } from '../model/change.js';
 import { formatCodisJson } from '../model/codis-json.js';
+import { refuseReopening } from '../model/cutover.js';
 import type { Dump } from '../model/dump.js';
+import { formatSlots } from '../model/slots.js';
+import { slotsOwnedBy } from '../model/topology.js';
 import { convertCodis2Dump } from '../formats/codis2-dump.js';
 import { dumpDocument, MAX_DUMP_BYTES, parseDump } from '../formats/dump-file.js';
 import { planRestore } from '../plan/restore.js';
 import { escapeControls } from '../terminal/printable.js';
+import { rebuildView } from '../terminal/rebuild.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { inputName, readInputFile } from './input-file.js';
-import type { Session } from './session.js';
+import type { EditRequest, Session } from './session.js';
+
+interface RebuildOptions {
+  readonly proxy?: string[];
+  readonly server?: string[];
+  readonly force?: boolean;
+}
 
 export function define(config: CliCommand): void {
-  config.description("Back up and restore a product's metadata, as JSON.").example('config dump > orders.json');
+  config.description("Back up, restore and rebuild a product's metadata.").example('config dump > orders.json');
   config
     .command('dump')
     .description("Print the product's metadata.")
@@ -19,10 +32,29 @@ export function define(config: CliCommand): void {
     .handle(dump);
   config
     .command('restore')
-    .description('Write a dump into a product that is new or empty. Servers and proxies are not touched.')
+    .description(
+      'Write a dump into a product that is new, empty or corrupt, and say where the running cluster contradicts it. ' +
+        'Servers and proxies are only read.',
+    )
     .argument('<file>', 'the dump, or - for stdin')
+    .option('--force', 'replace metadata that differs from the dump')
     .example('config restore orders.json')
     .handle(restore);
+  config
+    .command('rebuild')
+    .summary('Work out lost metadata from what still runs.')
+    .description(
+      "Work out a product that is lost, stale or corrupt from the proxies' routes, or else from the servers' keys. " +
+        'It shows the result and asks, writes it, and brings the proxies in line. No key is moved or deleted.',
+    )
+    .option('--proxy <addr>', "a proxy's admin address; repeat for each", collectAddresses)
+    .option('--server <addr>', 'a server of each group, in the order of their numbers; repeat', collectAddresses)
+    .option('--force', 'go on although the product seems to have been cut over')
+    .example(
+      'config rebuild --proxy proxy1.example:11080 --proxy proxy2.example:11080',
+      'config rebuild --server redis1.example:6379 --server redis2.example:6379 --dry-run',
+    )
+    .handle(rebuild);
   config
     .command('convert')
     .description('Print a Codis 2 dump in the form that config restore takes.')
@@ -37,21 +69,71 @@ async function dump(session: Session, { codis2 }: { codis2?: boolean }): Promise
   return printed(codis2 ? await readCodis2Dump(cluster) : dumpDocument(await readDump(cluster)));
 }
 
-async function restore(session: Session, _options: object, file: string): Promise<Result> {
-  return restoreDump(
-    session,
-    parseDump(await readInputFile(file, session.terminal.io, MAX_DUMP_BYTES), inputName(file)),
-  );
+async function restore(session: Session, { force = false }: { force?: boolean }, file: string): Promise<Result> {
+  const dump = parseDump(await readInputFile(file, session.terminal.io, MAX_DUMP_BYTES), inputName(file));
+  const { warnOfContradictions } = await import('../cluster/rebuild/contradictions.js');
+  const cluster = await session.cluster();
+  let contradictions: string[] = [];
+  return session.edit({
+    ...restoreEdit(dump),
+    ask: () => force || (contradictions.length > 0 && 'on-terminal'),
+    async plan(topology, exists) {
+      const changes = planRestore(topology, exists, dump, force);
+      for (const change of changes) refuseReopening(topology, change);
+      if (changes.length > 0) contradictions = await warnOfContradictions(cluster, topology, dump);
+      return changes;
+    },
+    json: ({ changes }) => ({ changes: withoutDumps(changes), contradictions }),
+  });
 }
 
+/** As the original restores: it asks no server or proxy. */
 export function restoreDump(session: Session, dump: Dump): Promise<Result> {
-  return session.edit({
+  return session.edit(restoreEdit(dump));
+}
+
+function restoreEdit(dump: Dump): EditRequest {
+  return {
     allowMissing: true,
+    allowCorrupt: true,
     unchanged: 'the product already matches the dump',
     plan: (topology, exists) => planRestore(topology, exists, dump),
-    // Without the dump itself, which the caller has.
-    json: ({ changes, before }) => ({ changes: changes.map(({ kind }) => ({ kind, product: before.product })) }),
+  };
+}
+
+async function rebuild(session: Session, options: RebuildOptions): Promise<Result> {
+  const { planRebuild } = await import('../cluster/rebuild/plan.js');
+  const cluster = await session.cluster();
+  const request = { proxies: options.proxy ?? [], servers: options.server ?? [], force: options.force === true };
+  let found: Rebuild = { changes: [], decisions: [] };
+  return session.edit({
+    allowMissing: true,
+    allowCorrupt: true,
+    ask: true,
+    unchanged: 'the metadata matches what runs',
+    plan: async (stored, exists) => (found = await planRebuild(cluster, { stored, exists }, request)).changes,
+    preview: (screen, { after }) => `${rebuildView(screen, after, found.decisions)}\n`,
+    json: ({ changes, after }) => ({
+      changes: withoutDumps(changes),
+      groups: after.groups.map(({ id, servers }) => ({
+        id,
+        servers: servers.map(({ server }) => server),
+        slots: formatSlots(slotsOwnedBy(after, id)),
+      })),
+      proxies: after.proxies.map(({ admin_addr }) => admin_addr),
+      sentinels: after.sentinels.servers ?? [],
+      decisions: found.decisions,
+    }),
   });
+}
+
+function collectAddresses(text: string, earlier: string[] = []): string[] {
+  return [...earlier, ...parseAddressList(text).map(formatAddress)];
+}
+
+/** A dump is too long for a result. */
+function withoutDumps(changes: readonly Change[]): object[] {
+  return changes.map((change) => ('dump' in change ? { kind: change.kind, product: change.product } : change));
 }
 
 async function convert(session: Session, _options: object, file: string): Promise<Result> {

@@ -5,7 +5,8 @@ import { failed, messageOf, usage } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
 import { formatSavedPlan } from '../formats/saved-plan.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
-import { changeLines, estimateLine } from '../terminal/changes.js';
+import { changeLines } from '../terminal/changes.js';
+import { forecastView } from '../terminal/forecast.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
@@ -14,22 +15,22 @@ import type { ApplyOptions } from './apply.js';
 import type { CliCommand } from './command.js';
 import { inputName } from './input-file.js';
 import type { Session } from './session.js';
+import { withPacingOptions } from './slot-options.js';
 
-interface Options extends Pick<ApplyOptions, 'prune'> {
+interface Options extends ApplyOptions {
   readonly out?: string;
 }
 
 export function define(command: CliCommand): void {
   command
     .description(
-      'Show what apply would do, after the same checks against the real servers. ' +
+      'Show what apply would do, after the same checks against the real servers, with a forecast at the given pace. ' +
         'It takes no lock, and exits 5 if there is a difference.',
     )
     .argument('<file>', 'a cluster file, or a saved plan; - for stdin')
     .option('--prune', 'plan to drain and remove what the file leaves out')
-    .option('--out <file>', 'save the plan, for apply to carry out as it is')
-    .example('plan cluster.toml', 'plan cluster.toml --prune --out plan.json')
-    .handle(run);
+    .option('--out <file>', 'save the plan, for apply to carry out as it is');
+  withPacingOptions(command).example('plan cluster.toml', 'plan cluster.toml --prune --out plan.json').handle(run);
 }
 
 async function run(session: Session, options: Options, path: string): Promise<Result> {
@@ -49,7 +50,7 @@ async function run(session: Session, options: Options, path: string): Promise<Re
       return joinLines(
         balanceTable(screen, outcome),
         changeLines(screen.style.yellow('would'), changes),
-        estimate && estimateLine(estimate),
+        estimate && forecastView(screen, estimate),
         out && `To carry this out: codis-admin apply ${printable(shellWord(out))}`,
       );
     },

@@ -3,7 +3,8 @@ import type { Edit, Outcome, Plan } from '../cluster/edit.js';
 import { callerOf } from '../model/caller.js';
 import type { Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
-import { changeLines, estimateLine, totalsLine } from '../terminal/changes.js';
+import { changeLines, totalsLine } from '../terminal/changes.js';
+import { forecastView } from '../terminal/forecast.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Screen } from '../terminal/screen.js';
@@ -11,11 +12,14 @@ import type { Result, Terminal } from '../terminal/terminal.js';
 import { resolveSettings } from './settings.js';
 import type { GlobalOptions } from './settings.js';
 
+/** `on-terminal` lets a script go ahead without `--yes`. */
+type Asking = boolean | 'on-terminal';
+
 export interface EditRequest extends Omit<Edit, 'dryRun' | 'confirm'> {
   /** What to say when the result already holds. */
   readonly unchanged: string;
   /** Show the plan and ask: for a plan that the command worked out itself, or one that destroys something. */
-  readonly ask?: boolean;
+  readonly ask?: Asking | ((plan: Plan) => Asking | Promise<Asking>);
   /** Shown above the changes, wherever they are previewed. */
   preview?(screen: Screen, plan: Plan): string;
   /** More fields for the JSON document. */
@@ -43,16 +47,19 @@ export class Session {
   async edit(request: EditRequest): Promise<Result> {
     const { editCluster } = await import('../cluster/edit.js');
     const dryRun = this.options.dryRun === true;
-    const confirm = request.ask
-      ? (plan: Plan) => this.confirm((screen) => preview(screen, request, plan, 'will'))
-      : undefined;
+    const confirm = async (plan: Plan): Promise<void> => {
+      const ask = typeof request.ask === 'function' ? await request.ask(plan) : request.ask;
+      if (ask === 'on-terminal' ? !this.terminal.canAsk : !ask) return;
+      await this.confirm((screen) => preview(screen, request, plan, 'will'));
+    };
     const outcome = await editCluster(await this.cluster(), { ...request, dryRun, confirm });
     const { changes, estimate, moved } = outcome;
     return {
       json: { changed: !dryRun && changes.length > 0, dryRun, changes, estimate, moved, ...request.json?.(outcome) },
       text(screen) {
         if (changes.length === 0) return `Nothing to do: ${printable(request.unchanged)}.`;
-        if (dryRun) return joinLines(preview(screen, request, outcome, 'would'), estimate && estimateLine(estimate));
+        if (dryRun)
+          return joinLines(preview(screen, request, outcome, 'would'), estimate && forecastView(screen, estimate));
         return joinLines(changeLines(screen.style.green('done:'), changes), moved && totalsLine(screen, moved));
       },
     };

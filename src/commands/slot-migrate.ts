@@ -1,4 +1,5 @@
 import { Option } from 'commander';
+import { hasNoWayBack } from '../cluster/planners/one-way.js';
 import { planResyncs } from '../cluster/planners/proxies.js';
 import { forgetUnqueuedMoves, readUnqueuedMoves } from '../cluster/steer.js';
 import { usage } from '../model/errors.js';
@@ -62,6 +63,7 @@ async function run(session: Session, options: Options): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
     pacing,
+    ask: (plan) => session.terminal.canAsk && hasNoWayBack(cluster, plan),
     unchanged: nothingToMove(request),
     plan(topology) {
       const changes = planMove(topology, request);

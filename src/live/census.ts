@@ -1,11 +1,15 @@
 /** How many keys, and how much memory, each slot has on one server. */
+import pLimit from 'p-limit';
+import { isOwnKey } from '../model/own-keys.js';
 import { sum } from '../model/quantities.js';
 import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
-import { throwIfStopped } from '../model/stop.js';
+import { allEnded, throwIfStopped } from '../model/stop.js';
 import { measureKeys } from '../remote/key-size.js';
 import type { RedisConnection } from '../remote/redis.js';
-import { readSlotCounts, sampleSlot, scanKeys } from '../remote/scan.js';
+import { readSlotCounts, sampleSlot, scanKeys, scanSlot } from '../remote/scan.js';
 import type { Context } from './context.js';
+import { SlotScales } from './slot-scales.js';
+import type { MeasuredKey } from './slot-scales.js';
 
 /** Each array has one figure for each of the 1024 slots. */
 export interface Census {
@@ -13,76 +17,93 @@ export interface Census {
   readonly keysByDatabase: ReadonlyMap<number, readonly number[]>;
   /** All 0 unless asked for. */
   readonly bytes: readonly number[];
+  /** How many keys `bytes` rests on, and the largest of them. */
+  readonly measured: number;
+  readonly biggest: readonly MeasuredKey[];
 }
 
-/** Bounds the cost of an estimate: at most this many keys are measured in each slot of each database. */
-const SAMPLES_PER_SLOT = 32;
-
-interface DatabaseCensus {
-  readonly keys: number[];
-  readonly samples: Buffer[][];
+export interface CensusOptions {
+  readonly bytes?: boolean;
+  /** Measure only these. Keys are counted in all. */
+  readonly slots?: readonly number[];
+  /** How many keys to measure one by one. Past that, each slot is judged by a sample. */
+  readonly budget?: number;
 }
+
+type Measure = (keys: readonly Buffer[]) => Promise<void>;
+
+const USUAL_BUDGET = 20_000;
+const SLOT_PAGE_KEYS = 100;
+const MOST_OWN_KEYS = 3;
+/** Hides the distance to a server, which still gets only a few milliseconds of work at a time. */
+const SLOTS_AT_ONCE = 8;
 
 /** A codis-server keeps these counts; any other server is scanned in full. */
-export async function takeCensus(
-  context: Context,
-  address: string,
-  options: { bytes?: boolean } = {},
-): Promise<Census> {
-  const server = await context.remotes.inspect(address);
-  const samplesPerSlot = options.bytes ? SAMPLES_PER_SLOT : 0;
+export async function takeCensus(context: Context, address: string, options: CensusOptions = {}): Promise<Census> {
+  const { remotes, signal } = context;
+  const server = await remotes.inspect(address);
+  const scales = new SlotScales(options.bytes ? (options.slots ?? ALL_SLOTS) : [], options.budget ?? USUAL_BUDGET);
   const keysByDatabase = new Map<number, number[]>();
-  const bytes = zeroes();
-  await context.remotes.withConnection(address, async (connection) => {
+  await remotes.withConnection(address, async (connection) => {
     for (const database of server.keyspace.keys()) {
       await connection.select(database);
-      const count = server.flavour === 'codis' ? countBySlotCommands : countByScan;
-      const { keys, samples } = await count(connection, samplesPerSlot, context.signal);
-      keysByDatabase.set(database, keys);
-      for (const [slot, sample] of samples.entries()) {
-        throwIfStopped(context.signal);
-        const sampled = sum((await measureKeys(connection, sample)).map((size) => size.bytes));
-        bytes[slot] = (bytes[slot] ?? 0) + Math.round((sampled / Math.max(1, sample.length)) * (keys[slot] ?? 0));
-      }
+      const measure: Measure = async (keys) => {
+        throwIfStopped(signal);
+        if (options.bytes) scales.add(database, await measureKeys(connection, scales.choose(database, keys)));
+      };
+      const counts =
+        server.flavour === 'codis'
+          ? countBySlotCommands(connection, measure, (slot) => scales.appetite(database, slot))
+          : countByScan(connection, measure);
+      keysByDatabase.set(database, await counts);
     }
   });
-  const keys = ALL_SLOTS.map((slot) => sum([...keysByDatabase.values()].map((counts) => counts[slot] ?? 0)));
-  return { keys, keysByDatabase, bytes };
+  const overDatabases = (figure: (database: number, slot: number, keys: number) => number): number[] =>
+    ALL_SLOTS.map((slot) =>
+      sum([...keysByDatabase].map(([database, keys]) => figure(database, slot, keys[slot] ?? 0))),
+    );
+  return {
+    keys: overDatabases((_database, _slot, keys) => keys),
+    keysByDatabase,
+    bytes: overDatabases((database, slot, keys) => scales.bytesOf(database, slot, keys)),
+    measured: scales.measured,
+    biggest: scales.biggest,
+  };
 }
 
 export function totalOver(figures: readonly number[], slots: readonly number[]): number {
   return sum(slots.map((slot) => figures[slot] ?? 0));
 }
 
-async function countBySlotCommands(connection: RedisConnection, samplesPerSlot: number): Promise<DatabaseCensus> {
-  const counts = await readSlotCounts(connection);
-  const samples: Buffer[][] = [];
-  for (const slot of ALL_SLOTS) {
-    samples.push(samplesPerSlot > 0 && counts.has(slot) ? await sampleSlot(connection, slot, samplesPerSlot) : []);
-  }
-  return { keys: ALL_SLOTS.map((slot) => counts.get(slot) ?? 0), samples };
-}
-
-async function countByScan(
+async function countBySlotCommands(
   connection: RedisConnection,
-  samplesPerSlot: number,
-  signal: AbortSignal,
-): Promise<DatabaseCensus> {
-  const keys = zeroes();
-  const samples = ALL_SLOTS.map((): Buffer[] => []);
-  for await (const page of scanKeys(connection)) {
-    throwIfStopped(signal);
-    for (const key of page) {
-      const slot = slotOfKey(key);
-      const seen = keys[slot] ?? 0;
-      keys[slot] = seen + 1;
-      // A copy, since the key is a view that would keep its whole page alive.
-      if (seen < samplesPerSlot) samples[slot]?.push(Buffer.from(key));
+  measure: Measure,
+  appetite: (slot: number) => number,
+): Promise<number[]> {
+  const counts = await readSlotCounts(connection);
+  // The counts take in our own keys, which matters where they would make an empty slot seem to have keys.
+  const sparse = [...counts].filter(([, keys]) => keys <= MOST_OWN_KEYS);
+  const listed = await Promise.all(sparse.map(([slot]) => sampleSlot(connection, slot, SLOT_PAGE_KEYS)));
+  sparse.forEach(([slot, keys], index) =>
+    counts.set(slot, Math.max(0, keys - (listed[index]?.filter(isOwnKey).length ?? 0))),
+  );
+  const measureSlot = async (slot: number): Promise<void> => {
+    for await (const page of scanSlot(connection, slot, Math.min(SLOT_PAGE_KEYS, appetite(slot)))) {
+      await measure(page.filter((key) => !isOwnKey(key)));
+      if (appetite(slot) <= 0) return;
     }
-  }
-  return { keys, samples };
+  };
+  const inTurn = pLimit(SLOTS_AT_ONCE);
+  await allEnded([...counts.keys()].filter((slot) => appetite(slot) > 0).map((slot) => inTurn(measureSlot, slot)));
+  return ALL_SLOTS.map((slot) => counts.get(slot) ?? 0);
 }
 
-function zeroes(): number[] {
-  return new Array<number>(SLOT_COUNT).fill(0);
+async function countByScan(connection: RedisConnection, measure: Measure): Promise<number[]> {
+  const counts = new Array<number>(SLOT_COUNT).fill(0);
+  for await (const page of scanKeys(connection)) {
+    const keys = page.filter((key) => !isOwnKey(key));
+    for (const slot of keys.map(slotOfKey)) counts[slot] = (counts[slot] ?? 0) + 1;
+    await measure(keys);
+  }
+  return counts;
 }

@@ -1,7 +1,9 @@
 /** Assigning slots without moving keys, which is safe only for slots that have none. */
 import { describeSlots } from '../model/change.js';
 import { CodisError, messageOf, refused } from '../model/errors.js';
+import { unfinishedSlots } from '../model/moves.js';
 import { counted } from '../model/quantities.js';
+import { isSplit, servingGroup } from '../model/routes.js';
 import { formatSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { masterOf, slotOf, UNASSIGNED } from '../model/topology.js';
@@ -38,7 +40,7 @@ export async function refuseStrandedKeys(context: Context, topology: Topology, a
       const holding = `group ${id} holds ${counted(totalOver(keys, populated), 'key')} of ${describeSlots(populated)}`;
       if (id === assignment.group) {
         throw refused('target-has-keys', `${holding}, which it does not own, so deleted data could come back`, {
-          hint: 'codis-admin check --deep; if those keys are the ones to serve, add --force',
+          hint: 'codis-admin key strays lists them; if those keys are the ones to serve, add --force',
         });
       }
       const target = assignment.group === UNASSIGNED ? 'GID' : assignment.group;
@@ -49,6 +51,39 @@ export async function refuseStrandedKeys(context: Context, topology: Topology, a
       });
     }),
   );
+}
+
+/** For a forced assignment: names the keys that clients lose sight of, also on a move's target, and those that appear. */
+export async function warnOfHiddenKeys(context: Context, topology: Topology, assignment: Assignment): Promise<void> {
+  const moves = new Map(unfinishedSlots(topology).map((move) => [move.slot, move]));
+  const ownerOf = (slot: number): number => slotOf(topology, slot).group_id;
+  const endsOf = (slot: number): (number | undefined)[] => [
+    ownerOf(slot),
+    moves.get(slot)?.source,
+    moves.get(slot)?.target,
+  ];
+  const warnings = topology.groups.map(async ({ id, servers: [master] }): Promise<string | undefined> => {
+    const isGaining = id === assignment.group;
+    const slots = assignment.slots.filter((slot) => {
+      const record = slotOf(topology, slot);
+      if (!isGaining) return ownerOf(slot) === UNASSIGNED || endsOf(slot).includes(id);
+      return ownerOf(slot) !== UNASSIGNED && servingGroup(record) !== id && !(isSplit(record) && ownerOf(slot) === id);
+    });
+    if (master === undefined || slots.length === 0) return undefined;
+    const census = await takeCensus(context, master.server).catch((error: unknown) => {
+      if (!(error instanceof CodisError) || error.kind === 'interrupted') throw error;
+      return undefined;
+    });
+    if (census === undefined) {
+      return isGaining ? undefined : `giving up any keys that group ${id} has in ${describeSlots(slots)}`;
+    }
+    const populated = slots.filter((slot) => census.keys[slot] !== 0);
+    if (populated.length === 0) return undefined;
+    const keys = `${counted(totalOver(census.keys, populated), 'key')} that group ${id} has in ${describeSlots(populated)}`;
+    if (isGaining) return `clients will see ${keys}, which may be old copies`;
+    return `giving up ${keys}, which clients will not see; to bring them back: codis-admin key strays --return`;
+  });
+  for (const warning of await allEnded(warnings)) if (warning !== undefined) context.report.warn(warning);
 }
 
 async function countKeys(context: Context, master: string, group: number): Promise<readonly number[]> {

@@ -12,6 +12,7 @@ export type Change = Readonly<
   | { kind: 'create-product'; product: string }
   | { kind: 'remove-product'; product: string; force: boolean }
   | { kind: 'restore-metadata'; product: string; dump: Dump }
+  | { kind: 'rebuild-metadata'; product: string; dump: Dump }
   | { kind: 'add-group'; group: number }
   | { kind: 'remove-group'; group: number; force: boolean }
   | { kind: 'resync-group'; group: number }
@@ -59,10 +60,12 @@ export function describeChange(change: Change): string[] {
       return [`create product ${change.product}`];
     case 'remove-product':
       return [`remove product ${change.product} and all its metadata`];
-    case 'restore-metadata': {
+    case 'restore-metadata':
+    case 'rebuild-metadata': {
       const { groups, slots, proxies } = change.dump;
       const assigned = counted(slots.filter((slot) => slot.group_id !== UNASSIGNED).length, 'assigned slot');
       const contents = `${counted(groups.length, 'group')}, ${assigned}, ${counted(proxies.length, 'proxy', 'proxies')}`;
+      if (change.kind === 'rebuild-metadata') return [`write the rebuilt product ${change.product} (${contents})`];
       return [`restore product ${change.product} from the dump (${contents})`];
     }
     case 'add-group':

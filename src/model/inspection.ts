@@ -8,7 +8,7 @@ export interface Unanswered {
   readonly message: string;
 }
 
-interface SurveyedServer {
+export interface SurveyedServer {
   readonly address: string;
   readonly group: number;
   readonly role: 'master' | 'replica';
@@ -40,6 +40,8 @@ export interface BigKey extends KeyFields {
   readonly length: number;
   /** Estimated memory. */
   readonly bytes: number;
+  /** Null for a key that never expires. */
+  readonly ttlMs: number | null;
   readonly database: number;
   readonly slot: number;
   readonly group: number;
@@ -49,6 +51,38 @@ export interface BigKeyReport {
   /** The largest of each type, largest first. */
   readonly keys: readonly BigKey[];
   readonly types: readonly { readonly type: string; readonly keys: number; readonly bytes: number }[];
+  readonly servers: readonly SurveyedServer[];
+  readonly unanswered: readonly Unanswered[];
+}
+
+/** Its figures are scaled up from a sample. */
+export interface PrefixUsage {
+  /** With its last separator; empty for the keys that have none. Quoted if it is not UTF-8. */
+  readonly prefix: string;
+  readonly prefixHex: string;
+  readonly keys: number;
+  readonly bytes: number;
+  /** The share of its keys that never expire, from 0 to 1, and their number. */
+  readonly withoutTtl: number;
+  readonly keysWithoutTtl: number;
+  /** Keys by type, most first. */
+  readonly types: Readonly<Record<string, number>>;
+  readonly sampled: number;
+  /** How far off `keys` and `bytes` can be, 19 times in 20. */
+  readonly keysError: number;
+  readonly bytesError: number;
+}
+
+export interface PrefixReport {
+  /** Those with the most memory, most first. */
+  readonly prefixes: readonly PrefixUsage[];
+  /** The rest, taken together. */
+  readonly others: { readonly prefixes: number; readonly keys: number; readonly bytes: number };
+  readonly keys: number;
+  readonly bytes: number;
+  readonly sampled: number;
+  /** The sample took in every key. */
+  readonly exact: boolean;
   readonly servers: readonly SurveyedServer[];
   readonly unanswered: readonly Unanswered[];
 }

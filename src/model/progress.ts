@@ -32,8 +32,3 @@ export interface MoveTotals {
   /** Keys that the targets evicted meanwhile. Only under `--allow-eviction`. */
   readonly evicted?: number;
 }
-
-export interface MoveEstimate {
-  readonly keys: number;
-  readonly bytes: number;
-}

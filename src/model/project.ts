@@ -11,6 +11,7 @@ import type { Group, GroupServer, Topology } from './topology.js';
 export function project(topology: Topology, change: Change): Topology {
   switch (change.kind) {
     case 'restore-metadata':
+    case 'rebuild-metadata':
       return withDump(topology, change.dump);
     case 'add-group':
       return findGroup(topology, change.group) ? topology : withNewGroup(topology, change.group);

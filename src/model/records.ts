@@ -13,6 +13,9 @@ const JOURNAL_VERSION = 1;
 /** Release 1.0 changes nothing in a product whose journal it cannot read, so it cannot reopen the old data. */
 const CUTOVER_JOURNAL_VERSION = 2;
 
+/** Begins the reason why a node of a later release cannot be read. */
+export const NEWER_FORMAT = 'a newer codis-admin wrote it';
+
 interface Field {
   /** Checks a value and gives its stored form. `name` is the path to it. */
   readonly read: (value: unknown, name: string) => unknown;
@@ -177,7 +180,7 @@ export interface StoredJournal {
 
 export function fromStoredJournal(value: unknown, name = ''): Journal {
   if (isJsonObject(value) && typeof value.version === 'number' && value.version > CUTOVER_JOURNAL_VERSION) {
-    throw new Error(`a newer codis-admin wrote it, in format ${value.version}: upgrade codis-admin`);
+    throw new Error(`${NEWER_FORMAT}, in format ${value.version}: upgrade codis-admin`);
   }
   const { cutover, ...stored } = JOURNAL.read(value, name) as StoredJournal;
   if (stored.version === CUTOVER_JOURNAL_VERSION && cutover === undefined) mismatch('cutover', 'present in format 2');

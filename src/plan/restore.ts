@@ -5,11 +5,13 @@ import { refused } from '../model/errors.js';
 import { emptyTopology, type Topology } from '../model/topology.js';
 
 /**
- * Restores only into a product that is empty, or is as an interrupted restore of this dump left it. Anything else
- * may be a live cluster, whose proxies would keep their old routes.
+ * Restores into a product that is empty, is as an interrupted restore of this dump left it, or agrees with the dump
+ * wherever it can be read. Anything else may be a live cluster, whose proxies would keep their old routes.
  */
-export function planRestore(topology: Topology, exists: boolean, dump: Dump): Change[] {
+export function planRestore(topology: Topology, exists: boolean, dump: Dump, force = false): Change[] {
   const { product } = topology;
+  const restore: Change[] = [{ kind: 'restore-metadata', product, dump }];
+  const isCorrupt = topology.corrupt.length > 0;
   let firstGap: string | undefined;
   const wantedStages = stagesOf(dump);
   for (const [index, stored] of stagesOf(topology).entries()) {
@@ -17,17 +19,19 @@ export function planRestore(topology: Topology, exists: boolean, dump: Dump): Ch
     for (const [name, record] of stored) {
       const difference = isDeepStrictEqual(record, wanted.get(name)) ? firstGap : name;
       if (difference === undefined) continue;
+      if (force) return restore;
       throw refused(
         'product-not-empty',
         `product ${product} is not empty, and differs from the dump in ${difference}`,
         {
-          hint: `restore under another --product, or first run: codis-admin product remove ${product}`,
+          hint: 'to replace its metadata with the dump, add --force; to go by what runs: codis-admin config rebuild',
         },
       );
     }
-    firstGap ??= [...wanted.keys()].find((name) => !stored.has(name));
+    // A corrupt node reads as a gap.
+    if (!isCorrupt) firstGap ??= [...wanted.keys()].find((name) => !stored.has(name));
   }
-  return exists && firstGap === undefined ? [] : [{ kind: 'restore-metadata', product, dump }];
+  return exists && firstGap === undefined && !isCorrupt ? [] : restore;
 }
 
 /** The records that are not empty, by name, in the stages in which the store writes them. */

@@ -1,5 +1,6 @@
-import { asList, asNumber, asText } from './redis.js';
-import type { RedisConnection } from './redis.js';
+import { sum } from '../model/quantities.js';
+import { asList, asNumber, asText, isReplyError } from './redis.js';
+import type { Argument, RedisConnection, Reply } from './redis.js';
 
 export interface KeySize {
   readonly key: Buffer;
@@ -9,45 +10,114 @@ export interface KeySize {
   readonly length: number;
   /** Estimated memory. */
   readonly bytes: number;
+  /** Null for a key that never expires. */
+  readonly ttlMs: number | null;
 }
 
-/** Redis 3.2 has no MEMORY USAGE, so there a few elements stand for the rest, with the usual overheads. */
-const MEASURE = `
-local LENGTH = {string='STRLEN', list='LLEN', set='SCARD', zset='ZCARD', hash='HLEN', stream='XLEN'}
-local OVERHEAD = {list=4, set=48, zset=96, hash=56}
-local function estimate(key, kind, length)
-  if kind == 'string' then return length end
-  local sample = {}
-  if kind == 'list' then sample = redis.call('LRANGE', key, 0, 4)
-  elseif kind == 'set' then sample = redis.call('SRANDMEMBER', key, 5)
-  elseif kind == 'zset' then sample = redis.call('ZRANGE', key, 0, 4)
-  elseif kind == 'hash' then sample = redis.call('HSCAN', key, 0, 'COUNT', 5)[2] end
-  local bytes = 0
-  for _, element in ipairs(sample) do bytes = bytes + #element end
-  local elements = math.max(1, kind == 'hash' and #sample / 2 or #sample)
-  local packed = string.find(redis.call('OBJECT', 'ENCODING', key), 'ziplist')
-  return math.floor(length * (bytes / elements + (packed and 4 or OVERHEAD[kind] or 0)))
-end
-local sizes, exact = {}, true
+/** What a server tells of a key. Redis 3.2 has no MEMORY USAGE, so there a few elements stand for the rest. */
+type Facts = readonly [type: string, length: number, ttlMs: number, usage: number, sampled: number, encoding: string];
+
+/** A script holds the server up while it runs. */
+const KEYS_AT_ONCE = 100;
+const KEY_OVERHEAD = 96;
+const PACKED_OVERHEAD = 4;
+const TYPES: Readonly<Record<string, { length: string; overhead?: number; sample?: readonly Argument[] }>> = {
+  string: { length: 'STRLEN' },
+  stream: { length: 'XLEN' },
+  list: { length: 'LLEN', overhead: PACKED_OVERHEAD, sample: ['LRANGE', 0, 4] },
+  set: { length: 'SCARD', overhead: 64, sample: ['SRANDMEMBER', 5] },
+  zset: { length: 'ZCARD', overhead: 112, sample: ['ZRANGE', 0, 4] },
+  hash: { length: 'HLEN', overhead: 80, sample: ['HSCAN', 0, 'COUNT', 5] },
+};
+
+/** Gives the `Facts` of each key, as `readFacts` does in more round trips. */
+const READ_FACTS = `
+local types, facts, hasUsage = cjson.decode(ARGV[1]), {}, true
 for index, key in ipairs(KEYS) do
   local kind = redis.call('TYPE', key).ok
-  local length = LENGTH[kind] and redis.call(LENGTH[kind], key) or 0
-  local bytes = 0
-  if kind ~= 'none' then
-    bytes = exact and redis.pcall('MEMORY', 'USAGE', key)
-    exact = type(bytes) == 'number'
-    if not exact then bytes = 96 + #key + estimate(key, kind, length) end
+  local how = types[kind] or {}
+  local usage, sampled, encoding = hasUsage and kind ~= 'none' and redis.pcall('MEMORY', 'USAGE', key), 0, ''
+  hasUsage = hasUsage and type(usage) ~= 'table'
+  if not hasUsage and how.sample then
+    local sample = redis.call(how.sample[1], key, unpack(how.sample, 2))
+    if kind == 'hash' then sample = sample[2] end
+    for _, element in ipairs(sample) do sampled = sampled + #element end
+    sampled = sampled / math.max(1, kind == 'hash' and #sample / 2 or #sample)
+    encoding = redis.call('OBJECT', 'ENCODING', key)
   end
-  sizes[index] = {kind, length, bytes}
+  local length = how.length and redis.call(how.length, key) or 0
+  local ttl = math.min(redis.call('PTTL', key), ${Number.MAX_SAFE_INTEGER})
+  facts[index] = {kind, length, ttl, type(usage) == 'number' and usage or 0, sampled, encoding}
 end
-return sizes`;
+return facts`;
 
-/** Measures keys of the selected database in one read-only script, whose time does not grow with their size. */
+const lacksScripts = new WeakSet<RedisConnection>();
+const lacksUsage = new WeakSet<RedisConnection>();
+
+/** Measures keys of the selected database, in a time that does not grow with their size. It only reads. */
 export async function measureKeys(connection: RedisConnection, keys: readonly Buffer[]): Promise<KeySize[]> {
-  if (keys.length === 0) return [];
-  const sizes = asList(await connection.call(['EVAL', MEASURE, keys.length, ...keys]));
-  return keys.map((key, index) => {
-    const [type, length, bytes] = asList(sizes[index]);
-    return { key, type: asText(type), length: asNumber(length), bytes: asNumber(bytes) };
-  });
+  const sizes: KeySize[] = [];
+  for (let start = 0; start < keys.length; start += KEYS_AT_ONCE) {
+    const some = keys.slice(start, start + KEYS_AT_ONCE);
+    const facts =
+      (await readFactsByScript(connection, some)) ?? (await Promise.all(some.map((key) => readFacts(connection, key))));
+    sizes.push(...some.map((key, index) => sizeOf(key, facts[index] as Facts)));
+  }
+  return sizes;
+}
+
+function sizeOf(key: Buffer, [type, length, ttl, usage, sampled, encoding]: Facts): KeySize {
+  const overhead = /ziplist|listpack|intset/.test(encoding) ? PACKED_OVERHEAD : (TYPES[type]?.overhead ?? 0);
+  const estimate = KEY_OVERHEAD + key.length + length * (type === 'string' ? 1 : sampled + overhead);
+  const bytes = type === 'none' ? 0 : usage || estimate;
+  return { key, type, length, bytes, ttlMs: ttl < 0 ? null : Math.min(ttl, Number.MAX_SAFE_INTEGER) };
+}
+
+/** Undefined where EVAL is renamed away, or not allowed. */
+async function readFactsByScript(connection: RedisConnection, keys: readonly Buffer[]): Promise<Facts[] | undefined> {
+  if (lacksScripts.has(connection)) return undefined;
+  try {
+    const reply = await connection.call(['EVAL', READ_FACTS, keys.length, ...keys, JSON.stringify(TYPES)]);
+    return asList(reply)
+      .map(asList)
+      .map(([type, length, ttl, usage, sampled, encoding]) => [
+        asText(type),
+        asNumber(length),
+        asNumber(ttl),
+        asNumber(usage),
+        asNumber(sampled),
+        asText(encoding),
+      ]);
+  } catch (error) {
+    if (!isReplyError(error, /unknown command|NOPERM|OOM/i)) throw error;
+    lacksScripts.add(connection);
+    return undefined;
+  }
+}
+
+async function readFacts(connection: RedisConnection, key: Buffer): Promise<Facts> {
+  // The key can be replaced by one of another type between two calls.
+  const call = (...command: Argument[]): Promise<Reply> =>
+    connection.call(command).catch((error: unknown) => {
+      if (command[0] === 'MEMORY' && isReplyError(error)) lacksUsage.add(connection);
+      else if (!isReplyError(error, /WRONGTYPE/)) throw error;
+      return null;
+    });
+  const [kind, ttl, usage] = await Promise.all([
+    call('TYPE', key),
+    call('PTTL', key),
+    lacksUsage.has(connection) ? null : call('MEMORY', 'USAGE', key),
+  ]);
+  const type = asText(kind);
+  const how = TYPES[type];
+  const [sampler, ...range] = (usage === null && how?.sample) || [];
+  const [length, reply, encoding] = await Promise.all([
+    how ? call(how.length, key) : null,
+    sampler ? call(sampler, key, ...range) : null,
+    sampler ? call('OBJECT', 'ENCODING', key) : null,
+  ]);
+  const sample = asList(type === 'hash' ? asList(reply)[1] : reply) as Buffer[];
+  const elements = Math.max(1, type === 'hash' ? sample.length / 2 : sample.length);
+  const sampled = Math.floor(sum(sample.map((element) => element.length)) / elements);
+  return [type, asNumber(length), asNumber(ttl), asNumber(usage), sampled, asText(encoding)];
 }

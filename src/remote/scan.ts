@@ -10,11 +10,16 @@ const MOST_SCAN_COUNT = 10_000;
  * The keys of the selected database, a page at a time; a key can come twice. The next page is on its way while the
  * caller works on this one, so the caller must not select another database on this connection meanwhile.
  */
-export async function* scanKeys(connection: RedisConnection, count = SCAN_COUNT): AsyncGenerator<Buffer[]> {
-  let page: Promise<Reply> | undefined = connection.call(['SCAN', 0, 'COUNT', count]);
+export async function* scanKeys(
+  connection: RedisConnection,
+  count = SCAN_COUNT,
+  glob?: string,
+): AsyncGenerator<Buffer[]> {
+  const options = ['COUNT', count, ...(glob === undefined ? [] : ['MATCH', glob])];
+  let page: Promise<Reply> | undefined = connection.call(['SCAN', 0, ...options]);
   while (page !== undefined) {
     const [cursor, keys]: Reply[] = asList(await page);
-    page = asText(cursor) === '0' ? undefined : connection.call(['SCAN', asText(cursor), 'COUNT', count]);
+    page = asText(cursor) === '0' ? undefined : connection.call(['SCAN', asText(cursor), ...options]);
     // Should the caller leave early, nobody awaits this page.
     page?.catch(() => undefined);
     yield asList(keys) as Buffer[];
@@ -64,4 +69,14 @@ export async function* scanSlot(connection: RedisConnection, slot: number, count
     cursor = asText(next);
     yield asList(keys) as Buffer[];
   } while (cursor !== '0');
+}
+
+/** The same for several slots, in turn. */
+export async function* scanEachSlot(
+  connection: RedisConnection,
+  slots: Iterable<number>,
+  count: number,
+): AsyncGenerator<Buffer[]> {
+  const populated = await readSlotCounts(connection);
+  for (const slot of slots) if (populated.has(slot)) yield* scanSlot(connection, slot, count);
 }

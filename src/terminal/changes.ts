@@ -1,7 +1,7 @@
 import { describeChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
-import type { MoveEstimate, MoveTotals } from '../model/progress.js';
-import { counted, formatBytes, formatDuration } from '../model/quantities.js';
+import type { MoveTotals } from '../model/progress.js';
+import { counted, formatDuration } from '../model/quantities.js';
 import { printable } from './printable.js';
 import type { Screen } from './screen.js';
 
@@ -13,12 +13,9 @@ export function changeLines(label: string, changes: readonly Change[]): string {
     .join('\n');
 }
 
-export function estimateLine({ keys, bytes }: MoveEstimate): string {
-  return `${counted(keys, 'key')}, about ${formatBytes(bytes)}, would move.`;
-}
-
-export function totalsLine({ style }: Screen, { slots, keys, elapsedMs }: MoveTotals): string {
+export function totalsLine({ style }: Screen, { slots, keys, elapsedMs, evicted }: MoveTotals): string {
   const rate = counted(Math.round((keys * 1000) / Math.max(1, elapsedMs)), 'key');
   const moved = `${counted(slots, 'slot')} and ${counted(keys, 'key')}`;
-  return style.bold(`Moved and verified ${moved} in ${formatDuration(elapsedMs)} (${rate}/s).`);
+  const evictions = evicted === undefined ? '' : ` Meanwhile ${counted(evicted, 'key was', 'keys were')} evicted.`;
+  return style.bold(`Moved and verified ${moved} in ${formatDuration(elapsedMs)} (${rate}/s).${evictions}`);
 }

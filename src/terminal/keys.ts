@@ -10,6 +10,7 @@ import { table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
 
 const LONGEST_NAME_BYTES = 200;
+const DAY_MS = 86_400_000;
 
 export function locationsView(screen: Screen, keys: readonly KeyLocation[], withOwners: boolean): string {
   const slots = new Map(keys.map(({ slot, move }) => [slot, move]));
@@ -32,10 +33,11 @@ export function bigKeysView(screen: Screen, { keys, types }: BigKeyReport): stri
   return joinParagraphs(
     table(
       screen,
-      ['TYPE', 'MEMORY', 'LENGTH', 'GROUP', 'SLOT', 'DB', 'KEY'],
+      ['TYPE', 'MEMORY', 'TTL', 'LENGTH', 'GROUP', 'SLOT', 'DB', 'KEY'],
       largest.map((key) => [
         key.type,
         bytesCell(key.bytes),
+        figureCell(key.ttlMs, formatTtl),
         figureCell(key.length),
         key.group,
         key.slot,
@@ -95,7 +97,13 @@ function locationLines({ style }: Screen, keys: readonly KeyLocation[], withOwne
   return [style.bold(line('SLOT', 'GROUP', 'SERVER', 'KEY')), ...rows].join('\n');
 }
 
-function nameOf({ keyHex }: KeyFields): string {
+function formatTtl(milliseconds: number): string {
+  const days = milliseconds / DAY_MS;
+  if (days < 2) return formatDuration(milliseconds);
+  return days < 36_500 ? `${Math.round(days)}d` : '>100y';
+}
+
+export function nameOf({ keyHex }: Pick<KeyFields, 'keyHex'>): string {
   const key = Buffer.from(keyHex, 'hex');
   if (key.length <= LONGEST_NAME_BYTES) return quoteKey(key);
   return `${quoteKey(key.subarray(0, LONGEST_NAME_BYTES))} and ${counted(key.length - LONGEST_NAME_BYTES, 'more byte')}`;

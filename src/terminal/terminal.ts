@@ -112,11 +112,15 @@ export class Terminal implements Reporter {
     for (const line of trace.split('\n').slice(1)) this.detail(line);
   }
 
+  get canAsk(): boolean {
+    return this.io.stdin.isTTY === true && this.io.stderr.isTTY === true;
+  }
+
   /** Shows a plan and asks. It never waits on a stdin that is not a terminal. */
   async confirm(plan: (screen: Screen) => string): Promise<void> {
     const { stdin, stderr, signal } = this.io;
     this.show(plan);
-    if (stdin.isTTY !== true || stderr.isTTY !== true) {
+    if (!this.canAsk) {
       throw usage('confirmation-needed', 'this needs a confirmation, and there is no terminal to ask on', {
         hint: 'add --yes, or see the plan with --dry-run',
       });

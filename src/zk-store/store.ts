@@ -64,6 +64,8 @@ export interface Writer {
   rewriteSlots(slots: readonly number[]): Promise<void>;
   /** Writes those of the nodes that are missing. Their paths are as `readSiblings` gives them. */
   addSiblings(texts: Readonly<Record<string, string>>): Promise<void>;
+  /** Deletes the nodes that could not be read, or of those only the journal, which `update` never overwrites. */
+  removeCorrupt(which: 'journal' | 'all'): Promise<void>;
   /** Deletes everything under the product, unknown nodes included. The product's own node goes on `release`. */
   removeProduct(): Promise<void>;
   /** Proves by a round trip that the lock is still ours, or fails with `coordinator-lost`. */

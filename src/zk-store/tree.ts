@@ -101,6 +101,12 @@ export function missingSlotWrites({ topology, nodes }: Tree): Write[] {
     .map(({ slot, path }) => ({ path, data: encode(toSlot(slot)), expected: undefined }));
 }
 
+export function corruptNodeRemovals({ topology, nodes }: Tree, which: 'journal' | 'all'): Write[] {
+  return topology.corrupt
+    .filter(({ path }) => which === 'all' || path === `${productPath(topology.product)}/${JOURNAL_NAME}`)
+    .map(({ path }) => ({ path, data: undefined, expected: nodes.get(path) }));
+}
+
 /** In stages, so that without transactions no slot names a missing group, and no proxy sees half a restore. */
 export function changeWrites({ topology: before, nodes }: Tree, after: Topology): Write[][] {
   const corrupt = new Map(before.corrupt.map(({ path, reason }) => [path, reason]));

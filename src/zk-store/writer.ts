@@ -6,7 +6,7 @@ import { coordinatorLost, LOCK_LIFETIME_MS, lockLost, type Client, type HeldLock
 import { newLockNode, parseLockNode } from './lock-node.js';
 import { LOCK_NAME, lockPath, productPath, ROOT } from './paths.js';
 import type { Writer } from './store.js';
-import { changeWrites, missingSlotWrites, readTree, sameSlotWrites, type Tree } from './tree.js';
+import { changeWrites, corruptNodeRemovals, missingSlotWrites, readTree, sameSlotWrites, type Tree } from './tree.js';
 
 export class LockedProduct implements Writer {
   writes = 0;
@@ -60,6 +60,10 @@ export class LockedProduct implements Writer {
         await this.commit(lock, [[{ path, data: Buffer.from(text), expected: undefined }]], this.topology);
       }
     });
+  }
+
+  removeCorrupt(which: 'journal' | 'all'): Promise<void> {
+    return this.underLock((_, lock) => this.commit(lock, [corruptNodeRemovals(this.tree, which)], this.topology));
   }
 
   removeProduct(): Promise<void> {

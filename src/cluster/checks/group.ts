@@ -1,16 +1,30 @@
+import type { Context } from '../../live/context.js';
 import { readProxyTable } from '../../live/proxy-tables.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
+import { counted } from '../../model/quantities.js';
 import { sortedSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { requireGroup, slotsInvolving } from '../../model/topology.js';
-import type { Topology } from '../../model/topology.js';
+import { findGroup, requireGroup, slotsInvolving } from '../../model/topology.js';
+import type { Group, Topology } from '../../model/topology.js';
+import { keyCount } from '../replication/links.js';
 import type { CheckContext, Checks } from './context.js';
 
 export const groupChecks: Checks<'remove-group' | 'resync-group'> = {
-  'remove-group': (context, { group, force }) => refuseGroupInUse(context, group, force),
+  async 'remove-group'(context, { group, force }) {
+    const { cluster, topology, actual } = context;
+    await refuseGroupInUse(context, group, force);
+    // Keys of slots that the plan moves away first are not left behind, and after a cutover all are stale.
+    if (slotsReferringTo(actual, group).length > 0 || actual.journal.cutover !== undefined) return;
+    const keys = await keysOnMaster(cluster, findGroup(topology, group));
+    if (keys === 0) return;
+    const strays = `codis-admin key strays --group ${group}`;
+    cluster.report.warn(
+      `group ${group} still holds ${counted(keys, 'key')}, which ${strays} can reach only while it exists`,
+    );
+  },
 
   async 'resync-group'({ cluster, topology }, { group }) {
     requireGroup(topology, group);
@@ -41,6 +55,12 @@ export async function refuseGroupInUse(context: CheckContext, group: number, for
       hint: 'codis-admin check',
     });
   }
+}
+
+/** For a warning, so 0 if the master does not answer. */
+export async function keysOnMaster({ remotes }: Context, group: Group | undefined): Promise<number> {
+  const master = group?.servers[0]?.server;
+  return master === undefined ? 0 : remotes.info(master, 'keyspace').then(keyCount, () => 0);
 }
 
 function slotsReferringTo(topology: Topology, group: number): number[] {

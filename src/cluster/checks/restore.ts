@@ -1,14 +1,14 @@
-import { CodisError } from '../../model/errors.js';
+import { CodisError, refused } from '../../model/errors.js';
+import type { Reporter } from '../../model/progress.js';
+import { NEWER_FORMAT } from '../../model/records.js';
+import type { Topology } from '../../model/topology.js';
+import type { Backend } from '../backend.js';
 import type { Checks } from './context.js';
 
-export const restoreChecks: Checks<'restore-metadata'> = {
-  'restore-metadata'({ cluster: { report }, via }, { product, dump }) {
-    if (via === 'dashboard') {
-      const message = `a dashboard holds the lock of product ${product}, and has no way to take a dump`;
-      throw new CodisError('locked', 'locked', message, {
-        hint: 'stop it, then restore straight into the coordinator',
-      });
-    }
+export const restoreChecks: Checks<'restore-metadata' | 'rebuild-metadata'> = {
+  'restore-metadata'({ cluster: { report }, via, topology }, { product, dump }) {
+    refuseDashboard(via, product);
+    checkCorruptNodes(report, topology);
     const stranger = dump.proxies.find(({ product_name }) => product_name !== product);
     if (stranger !== undefined) {
       const { admin_addr, product_name } = stranger;
@@ -18,4 +18,22 @@ export const restoreChecks: Checks<'restore-metadata'> = {
       report.warn('the dump was taken during a move: run codis-admin check --deep before slot-migrate --resume');
     }
   },
+
+  'rebuild-metadata': ({ cluster, topology }) => checkCorruptNodes(cluster.report, topology),
 };
+
+export function refuseDashboard(via: Backend['via'], product: string): void {
+  if (via !== 'dashboard') return;
+  const message = `a dashboard holds the lock of product ${product}, and would overwrite the new metadata`;
+  throw new CodisError('locked', 'locked', message, { hint: 'stop it, then run the command on its coordinator' });
+}
+
+function checkCorruptNodes(report: Reporter, { corrupt }: Topology): void {
+  for (const { path, reason } of corrupt) {
+    // Such a node is not broken, and may be the only record of something that we cannot know of.
+    if (reason.startsWith(NEWER_FORMAT)) {
+      throw refused('corrupt-node', `${path} is not replaced: ${reason}`, { hint: 'upgrade codis-admin' });
+    }
+    report.warn(`${path} is corrupt, and is replaced: ${reason}`);
+  }
+}

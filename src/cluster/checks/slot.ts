@@ -1,5 +1,5 @@
 import { isDeepStrictEqual } from 'node:util';
-import { refuseStrandedKeys } from '../../migrate/assign.js';
+import { refuseStrandedKeys, warnOfHiddenKeys } from '../../migrate/assign.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { checkAbort } from '../../migrate/preflight/abort.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
@@ -31,13 +31,7 @@ export const slotChecks: Checks<'assign-slots' | 'move-slots' | 'abort-moves'> =
       await checkMaster(cluster, topology, change.group);
     }
     await checkProxies(cluster, topology);
-    if (change.force) {
-      for (const { id } of topology.groups.filter((group) => group.id !== change.group)) {
-        const lost = change.slots.filter((slot) => slotOf(topology, slot).group_id === id);
-        if (lost.length > 0) cluster.report.warn(`giving up any keys that group ${id} has in ${describeSlots(lost)}`);
-      }
-      return;
-    }
+    if (change.force) return warnOfHiddenKeys(cluster, topology, change);
     const moving = unfinishedSlots(topology)
       .map(({ slot }) => slot)
       .filter((slot) => change.slots.includes(slot));

@@ -30,6 +30,7 @@ const STEPS: Steps<Change['kind']> = {
   'create-product': nothing,
   'remove-product': nothing,
   'restore-metadata': nothing,
+  'rebuild-metadata': nothing,
   // The mark is only in the journal.
   'set-drained': nothing,
   ...groupSteps,

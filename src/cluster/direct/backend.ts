@@ -98,8 +98,9 @@ async function carryOut<Kind extends Change['kind']>(
       signal: AbortSignal.any([signal, spoilt]),
     };
     try {
-      if (!movesSlots(change)) await endLeftoverTransfers(attempt);
-      else if (known !== undefined) await takeUp(attempt, change, known, isAfterLoan ? checkAgain : undefined);
+      if (!movesSlots(change) && !('dump' in change)) await endLeftoverTransfers(attempt);
+      else if (movesSlots(change) && known !== undefined)
+        await takeUp(attempt, change, known, isAfterLoan ? checkAgain : undefined);
       known = undefined;
       return await STEPS[change.kind](attempt, change);
     } catch (error) {

@@ -5,6 +5,7 @@ import type { WriteContext } from '../../live/context.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { formatDuration, sum } from '../../model/quantities.js';
+import type { Pacing } from '../../model/settings.js';
 import { allEnded } from '../../model/stop.js';
 import { DEFAULT_WAVE_SLOTS, reviveProxies } from '../waves.js';
 import { confirmMasters, switchWave } from './switch.js';
@@ -21,6 +22,10 @@ const FAR_WAVE_SLOTS = 256;
 const MOST_WAVE_MS = 30_000;
 const RELIEF_INTERVAL_MS = 1000;
 
+export function waveSlots({ batch, pauseMs }: Pacing, roundTripMs: number): number {
+  return batch ?? (roundTripMs >= FAR_MS && !pauseMs ? FAR_WAVE_SLOTS : DEFAULT_WAVE_SLOTS);
+}
+
 export async function switchInWaves(context: WriteContext, copy: Copy): Promise<void> {
   const { meter, pacing } = context;
   const { follower, target } = copy;
@@ -31,8 +36,7 @@ export async function switchInWaves(context: WriteContext, copy: Copy): Promise<
       .sort((a, b) => follower.largeValueMs(a) - follower.largeValueMs(b));
   for (let most = Infinity; waiting().length > 0;) {
     await restBetweenWaves(context, copy);
-    const usual = follower.farthestMs >= FAR_MS && !pacing.pauseMs ? FAR_WAVE_SLOTS : DEFAULT_WAVE_SLOTS;
-    const size = Math.min(most, pacing.batch ?? usual);
+    const size = Math.min(most, waveSlots(pacing, follower.farthestMs));
     const wave = await switchSome(context, copy, waiting().slice(0, size));
     follower.forget(wave);
     meter.addSlots(wave.length);

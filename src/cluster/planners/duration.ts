@@ -1,0 +1,114 @@
+/** How many waves a move takes, and how long. A dry run moves nothing, so the speeds are those of usual servers. */
+import type { Context } from '../../live/context.js';
+import { totalOver } from '../../live/census.js';
+import type { Census } from '../../live/census.js';
+import { chooseMethod } from '../../migrate/codis/method.js';
+import { chooseStride, nextWave } from '../../migrate/codis/stride.js';
+import { waveSlots } from '../../migrate/stock/waves.js';
+import { counted, formatBytes, formatDuration, sum } from '../../model/quantities.js';
+import type { Pacing } from '../../model/settings.js';
+import type { Move } from '../../model/topology.js';
+import type { ProxyStats } from '../../remote/proxy.js';
+import type { Backend } from '../backend.js';
+import { nextWave as nextDashboardWave, slotBySlot } from '../dashboard/waves.js';
+
+export interface WeighedMove extends Move {
+  /** Of its source. */
+  readonly census: Pick<Census, 'keys' | 'bytes'>;
+  readonly isBetweenCodisServers: boolean;
+  readonly roundTripMs: number;
+}
+
+export interface Circumstances {
+  readonly via: Backend['via'];
+  readonly pacing: Pacing;
+  readonly proxies: readonly ProxyStats[];
+}
+
+interface Cost {
+  readonly move: WeighedMove;
+  readonly keys: number;
+  readonly keysPerSecond: number;
+  readonly waves: number;
+  readonly workMs: number;
+}
+
+const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 75_000 };
+const BYTES_PER_SECOND = 100 * 1024 ** 2;
+const START_MS = 400;
+const WAVE_MS = 30;
+const ROUND_TRIPS_PER_WAVE = 20;
+const KEYS_PER_ROUND_TRIP = 1000;
+/** A dashboard takes a slot at a time, and sleeps in between. */
+const DASHBOARD_SLOT_MS = 20;
+const USUAL_PARALLEL = 4;
+
+export function forecastDuration(
+  context: Context,
+  moves: readonly WeighedMove[],
+  circumstances: Circumstances,
+): { waves: number; durationMs: number; basis: string } {
+  const { via, pacing } = circumstances;
+  const { rate = Infinity, pauseMs = 0, parallel = USUAL_PARALLEL } = pacing;
+  const costs = moves.map((move) => costOf(context, move, circumstances));
+  // A group takes part in one move at a time.
+  const groups = [...new Set(moves.flatMap(({ source, target }) => [source, target]))];
+  const longest = (figure: (cost: Cost) => number): number =>
+    Math.max(
+      sum(costs.map(figure)) / parallel,
+      ...groups.map((id) => sum(costs.filter(({ move }) => [move.source, move.target].includes(id)).map(figure))),
+    );
+  const waves = via === 'dashboard' ? dashboardWaves(moves, pacing) : sum(costs.map((cost) => cost.waves));
+  const pauses = (via === 'dashboard' ? waves : Math.ceil(longest((cost) => cost.waves))) - 1;
+  const atRateMs = (1000 * sum(costs.map(({ keys }) => keys))) / rate;
+  const workMs = Math.max(
+    atRateMs,
+    longest((cost) => cost.workMs),
+  );
+
+  const slowest = Math.min(...costs.map(({ keysPerSecond }) => keysPerSecond));
+  const assumptions = [
+    workMs === atRateMs
+      ? `--rate ${rate}`
+      : `usual speeds (${counted(slowest, 'key')}/s, ${formatBytes(BYTES_PER_SECOND)}/s)`,
+    `a measured round trip of ${formatDuration(Math.max(1, ...moves.map(({ roundTripMs }) => roundTripMs)))}`,
+    ...(pauseMs > 0 && pauses > 0 ? [`${counted(pauses, 'pause')} of ${formatDuration(pauseMs)}`] : []),
+  ];
+  const slower = pacing.maxLatencyMs === undefined ? 'Heavy writes add' : 'Heavy writes and --max-latency add';
+  return {
+    waves,
+    durationMs: Math.round(START_MS + workMs + Math.max(0, pauses) * pauseMs),
+    basis: `The duration is estimated from ${assumptions.join(', ')}. ${slower} to it.`,
+  };
+}
+
+function costOf(
+  { settings: { migration } }: Context,
+  move: WeighedMove,
+  { via, pacing, proxies }: Circumstances,
+): Cost {
+  const { census, slots, roundTripMs } = move;
+  const keys = totalOver(census.keys, slots);
+  const way = move.isBetweenCodisServers ? chooseMethod(pacing.method, migration.method, proxies).method : 'copy';
+  let waves = Math.ceil(slots.length / waveSlots(pacing, roundTripMs));
+  if (move.isBetweenCodisServers) {
+    const [stride, keysBySlot] = [chooseStride(pacing, migration, proxies), new Map(census.keys.entries())];
+    waves = 0;
+    for (let done = 0; done < slots.length; waves++) done += nextWave(slots.slice(done), keysBySlot, stride).length;
+  }
+  const transferMs = 1000 * (keys / KEYS_PER_SECOND[way] + totalOver(census.bytes, slots) / BYTES_PER_SECOND);
+  const waitingMs =
+    via === 'dashboard'
+      ? slots.length * DASHBOARD_SLOT_MS
+      : waves * WAVE_MS + roundTripMs * (waves * ROUND_TRIPS_PER_WAVE + keys / KEYS_PER_ROUND_TRIP);
+  return { move, keys, keysPerSecond: KEYS_PER_SECOND[way], waves, workMs: transferMs + waitingMs };
+}
+
+function dashboardWaves(moves: readonly Move[], pacing: Pacing): number {
+  let waves = 0;
+  for (let left = slotBySlot(moves); left.length > 0; waves++) {
+    const wave = new Set(nextDashboardWave(left, pacing));
+    left = left.filter((slot) => !wave.has(slot));
+  }
+  return waves;
+}
