@@ -57,6 +57,11 @@ export class Ledger implements TargetDatabase {
   }
 }
 
+export async function eraseLedgers(target: Target): Promise<void> {
+  const databases = new Set((await target.masters()).flatMap(({ info }) => [...info.keyspace.keys()]));
+  for (const database of databases) await new Ledger(target, database).erase();
+}
+
 /** A whole number of 52 bits, which a small set stores in 8 bytes. Two multiplicative hashes, mixed into each other. */
 export function fingerprintOf(key: Buffer): number {
   let [low, high] = [0x811c9dc5 ^ key.length, 0x27d4eb2f];

@@ -25,9 +25,13 @@ export interface TargetAccess {
   /** Names our keys and connections there, so that several products can go to one target. */
   readonly product: string;
   readonly report: Reporter;
+  /** Only for the one command that writes copies: it closes the connections of any that did before it. */
+  readonly takesOver?: boolean;
 }
 
 export class TargetNode {
+  /** Those that were attached when it was last asked. */
+  replicaCount: number;
   private readonly readers = new Map<number, Promise<RedisConnection>>();
   private readonly writers = new Map<number, Promise<Pipeline>>();
   private readonly writerName: string;
@@ -42,7 +46,8 @@ export class TargetNode {
     readonly info: ServerInfo,
     readonly traits: ServerTraits,
   ) {
-    this.writerName = `${writerPrefix(access)}${randomUUID()}`;
+    this.writerName = access.takesOver ? `${writerPrefix(access)}${randomUUID()}` : 'codis-admin';
+    this.replicaCount = info.onlineReplicas;
   }
 
   static async open(access: TargetAccess, address: string): Promise<TargetNode> {
@@ -73,7 +78,7 @@ export class TargetNode {
   /** One for each database: behind a SELECT that failed, a pipeline would write into the wrong one. */
   writer(database: number): Promise<Pipeline> {
     return this.openOnce(this.writers, database, async () => {
-      await (this.earlierWritersClosed ??= this.closeEarlierWriters());
+      if (this.access.takesOver) await (this.earlierWritersClosed ??= this.closeEarlierWriters());
       const options = connectionOptions(this.access, this.address);
       const login = options.user === undefined ? [options.auth] : [options.user, options.auth];
       const greeting: Command[] = [
@@ -93,6 +98,7 @@ export class TargetNode {
   async confirmUnchanged(): Promise<ServerInfo> {
     const pings = [...this.writers.values()].map(async (writer) => (await writer).send([['PING']]));
     const [info] = await Promise.all([readInfo(this.control), allEnded(pings)]);
+    this.replicaCount = info.onlineReplicas;
     // The id changes with each promotion, so this also shows a failover there and back.
     if (info.isMaster && info.fields.get('master_replid') === this.info.fields.get('master_replid')) return info;
     throw failed('target-changed', `the target's master ${this.address} has failed over`);

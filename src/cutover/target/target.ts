@@ -125,11 +125,11 @@ export class Target {
   }
 
   /** Sends each command to the node that has its key. Those on one key run in order, and some may run twice. */
-  async send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Answer[]> {
+  async send(database: number, commands: readonly Command[], timeoutMs?: number, keyOf = firstKey): Promise<Answer[]> {
     const answers = new Array<Answer>(commands.length);
     const deadline = performance.now() + (timeoutMs ?? this.access.timeoutMs);
     let routes = new Map<string, number[]>();
-    commands.forEach(([, key], index) => append(routes, this.ownerOf(key), index));
+    commands.forEach((command, index) => append(routes, this.ownerOf(keyOf(command)), index));
     for (let round = 0, asking = new Set<number>(); routes.size > 0; round++) {
       if (round > 1) await setTimeout(RETRY_MS);
       const [nextRoutes, nextAsking] = [new Map<string, number[]>(), new Set<number>()];
@@ -138,7 +138,7 @@ export class Target {
           const batch: Command[] = [];
           for (const index of indexes) {
             if (asking.has(index)) batch.push(ASKING);
-            batch.push(commands[index] as KeyCommand);
+            batch.push(commands[index] as Command);
           }
           const received = await (await (await this.node(address)).writer(database)).send(batch, timeoutMs);
           // Once a command is turned away, the later ones on its key go with it, or it would land on top of them.
@@ -148,9 +148,10 @@ export class Target {
             if (asking.has(index)) position++;
             const answer = (answers[index] = received[position++] ?? null);
             if (redirected.size === 0 && !(answer instanceof Error)) continue;
-            const command = commands[index] as KeyCommand;
-            const name = command[1].toString('latin1');
-            const redirection = redirected.get(name) ?? (await this.followRedirection(address, command[1], answer));
+            const command = commands[index] as Command;
+            const key = keyOf(command);
+            const name = key.toString('latin1');
+            const redirection = redirected.get(name) ?? (await this.followRedirection(address, key, answer));
             if (redirection === undefined) continue;
             if (performance.now() > deadline)
               throw failed('target-changed', replyError(address, command, answer).message);
@@ -184,6 +185,10 @@ export class Target {
     }
     return redirection;
   }
+}
+
+function firstKey(command: Command): Buffer {
+  return command[1] as Buffer;
 }
 
 function append(routes: Map<string, number[]>, address: string, index: number): void {

@@ -1,0 +1,104 @@
+/** What works on Codis, and would break in the applications once they use the target. */
+import type { Context } from '../../live/context.js';
+import type { CutoverFinding } from '../../model/cutover-report.js';
+import { isOwnKey } from '../../model/own-keys.js';
+import { counted, formatNumber, sum } from '../../model/quantities.js';
+import { allEnded, throwIfStopped } from '../../model/stop.js';
+import type { Topology } from '../../model/topology.js';
+import { asList, isReplyError } from '../../remote/redis.js';
+import { scanDatabase } from '../../remote/scan.js';
+import type { Sides } from '../compare/sides.js';
+import type { Source } from '../sources.js';
+import { hasEmptyTag } from '../target/hash-slots.js';
+import { KeyCount, problem, warning } from './findings.js';
+
+/** A proxy splits these by key. */
+const SPLIT_COMMANDS = ['MGET', 'MSET', 'DEL', 'EXISTS'];
+/** A proxy sends these to the server of their first key, which is right whenever one group has all the keys. */
+const MULTI_KEY_COMMANDS = (
+  'RPOPLPUSH SMOVE SDIFF SINTER SUNION SDIFFSTORE SINTERSTORE SUNIONSTORE ZINTERSTORE ZUNIONSTORE PFMERGE UNLINK'
+).split(' ');
+
+/** The proxies' counts say how often a command was called, and not with how many keys. */
+export async function checkCommands({ remotes }: Context, topology: Topology, sides: Sides): Promise<CutoverFinding[]> {
+  const answers = await Promise.allSettled(topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
+  const stats = answers.flatMap((answer) => (answer.status === 'fulfilled' ? (answer.value.ops.cmd ?? []) : []));
+  const callsOf = (name: string): number => sum(stats.filter(({ opstr }) => opstr === name).map(({ calls }) => calls));
+  const ifCalled = (names: readonly string[], code: string, effect: string, hint: string): CutoverFinding[] => {
+    const examples = names.filter((name) => callsOf(name) > 0);
+    if (examples.length === 0) return [];
+    const calls = examples.map((name) => `${name} (${counted(callsOf(name), 'call')})`).join(', ');
+    return [warning(code, `clients use ${calls}; ${effect}`, hint, { count: sum(examples.map(callsOf)) })];
+  };
+  const onCluster = [
+    ...ifCalled(
+      [...SPLIT_COMMANDS, ...MULTI_KEY_COMMANDS],
+      'cross-slot-commands',
+      'Redis Cluster refuses a call whose keys are in different slots',
+      'use a client that splits such calls, or give the keys of one call one {tag}',
+    ),
+    ...ifCalled(['SELECT'], 'select-used', 'Redis Cluster has only database 0', 'make the clients use database 0'),
+  ];
+  return [
+    ...(sides.target.isCluster ? onCluster : []),
+    ...ifCalled(
+      ['EVAL', 'EVALSHA'],
+      'scripts-used',
+      'cached scripts cannot be listed, so EVALSHA gets NOSCRIPT on the target, and a script must declare its keys',
+      'load the scripts on each master of the target, or make sure that the clients fall back to EVAL',
+    ),
+  ];
+}
+
+export async function checkFunctions(sides: Sides): Promise<CutoverFinding[]> {
+  const count = async (source: Source): Promise<number> =>
+    sides
+      .connection(source)
+      .call(['FUNCTION', 'LIST'])
+      .then(
+        (libraries) => asList(libraries).length,
+        (error: unknown) => (isReplyError(error) ? 0 : Promise.reject(error as Error)),
+      );
+  const libraries = Math.max(0, ...(await allEnded(sides.sources.map(count))));
+  if (libraries === 0) return [];
+  const message = `the servers have ${counted(libraries, 'function library', 'function libraries')}, and only keys are copied`;
+  return [warning('functions-used', message, 'load them on each master of the target with FUNCTION LOAD', { count: libraries })];
+}
+
+/** A problem, unless the operator has chosen the database. */
+export async function checkDatabases(sides: Sides): Promise<CutoverFinding[]> {
+  const { sources, databases } = sides;
+  const left = databases.leftBehind(sources.map(({ info }) => info));
+  const [first] = left.keys();
+  if (first === undefined) return [];
+  const found = new KeyCount();
+  for (const source of sources.filter(({ info }) => info.keyspace.has(first))) {
+    const key = await sides.connection(source).callIn(first, ['RANDOMKEY']);
+    if (Buffer.isBuffer(key)) found.add([key]);
+  }
+  const details = { count: sum(left.values()), examples: found.examples };
+  const where = [...left].map(([database, keys]) => `database ${database} has ${counted(keys, 'key')}`).join(', ');
+  if (databases.chosen !== undefined) {
+    const message = `only database ${databases.chosen} is copied, and ${where}`;
+    return [warning('other-databases', message, 'those keys stay on Codis alone; move any that you need', details)];
+  }
+  const hint = 'move those keys to database 0; or copy one database with --database N, and leave the rest on Codis';
+  return [problem('other-databases', `Redis Cluster has only database 0, and ${where}`, hint, details)];
+}
+
+/** Scans every name on Codis. */
+export async function checkTags({ signal }: Context, sides: Sides): Promise<CutoverFinding[]> {
+  if (!sides.target.isCluster) return [];
+  const found = new KeyCount();
+  const scan = async (source: Source): Promise<void> => {
+    for await (const page of scanDatabase(sides.connection(source), sides.databases.only ?? 0, 2)) {
+      throwIfStopped(signal);
+      found.add(page.filter((key) => hasEmptyTag(key) && sides.ownerOf(key) === source && !isOwnKey(key)));
+    }
+  };
+  await allEnded(sides.sources.map(scan));
+  if (found.count === 0) return [];
+  const keys = found.count === 1 ? '1 key has' : `${formatNumber(found.count)} keys have`;
+  const message = `${keys} an empty {} tag, which Codis keeps in one slot and Redis Cluster scatters`;
+  return [warning('empty-tags', message, 'if a command or a script uses several of them, give them a tag with a name', found)];
+}

@@ -1,0 +1,91 @@
+/** `cutover check`, which is also the first step of a run. It writes only probe keys, and only to the target. */
+import type { Cluster } from '../../cluster/cluster.js';
+import { describeSlots } from '../../model/change.js';
+import { refuseIfCutOver } from '../../model/cutover.js';
+import type { CutoverFinding } from '../../model/cutover-report.js';
+import { allEnded } from '../../model/stop.js';
+import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
+import { Sides } from '../compare/sides.js';
+import { Databases } from '../databases.js';
+import { moveInTheWay, readSources } from '../sources.js';
+import type { Source } from '../sources.js';
+import type { TargetAccess } from '../target/node.js';
+import { Target } from '../target/target.js';
+import { checkCommands, checkDatabases, checkFunctions, checkTags } from './applications.js';
+import { asProblem, asWarning, problem, warning } from './findings.js';
+import { checkDashboard, checkForward, checkProxies } from './switch.js';
+import { checkKeysThere, checkLayout, checkMemory, checkNodes } from './target.js';
+import { checkWrites } from './writes.js';
+
+export interface CheckRequest {
+  readonly access: TargetAccess;
+  readonly database: number | undefined;
+  readonly forward: string | undefined;
+  readonly allowEviction: boolean;
+  /** `report` is the command, which also scans every name on Codis. `copy` leaves the switch for later. */
+  readonly purpose: 'report' | 'copy' | 'switch';
+}
+
+export interface CheckResult {
+  readonly findings: readonly CutoverFinding[];
+  /** That would be copied; null if a problem kept them from being counted. */
+  readonly keys: number | null;
+  readonly isTargetEmpty: boolean;
+}
+
+export async function checkCutover(cluster: Cluster, topology: Topology, request: CheckRequest): Promise<CheckResult> {
+  refuseIfCutOver(topology, 'begin a cutover');
+  const findings: CutoverFinding[] = [];
+  const note = (error: unknown): undefined => void findings.push(asProblem(error));
+  const [dashboard, sources, target] = await Promise.all([
+    checkDashboard(cluster, topology.product),
+    readSources(cluster.remotes, topology).catch(note),
+    Target.open(request.access).catch(note),
+  ]);
+  try {
+    findings.unshift(...(request.purpose === 'switch' ? dashboard : dashboard.map(asWarning)));
+    findings.push(...checkSlots(topology, sources), ...(target ? await checkNodes(cluster, topology, target) : []));
+    const isBlocked = findings.some(({ code, severity }) => severity === 'problem' && code !== 'dashboard-running');
+    if (sources === undefined || target === undefined || isBlocked) return { findings, keys: null, isTargetEmpty: false };
+    const databases = new Databases(request.database, target.isCluster);
+    const result = await Sides.use(cluster, { sources, target, databases }, (sides) => checkBoth(cluster, topology, request, sides));
+    return { ...result, findings: [...findings, ...result.findings] };
+  } finally {
+    target?.close();
+  }
+}
+
+function checkSlots(topology: Topology, sources: readonly Source[] = []): CutoverFinding[] {
+  const move = moveInTheWay(topology);
+  const findings = move === undefined ? [] : [asProblem(move)];
+  for (const { master } of sources.filter(({ info }) => info.fields.has('pika_version'))) {
+    findings.push(problem('unsupported-server', `${master} is Pika, whose writes cannot be followed`, "use Pika's own tools"));
+  }
+  const unassigned = slotsOwnedBy(topology, UNASSIGNED);
+  if (unassigned.length === 0) return findings;
+  const finding = unassigned.length === topology.slots.length ? problem : warning;
+  const message = `no group owns ${describeSlots(unassigned)}, so their keys are not copied`;
+  return [...findings, finding('slots-unassigned', message, 'codis-admin check --deep', { count: unassigned.length })];
+}
+
+async function checkBoth(cluster: Cluster, topology: Topology, request: CheckRequest, sides: Sides): Promise<CheckResult> {
+  const { purpose, forward, allowEviction } = request;
+  let isTargetEmpty = false;
+  const checks = [
+    checkDatabases(sides),
+    checkWrites(sides),
+    checkKeysThere(cluster, sides).then(async ({ findings, copies, isEmpty }) => {
+      isTargetEmpty = isEmpty;
+      return [...findings, ...(await checkMemory(sides, copies, allowEviction))];
+    }),
+    checkLayout(sides.target),
+    checkProxies(cluster, topology, sides.sources).then((found) => (purpose === 'copy' ? found.map(asWarning) : found)),
+    ...(forward === undefined ? [] : [checkForward(cluster, topology, sides, forward)]),
+    checkCommands(cluster, topology, sides),
+    checkFunctions(sides),
+    ...(purpose === 'report' ? [checkTags(cluster, sides)] : []),
+  ];
+  const findings = await allEnded(checks.map((check) => check.catch((error: unknown) => [asProblem(error)])));
+  return { findings: findings.flat(), keys: sides.databases.countKeys(sides.sources.map(({ info }) => info)), isTargetEmpty };
+}

@@ -1,0 +1,131 @@
+/** One comparison of every key, both ways, while writes go on. A key that differs is only a suspect, to be judged. */
+import pLimit from 'p-limit';
+import { Pipeline } from '../../copy/pipeline.js';
+import type { Context } from '../../live/context.js';
+import type { Meter } from '../../live/meter.js';
+import { failed } from '../../model/errors.js';
+import { isOwnKey } from '../../model/own-keys.js';
+import { allEnded } from '../../model/stop.js';
+import { scanDatabase } from '../../remote/scan.js';
+import type { Source } from '../sources.js';
+import type { TargetNode } from '../target/node.js';
+import { readReshardState, scanNode } from '../target/reading.js';
+import { asExtra, Differences, findSuspects } from './differences.js';
+import type { KeyBatch, Sides } from './sides.js';
+
+/** Looks at suspects again, and counts those that do differ. It gets one batch for each group and database. */
+export type Judge = (suspects: readonly KeyBatch[], found: Differences) => Promise<void>;
+
+/** They wait in memory, and are judged together, since judging takes a wait. */
+const MOST_SUSPECTS = 5000;
+const MOST_SUSPECT_BYTES = 4 * 1024 * 1024;
+/** More would only take memory: this process is what limits the speed. */
+const SERVERS_AT_ONCE = 4;
+const PAGES_AT_ONCE = 2;
+/** A read costs a server far less than a copy, so this many count as one key of `--rate`. */
+const READS_PER_KEY = 10;
+
+export class Pass {
+  private readonly found = new Differences();
+  private readonly suspects = new Map<string, KeyBatch & { keys: Buffer[] }>();
+  private held = { keys: 0, bytes: 0 };
+  private readonly inTurn = pLimit(1);
+  private hasFailed = false;
+
+  constructor(
+    private readonly context: Context & { readonly meter: Meter },
+    private readonly sides: Sides,
+    private readonly judge: Judge,
+  ) {}
+
+  /** Fails with `target-resharded` if keys changed masters meanwhile, since the scans may have missed some. */
+  async run(): Promise<Differences> {
+    const { sources, target, databases } = this.sides;
+    const infos = sources.map(({ info }) => info);
+    const inUse = databases.inUse(infos, await target.confirmUnchanged());
+    await this.inLanes(sources, (source, pipeline) => this.compareSource(source, inUse, pipeline));
+    const before = await readReshardState(target);
+    await this.inLanes(await target.masters(), (node, pipeline) => this.findExtraKeys(node, inUse, pipeline));
+    const after = await readReshardState(target);
+    await this.judgeSuspects();
+    if (after === before) return this.found;
+    throw failed('target-resharded', `the target ${target.name} was resharded during the comparison`, {
+      hint: 'run the command again when the reshard has ended',
+    });
+  }
+
+  private async compareSource(source: Source, databases: readonly number[], pipeline: Pipeline): Promise<void> {
+    const { sides } = this;
+    const { roundTripMs } = sides.target.traitsFor(Buffer.alloc(0));
+    for (const database of databases) {
+      for await (const page of scanDatabase(sides.connection(source), database, roundTripMs)) {
+        if (this.hasFailed) return;
+        const keys = page.filter((key) => sides.ownerOf(key) === source && !isOwnKey(key));
+        this.found.compared += keys.length;
+        const run = async (): Promise<{ keys: number }> => {
+          this.suspect(await findSuspects(sides, { source, database, keys }));
+          return { keys: keys.length };
+        };
+        await pipeline.add({ keys, run });
+      }
+    }
+  }
+
+  private async findExtraKeys(node: TargetNode, databases: readonly number[], pipeline: Pipeline): Promise<void> {
+    const { sides } = this;
+    for (const database of databases) {
+      for await (const keys of scanNode(node, sides.databases.onTarget(database))) {
+        if (this.hasFailed) return;
+        const run = async (): Promise<{ keys: number }> => {
+          const batches = sides.byOwner(database, keys);
+          await allEnded(batches.map(async (each) => this.suspect(asExtra({ ...each, keys: await sides.absent(each) }))));
+          return { keys: 0 };
+        };
+        await pipeline.add({ keys, run });
+      }
+    }
+  }
+
+  private async inLanes<T>(servers: readonly T[], work: (server: T, pipeline: Pipeline) => Promise<void>): Promise<void> {
+    const { meter, signal } = this.context;
+    const inLane = (server: T): Promise<void> =>
+      meter.inLane(async (lane) => {
+        const afterEach = async (keys: number, since: number): Promise<void> => {
+          const paced = Math.ceil(keys / READS_PER_KEY);
+          lane.addKeys(keys - paced);
+          await lane.pace(paced, since, signal);
+          if (this.held.keys >= MOST_SUSPECTS || this.held.bytes >= MOST_SUSPECT_BYTES) await this.judgeSuspects();
+        };
+        const pipeline = new Pipeline({ width: () => PAGES_AT_ONCE, afterEach });
+        try {
+          await work(server, pipeline);
+          await pipeline.finish();
+        } catch (error) {
+          this.hasFailed = true;
+          await pipeline.abandon();
+          throw error;
+        }
+      });
+    const limit = pLimit(SERVERS_AT_ONCE);
+    await allEnded(servers.map((server) => limit(inLane, server)));
+  }
+
+  private suspect({ source, database, keys }: KeyBatch): void {
+    if (keys.length === 0) return;
+    const name = `${source?.group}/${database}`;
+    const batch = this.suspects.get(name) ?? { source, database, keys: [] };
+    this.suspects.set(name, batch);
+    for (const key of keys) {
+      // A copy, since the key is a view that would keep its whole page alive.
+      batch.keys.push(Buffer.from(key));
+      this.held = { keys: this.held.keys + 1, bytes: this.held.bytes + key.length };
+    }
+  }
+
+  private async judgeSuspects(): Promise<void> {
+    const suspects = [...this.suspects.values()];
+    this.suspects.clear();
+    this.held = { keys: 0, bytes: 0 };
+    if (suspects.length > 0) await this.inTurn(() => this.judge(suspects, this.found));
+  }
+}

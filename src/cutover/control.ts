@@ -1,0 +1,117 @@
+/** `cutover switch` and `cutover abort`, which act on a run from outside, or on what a dead one left. */
+import type { Cluster } from '../cluster/cluster.js';
+import { withHistory } from '../cluster/history.js';
+import { askRun } from '../live/ask-run.js';
+import { cutoverOf, refuseIfCutOver, unfinishedCutover } from '../model/cutover.js';
+import type { SwitchResult } from '../model/cutover-report.js';
+import { failed, hasCode, messageOf, refused } from '../model/errors.js';
+import { isLive } from '../model/run.js';
+import type { RunRecord } from '../model/run.js';
+import type { Cutover, Topology } from '../model/topology.js';
+import { refuseProblems } from './check/findings.js';
+import { checkDashboard } from './check/switch.js';
+import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
+import { finishSwitch, freeProxies, withProductLock, withRouter } from './switch/routes.js';
+import { eraseLedgers } from './target/ledger.js';
+import type { TargetAccess } from './target/node.js';
+import { Target } from './target/target.js';
+
+export interface SwitchRequest {
+  /** These two default to what the run was given. */
+  readonly forward: string | undefined;
+  readonly maxHoldMs: number | undefined;
+  readonly dryRun: boolean;
+}
+
+/** A run stops within seconds, unless it is switching. */
+const STOP_TIMEOUTS = 24;
+
+/** `accessOf` is used only to tidy up after a run that died while switching. */
+export async function requestSwitch(cluster: Cluster, request: SwitchRequest, accessOf: (run: RunRecord) => Promise<TargetAccess>): Promise<SwitchResult> {
+  const records = recordsOf(cluster);
+  const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(records)]);
+  const live = runs.find(isLive);
+  // The TLS files may be on another host, and the switch does not depend on them.
+  const access = async (): Promise<TargetAccess | undefined> => runs[0] && accessOf(runs[0]).catch(() => undefined);
+  if (cutoverOf(topology) !== undefined) return finishEarlierSwitch(cluster, topology, request, await access());
+  refuseIfCutOver(topology, 'switch');
+  refuseProblems(await checkDashboard(cluster, topology.product));
+  if (live === undefined) {
+    const hasFreed = !request.dryRun && (await freeProxies(cluster, topology));
+    throw (hasFreed ? failed : refused)('no-cutover', `no cutover of product ${topology.product} is running`, {
+      hint: runs.length > 0 ? 'codis-admin move resume, then switch again' : 'codis-admin cutover run URL --switch',
+    });
+  }
+  const asker = { records, caller: cluster.caller, signal: cluster.signal };
+  try {
+    cluster.report.note(`the run on ${live.host} compares every key, then switches; to watch: codis-admin move status --watch`);
+    return (await askRun(asker, live, { action: 'other', name: 'switch', args: { ...request } }, Infinity)) as SwitchResult;
+  } catch (error) {
+    if (!hasCode(error, 'run-gone')) throw error;
+    // Clients may be waiting, on either side of the point of no return.
+    const after = await loadProduct(cluster);
+    if (cutoverOf(after) !== undefined) return { ...(await finishEarlierSwitch(cluster, after, request, await access())), changed: true };
+    await freeProxies(cluster, after);
+    throw error.withHint('Codis serves as before; codis-admin move resume, then switch again');
+  }
+}
+
+/** For a product that is cut over: does whatever a kill left undone. */
+export async function finishEarlierSwitch(
+  cluster: Cluster,
+  topology: Topology,
+  { forward, dryRun }: Pick<SwitchRequest, 'forward' | 'dryRun'>,
+  access: TargetAccess | undefined,
+): Promise<SwitchResult> {
+  const cutover = cutoverOf(topology) as Cutover;
+  if (forward !== undefined && forward !== cutover.forward?.address) refuseIfCutOver(topology, `forward to ${forward}`);
+  const changed = unfinishedCutover(topology) !== undefined;
+  if (dryRun) return describeSwitch(cutover, false);
+  const finish = (): Promise<void> =>
+    withProductLock(cluster, (writer) => withRouter(cluster, writer, (router) => finishSwitch(writer, router, false)));
+  await (changed ? withHistory(cluster, [`finish the switch to ${cutover.target}`], finish) : finish());
+  if (access !== undefined && (await tidyTarget(cluster, access))) {
+    const records = recordsOf(cluster);
+    await removeEndedRuns(records, await readCutoverRuns(records));
+  }
+  return describeSwitch(cutover, changed);
+}
+
+export function describeSwitch({ target, forward, switched_at }: Cutover, changed: boolean): SwitchResult {
+  return { changed, target, forward: forward?.address ?? null, switchedAt: switched_at, heldMs: null, verified: null };
+}
+
+/** Removes the ledger. The switch stands without that, so a failure is a warning. Says whether it could. */
+export async function tidyTarget({ report }: Cluster, access: TargetAccess, knownNodes?: readonly string[]): Promise<boolean> {
+  try {
+    const target = await Target.open({ ...access, takesOver: true }, knownNodes);
+    await eraseLedgers(target).finally(() => target.close());
+    return true;
+  } catch (error) {
+    report.warn(`the keys codis-admin:cutover:* are still on the target (${messageOf(error)}); cutover run removes them`);
+    return false;
+  }
+}
+
+/** Gives the run that it ended, if there was one. The copies stay on the target, where a later run takes them up. */
+export async function abortCutover(cluster: Cluster, dryRun: boolean): Promise<{ run?: RunRecord; changed: boolean }> {
+  const { caller, signal, settings } = cluster;
+  const records = recordsOf(cluster);
+  const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(records)]);
+  refuseIfCutOver(topology, 'abort the cutover');
+  const [run] = runs;
+  if (dryRun) return { run, changed: false };
+  if (run === undefined) return { changed: await freeProxies(cluster, topology) };
+  await withHistory(cluster, ['abort the cutover'], async () => {
+    for (const live of runs.filter(isLive)) {
+      await askRun({ records, caller, signal }, live, { action: 'stop' }, settings.timeoutMs * STOP_TIMEOUTS).catch((error: unknown) => {
+        if (!hasCode(error, 'run-gone')) throw error;
+      });
+    }
+    const after = await loadProduct(cluster);
+    refuseIfCutOver(after, 'abort the cutover');
+    await freeProxies(cluster, after);
+    await removeEndedRuns(records, await readCutoverRuns(records));
+  });
+  return { run, changed: true };
+}

@@ -1,0 +1,38 @@
+/** What the coordinator knows of a product's cutover. It is read there, and never through a dashboard, which must stop. */
+import { existing } from '../cluster/cluster.js';
+import type { Cluster } from '../cluster/cluster.js';
+import { CodisError } from '../model/errors.js';
+import { isLive } from '../model/run.js';
+import type { RunRecord } from '../model/run.js';
+import type { Topology } from '../model/topology.js';
+import type { Records } from '../zk-store/records.js';
+
+export async function loadProduct(cluster: Cluster): Promise<Topology> {
+  const product = cluster.requireProduct();
+  return existing(await cluster.requireStore().load(product), product);
+}
+
+export function recordsOf(cluster: Cluster): Records {
+  return cluster.requireStore().records(cluster.requireProduct());
+}
+
+/** Newest first. */
+export async function readCutoverRuns(records: Records): Promise<RunRecord[]> {
+  return (await records.readRuns()).filter(({ kind }) => kind === 'cutover');
+}
+
+/** Two runs would write to the target in no order. One that sees another gives way, so both may. */
+export function refuseOtherRuns(runs: readonly RunRecord[], own?: string): void {
+  const other = runs.find((run) => isLive(run) && run.id !== own);
+  if (other === undefined) return;
+  throw new CodisError('locked', 'cutover-running', `a cutover is under way on ${other.host} (pid ${other.pid})`, {
+    hint: 'codis-admin move status; to end it: codis-admin cutover switch, or codis-admin cutover abort',
+  });
+}
+
+export async function removeEndedRuns(records: Records, runs: readonly RunRecord[]): Promise<void> {
+  for (const { id } of runs.filter((run) => !isLive(run))) {
+    await records.removeRun(id);
+    await records.clearAfter(id);
+  }
+}

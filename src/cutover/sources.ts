@@ -1,0 +1,59 @@
+/** Where a cutover reads: each key only from the master of the group that owns its slot. */
+import { isDeepStrictEqual } from 'node:util';
+import { readVerdict, withFailovers } from '../live/failovers.js';
+import { describeSlots } from '../model/change.js';
+import { failed, refused } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
+import { unfinishedSlots } from '../model/moves.js';
+import { allEnded } from '../model/stop.js';
+import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
+import type { Remotes } from '../remote/remotes.js';
+import type { ServerInfo } from '../remote/server-info.js';
+
+export interface Source {
+  readonly group: number;
+  readonly master: string;
+  readonly slots: readonly number[];
+  /** The master's, as it was when the sources were read. */
+  readonly info: ServerInfo;
+}
+
+/** Fails unless each group that owns slots has a master that answers, and that nobody is replacing. */
+export async function readSources(remotes: Remotes, recorded: Topology): Promise<Source[]> {
+  const [corrupt] = recorded.corrupt;
+  if (corrupt !== undefined) {
+    throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
+  }
+  const { failovers, undecided } = await readVerdict(remotes, recorded);
+  const topology = withFailovers(recorded, failovers);
+  const owners = [...new Set(topology.slots.map(({ group_id }) => group_id))].filter((id) => id !== UNASSIGNED);
+  const readSource = async (group: number): Promise<Source> => {
+    const hint = 'codis-admin check';
+    if (undecided.has(group) || topology.groups.some(({ id, promoting }) => id === group && promoting.state)) {
+      throw failed('failover-in-progress', `the master of group ${group} is being replaced`, { hint });
+    }
+    const master = requireMaster(topology, group);
+    const info = await remotes.info(master);
+    if (!info.isMaster) throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, { hint });
+    return { group, master, slots: slotsOwnedBy(topology, group), info };
+  };
+  return allEnded(owners.sort((a, b) => a - b).map(readSource));
+}
+
+export function sameSource(a: Source, b: Source): boolean {
+  return a.master === b.master && a.info.runId === b.info.runId && isDeepStrictEqual(a.slots, b.slots);
+}
+
+export function sameSources(a: readonly Source[], b: readonly Source[]): boolean {
+  return a.length === b.length && a.every((source) => b.some((other) => sameSource(source, other)));
+}
+
+/** While a slot moves, its owner may not have all of its keys. Undefined if none does. */
+export function moveInTheWay(topology: Topology): CodisError | undefined {
+  const slots = unfinishedSlots(topology).map(({ slot }) => slot);
+  if (slots.length === 0) return undefined;
+  return refused('move-unfinished', `the move of ${describeSlots(slots)} is unfinished`, {
+    hint: 'wait for it, or finish it: codis-admin slot-migrate --resume',
+  });
+}

@@ -1,0 +1,72 @@
+/** Work on the routes and the metadata, under the product's lock. Each step can finish from wherever a kill left it. */
+import type { Cluster } from '../../cluster/cluster.js';
+import { recover } from '../../cluster/direct/backend.js';
+import { takeLock } from '../../cluster/lock/take.js';
+import { Router } from '../../live/router.js';
+import { cutoverOf, withSlotsCutOver } from '../../model/cutover.js';
+import { failed, hasCode, messageOf } from '../../model/errors.js';
+import { ALL_SLOTS } from '../../model/slots.js';
+import type { Topology } from '../../model/topology.js';
+import type { Writer } from '../../zk-store/store.js';
+import { refuseProblems } from '../check/findings.js';
+import { checkDashboard } from '../check/switch.js';
+
+/** A minute by default, far longer than an election. */
+const RECOVERY_TIMEOUTS = 12;
+const MOST_RECOVERIES = 10;
+
+export async function withProductLock<T>(cluster: Cluster, work: (writer: Writer) => Promise<T>): Promise<T> {
+  const product = cluster.requireProduct();
+  refuseProblems(await checkDashboard(cluster, product));
+  const writer = await takeLock(cluster, cluster.requireStore(), product);
+  try {
+    return await work(writer);
+  } finally {
+    await writer.release();
+  }
+}
+
+/** Runs the step again after a lost coordinator: a proxy's lock never expires, so to give up could leave an outage. */
+export async function withRouter<T>(cluster: Cluster, writer: Writer, step: (router: Router) => Promise<T>): Promise<T> {
+  for (let recoveries = 0; ; recoveries++) {
+    try {
+      // A new one each time: while the lock was not ours, someone else may have pushed.
+      return await step(new Router(cluster, writer));
+    } catch (error) {
+      if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
+      cluster.report.warn(`${error.message}; reconnecting`);
+      await recover(writer, cluster.settings.timeoutMs * RECOVERY_TIMEOUTS);
+    }
+  }
+}
+
+/** Everything after the point of no return. The clients come first; the slots' records matter only to a dashboard. */
+export async function finishSwitch(writer: Writer, router: Router, hasPushed: boolean): Promise<void> {
+  const cutover = cutoverOf(writer.topology);
+  if (cutover === undefined) throw failed('metadata-changed', 'the switch was undone meanwhile', { hint: 'codis-admin status' });
+  try {
+    try {
+      if (!hasPushed) await router.push(ALL_SLOTS);
+    } finally {
+      await writer.update((topology) => withSlotsCutOver(topology, cutover));
+    }
+    await router.verify(ALL_SLOTS);
+  } catch (error) {
+    if (hasCode(error, 'coordinator-lost')) throw error;
+    throw failed('switch-unfinished', `the target has the data, but the switch is unfinished: ${messageOf(error)}`, {
+      hint: 'start or remove any proxy that is down, then: codis-admin cutover switch',
+      cause: error,
+    });
+  }
+}
+
+/** Frees the clients that a run left waiting when it was killed during a switch. Says whether there were any. */
+export async function freeProxies(cluster: Cluster, topology: Topology): Promise<boolean> {
+  const tables = await Promise.allSettled(topology.proxies.map((proxy) => cluster.remotes.proxy(proxy).routes()));
+  if (!tables.some((table) => table.status === 'fulfilled' && table.value.every(({ locked }) => locked))) return false;
+  await withProductLock(cluster, (writer) =>
+    withRouter(cluster, writer, (router) => router.push(ALL_SLOTS).then(() => router.verify(ALL_SLOTS))),
+  );
+  cluster.report.note('freed the proxies, which an earlier run had left locked');
+  return true;
+}

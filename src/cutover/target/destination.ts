@@ -1,0 +1,56 @@
+/** The target, as the place where followers put their keys. */
+import type { Destination, KeyCommand, MemberType } from '../../copy/destination.js';
+import type { ServerTraits } from '../../copy/server-traits.js';
+import type { Reply } from '../../remote/redis.js';
+import type { Databases } from '../databases.js';
+import { CopyWriter } from './copy-writer.js';
+import type { Ledger } from './ledger.js';
+import type { Target } from './target.js';
+
+/** Every database here is one of Codis's. */
+export class TargetDestination implements Destination {
+  /** While set, it is told of each key that is replaced whole or deleted. */
+  onReplaced: ((database: number, key: Buffer) => void) | undefined;
+  private readonly writers = new Map<number, CopyWriter>();
+
+  constructor(
+    readonly target: Target,
+    readonly databases: Databases,
+    /** The target had no keys when the run began, so most writes can be tried without asking first. */
+    public wasEmpty: boolean,
+  ) {}
+
+  get name(): string {
+    return `the target ${this.target.name}`;
+  }
+
+  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    if (this.onReplaced !== undefined) {
+      for (const [name, key] of commands) if (name === 'SET' || name === 'RESTORE') this.onReplaced(database, key);
+    }
+    return this.writerOf(database).send(commands, { expectNew: this.wasEmpty, timeoutMs });
+  }
+
+  deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
+    for (const key of keys) this.onReplaced?.(database, key);
+    return this.writerOf(database).deleteKeys(keys);
+  }
+
+  deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
+    return this.writerOf(database).deleteMembers(key, type, members);
+  }
+
+  traitsFor(key: Buffer): ServerTraits {
+    return this.target.traitsFor(key);
+  }
+
+  ledgerOf(database: number): Ledger {
+    return this.writerOf(database).ledger;
+  }
+
+  private writerOf(database: number): CopyWriter {
+    const writer = this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database));
+    this.writers.set(database, writer);
+    return writer;
+  }
+}

@@ -1,0 +1,53 @@
+/** What the `cutover` commands find and do, as their JSON has it. */
+import type { KeyFields } from './key-name.js';
+
+export interface CutoverFinding {
+  /** Pipelines match on it, so none is ever renamed. */
+  readonly code: string;
+  /** A problem stops the copy. A warning is for the operator to weigh. */
+  readonly severity: 'problem' | 'warning';
+  readonly message: string;
+  readonly hint: string;
+  /** Of keys, calls or slots. */
+  readonly count?: number;
+  /** Key names as `quoteKey` gives them, or the names of commands. */
+  readonly examples?: readonly string[];
+}
+
+export interface Difference extends KeyFields {
+  /** `missing` is only on Codis, and `extra` only on the target. */
+  readonly kind: 'missing' | 'extra' | 'different';
+  /** What differs, where both have the key. */
+  readonly in?: 'type' | 'value' | 'ttl';
+  /** On Codis. */
+  readonly database: number;
+}
+
+export interface Comparison {
+  /** Keys that Codis serves. */
+  readonly compared: number;
+  readonly missing: number;
+  readonly extra: number;
+  readonly different: number;
+  /** Keys whose copies follow, but that were written too often to be seen equal. */
+  readonly changing: number;
+  readonly examples: readonly Difference[];
+}
+
+export interface SwitchResult {
+  /** False if the product had been switched already. */
+  readonly changed: boolean;
+  readonly target: string;
+  readonly forward: string | null;
+  /** Null in a dry run. */
+  readonly switchedAt: string | null;
+  /** From the first lock to the last new route. These two are null unless this run made the switch. */
+  readonly heldMs: number | null;
+  readonly verified: Comparison | null;
+  /** Keys that the target evicted during the run; more than 0 only under `--allow-eviction`. */
+  readonly evicted?: number;
+}
+
+export function countDifferences({ missing, extra, different }: Comparison): number {
+  return missing + extra + different;
+}

@@ -1,0 +1,82 @@
+/** The screens of `cutover`. */
+import { countDifferences } from '../model/cutover-report.js';
+import type { Comparison, CutoverFinding, Difference, SwitchResult } from '../model/cutover-report.js';
+import { quoteKey } from '../model/key-name.js';
+import { counted, formatDuration, formatNumber } from '../model/quantities.js';
+import type { Cutover } from '../model/topology.js';
+import { joinLines, joinParagraphs, truncate, wrap } from './layout.js';
+import { printable } from './printable.js';
+import { table } from './screen.js';
+import type { Screen } from './screen.js';
+
+const INDENT = '  ';
+const LONGEST_KEY = 120;
+/** A command stays on one line, so that it can be copied. */
+const COMMAND_OR_WORD = /codis-admin .*?(?:[,;](?= )|$)|\S+/g;
+const DIFFERENCES = { missing: 'only on Codis', extra: 'only on the target', type: 'type', value: 'value', ttl: 'TTL' };
+
+export function findingsView(screen: Screen, target: string, findings: readonly CutoverFinding[], keys: number | null): string {
+  const { style } = screen;
+  const problems = findings.filter(({ severity }) => severity === 'problem').length;
+  const warnings = findings.length > problems ? ` See the ${counted(findings.length - problems, 'warning')} too.` : '';
+  const verdict =
+    problems > 0
+      ? `${style.red(counted(problems, 'problem'))} would stop the cutover to ${printable(target)}.`
+      : `${counted(keys ?? 0, 'key')} ${style.green('can be copied')} to ${printable(target)}.`;
+  return joinParagraphs(...findings.map((finding) => findingBlock(screen, finding)), verdict + warnings);
+}
+
+function findingBlock({ style, width }: Screen, { severity, code, message, hint, examples = [] }: CutoverFinding): string {
+  const lines = [
+    ...wrap(printable(message).split(' '), width - INDENT.length),
+    ...examples.map((example) => INDENT + printable(example)),
+    ...wrap([style.cyan('hint:'), ...(printable(hint).match(COMMAND_OR_WORD) ?? [])], width - INDENT.length),
+  ];
+  const label = severity === 'problem' ? style.red(severity) : style.yellow(severity);
+  return [`${label}: ${style.bold(code)}`, ...lines.map((line) => INDENT + line)].join('\n');
+}
+
+export function comparisonView(screen: Screen, comparison: Comparison): string {
+  const { style } = screen;
+  const { compared, missing, extra, different, changing, examples } = comparison;
+  const row = ({ kind, in: part, database, keyHex }: Difference): (string | number)[] => [
+    DIFFERENCES[kind === 'different' ? (part ?? 'value') : kind],
+    database,
+    truncate(quoteKey(Buffer.from(keyHex, 'hex')), LONGEST_KEY),
+  ];
+  const counts = `${formatNumber(missing)} missing, ${formatNumber(extra)} extra, ${formatNumber(different)} different`;
+  const verdict = countDifferences(comparison) === 0 ? style.green('no difference') : style.red(counts);
+  const busy = changing > 0 ? ` ${counted(changing, 'key')} changed on both sides too often to be compared.` : '';
+  return joinParagraphs(
+    examples.length === 0 ? '' : table(screen, ['DIFFERENCE', 'DB', 'KEY'], examples.map(row)),
+    `Compared ${counted(compared, 'key')}: ${verdict}.${busy}`,
+  );
+}
+
+export function switchView({ style }: Screen, result: SwitchResult): string {
+  const { changed, switchedAt, heldMs, verified } = result;
+  const [target, forward] = [printable(result.target), result.forward && printable(result.forward)];
+  if (switchedAt === null) {
+    return `${style.yellow('would')} switch to ${target}, and ${forward ? `forward clients to ${forward}` : 'take every slot offline'}`;
+  }
+  const held = heldMs === null ? '' : `; clients were held for ${formatDuration(heldMs)}`;
+  return joinLines(
+    changed ? `${style.green('done:')} switched to ${target}${held}` : `Nothing to do: switched to ${target} at ${printable(switchedAt)}.`,
+    verified === null ? undefined : `Copied and compared ${counted(verified.compared, 'key')}. Nothing was deleted on Codis.`,
+    forward ? `The proxies forward every request to ${forward}.` : 'The proxies refuse every request now: point the clients at the target.',
+  );
+}
+
+export function undoView(
+  screen: Screen,
+  label: string,
+  { target, switched_at }: Cutover,
+  groups: readonly { group: number; master: string; keys: number }[],
+): string {
+  const rows = groups.map(({ group, master, keys }) => [group, master, { text: formatNumber(keys), right: true }]);
+  return joinLines(
+    table(screen, ['GROUP', 'MASTER', 'KEYS'], rows),
+    `${label} reopen Codis on the data that it had at ${printable(switched_at)}`,
+    `This gives up every write made to ${printable(target)} since then: none is copied back, and the target is left as it is.`,
+  );
+}
