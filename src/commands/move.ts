@@ -118,6 +118,7 @@ async function steer(session: Session, order: Order): Promise<Result> {
 }
 
 async function finish(session: Session, { run, status }: MoveUnderWay): Promise<Result> {
+  if (run?.kind === 'cutover') return (await import('./cutover.js')).resumeCutover(session, run);
   const { finishMoves } = await import('./slot-migrate.js');
   const cluster = await session.cluster();
   // A run that was killed in a pause has left its dashboard paused.

@@ -31,8 +31,5 @@ export function refuseOtherRuns(runs: readonly RunRecord[], own?: string): void 
 }
 
 export async function removeEndedRuns(records: Records, runs: readonly RunRecord[]): Promise<void> {
-  for (const { id } of runs.filter((run) => !isLive(run))) {
-    await records.removeRun(id);
-    await records.clearAfter(id);
-  }
+  for (const { id } of runs.filter((run) => !isLive(run))) await records.forgetRun(id);
 }

@@ -5,6 +5,7 @@ import { describeSlots } from '../model/change.js';
 import { failed, refused } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
+import { counted, sum } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
@@ -56,4 +57,18 @@ export function moveInTheWay(topology: Topology): CodisError | undefined {
   return refused('move-unfinished', `the move of ${describeSlots(slots)} is unfinished`, {
     hint: 'wait for it, or finish it: codis-admin slot-migrate --resume',
   });
+}
+
+/** To mirror a server that came back empty would delete the only copy of its keys. */
+export function refuseEmptiedSources(before: readonly Source[], now: readonly Source[]): void {
+  const keysOf = ({ info }: Source): number => sum(info.keyspace.values());
+  for (const source of now) {
+    const earlier = before.find(({ master }) => master === source.master);
+    if (earlier === undefined || earlier.info.runId === source.info.runId || keysOf(source) >= keysOf(earlier) / 2)
+      continue;
+    const message = `${source.master} has restarted with ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
+    throw failed('source-emptied', `${message}; the target still has the copies`, {
+      hint: 'restore that server first: running the command again deletes the copies of the keys that it lacks',
+    });
+  }
 }

@@ -13,6 +13,8 @@ export interface MoveProgress {
   readonly remainingMs: number | null;
   /** Why no keys move just now. */
   readonly waiting: 'paused' | 'between-waves' | 'lending' | null;
+  /** Only in a cutover: the written keys that wait to be copied again, and for how long it has not been caught up. */
+  readonly behind?: { readonly keys: number; readonly ms: number };
 }
 
 /** How the lower layers speak to the operator while they work. */

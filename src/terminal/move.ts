@@ -5,7 +5,7 @@ import { counted, formatNumber } from '../model/quantities.js';
 import { describeCaller, describePace } from '../model/run.js';
 import { joinLines } from './layout.js';
 import { printable } from './printable.js';
-import { describeProgress } from './progress.js';
+import { describeLag, describeProgress } from './progress.js';
 import type { Screen } from './screen.js';
 
 /** Its state and how far it is, without colour. */
@@ -22,11 +22,13 @@ export function moveView({ style }: Screen, status: MoveStatus): string {
   if (state === 'none') return 'No move is under way.';
   const row = (label: string, text: string | null | false): string | undefined =>
     text ? `${style.dim(label.padEnd(10))} ${printable(text)}` : undefined;
-  const { slowedToRate } = detail;
+  const { slowedToRate, target, pendingKeys, lagMs } = detail;
   const isSlowed = state === 'running' && typeof slowedToRate === 'number';
   const paint = state === 'running' ? style.green : style.yellow;
   return joinLines(
     `${style.bold((kind === 'cutover' ? 'Cutover' : 'Move').padEnd(10))} ${paint(moveLine(status))}`,
+    row('Target', typeof target === 'string' && target),
+    row('Copy', state === 'running' && typeof pendingKeys === 'number' && describeLag(pendingKeys, Number(lagMs))),
     row('Pace', kind !== null && (describePace(status.pace) || 'no limit')),
     row('Slowed to', isSlowed && `${formatNumber(slowedToRate)} keys/s, since the servers answer slowly`),
     row('Command', command),

@@ -1,7 +1,7 @@
 /** Shows a move as it goes: a live bar, a plain line now and then, or JSON events. */
 import type { Ora } from 'ora';
 import type { MoveProgress } from '../model/progress.js';
-import { formatDuration, formatNumber } from '../model/quantities.js';
+import { counted, formatDuration, formatNumber } from '../model/quantities.js';
 
 export interface ProgressView {
   update(progress: MoveProgress): void;
@@ -70,13 +70,19 @@ export function jsonEvents(emit: (event: object) => void): ProgressView {
 }
 
 export function describeProgress(progress: MoveProgress): string {
-  const { remainingMs: remaining, waiting } = progress;
+  const { remainingMs: remaining, waiting, behind } = progress;
+  if (progress.phase === 'follow' && behind && !waiting)
+    return `following writes, ${describeLag(behind.keys, behind.ms)}`;
   return [
     `${PHASE_NAMES[progress.phase]} ${progress.slotsDone}/${progress.slotsTotal} slots`,
     `${formatNumber(progress.keysDone)} keys`,
     waiting ? WAIT_NAMES[waiting] : `${formatNumber(progress.keysPerSecond)}/s`,
     ...(remaining ? [`${formatDuration(Math.ceil(remaining / 1000) * 1000)} left`] : []),
   ].join(', ');
+}
+
+export function describeLag(keys: number, milliseconds: number): string {
+  return `${counted(keys, 'key')} behind${milliseconds < 1000 ? '' : ` for ${formatDuration(milliseconds)}`}`;
 }
 
 function fractionDone({ keysDone, keysTotal, slotsDone, slotsTotal, phase }: MoveProgress): number {

@@ -126,3 +126,8 @@ export async function startTargetCluster(options: TargetOptions = {}): Promise<T
 export async function targetSnapshot(target: TargetCluster): Promise<Snapshot> {
   return snapshot(await target.masters());
 }
+
+/** What `target` holds of users' keys, as Codis would show it. */
+export async function copiedKeys(target: TargetCluster): Promise<Snapshot> {
+  return new Map([...(await targetSnapshot(target))].filter(([entry]) => !entry.includes('/codis-admin:')));
+}

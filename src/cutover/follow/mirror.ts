@@ -1,9 +1,10 @@
 /** The copies of all groups on one target. It replaces whichever can no longer be trusted. */
 import pLimit from 'p-limit';
 import type { LimitFunction } from 'p-limit';
+import { pingsOf } from '../../live/latency-governor.js';
+import type { Ping } from '../../live/latency-governor.js';
 import { describeSlots } from '../../model/change.js';
-import { failed } from '../../model/errors.js';
-import { counted, sum } from '../../model/quantities.js';
+import { sum } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { allEnded } from '../../model/stop.js';
 import type { Ends } from '../compare/sides.js';
@@ -37,6 +38,7 @@ export class Mirror implements Ends {
   copies: readonly SourceCopy[] = [];
   /** While set, copies that are held stay held: the target may have become the truth. */
   isSealed = false;
+  private hasBegun = false;
   private readonly inTurn: LimitFunction;
 
   private constructor(
@@ -45,8 +47,9 @@ export class Mirror implements Ends {
     readonly target: Target,
     readonly databases: Databases,
   ) {
-    this.destination = new TargetDestination(target, databases, options.isTargetEmpty);
-    this.watch = new TargetWatch(target, options.pacing.allowEviction === true);
+    const mayEvict = options.pacing.allowEviction === true;
+    this.destination = new TargetDestination(target, databases, mayEvict, options.isTargetEmpty);
+    this.watch = new TargetWatch(target, mayEvict);
     this.inTurn = pLimit(options.pacing.parallel ?? Infinity);
   }
 
@@ -68,30 +71,54 @@ export class Mirror implements Ends {
     return { keys: sum(each.map(({ keys }) => keys)), ms: Math.max(0, ...each.map(({ ms }) => ms)) };
   }
 
-  /** Starts a copy for each source that has no sound one. Says whether it started any. */
+  /** Starts a copy for each source that has no sound one. Says whether anything changed. */
   async follow(sources: readonly Source[]): Promise<boolean> {
     const { context, destination, inTurn, options } = this;
-    const isSound = (copy: SourceCopy): boolean => !copy.failure && sources.some((each) => sameSource(each, copy.source));
-    const [kept, ended] = [this.copies.filter(isSound), this.copies.filter((copy) => !isSound(copy))];
-    const fresh = sources.filter((source) => !kept.some((copy) => sameSource(source, copy.source)));
-    if (this.copies.some(({ isCopied }) => isCopied) && this.isCopied) destination.wasEmpty = false;
-    if (ended.length + fresh.length === 0) return false;
+    const isSound = (copy: SourceCopy): boolean =>
+      !copy.failure && sources.some((each) => sameSource(each, copy.source));
+    if (this.hasBegun && this.isCopied) destination.wasEmpty = false;
     // First, since an old copy and a new one could write different states of one key.
-    await allEnded(ended.map((copy) => copy.stop()));
-    for (const source of ended.length > 0 ? fresh : []) {
+    const hasEnded = await this.stop((copy) => !isSound(copy));
+    const fresh = sources.filter((source) => !this.copies.some((copy) => sameSource(source, copy.source)));
+    if (fresh.length === 0) return hasEnded;
+    for (const source of this.hasBegun ? fresh : []) {
       context.report.note(`copying ${describeSlots(source.slots)} again, from ${source.master}`);
     }
-    for (const database of this.databases.inUse(fresh.map(({ info }) => info), [])) {
+    for (const database of this.databases.inUse(
+      fresh.map(({ info }) => info),
+      [],
+    )) {
       await this.watch.mark(destination.ledgerOf(database));
     }
     const logBytes = Math.max(LOG_BYTES.least, LOG_BYTES.ofAllGroups / sources.length);
     const start = (source: Source): SourceCopy =>
       new SourceCopy(context, source, { destination, logBytes, inTurn, changed: () => options.changed() });
-    this.copies = [...kept, ...fresh.map(start)];
+    [this.copies, this.hasBegun] = [[...this.copies, ...fresh.map(start)], true];
     const left = this.copies.filter(({ isCopied }) => !isCopied).map(({ source }) => source);
     context.meter.enter('copy');
-    context.meter.expect(sum(left.map(({ slots }) => slots.length)), this.databases.countKeys(left.map(({ info }) => info)));
+    context.meter.expect(
+      sum(left.map(({ slots }) => slots.length)),
+      this.databases.countKeys(left.map(({ info }) => info)),
+    );
     return true;
+  }
+
+  /** Says whether there were any such copies. */
+  async stop(isChosen: (copy: SourceCopy) => boolean): Promise<boolean> {
+    const chosen = this.copies.filter(isChosen);
+    this.copies = this.copies.filter((copy) => !chosen.includes(copy));
+    await allEnded(chosen.map((copy) => copy.stop()));
+    return chosen.length > 0;
+  }
+
+  /** For `--max-latency`: the masters of both sides. */
+  async pings(): Promise<Map<string, Ping>> {
+    const pings = pingsOf(
+      this.context.remotes,
+      this.sources.map(({ master }) => master),
+    );
+    for (const node of await this.target.masters().catch(() => [])) pings.set(node.address, () => node.ping());
+    return pings;
   }
 
   /** Runs `job` while nothing else writes to the target. It starts with little left to copy. One call at a time. */
@@ -117,18 +144,5 @@ export class Mirror implements Ends {
   async close(): Promise<void> {
     await Promise.allSettled(this.copies.map((copy) => copy.stop()));
     this.target.close();
-  }
-}
-
-/** To mirror a server that came back empty would delete the only copy of its keys. */
-export function refuseEmptiedSources(before: readonly Source[], now: readonly Source[]): void {
-  const keysOf = ({ info }: Source): number => sum(info.keyspace.values());
-  for (const source of now) {
-    const earlier = before.find(({ master }) => master === source.master);
-    if (earlier === undefined || earlier.info.runId === source.info.runId || keysOf(source) >= keysOf(earlier) / 2) continue;
-    const message = `${source.master} has restarted with ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
-    throw failed('source-emptied', `${message}; the target still has the copies`, {
-      hint: 'restore that server first: running the command again deletes the copies of the keys that it lacks',
-    });
   }
 }

@@ -51,7 +51,7 @@ export class Runner {
   ) {
     const { settings, remotes, report, signal, caller } = cluster;
     const withLag: Reporter = {
-      note: (message) => report.note(message),
+      note: (...words) => report.note(...words),
       warn: (message) => report.warn(message),
       detail: (message) => report.detail(message),
       progress: (progress) => report.progress({ ...progress, behind: this.supervisor.mirror?.behind }),
@@ -64,13 +64,17 @@ export class Runner {
         caller,
         pacing: request.pacing,
         records: recordsOf(cluster),
-        pings: () => this.pings(),
+        pings: () => this.supervisor.mirror?.pings() ?? new Map(),
         detail: () => this.detail(),
         onRequest: (posted) => this.take(posted),
       },
     );
     this.context = { settings, remotes, report, signal: this.run.signal, meter: this.run.meter };
-    this.supervisor = new Supervisor(cluster, this.context, this.run.id, { ...request, isTargetEmpty, changed: () => this.waking.abort() });
+    this.supervisor = new Supervisor(cluster, this.context, this.run.id, {
+      ...request,
+      isTargetEmpty,
+      changed: () => this.waking.abort(),
+    });
     // Its failure is the run's own.
     if (request.switches) this.wishes.add(request).catch(() => undefined);
   }
@@ -109,14 +113,16 @@ export class Runner {
         if (mirror !== undefined && (verified === undefined || verified.endedAt < (current?.madeAt ?? 0))) {
           await supervisor.verify(mirror);
           const keys = counted(supervisor.verified?.comparison.compared ?? 0, 'key');
-          if (!this.wishes.current) context.report.note(`copied and compared ${keys}, and following writes; next: codis-admin cutover switch`);
+          if (!this.wishes.current)
+            context.report.note(`copied and compared ${keys}, and following writes; next: codis-admin cutover switch`);
         } else if (mirror !== undefined && (wish = current) !== undefined) {
           const result = await this.switchFor(wish, mirror);
           if (result !== undefined) return result;
         } else await this.rest();
       } catch (error) {
         // What is stored is unknown then, and the proxies may be locked.
-        if (supervisor.mirror?.isSealed || (wish && hasCode(error, 'coordinator-lost', 'metadata-changed'))) throw error;
+        if (supervisor.mirror?.isSealed || (wish && hasCode(error, 'coordinator-lost', 'metadata-changed')))
+          throw error;
         throwIfStopped(run.signal);
         if (wish?.request !== undefined && !isPassing(error)) this.wishes.turnDown(wish, error);
         else supervisor.tolerate(error);
@@ -141,7 +147,8 @@ export class Runner {
     const wake = (): void => waking.abort();
     run.meter.publish();
     run.signal.addEventListener('abort', wake);
-    if (!run.signal.aborted) await setTimeout(LOOK_INTERVAL_MS, undefined, { signal: waking.signal }).catch(() => undefined);
+    if (!run.signal.aborted)
+      await setTimeout(LOOK_INTERVAL_MS, undefined, { signal: waking.signal }).catch(() => undefined);
     run.signal.removeEventListener('abort', wake);
   }
 
@@ -150,31 +157,32 @@ export class Runner {
     this.waking.abort();
     if (request.action !== 'other') return undefined;
     const { cluster, supervisor, run } = this;
-    if (run.steering.heldFor !== undefined) throw refused('paused', 'the cutover is paused', { hint: 'codis-admin move resume' });
+    if (run.steering.heldFor !== undefined)
+      throw refused('paused', 'the cutover is paused', { hint: 'codis-admin move resume' });
     const asked = request.args as Partial<SwitchRequest>;
-    const options = { forward: asked.forward ?? this.request.forward, maxHoldMs: asked.maxHoldMs ?? this.request.maxHoldMs };
+    const options = {
+      forward: asked.forward ?? this.request.forward,
+      maxHoldMs: asked.maxHoldMs ?? this.request.maxHoldMs,
+    };
     // Said now, and not after hours of comparing. The switch checks again.
     const { mirror } = supervisor;
     const topology = await loadProduct(cluster);
-    if (mirror !== undefined && options.forward !== undefined) refuseProblems(await checkForward(cluster, topology, mirror, options.forward));
+    if (mirror !== undefined && options.forward !== undefined)
+      refuseProblems(await checkForward(cluster, topology, mirror, options.forward));
     if (mirror !== undefined && asked.dryRun) refuseProblems(await checkProxies(cluster, topology, mirror.sources));
     const target = formatTargetUrl(this.request.access.url);
-    if (asked.dryRun) return { changed: false, target, forward: options.forward ?? null, switchedAt: null, heldMs: null, verified: null };
+    if (asked.dryRun)
+      return {
+        changed: false,
+        target,
+        forward: options.forward ?? null,
+        switchedAt: null,
+        heldMs: null,
+        verified: null,
+      };
     const result = this.wishes.add(options, id);
     this.waking.abort();
     return result;
-  }
-
-  private pings(): Map<string, () => Promise<unknown>> {
-    const { mirror } = this.supervisor;
-    if (mirror === undefined) return new Map();
-    const { remotes } = this.cluster;
-    const { target, sources } = mirror;
-    const pingOf = (open: () => Promise<{ call(command: string[]): Promise<unknown> }>) => async () => (await open()).call(['PING']);
-    return new Map([
-      ...sources.map(({ master }) => [master, pingOf(() => remotes.server(master))] as const),
-      ...[...new Set(target.owners)].flatMap((owner) => (owner === undefined ? [] : [[owner, pingOf(async () => (await target.node(owner)).control)] as const])),
-    ]);
   }
 
   /** It holds no password. */
@@ -183,14 +191,22 @@ export class Runner {
     const { mirror, verified } = this.supervisor;
     const options = { user: access.url.user, database, forward, maxHoldMs, switch: switches, ...tlsFiles };
     const { keys = null, ms = null } = mirror?.behind ?? {};
-    return { target: formatTargetUrl(access.url), pendingKeys: keys, lagMs: ms, verified: verified !== undefined, options };
+    return {
+      target: formatTargetUrl(access.url),
+      pendingKeys: keys,
+      lagMs: ms,
+      verified: verified !== undefined,
+      options,
+    };
   }
 }
 
 /** The target has been written to, so a refusal is a failure. */
 function asEndOfRun(error: unknown, maySwitch: boolean): unknown {
   if (!(error instanceof CodisError)) return error;
-  const state = maySwitch ? 'run the command again to finish' : 'Codis serves as before; to go on, run the command again';
+  const state = maySwitch
+    ? 'run the command again to finish'
+    : 'Codis serves as before; to go on, run the command again';
   const kind = error.kind === 'refused' ? 'failed' : error.kind;
   return new CodisError(kind, error.code, error.message, { hint: error.hint ?? state, cause: error });
 }

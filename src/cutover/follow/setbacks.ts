@@ -13,7 +13,9 @@ const LEAST_PATIENCE_MS = 30_000;
 const MOST_SPELLS = 10;
 
 export function isPassing(error: unknown): boolean {
-  return hasCode(error, ...PASSING) || isReplyError(error, /^(LOADING|BUSY|MASTERDOWN|CLUSTERDOWN|READONLY|UNBLOCKED)\b/);
+  return (
+    hasCode(error, ...PASSING) || isReplyError(error, /^(LOADING|BUSY|MASTERDOWN|CLUSTERDOWN|READONLY|UNBLOCKED)\b/)
+  );
 }
 
 export class Setbacks {
@@ -21,6 +23,7 @@ export class Setbacks {
   wasPaused = false;
   private spell = { since: -Infinity, lastAt: -Infinity };
   private spells = 0;
+  private unknownWrite: unknown;
   private readonly patienceMs: number;
 
   constructor(timeoutMs: number) {
@@ -30,6 +33,8 @@ export class Setbacks {
   /** Throws the error unless it is worth another try. */
   tolerate(error: unknown): void {
     if (hasCode(error, 'cannot-converge') && this.wasPaused) return;
+    // A script in a slot that has just begun to move causes this. Any other cause will show again.
+    if (hasCode(error, 'unknown-write') && error === (this.unknownWrite ??= error)) return;
     if (!isPassing(error)) throw error;
     // Neither costs a copy, and either may last for hours.
     if (hasCode(error, 'target-resharded', 'sources-changed')) return;
@@ -42,6 +47,7 @@ export class Setbacks {
 
   /** The copy has been verified. */
   clear(): void {
-    [this.wasPaused, this.spells, this.spell] = [false, 0, { since: -Infinity, lastAt: -Infinity }];
+    [this.wasPaused, this.spells, this.unknownWrite] = [false, 0, undefined];
+    this.spell = { since: -Infinity, lastAt: -Infinity };
   }
 }

@@ -3,14 +3,15 @@ import type { Cluster } from '../../cluster/cluster.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
 import type { Comparison } from '../../model/cutover-report.js';
 import { failed, messageOf } from '../../model/errors.js';
+import { unfinishedSlots } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
 import { Pass } from '../compare/pass.js';
 import { Sides } from '../compare/sides.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns } from '../records.js';
-import { moveInTheWay, readSources } from '../sources.js';
+import { readSources, refuseEmptiedSources } from '../sources.js';
 import type { Source } from '../sources.js';
 import { mendingJudge } from './mending-judge.js';
-import { Mirror, refuseEmptiedSources } from './mirror.js';
+import { Mirror } from './mirror.js';
 import type { MirrorOptions } from './mirror.js';
 import { Setbacks } from './setbacks.js';
 import type { CopyContext } from './source-copy.js';
@@ -42,10 +43,12 @@ export class Supervisor {
     refuseIfCutOver(topology, 'go on copying');
     refuseOtherRuns(runs, this.run);
     const mirror = await this.intactMirror();
-    const move = moveInTheWay(topology);
-    if (move !== undefined) {
+    const moving = new Set(unfinishedSlots(topology).flatMap(({ source, target }) => [source, target]));
+    if (moving.size > 0) {
       this.verified = undefined;
-      context.report.note('slots are moving on Codis; they are copied again when that has ended');
+      // They would mirror the move's deletions, and a feed disturbs a codis-server that moves slots semi-async.
+      await mirror.stop(({ source }) => moving.has(source.group));
+      context.report.note('slots are moving on Codis; their groups are copied again when that has ended');
       return undefined;
     }
     const sources = await readSources(context.remotes, topology);
@@ -71,9 +74,13 @@ export class Supervisor {
     const wrong = found.different + (watch.evictedKeys > 0 ? 0 : found.missing);
     const example = found.examples.find(({ kind }) => kind !== 'extra');
     if (wrong > 0) {
-      throw failed('copy-differs', `${counted(wrong, 'key')} still differ after being copied again, such as ${example?.key}`, {
-        hint: 'Codis serves as before; find out what else writes to the target, then run the command again',
-      });
+      throw failed(
+        'copy-differs',
+        `${counted(wrong, 'key')} still differ after being copied again, such as ${example?.key}`,
+        {
+          hint: 'Codis serves as before; find out what else writes to the target, then run the command again',
+        },
+      );
     }
     this.verified = { comparison: { ...found }, endedAt: performance.now() };
     this.setbacks.clear();

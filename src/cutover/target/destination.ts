@@ -16,6 +16,7 @@ export class TargetDestination implements Destination {
   constructor(
     readonly target: Target,
     readonly databases: Databases,
+    readonly mayEvict: boolean,
     /** The target had no keys when the run began, so most writes can be tried without asking first. */
     public wasEmpty: boolean,
   ) {}

@@ -94,6 +94,13 @@ export class TargetNode {
     });
   }
 
+  /** Gives the milliseconds of one round trip. */
+  async ping(): Promise<number> {
+    const since = performance.now();
+    await this.control.call(['PING']);
+    return performance.now() - since;
+  }
+
   /** Fails unless it is still the master that took our writes. It also keeps the idle connections open. */
   async confirmUnchanged(): Promise<ServerInfo> {
     const pings = [...this.writers.values()].map(async (writer) => (await writer).send([['PING']]));
