@@ -1,4 +1,10 @@
-import { findProxy, planProxyAdd, planProxyResync, proxyState } from '../cluster/planners/proxies.js';
+import {
+  describeMissingProxy,
+  planProxyAdd,
+  planProxyRemove,
+  planProxyResync,
+  proxyState,
+} from '../cluster/planners/proxies.js';
 import { normalizeAddress, normalizeProxyName } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
@@ -6,12 +12,19 @@ import type { CliCommand } from './command.js';
 import { defineStats } from './proxy-stats.js';
 import type { Session } from './session.js';
 
+interface ForceOption {
+  readonly force?: boolean;
+}
+
+const FORCE_PUSH = 'even if the proxies all route otherwise than the metadata, so that keys go out of view';
+
 export function define(proxy: CliCommand): void {
   proxy.description('Proxies learn routes only from pushes, so every one must be registered.').example('proxy list');
   proxy
     .command('add')
     .description('Register a proxy and bring it online. Also brings a restarted proxy back.')
     .argument('<admin-addr>', "the proxy's admin HOST:PORT", normalizeAddress)
+    .option('--force', FORCE_PUSH)
     .example('proxy add proxy1.example:11080')
     .handle(add);
   proxy.command('list').description('List the registered proxies and their state.').example('proxy list').handle(list);
@@ -20,6 +33,7 @@ export function define(proxy: CliCommand): void {
     .command('resync')
     .description('Push all routes to the proxies, end any lock that they hold, and bring them online.')
     .argument('[proxy]', 'its address, token or id; every proxy by default', normalizeProxyName)
+    .option('--force', FORCE_PUSH)
     .example('proxy resync')
     .handle(resync);
   proxy
@@ -31,11 +45,12 @@ export function define(proxy: CliCommand): void {
     .handle(remove);
 }
 
-async function add(session: Session, _options: object, address: string): Promise<Result> {
+async function add(session: Session, { force }: ForceOption, address: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
+    urgent: true,
     unchanged: `proxy ${address} is registered and online`,
-    plan: (topology) => planProxyAdd(cluster, topology, address),
+    plan: (topology) => planProxyAdd(cluster, topology, address, force),
   });
 }
 
@@ -55,22 +70,21 @@ async function list(session: Session): Promise<Result> {
   return { json: { proxies }, text: (screen) => table(screen, ['ID', 'ADMIN', 'SERVES', 'STATE', 'TOKEN'], rows) };
 }
 
-async function resync(session: Session, _options: object, name?: string): Promise<Result> {
+async function resync(session: Session, { force }: ForceOption, name?: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
+    urgent: true,
     unchanged: 'no proxy is registered',
-    plan: (topology) => planProxyResync(cluster, topology, name),
+    plan: (topology) => planProxyResync(cluster, topology, name, force),
   });
 }
 
-async function remove(session: Session, { force = false }: { force?: boolean }, name: string): Promise<Result> {
+async function remove(session: Session, { force = false }: ForceOption, name: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
+    urgent: true,
     ask: true,
-    unchanged: `no proxy ${name} is registered`,
-    async plan(topology) {
-      const proxy = await findProxy(cluster, topology, name);
-      return proxy ? [{ kind: 'remove-proxy', address: proxy.admin_addr, token: proxy.token, force }] : [];
-    },
+    unchanged: describeMissingProxy(name),
+    plan: (topology) => planProxyRemove(cluster, topology, name, force),
   });
 }

@@ -1,4 +1,11 @@
-import { findSentinel, observeSentinels, planSentinelResync, sentinelsOf } from '../cluster/replication/sentinels.js';
+import type { Cluster } from '../cluster/cluster.js';
+import {
+  awaitFailoverEnd,
+  findSentinel,
+  observeSentinels,
+  planSentinelResync,
+  sentinelsOf,
+} from '../cluster/replication/sentinels.js';
 import { normalizeAddress } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
@@ -34,9 +41,17 @@ export function define(sentinel: CliCommand): void {
     .handle(remove);
 }
 
-async function add(session: Session, _options: object, address: string): Promise<Result> {
+/** The checks wait too, but under the lock, which a repair may need meanwhile. */
+async function clusterAtRest(session: Session): Promise<Cluster> {
   const cluster = await session.cluster();
+  await awaitFailoverEnd(cluster, await cluster.read());
+  return cluster;
+}
+
+async function add(session: Session, _options: object, address: string): Promise<Result> {
+  const cluster = await clusterAtRest(session);
   return session.edit({
+    urgent: true,
     unchanged: `sentinel ${address} is registered`,
     plan: async (topology) =>
       (await findSentinel(cluster, topology, address)) === undefined
@@ -55,8 +70,10 @@ async function list(session: Session): Promise<Result> {
   return { json: { sentinels }, text: (screen) => table(screen, ['SENTINEL', 'STATE', 'GROUPS', 'DOWN'], rows) };
 }
 
-function resync(session: Session): Promise<Result> {
+async function resync(session: Session): Promise<Result> {
+  await clusterAtRest(session);
   return session.edit({
+    urgent: true,
     unchanged: 'no sentinel is registered',
     plan: (topology) =>
       sentinelsOf(topology).length > 0 || topology.sentinels.out_of_sync ? [{ kind: 'resync-sentinels' }] : [],
@@ -64,8 +81,9 @@ function resync(session: Session): Promise<Result> {
 }
 
 async function remove(session: Session, { force = false }: { force?: boolean }, name: string): Promise<Result> {
-  const cluster = await session.cluster();
+  const cluster = await clusterAtRest(session);
   return session.edit({
+    urgent: true,
     unchanged: `no sentinel ${name} is registered`,
     async plan(topology) {
       const address = await findSentinel(cluster, topology, name);

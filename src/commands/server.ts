@@ -36,7 +36,10 @@ export function define(server: CliCommand): void {
     .requiredOption('--group <gid>', 'the group', parseGroupId)
     .option('--datacenter <name>', 'where it runs; proxies prefer replicas in their own')
     .option('--no-wait', 'do not wait for a replica to sync')
-    .option('--force', 'as a replica, even if that erases keys that it holds')
+    .option(
+      '--force',
+      "even if that erases keys that it holds; or, if the group's servers are all dead, to be promoted",
+    )
     .example('server add redis1.example:6379 --group 1', 'server add redis1b.example:6379 --group 1 --datacenter east')
     .handle(add);
   server
@@ -57,7 +60,10 @@ export function define(server: CliCommand): void {
     .command('promote')
     .description("Make a replica its group's master without losing a write, and reattach the other servers to it.")
     .argument('<addr>', "the replica's HOST:PORT", normalizeAddress)
-    .option('--force', 'even if the master or a sentinel is down; writes that the replica lacks are lost')
+    .option(
+      '--force',
+      'even if the master is down or hung, or a sentinel is down; writes that the replica lacks are lost',
+    )
     .example('server promote redis1b.example:6379')
     .handle(promote);
   server
@@ -80,6 +86,9 @@ export function define(server: CliCommand): void {
 async function add(session: Session, { force = false, ...options }: AddOptions, server: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
+    // With --force it may be the first step in replacing a dead master, which cannot wait for a move.
+    urgent: force,
+    ask: force && 'on-terminal',
     unchanged: `${server} is in group ${options.group}`,
     plan: (topology) => planServerAdd(cluster, topology, { ...options, server, force }),
   });
@@ -113,6 +122,8 @@ async function remove(session: Session, { force = false }: ForceOption, server: 
 async function promote(session: Session, { force = false }: ForceOption, server: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
+    urgent: true,
+    ask: force && 'on-terminal',
     unchanged: `${server} is the master of its group`,
     plan: (topology) => planPromotion(cluster, topology, server, force),
   });
@@ -121,6 +132,7 @@ async function promote(session: Session, { force = false }: ForceOption, server:
 async function sync(session: Session, { wait, force = false }: SyncOptions, server: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
+    ask: force && 'on-terminal',
     unchanged: `${server} is in sync with its master`,
     plan: (topology) => planServerSync(cluster, topology, server, { wait, force }),
   });

@@ -95,7 +95,10 @@ export function unrecordedFailovers(seen: Observation): Finding[] {
     const holdout = group.servers.slice(1).find(({ server }) => hasOwnData(factsOf(seen, server), group));
     if (holdout === undefined) return [{ ...finding, fix: { kind: 'adopt-master', group: group.id, server: address } }];
     return [
-      { ...finding, hint: `save what only ${holdout.server} holds, then: ${command`server promote ${address}`}` },
+      {
+        ...finding,
+        hint: `codis-admin check --fix, if Sentinel is about to demote it; else save what only ${holdout.server} holds, then: ${command`server promote ${address}`}`,
+      },
     ];
   });
 }

@@ -16,6 +16,8 @@ export interface SentinelVerdict {
   readonly failovers: Failovers;
   /** Groups whose master a sentinel is replacing, with no successor yet. */
   readonly undecided: ReadonlySet<number>;
+  /** Those, and the groups whose successor is chosen, and whose other replicas a sentinel is still attaching to it. */
+  readonly underWay: ReadonlySet<number>;
 }
 
 /** How long the other sentinels get once a majority has answered. Only the leader of a failover knows of it. */
@@ -33,7 +35,7 @@ export async function findFailovers(remotes: Remotes, topology: Topology): Promi
 
 export async function readVerdict(remotes: Remotes, topology: Topology): Promise<SentinelVerdict> {
   const failovers = new Map<number, string>();
-  if (!topology.sentinels.servers?.length) return { failovers, undecided: new Set() };
+  if (!topology.sentinels.servers?.length) return { failovers, undecided: new Set(), underWay: new Set() };
   const watched = await askSentinels(remotes, topology);
   const claimed = watched ? newestClaims(watched) : await askProxies(remotes, topology);
   await Promise.all(
@@ -49,10 +51,12 @@ export async function readVerdict(remotes: Remotes, topology: Topology): Promise
       if (info?.isMaster !== false) failovers.set(id, master);
     }),
   );
-  const undecided = (watched ?? [])
-    .filter(({ group, failover }) => failover === 'choosing' && !findGroup(topology, group)?.promoting.state)
-    .map(({ group }) => group);
-  return { failovers, undecided: new Set(undecided) };
+  const busy = (watched ?? []).filter(
+    ({ group, failover }) => failover && !findGroup(topology, group)?.promoting.state,
+  );
+  const undecided = busy.filter(({ failover }) => failover === 'choosing');
+  const groupsOf = (masters: readonly WatchedMaster[]): Set<number> => new Set(masters.map(({ group }) => group));
+  return { failovers, undecided: groupsOf(undecided), underWay: groupsOf(busy) };
 }
 
 /** Like `findFailovers`, but waits while Sentinel is choosing a master for one of the groups. It ignores signals. */

@@ -10,6 +10,7 @@ import { slotOf } from '../model/topology.js';
 import type { Proxy, Topology } from '../model/topology.js';
 import type { Writer } from '../zk-store/store.js';
 import type { Context } from './context.js';
+import { tellOfSentinels } from './failover-end.js';
 import { findFailovers, withFailovers } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
 import { PushQueue } from './push-queue.js';
@@ -105,7 +106,7 @@ export class Router {
     const client = this.context.remotes.proxy(proxy);
     await allEnded(this.fillEach(ALL_SLOTS, { proxies: [proxy] }));
     await client.start();
-    await client.setSentinels(this.writer.topology.sentinels);
+    await tellOfSentinels(this.context, this.writer.topology, proxy);
   }
 
   /** Reads the routes back, since a proxy answers 200 even to a push that it did not understand. */

@@ -17,7 +17,16 @@ export type Change = Readonly<
   | { kind: 'remove-group'; group: number; force: boolean }
   | { kind: 'resync-group'; group: number }
   | { kind: 'set-drained'; group: number; drained: boolean }
-  | { kind: 'add-server'; group: number; server: string; datacenter: string; wait: boolean; force: boolean }
+  // With `detached` the master is dead, and the server is only listed, to be promoted.
+  | {
+      kind: 'add-server';
+      group: number;
+      server: string;
+      datacenter: string;
+      wait: boolean;
+      force: boolean;
+      detached?: true;
+    }
   | { kind: 'remove-server'; group: number; server: string; force: boolean }
   | { kind: 'sync-server'; group: number; server: string; wait: boolean; force: boolean }
   | { kind: 'set-replica-reads'; group: number; server: string; enabled: boolean }
@@ -28,7 +37,7 @@ export type Change = Readonly<
   | { kind: 'abort-moves'; moves: readonly Move[]; force: boolean }
   | { kind: 'add-proxy'; address: string }
   | { kind: 'resync-proxy'; address: string; token: string }
-  | { kind: 'remove-proxy'; address: string; token: string; force: boolean }
+  | { kind: 'remove-proxy'; address: string; token: string; force: boolean; unreachable?: true }
   | { kind: 'add-sentinel'; address: string }
   | { kind: 'remove-sentinel'; address: string; force: boolean }
   | { kind: 'resync-sentinels' }
@@ -77,7 +86,7 @@ export function describeChange(change: Change): string[] {
     case 'set-drained':
       return [`mark group ${change.group} as ${change.drained ? 'drained' : 'no longer drained'}`];
     case 'add-server':
-      return [`add server ${change.server} to group ${change.group}`];
+      return [`add server ${change.server} to group ${change.group}${change.detached ? ', detached' : ''}`];
     case 'remove-server':
       return [`remove server ${change.server} from group ${change.group}`];
     case 'sync-server':
@@ -101,7 +110,9 @@ export function describeChange(change: Change): string[] {
     case 'resync-proxy':
       return [`push all routes to proxy ${change.address} and bring it online`];
     case 'remove-proxy':
-      return [`shut down and remove proxy ${change.address}`];
+      return change.unreachable
+        ? [`remove proxy ${change.address}, which cannot be reached and may still run`]
+        : [`shut down and remove proxy ${change.address}`];
     case 'add-sentinel':
       return [`add sentinel ${change.address}`];
     case 'remove-sentinel':

@@ -41,12 +41,11 @@ export class AdminApi {
 
   /** For a call that makes the dashboard write many records, or wait for others. */
   get patient(): AdminApi {
-    return new AdminApi(
-      { ...this.peer, timeoutMs: this.peer.timeoutMs * PATIENCE },
-      this.model,
-      this.key,
-      this.accepted,
-    );
+    return this.within(this.peer.timeoutMs * PATIENCE);
+  }
+
+  within(timeoutMs: number): AdminApi {
+    return new AdminApi({ ...this.peer, timeoutMs }, this.model, this.key, this.accepted);
   }
 
   async ping(): Promise<void> {

@@ -1,6 +1,7 @@
 import { formatAddress, parseAddress } from '../model/address.js';
+import { messageOf } from '../model/errors.js';
 import type { SentinelSettings } from '../model/settings.js';
-import { asFields, asList, asNumber, asText } from './redis.js';
+import { asFields, asList, asNumber, asText, isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
 
 export interface WatchedMaster {
@@ -51,40 +52,73 @@ export interface Watch {
 export interface WatchOptions {
   /** The master's password; empty for none. */
   readonly auth: string;
+  /** The master's ACL user; absent for the default user. */
+  readonly user?: string;
   readonly settings: SentinelSettings;
 }
 
-/** `master` must be an IP address. */
+/** `master` must be an IP address. Gives what `configureWatch` does. */
 export async function startWatch(
   sentinel: RedisConnection,
   watch: Watch,
   master: string,
   options: WatchOptions,
-): Promise<void> {
+): Promise<string[]> {
   const { host, port } = parseAddress(master);
   // Pipelined, so that the sentinel has the password before it first connects.
-  await Promise.all([
+  const [, declined] = await Promise.all([
     sentinel.call(['SENTINEL', 'monitor', nameOf(watch), host, port, options.settings.quorum]),
     configureWatch(sentinel, watch, options),
   ]);
+  return declined;
 }
 
-/** As in Codis, a setting that is zero or empty is left as the sentinel has it. */
+/**
+ * As in Codis, a setting that is zero or empty is left as the sentinel has it. A watch works without its scripts and
+ * user, and not every sentinel takes them, so this gives a line for each one that was declined.
+ */
 export async function configureWatch(
   sentinel: RedisConnection,
   watch: Watch,
-  { auth, settings }: WatchOptions,
-): Promise<void> {
-  const values = Object.entries({
+  { auth, user, settings }: WatchOptions,
+): Promise<string[]> {
+  const given = (values: object): [string, string | number][] =>
+    (Object.entries(values) as [string, string | number][]).filter(([, value]) => value);
+  const set = (values: readonly (string | number)[]): Promise<unknown> =>
+    sentinel.call(['SENTINEL', 'set', nameOf(watch), ...values]);
+  const required = given({
     'auth-pass': auth,
     quorum: settings.quorum,
     'parallel-syncs': settings.parallelSyncs,
     'down-after-milliseconds': settings.downAfterMs,
     'failover-timeout': settings.failoverTimeoutMs,
+  });
+  const optional = given({
+    'auth-user': user,
     'notification-script': settings.notificationScript,
     'client-reconfig-script': settings.clientReconfigScript,
   });
-  await sentinel.call(['SENTINEL', 'set', nameOf(watch), ...values.filter(([, value]) => value).flat()]);
+  const trySet = ([name, value]: [string, string | number]): Promise<string[]> =>
+    set([name, value]).then(
+      () => [],
+      (error: unknown) => {
+        if (!isReplyError(error)) throw error;
+        const cause = messageOf(error).includes('deny-scripts-reconfig')
+          ? 'it has deny-scripts-reconfig yes; set that to no, or name the script in its own config file'
+          : messageOf((error as Error).cause);
+        return [`sentinel ${sentinel.address} watches without ${name}: ${cause}`];
+      },
+    );
+  const [declined] = await Promise.all([Promise.all(optional.map(trySet)), set(required.flat())]);
+  return declined.flat();
+}
+
+/** The servers that a sentinel will keep attached to the master, as IP addresses. */
+export async function readKnownReplicas(sentinel: RedisConnection, watch: Watch): Promise<string[]> {
+  const replicas = asList(await sentinel.call(['SENTINEL', 'slaves', nameOf(watch)])).map(asFields);
+  return replicas.map((fields) =>
+    formatAddress({ host: asText(fields.get('ip')), port: asNumber(fields.get('port')) }),
+  );
 }
 
 export async function endWatch(sentinel: RedisConnection, watch: Watch): Promise<void> {

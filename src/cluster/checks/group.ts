@@ -11,6 +11,8 @@ import { findGroup, requireGroup, slotsInvolving } from '../../model/topology.js
 import type { Group, Topology } from '../../model/topology.js';
 import { keyCount } from '../replication/links.js';
 import type { CheckContext, Checks } from './context.js';
+import { refuseHidingKeys } from './stale-metadata.js';
+import type { Push } from './stale-metadata.js';
 
 export const groupChecks: Checks<'remove-group' | 'resync-group'> = {
   async 'remove-group'(context, { group, force }) {
@@ -26,11 +28,21 @@ export const groupChecks: Checks<'remove-group' | 'resync-group'> = {
     );
   },
 
-  async 'resync-group'({ cluster, topology }, { group }) {
-    requireGroup(topology, group);
-    await checkProxies(cluster, topology);
+  async 'resync-group'(context, { group }) {
+    requireGroup(context.topology, group);
+    await checkGroupPush(context, group);
   },
 };
+
+/** For a change that pushes a group's routes. */
+export async function checkGroupPush(
+  { cluster, topology, actual }: CheckContext,
+  group: number,
+  options: Pick<Push, 'replaced' | 'force'> = {},
+): Promise<void> {
+  const tables = await checkProxies(cluster, topology);
+  await refuseHidingKeys(cluster, actual, { ...options, tables, slots: slotsInvolving(actual, group) });
+}
 
 /** Refuses while a slot or a proxy's table refers to the group. `force` skips the proxies, which may be dead. */
 export async function refuseGroupInUse(context: CheckContext, group: number, force: boolean): Promise<void> {

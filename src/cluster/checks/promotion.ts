@@ -1,26 +1,26 @@
+import { runOf } from '../../diagnose/moves.js';
+import { awaitFailoverEnd } from '../../live/failover-end.js';
 import { findFailovers, refuseFailovers } from '../../live/failovers.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
-import { checkProxies, refuseUnregisteredProxies } from '../../migrate/preflight/proxies.js';
+import { refuseUnregisteredProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
 import type { ChangeOf } from '../../model/change.js';
-import { refused } from '../../model/errors.js';
-import { unfinishedSlots } from '../../model/moves.js';
+import { hasCode, refused } from '../../model/errors.js';
+import { groupByPair, slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
 import { counted, formatBytes } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
-import { requireGroup, requireMaster } from '../../model/topology.js';
+import { allEnded } from '../../model/stop.js';
+import { requireGroup, requireMaster, slotsOwnedBy } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { receivesWrites } from '../replication/catch-up.js';
 import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
-import {
-  follows,
-  hasSkippedWrites,
-  infoIfAlive,
-  isLoading,
-  keyCount,
-  numberField,
-  readConfig,
-} from '../replication/links.js';
+import { follows, hasSkippedWrites, infoIfAlive, isLoading, keyCount, numberField } from '../replication/links.js';
+import { outwaitingProxies } from '../replication/hung-master.js';
+import { refuseFixedRole } from '../replication/role.js';
+import { readConfig } from '../replication/server-config.js';
+import { refuseFewerDatabases } from '../replication/sync-safety.js';
 import type { CheckContext, Checks } from './context.js';
+import { checkGroupPush } from './group.js';
 import { refuseUnreachableSentinels } from './sentinel.js';
 import { groupAtRest } from './server.js';
 
@@ -35,17 +35,22 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
     // Slots may be locked, and only the step can free them: it checks for itself, and goes back if it must.
     if (promoting.state !== undefined && [master, servers[promoting.index ?? 0]?.server].includes(server)) return;
     if (!force) groupAtRest(context, group);
+    await awaitFailoverEnd(cluster, topology, [group]);
     await refuseFailovers(cluster.remotes, topology, [group]);
     if (server === master) return void (await checkMaster(cluster, topology, group));
 
     const candidate = await cluster.remotes.info(server);
-    const old = await infoIfAlive(cluster, master);
+    const others = servers.map((member) => member.server).filter((other) => other !== server);
+    // Together, so that several hung servers cost one timeout.
+    const [old] = await Promise.all([infoIfAlive(cluster, master), checkOthers(context, change, others)]);
     if (old === undefined) await checkTakeover(context, change, candidate);
     else await checkSwitchover(context, candidate, old, force);
-    await checkProxies(cluster, topology);
+    if (!candidate.isMaster) await refuseFixedRole(cluster, server);
+    const checkPush = (): Promise<void> => checkGroupPush(context, group, { replaced: [server, ...others], force });
+    await (old === undefined ? outwaitingProxies(cluster, master, checkPush) : checkPush());
     if (force) return;
     refuseUnregisteredProxies(topology, (await cluster.store?.readJodis(topology.product)) ?? []);
-    refuseStartedMoves(context, group);
+    await refuseBrokenMoves(context, group);
     await refuseUnwritable(context, candidate);
     await refuseUnreachableSentinels(context, 'would later undo the promotion');
   },
@@ -60,9 +65,12 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
       const message = `${server} is a replica of ${candidate.masterAddress}, not a master`;
       throw refused('not-a-master', message, { hint: 'codis-admin check' });
     }
-    await checkProxies(cluster, topology);
+    // A proxy that follows Sentinel away from a hung master is held up by it.
+    const old = server === recorded ? candidate : await infoIfAlive(cluster, recorded).catch(() => undefined);
+    const replaced = [server, ...requireGroup(topology, group).servers.map((member) => member.server)];
+    const checkPush = (): Promise<void> => checkGroupPush(context, group, { replaced });
+    await (old === undefined ? outwaitingProxies(cluster, recorded, checkPush) : checkPush());
     if (server === recorded || (await findFailovers(cluster.remotes, topology)).get(group) === server) return;
-    const old = await infoIfAlive(cluster, recorded);
     if (old !== undefined && (await follows(cluster, old, server))) return;
     throw refused(
       'no-failover',
@@ -73,6 +81,21 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
     );
   },
 };
+
+/** The servers that are to follow the new master. One that is down is left behind, and with `--force` so is any other. */
+async function checkOthers({ cluster }: CheckContext, { force }: Promotion, others: readonly string[]): Promise<void> {
+  const check = async (server: string): Promise<void> => {
+    try {
+      if (await infoIfAlive(cluster, server)) await refuseFixedRole(cluster, server);
+    } catch (error) {
+      if (!hasCode(error, 'auth-failed', 'role-fixed')) throw error;
+      if (force) return;
+      const message = `${error.message}; it could not be attached to the new master`;
+      throw refused(error.code, message, { hint: `${error.hint}; or leave it behind with --force` });
+    }
+  };
+  await allEnded(others.map(check));
+}
 
 async function checkSwitchover(
   { cluster }: CheckContext,
@@ -91,6 +114,7 @@ async function checkSwitchover(
       hint: `to give them up, stop ${master.address} and add --force`,
     });
   }
+  await refuseFewerDatabases(cluster, candidate, master, 'all');
   if (hasSkippedWrites(candidate)) {
     const message = `${address} could not run some commands of ${master.address}, as happens when slots move in`;
     if (!force) throw refused('replica-diverged', message, { hint });
@@ -107,22 +131,34 @@ async function checkTakeover(context: CheckContext, change: Promotion, candidate
     throw refused('server-loading', `server ${server} is still loading its data`, { hint: 'run the command again' });
   }
   const silence = numberField(candidate, 'master_link_down_since_seconds');
-  const lost = !(await follows(cluster, candidate, master))
-    ? `${server} is not its replica, so every write that it lacks`
-    : `every write that had not reached ${server}${silence > 0 ? ` when its link fell, ${silence}s ago,` : ''}`;
-  const holding = `${server} holds ${counted(keyCount(candidate), 'key')}`;
-  const message = `${master}, the master of group ${group}, is unreachable: ${lost} may be lost; ${holding}`;
+  const slots = slotsOwnedBy(topology, group);
+  const data = slots.length === 0 ? 'its data' : `the data of ${describeSlots(slots)}`;
+  const lost = (await follows(cluster, candidate, master))
+    ? `every write that had not reached ${server}${silence > 0 ? ` when its link fell, ${silence}s ago,` : ''} may be lost`
+    : `${server} is not its replica, so all that it lacks of ${data} may be lost`;
+  const keys = `${server} holds ${counted(keyCount(candidate), 'key')}`;
+  const message = `${master}, the master of group ${group}, is unreachable: ${lost}; ${keys}`;
   if (force) return cluster.report.warn(message);
   throw refused('master-unreachable', message, {
     hint: `make sure that it stays stopped, then: codis-admin server promote ${shellWord(server)} --force`,
   });
 }
 
-/** A transfer between two servers is not held up by the proxies' lock, and could still write to the old master. */
-function refuseStartedMoves({ topology }: CheckContext, group: number): void {
-  const slots = unfinishedSlots(topology)
-    .filter(({ source, target, state }) => state !== 'pending' && (source === group || target === group))
-    .map(({ slot }) => slot);
+/**
+ * A transfer between two servers is not held up by the proxies' lock, and could still write to the old master. Only a
+ * run that died can have left one: a live run lends the lock, and a stopped one ended, with none in flight.
+ */
+async function refuseBrokenMoves({ cluster, topology }: CheckContext, group: number): Promise<void> {
+  const started = unfinishedSlots(topology).filter(
+    ({ source, target, state }) => state !== 'pending' && (source === group || target === group),
+  );
+  const runs = started.length === 0 ? [] : ((await (await cluster.records())?.readRuns()) ?? []);
+  const slots = slotsOfMoves(
+    groupByPair(started).filter((move) => {
+      const run = runOf({ runs, recorded: topology }, move);
+      return run?.kind !== 'move' || run.state === 'interrupted';
+    }),
+  );
   if (slots.length === 0) return;
   throw refused('move-unfinished', `group ${group} is in the middle of moving ${describeSlots(slots)}`, {
     hint: 'codis-admin slot-migrate --resume; if the move cannot finish on this master, add --force',
@@ -138,7 +174,7 @@ async function refuseUnwritable({ cluster }: CheckContext, candidate: ServerInfo
       hint: 'raise its maxmemory, or add --force',
     });
   }
-  if (candidate.isMaster || !(Number(await readConfig(cluster, address, 'min-slaves-to-write')) > 0)) return;
+  if (candidate.isMaster || !(Number(await readConfig(cluster.remotes, address, 'min-slaves-to-write')) > 0)) return;
   throw refused('replica-unwritable', `${address} has min-slaves-to-write, so it would refuse writes at first`, {
     hint: 'set that to 0 until the promotion is done, or add --force',
   });

@@ -1,6 +1,7 @@
 import { checkProxy } from '../../migrate/preflight/proxies.js';
-import { CodisError, refused } from '../../model/errors.js';
+import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
+import type { Proxy } from '../../model/topology.js';
 import { readProxyModel } from '../../remote/proxy.js';
 import type { Checks } from './context.js';
 
@@ -12,11 +13,16 @@ export const proxyChecks: Checks<'add-proxy' | 'remove-proxy'> = {
       throw refused('wrong-product', message, { hint: 'set product_name in its proxy.toml, and restart it' });
     }
     // Asked at the address that it advertises, which is the one that every later push will use.
-    await checkProxy(cluster, topology, proxy);
+    await checkProxy(cluster, topology, proxy).catch(async (error: unknown) => {
+      if (!hasCode(error, 'proxy-unreachable') || proxy.admin_addr === address) throw error;
+      throw await misadvertised(address, proxy, error, cluster.settings.timeoutMs);
+    });
   },
 
-  async 'remove-proxy'({ cluster, topology }, { address, token, force }) {
+  async 'remove-proxy'({ cluster, topology }, { address, token, force, unreachable }) {
     const proxy = topology.proxies.find((each) => each.token === token);
+    if (unreachable)
+      cluster.report.warn(`proxy ${address} is unreachable; if it still runs, stop it: its routes will go stale`);
     if (force || proxy === undefined) return;
     try {
       await cluster.remotes.proxy(proxy).stats();
@@ -28,3 +34,17 @@ export const proxyChecks: Checks<'add-proxy' | 'remove-proxy'> = {
     }
   },
 };
+
+/** For a proxy that answered at `address`, and does not at the admin address that it advertises. */
+async function misadvertised(address: string, proxy: Proxy, cause: CodisError, timeoutMs: number): Promise<CodisError> {
+  const { admin_addr: admin, proxy_addr: clients } = proxy;
+  const atClientAddress = await readProxyModel(clients, timeoutMs).catch(() => undefined);
+  if (atClientAddress?.token === proxy.token) {
+    const message = `proxy ${address} has --host-admin and --host-proxy swapped: its admin API is at ${clients}, not ${admin}`;
+    const hint = `restart it with --host-admin=${shellWord(clients)} --host-proxy=${shellWord(admin)}`;
+    return new CodisError(cause.kind, cause.code, message, { hint, cause });
+  }
+  const message = `proxy ${address} advertises another admin address, which every push would use, and ${cause.message}`;
+  const hint = `restart it with --host-admin=${shellWord(address)}`;
+  return new CodisError(cause.kind, cause.code, message, { hint, cause });
+}

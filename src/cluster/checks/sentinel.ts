@@ -1,3 +1,4 @@
+import { awaitFailoverEnd } from '../../live/failover-end.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { hasCode, refused } from '../../model/errors.js';
@@ -7,7 +8,7 @@ import { allEnded } from '../../model/stop.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { infoIfAlive } from '../replication/links.js';
-import { mastersToWatch, onEachSentinel, sentinelsOf, watchedBy } from '../replication/sentinels.js';
+import { onEachSentinel, planWatches, sentinelsOf, watchedBy } from '../replication/sentinels.js';
 import type { CheckContext, Checks } from './context.js';
 import { modeOf } from './server-identity.js';
 
@@ -22,6 +23,7 @@ export const sentinelChecks: Checks<'add-sentinel' | 'remove-sentinel' | 'resync
         hint: 'codis-admin sentinel list',
       });
     }
+    await awaitFailoverEnd(cluster, topology);
     await refuseReplicasAsMasters(context);
     await checkProxies(cluster, topology);
   },
@@ -30,6 +32,7 @@ export const sentinelChecks: Checks<'add-sentinel' | 'remove-sentinel' | 'resync
     const { cluster, topology } = context;
     const left = sentinelsOf(topology).length - 1;
     const { quorum } = cluster.settings.sentinel;
+    await awaitFailoverEnd(cluster, topology);
     // Only the sentinels know of a failover, so without them the old master would be pushed.
     const groups = topology.groups.map(({ id }) => id);
     if (left === 0) await refuseFailovers(cluster.remotes, topology, groups);
@@ -45,6 +48,7 @@ export const sentinelChecks: Checks<'add-sentinel' | 'remove-sentinel' | 'resync
   },
 
   async 'resync-sentinels'(context) {
+    await awaitFailoverEnd(context.cluster, context.topology);
     if (sentinelsOf(context.topology).length > 0) await refuseReplicasAsMasters(context);
     await checkProxies(context.cluster, context.topology);
   },
@@ -76,7 +80,7 @@ async function inspectSentinel({ cluster }: CheckContext, address: string): Prom
 /** Proxies would route to it, and the sentinels would take it for a master that is down. */
 async function refuseReplicasAsMasters({ cluster, topology }: CheckContext): Promise<void> {
   await allEnded(
-    [...(await mastersToWatch(cluster, topology))].map(async ([group, master]) => {
+    [...(await planWatches(cluster, topology)).masters].map(async ([group, master]) => {
       const info = await infoIfAlive(cluster, master);
       if (info === undefined || info.isMaster) return;
       const message = `${master}, the recorded master of group ${group}, is a replica of ${info.masterAddress}`;

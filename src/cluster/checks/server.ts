@@ -1,21 +1,28 @@
 import { takeCensus, totalOver } from '../../live/census.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { checkMaster } from '../../migrate/preflight/masters.js';
-import { checkProxies } from '../../migrate/preflight/proxies.js';
 import { describeSlots } from '../../model/change.js';
 import type { ChangeOf } from '../../model/change.js';
-import { failed, refused } from '../../model/errors.js';
+import { hasCode, refused } from '../../model/errors.js';
 import { counted, formatBytes } from '../../model/quantities.js';
 import { readersOf } from '../../model/routes.js';
 import { shellWord } from '../../model/shell.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
+import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving, slotsOwnedBy } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
-import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
-import { follows, isInSync, isLoading, keyCount, wouldLoseData } from '../replication/links.js';
+import { follows, infoIfAlive, isInSync, keyCount } from '../replication/links.js';
+import { refuseFixedRole } from '../replication/role.js';
+import {
+  refuseFewerDatabases,
+  refuseLoading,
+  refuseOnlyCopy,
+  refuseServing,
+  refuseUnfitReplica,
+} from '../replication/sync-safety.js';
 import type { CheckContext, Checks } from './context.js';
-import { refuseGroupInUse } from './group.js';
+import { checkGroupPush, refuseGroupInUse } from './group.js';
+import { lostMasterHint, withLostMasterHint } from './lost-master.js';
 import { refuseUnreachableSentinels } from './sentinel.js';
 import { refuseServerInUse, refuseUnsupportedServer } from './server-identity.js';
 
@@ -27,6 +34,7 @@ export const serverChecks: Checks<'add-server' | 'remove-server' | 'sync-server'
     const server = await cluster.remotes.inspect(change.server);
     refuseUnsupportedServer(server);
     await refuseServerInUse(context, server);
+    if (change.detached) return checkSpare(context, change, server);
     await (group.servers.length === 0 ? checkNewMaster : checkNewReplica)(context, change, server);
   },
 
@@ -43,10 +51,10 @@ export const serverChecks: Checks<'add-server' | 'remove-server' | 'sync-server'
         hint: `codis-admin server promote ${shellWord(successor.server)}`,
       });
     }
-    if (master?.server === server) await refuseGroupInUse(context, id, force);
+    if (master?.server === server) await checkMasterRemoval(context, id, force);
     if (force) return;
     if (master?.server !== server) await refuseRealMaster(context, id, server);
-    if (group.out_of_sync || readersOf(group).length > 0) await checkProxies(cluster, topology);
+    if (group.out_of_sync || readersOf(group).length > 0) await checkGroupPush(context, id);
     await refuseUnreachableSentinels(context, `could later take ${server} back into group ${id}`);
   },
 
@@ -57,21 +65,19 @@ export const serverChecks: Checks<'add-server' | 'remove-server' | 'sync-server'
       throw refused('not-a-replica', `${address} is the master of group ${group}`, { hint: 'codis-admin server list' });
     }
     const server = await cluster.remotes.inspect(address);
-    refuseUnfitReplica(server, master, force);
-    if (readersOf(requireGroup(topology, group)).length > 0) await checkProxies(cluster, topology);
-    if (force || (await follows(cluster, server, master.address))) return;
-    refuseLoading(server);
-    if (!wouldLoseData(server, master)) return;
-    const holdings = `${address} holds ${counted(keyCount(server), 'key')} and its master only ${keyCount(master)}`;
-    throw refused('server-has-data', `${holdings}; a sync would erase what may be the only copy`, {
-      hint: `to erase them: codis-admin server sync ${shellWord(address)} --force`,
-    });
+    await checkReplica(context, server, master, force);
+    await refuseServing(cluster, topology, server);
+    if (readersOf(requireGroup(topology, group)).length > 0) await checkGroupPush(context, group);
+    if (!force) return refuseOnlyCopy(cluster, topology, server, master);
+    if (keyCount(server) === 0) return;
+    const counts = `${counted(keyCount(server), 'key')} of ${address} with the ${keyCount(master)} of ${master.address}`;
+    cluster.report.warn(`the sync replaces the ${counts}`);
   },
 
   async 'set-replica-reads'(context, { group, server, enabled }) {
     const { cluster, topology, actual } = context;
     groupAtRest(context, group);
-    await checkProxies(cluster, topology);
+    await checkGroupPush(context, group);
     const master = requireMaster(topology, group);
     // A server that this plan adds is synced by then.
     if (!enabled || server === master || findServer(actual, server) === undefined) return;
@@ -112,9 +118,13 @@ async function checkNewMaster(context: CheckContext, { group }: ChangeOf<'add-se
 
 async function checkNewReplica(context: CheckContext, change: ChangeOf<'add-server'>, server: Server): Promise<void> {
   const { group, force } = change;
-  const master = await checkSource(context, group);
-  if (await follows(context.cluster, server, master.address)) return;
-  refuseUnfitReplica(server, master, force);
+  const master = await checkSource(context, group, server.address);
+  const attached = await follows(context.cluster, server, master.address);
+  if (attached) return refuseFewerDatabases(context.cluster, server, master, 'all');
+  await checkReplica(context, server, master, force);
+  // A master that this plan retires has lost its slots by then.
+  if (findServer(context.actual, server.address) === undefined)
+    await refuseServing(context.cluster, context.actual, server);
   refuseLoading(server);
   if (keyCount(server) === 0) return;
   const loss = `${server.address} holds ${counted(keyCount(server), 'key')}, which replicating ${master.address} erases`;
@@ -124,38 +134,48 @@ async function checkNewReplica(context: CheckContext, change: ChangeOf<'add-serv
   });
 }
 
-/** The master that a replica is about to copy. */
-async function checkSource({ cluster, topology }: CheckContext, group: number): Promise<Server> {
+/** A server that is to take a dead master's place. It keeps its keys, which may come from a backup. */
+async function checkSpare(context: CheckContext, { group }: ChangeOf<'add-server'>, server: Server): Promise<void> {
+  const { cluster, topology } = context;
+  const { address } = server;
+  const master = requireMaster(topology, group);
   await refuseFailovers(cluster.remotes, topology, [group]);
-  return checkMaster(cluster, topology, group);
+  if (!server.isMaster && !(await follows(cluster, server, master))) {
+    const message = `${address} is a replica of ${server.masterAddress}, so it cannot take the place of ${master}`;
+    throw refused('not-a-master', message, { hint: 'use another server, or detach it with SLAVEOF NO ONE' });
+  }
+  const slots = slotsOwnedBy(topology, group);
+  const loss =
+    slots.length === 0 ? '' : `, and leave ${describeSlots(slots)} with only its ${counted(keyCount(server), 'key')}`;
+  const promote = `codis-admin server promote ${shellWord(address)} --force`;
+  cluster.report.warn(
+    `${master} is unreachable, so ${address} copies nothing; to make it the master${loss}: ${promote}`,
+  );
 }
 
-function refuseUnfitReplica(server: Server, master: Server, force: boolean): void {
-  const pika = [server, master].find(({ flavour }) => flavour === 'pika');
-  if (pika !== undefined) {
-    throw refused('unsupported-server', `${pika.address} is a Pika server, which replicates in a way of its own`, {
-      hint: "use Pika's own dashboard",
-    });
-  }
-  if (!canLoad(server, master)) {
-    throw refused(
-      'incompatible-replica',
-      `${describeCannotLoad(server, master)}: it would be emptied, and never sync`,
-      {
-        hint: 'use a server at least as new as the master',
-      },
-    );
-  }
+/** A dead master cannot be drained. */
+async function checkMasterRemoval(context: CheckContext, group: number, force: boolean): Promise<void> {
+  const { cluster, topology } = context;
+  await refuseGroupInUse(context, group, force).catch(async (error: unknown) => {
+    if (!hasCode(error, 'group-in-use') || (await infoIfAlive(cluster, requireMaster(topology, group)))) throw error;
+    throw error.withHint(`its master is unreachable: ${await lostMasterHint(cluster, topology, group)}`);
+  });
+}
+
+/** The master that a replica is about to copy. `spare` could take its place, if it is dead. */
+async function checkSource({ cluster, topology }: CheckContext, group: number, spare?: string): Promise<Server> {
+  await refuseFailovers(cluster.remotes, topology, [group]);
+  return checkMaster(cluster, topology, group).catch(async (error: unknown) => {
+    throw await withLostMasterHint(cluster, topology, group, error, spare);
+  });
+}
+
+async function checkReplica({ cluster }: CheckContext, server: Server, master: Server, force: boolean): Promise<void> {
+  await refuseUnfitReplica(cluster, server, master, 'all');
+  if (force || !(await follows(cluster, server, master.address))) await refuseFixedRole(cluster, server.address);
   if (force || server.maxMemory === 0 || server.maxMemory >= master.usedMemory) return;
   const sizes = `a maxmemory of ${formatBytes(server.maxMemory)}, and its master uses ${formatBytes(master.usedMemory)}`;
   throw refused('replica-too-small', `${server.address} has ${sizes}`, { hint: 'raise it, or add --force' });
-}
-
-function refuseLoading(server: Server): void {
-  if (!isLoading(server)) return;
-  throw failed('server-loading', `server ${server.address} is still loading its data`, {
-    hint: 'run the command again',
-  });
 }
 
 /** Someone may have swapped the roles by hand. */

@@ -18,10 +18,10 @@ export const groupSteps: Steps<'add-group' | 'remove-group' | 'resync-group'> = 
 export async function resyncGroup(context: DashboardContext, group: number): Promise<void> {
   await context.api.put('group/resync', [group]);
   const topology = await readTopology(context);
-  await routerFor(context, topology).verify(settledSlots(topology, slotsInvolving(topology, group)));
+  await routerFor(context, topology).verify(slotsAtRest(topology, slotsInvolving(topology, group)));
 }
 
 /** A slot that the dashboard is moving can change its route between two looks, so only the others can be verified. */
-export function settledSlots(topology: Topology, slots: readonly number[]): number[] {
+export function slotsAtRest(topology: Topology, slots: readonly number[]): number[] {
   return slots.filter((slot) => slotOf(topology, slot).action.state === undefined);
 }

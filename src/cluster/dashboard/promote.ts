@@ -7,9 +7,13 @@ import { isSplit } from '../../model/routes.js';
 import { shellWord } from '../../model/shell.js';
 import { throwIfStopped } from '../../model/stop.js';
 import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving } from '../../model/topology.js';
+import { LONGEST_PROXY_WAIT_MS } from '../../remote/busy-proxy.js';
 import { approachMaster, catchUp } from '../replication/catch-up.js';
-import { detach, saveConfig, waitForSync } from '../replication/links.js';
-import { mustCatchUp, reasonNotToAttach } from '../replication/succession.js';
+import { notingWait } from '../replication/hung-master.js';
+import { waitForSync } from '../replication/links.js';
+import { detach } from '../replication/role.js';
+import { saveConfig } from '../replication/server-config.js';
+import { mustCatchUp, reasonNotToAttach, successionOf } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
@@ -25,16 +29,20 @@ export const promoteSteps: Steps<'promote-server' | 'adopt-master'> = {
     const master = requireMaster(topology, group);
     const { state } = requireGroup(topology, group).promoting;
     const promote = (): Promise<unknown> => context.api.patient.put('group/promote', [group, server]);
-    const caughtUp = server !== master && (await mustCatchUp(context, change, master));
-    if (caughtUp) {
+    let caughtUpRun: string | undefined;
+    if (server !== master && (await mustCatchUp(context, change, master))) {
       // A promotion that is resumed may have slots locked, so it neither waits nor stops.
       if (state === undefined) await approachMaster(context, server, master);
       if (state === undefined) throwIfStopped(context.signal);
       // Our route for a split slot is sync, which must not meet a transfer of the dashboard's. Only --force gets here.
       const slots = slotsInvolving(topology, group).filter((slot) => !isSplit(slotOf(topology, slot)));
-      await whileLocked(context, topology, slots, { prepare: () => catchUp(context, server, master), call: promote });
-    } else if (server !== master || state !== undefined) await promote();
-    await settle(context, group, caughtUp ? 'caught-up' : 'unproven');
+      const prepare = async (): Promise<void> => void (caughtUpRun = await catchUp(context, server, master));
+      await whileLocked(context, topology, slots, { prepare, call: promote });
+    } else if (server !== master || state !== undefined) {
+      const call = context.api.within(LONGEST_PROXY_WAIT_MS).put('group/promote', [group, server]);
+      await notingWait(context, master, call);
+    }
+    await restoreGroup(context, group, await successionOf(context, server, caughtUpRun));
   },
 
   // A dashboard records a failover by itself, but only one that the sentinels tell it of, and then pushes nothing.
@@ -43,12 +51,12 @@ export const promoteSteps: Steps<'promote-server' | 'adopt-master'> = {
     if (findServer(topology, server) === undefined) await context.api.put('group/add', [group, server]);
     const recorded = requireMaster(topology, group);
     if (recorded !== server) await context.api.patient.put('group/promote', [group, server]);
-    await settle(context, group, 'failover');
+    await restoreGroup(context, group, 'failover');
   },
 };
 
 /** The dashboard leaves the other servers as they were, and the sentinels without this group. */
-async function settle(context: DashboardContext, id: number, succession: Succession): Promise<void> {
+async function restoreGroup(context: DashboardContext, id: number, succession: Succession): Promise<void> {
   const topology = await readTopology(context);
   const address = requireMaster(topology, id);
   try {
@@ -58,13 +66,13 @@ async function settle(context: DashboardContext, id: number, succession: Success
     const master = await context.remotes.info(address);
     const attached: string[] = [];
     for (const { server, replica_group } of requireGroup(topology, id).servers.slice(1)) {
-      const obstacle = await reasonNotToAttach(context, server, master, succession);
-      if (obstacle === undefined) {
-        await startSync(context, server, address);
+      const reason = await reasonNotToAttach(context, server, master, succession);
+      if (reason === undefined) {
+        await startSync(context, { group: id, server, mayErase: succession === 'caught-up' });
         attached.push(server);
       } else {
         if (replica_group) await context.api.put('group/replica-groups', [id, server, false]);
-        context.report.warn(obstacle);
+        context.report.warn(reason);
       }
     }
     await updateSentinels(context);

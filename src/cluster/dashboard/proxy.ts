@@ -1,10 +1,10 @@
 import { hasCode, messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { readProxyModel } from '../../remote/proxy.js';
-import { hasExited, proxyState } from '../planners/proxies.js';
+import { hasExited } from '../planners/proxies.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
-import { settledSlots } from './group.js';
+import { slotsAtRest } from './group.js';
 
 export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = {
   async 'add-proxy'(context, { address }) {
@@ -28,9 +28,6 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
     const { api, report, settings } = context;
     const proxy = (await readTopology(context)).proxies.find((each) => each.token === token);
     if (proxy === undefined) return;
-    if (force && (await proxyState(context, proxy)) === 'unreachable') {
-      report.warn(`proxy ${proxy.admin_addr} is unreachable; if it still runs, stop it: its routes will go stale`);
-    }
     try {
       await api.put('proxy/remove', [token, force]);
     } catch (error) {
@@ -44,5 +41,5 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
 async function verifyProxy(context: DashboardContext, token: string): Promise<void> {
   const topology = await readTopology(context);
   const proxies = topology.proxies.filter((proxy) => proxy.token === token);
-  await routerFor(context, topology).verify(settledSlots(topology, ALL_SLOTS), proxies);
+  await routerFor(context, topology).verify(slotsAtRest(topology, ALL_SLOTS), proxies);
 }

@@ -3,7 +3,8 @@ import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { pause } from '../../model/stop.js';
 import { findServer } from '../../model/topology.js';
-import { attach } from '../replication/links.js';
+import { replicate } from '../replication/role.js';
+import type { SyncOrder } from '../replication/role.js';
 import { readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
 import { resyncGroup } from './group.js';
@@ -24,16 +25,12 @@ export async function setReplicaReads(
  * The dashboard's action keeps its record, but neither starts a copy afresh nor gives the master its `masterauth`.
  * What it records says little: `synced` comes before any data, and `synced_failed` for want of a config file.
  */
-export async function startSync(
-  context: DashboardContext,
-  server: string,
-  master: string,
-  afresh = false,
-): Promise<void> {
+export async function startSync(context: DashboardContext, order: SyncOrder): Promise<void> {
   const { api, signal } = context;
+  const { server } = order;
   const stateNow = async (): Promise<string | undefined> =>
     findServer(await readTopology(context), server)?.member.action.state;
-  await attach(context, server, master, afresh);
+  await replicate(context, await readTopology(context), order);
   if ((await stateNow()) !== 'pending') await api.put('group/action/create', [server]);
   const patienceMs = api.patient.peer.timeoutMs;
   const deadline = Date.now() + patienceMs;

@@ -1,3 +1,4 @@
+import { awaitFailoverEnd } from '../../live/failover-end.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { CodisError, failed } from '../../model/errors.js';
 import { observeSentinels, sentinelsOf } from '../replication/sentinels.js';
@@ -39,6 +40,7 @@ export async function updateSentinels(context: DashboardContext): Promise<void> 
 }
 
 async function resync(context: DashboardContext): Promise<void> {
+  await awaitFailoverEnd(context, await readTopology(context));
   const topology = await readTopology(context);
   // The dashboard makes the sentinels watch the masters that it has recorded, which would undo a failover.
   const groups = topology.groups.map(({ id }) => id);

@@ -2,7 +2,9 @@ import type { ChangeOf } from '../../model/change.js';
 import { messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { findServer, requireGroup, requireMaster } from '../../model/topology.js';
-import { detachLeaver, waitForSync } from '../replication/links.js';
+import { waitForSync } from '../replication/links.js';
+import { detachLeaver } from '../replication/role.js';
+import type { SyncOrder } from '../replication/role.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { resyncGroup } from './group.js';
@@ -10,12 +12,13 @@ import { setReplicaReads, startSync } from './replicas.js';
 import { updateSentinels } from './sentinel.js';
 
 export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' | 'set-replica-reads'> = {
-  async 'add-server'(context, { group, server, datacenter, wait }) {
+  async 'add-server'(context, { group, server, datacenter, wait, force, detached }) {
     const topology = await readTopology(context);
     if (findServer(topology, server) !== undefined) return;
     await context.api.put('group/add', datacenter === '' ? [group, server] : [group, server, datacenter]);
     await updateSentinels(context);
-    if (requireGroup(topology, group).servers.length > 0) await sync(context, { group, server, wait, force: false });
+    const isReplica = requireGroup(topology, group).servers.length > 0 && !detached;
+    if (isReplica) await sync(context, { group, server, mayErase: force }, wait);
   },
 
   async 'remove-server'(context, change) {
@@ -26,7 +29,8 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
     await updateSentinels(context);
   },
 
-  'sync-server': sync,
+  'sync-server': (context, { group, server, force, wait }) =>
+    sync(context, { group, server, afresh: force, mayErase: force }, wait),
 
   async 'set-replica-reads'(context, { group, server, enabled }) {
     // A run with --no-wait left this mark before the dashboard started, and only a sync action clears it.
@@ -38,8 +42,8 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
 };
 
 /** A dashboard sends reads to a replica whatever its state, so they are turned off for the length of the sync. */
-async function sync(context: DashboardContext, request: Omit<ChangeOf<'sync-server'>, 'kind'>): Promise<void> {
-  const { group, server, wait, force } = request;
+async function sync(context: DashboardContext, order: SyncOrder, wait: boolean): Promise<void> {
+  const { group, server } = order;
   const topology = await readTopology(context);
   const master = requireMaster(topology, group);
   const reads = findServer(topology, server)?.member.replica_group === true;
@@ -48,7 +52,7 @@ async function sync(context: DashboardContext, request: Omit<ChangeOf<'sync-serv
     context.report.warn(`turning replica reads off for ${server}; unless this run sees the sync out: ${again}`);
     await setReplicaReads(context, group, server, false);
   }
-  await startSync(context, server, master, force);
+  await startSync(context, order);
   if (!wait) return context.report.note(`${server} is syncing; to wait: codis-admin server sync ${shellWord(server)}`);
   await waitForSync(context, server, master);
   if (reads) await setReplicaReads(context, group, server, true);

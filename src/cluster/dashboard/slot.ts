@@ -2,13 +2,13 @@ import { refuseStrandedKeys } from '../../migrate/assign.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import { readTopology, routerFor } from './context.js';
 import type { Steps } from './context.js';
-import { resyncGroup, settledSlots } from './group.js';
+import { resyncGroup, slotsAtRest } from './group.js';
 import { whileLocked } from './locking.js';
 
 export const slotSteps: Steps<'assign-slots'> = {
   async 'assign-slots'(context, { group, slots, force }) {
     const topology = await readTopology(context);
-    const served = settledSlots(topology, slots).filter((slot) => slotOf(topology, slot).group_id !== UNASSIGNED);
+    const served = slotsAtRest(topology, slots).filter((slot) => slotOf(topology, slot).group_id !== UNASSIGNED);
     const records = slots.map((id) => ({ id, group_id: group }));
     // Locked, no two proxies can write one slot to different groups, and an empty slot stays empty.
     await whileLocked(context, topology, served, {

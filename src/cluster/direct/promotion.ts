@@ -6,7 +6,7 @@
  * Before `finished` a failure goes back; from then on the only way is forward.
  */
 import type { WriteContext } from '../../live/context.js';
-import { findFailovers, refuseFailovers, withFailovers } from '../../live/failovers.js';
+import { refuseFailovers, withFailovers } from '../../live/failovers.js';
 import type { ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { withMaster } from '../../model/project.js';
@@ -14,12 +14,16 @@ import { shellWord } from '../../model/shell.js';
 import { throwIfStopped } from '../../model/stop.js';
 import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
-import { approachMaster, catchUp } from '../replication/catch-up.js';
-import { detach, infoIfAlive, saveConfig } from '../replication/links.js';
+import { approachMaster, catchUp, catchUpIfBack } from '../replication/catch-up.js';
+import { outwaitingProxies } from '../replication/hung-master.js';
+import { infoIfAlive } from '../replication/links.js';
+import { detach } from '../replication/role.js';
 import { onEachSentinel, sentinelsOf, unwatchGroup } from '../replication/sentinels.js';
-import { mustCatchUp } from '../replication/succession.js';
+import { saveConfig } from '../replication/server-config.js';
+import { mustCatchUp, successionOf } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
 import type { Steps } from './context.js';
+import { goBack, undo, yieldToFailover } from './promotion-undo.js';
 import { awaitReplicas, reattachReplicas } from './reattach.js';
 import { pushIfOwed, storeGroup } from './replicas.js';
 import { markSentinelsBehind, tellProxies, updateSentinels } from './sentinel.js';
@@ -28,15 +32,16 @@ type Promotion = ChangeOf<'promote-server'>;
 
 export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
   async 'promote-server'(context, change) {
-    const { topology } = context.writer;
-    const { state } = requireGroup(topology, change.group).promoting;
-    if (state !== undefined) await yieldToFailover(context, change.group);
-    let caughtUp = false;
-    if (change.server !== requireMaster(topology, change.group)) caughtUp = await switchOver(context, change);
-    else if (state === 'finished') caughtUp = await catchUpAgain(context, change);
-    else if (state !== undefined) return goBack(context, change.group);
-    await serve(context, change);
-    await settle(context, change.group, caughtUp ? 'caught-up' : 'unproven');
+    const { group, server } = change;
+    const master = requireMaster(context.writer.topology, group);
+    const { state } = requireGroup(context.writer.topology, group).promoting;
+    if (state !== undefined) await yieldToFailover(context, group);
+    let caughtUpRun: string | undefined;
+    if (server !== master) caughtUpRun = await switchOver(context, change);
+    else if (state === 'finished') caughtUpRun = await catchUpAgain(context, change);
+    else if (state !== undefined) return goBack(context, group);
+    await openNewMaster(context, change);
+    await restoreGroup(context, group, await successionOf(context, server, caughtUpRun));
   },
 
   async 'adopt-master'(context, { group, server }) {
@@ -48,28 +53,19 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
       return withGroup(marked, group, (record) => ({ ...record, out_of_sync: true }));
     });
     await pushIfOwed(context, group);
-    if (alive) return settle(context, group, 'failover');
+    if (alive) return restoreGroup(context, group, 'failover');
     throw failed(
       'server-unreachable',
       `${server} is now recorded as the master of group ${group}, and is unreachable`,
       {
-        hint: 'start it again, or give up its last writes: codis-admin server promote ADDR --force',
+        hint: 'give up its last writes: codis-admin server promote ADDR --force; a restart without an AOF would wipe its replicas',
       },
     );
   },
 };
 
-/** A run can die before it has stopped the sentinels. To stop them now would erase the only record of their choice. */
-async function yieldToFailover(context: WriteContext, group: number): Promise<void> {
-  const elected = (await findFailovers(context.remotes, context.writer.topology)).get(group);
-  if (elected === undefined) return;
-  await goBack(context, group);
-  const message = `Sentinel has made ${elected} the master of group ${group}, so the promotion is cancelled`;
-  throw failed('failover-unrecorded', message, { hint: 'codis-admin check --fix' });
-}
-
-/** Goes as far as `finished`, and leaves the slots locked. Says whether the replica is known to have every write. */
-async function switchOver(context: WriteContext, change: Promotion): Promise<boolean> {
+/** Goes as far as `finished`, and leaves the slots locked. Gives the replica's run id if it is known to have every write. */
+async function switchOver(context: WriteContext, change: Promotion): Promise<string | undefined> {
   const { writer, router, remotes } = context;
   const { group, server } = change;
   const master = requireMaster(writer.topology, group);
@@ -82,17 +78,20 @@ async function switchOver(context: WriteContext, change: Promotion): Promise<boo
     await refuseFailovers(remotes, writer.topology, [group]);
     throwIfStopped(context.signal);
   }
+  const lockGroup = async (): Promise<void> => {
+    await stopSentinels(context, change);
+    await router.lock(slotsInvolving(writer.topology, group));
+  };
+  let caughtUpRun: string | undefined;
   try {
     // Never back from `prepared`: its routes are locked whoever pushes them.
     await storePromoting(context, group, { index, state: promoting.state === 'prepared' ? 'prepared' : 'preparing' });
-    await stopSentinels(context, change);
-    await router.lock(slotsInvolving(writer.topology, group));
+    await (canCatchUp ? lockGroup() : outwaitingProxies(context, master, lockGroup));
     await storePromoting(context, group, { index, state: 'prepared' });
-    if (canCatchUp) await catchUp(context, server, master);
-    else await remotes.info(server, 'server');
+    caughtUpRun = await (canCatchUp ? catchUp(context, server, master) : catchUpIfBack(context, server, master));
   } catch (error) {
     if (hasCode(error, 'coordinator-lost')) throw error;
-    throw await undo(context, change, error);
+    throw await undo(context, group, error);
   }
   await writer.update((topology) =>
     withGroup(withNewMaster(withMaster(topology, group, server), group), group, (record) => ({
@@ -100,32 +99,31 @@ async function switchOver(context: WriteContext, change: Promotion): Promise<boo
       promoting: { state: 'finished' },
     })),
   );
-  return canCatchUp;
+  return caughtUpRun;
 }
 
 /** The run that stored `finished` is gone. If the new master is still a replica, it may have restarted since. */
-async function catchUpAgain(context: WriteContext, change: Promotion): Promise<boolean> {
+async function catchUpAgain(context: WriteContext, change: Promotion): Promise<string | undefined> {
   const { writer, router, remotes } = context;
   const { group, server, force } = change;
   const old = requireGroup(writer.topology, group).servers.at(-1)?.server ?? server;
   const info = await remotes.info(server).catch((error: unknown) => {
     throw stuck(change, error, `if it is gone for good: codis-admin server promote ${shellWord(old)} --force`);
   });
-  if (info.isMaster || (await infoIfAlive(context, old)) === undefined) return false;
+  if (info.isMaster || (await infoIfAlive(context, old)) === undefined) return undefined;
   await router.lock(slotsInvolving(writer.topology, group));
   try {
-    await catchUp(context, server, old);
-    return true;
+    return await catchUp(context, server, old);
   } catch (error) {
     const hint = `run the command again, or go back: codis-admin server promote ${shellWord(old)} --force`;
     if (!force) throw stuck(change, error, hint);
     context.report.warn(`${messageOf(error)}; writes that it lacks are lost`);
-    return false;
+    return undefined;
   }
 }
 
 /** The new master takes writes before any proxy sends it one. */
-async function serve(context: WriteContext, change: Promotion): Promise<void> {
+async function openNewMaster(context: WriteContext, change: Promotion): Promise<void> {
   const { writer, router } = context;
   const slots = slotsInvolving(writer.topology, change.group);
   try {
@@ -140,7 +138,7 @@ async function serve(context: WriteContext, change: Promotion): Promise<void> {
 }
 
 /** Everything after the routes. Each part leaves a mark in the metadata until it is done, which a rerun plans from. */
-async function settle(context: WriteContext, group: number, succession: Succession): Promise<void> {
+async function restoreGroup(context: WriteContext, group: number, succession: Succession): Promise<void> {
   const attached = await reattachReplicas(context, group, succession);
   await storeGroup(context, group, (record) => ({ ...record, promoting: {} }));
   await updateSentinels(context);
@@ -159,35 +157,6 @@ async function stopSentinels(context: WriteContext, { group, force }: Promotion)
     context.report.warn(`${message}; clear its config file before it starts again, or it will undo the promotion`);
   }
   await tellProxies(context);
-}
-
-/** The state goes first, since the routes of `prepared` are locked. */
-async function goBack(context: WriteContext, group: number): Promise<void> {
-  await storeGroup(context, group, (record) => ({ ...record, promoting: {}, out_of_sync: true }));
-  try {
-    await pushIfOwed(context, group);
-  } catch (error) {
-    // A dead proxy must not leave the group unwatched.
-    if (!hasCode(error, 'coordinator-lost')) await updateSentinels(context).catch(() => undefined);
-    throw error;
-  }
-  await updateSentinels(context);
-}
-
-async function undo(context: WriteContext, { group }: Promotion, cause: unknown): Promise<unknown> {
-  const master = requireMaster(context.writer.topology, group);
-  const code = cause instanceof CodisError ? cause.code : 'promotion-failed';
-  const message = `${messageOf(cause)}; ${master} is still the master of group ${group}`;
-  try {
-    await goBack(context, group);
-  } catch (error) {
-    if (hasCode(error, 'coordinator-lost')) return error;
-    return failed(code, `${message}, but a proxy may hold its slots locked`, {
-      hint: 'codis-admin proxy resync',
-      cause,
-    });
-  }
-  return failed(code, message, { hint: cause instanceof CodisError ? cause.hint : undefined, cause });
 }
 
 function stuck({ group, server }: Promotion, cause: unknown, hint: string): unknown {

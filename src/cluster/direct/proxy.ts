@@ -23,7 +23,7 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
     // Stopped before it is forgotten, since it would serve its last routes for ever.
     await context.writer.confirmLock();
     try {
-      await context.remotes.proxy(proxy).shutDown();
+      if (!change.unreachable) await context.remotes.proxy(proxy).shutDown();
     } catch (error) {
       if (!change.force && !(await hasExited(proxy, context.settings.timeoutMs))) throw error;
       if (change.force) context.report.warn(`${messageOf(error)}; if it still runs, stop it: its routes will go stale`);

@@ -16,13 +16,13 @@ export async function reattachReplicas(context: WriteContext, id: number, succes
   const master = await remotes.info(requireMaster(writer.topology, id));
   const attached: string[] = [];
   for (const { server } of requireGroup(writer.topology, id).servers.slice(1)) {
-    const obstacle = await reasonNotToAttach(context, server, master, succession);
-    if (obstacle === undefined) {
-      await startSync(context, id, server);
+    const reason = await reasonNotToAttach(context, server, master, succession);
+    if (reason === undefined) {
+      await startSync(context, { group: id, server, mayErase: succession === 'caught-up' });
       attached.push(server);
     } else {
       await editMember(context, id, server, { action: { state: 'synced_failed' }, replica_group: false });
-      report.warn(obstacle);
+      report.warn(reason);
     }
   }
   return attached;

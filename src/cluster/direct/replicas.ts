@@ -3,7 +3,9 @@ import type { WriteContext } from '../../live/context.js';
 import { readersOf } from '../../model/routes.js';
 import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../model/topology.js';
 import type { Group, GroupServer } from '../../model/topology.js';
-import { attach, waitForSync } from '../replication/links.js';
+import { waitForSync } from '../replication/links.js';
+import { replicate } from '../replication/role.js';
+import type { SyncOrder } from '../replication/role.js';
 
 export function withMember(group: Group, server: string, fields: Partial<GroupServer>): Group {
   const servers = group.servers.map((member) => (member.server === server ? { ...member, ...fields } : member));
@@ -44,13 +46,15 @@ export async function editMember(
 }
 
 /** Reads leave the server before its data does. */
-export async function startSync(context: WriteContext, id: number, server: string, afresh = false): Promise<void> {
-  await editMember(context, id, server, { action: { state: 'syncing' } });
+export async function startSync(context: WriteContext, order: SyncOrder): Promise<void> {
+  await editMember(context, order.group, order.server, { action: { state: 'syncing' } });
   await context.writer.confirmLock();
-  await attach(context, server, requireMaster(context.writer.topology, id), afresh);
+  await replicate(context, context.writer.topology, order);
 }
 
+/** A sync can take long, so urgent work may borrow the lock meanwhile. */
 export async function finishSync(context: WriteContext, id: number, server: string): Promise<void> {
-  await waitForSync(context, server, requireMaster(context.writer.topology, id));
+  const { writer, meter, signal } = context;
+  await waitForSync(context, server, requireMaster(writer.topology, id), () => meter.checkpoint(signal));
   await editMember(context, id, server, { action: { state: 'synced' } });
 }

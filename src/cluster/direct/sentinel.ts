@@ -1,9 +1,17 @@
 import type { WriteContext } from '../../live/context.js';
+import { tellOfSentinels } from '../../live/failover-end.js';
 import { failed, hasCode } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
-import { forgetDeparted, mastersToWatch, onEachSentinel, sentinelsOf, watchMasters } from '../replication/sentinels.js';
+import {
+  forgetDeparted,
+  onEachSentinel,
+  planWatches,
+  sentinelsOf,
+  unwatchAll,
+  watchMasters,
+} from '../replication/sentinels.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 
@@ -11,9 +19,9 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
   async 'add-sentinel'(context, change) {
     const { writer, report, settings } = context;
     // Before it is registered: what it may remember of an earlier life would be taken for a failover.
-    const masters = await mastersToWatch(context, writer.topology);
+    const plan = await planWatches(context, writer.topology);
     await writer.confirmLock();
-    await watchMasters(context, change.address, writer.topology.product, masters, true);
+    await watchMasters(context, change.address, writer.topology, plan, true);
     await storeOutOfSync(context, true);
     await storeChange(context, change);
     await updateSentinels(context);
@@ -26,7 +34,7 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
     const { writer, report } = context;
     const { product } = writer.topology;
     await storeOutOfSync(context, true);
-    await watchMasters(context, change.address, product, new Map()).catch((error: unknown) => {
+    await unwatchAll(context, change.address, product).catch((error: unknown) => {
       if (!change.force || !hasCode(error, 'sentinel-unreachable')) throw error;
       report.warn(`${error.message}; keep it stopped, or clear its config file: it still watches the groups`);
     });
@@ -62,20 +70,19 @@ export async function updateSentinels(context: WriteContext): Promise<void> {
 }
 
 /** A proxy also drops what it last heard from the sentinels, and any answer that it is waiting for. */
-export async function tellProxies({ writer, remotes }: WriteContext): Promise<void> {
-  await writer.confirmLock();
-  const { proxies, sentinels } = writer.topology;
-  await allEnded(proxies.map((proxy) => remotes.proxy(proxy).setSentinels(sentinels)));
+export async function tellProxies(context: WriteContext): Promise<void> {
+  await context.writer.confirmLock();
+  const { topology } = context.writer;
+  await allEnded(topology.proxies.map((proxy) => tellOfSentinels(context, topology, proxy)));
 }
 
 async function resync(context: WriteContext, reconfigure: boolean): Promise<CodisError[]> {
   const { writer } = context;
-  const masters = await mastersToWatch(context, writer.topology);
+  const plan = await planWatches(context, writer.topology);
   await markSentinelsBehind(context);
   await writer.confirmLock();
-  const { product } = writer.topology;
   const missed = await onEachSentinel(writer.topology, (address) =>
-    watchMasters(context, address, product, masters, reconfigure),
+    watchMasters(context, address, writer.topology, plan, reconfigure),
   );
   await tellProxies(context);
   if (missed.length === 0) await storeOutOfSync(context, false);

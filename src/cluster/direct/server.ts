@@ -4,7 +4,8 @@ import { hasCode, messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { GroupServer } from '../../model/topology.js';
-import { detachLeaver } from '../replication/links.js';
+import { detachLeaver } from '../replication/role.js';
+import type { SyncOrder } from '../replication/role.js';
 import { forgetDeparted, onEachSentinel } from '../replication/sentinels.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
@@ -21,7 +22,7 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
     const { server, action } = found.member;
     await editMember(context, group, server, { datacenter });
     if (found.index === 0) await updateSentinels(context);
-    else if (action.state === 'syncing') await sync(context, { ...change, server, force: false });
+    else if (action.state === 'syncing') await sync(context, { group, server, mayErase: change.force }, change.wait);
   },
 
   async 'remove-server'(context, change) {
@@ -32,7 +33,8 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
     if (context.writer.topology.sentinels.out_of_sync) await updateSentinels(context);
   },
 
-  'sync-server': sync,
+  'sync-server': (context, { group, server, force, wait }) =>
+    sync(context, { group, server, afresh: force, mayErase: force }, wait),
 
   async 'set-replica-reads'(context, { group, server, enabled }) {
     // The check has seen it in sync, though nobody may have waited for that.
@@ -46,7 +48,8 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
 async function storeNewServer(context: WriteContext, change: ChangeOf<'add-server'>): Promise<void> {
   const { group: id, server, datacenter } = change;
   const isFirst = masterOf(context.writer.topology, id) === undefined;
-  const member: GroupServer = { server, datacenter, action: isFirst ? {} : { state: 'syncing' }, replica_group: false };
+  const action = isFirst ? {} : { state: change.detached ? 'synced_failed' : 'syncing' };
+  const member: GroupServer = { server, datacenter, action, replica_group: false };
   const routesChange = isFirst && slotsInvolving(context.writer.topology, id).length > 0;
   if (isFirst) await markSentinelsBehind(context);
   await storeGroup(context, id, (group) => ({
@@ -56,9 +59,9 @@ async function storeNewServer(context: WriteContext, change: ChangeOf<'add-serve
   }));
 }
 
-async function sync(context: WriteContext, request: Omit<ChangeOf<'sync-server'>, 'kind'>): Promise<void> {
-  const { group, server, wait, force } = request;
-  await startSync(context, group, server, force);
+async function sync(context: WriteContext, order: SyncOrder, wait: boolean): Promise<void> {
+  const { group, server } = order;
+  await startSync(context, order);
   if (wait) await finishSync(context, group, server);
   else context.report.note(`${server} is syncing; to wait for it: codis-admin server sync ${shellWord(server)}`);
 }

@@ -7,8 +7,11 @@ import { hasCode, refused } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { Proxy, Topology } from '../../model/topology.js';
+import { BusyProxyError } from '../../remote/busy-proxy.js';
 import { readProxyModel } from '../../remote/proxy.js';
 import { matchAddress } from '../../remote/resolve.js';
+import { readPromptTables, refuseHidingKeys } from '../checks/stale-metadata.js';
+import type { Cluster } from '../cluster.js';
 
 function resyncProxy({ admin_addr, token }: Proxy): Change {
   return { kind: 'resync-proxy', address: admin_addr, token };
@@ -19,40 +22,83 @@ function resyncProxy({ admin_addr, token }: Proxy): Change {
  * result is already stored plans these, since an earlier run may have died between storing and pushing.
  */
 export async function planResyncs(
-  { remotes }: Context,
+  cluster: Cluster,
   recorded: Topology,
   slots: readonly number[],
   proxies = recorded.proxies,
+  force = false,
 ): Promise<Change[]> {
+  const { remotes } = cluster;
   const topology = withFailovers(recorded, await findFailovers(remotes, recorded));
   const tables = await allEnded(proxies.map((proxy) => readProxyTable(remotes, topology, proxy)));
-  return tables
-    .filter((table) => !table.stats.online || staleSlots(topology, table, slots).length > 0)
-    .map((table) => resyncProxy(table.proxy));
+  const behind = tables.filter((table) => !table.stats.online || staleSlots(topology, table, slots).length > 0);
+  if (behind.length > 0) await refuseHidingKeys(cluster, recorded, { force });
+  return behind.map((table) => resyncProxy(table.proxy));
 }
 
-export async function planProxyAdd(context: Context, topology: Topology, address: string): Promise<Change[]> {
-  const { token, start_time } = await readProxyModel(address, context.settings.timeoutMs).catch((error: unknown) => {
+export async function planProxyAdd(
+  cluster: Cluster,
+  topology: Topology,
+  address: string,
+  force = false,
+): Promise<Change[]> {
+  const model = await readProxyModel(address, cluster.settings.timeoutMs).catch((error: unknown) => {
     if (!hasCode(error, 'proxy-unreachable')) throw error;
     throw error.withHint('check that it runs, and that this is its admin_addr, not the proxy_addr that clients use');
   });
-  const known = topology.proxies.find((proxy) => proxy.token === token && proxy.start_time === start_time);
-  return known ? planResyncs(context, topology, ALL_SLOTS, [known]) : [{ kind: 'add-proxy', address }];
+  const known = topology.proxies.find((proxy) => proxy.token === model.token && proxy.start_time === model.start_time);
+  if (known !== undefined) return planResyncs(cluster, topology, ALL_SLOTS, [known], force);
+  // It may be serving already, from a table that is newer than the metadata.
+  const proxies = [...topology.proxies.filter(({ admin_addr }) => admin_addr !== model.admin_addr), model];
+  if (model.product_name === topology.product) await refuseHidingKeys(cluster, { ...topology, proxies }, { force });
+  return [{ kind: 'add-proxy', address }];
 }
 
-/** Proxies that answer come first, so that a dead one does not keep the others locked. */
-export async function planProxyResync(context: Context, topology: Topology, name?: string): Promise<Change[]> {
-  if (name !== undefined) {
-    const proxy = await findProxy(context, topology, name);
-    if (proxy !== undefined) return [resyncProxy(proxy)];
-    throw refused('proxy-missing', `no proxy ${name} is registered`, { hint: 'codis-admin proxy list' });
+/** Proxies that answer come first, so that a dead or hung one does not keep the others locked. */
+export async function planProxyResync(
+  cluster: Cluster,
+  topology: Topology,
+  name?: string,
+  force = false,
+): Promise<Change[]> {
+  const named = name === undefined ? undefined : await findProxy(cluster, topology, name);
+  if (name !== undefined && named === undefined) {
+    throw refused('proxy-missing', describeMissingProxy(name), { hint: 'codis-admin proxy list' });
   }
-  const states = await Promise.all(topology.proxies.map((proxy) => proxyState(context, proxy)));
-  const answers = (index: number): boolean => states[index] === 'online' || states[index] === 'offline';
-  const { proxies } = topology;
-  return [...proxies.filter((_, index) => answers(index)), ...proxies.filter((_, index) => !answers(index))].map(
-    resyncProxy,
-  );
+  const tables = await readPromptTables(cluster, topology);
+  await refuseHidingKeys(cluster, topology, { tables, force });
+  const isLate = (proxy: Proxy): number => Number(!tables.some((table) => table.proxy === proxy));
+  return (named ? [named] : topology.proxies.toSorted((a, b) => isLate(a) - isLate(b))).map(resyncProxy);
+}
+
+export async function planProxyRemove(
+  context: Context,
+  topology: Topology,
+  name: string,
+  force: boolean,
+): Promise<Change[]> {
+  const proxy = await findProxy(context, topology, name);
+  if (proxy === undefined) return [];
+  // A proxy that is only busy still takes the shutdown, once it can.
+  const answers = (): Promise<boolean> =>
+    context.remotes
+      .proxy(proxy)
+      .stats()
+      .then(
+        () => true,
+        (error: unknown) => error instanceof BusyProxyError,
+      );
+  const unreachable = force && !(await answers());
+  return [
+    { kind: 'remove-proxy', address: proxy.admin_addr, token: proxy.token, force, ...(unreachable && { unreachable }) },
+  ];
+}
+
+/** A word that is no address, id or token may be a misplaced password, so it is not repeated. */
+export function describeMissingProxy(name: string): string {
+  return /:\d+$|^\d+$|^[0-9a-f]{32}$/.test(name)
+    ? `no proxy ${name} is registered`
+    : 'no proxy of that name is registered';
 }
 
 /** By token, by id, or by either of its addresses under any name. */

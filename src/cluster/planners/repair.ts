@@ -9,8 +9,9 @@ import type { Topology } from '../../model/topology.js';
 import { hasLiveMove } from '../../diagnose/fixes.js';
 import { diagnose } from '../../diagnose/index.js';
 import type { Cluster } from '../cluster.js';
-import { checkPlanned, editCluster } from '../edit.js';
+import { afterChanges, checkPlanned, editCluster } from '../edit.js';
 import { observeOnce } from '../observe/observer.js';
+import { awaitSentinels } from './demotions.js';
 
 export interface RepairRequest {
   readonly dryRun: boolean;
@@ -47,6 +48,7 @@ const GLANCE_TIMEOUT_MS = 1000;
 
 interface Round {
   readonly timeoutMs?: number;
+  readonly awaitsSentinels?: boolean;
   fixesOf(seen: Observation): Change[];
 }
 
@@ -59,7 +61,7 @@ export async function repair(cluster: Cluster, request: RepairRequest): Promise<
   let redirected = false;
   async function run(round: Round): Promise<Repairs> {
     const result = await repairOnce(cluster, request, round).catch((error: unknown) => {
-      throw done.length > 0 && error instanceof CodisError ? afterRepairs(error, done) : error;
+      throw done.length > 0 ? afterChanges(error, `already done: ${done.flatMap(describeChange).join('; ')}`) : error;
     });
     done.push(...result.changes);
     redirected ||= result.redirected;
@@ -68,8 +70,9 @@ export async function repair(cluster: Cluster, request: RepairRequest): Promise<
 
   if (!request.dryRun)
     await run({ timeoutMs: Math.min(GLANCE_TIMEOUT_MS, cluster.settings.timeoutMs), fixesOf: urgentUnlocks });
-  for (;;) {
-    const { changes, skipped } = await run({ fixesOf: (seen) => fixesOf(seen).filter((fix) => !includes(done, fix)) });
+  const fixesLeft = (seen: Observation): Change[] => fixesOf(seen).filter((fix) => !includes(done, fix));
+  for (let awaitsSentinels = !request.dryRun; ; awaitsSentinels = false) {
+    const { changes, skipped } = await run({ awaitsSentinels, fixesOf: fixesLeft });
     if (changes.length === 0 || request.dryRun) return { changes: done, skipped, redirected };
   }
 }
@@ -86,7 +89,8 @@ async function repairOnce(cluster: Cluster, request: RepairRequest, round: Round
   const look = (locked?: Topology): Promise<Observation> =>
     observeOnce(cluster, { keys: 'suspects', locked: dryRun ? undefined : locked }, round.timeoutMs);
   let repairs: Repairs = { changes: [], skipped: [], redirected: false };
-  const first = await look();
+  let first = await look();
+  if (round.awaitsSentinels && (await awaitSentinels(cluster, first))) first = await look();
   const wanted = round.fixesOf(first);
   if (wanted.length === 0) return repairs;
   let lockTaken = false;
@@ -164,12 +168,4 @@ function withMovesJoined(changes: readonly Change[]): Change[] {
 
 function includes(changes: readonly Change[], change: Change): boolean {
   return changes.some((each) => isDeepStrictEqual(each, change));
-}
-
-/** Exits 2, 3 and 4 promise that nothing has changed. */
-function afterRepairs(error: CodisError, done: readonly Change[]): CodisError {
-  const cause = error.code === 'declined' ? 'not confirmed' : error.message;
-  const message = `${cause}; already done: ${done.flatMap(describeChange).join('; ')}`;
-  const kind = error.kind === 'interrupted' ? error.kind : 'failed';
-  return new CodisError(kind, error.code, message, { hint: error.hint, cause: error });
 }

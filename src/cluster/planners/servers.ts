@@ -1,14 +1,16 @@
 /** Finds a product's servers, and plans the commands on them. */
 import type { Context } from '../../live/context.js';
-import { findFailovers, withFailovers } from '../../live/failovers.js';
+import { awaitFailovers, withFailovers } from '../../live/failovers.js';
 import type { Change } from '../../model/change.js';
-import { refused } from '../../model/errors.js';
+import { hasCode, refused } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
-import { findServer, requireMaster, slotsInvolving } from '../../model/topology.js';
+import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { Group, GroupServer, Membership, Topology } from '../../model/topology.js';
 import { matchAddress } from '../../remote/resolve.js';
 import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
+import { findSurvivor, withLostMasterHint } from '../checks/lost-master.js';
+import type { Cluster } from '../cluster.js';
 import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from '../replication/links.js';
 import { planSentinelResync } from '../replication/sentinels.js';
@@ -41,10 +43,18 @@ export async function planServerAdd(context: Context, topology: Topology, reques
   const { server, group, datacenter, wait, force } = request;
   const found = findServer(topology, server);
   const add: Change = { kind: 'add-server', group, server, datacenter: datacenter ?? '', wait, force };
-  if (found?.group.id !== group) return [add];
+  if (found?.group.id !== group)
+    return [force && (await isWhollyDead(context, topology, group)) ? { ...add, detached: true } : add];
   const relabel = datacenter !== undefined && datacenter !== found.member.datacenter ? [add] : [];
   const sync = found.index === 0 ? [] : await planUnfinishedAdd(context, topology, found, request);
   return [...relabel, ...sync, ...(await planLeftovers(context, topology, found.group))];
+}
+
+/** Whether a group has servers, and none of them answers. */
+async function isWhollyDead(context: Context, topology: Topology, group: number): Promise<boolean> {
+  const master = masterOf(topology, group);
+  if (master === undefined || (await infoIfAlive(context, master)) !== undefined) return false;
+  return (await findSurvivor(context, topology, group)) === undefined;
 }
 
 async function planUnfinishedAdd(
@@ -54,7 +64,12 @@ async function planUnfinishedAdd(
   { wait, force }: SyncRequest,
 ): Promise<Change[]> {
   const { server } = member;
-  const master = await context.remotes.info(requireMaster(topology, group.id));
+  const masterAddress = requireMaster(topology, group.id);
+  // An earlier run has listed it to take that master's place.
+  if (force && member.action.state !== 'syncing' && !(await infoIfAlive(context, masterAddress))) return [];
+  const master = await context.remotes.info(masterAddress).catch(async (error: unknown) => {
+    throw await withLostMasterHint(context, topology, group.id, error);
+  });
   const info = await context.remotes.info(server);
   const begun = member.action.state === 'syncing';
   if (await follows(context, info, master.address)) {
@@ -96,7 +111,7 @@ export async function planServerSync(
 }
 
 export async function planReplicaReads(
-  context: Context,
+  context: Cluster,
   topology: Topology,
   name: string,
   enabled: boolean,
@@ -109,12 +124,13 @@ export async function planReplicaReads(
 }
 
 export async function planPromotion(
-  context: Context,
+  context: Cluster,
   topology: Topology,
   name: string,
   force: boolean,
 ): Promise<Change[]> {
-  const failovers = await findFailovers(context.remotes, topology);
+  const listed = await findMember(context, topology, name);
+  const failovers = await awaitFailovers(context.remotes, topology, listed ? [listed.group.id] : []);
   // Sentinel may have chosen a replica that the metadata does not list.
   const { group, member, index } = await requireMember(context, withFailovers(topology, failovers), name);
   const promote: Change = { kind: 'promote-server', group: group.id, server: member.server, force };
@@ -128,7 +144,10 @@ export async function planPromotion(
   if (!master.isMaster) return [promote];
   const syncs: Change[] = [];
   for (const replica of group.servers.slice(1)) {
-    const info = await infoIfAlive(context, replica.server);
+    const info = await infoIfAlive(context, replica.server).catch((error: unknown) => {
+      if (!hasCode(error, 'auth-failed')) throw error;
+      context.report.warn(`${error.message}, so it is left as it is`);
+    });
     if (info === undefined || !canLoad(info, master) || !(await needsSync(context, replica, master.address))) continue;
     // The run that left it detached did so on purpose.
     if (replica.action.state === 'synced_failed' && info.isMaster && keyCount(info) > 0) {

@@ -1,12 +1,12 @@
 /** Proves that a replica has every write of its master, before it takes the master's place. */
 import { setTimeout } from 'node:timers/promises';
 import type { Context } from '../../live/context.js';
-import { failed } from '../../model/errors.js';
+import { failed, messageOf } from '../../model/errors.js';
 import { counted, formatBytes, formatDuration, sum } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import { throwIfStopped } from '../../model/stop.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { follows, isLinked, numberField, waitForSync } from './links.js';
+import { follows, infoIfAlive, isLinked, numberField, waitForSync } from './links.js';
 
 /** A replica that trails by less than this is close enough to lock for. */
 const CLOSE_MS = 200;
@@ -23,8 +23,8 @@ export async function approachMaster(context: Context, replica: string, master: 
   }
 }
 
-/** For when the group's slots are locked: it ignores signals, and takes at most about `--timeout`. */
-export async function catchUp(context: Context, address: string, masterAddress: string): Promise<void> {
+/** For when the group's slots are locked: it ignores signals, and takes at most about `--timeout`. Gives the replica's run id. */
+export async function catchUp(context: Context, address: string, masterAddress: string): Promise<string> {
   const { remotes, settings } = context;
   // Read once: expiry and PINGs keep the offset moving, but every acknowledged write lies before this point.
   const master = await remotes.info(masterAddress);
@@ -38,11 +38,27 @@ export async function catchUp(context: Context, address: string, masterAddress: 
       });
     }
     const behind = goal - numberField(replica, 'slave_repl_offset');
-    if (behind <= 0) return requireSameKeys(replica, master);
+    if (behind <= 0) {
+      requireSameKeys(replica, master);
+      return replica.runId;
+    }
     if (Date.now() < deadline) continue;
     const lag = `${formatBytes(behind)} behind ${masterAddress} after ${formatDuration(settings.timeoutMs)}`;
     throw failed('replica-behind', `${address} is still ${lag}`, { hint: 'run the command again under less load' });
   }
+}
+
+/**
+ * For a master that was given up for dead. If it woke while the proxies waited for it, it acknowledged writes, and
+ * they are fetched if they can be. The operator has accepted their loss, so only a dead replica fails this.
+ */
+export async function catchUpIfBack(context: Context, address: string, master: string): Promise<string | undefined> {
+  await context.remotes.info(address, 'server');
+  if (!(await infoIfAlive(context, master))?.isMaster) return undefined;
+  return catchUp(context, address, master).catch((error: unknown) => {
+    context.report.warn(`${master} answers again, but ${messageOf(error)}`);
+    return undefined;
+  });
 }
 
 /** Offsets compare only within one history, and a replica can take a while to notice that its master restarted. */

@@ -1,11 +1,11 @@
-/** Replication between two servers: what state it is in, starting and ending it, and waiting for it. */
+/** Replication between two servers: what state it is in, and waiting for it. */
 import type { Context } from '../../live/context.js';
-import { parseAddress } from '../../model/address.js';
-import { failed, hasCode, messageOf } from '../../model/errors.js';
+import { failed, hasCode } from '../../model/errors.js';
+import { hasFarFewerKeys } from '../../model/observation.js';
 import { formatDuration, sum } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
-import { pause } from '../../model/stop.js';
-import { asList, asText, isReplyError } from '../../remote/redis.js';
+import { endsWithin, pause } from '../../model/stop.js';
+import type { Remotes } from '../../remote/remotes.js';
 import { matchAddress } from '../../remote/resolve.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 
@@ -13,12 +13,27 @@ import type { ServerInfo } from '../../remote/server-info.js';
 const STALL_TIMEOUTS = 12;
 const POLL_MS = 50;
 
-/** Undefined when the server cannot be reached. */
-export function infoIfAlive({ remotes }: Context, address: string): Promise<ServerInfo | undefined> {
-  return remotes.info(address).catch((error: unknown) => {
-    if (hasCode(error, 'server-unreachable')) return undefined;
-    throw error;
-  });
+/** A server that has let a whole `--timeout` pass gets this share of it next time, until it answers again. */
+const SECOND_CHANCE = 0.1;
+const hungServers = new WeakMap<Remotes, Set<string>>();
+
+/** Undefined when the server cannot be reached. A promotion asks a hung master several times, and waits only once. */
+export async function infoIfAlive(
+  { remotes }: Pick<Context, 'remotes'>,
+  address: string,
+): Promise<ServerInfo | undefined> {
+  const hung = hungServers.get(remotes) ?? new Set();
+  hungServers.set(remotes, hung);
+  const askedAt = performance.now();
+  const asking = remotes.info(address).then(
+    (info) => (hung.delete(address), info),
+    (error: unknown) => {
+      if (!hasCode(error, 'server-unreachable')) throw error;
+      if (performance.now() - askedAt > remotes.timeoutMs * (1 - SECOND_CHANCE)) hung.add(address);
+      return undefined;
+    },
+  );
+  return !hung.has(address) || (await endsWithin(asking, remotes.timeoutMs * SECOND_CHANCE)) ? asking : undefined;
 }
 
 export function keyCount({ keyspace }: ServerInfo): number {
@@ -44,7 +59,7 @@ export async function follows(
   if (named === undefined) return false;
   if ((await matchAddress(named, [master], remotes.timeoutMs)) !== undefined) return true;
   const [one, other] = await Promise.all(
-    [named, master].map((address) => remotes.info(address, 'server').catch(() => undefined)),
+    [named, master].map((address) => infoIfAlive({ remotes }, address).catch(() => undefined)),
   );
   return one !== undefined && one.runId !== '' && one.runId === other?.runId;
 }
@@ -68,88 +83,25 @@ export function hasSkippedWrites(replica: ServerInfo): boolean {
 
 /** Whether a sync would trade a server's data for far less, as when its master has restarted empty. */
 export function wouldLoseData(server: ServerInfo, master: ServerInfo): boolean {
-  return keyCount(master) * 2 < keyCount(server);
-}
-
-/**
- * Starts replication, which replaces the server's data: the caller must have asked `canLoad`. One that already
- * follows the master keeps its copy, unless `afresh`.
- */
-export async function attach(context: Context, address: string, master: string, afresh = false): Promise<void> {
-  const connection = await context.remotes.server(address);
-  const info = await context.remotes.info(address);
-  // The master needs it too, on the day that a sentinel makes it a replica.
-  if (await setMasterAuth(context, master)) await saveConfig(context, master);
-  await setMasterAuth(context, address);
-  if (afresh || hasSkippedWrites(info)) await connection.call(['SLAVEOF', 'NO', 'ONE']);
-  if (afresh || hasSkippedWrites(info) || !(await follows(context, info, master))) {
-    const { host, port } = parseAddress(master);
-    await connection.call(['SLAVEOF', host, port]);
-  }
-  if (hasSkippedWrites(info)) await connection.call(['CONFIG', 'RESETSTAT']);
-  await saveConfig(context, address);
-}
-
-/** Keeps the data and, unlike a dashboard, the clients: a proxy would pass a closed connection on as an error. */
-export async function detach({ remotes }: Context, address: string): Promise<void> {
-  await (await remotes.server(address)).call(['SLAVEOF', 'NO', 'ONE']);
-}
-
-/** Detaches a replica that leaves its group. Left attached, it could be promoted by a sentinel. */
-export async function detachLeaver(context: Context, address: string, master: string): Promise<void> {
-  const info = await infoIfAlive(context, address);
-  if (info === undefined) {
-    context.report.warn(
-      `${address} is unreachable, so it was not detached; if it restarts, it may replicate its master again`,
-    );
-  } else if (await follows(context, info, master)) {
-    await detach(context, address);
-    await saveConfig(context, address);
-  }
-}
-
-/** Makes a server's role outlast a restart. */
-export async function saveConfig({ remotes, report }: Context, address: string): Promise<void> {
-  if (!(await remotes.info(address, 'server')).fields.get('config_file')) {
-    return report.note(`${address} has no config file, so a restart would undo its role`);
-  }
-  try {
-    await (await remotes.server(address)).call(['CONFIG', 'REWRITE']);
-  } catch (error) {
-    if (!isReplyError(error)) throw error;
-    report.warn(`${messageOf(error)}; edit its config file, or a restart will undo its role`);
-  }
-}
-
-/** Undefined where CONFIG is disabled. */
-export async function readConfig({ remotes }: Context, address: string, name: string): Promise<string | undefined> {
-  try {
-    return asText(asList(await (await remotes.server(address)).call(['CONFIG', 'GET', name]))[1]);
-  } catch (error) {
-    if (isReplyError(error)) return undefined;
-    throw error;
-  }
-}
-
-/** Says whether it changed anything. */
-async function setMasterAuth(context: Context, address: string): Promise<boolean> {
-  const { remotes } = context;
-  const current = await readConfig(context, address, 'masterauth');
-  if (current === undefined || current === remotes.login.auth) return false;
-  await (await remotes.server(address)).call(['CONFIG', 'SET', 'masterauth', remotes.login.auth]);
-  return true;
+  return hasFarFewerKeys(keyCount(master), keyCount(server));
 }
 
 /**
  * Waits until a replica has loaded its master's data and the writes made meanwhile, for as long as that advances.
- * It stops on a signal, so no slot may be locked.
+ * It stops on a signal, so no slot may be locked. `atRest` is called between looks.
  */
-export async function waitForSync(context: Context, address: string, master: string): Promise<void> {
+export async function waitForSync(
+  context: Context,
+  address: string,
+  master: string,
+  atRest?: () => Promise<void>,
+): Promise<void> {
   const stallMs = context.settings.timeoutMs * STALL_TIMEOUTS;
   const hint = `see the logs of both, then: codis-admin server sync ${shellWord(address)}`;
   const records: number[] = [];
   let goal: number | undefined;
   for (let advancedAt = Date.now(); Date.now() - advancedAt < stallMs; await pause(POLL_MS, context.signal)) {
+    await atRest?.();
     // Either can fall silent for a while: the master as it forks, the replica as it drops its old data.
     const [replica, source] = await Promise.all([infoIfAlive(context, address), infoIfAlive(context, master)]);
     if (replica === undefined || source === undefined) continue;

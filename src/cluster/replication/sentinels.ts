@@ -1,7 +1,7 @@
 /** What the sentinels watch, and bringing that in line with the metadata. */
 import { isIPv4 } from 'node:net';
 import type { Context } from '../../live/context.js';
-import { findFailovers, withFailovers } from '../../live/failovers.js';
+import { readVerdict, withFailovers } from '../../live/failovers.js';
 import { parseAddress } from '../../model/address.js';
 import type { Change } from '../../model/change.js';
 import { CodisError, failed, hasCode } from '../../model/errors.js';
@@ -9,7 +9,9 @@ import { allEnded } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import { matchAddress, resolveAddress } from '../../remote/resolve.js';
 import { configureWatch, endWatch, readWatchedMasters, resetWatch, startWatch } from '../../remote/sentinel.js';
-import type { WatchedMaster } from '../../remote/sentinel.js';
+import type { WatchedMaster, WatchOptions } from '../../remote/sentinel.js';
+
+export { awaitFailoverEnd } from '../../live/failover-end.js';
 
 export interface SentinelView {
   readonly address: string;
@@ -26,7 +28,7 @@ export function findSentinel({ remotes }: Context, topology: Topology, address: 
 }
 
 export async function observeSentinels(context: Context, topology: Topology): Promise<SentinelView[]> {
-  const wanted = await mastersToWatch(context, topology);
+  const wanted = await planWatches(context, topology);
   return allEnded(
     sentinelsOf(topology).map(async (address): Promise<SentinelView> => {
       const masters = await watchedBy(context, address, topology.product).catch((error: unknown) => {
@@ -34,7 +36,11 @@ export async function observeSentinels(context: Context, topology: Topology): Pr
       });
       if (masters === undefined) return { address, state: 'unreachable', masters: [] };
       const right = await Promise.all(masters.map((master) => isWanted(context, master, wanted)));
-      return { address, state: right.every(Boolean) && masters.length === wanted.size ? 'ok' : 'out-of-sync', masters };
+      return {
+        address,
+        state: right.every(Boolean) && masters.length === wanted.masters.size ? 'ok' : 'out-of-sync',
+        masters,
+      };
     }),
   );
 }
@@ -46,35 +52,69 @@ export async function planSentinelResync(context: Context, topology: Topology): 
   return unfinished || states.includes('out-of-sync') ? [{ kind: 'resync-sentinels' }] : [];
 }
 
-/** The real masters, so that no resync undoes a failover. A group in a promotion is left to that promotion. */
-export async function mastersToWatch({ remotes }: Context, recorded: Topology): Promise<Map<number, string>> {
-  const { groups } = withFailovers(recorded, await findFailovers(remotes, recorded));
-  return new Map(
-    groups.flatMap(({ id, servers: [master], promoting }) => (master && !promoting.state ? [[id, master.server]] : [])),
+export interface WatchPlan {
+  /** The real masters, so that no resync undoes a failover. A group in a promotion is left to that promotion. */
+  readonly masters: ReadonlyMap<number, string>;
+  /** Groups whose watches stay as they are, since to end one would abandon its failover. */
+  readonly failingOver: ReadonlySet<number>;
+}
+
+export async function planWatches({ remotes }: Context, recorded: Topology): Promise<WatchPlan> {
+  const { failovers, underWay } = await readVerdict(remotes, recorded);
+  const masters = withFailovers(recorded, failovers).groups.flatMap(
+    ({ id, servers: [master], promoting }): [number, string][] =>
+      master && !promoting.state ? [[id, master.server]] : [],
   );
+  return { masters: new Map(masters), failingOver: underWay };
 }
 
 /**
- * Makes one sentinel watch exactly these masters of a product. A watch that is right is kept, so none has a gap. It
- * keeps its settings too, unless `reconfigure`: a command that was given no config file must not undo the operator's.
+ * Makes one sentinel watch exactly the planned masters of a product. A watch that is right is kept, so none has a gap.
+ * It keeps its settings too, unless `reconfigure`: a command that was given no config file must not undo the operator's.
  */
 export async function watchMasters(
   context: Context,
   address: string,
-  product: string,
-  wanted: ReadonlyMap<number, string>,
+  topology: Topology,
+  plan: WatchPlan,
   reconfigure = false,
 ): Promise<void> {
+  const { product } = topology;
   const sentinel = await context.remotes.sentinel(address);
-  const options = { auth: context.settings.auth, settings: context.settings.sentinel };
-  const kept = new Set<number>();
-  for (const master of await readWatchedMasters(sentinel, product)) {
-    if (await isWanted(context, master, wanted)) kept.add(master.group);
-    else await endWatch(sentinel, { product, group: master.group });
+  const kept = new Set(plan.failingOver);
+  for (const watched of await readWatchedMasters(sentinel, product)) {
+    const { group } = watched;
+    if ((await isWanted(context, watched, plan)) || (await isOvertaken(context, topology, plan, group)))
+      kept.add(group);
+    else await endWatch(sentinel, { product, group });
   }
-  for (const [group, master] of wanted) {
-    if (!kept.has(group)) await startWatch(sentinel, { product, group }, await ipOf(context, master), options);
-    else if (reconfigure) await configureWatch(sentinel, { product, group }, options);
+  for (const [group, master] of plan.masters) {
+    if (plan.failingOver.has(group) || (kept.has(group) && !reconfigure)) continue;
+    const [watch, options] = [{ product, group }, await watchOptions(context, master)];
+    const declined = kept.has(group)
+      ? await configureWatch(sentinel, watch, options)
+      : await startWatch(sentinel, watch, await ipOf(context, master), options);
+    for (const line of declined) context.report.warn(line);
+  }
+}
+
+/** A watch that differs from the plan may be the first to know of a failover that began after the plan was made. */
+async function isOvertaken(context: Context, topology: Topology, plan: WatchPlan, group: number): Promise<boolean> {
+  if (!plan.masters.has(group)) return false;
+  const now = await planWatches(context, topology);
+  return now.failingOver.has(group) || now.masters.get(group) !== plan.masters.get(group);
+}
+
+/** A codis-server has no users, and refuses an AUTH that names one. */
+async function watchOptions({ remotes, settings }: Context, master: string): Promise<WatchOptions> {
+  const { auth, user, sentinel } = settings;
+  const server = user === undefined ? undefined : await remotes.inspect(master).catch(() => undefined);
+  return { auth, user: server?.flavour === 'codis' ? undefined : user, settings: sentinel };
+}
+
+export async function unwatchAll(context: Context, address: string, product: string): Promise<void> {
+  for (const { group } of await watchedBy(context, address, product)) {
+    await endWatch(await context.remotes.sentinel(address), { product, group });
   }
 }
 
@@ -115,8 +155,9 @@ export async function watchedBy({ remotes }: Context, address: string, product: 
   return readWatchedMasters(await remotes.sentinel(address), product);
 }
 
-async function isWanted(context: Context, watched: WatchedMaster, all: ReadonlyMap<number, string>): Promise<boolean> {
-  const wanted = all.get(watched.group);
+async function isWanted(context: Context, watched: WatchedMaster, plan: WatchPlan): Promise<boolean> {
+  const wanted = plan.masters.get(watched.group);
+  if (wanted !== undefined && plan.failingOver.has(watched.group)) return true;
   return wanted !== undefined && (await matchAddress(watched.address, [wanted], context.remotes.timeoutMs)) === wanted;
 }
 

@@ -1,11 +1,14 @@
 /** What a new master is known to hold, and so which of its group's other servers may be emptied to follow it. */
 import type { Context } from '../../live/context.js';
 import type { ChangeOf } from '../../model/change.js';
+import { hasCode } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import { follows, infoIfAlive, isLoading, keyCount, wouldLoseData } from './links.js';
+import { refuseFixedRole } from './role.js';
+import { refuseFewerDatabases } from './sync-safety.js';
 
 /**
  * - `caught-up`: this run has seen the new master receive every write.
@@ -13,6 +16,8 @@ import { follows, infoIfAlive, isLoading, keyCount, wouldLoseData } from './link
  * - `failover`: Sentinel chose it, and the old master may have acknowledged writes that are nowhere else.
  */
 export type Succession = 'caught-up' | 'unproven' | 'failover';
+
+const LEFT = 'it is not reattached, and takes no replica reads';
 
 /** Not with a master that is given up for dead, nor with one that was already made a replica of the new one. */
 export async function mustCatchUp(
@@ -26,6 +31,11 @@ export async function mustCatchUp(
   return !force;
 }
 
+/** `caughtUpRun` is the run id that `catchUp` gave. A new master that has restarted since may have lost it all. */
+export async function successionOf({ remotes }: Context, master: string, caughtUpRun?: string): Promise<Succession> {
+  return caughtUpRun === (await remotes.info(master, 'server')).runId ? 'caught-up' : 'unproven';
+}
+
 /** Why a server must not be pointed at its group's new master, if there is a reason. */
 export async function reasonNotToAttach(
   context: Context,
@@ -33,20 +43,36 @@ export async function reasonNotToAttach(
   master: ServerInfo,
   succession: Succession,
 ): Promise<string | undefined> {
+  try {
+    return await reasonInItsData(context, server, master, succession);
+  } catch (error) {
+    if (!hasCode(error, 'auth-failed', 'incompatible-replica', 'role-fixed')) throw error;
+    return `${error.message}, so ${LEFT}; once that is mended: codis-admin server sync ${shellWord(server)}`;
+  }
+}
+
+async function reasonInItsData(
+  context: Context,
+  server: string,
+  master: ServerInfo,
+  succession: Succession,
+): Promise<string | undefined> {
   const info = await infoIfAlive(context, server);
-  const left = 'it is not reattached, and takes no replica reads';
   const sync = `codis-admin server sync ${shellWord(server)}`;
-  if (info === undefined) return `${server} is unreachable, so ${left}; once it is back: ${sync}`;
+  if (info === undefined) return `${server} is unreachable, so ${LEFT}; once it is back: ${sync}`;
   if (!canLoad(info, master)) {
     const remove = `codis-admin server remove ${shellWord(server)}`;
-    return `${describeCannotLoad(info, master)}, so ${left}; it keeps its data as the way back, until: ${remove}`;
+    return `${describeCannotLoad(info, master)}, so ${LEFT}; it keeps its data as the way back, until: ${remove}`;
   }
-  if (succession === 'caught-up' || (await follows(context, info, master.address))) return undefined;
-  if (isLoading(info)) return `${server} is still loading its data, so ${left}; once it has: ${sync}`;
+  if (await follows(context, info, master.address)) return undefined;
+  await refuseFewerDatabases(context, info, master, 'in-use');
+  await refuseFixedRole(context, server);
+  if (succession === 'caught-up') return undefined;
+  if (isLoading(info)) return `${server} is still loading its data, so ${LEFT}; once it has: ${sync}`;
   if (succession === 'failover' && info.isMaster && keyCount(info) > 0) return describeOwnData(info);
   if (!wouldLoseData(info, master)) return undefined;
-  const holdings = `${server} holds ${counted(keyCount(info), 'key')} and the new master only ${keyCount(master)}`;
-  return `${holdings}, so ${left}; to erase them: ${sync} --force`;
+  const counts = `${server} holds ${counted(keyCount(info), 'key')} and the new master only ${keyCount(master)}`;
+  return `${counts}, so ${LEFT}; to erase them: ${sync} --force`;
 }
 
 export function describeOwnData(server: ServerInfo): string {

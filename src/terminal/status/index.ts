@@ -5,6 +5,7 @@ import type { LockStatus } from '../../model/lock-owner.js';
 import type { Status } from '../../model/status.js';
 import { messageLines, severityLabel, tally } from '../findings.js';
 import { truncate, truncateRanges, wrap } from '../layout.js';
+import { moveLine } from '../move.js';
 import { printable } from '../printable.js';
 import { table } from '../screen.js';
 import type { Cell, Screen } from '../screen.js';
@@ -72,8 +73,11 @@ function findingLines(screen: Screen, status: Status): string[] {
   return [...lines, screen.style.dim(`For ${more}what to do: codis-admin check`)];
 }
 
-function moveLines(screen: Screen, { moves }: Status): string[] {
-  if (moves.length === 0) return [];
+function moveLines(screen: Screen, { moves, move }: Status): string[] {
+  // Without a record of the run, the table says all that is known.
+  const label = move.kind === 'cutover' ? 'CUTOVER' : 'PROGRESS';
+  const progress = move.kind === null ? [] : labelled(screen, label, moveLine(move).split(' '), ' ');
+  if (moves.length === 0) return progress;
   const active = moves.toSorted((a, b) => Number(isQueued(a)) - Number(isQueued(b)));
   const rows = active.slice(0, MOST_MOVES).map(({ source, target, slotCount, slots, states }): Cell[] => {
     const counts = Object.entries(states).map(([state, ranges]) => `${parseSlots(ranges).length} ${state}`);
@@ -85,7 +89,7 @@ function moveLines(screen: Screen, { moves }: Status): string[] {
     ];
   });
   const lines = table(screen, ['MOVE', 'SLOTS LEFT', 'RANGES', 'STATE'], rows).split('\n');
-  return [...lines, ...leftOut(screen, moves.length - rows.length, 'move', 'moves')];
+  return [...lines, ...leftOut(screen, moves.length - rows.length, 'move', 'moves'), ...progress];
 }
 
 function isQueued({ states, slots }: Status['moves'][number]): boolean {

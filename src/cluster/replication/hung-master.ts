@@ -1,0 +1,32 @@
+/** Replacing a master that is hung. Each proxy first waits out its requests to that master, and answers nothing meanwhile. */
+import type { Context } from '../../live/context.js';
+import { formatDuration } from '../../model/quantities.js';
+
+const NOTE_EVERY_MS = 5000;
+
+/** Waits for proxies that are held up, for as long as they run, and says so. */
+export function outwaitingProxies<T>(context: Context, master: string, work: () => Promise<T>): Promise<T> {
+  return context.remotes.withProxyPatience((_, waitedMs) => noteWait(context, master, waitedMs), work);
+}
+
+/** For one call that waits for the proxies out of our sight, as a dashboard's does. */
+export async function notingWait<T>(context: Context, master: string, call: Promise<T>): Promise<T> {
+  const startedAt = performance.now();
+  const timer = setInterval(() => noteWait(context, master, performance.now() - startedAt), NOTE_EVERY_MS / 2);
+  try {
+    return await call;
+  } finally {
+    clearInterval(timer);
+  }
+}
+
+/** The reporter drops a line that it has said, so the time is rounded. */
+function noteWait({ report }: Context, master: string, waitedMs: number): void {
+  const rounded = waitedMs - (waitedMs % NOTE_EVERY_MS);
+  report.note(
+    rounded > 0
+      ? `still waiting for the proxies, after ${formatDuration(rounded)}`
+      : `waiting for the proxies to give up their requests to ${master}, which takes their backend_recv_timeout ` +
+          '(30s by default); killing that server ends the wait',
+  );
+}
