@@ -68,7 +68,7 @@ export default defineConfig(
   typescript.configs.recommended,
   { files: ['**/*.js'], rules: { 'no-undef': 'off' } },
   {
-    files: ['bin/**/*.ts', 'src/**/*.ts'],
+    files: ['bin/**/*.ts', 'src/**/*.ts', 'page/*.ts'],
     extends: [typescript.configs.recommendedTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
     rules: {

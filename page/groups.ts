@@ -5,11 +5,9 @@ import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { bytes, whole } from './format.js';
 import { address, bar, groupChip, heading, quiet, sign, state, table } from './parts.js';
-import type { Column, Tone } from './parts.js';
+import type { Column } from './parts.js';
 
 const NEARLY_FULL = 0.9;
-
-type Fault = readonly [tone: Tone, text: string];
 
 export function showGroups({ status: { groups } }: PageCluster): void {
   const most = (figure: (group: GroupStatus) => number | null | undefined): number =>
@@ -17,7 +15,7 @@ export function showGroups({ status: { groups } }: PageCluster): void {
   const [mostMemory, mostCommands] = [most(({ master }) => master?.usedMemory), most(commandsOf)];
   const columns: Column<GroupStatus>[] = [
     { title: 'Group', class: 'name', cell: ({ id, drained }) => [groupChip(id), drained && quiet(' drained')] },
-    { title: 'Master', class: 'wide', cell: ({ master }) => (master ? masterLine(master) : quiet('no server')) },
+    { title: 'Master', class: 'wide', cell: ({ master }) => (master ? serverLine(master) : quiet('no server')) },
     { title: 'Replicas', class: 'wide', cell: replicaLines },
     {
       title: 'Slots',
@@ -49,32 +47,18 @@ function memory(master: ServerStatus | null, mostOfAny: number): Child {
   return [figures, bar(used / limit, isNearlyFull ? 'warn' : undefined)];
 }
 
-function masterLine(master: ServerStatus): HTMLElement {
-  return serverLine(master, ownFault(master) ?? (master.role === 'replica' ? ['bad', 'not a master'] : undefined));
-}
-
-function replicaLines({ master, replicas }: GroupStatus): Child {
+function replicaLines({ replicas }: GroupStatus): Child {
   if (replicas.length === 0) return quiet('none');
   return replicas.map((replica) => {
     const lag = replica.lagBytes ? `${bytes(replica.lagBytes)} behind` : replica.lagBytes === 0 ? 'no lag' : 'linked';
-    const note = replica.replicaReads ? `${lag} · takes reads` : lag;
-    return serverLine(replica, ownFault(replica) ?? linkFault(replica, master), note);
+    return serverLine(replica, replica.replicaReads ? `${lag} · takes reads` : lag);
   });
 }
 
-function ownFault({ state }: ServerStatus): Fault | undefined {
-  return state === 'up' ? undefined : [state === 'loading' ? 'warn' : 'bad', state.replace('-', ' ')];
-}
-
-function linkFault({ replicaOf, link }: ServerStatus, master: ServerStatus | null): Fault | undefined {
-  if (replicaOf === null) return ['bad', 'detached'];
-  if (replicaOf !== master?.address) return ['bad', `follows ${replicaOf}`];
-  if (link === 'syncing') return ['warn', 'syncing'];
-  return link === 'up' ? undefined : ['bad', 'link down'];
-}
-
-function serverLine(server: ServerStatus, fault: Fault | undefined, note?: string): HTMLElement {
-  const remark = fault ? state(...fault) : note && quiet(note);
+function serverLine(server: ServerStatus, note?: string): HTMLElement {
+  const { condition } = server;
+  const tone = condition === 'loading' || condition === 'syncing' ? 'warn' : 'bad';
+  const remark = condition === 'ok' ? note && quiet(note) : state(tone, condition.replaceAll('-', ' '));
   return element(
     'div',
     { class: 'server' },

@@ -34,12 +34,14 @@ export function showHealth({ product, failure, cluster }: PageView, isCurrent: b
   );
 }
 
-function verdictOf({ status, findings, move }: PageCluster): Verdict {
+function verdictOf({ status, findings }: PageCluster): Verdict {
   const problems = findings.filter(({ severity }) => severity === 'problem').length;
   if (status.verdict === 'degraded') return { tone: 'bad', title: counted(problems, 'problem') };
+  if (status.cutover !== null) return { tone: 'busy', title: 'Cut over' };
   const warnings = findings.length - problems;
   const caveat = warnings > 0 ? `, with ${counted(warnings, 'warning')}` : '';
-  if (status.verdict === 'busy' && move === null) return { tone: 'busy', title: `A change is under way${caveat}` };
+  if (status.verdict === 'busy' && status.move.state === 'none')
+    return { tone: 'busy', title: `A change is under way${caveat}` };
   return { tone: 'good', title: `Healthy${caveat}` };
 }
 

@@ -1,5 +1,6 @@
 /** Who changed what, newest first. */
-import type { PageCluster, PageEvent } from '../src/model/page.js';
+import type { HistoryEntry } from '../src/model/history.js';
+import type { PageCluster } from '../src/model/page.js';
 import { byId, element, update } from './dom.js';
 import { moment, sentence } from './format.js';
 import { heading, quiet, state } from './parts.js';
@@ -7,7 +8,8 @@ import { heading, quiet, state } from './parts.js';
 const EVENTS_IN_SIGHT = 5;
 
 export function showHistory({ history }: PageCluster): void {
-  const list = (events: readonly PageEvent[]): HTMLElement => element('ol', { class: 'events' }, events.map(eventItem));
+  const list = (events: readonly HistoryEntry[]): HTMLElement =>
+    element('ol', { class: 'events' }, events.map(eventItem));
   const older = history.slice(EVENTS_IN_SIGHT);
   update(
     byId('history'),
@@ -17,13 +19,14 @@ export function showHistory({ history }: PageCluster): void {
   );
 }
 
-function eventItem({ at, user, command, reason, changes, exitCode }: PageEvent): HTMLElement {
-  const failure = exitCode !== 0 && state('warn', exitCode === null ? 'no result' : `exit ${exitCode}`);
+function eventItem({ at, user, host, command, reason, changes, exitCode, error }: HistoryEntry): HTMLElement {
+  const failure = exitCode !== 0 && (exitCode === null ? quiet('· not ended') : state('warn', `exit ${exitCode}`));
   return element(
     'li',
     {},
     element('time', { class: 'quiet', datetime: at }, moment(new Date(at))),
     element('p', {}, sentence(changes.join('; ')), ' ', failure),
-    element('p', { class: 'quiet' }, user, ' · ', element('code', {}, command), reason && ` · ${reason}`),
+    error !== null && element('p', { class: 'quiet' }, sentence(error)),
+    element('p', { class: 'quiet' }, `${user}@${host} · `, element('code', {}, command), reason && ` · ${reason}`),
   );
 }

@@ -1,5 +1,7 @@
 /** A move as it happens. */
-import type { PageCluster, PageMove } from '../src/model/page.js';
+import type { MoveStatus } from '../src/model/move-status.js';
+import type { PageCluster } from '../src/model/page.js';
+import type { RunState } from '../src/model/run.js';
 import type { PairStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
@@ -9,47 +11,59 @@ import type { Tone } from './parts.js';
 
 const MOST_PAIRS = 8;
 
-const STATES: Readonly<Record<PageMove['state'], { tone: Tone; title: string; command: string }>> = {
-  running: { tone: 'busy', title: 'Move under way', command: 'codis-admin move pause' },
-  paused: { tone: 'warn', title: 'Move paused', command: 'codis-admin move resume' },
-  stopped: { tone: 'warn', title: 'Move stopped on purpose', command: 'codis-admin move resume' },
-  interrupted: { tone: 'bad', title: 'Move interrupted', command: 'codis-admin move resume' },
+const STATES: Readonly<Record<RunState, { tone: Tone; words: string }>> = {
+  running: { tone: 'busy', words: 'under way' },
+  paused: { tone: 'warn', words: 'paused' },
+  stopped: { tone: 'warn', words: 'stopped on purpose' },
+  interrupted: { tone: 'bad', words: 'interrupted' },
 };
 
-export function showMove({ move, status }: PageCluster): void {
+const PHASES: Readonly<Record<NonNullable<MoveStatus['phase']>, string>> = {
+  copy: 'Copying',
+  move: 'Moving',
+  clean: 'Cleaning up',
+  follow: 'Following writes',
+  verify: 'Verifying',
+  done: 'Done',
+};
+
+export function showMove({ status: { move, moves } }: PageCluster): void {
   const section = byId('move');
-  section.hidden = move === null;
-  if (move === null) return;
-  const { tone, title, command } = STATES[move.state];
-  const { progress, user, reason } = move;
-  const others = status.moves.length - MOST_PAIRS;
+  section.hidden = move.state === 'none';
+  if (move.state === 'none') return;
+  const { tone, words } = STATES[move.state];
+  const { kind, user, host, command, reason } = move;
+  const others = moves.length - MOST_PAIRS;
+  const next = nextCommand(move);
   update(
     section,
     element(
       'div',
       { class: 'heading' },
-      element('h2', {}, state(tone, title)),
-      element(
-        'p',
-        { class: 'pairs' },
-        status.moves.slice(0, MOST_PAIRS).map(pair),
-        others > 0 && quiet(`${others} more`),
-      ),
-      progress && commandToCopy(command),
+      element('h2', {}, state(tone, `${kind === 'cutover' ? 'Cutover' : 'Move'} ${words}`)),
+      element('p', { class: 'pairs' }, moves.slice(0, MOST_PAIRS).map(pair), others > 0 && quiet(`${others} more`)),
+      next !== undefined && commandToCopy(`codis-admin ${next}`),
     ),
-    progress && progressView(progress, move.state === 'running'),
-    user !== null &&
-      element('p', { class: 'quiet' }, `${user} ran `, element('code', {}, move.command), reason && ` · ${reason}`),
+    kind !== null && progressView(move),
+    kind !== null &&
+      element('p', { class: 'quiet' }, `${user}@${host} · `, element('code', {}, command), reason && ` · ${reason}`),
   );
+}
+
+/** None for a move that a dashboard makes on its own, and for a cutover that has ended. */
+function nextCommand({ state, kind }: MoveStatus): string | undefined {
+  if (state === 'running') return kind === null ? undefined : 'move pause';
+  return kind === 'cutover' && state !== 'paused' ? undefined : 'move resume';
 }
 
 function pair({ source, target, slotCount }: PairStatus): HTMLElement {
   return element('span', {}, groupChip(source), ' → ', groupChip(target), quiet(` ${counted(slotCount, 'slot')} left`));
 }
 
-function progressView(progress: NonNullable<PageMove['progress']>, isRunning: boolean): Child {
-  const { phase, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs } = progress;
-  const share = keysTotal > 0 ? keysDone / keysTotal : slotsDone / Math.max(1, slotsTotal);
+function progressView(move: MoveStatus): Child {
+  const { phase, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs, pace } = move;
+  const isRunning = move.state === 'running';
+  const share = keysTotal ? (keysDone ?? 0) / keysTotal : (slotsDone ?? 0) / (slotsTotal || 1);
   const figure = (name: string, ...value: Child[]): HTMLElement =>
     element('div', {}, element('dt', {}, name), element('dd', {}, value));
   return [
@@ -58,11 +72,11 @@ function progressView(progress: NonNullable<PageMove['progress']>, isRunning: bo
       'dl',
       { class: 'figures' },
       figure('Done', `${Math.floor(share * 100)}%`),
-      isRunning && figure('Time left', remainingMs === null ? 'not known yet' : duration(remainingMs)),
+      isRunning && figure('Time left', remainingMs === null ? quiet('not known yet') : duration(remainingMs)),
       figure('Slots', whole(slotsDone), quiet(` of ${whole(slotsTotal)}`)),
       figure('Keys', whole(keysDone), quiet(` of ${whole(keysTotal)}`)),
-      isRunning && figure('Keys a second', whole(keysPerSecond)),
-      figure('Phase', phase),
+      isRunning && figure('Keys a second', whole(keysPerSecond), !!pace.rate && quiet(` limit ${whole(pace.rate)}`)),
+      phase !== null && figure('Phase', PHASES[phase]),
     ),
   ];
 }

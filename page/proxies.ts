@@ -9,7 +9,7 @@ import type { Column } from './parts.js';
 const PROXY_COLUMNS: readonly Column<ProxyStatus>[] = [
   { title: 'Serves', class: 'wide', cell: ({ proxyAddress }) => address(proxyAddress) },
   { title: 'Admin', class: 'wide', cell: ({ adminAddress }) => address(adminAddress) },
-  { title: 'State', cell: (proxy) => stateOf(proxy.state) },
+  { title: 'State', cell: (proxy) => (proxy.busy ? state('warn', 'held up') : stateOf(proxy.state)) },
   { title: 'Clients', class: 'figure', cell: ({ clients }) => whole(clients) },
   { title: 'Commands/s', class: 'figure', cell: ({ opsPerSecond }) => whole(opsPerSecond) },
 ];

@@ -20,6 +20,7 @@ for package in "$@"; do
   case $package in
     redis-server) service=redis-server ;;
     etcd-server) service=etcd ;;
+    prometheus) service=prometheus ;;
     *) continue ;;
   esac
   if [ -d /run/systemd/system ]; then

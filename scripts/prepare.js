@@ -1,7 +1,7 @@
 /** Builds dist/. npm runs this on `npm ci`, on `npm pack`, and in its clone of a git URL. */
 import { chmodSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { installNpmPackages, projectRoot, tsc } from './prerequisites.js';
+import { build, installNpmPackages, projectRoot } from './prerequisites.js';
 
 const { _PACOTE_NO_PREPARE_: fromGit, npm_config_global: global, npm_config_install_links: installLinks } = process.env;
 if (fromGit && global === 'true' && installLinks !== 'true') {
@@ -20,5 +20,5 @@ installNpmPackages(
 );
 // The output of a source file that has since been deleted must not be packed.
 rmSync(join(projectRoot, 'dist'), { recursive: true, force: true });
-tsc('--noCheck');
+build();
 chmodSync(join(projectRoot, 'dist/bin/codis-admin.js'), 0o755);

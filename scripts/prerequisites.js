@@ -19,6 +19,9 @@ const IS_INSTALLED = {
   mandoc: () => isOnPath('mandoc'),
   zsh: () => isOnPath('zsh'),
   fish: () => isOnPath('fish'),
+  chromium: () => isOnPath('chromium'),
+  prometheus: () => isOnPath('promtool'),
+  tmux: () => isOnPath('tmux'),
 };
 
 /** Runs a program in the project's root, and ends this process if it fails. */
@@ -30,6 +33,12 @@ export function run(program, args, options = {}) {
 
 export function tsc(...args) {
   run(process.execPath, [join(projectRoot, 'node_modules/typescript/bin/tsc'), ...args]);
+}
+
+/** Builds dist/, without checking types. */
+export function build() {
+  tsc('--noCheck');
+  run(process.execPath, ['scripts/build-page.js']);
 }
 
 export function installNpmPackages(...npmOptions) {

@@ -1,14 +1,22 @@
-/** `npm run demo [-- --zookeeper]` */
-import { installDebianPackages, installNpmPackages, run, tsc } from './prerequisites.js';
+/** `npm run demo [-- --serve | --cutover] [--zookeeper]` */
+import { build, installDebianPackages, installNpmPackages, tsc } from './prerequisites.js';
+
+const DEMOS = new Map([
+  [undefined, 'demo'],
+  ['--serve', 'demo-serve'],
+  ['--cutover', 'demo-cutover'],
+]);
 
 const args = process.argv.slice(2);
-if (args.some((arg) => arg !== '--zookeeper')) {
-  console.error('Usage: npm run demo [-- --zookeeper]');
+const [choice, ...others] = args.filter((arg) => arg !== '--zookeeper');
+if (!DEMOS.has(choice) || others.length > 0) {
+  console.error('Usage: npm run demo [-- --serve | --cutover] [--zookeeper]');
   process.exit(2);
 }
 
-installDebianPackages(args.length > 0 ? ['redis-server', 'zookeeper'] : ['redis-server']);
+installDebianPackages(args.includes('--zookeeper') ? ['redis-server', 'zookeeper'] : ['redis-server']);
 installNpmPackages('--ignore-scripts');
-tsc('--noCheck');
+build();
 tsc('--noCheck', '--project', 'scripts');
-run(process.execPath, ['build/scripts/demo.js', ...args]);
+// In this process, so that a signal to npm reaches the demo.
+await import(`../build/scripts/${DEMOS.get(choice)}.js`);

@@ -4,7 +4,7 @@ import { installDebianPackages, installNpmPackages, run } from './prerequisites.
 const [tier, ...args] = process.argv.slice(2);
 
 // CI also has the tools without which a few tests are skipped.
-const optional = process.env.CI ? ['git', 'man-db', 'mandoc', 'zsh', 'fish'] : [];
+const optional = process.env.CI ? ['git', 'man-db', 'mandoc', 'zsh', 'fish', 'chromium', 'prometheus'] : [];
 
 installDebianPackages(['redis-server', 'zookeeper', 'etcd-server', ...optional]);
 installNpmPackages('--ignore-scripts');

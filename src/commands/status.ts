@@ -1,24 +1,20 @@
 import { Option } from 'commander';
 import { Observer } from '../cluster/observe/observer.js';
-import { usage } from '../model/errors.js';
-import { parseDuration } from '../model/quantities.js';
+import { CodisError, usage } from '../model/errors.js';
 import { summarize } from '../diagnose/status.js';
 import type { Frame } from '../terminal/live.js';
 import { statusView } from '../terminal/status/index.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import { DEFAULT_INTERVAL_MS, observationTimeoutMs, parseInterval } from './observing.js';
 import type { Session } from './session.js';
 import { watch } from './watch.js';
 
 interface Options {
   readonly watch?: boolean;
   readonly interval?: number;
+  readonly prometheus?: boolean;
 }
-
-/** Unless `--timeout` is given: an overview must not hang on the dead component that it is there to show. */
-const SHORT_TIMEOUT_MS = 2000;
-const DEFAULT_INTERVAL_MS = 1000;
-const LEAST_INTERVAL_MS = 100;
 
 export function define(command: CliCommand): void {
   command
@@ -32,26 +28,40 @@ export function define(command: CliCommand): void {
         .argParser(parseInterval)
         .implies({ watch: true }),
     )
-    .example('status', 'status --watch --interval 5s', 'status --json')
+    .addOption(
+      new Option('--prometheus', 'print the metrics that serve has at /metrics').conflicts(['watch', 'interval']),
+    )
+    .example('status', 'status --watch --interval 5s', 'status --json', 'status --prometheus')
     .handle(run);
 }
 
-function parseInterval(text: string): number {
-  const interval = parseDuration(text);
-  if (interval < LEAST_INTERVAL_MS) throw usage('bad-duration', `--interval must be at least ${LEAST_INTERVAL_MS}ms`);
-  return interval;
-}
-
 async function run(session: Session, options: Options): Promise<Result> {
-  const timeoutMs = session.options.timeout === undefined ? SHORT_TIMEOUT_MS : session.settings.timeoutMs;
-  const observer = new Observer(await session.cluster(), timeoutMs);
+  const observer = new Observer(await session.cluster(), observationTimeoutMs(session));
   const look = async (): Promise<Frame> => {
     const status = summarize(await observer.observe({ keys: 'none' }));
     return { json: { ...status }, text: (screen, height) => statusView(screen, status, height) };
   };
   try {
+    if (options.prometheus) return await metrics(session, observer);
     return await (options.watch ? watch(session, look, options.interval ?? DEFAULT_INTERVAL_MS) : look());
   } finally {
     observer.close();
+  }
+}
+
+async function metrics({ terminal, options }: Session, observer: Observer): Promise<Result> {
+  if (options.json) throw usage('usage', '--prometheus cannot be used with --json', { hint: 'give one of the two' });
+  const [{ formatMetrics }, { takeReading }] = await Promise.all([
+    import('../serve/metrics.js'),
+    import('../serve/reading.js'),
+  ]);
+  const resultOf = (text: string): Result => ({ json: {}, text: () => text.trimEnd() });
+  try {
+    return resultOf(await formatMetrics(await takeReading(observer)));
+  } catch (error) {
+    // A collector that keeps the output in a file must get `codis_up 0`, and not nothing.
+    if (error instanceof CodisError && error.kind !== 'usage')
+      terminal.showResult(resultOf(await formatMetrics(undefined)));
+    throw error;
   }
 }

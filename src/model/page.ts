@@ -1,5 +1,6 @@
 /** What `serve` sends to its page. Null means unknown, or none. */
 import type { Finding } from './finding.js';
+import type { HistoryEntry } from './history.js';
 import type { Status } from './status.js';
 
 /** A piece of a hint: prose, or a command to copy. */
@@ -29,41 +30,13 @@ export interface SlotKeys {
   readonly estimated: boolean;
 }
 
-export interface PageMove {
-  readonly state: 'running' | 'paused' | 'stopped' | 'interrupted';
-  /** Null where no run of this tool has told of its progress, as when a dashboard moves the slots. */
-  readonly progress: {
-    readonly phase: string;
-    readonly slotsDone: number;
-    readonly slotsTotal: number;
-    readonly keysDone: number;
-    readonly keysTotal: number;
-    readonly keysPerSecond: number | null;
-    readonly remainingMs: number | null;
-  } | null;
-  /** Who runs what, and why. */
-  readonly user: string | null;
-  readonly command: string | null;
-  readonly reason: string | null;
-}
-
-export interface PageEvent {
-  readonly at: string;
-  readonly user: string;
-  readonly command: string;
-  readonly reason: string | null;
-  readonly changes: readonly string[];
-  readonly exitCode: number | null;
-}
-
 export interface PageCluster {
   readonly status: Omit<Status, 'findings'>;
   readonly findings: readonly PageFinding[];
   readonly ranges: readonly SlotRange[];
   readonly slotKeys: SlotKeys;
-  readonly move: PageMove | null;
   /** Newest first. */
-  readonly history: readonly PageEvent[];
+  readonly history: readonly HistoryEntry[];
 }
 
 export interface PageView {

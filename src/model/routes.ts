@@ -17,6 +17,9 @@ export interface Route {
   readonly replica_groups?: readonly (readonly string[])[];
 }
 
+/** Where a proxy runs, which decides the order of its replicas. */
+type ProxyPlace = Pick<Proxy, 'admin_addr' | 'datacenter'>;
+
 export interface RouteOptions {
   readonly locked?: boolean;
   readonly method?: ForwardMethod;
@@ -36,7 +39,7 @@ export function servingGroup(slot: Slot): number {
  * A dashboard locks a `prepared` slot; here that is the mover's choice. Every proxy confirmed its lock before
  * `prepared` was stored, so the unlocked route is already safe, and a resync ends the stall.
  */
-export function routeFor(topology: Topology, id: number, proxy: Proxy, options: RouteOptions = {}): Route {
+export function routeFor(topology: Topology, id: number, proxy: ProxyPlace, options: RouteOptions = {}): Route {
   const cutover = cutoverOf(topology);
   if (cutover !== undefined) return routeAfterCutover(cutover, id, options);
   const stored = slotOf(topology, id);
@@ -73,7 +76,7 @@ export function readersOf(group: Group): GroupServer[] {
 }
 
 /** The servers that take reads, nearest to the proxy first: its own host, its datacenter, the rest. */
-function replicaTiers(group: Group, proxy: Proxy): string[][] {
+function replicaTiers(group: Group, proxy: ProxyPlace): string[][] {
   const tiers: string[][] = [[], [], []];
   for (const { server, datacenter } of readersOf(group)) {
     const distance = datacenter !== proxy.datacenter ? 2 : hostOf(server) === hostOf(proxy.admin_addr) ? 0 : 1;

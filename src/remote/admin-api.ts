@@ -9,6 +9,8 @@ export type Segment = string | number | boolean;
 export interface PeerModel {
   readonly token: string;
   readonly product_name: string;
+  /** Only `codis-admin serve` gives one. */
+  readonly owner?: string;
 }
 
 const ROOTS = { proxy: 'proxy', dashboard: 'topom' };
@@ -31,12 +33,12 @@ export class AdminApi {
   /** A dashboard's key follows from its product's name alone; only a proxy's needs `auth`. */
   static async open(peer: CodisPeer, auth = ''): Promise<AdminApi> {
     const body = await callCodis(peer, 'GET', `/api/${ROOTS[peer.role]}/model`);
-    const { token, product_name } = parseReply<Partial<PeerModel>>(peer, body);
+    const { token, product_name, owner } = parseReply<Partial<PeerModel>>(peer, body);
     if (typeof token !== 'string' || typeof product_name !== 'string') {
       throw failed(`${peer.role}-error`, `${peer.address} does not answer like a Codis ${peer.role}`);
     }
     const key = peer.role === 'proxy' ? xauth(product_name, auth, token) : xauth(product_name);
-    return new AdminApi(peer, { token, product_name }, key);
+    return new AdminApi(peer, { token, product_name, owner }, key);
   }
 
   /** For a call that makes the dashboard write many records, or wait for others. */

@@ -8,6 +8,9 @@ import type { Group, Proxy, Sentinels, Slot, Topology } from '../model/topology.
 import { readOverview } from './admin-api.js';
 import type { AdminApi } from './admin-api.js';
 
+/** The `owner` in the model of `codis-admin serve`, which answers a dashboard's reads and is none. */
+export const SERVE_OWNER = 'codis-admin serve';
+
 /** The dashboard's last look at a server or a proxy, which is a second or two old. */
 export interface Sighting<Stats> {
   readonly stats?: Stats;

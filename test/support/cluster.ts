@@ -7,6 +7,8 @@ import { type CoordinatorKind, coordinatorEnv, coordinatorOf, uniqueName } from 
 import { type Server, type ServerKind, startServer } from './servers.js';
 
 export interface ClusterOptions {
+  /** Default: a name of its own. */
+  readonly product?: string;
   /** Default: codis. */
   readonly servers?: ServerKind;
   /** Groups 1 to N get one server each. Default: 2. */
@@ -50,7 +52,7 @@ function times<T>(count: number, start: () => Promise<T>): Promise<T[]> {
 /** Starts servers and proxies, and builds a product of them with the CLI. */
 export async function startCluster(options: ClusterOptions = {}): Promise<Cluster> {
   const { servers: kind = 'codis', auth = '', coordinator: wanted = 'zookeeper', assign = { 1: '0-1023' } } = options;
-  const product = uniqueName();
+  const product = options.product ?? uniqueName();
   const [coordinator, servers, proxies] = await Promise.all([
     typeof wanted === 'string' ? coordinatorOf(wanted) : wanted,
     times(options.groups ?? 2, () => startServer(kind, { password: auth, args: options.serverArgs })),

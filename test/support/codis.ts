@@ -24,6 +24,8 @@ export interface ProxyOptions {
   readonly jodis?: { readonly address: string; readonly compatible?: boolean };
   /** More keys of proxy.toml. */
   readonly config?: TomlSettings;
+  /** More of its command line, such as `--dashboard=ADDR`. The stand-in ignores them. */
+  readonly flags?: readonly string[];
 }
 
 /** A slot in a proxy's table. The proxy omits what is false or empty. */
@@ -93,19 +95,20 @@ async function launch(
   name: 'codis-proxy' | 'codis-dashboard',
   settings: TomlSettings,
   isReady: (address: string) => Promise<boolean>,
+  flags: readonly string[] = [],
 ): Promise<Daemon & { configFile: string }> {
   const port = await reservePort();
   const address = `${HOST}:${port}`;
   const dir = tempDir();
   const configFile = join(dir, `${name}.toml`);
   writeFileSync(configFile, stringify({ admin_addr: address, ...settings }));
-  const command = [...codisCommand(name), `--config=${configFile}`, '--ncpu=1', '--log-level=WARN'];
+  const command = [...codisCommand(name), `--config=${configFile}`, '--ncpu=1', '--log-level=WARN', ...flags];
   return Object.assign(await startDaemon({ command, port, dir, isReady: () => isReady(address) }), { configFile });
 }
 
 /** It starts offline and with no routes, as it does after a restart. */
 export async function startProxy(options: ProxyOptions): Promise<Proxy> {
-  const { product, auth = '', sessionAuth = '', datacenter = '', jodis, config } = options;
+  const { product, auth = '', sessionAuth = '', datacenter = '', jodis, config, flags } = options;
   const proxyAddress = `${HOST}:${await reservePort()}`;
   const settings = {
     ...LIGHT_PROXY,
@@ -117,7 +120,7 @@ export async function startProxy(options: ProxyOptions): Promise<Proxy> {
     ...(jodis && { jodis_name: 'zookeeper', jodis_addr: jodis.address, jodis_compatible: jodis.compatible ?? false }),
     ...config,
   };
-  const daemon = await launch('codis-proxy', settings, (address) => callApi('GET', address, '/proxy/model'));
+  const daemon = await launch('codis-proxy', settings, (address) => callApi('GET', address, '/proxy/model'), flags);
   const get = (page: string): Promise<any> => callApi('GET', daemon.address, `/proxy/${page}`);
   const { token } = await get('model');
   const xauth = xauthOf(product, auth, token);

@@ -15,6 +15,7 @@ export default async function setUp(): Promise<() => Promise<void>> {
     cwd: projectRoot,
     stdio: 'inherit',
   });
+  execFileSync(process.execPath, [join(projectRoot, 'scripts/build-page.js')], { stdio: 'inherit' });
 
   process.env.TEST_USED_PORTS = tempDir();
 

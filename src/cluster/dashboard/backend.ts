@@ -7,7 +7,7 @@ import { withPaceChange } from '../../model/run.js';
 import type { ForwardMethod } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
 import { AdminApi } from '../../remote/admin-api.js';
-import { readDashboardMethod, readDashboardState } from '../../remote/dashboard.js';
+import { readDashboardMethod, readDashboardState, SERVE_OWNER } from '../../remote/dashboard.js';
 import type { Store } from '../../zk-store/store.js';
 import type { Backend, Work } from '../backend.js';
 import type { Cluster } from '../cluster.js';
@@ -83,6 +83,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     read,
     records: async () => (store ?? (named ? undefined : await context.storeOfDashboard(api)))?.records(product),
     async check(change, topology, pacing) {
+      if (api.model.owner === SERVE_OWNER) refuseUnlessHook(address, change);
       if (change.kind === 'set-drained' && change.drained && store === undefined) {
         report.warn(
           `without its coordinator, group ${change.group} cannot be marked as drained, so a rebalance would refill it: ` +
@@ -111,4 +112,12 @@ export async function dashboardBackend(context: Cluster, address: string, named:
       });
     },
   };
+}
+
+/** Before any step: some lock slots on the proxies themselves, and count on the dashboard to unlock them. */
+function refuseUnlessHook(address: string, { kind }: Change): void {
+  if (kind === 'add-proxy' || kind === 'remove-proxy') return;
+  throw refused('not-a-dashboard', `${address} is codis-admin serve, which only adds and removes proxies`, {
+    hint: 'name the coordinator in place of --dashboard: --zookeeper, --etcd, --filesystem or --config',
+  });
 }

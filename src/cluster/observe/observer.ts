@@ -35,7 +35,8 @@ export interface Look {
 
 /** Keeps its connections from one look to the next. */
 export class Observer {
-  private readonly remotes: RemotesAskedOnce;
+  /** Until the next look, they answer from what the last one was told. */
+  readonly remotes: RemotesAskedOnce;
   private readonly holderWatch = new HolderWatch();
 
   constructor(

@@ -136,7 +136,7 @@ function fixesOf(seen: Observation): Change[] {
 }
 
 /** An edit is all or nothing, so each fix that would be refused is set aside first. */
-async function keepAllowedFixes(
+export async function keepAllowedFixes(
   cluster: Cluster,
   actual: Topology,
   fixes: readonly Change[],

@@ -1,0 +1,105 @@
+/** The HTTP server, and all that refuses a request before it is routed. docs/serve.md states these limits. */
+import { once } from 'node:events';
+import { createServer } from 'node:http';
+import type { IncomingMessage, Server } from 'node:http';
+import type { AddressInfo, Socket } from 'node:net';
+import { hostname } from 'node:os';
+import { getRequestListener } from '@hono/node-server';
+import type { HttpBindings } from '@hono/node-server';
+import type { Hono } from 'hono';
+import { formatAddress } from '../model/address.js';
+import type { Address } from '../model/address.js';
+import { failed, messageOf } from '../model/errors.js';
+import { otherSiteRefusal, PROTECTIVE_HEADERS } from './other-sites.js';
+import { RateLimit } from './rate-limit.js';
+
+export type Routes = Hono<{ Bindings: HttpBindings }>;
+
+export interface Listener {
+  readonly address: string;
+  close(): Promise<void>;
+}
+
+const MOST_CONNECTIONS = 512;
+const MOST_CONNECTIONS_OF_CALLER = 256;
+const REQUESTS_PER_SECOND = 200;
+const REQUESTS_AT_ONCE = 600;
+const MOST_HEADER_BYTES = 16 * 1024;
+/** No body is ever read. The original's `--slots-assign` sends about this much, and should learn what replaces it. */
+const MOST_BODY_BYTES = 256 * 1024;
+const REQUEST_TIMEOUT_MS = 5000;
+/** Ends a reader that has stopped reading. A proxy waits one minute for the answer to its start hook. */
+const SILENCE_TIMEOUT_MS = 60_000;
+
+/** `routesAt` is given the address, whose port the system may have chosen. */
+export async function listen(
+  routesAt: (address: string) => Routes,
+  wanted: Address,
+  moreNames: readonly string[],
+): Promise<Listener> {
+  const names = new Set(['localhost', hostname(), wanted.host, ...moreNames].map((name) => name.toLowerCase()));
+  const rate = new RateLimit(REQUESTS_PER_SECOND, REQUESTS_AT_ONCE);
+  const limits = {
+    maxHeaderSize: MOST_HEADER_BYTES,
+    headersTimeout: REQUEST_TIMEOUT_MS,
+    requestTimeout: REQUEST_TIMEOUT_MS,
+    connectionsCheckingInterval: 1000,
+  };
+  const server = createServer(limits);
+  server.timeout = SILENCE_TIMEOUT_MS;
+  limitConnections(server);
+  await once(server.listen(wanted.port, wanted.host), 'listening').catch((cause: unknown) => {
+    throw failed('listen-failed', `cannot listen on ${formatAddress(wanted)}: ${messageOf(cause)}`, {
+      hint: 'stop what uses that port, such as a dashboard, or choose another with --listen HOST:PORT',
+      cause,
+    });
+  });
+  // Failing to accept one connection, as when descriptors run out, must not end the service.
+  server.on('error', () => undefined);
+  const address = formatAddress({ host: wanted.host, port: (server.address() as AddressInfo).port });
+  const route = getRequestListener(routesAt(address).fetch);
+  server.on('request', (request, response) => {
+    for (const [name, value] of Object.entries(PROTECTIVE_HEADERS)) response.setHeader(name, value);
+    const refusal = refusalOf(request, names, rate);
+    if (refusal === undefined) return void route(request, response);
+    const [status, reason] = refusal;
+    response.writeHead(status, { 'Content-Type': 'text/plain; charset=utf-8', Connection: 'close' }).end(`${reason}\n`);
+  });
+  return {
+    address,
+    async close() {
+      const closed = once(server.close(), 'close');
+      server.closeAllConnections();
+      await closed;
+    },
+  };
+}
+
+function refusalOf(
+  request: IncomingMessage,
+  names: ReadonlySet<string>,
+  rate: RateLimit,
+): [number, string] | undefined {
+  const { headers, socket } = request;
+  // First, so that another site's requests cannot use up the operator's share.
+  const otherSite = otherSiteRefusal(request, names);
+  if (otherSite !== undefined) return [403, otherSite];
+  if (!rate.admits(socket.remoteAddress ?? '')) return [429, `At most ${REQUESTS_PER_SECOND} requests a second.`];
+  if ('transfer-encoding' in headers || Number(headers['content-length'] ?? 0) > MOST_BODY_BYTES) {
+    return [413, `A body must state its length, and have at most ${MOST_BODY_BYTES} bytes.`];
+  }
+  return undefined;
+}
+
+/** One caller cannot take them all, and so keep the proxies of other hosts from joining. */
+function limitConnections(server: Server): void {
+  const open = new Set<{ caller: string | undefined }>();
+  server.maxConnections = MOST_CONNECTIONS;
+  server.on('connection', (socket: Socket) => {
+    const connection = { caller: socket.remoteAddress };
+    const others = [...open].filter(({ caller }) => caller === connection.caller);
+    if (others.length >= MOST_CONNECTIONS_OF_CALLER) return void socket.destroy();
+    open.add(connection);
+    socket.once('close', () => open.delete(connection));
+  });
+}

@@ -1,0 +1,58 @@
+/** A reading, as the page needs it. */
+import type { CodisError } from '../../model/errors.js';
+import type { HistoryEntry } from '../../model/history.js';
+import { unfinishedSlots } from '../../model/moves.js';
+import type { KeyHome, PageCluster, PageFinding, SlotKeys, SlotRange } from '../../model/page.js';
+import { isSplit, servingGroup } from '../../model/routes.js';
+import { slotOfKey } from '../../model/slots.js';
+import { masterOf, slotOf, UNASSIGNED } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
+import type { Reading } from '../reading.js';
+import { splitHint } from './hints.js';
+
+export function pageCluster(reading: Reading, slotKeys: SlotKeys, history: readonly HistoryEntry[]): PageCluster {
+  const { findings, ...status } = reading.status;
+  const { topology } = reading.seen;
+  return {
+    status,
+    // What a live process is at work on is shown as that work, and not as a fault.
+    findings: findings
+      .filter(({ running }) => !running)
+      .map(({ severity, message, hint }) => ({ severity, message, hint: splitHint(hint) })),
+    ranges: slotRanges(topology),
+    slotKeys,
+    history,
+  };
+}
+
+export function failureFinding({ message, hint = '' }: CodisError): PageFinding {
+  // The page has no command to run again: it goes on trying by itself.
+  return { severity: 'problem', message, hint: splitHint(hint.replace(/,? then run the command again$/, '')) };
+}
+
+export function homeOf(topology: Topology, key: Buffer): KeyHome {
+  const slot = slotOf(topology, slotOfKey(key));
+  const groups = isSplit(slot) ? [slot.group_id, servingGroup(slot)] : [servingGroup(slot)];
+  return {
+    slot: slot.id,
+    places: groups
+      .filter((group) => group !== UNASSIGNED)
+      .map((group) => ({ group, server: masterOf(topology, group) ?? null })),
+    target: unfinishedSlots(topology).find((each) => each.slot === slot.id)?.target ?? null,
+  };
+}
+
+function slotRanges(topology: Topology): SlotRange[] {
+  // A slot that has switched is on its target, though its source has yet to be cleaned.
+  const targets = new Map(unfinishedSlots(topology).map(({ slot, target }) => [slot, target]));
+  const ranges: SlotRange[] = [];
+  for (const slot of topology.slots) {
+    const owner = isSplit(slot) ? slot.group_id : servingGroup(slot);
+    const group = owner === UNASSIGNED ? null : owner;
+    const target = targets.get(slot.id) === owner ? null : (targets.get(slot.id) ?? null);
+    const last = ranges.at(-1);
+    if (last?.group === group && last.target === target) ranges[ranges.length - 1] = { ...last, to: slot.id };
+    else ranges.push({ from: slot.id, to: slot.id, group, target });
+  }
+  return ranges;
+}

@@ -1,0 +1,46 @@
+/** `codis-admin serve`, and a browser for its page. */
+import { once } from 'node:events';
+import { type IncomingHttpHeaders, type RequestOptions, request } from 'node:http';
+import { text } from 'node:stream/consumers';
+import type { Browser } from 'playwright-core';
+import { parseAddress } from '../../src/model/address.js';
+import { onCleanup } from './cleanup.js';
+import type { CliArgs, CliProcess } from './cli.js';
+import type { Cluster } from './cluster.js';
+import { HOST } from './ports.js';
+import { findOnPath } from './programs.js';
+import { parseIfJson } from './wire.js';
+
+export interface ServeReply {
+  readonly status: number;
+  readonly headers: IncomingHttpHeaders;
+  readonly text: string;
+  readonly json: any;
+}
+
+export interface Serve extends CliProcess {
+  readonly address: string;
+  readonly url: string;
+  ask(path: string, options?: RequestOptions): Promise<ServeReply>;
+}
+
+/** Resolves once it listens, on a port of the system's choice unless `args` name one. */
+export async function startServe(cluster: Pick<Cluster, 'spawn'>, ...args: CliArgs): Promise<Serve> {
+  const child = cluster.spawn('serve', '--listen', `${HOST}:0`, ...args);
+  const [url, address = ''] = await child.waitForStdout(/http:\/\/([^/]+)\//);
+  async function ask(path: string, options: RequestOptions = {}): Promise<ServeReply> {
+    const [reply] = await once(request({ ...parseAddress(address), path, agent: false, ...options }).end(), 'response');
+    const body = await text(reply);
+    return { status: reply.statusCode, headers: reply.headers, text: body, json: parseIfJson(body) };
+  }
+  return { ...child, address, url, ask };
+}
+
+export const chromiumPath = findOnPath('chromium');
+
+export async function startBrowser(): Promise<Browser> {
+  const { chromium } = await import('playwright-core');
+  const browser = await chromium.launch({ executablePath: chromiumPath });
+  onCleanup(() => browser.close());
+  return browser;
+}
