@@ -3,6 +3,7 @@
  * The feed starts before the scan, so each key is seen by the scan, the feed, or both. Call one method at a time: two
  * copies of a key that were under way together could land in the wrong order.
  */
+import { setTimeout } from 'node:timers/promises';
 import type { Context } from '../live/context.js';
 import type { Meter } from '../live/meter.js';
 import { describeSlots } from '../model/change.js';
@@ -10,7 +11,7 @@ import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import { isOwnKey } from '../model/own-keys.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
-import { allEnded, pause, throwIfStopped } from '../model/stop.js';
+import { allEnded, throwIfStopped } from '../model/stop.js';
 import { scanDatabase } from '../remote/scan.js';
 import { Backlog } from './backlog.js';
 import { BATCH_KEYS, Batches } from './batches.js';
@@ -159,14 +160,14 @@ export class Follower {
 
   /** Keeps the copies current until `done` ends. */
   async followUntil<T>(done: Promise<T>): Promise<T> {
-    let hasEnded = false;
-    const ended = Promise.allSettled([done]).then(() => void (hasEnded = true));
-    while (!hasEnded) {
+    const ended = new AbortController();
+    void Promise.allSettled([done]).then(() => ended.abort());
+    while (!ended.signal.aborted) {
       await this.relieve();
       await allEnded<unknown>([this.backlog.barrier(), this.recopy([...this.backlog.slots], RELIEF_KEYS * 5)]);
       await this.safePoint(0);
-      if (this.backlog.size() <= SMALL_BACKLOG)
-        await Promise.race([ended, pause(FOLLOW_INTERVAL_MS, this.context.signal)]);
+      if (this.backlog.size() > SMALL_BACKLOG) continue;
+      await setTimeout(FOLLOW_INTERVAL_MS, undefined, { signal: ended.signal }).catch(() => undefined);
     }
     return done;
   }
@@ -250,7 +251,10 @@ export class Follower {
   private pacedPipeline(): Pipeline {
     return new Pipeline({
       width: () => (this.context.meter.batchSize(BATCH_KEYS) < BATCH_KEYS ? 1 : this.width),
-      afterEach: (keys, since) => this.safePoint(keys, since),
+      afterEach: (keys, since) => {
+        this.backlog.rates.addCopies(keys, performance.now() - since);
+        return this.safePoint(keys, since);
+      },
     });
   }
 

@@ -3,7 +3,7 @@ import { formatNumber } from '../model/quantities.js';
 /** Older figures count for half after each such period. */
 const HALF_LIFE_MS = 10_000;
 
-/** How fast keys are written on a source, and how fast they can be copied again. */
+/** How fast keys are written on a source, and how fast they can be copied. */
 export class Rates {
   private writes = 0;
   private watchedSince = performance.now();
@@ -28,6 +28,6 @@ export class Rates {
   describe(): string {
     const perSecond = (count: number, ms: number): string => formatNumber(Math.round((count * 1000) / Math.max(1, ms)));
     const written = perSecond(this.writes, performance.now() - this.watchedSince);
-    return `${written} keys/s are written, and ${perSecond(this.copies, this.copyingMs)} keys/s can be copied again`;
+    return `${written} keys/s are written, and ${perSecond(this.copies, this.copyingMs)} keys/s can be copied`;
   }
 }

@@ -3,6 +3,7 @@
  * push to a proxy, a write to the store. Runs that are not started here are left alone.
  */
 import { AsyncLocalStorage } from 'node:async_hooks';
+import { STORE_PACK } from '../../src/copy/scripts.js';
 import { failed } from '../../src/model/errors.js';
 import type { Route } from '../../src/model/routes.js';
 import { ProxyClient } from '../../src/remote/proxy.js';
@@ -35,7 +36,7 @@ export interface ScriptedResult extends CliResult {
   readonly effects: string[];
 }
 
-/** Any other command counts as an effect. */
+/** Any other command counts as an effect, and so does the one script that writes. */
 const HARMLESS =
   /^(AUTH|PING|INFO|SELECT|GET|EXISTS|DUMP|PTTL|PEXPIRETIME|CONFIG|TIME|TYPE|SCAN|XINFO|MEMORY|SUBSCRIBE|SLOTS(INFO|SCAN|MGRT-ASYNC-STATUS)|CLIENT (ID|LIST|SETNAME|TRACKING))\b/i;
 
@@ -87,7 +88,7 @@ function wrap(prototype: any, method: string, wrapper: (run: Run, self: any, rea
 wrap(RedisConnection.prototype, 'call', (run, connection, call, args: unknown[], timeoutMs) => {
   const send = () => call(args, timeoutMs);
   const name = String(args[0] === 'CLIENT' ? `CLIENT ${args[1]}` : args[0]);
-  if (HARMLESS.test(name)) return run.ifAlive(send);
+  if (HARMLESS.test(name) || (name === 'EVAL' && args[1] !== STORE_PACK)) return run.ifAlive(send);
   // How many connections there are to close depends on earlier cases, so kills in a row count as one.
   if (name === 'CLIENT KILL' && run.effects.at(-1)?.startsWith(name)) return run.ifAlive(send);
   const probe = args.some((arg) => String(arg).startsWith('codis-admin:probe:'));

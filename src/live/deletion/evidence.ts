@@ -11,10 +11,11 @@ import { scanSlots } from '../slot-scan.js';
 /**
  * Whether a key that the keeper lacks can be taken to have been deleted by a client.
  * - `proven`: its data has an unbroken history since it held them all.
+ * - `evicting`: it is a cache that has dropped keys, as the operator has allowed.
  * - `likely`: nothing speaks against that, and nothing proves it.
  * - `doubted`: it may have lost keys, or have older values. Only a key that it has with the same value may go.
  */
-export type Trust = { readonly level: 'proven' | 'likely' } | { readonly level: 'doubted'; readonly reason: string };
+export type Trust = { readonly level: 'proven' | 'evicting' | 'likely' } | { readonly level: 'doubted'; readonly reason: string };
 
 /** The master that serves some of the slots of a purge. */
 export interface Keeper {

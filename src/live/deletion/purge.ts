@@ -57,6 +57,7 @@ export async function purge(context: WriteContext, { server, keepers, grounds }:
     if (found.absent === 0) continue;
     // Asked again, since the keeper may have been flushed during the scan.
     const trust = await keeper.trust();
+    if (trust.level === 'evicting') continue;
     if (trust.level === 'doubted' || (await found.anyVanished(keeper, signal))) {
       throw lastCopies(server.address, keeper, found, trust);
     }
@@ -79,7 +80,7 @@ export async function refuseLastCopies(
   await allEnded(
     keepers.map(async (keeper) => {
       const trust = await keeper.trust();
-      if (trust.level !== 'proven') unproven.set(keeper, { trust, found: new Findings() });
+      if (trust.level === 'likely' || trust.level === 'doubted') unproven.set(keeper, { trust, found: new Findings() });
     }),
   );
   if (unproven.size === 0) return;

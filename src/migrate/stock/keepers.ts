@@ -1,20 +1,22 @@
 /** How far each end of a copy can be trusted to hold the keys that the other end is about to lose. */
+import { ValueComparer } from '../../copy/values/comparer.js';
+import type { Verdict } from '../../copy/values/comparer.js';
+import { serverSide } from '../../copy/values/side.js';
 import type { Keeper, Trust } from '../../live/deletion/evidence.js';
 import { describeSlots } from '../../model/change.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Move, Topology } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
+import type { Ends as MoveEnds } from './ends.js';
 import { receiptIdOf } from './journal.js';
 import { lossesOf, readReceipt, receiptKey, STAGES } from './receipt.js';
 import type { Losses, ReceiptData } from './receipt.js';
 
-export interface Ends {
-  readonly source: RedisConnection;
-  readonly target: RedisConnection;
-}
+type Ends = Omit<MoveEnds, 'move'>;
 
+const ALIKE: readonly (Verdict | undefined)[] = ['same', 'gone', 'ttl'];
+const EVICTING: Trust = { level: 'evicting' };
 const PROVEN: Trust = { level: 'proven' };
 const LIKELY: Trust = { level: 'likely' };
 const doubted = (reason: string): Trust => ({ level: 'doubted', reason });
@@ -30,7 +32,9 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
       readInfo(target, 'all'),
     ]);
     // A cache can evict the receipt like any other key.
-    if (receipt === undefined && allowEviction && info.evictedKeys > 0) return LIKELY;
+    if (receipt === undefined && allowEviction && info.evictedKeys > 0) {
+      return lossesOf(info).flushes === 0 ? EVICTING : LIKELY;
+    }
     if (receipt === undefined) return doubted(`${target.address} has been flushed or has restarted without its data`);
     const before = receipt.target[info.runId];
     // A snapshot can date from a try at the switch that was given up, so a new process needs the switch itself.
@@ -40,8 +44,8 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
       return doubted(`${target.address} has data from before it took over ${describeSlots(unproven)}`);
     }
     if (wasFlushed(info, receipt.target)) return doubted(`${target.address} has been flushed`);
-    if (allowEviction || info.evictedKeys <= (before?.evicted ?? 0)) return PROVEN;
-    return doubted(`${target.address} has evicted keys (--allow-eviction accepts that)`);
+    if (info.evictedKeys <= (before?.evicted ?? 0)) return PROVEN;
+    return allowEviction ? EVICTING : doubted(`${target.address} has evicted keys (--allow-eviction accepts that)`);
   };
   return { server: target, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
 }
@@ -56,6 +60,8 @@ export function sourceAsKeeper(topology: Topology, move: Move, ends: Ends, issue
       issued ?? readReceipt(target, receiptKey(topology.product, move), id),
       readInfo(source, 'all'),
     ]);
+    // A target that filled up evicts the receipt first, and its move must still be able to go back.
+    if (receipt === undefined && (await readInfo(target, 'stats')).evictedKeys > 0) return LIKELY;
     const copying: string[] = [STAGES.copying, STAGES.received];
     if (!move.slots.every((slot) => copying.includes(receipt?.stages[slot] ?? '')) || receipt === undefined) {
       return doubted(`the journal may be older than the data, or ${source.address} may have lost keys`);
@@ -74,9 +80,6 @@ function wasFlushed(info: ServerInfo, before: Losses): boolean {
 }
 
 async function differing({ source, target }: Ends, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
-  const dumps = (server: RedisConnection): Promise<unknown[]> =>
-    Promise.all(keys.map((key) => server.callIn(database, ['DUMP', key])));
-  const [here, there] = await Promise.all([dumps(source), dumps(target)]);
-  const body = (dump: unknown): string => (Buffer.isBuffer(dump) ? dump.toString('latin1', 0, dump.length - 10) : '');
-  return keys.filter((_, index) => body(here[index]) !== body(there[index]));
+  const verdicts = await new ValueComparer(serverSide(source, database), serverSide(target, database)).compare(keys);
+  return keys.filter((_, index) => !ALIKE.includes(verdicts[index]));
 }

@@ -1,0 +1,88 @@
+/** A copy whose source is written faster than it can follow. */
+import { afterEach, beforeAll, expect, it } from 'vitest';
+import type { Destination } from '../../src/copy/destination.js';
+import { Follower, type FollowerOptions } from '../../src/copy/follower.js';
+import { readTraits } from '../../src/copy/server-traits.js';
+import { Meter } from '../../src/live/meter.js';
+import { slotOfKey } from '../../src/model/slots.js';
+import { Remotes } from '../../src/remote/remotes.js';
+import { load, named } from '../migrate/codis-support.js';
+import { keyInSlot, onCleanup, type Server, startRedis } from '../support/index.js';
+
+const TIMEOUT_MS = 30_000;
+const [quiet, busy] = [keyInSlot(1), keyInSlot(2)];
+let source: Server;
+let target: Server;
+
+beforeAll(async () => void ([source, target] = await Promise.all([startRedis(), startRedis()])));
+afterEach(() => Promise.all([source, target].map((server) => server.client().flushall())));
+
+/** `beforeStore` runs before each batch is stored, so that the writes keep pace with the copy on any machine. */
+async function follow(options: Pick<FollowerOptions, 'whenBehind' | 'logBytes'>, beforeStore: () => unknown, signal = new AbortController().signal) {
+  const remotes = new Remotes({ auth: '' }, TIMEOUT_MS);
+  onCleanup(() => remotes.close());
+  const connection = await remotes.connect(target.address);
+  const traits = await readTraits(connection);
+  const destination: Destination = {
+    name: 'the target',
+    send: async (database, commands) => {
+      await beforeStore();
+      return Promise.all(commands.map((command) => connection.callIn(database, command)));
+    },
+    deleteKeys: async (database, keys) => void (await connection.callIn(database, ['DEL', ...keys])),
+    deleteMembers: () => Promise.reject(new Error('no key is big')),
+    traitsFor: () => traits,
+  };
+  const report = { note() {}, warn() {}, detail() {}, progress() {} };
+  const context = { settings: { timeoutMs: TIMEOUT_MS } as any, remotes, report, signal, meter: new Meter(report) };
+  const routes = [{ slots: [1, 2], destination }];
+  const follower = await Follower.start(context, { source: source.address, routes, logBytes: 200_000, ...options });
+  onCleanup(() => follower.close());
+  return follower;
+}
+
+function flood() {
+  let round = 0;
+  return () => load(source, named(`{${busy}}${round++}:`, 3000));
+}
+
+it('gives up the slot whose writes overflow its log, and finishes the other', async () => {
+  await load(source, named(`{${quiet}}`, 5000));
+  const follower = await follow({ whenBehind: 'narrow' }, flood());
+  await follower.copyAll();
+  await follower.catchUp();
+  expect(await follower.drain([1], Infinity)).toBe(true);
+  expect([follower.follows([2]), follower.pendingKeys(), await follower.drain([2], Infinity)]).toEqual([false, 0, false]);
+  expect((await target.client().keysBuffer('*')).filter((key) => slotOfKey(key) === 1)).toHaveLength(5000);
+});
+
+it('says that it cannot converge, with both rates, if it must follow every slot', async () => {
+  await load(source, named(`{${quiet}}`, 5000));
+  const follower = await follow({ whenBehind: 'fail' }, flood());
+  await expect(follower.copyAll().then(() => follower.catchUp())).rejects.toMatchObject({
+    code: 'cannot-converge',
+    message: expect.stringMatching(/[1-9][\d,]* keys\/s are written, and [1-9][\d,]* keys\/s can be copied/),
+    hint: expect.stringContaining('quieter time'),
+  });
+});
+
+it('stops on a signal within a few batches, however much is left to copy again', async () => {
+  const stop = new AbortController();
+  let batches = 0;
+  const follower = await follow({ whenBehind: 'narrow', logBytes: 1e8 }, () => (batches++, stop.abort('SIGINT')), stop.signal);
+  await load(source, named(`{${busy}}`, 50_000));
+  await follower.barrier();
+  await expect(follower.catchUp()).rejects.toMatchObject({ code: 'interrupted' });
+  expect(batches).toBeLessThanOrEqual(12);
+});
+
+it("leaves this tool's own keys alone on both sides", async () => {
+  const [scanned, written] = ['a', 'b'].map((name) => `codis-admin:receipt:{${quiet}}${name}`);
+  await source.client().set(scanned, 'of the source');
+  await target.client().set(written, 'of the target');
+  const follower = await follow({ whenBehind: 'fail' }, () => {});
+  await follower.copyAll();
+  await source.client().multi().set(written, 1).del(written).exec();
+  expect(await follower.drain([1], Infinity)).toBe(true);
+  expect(await target.client().keys('*')).toEqual([written]);
+});
