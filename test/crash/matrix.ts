@@ -7,13 +7,19 @@ import { ABORT, RESUME, SLOTS, Stage, type Mover } from './stage.js';
 export interface Point {
   readonly index: number;
   readonly effect: string;
+  /** How many effects of this name came before. Batches that are under way together can land in either order. */
+  readonly earlier: number;
 }
 
 /** Of a pipeline of like commands, only the first and the last. The point after one effect is that before the next. */
 function pointsOf(effects: readonly string[]): Point[] {
   return effects
-    .map((effect, index) => ({ effect, index }))
+    .map((effect, index) => ({ effect, index, earlier: countOf(effect, effects.slice(0, index)) }))
     .filter(({ effect, index }) => effects[index - 1] !== effect || effects[index + 1] !== effect);
+}
+
+function countOf(effect: string, effects: readonly string[]): number {
+  return effects.filter((each) => each === effect).length;
 }
 
 export async function recordMove(stage: Stage, script?: Script): Promise<Point[]> {
@@ -48,7 +54,8 @@ export async function recordAbort(stage: Stage, script?: Script): Promise<Point[
 }
 
 function at(point: Point, fault: Fault): Script['fault'] {
-  return (_, index) => index === point.index && fault;
+  let seen = 0;
+  return (effect) => effect === point.effect && seen++ === point.earlier && fault;
 }
 
 async function stopAt(stage: Stage, command: CliArgs, point: Point, fault: Fault, script?: Script): Promise<void> {
@@ -63,8 +70,8 @@ async function stopAt(stage: Stage, command: CliArgs, point: Point, fault: Fault
   await stage.serveClients();
 }
 
-function expectReached(result: ScriptedResult, { index, effect }: Point): void {
-  expect(result.effects[index], result.stderr).toBe(effect);
+function expectReached(result: ScriptedResult, { effect, earlier }: Point): void {
+  expect(countOf(effect, result.effects), result.stderr).toBeGreaterThan(earlier);
 }
 
 /** Each case starts from the last one's end, so after a failure the rest would only repeat it. */
