@@ -80,5 +80,5 @@ export default defineConfig(
   { files: ['test/**'], rules: { '@typescript-eslint/no-explicit-any': 'off' } },
   Object.keys(LAYERS).map((layer) => restrictions(layer, `src/${layer}/**`, [...noDeletion, ...noReplication])),
   restrictions('live', 'src/live/deletion/**', noReplication),
-  restrictions('cluster', 'src/cluster/replication/links.ts', noDeletion),
+  restrictions('cluster', 'src/cluster/replication/role.ts', noDeletion),
 );

@@ -118,7 +118,7 @@ async function refuseRouted(
 
 export const STALE_SIDE_HINT =
   'codis-admin check --deep shows where the keys are; if the metadata is old, as after a restore: ' +
-  'codis-admin config rebuild; if the proxy is: codis-admin proxy resync';
+  'codis-admin config rebuild; if the proxy is, which hides the keys that it wrote elsewhere: codis-admin proxy resync --force';
 
 async function confirmKeepers(
   context: DeletionContext,
