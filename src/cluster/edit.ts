@@ -18,6 +18,7 @@ import { existing } from './cluster.js';
 import type { Cluster } from './cluster.js';
 import { planRun, startRun, type RunPlan } from './edit-run.js';
 import { withHistory } from './history.js';
+import { findOtherRun } from './other-run.js';
 import { estimateChanges } from './planners/estimate.js';
 
 export { afterChanges } from './carry-out.js';
@@ -51,13 +52,20 @@ export interface Outcome extends Plan {
   /** Only in a dry run that would move slots. */
   readonly estimate?: Forecast;
   readonly moved?: MoveTotals;
+  /** Only in a dry run: who is changing the product meanwhile. */
+  readonly otherRun?: string;
 }
 
 export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome> {
   const backend = await cluster.backend();
   if (edit.dryRun) {
-    const { plan } = await checkedPlan(cluster, backend, edit, await backend.read());
-    return { ...plan, estimate: await estimateChanges(cluster, plan, { via: backend.via, pacing: edit.pacing ?? {} }) };
+    const [found, otherRun] = await Promise.all([backend.read(), findOtherRun(cluster, backend)]);
+    if (otherRun !== undefined && !edit.urgent) {
+      cluster.report.warn(`another run is under way: ${otherRun}; this plan starts from its work, and may undo it`);
+    }
+    const { plan, runPlan } = await checkedPlan(cluster, backend, edit, found);
+    const estimate = await estimateChanges(cluster, plan, { via: backend.via, pacing: runPlan?.pacing ?? {} });
+    return { ...plan, otherRun, estimate };
   }
   const caller = { ...cluster.caller, reason: edit.reason ?? cluster.caller.reason };
   const editor = await backend.edit({ caller, urgent: edit.urgent });
@@ -93,6 +101,7 @@ async function checkedPlan(
     throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
   const changes = await edit.plan(before, found !== undefined);
+  if (found === undefined && changes.length > 0) refuseHiddenName(cluster, backend.product);
   if (editor?.isBorrowing) refuseSlotChanges(backend.product, changes);
   const runPlan = await planRun(cluster, backend, { changes, topology: before, given: edit.pacing });
   const pacing = runPlan?.pacing ?? edit.pacing ?? {};
@@ -103,6 +112,14 @@ async function checkedPlan(
     after = project(after, change);
   }
   return { plan: { changes, before, after }, runPlan };
+}
+
+/** The v2 API of etcd leaves a key that starts with `_` out of every listing. */
+function refuseHiddenName({ settings }: Cluster, product: string): void {
+  if (settings.coordinator?.kind !== 'etcd' || !product.startsWith('_')) return;
+  throw refused('bad-product', `etcd hides a name that starts with "_", so no list would show product ${product}`, {
+    hint: 'choose a name that starts with a letter or a digit',
+  });
 }
 
 /** The slots belong to the move that has lent the lock. */

@@ -1,6 +1,7 @@
 import { usage } from '../model/errors.js';
 import { MOST_HISTORY_ENTRIES } from '../model/history.js';
-import { parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { parseLongDuration, parseWholeNumber } from '../model/quantities.js';
+import { shownValue, typedValue } from '../model/typed-text.js';
 import { historyView } from '../terminal/history.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
@@ -11,8 +12,6 @@ interface Options {
   readonly since?: number;
   readonly limit?: number;
 }
-
-const DAY_MS = 86_400_000;
 
 export function define(command: CliCommand): void {
   command
@@ -32,17 +31,12 @@ async function run(session: Session, { since = -Infinity, limit }: Options): Pro
   return { json: { entries }, text: (screen) => historyView(screen, entries) };
 }
 
-/** Days are read here, since a duration ends at 24 of them. */
 function parseSince(text: string): number {
-  const days = /^\s*(\d+(?:\.\d+)?)\s*(?:d|days?)\s*$/i.exec(text)?.[1];
-  if (days !== undefined) return Date.now() - Number(days) * DAY_MS;
-  const time = /^\d{4}-\d\d-\d\d/.test(text) ? Date.parse(text) : NaN;
-  if (!Number.isNaN(time)) return time;
-  try {
-    return Date.now() - parseDuration(text);
-  } catch {
-    throw usage('bad-duration', `--since must be an age such as 12h or 7d, or a date, not "${text}"`, {
-      hint: 'codis-admin history --since 7d',
-    });
-  }
+  const value = typedValue(text);
+  const [day] = /^\d{4}-\d\d-\d\d/.exec(value) ?? [];
+  if (day === undefined && /\p{L}/u.test(value)) return Date.now() - parseLongDuration(text);
+  // `Date` would take 30 February for a day in March. A bare number could be a year as well as seconds.
+  if (day !== undefined && new Date(day).toJSON()?.startsWith(day) && !Number.isNaN(Date.parse(value)))
+    return Date.parse(value);
+  throw usage('bad-duration', `${shownValue(value)} is neither an age such as 7d nor a date such as 2026-03-01`);
 }

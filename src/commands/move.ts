@@ -4,6 +4,7 @@ import { usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
 import { isLive } from '../model/run.js';
 import { SLOT_COUNT } from '../model/slots.js';
+import { typedValue } from '../model/typed-text.js';
 import { joinLines } from '../terminal/layout.js';
 import type { Frame } from '../terminal/live.js';
 import { moveView } from '../terminal/move.js';
@@ -68,7 +69,7 @@ export function define(move: CliCommand): void {
 }
 
 function orNone(parse: (text: string) => number): (text: string) => Limit {
-  return (text) => (text.trim().toLowerCase() === 'none' ? 'none' : parse(text));
+  return (text) => (typedValue(text).toLowerCase() === 'none' ? 'none' : parse(text));
 }
 
 async function status(session: Session, options: { readonly watch?: boolean }): Promise<Result> {

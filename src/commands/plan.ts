@@ -40,18 +40,20 @@ async function run(session: Session, options: Options, path: string): Promise<Re
   const outcome = await editCluster(cluster, { ...edit, dryRun: true });
   // Even an empty plan is saved, so that a pipeline never applies an older one.
   if (out !== undefined) await write(out, formatSavedPlan(await savePlan(cluster, outcome)));
-  const { changes, estimate } = outcome;
+  const { changes, estimate, otherRun } = outcome;
   const differs = changes.length > 0;
   return {
     exitCode: differs ? 5 : undefined,
-    json: { differs, changes, estimate, groups: groupBalances(outcome), saved: out },
+    json: { differs, changes, estimate, groups: groupBalances(outcome), saved: out, otherRun },
     text(screen) {
       if (!differs) return `No difference: the cluster matches ${printable(inputName(path))}.`;
       return joinLines(
         balanceTable(screen, outcome),
         changeLines(screen.style.yellow('would'), changes),
         estimate && forecastView(screen, estimate),
-        out && `To carry this out: codis-admin apply ${printable(shellWord(out))}`,
+        otherRun === undefined
+          ? out && `To carry this out: codis-admin apply ${printable(shellWord(out))}`
+          : 'Another run is under way. Plan again once it has ended.',
       );
     },
   };

@@ -14,6 +14,16 @@ export interface SavedPlan {
   readonly changes: readonly Change[];
   /** One for the start, and one after each change. */
   readonly fingerprints: readonly string[];
+  /** Absent in a plan of the first release, whose checksum it must not alter. */
+  readonly origin?: PlanOrigin;
+}
+
+export interface PlanOrigin {
+  readonly savedAt: string;
+  /** The run that was changing the product meanwhile. */
+  readonly otherRun: string | null;
+  /** The product as it was, to say what has changed since. */
+  readonly facts: Readonly<Record<string, string>>;
 }
 
 const FORMAT = 'codis-admin plan';
@@ -55,7 +65,16 @@ const CHANGE = v.variant('kind', [
 ]);
 
 const HEADER = v.object({ format: v.literal(FORMAT), version: v.number() });
-const BODY = v.object({ product, changes: v.array(CHANGE), fingerprints: v.array(v.string()), checksum: v.string() });
+const origin = v.optional(
+  v.object({ savedAt: v.string(), otherRun: v.nullable(v.string()), facts: v.record(v.string(), v.string()) }),
+);
+const BODY = v.object({
+  origin,
+  product,
+  changes: v.array(CHANGE),
+  fingerprints: v.array(v.string()),
+  checksum: v.string(),
+});
 
 /** No TOML document starts with a brace. */
 export function isSavedPlan(text: string): boolean {

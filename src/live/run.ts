@@ -1,5 +1,6 @@
 /** The runner's side of the run record: it keeps the record up to date, and takes the requests left beside it. */
 import { setTimeout } from 'node:timers/promises';
+import pLimit from 'p-limit';
 import { CodisError, hasCode, messageOf, refused } from '../model/errors.js';
 import { describeCaller, describePace, withPaceChange } from '../model/run.js';
 import type { Caller, PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
@@ -46,7 +47,7 @@ export class Run {
   private readonly stopRequests: string[] = [];
   private heldBy: Caller | null = null;
   private state: RunRecord['state'] = 'running';
-  private saving: Promise<unknown> = Promise.resolve();
+  private readonly writes = pLimit(1);
 
   private constructor(
     private readonly context: Pick<Context, 'report' | 'signal'>,
@@ -209,9 +210,7 @@ export class Run {
   /** One write at a time, so that an older record never lands after a newer one. */
   private inTurn(write: (records: Records) => Promise<void>): Promise<void> {
     const { records } = this.options;
-    const result = this.saving.then(() => records && write(records));
-    this.saving = result.catch(() => {});
-    return result;
+    return this.writes(() => records && write(records));
   }
 }
 

@@ -1,5 +1,6 @@
 /** etcd as a store client. A lock is a key whose TTL its owner keeps refreshing. */
 import { posix } from 'node:path';
+import pLimit from 'p-limit';
 import { LOCK_LIFETIME_MS, lockLost, metadataChanged } from './client.js';
 import type { Client, HeldLock, StoredNode, Write } from './client.js';
 import { etcdRequester, type EtcdNode, type EtcdOptions } from './etcd-api.js';
@@ -29,16 +30,13 @@ export function openEtcd(options: EtcdOptions): Client {
   }
 
   async function applyAll(writes: readonly Write[], written: Map<string, StoredNode>): Promise<void> {
-    const waiting = writes.toReversed();
     const failures: unknown[] = [];
-    async function work(): Promise<void> {
-      for (let write = waiting.pop(); write !== undefined && failures.length === 0; write = waiting.pop()) {
-        const node = await apply(write).catch((error: unknown) => void failures.push(error));
-        if (node !== undefined) written.set(write.path, node);
-      }
-    }
-    // Every request settles before a failure is reported, so that none lands after the caller has read afresh.
-    await Promise.all(Array.from({ length: WRITES_IN_FLIGHT }, work));
+    // Every request ends before a failure is reported, so that none lands after the caller has read afresh.
+    await pLimit(WRITES_IN_FLIGHT).map(writes, async (write) => {
+      if (failures.length > 0) return;
+      const node = await apply(write).catch((error: unknown) => void failures.push(error));
+      if (node !== undefined) written.set(write.path, node);
+    });
     if (failures.length > 0) throw failures[0];
   }
 

@@ -1,13 +1,15 @@
 /**
  * A folder as a store client, in Codis's layout: nodes are files under `data/`, written in `temp/` and renamed.
- * The calls are synchronous, which is several times quicker for a thousand small files.
+ * A write is on the disk when it returns. Reads are synchronous, which is several times quicker for a thousand small
+ * files, and so is each comparison together with the renames that rely on it.
  */
-import { createHash, randomUUID } from 'node:crypto';
+import { createHash } from 'node:crypto';
 import * as fs from 'node:fs';
 import { dirname, join, resolve } from 'node:path';
 import { CodisError, failed, messageOf } from '../model/errors.js';
 import { LOCK_LIFETIME_MS, lockLost, metadataChanged } from './client.js';
 import type { Client, HeldLock, StoredNode, Write } from './client.js';
+import { hasErrno, list, makeDirectory, read, removeEmptyDirectory, syncDirectory, withDrafts } from './files.js';
 import { isRunning, ownIdentity, type ProcessIdentity } from './process-identity.js';
 
 const LOCK_ATTEMPTS = 5;
@@ -15,15 +17,16 @@ const LOCK_ATTEMPTS = 5;
 export function openFilesystem(directory: string): Client {
   const root = resolve(directory);
   const fileOf = (path: string): string => join(root, 'data', path);
+  const temp = join(root, 'temp');
 
-  function guarded<A extends unknown[], R>(action: (...args: A) => R): (...args: A) => Promise<R> {
-    return (...args) => {
+  function guarded<A extends unknown[], R>(action: (...args: A) => R | Promise<R>): (...args: A) => Promise<R> {
+    return async (...args) => {
       try {
-        return Promise.resolve(action(...args));
+        return await action(...args);
       } catch (error) {
-        if (error instanceof CodisError) return Promise.reject(error);
+        if (error instanceof CodisError) throw error;
         const hint = 'check the folder, its permissions and its free space, then run the command again';
-        return Promise.reject(failed('coordinator-refused', `cannot use ${root}: ${messageOf(error)}`, { hint }));
+        throw failed('coordinator-refused', `cannot use ${root}: ${messageOf(error)}`, { hint });
       }
     };
   }
@@ -34,78 +37,77 @@ export function openFilesystem(directory: string): Client {
   }
 
   /** Readers never see half a file. A link, unlike a rename, fails if the file exists. */
-  function publish(file: string, data: Buffer, place: typeof fs.linkSync): void {
-    const draft = join(root, 'temp', randomUUID());
-    try {
-      fs.writeFileSync(draft, data);
-      place(draft, file);
-    } finally {
-      fs.rmSync(draft, { force: true });
-    }
-  }
-
-  function createExclusively(file: string, data: Buffer): boolean {
-    fs.mkdirSync(join(root, 'temp'), { recursive: true });
-    // Another run may remove the empty directory between the two steps.
-    for (let attempt = 1; ; attempt++) {
-      try {
-        fs.mkdirSync(dirname(file), { recursive: true });
-        publish(file, data, fs.linkSync);
-        return true;
-      } catch (error) {
-        if (hasErrno(error, 'EEXIST')) return false;
-        if (!hasErrno(error, 'ENOENT') || attempt === LOCK_ATTEMPTS) throw error;
+  function createExclusively(file: string, data: Buffer): Promise<boolean> {
+    return withDrafts(temp, [data], ([draft = '']) => {
+      // Another run may remove the empty directory between the two steps.
+      for (let attempt = 1; ; attempt++) {
+        try {
+          makeDirectory(dirname(file));
+          fs.linkSync(draft, file);
+          return true;
+        } catch (error) {
+          if (hasErrno(error, 'EEXIST')) return false;
+          if (!hasErrno(error, 'ENOENT') || attempt === LOCK_ATTEMPTS) throw error;
+        }
       }
-    }
+    });
   }
 
-  function createLock(path: string, data: Buffer): HeldLock | undefined {
-    if (!createExclusively(fileOf(path), data)) return undefined;
+  async function createLock(path: string, data: Buffer): Promise<HeldLock | undefined> {
+    if (!(await createExclusively(fileOf(path), data))) return undefined;
     function confirm(): void {
       if (!read(fileOf(path))?.data.equals(data)) throw lockLost(path);
     }
-    function commit(stages: readonly (readonly Write[])[]): Map<string, StoredNode> {
-      confirm();
-      return apply(stages.flat());
+    async function commit(stages: readonly (readonly Write[])[]): Promise<Map<string, StoredNode>> {
+      await apply(stages, () => {
+        confirm();
+        for (const { path, expected } of stages.flat()) {
+          const found = read(fileOf(path));
+          if (found && expected ? !found.data.equals(expected.data) : found !== expected) throw metadataChanged(path);
+        }
+      });
+      return new Map(stages.flat().flatMap(({ path, data }) => (data ? [[path, { data, version: 0 }]] : [])));
     }
     return { confirm: guarded(confirm), commit: guarded(commit) };
   }
 
-  function apply(writes: readonly Write[]): Map<string, StoredNode> {
-    for (const { path, expected } of writes) {
-      const found = read(fileOf(path));
-      if (found && expected ? !found.data.equals(expected.data) : found !== expected) throw metadataChanged(path);
-    }
-    for (const parent of new Set([join(root, 'temp'), ...writes.map(({ path }) => dirname(fileOf(path)))])) {
-      fs.mkdirSync(parent, { recursive: true });
-    }
-    const written = new Map<string, StoredNode>();
-    for (const { path, data } of writes) {
-      if (data === undefined) {
-        fs.rmSync(fileOf(path), { force: true });
-      } else {
-        publish(fileOf(path), data, fs.renameSync);
-        written.set(path, { data, version: 0 });
+  /** Each stage is on the disk before the next begins, so that a power cut cannot change their order. */
+  function apply(stages: readonly (readonly Pick<Write, 'path' | 'data'>[])[], check?: () => void): Promise<void> {
+    const contents = stages.flat().flatMap(({ data }) => data ?? []);
+    return withDrafts(temp, contents, (drafts) => {
+      check?.();
+      for (const stage of stages) {
+        const parents = new Set(stage.map(({ path }) => dirname(fileOf(path))));
+        parents.forEach(makeDirectory);
+        for (const { path, data } of stage) {
+          if (data === undefined) fs.rmSync(fileOf(path), { force: true });
+          else fs.renameSync(drafts.shift() ?? '', fileOf(path));
+        }
+        parents.forEach(syncDirectory);
       }
-    }
-    return written;
+    });
+  }
+
+  function removeTree(path: string): void {
+    fs.rmSync(fileOf(path), { recursive: true, force: true });
+    syncDirectory(dirname(fileOf(path)));
   }
 
   /**
    * Comparing and deleting are two steps, and a slow remover could delete the lock of a quick one. So a remover first
    * claims the right to delete this very lock. The claim of a remover that died is passed over, never reused.
    */
-  function removeLock(path: string, data: Buffer): boolean {
-    const prefix = join(root, 'temp', `unlock-${createHash('sha256').update(path).update(data).digest('hex')}`);
+  async function removeLock(path: string, data: Buffer): Promise<boolean> {
+    const prefix = join(temp, `unlock-${createHash('sha256').update(path).update(data).digest('hex')}`);
     const claims: string[] = [];
     for (;;) {
       const claim = `${prefix}.${claims.length}`;
       claims.push(claim);
-      if (createExclusively(claim, Buffer.from(JSON.stringify(ownIdentity())))) break;
+      if (await createExclusively(claim, Buffer.from(JSON.stringify(ownIdentity())))) break;
       if (!isAbandoned(claim)) return false;
     }
     const same = read(fileOf(path))?.data.equals(data) ?? false;
-    if (same) fs.rmSync(fileOf(path), { recursive: true });
+    if (same) removeTree(path);
     for (const claim of claims) fs.rmSync(claim, { force: true });
     return same;
   }
@@ -116,10 +118,10 @@ export function openFilesystem(directory: string): Client {
     list: guarded((path) => list(fileOf(path))),
     read: guarded((path) => read(fileOf(path))),
     readChildren: guarded(readChildren),
-    put: guarded((path, data) => void apply([{ path, data, expected: read(fileOf(path)) }])),
+    put: guarded((path, data) => apply([[{ path, data }]])),
     createLock: guarded(createLock),
     removeLock: guarded(removeLock),
-    removeTree: guarded((path) => fs.rmSync(fileOf(path), { recursive: true, force: true })),
+    removeTree: guarded(removeTree),
     removeEmptyDirectory: guarded((path) => removeEmptyDirectory(fileOf(path))),
     close: () => Promise.resolve(),
   };
@@ -132,36 +134,4 @@ function isAbandoned(claim: string): boolean {
   // A power cut can leave the file empty.
   const running = text === '' ? false : isRunning(JSON.parse(text) as ProcessIdentity, true);
   return running === undefined ? Date.now() - writtenAt > LOCK_LIFETIME_MS : !running;
-}
-
-function list(file: string): string[] | undefined {
-  try {
-    return fs.readdirSync(file);
-  } catch (error) {
-    if (hasErrno(error, 'ENOENT')) return undefined;
-    if (hasErrno(error, 'ENOTDIR') && fs.existsSync(file)) return [];
-    throw error;
-  }
-}
-
-function read(file: string): StoredNode | undefined {
-  try {
-    return { data: fs.readFileSync(file), version: 0 };
-  } catch (error) {
-    if (hasErrno(error, 'ENOENT', 'ENOTDIR')) return undefined;
-    if (hasErrno(error, 'EISDIR')) return { data: Buffer.alloc(0), version: 0 };
-    throw error;
-  }
-}
-
-function removeEmptyDirectory(file: string): void {
-  try {
-    fs.rmdirSync(file);
-  } catch (error) {
-    if (!hasErrno(error, 'ENOENT', 'ENOTEMPTY', 'EEXIST')) throw error;
-  }
-}
-
-function hasErrno(error: unknown, ...codes: string[]): boolean {
-  return codes.includes((error as NodeJS.ErrnoException).code ?? '');
 }

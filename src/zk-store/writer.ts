@@ -1,4 +1,5 @@
 /** Holding a product's lock, and writing under it. */
+import pLimit from 'p-limit';
 import { hasCode, messageOf, type CodisError } from '../model/errors.js';
 import type { Caller } from '../model/run.js';
 import { emptyTopology, type Topology } from '../model/topology.js';
@@ -18,7 +19,7 @@ export class LockedProduct implements Writer {
   private ownNodes: Buffer[] = [];
   /** Directories to remove on release, if they are empty then. */
   private readonly temporary = new Set<string>();
-  private queue: Promise<unknown> = Promise.resolve();
+  private readonly inTurn = pLimit(1);
 
   constructor(
     private readonly connect: () => Promise<Client>,
@@ -172,12 +173,6 @@ export class LockedProduct implements Writer {
         throw error;
       }
     });
-  }
-
-  private inTurn<T>(action: () => Promise<T>): Promise<T> {
-    const result = this.queue.then(action);
-    this.queue = result.catch(() => {});
-    return result;
   }
 }
 

@@ -23,7 +23,7 @@ export interface Conflict {
   readonly reason: 'missing' | 'exists' | 'version' | 'not-empty';
 }
 
-export interface SessionOptions {
+export interface ZooKeeperOptions {
   /** Empty for none. */
   readonly chroot: string;
   readonly auth: string | undefined;
@@ -84,7 +84,7 @@ function corkForThisTick(socket: Socket | undefined): void {
 }
 
 /** Ends for good at its first disconnection or missed deadline. */
-export class Session {
+export class ZooKeeperSession {
   private readonly client: zookeeper.Client;
   private readonly manager: ConnectionManager;
   private readonly pending = new Set<(error: CodisError) => void>();
@@ -93,7 +93,7 @@ export class Session {
 
   constructor(
     private readonly host: Address,
-    private readonly options: SessionOptions,
+    private readonly options: ZooKeeperOptions,
   ) {
     // A retry can apply a write twice. The package misreads host lists, so it gets a dummy and then the real host.
     this.client = zookeeper.createClient('unused', { sessionTimeout: LOCK_LIFETIME_MS, retries: 0 });

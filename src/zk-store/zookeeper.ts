@@ -10,7 +10,7 @@ import type { Address } from '../model/address.js';
 import { failed, messageOf } from '../model/errors.js';
 import { lockLost, metadataChanged } from './client.js';
 import type { Client, HeldLock, StoredNode, Write } from './client.js';
-import { Session, type Operation, type SessionOptions } from './zookeeper-session.js';
+import { ZooKeeperSession, type Operation, type ZooKeeperOptions } from './zookeeper-session.js';
 
 const ANY_VERSION = -1;
 const OUR_LOCK_VERSION = 1;
@@ -18,7 +18,7 @@ const LOCK_ATTEMPTS = 5;
 /** With several hosts, how long each gets in the first round, so that a silent one costs little. */
 const FIRST_ROUND_MS = 1000;
 
-export async function connectZooKeeper(hosts: readonly Address[], options: SessionOptions): Promise<Client> {
+export async function connectZooKeeper(hosts: readonly Address[], options: ZooKeeperOptions): Promise<Client> {
   const session = await firstSession(hosts, options);
 
   async function readChildren(path: string): Promise<Map<string, StoredNode>> {
@@ -51,13 +51,13 @@ export async function connectZooKeeper(hosts: readonly Address[], options: Sessi
   };
 }
 
-async function firstSession(hosts: readonly Address[], options: SessionOptions): Promise<Session> {
+async function firstSession(hosts: readonly Address[], options: ZooKeeperOptions): Promise<ZooKeeperSession> {
   const { timeoutMs } = options;
   const rounds = hosts.length > 1 && timeoutMs > FIRST_ROUND_MS ? [FIRST_ROUND_MS, timeoutMs] : [timeoutMs];
   const failures = new Map<Address, unknown>();
   for (const deadline of rounds) {
     for (const host of hosts) {
-      const session = new Session(host, options);
+      const session = new ZooKeeperSession(host, options);
       try {
         await session.connect(deadline);
         return session;
@@ -71,7 +71,7 @@ async function firstSession(hosts: readonly Address[], options: SessionOptions):
   });
 }
 
-async function put(session: Session, path: string, data: Buffer): Promise<void> {
+async function put(session: ZooKeeperSession, path: string, data: Buffer): Promise<void> {
   const overwrite: Operation = { type: 'set', path, data, version: ANY_VERSION };
   const create: Operation = { type: 'create', path, data, as: 'leaf' };
   // Sent together, and applied in order, so that either case takes one round trip.
@@ -81,7 +81,7 @@ async function put(session: Session, path: string, data: Buffer): Promise<void> 
   if ((await session.transact([create])) !== undefined) await session.transact([overwrite]);
 }
 
-async function createLock(session: Session, path: string, data: Buffer): Promise<HeldLock | undefined> {
+async function createLock(session: ZooKeeperSession, path: string, data: Buffer): Promise<HeldLock | undefined> {
   const directory = posix.dirname(path);
   // Another run may remove the empty directory, or lock and unlock, between these steps.
   for (let attempt = 0; attempt < LOCK_ATTEMPTS; attempt++) {
@@ -99,7 +99,7 @@ async function createLock(session: Session, path: string, data: Buffer): Promise
   return undefined;
 }
 
-async function removeLock(session: Session, path: string, data: Buffer): Promise<boolean> {
+async function removeLock(session: ZooKeeperSession, path: string, data: Buffer): Promise<boolean> {
   const directory = posix.dirname(path);
   // The parent first: a lock created after this read fails the check below.
   const parent = await session.read(directory);
@@ -112,7 +112,7 @@ async function removeLock(session: Session, path: string, data: Buffer): Promise
   return conflict === undefined;
 }
 
-function heldLock(session: Session, path: string, generation: number): HeldLock {
+function heldLock(session: ZooKeeperSession, path: string, generation: number): HeldLock {
   const fence: Operation[] = [
     { type: 'check', path, version: OUR_LOCK_VERSION },
     { type: 'check', path: posix.dirname(path), version: generation },

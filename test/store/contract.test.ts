@@ -172,11 +172,11 @@ describe.each(['zookeeper', 'etcd', 'filesystem'] as const)('the store on %s', (
   });
 
   test('a journal in a newer format is reported and never overwritten', async () => {
-    await raw.put(`${root}/codis-admin`, '{"version":2}');
+    await raw.put(`${root}/codis-admin`, '{"version":99}');
     const writer = await lock();
     expect(writer.topology.corrupt[0]?.reason).toContain('upgrade codis-admin');
     await expect(writer.update((topology) => withJournal(topology, { drained: [1] }))).rejects.toThrow('upgrade');
-    expect(await raw.get(`${root}/codis-admin`)).toBe('{"version":2}');
+    expect(await raw.get(`${root}/codis-admin`)).toBe('{"version":99}');
   });
 
   test('removeProduct deletes unknown nodes too, and keeps the lock until the release', async () => {

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest';
 import { withJournal } from '../../src/model/topology.js';
-import { coordinatorOf, reservePort, startEtcd, startRelay, uniqueName } from '../support/index.js';
+import { coordinatorOf, reservePort, runInProcess, startEtcd, startRelay, uniqueName } from '../support/index.js';
 import { startLockHolder } from './lock-holder.js';
 import { storeOn } from './raw.js';
 
@@ -11,6 +11,13 @@ test('a dead host is passed over, and hosts may be URLs', async () => {
   const dead = `127.0.0.1:${await reservePort()}`;
   expect(await storeOn(at(`${dead}, http://${address}/`)).tryLock(uniqueName())).toBeDefined();
   await expect(storeOn(at(dead)).listProducts()).rejects.toMatchObject({ code: 'coordinator-lost' });
+});
+
+test('a product whose name etcd would hide is not created', async () => {
+  const { address } = await coordinatorOf('etcd');
+  const { code, stderr } = await runInProcess(['--etcd', address, 'product', 'create', '_x']);
+  expect([code, await storeOn(at(address)).load('_x')]).toEqual([3, undefined]);
+  expect(stderr).toContain('etcd hides');
 });
 
 test('after a write with no reply, recover replaces our own lock and reads back', async () => {

@@ -1,5 +1,6 @@
 /** Plans a cluster file, or the rest of a saved plan, with what only the running proxies can tell. */
 import type { Change } from '../../model/change.js';
+import { hasCode, refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
@@ -8,10 +9,11 @@ import type { ClusterFile } from '../../formats/cluster-file.js';
 import { finishAdding, planDifference } from '../../plan/difference.js';
 import type { ProxyDifference } from '../../plan/difference.js';
 import { remainingChanges, toSavedPlan } from '../../plan/replay.js';
+import { describeAuthors, describeDifferences, factsOf } from '../../plan/staleness.js';
 import type { SavedPlan } from '../../formats/saved-plan.js';
 import { readProxyModel } from '../../remote/proxy.js';
 import type { Cluster } from '../cluster.js';
-import type { Plan } from '../edit.js';
+import type { Outcome } from '../edit.js';
 import { planProxyAdd, planResyncs } from './proxies.js';
 
 export async function planFile(
@@ -26,8 +28,9 @@ export async function planFile(
   return changes.filter(({ kind }) => kind !== 'set-drained' || cluster.store !== undefined);
 }
 
-export async function savePlan(cluster: Cluster, { before, changes }: Plan): Promise<SavedPlan> {
-  return toSavedPlan(await withoutAddedProxies(cluster, before, changes), changes);
+export async function savePlan(cluster: Cluster, { before, changes, otherRun }: Outcome): Promise<SavedPlan> {
+  const origin = { savedAt: new Date().toISOString(), otherRun: otherRun ?? null, facts: factsOf(before) };
+  return { ...toSavedPlan(await withoutAddedProxies(cluster, before, changes), changes), origin };
 }
 
 /** Refuses unless the cluster is where the plan started, or somewhere on its way. */
@@ -52,10 +55,34 @@ export async function planSaved(
         return [change];
     }
   }
-  const remaining = remainingChanges(await withoutAddedProxies(cluster, topology, saved.changes), saved);
+  const remaining = await remainingUnlessStale(cluster, topology, saved);
   const changes = (await allEnded(remaining.map(stillNeeded))).flat();
   // A killed run may have stored its last change and not pushed it.
   return changes.length > 0 ? changes : planResyncs(cluster, topology, ALL_SLOTS);
+}
+
+async function remainingUnlessStale(cluster: Cluster, topology: Topology, saved: SavedPlan): Promise<Change[]> {
+  const { origin } = saved;
+  let remaining: Change[];
+  try {
+    remaining = remainingChanges(await withoutAddedProxies(cluster, topology, saved.changes), saved);
+  } catch (error) {
+    if (!hasCode(error, 'plan-stale') || origin === undefined) throw error;
+    const history = (await (await cluster.records())?.readHistory().catch(() => undefined)) ?? [];
+    const authors = describeAuthors(history, origin.savedAt);
+    const who = authors.length > 0 ? authors : ['the history does not say who changed it'];
+    const causes = [...describeDifferences(origin.facts, topology), ...who];
+    throw refused(error.code, `${error.message}: ${causes.join('; ')}`, { hint: error.hint });
+  }
+  // Its fingerprints take that run's move as done, so they cannot tell that it would undo the move.
+  if (!origin?.otherRun || remaining.length === 0) return remaining;
+  throw refused(
+    'plan-stale',
+    `the plan was saved while another run was under way, and may undo it: ${origin.otherRun}`,
+    {
+      hint: 'once that has ended, save and review a new one: codis-admin plan FILE --out PLAN',
+    },
+  );
 }
 
 async function compareProxies(
