@@ -28,6 +28,9 @@ export interface Measurement extends Partial<Waits> {
   readonly seconds: number;
   readonly peakMegabytes?: number;
   readonly scanCalls?: number;
+  /** Of a cutover: until every key was copied once, and how long the switch held clients. */
+  readonly copySeconds?: number;
+  readonly heldMs?: number;
 }
 
 export interface Workload extends Data {
@@ -79,7 +82,8 @@ async function measureMove(
   const measure = async (): Promise<unknown> => (measurement = await timed(move));
   const proxy = cluster.proxies[0]!;
   let waits: Partial<Waits> = {};
-  const beside = async (): Promise<unknown> => (clients ? (waits = await withClients(proxy, workload, measure)) : measure());
+  const beside = async (): Promise<unknown> =>
+    clients ? (waits = await withClients(proxy, workload, measure)) : measure();
   if (bigKey) {
     const writerMs = await withBigKeyWriter(proxy, bigKey, beside);
     waits = { ...waits, longestMs: Math.max(writerMs, waits.longestMs ?? 0) };
@@ -177,7 +181,7 @@ export async function redisCliReshard(workload: Workload): Promise<Measurement> 
 }
 
 /** 0 once the process has ended, and where there is no /proc. */
-function readPeakMegabytes(pid: number): number {
+export function readPeakMegabytes(pid: number): number {
   try {
     return Number(/VmHWM:\s*(\d+)/.exec(readFileSync(`/proc/${pid}/status`, 'utf8'))?.[1] ?? 0) / 1024;
   } catch {

@@ -34,11 +34,12 @@ export function countMoving(data: Data): number {
 }
 
 /** Over a bare socket, since a client library would take longer than the moves. */
-export async function load(server: Server, data: Data): Promise<void> {
+export async function load(server: Server, data: Data, isOwn = (_key: string) => true): Promise<void> {
   const socket = connect(server.port, '127.0.0.1').resume();
   let chunk = '';
   for (let index = 0; index < data.keys; index++) {
     const key = keyOf(index);
+    if (!isOwn(key)) continue;
     chunk += `*3\r\n$3\r\nSET\r\n$${key.length}\r\n${key}\r\n$${data.valueBytes}\r\n${valueOf(index, data)}\r\n`;
     if (chunk.length < CHUNK_BYTES) continue;
     if (!socket.write(chunk)) await once(socket, 'drain');

@@ -21,6 +21,8 @@ function describe(name: string, runs: readonly Measurement[], ours: readonly Mea
   return [
     `  ${name.padEnd(12)} ${seconds.toPrecision(3).padStart(7)} s (${all})`,
     ...(runs === ours ? [] : [`${(seconds / median(ours, 'seconds')!).toFixed(2)}x our time`]),
+    ...figure('copySeconds', 'copy', 's'),
+    ...figure('heldMs', 'held', 'ms'),
     ...figure('peakMegabytes', 'memory', 'MB'),
     ...figure('scanCalls', 'SCAN', 'calls'),
     ...figure('p99Ms', 'p99', 'ms'),
@@ -46,7 +48,9 @@ const { values, positionals } = parseArgs({
 });
 const [runs, scale] = [Number(values.runs), Number(values.scale)];
 if (!(runs >= 1) || !(scale > 0) || positionals.some((name) => !ROWS.some((row) => row.name === name))) {
-  console.error(`usage: npm run bench -- [--runs N] [--scale FACTOR] [ROW...]\nrows: ${ROWS.map((row) => row.name).join(' ')}`);
+  console.error(
+    `usage: npm run bench -- [--runs N] [--scale FACTOR] [ROW...]\nrows: ${ROWS.map((row) => row.name).join(' ')}`,
+  );
   process.exit(2);
 }
 

@@ -1,4 +1,13 @@
-import { bareLoop, codisDashboard, drainInto, type Measurement, redisCliReshard, thisTool, type Workload } from './contenders.js';
+import {
+  bareLoop,
+  codisDashboard,
+  drainInto,
+  type Measurement,
+  redisCliReshard,
+  thisTool,
+  type Workload,
+} from './contenders.js';
+import { cutOver, cutoverPeer } from './cutover.js';
 import { bareNode, help, originalSlotsAssign, slotInit } from './start-up.js';
 
 export interface Row {
@@ -34,10 +43,23 @@ function distanceRow(servers: Workload['servers']): Row {
 }
 
 function bigKeyRow(type: 'hash' | 'set' | 'zset'): Row {
-  return moveRow(`redis-big-${type}`, { servers: 'redis', keys: 20_000, clients: true, bigKey: { type, members: 500_000 } });
+  return moveRow(`redis-big-${type}`, {
+    servers: 'redis',
+    keys: 20_000,
+    clients: true,
+    bigKey: { type, members: 500_000 },
+  });
 }
 
-const drain = (targets: number) => (scale: number) => drainInto(targets, scaled({ servers: 'redis', keys: 200_000 }, scale));
+const drain = (targets: number) => (scale: number) =>
+  drainInto(targets, scaled({ servers: 'redis', keys: 200_000 }, scale));
+
+function cutoverRow(name: string, given: Omit<Given, 'servers'>, peers: Record<string, typeof cutOver> = {}): Row {
+  const contenders = Object.entries({ 'codis-admin': cutOver, ...peers }).map(
+    ([each, measure]) => [each, (scale: number) => measure(scaled({ ...given, servers: 'codis' }, scale))] as const,
+  );
+  return { name, needsCodis: true, contenders: Object.fromEntries(contenders) };
+}
 
 export const ROWS: readonly Row[] = [
   moveRow('codis-20k', { servers: 'codis', keys: 20_000 }, 'dashboard'),
@@ -58,6 +80,10 @@ export const ROWS: readonly Row[] = [
   moveRow('redis-busy-far', { servers: 'redis', keys: 1_000_000, writesPerSecond: 5000, distanceMs: 20 }),
   ...(['hash', 'set', 'zset'] as const).map(bigKeyRow),
   { name: 'redis-five-targets', needsCodis: false, contenders: { 'five targets': drain(5), 'one target': drain(1) } },
+  cutoverRow('cutover-1m', { keys: 1_000_000 }, cutoverPeer),
+  cutoverRow('cutover-clients', { keys: 1_000_000, clients: true }),
+  cutoverRow('cutover-10m', { keys: 10_000_000 }),
+  cutoverRow('cutover-1mb-values', { keys: 2000, valueBytes: 1 << 20 }),
   { name: 'help', needsCodis: false, contenders: { 'codis-admin': help, 'node -e 0': bareNode } },
   { name: 'slot-init', needsCodis: true, contenders: { 'codis-admin': slotInit, original: originalSlotsAssign } },
 ];

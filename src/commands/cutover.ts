@@ -5,41 +5,19 @@ import { formatTargetUrl } from '../cutover/target/url.js';
 import { normalizeAddress } from '../model/address.js';
 import { countDifferences } from '../model/cutover-report.js';
 import type { SwitchResult } from '../model/cutover-report.js';
-import { usage } from '../model/errors.js';
-import { counted, parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { counted } from '../model/quantities.js';
 import type { RunRecord } from '../model/run.js';
 import { comparisonView, findingsView, switchView, undoView } from '../terminal/cutover.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { readInputBytes } from './input-file.js';
+import { accessTo, recordedOptions, withSwitchOptions, withTarget } from './cutover-options.js';
+import type { RunOptions, SwitchOptions, TargetOptions } from './cutover-options.js';
 import type { Session } from './session.js';
 import { chosenPacing, withPacingOptions } from './slot-options.js';
-import type { PacingOptions } from './slot-options.js';
 
-interface TargetOptions {
-  readonly database?: number;
-  readonly tlsCa?: string;
-  readonly tlsCert?: string;
-  readonly tlsKey?: string;
-  /** Only from a run's record, whose URL has no login. */
-  readonly user?: string;
-}
-
-interface SwitchOptions {
-  readonly forward?: string;
-  readonly maxHold?: number;
-}
-
-interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
-  readonly switch?: boolean;
-}
-
-const URL_HELP = 'HOST:PORT, redis:// or rediss://, of any node; the password may be in CODIS_CUTOVER_AUTH';
-const FORWARD_HELP = 'after the switch, the proxies send every request there: the target, or a proxy before it';
 const USUAL_HOLD_MS = 500;
-const MOST_TLS_BYTES = 4 * 1024 * 1024;
 /** A cutover has no waves and no transfers between servers. They are taken, so that one set of flags suits any move. */
 const IDLE_PACE_OPTIONS = ['--batch', '--pause', '--method'];
 
@@ -64,7 +42,9 @@ export function define(cutover: CliCommand): void {
     if (option.long === '--parallel') option.description = 'most groups to copy at once (default: all)';
   }
   withTarget(cutover.command('verify'))
-    .description('Compare values and TTLs both ways, while writes go on, whoever made the copy. Exit 5 on a difference.')
+    .description(
+      'Compare values and TTLs both ways, while writes go on, whoever made the copy. Exit 5 on a difference.',
+    )
     .example('cutover verify redis://10.0.1.1:6379')
     .handle(verify);
   withSwitchOptions(cutover.command('switch'))
@@ -81,34 +61,6 @@ export function define(cutover: CliCommand): void {
     .description('After the switch: reopen Codis on its own data, which gives up every write made to the target.')
     .example('cutover undo --dry-run')
     .handle(undo);
-}
-
-function withTarget(command: CliCommand): CliCommand {
-  return command
-    .argument('<url>', URL_HELP)
-    .option('--database <n>', "only this database of Codis's; on a cluster it becomes 0", (text) => parseWholeNumber(text, '--database', 0, 65_535))
-    .option('--tls-ca <file>', 'the authority that signed the certificate of a rediss:// target')
-    .option('--tls-cert <file>', 'a client certificate')
-    .option('--tls-key <file>', "that certificate's key");
-}
-
-function withSwitchOptions(command: CliCommand): CliCommand {
-  return command
-    .option('--forward <addr>', FORWARD_HELP, normalizeAddress)
-    .option('--max-hold <duration>', 'how long one try at the switch may hold clients (default: 500ms)', (text) => {
-      if (parseDuration(text) > 0) return parseDuration(text);
-      throw usage('bad-duration', '--max-hold must be more than 0', { hint: 'write --max-hold 500ms' });
-    });
-}
-
-async function accessTo(session: Session, url: string, options: TargetOptions): Promise<TargetAccess> {
-  const { targetAccess } = await import('../cutover/target/access.js');
-  const cluster = await session.cluster();
-  const read = async (path?: string): Promise<Buffer | undefined> => (path === undefined ? undefined : readInputBytes(path, undefined, MOST_TLS_BYTES));
-  const certificates = { ca: await read(options.tlsCa), cert: await read(options.tlsCert), key: await read(options.tlsKey) };
-  const product = session.settings.product ?? (await cluster.backend()).product;
-  const access = targetAccess(cluster, product, { url, auth: session.terminal.io.env.CODIS_CUTOVER_AUTH, certificates });
-  return { ...access, url: { ...access.url, user: access.url.user ?? options.user } };
 }
 
 async function check(session: Session, options: RunOptions, url: string): Promise<Result> {
@@ -135,7 +87,11 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
     maxHoldMs: maxHold,
     pacing: chosenPacing(options),
     switches: options.switch === true,
-    tlsFiles: { tlsCa: tlsCa && resolve(tlsCa), tlsCert: tlsCert && resolve(tlsCert), tlsKey: tlsKey && resolve(tlsKey) },
+    tlsFiles: {
+      tlsCa: tlsCa && resolve(tlsCa),
+      tlsCert: tlsCert && resolve(tlsCert),
+      tlsKey: tlsKey && resolve(tlsKey),
+    },
   };
   const result = await runCutover(await session.cluster(), request, session.options.dryRun === true);
   if (!('findings' in result)) return switchResult(session, result);
@@ -144,18 +100,14 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
   const then = request.switches ? 'switch' : 'follow writes';
   return {
     json: { changed: false, dryRun: true, target, keys, findings },
-    text: ({ style }) => `${style.yellow('would')} copy ${counted(keys ?? 0, 'key')} to ${printable(target)}, compare them, and ${then}`,
+    text: ({ style }) =>
+      `${style.yellow('would')} copy ${counted(keys ?? 0, 'key')} to ${printable(target)}, compare them, and ${then}`,
   };
 }
 
 /** For `move resume`: runs a cutover again as its record describes it. The password comes from the environment. */
 export function resumeCutover(session: Session, record: RunRecord): Promise<Result> {
   return run(session, recordedOptions(record), String(record.detail.target));
-}
-
-function recordedOptions(record: RunRecord | undefined): RunOptions {
-  const options = (record?.detail.options ?? {}) as RunOptions & { maxHoldMs?: number };
-  return { ...options, maxHold: options.maxHoldMs };
 }
 
 async function verify(session: Session, options: TargetOptions, url: string): Promise<Result> {
@@ -172,7 +124,8 @@ async function verify(session: Session, options: TargetOptions, url: string): Pr
 async function switchOver(session: Session, { forward, maxHold }: SwitchOptions): Promise<Result> {
   const { requestSwitch } = await import('../cutover/control.js');
   const request = { forward, maxHoldMs: maxHold, dryRun: session.options.dryRun === true };
-  const accessOf = (record: RunRecord): Promise<TargetAccess> => accessTo(session, String(record.detail.target), recordedOptions(record));
+  const accessOf = (record: RunRecord): Promise<TargetAccess> =>
+    accessTo(session, String(record.detail.target), recordedOptions(record));
   return switchResult(session, await requestSwitch(await session.cluster(), request, accessOf));
 }
 
@@ -188,7 +141,8 @@ async function abort(session: Session): Promise<Result> {
   return {
     json: { changed, dryRun, target },
     text({ style }) {
-      if (target === null) return changed ? `${style.green('done:')} free the proxies` : 'Nothing to do: no cutover is under way.';
+      if (target === null)
+        return changed ? `${style.green('done:')} free the proxies` : 'Nothing to do: no cutover is under way.';
       return joinLines(
         `${dryRun ? style.yellow('would') : style.green('done:')} end the cutover to ${printable(target)}`,
         'Codis is as it was. The copies stay on the target, where a new run takes them up.',
@@ -202,15 +156,14 @@ async function undo(session: Session): Promise<Result> {
   const dryRun = session.options.dryRun === true;
   const plan = await undoCutover(await session.cluster(), {
     dryRun,
-    confirm: ({ cutover, groups }) => session.confirm((screen) => undoView(screen, screen.style.yellow('will'), cutover, groups)),
+    confirm: (planned) => session.confirm((screen) => undoView(screen, screen.style.yellow('will'), planned)),
   });
-  if (plan === undefined) return { json: { changed: false, dryRun }, text: () => 'Nothing to do: the product is not cut over.' };
-  const { cutover, groups } = plan;
   return {
-    json: { changed: !dryRun, dryRun, target: cutover.target, switchedAt: cutover.switched_at, groups },
-    text: (screen) =>
-      dryRun
-        ? undoView(screen, screen.style.yellow('would'), cutover, groups)
-        : `${screen.style.green('done:')} reopen Codis, without the writes made to ${printable(cutover.target)} since ${printable(cutover.switched_at)}`,
+    json: { changed: !dryRun && plan !== undefined, dryRun, ...plan },
+    text(screen) {
+      if (plan === undefined) return 'Nothing to do: the product is not cut over.';
+      if (dryRun) return undoView(screen, screen.style.yellow('would'), plan);
+      return `${screen.style.green('done:')} undo the cutover to ${printable(plan.target)}`;
+    },
   };
 }

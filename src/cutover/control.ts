@@ -27,7 +27,11 @@ export interface SwitchRequest {
 const STOP_TIMEOUTS = 24;
 
 /** `accessOf` is used only to tidy up after a run that died while switching. */
-export async function requestSwitch(cluster: Cluster, request: SwitchRequest, accessOf: (run: RunRecord) => Promise<TargetAccess>): Promise<SwitchResult> {
+export async function requestSwitch(
+  cluster: Cluster,
+  request: SwitchRequest,
+  accessOf: (run: RunRecord) => Promise<TargetAccess>,
+): Promise<SwitchResult> {
   const records = recordsOf(cluster);
   const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(records)]);
   const live = runs.find(isLive);
@@ -44,13 +48,21 @@ export async function requestSwitch(cluster: Cluster, request: SwitchRequest, ac
   }
   const asker = { records, caller: cluster.caller, signal: cluster.signal };
   try {
-    cluster.report.note(`the run on ${live.host} compares every key, then switches; to watch: codis-admin move status --watch`);
-    return (await askRun(asker, live, { action: 'other', name: 'switch', args: { ...request } }, Infinity)) as SwitchResult;
+    cluster.report.note(
+      `the run on ${live.host} compares every key, then switches; to watch: codis-admin move status --watch`,
+    );
+    return (await askRun(
+      asker,
+      live,
+      { action: 'other', name: 'switch', args: { ...request } },
+      Infinity,
+    )) as SwitchResult;
   } catch (error) {
     if (!hasCode(error, 'run-gone')) throw error;
     // Clients may be waiting, on either side of the point of no return.
     const after = await loadProduct(cluster);
-    if (cutoverOf(after) !== undefined) return { ...(await finishEarlierSwitch(cluster, after, request, await access())), changed: true };
+    if (cutoverOf(after) !== undefined)
+      return { ...(await finishEarlierSwitch(cluster, after, request, await access())), changed: true };
     await freeProxies(cluster, after);
     throw error.withHint('Codis serves as before; codis-admin move resume, then switch again');
   }
@@ -68,7 +80,9 @@ export async function finishEarlierSwitch(
   const changed = unfinishedCutover(topology) !== undefined;
   if (dryRun) return describeSwitch(cutover, false);
   const finish = (): Promise<void> =>
-    withProductLock(cluster, (writer) => withRouter(cluster, writer, (router) => finishSwitch(writer, router, false)));
+    withProductLock(cluster, (writer) =>
+      withRouter(cluster, writer, (router) => finishSwitch(cluster, writer, router, false)),
+    );
   await (changed ? withHistory(cluster, [`finish the switch to ${cutover.target}`], finish) : finish());
   if (access !== undefined && (await tidyTarget(cluster, access))) {
     const records = recordsOf(cluster);
@@ -82,13 +96,19 @@ export function describeSwitch({ target, forward, switched_at }: Cutover, change
 }
 
 /** Removes the ledger. The switch stands without that, so a failure is a warning. Says whether it could. */
-export async function tidyTarget({ report }: Cluster, access: TargetAccess, knownNodes?: readonly string[]): Promise<boolean> {
+export async function tidyTarget(
+  { report }: Cluster,
+  access: TargetAccess,
+  knownNodes?: readonly string[],
+): Promise<boolean> {
   try {
     const target = await Target.open({ ...access, takesOver: true }, knownNodes);
     await eraseLedgers(target).finally(() => target.close());
     return true;
   } catch (error) {
-    report.warn(`the keys codis-admin:cutover:* are still on the target (${messageOf(error)}); cutover run removes them`);
+    report.warn(
+      `the keys codis-admin:cutover:* are still on the target (${messageOf(error)}); cutover run removes them`,
+    );
     return false;
   }
 }
@@ -104,9 +124,11 @@ export async function abortCutover(cluster: Cluster, dryRun: boolean): Promise<{
   if (run === undefined) return { changed: await freeProxies(cluster, topology) };
   await withHistory(cluster, ['abort the cutover'], async () => {
     for (const live of runs.filter(isLive)) {
-      await askRun({ records, caller, signal }, live, { action: 'stop' }, settings.timeoutMs * STOP_TIMEOUTS).catch((error: unknown) => {
-        if (!hasCode(error, 'run-gone')) throw error;
-      });
+      await askRun({ records, caller, signal }, live, { action: 'stop' }, settings.timeoutMs * STOP_TIMEOUTS).catch(
+        (error: unknown) => {
+          if (!hasCode(error, 'run-gone')) throw error;
+        },
+      );
     }
     const after = await loadProduct(cluster);
     refuseIfCutOver(after, 'abort the cutover');

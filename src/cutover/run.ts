@@ -15,7 +15,11 @@ import { freeProxies } from './switch/routes.js';
 import { formatTargetUrl } from './target/url.js';
 
 /** A dry run gives what the checks found. */
-export async function runCutover(cluster: Cluster, request: RunRequest, dryRun: boolean): Promise<SwitchResult | CheckResult> {
+export async function runCutover(
+  cluster: Cluster,
+  request: RunRequest,
+  dryRun: boolean,
+): Promise<SwitchResult | CheckResult> {
   const { access, database, forward } = request;
   const name = formatTargetUrl(access.url);
   const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(recordsOf(cluster))]);

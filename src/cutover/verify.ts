@@ -21,7 +21,11 @@ export interface Verification extends Comparison {
   readonly inOtherDatabases: number;
 }
 
-export async function verifyCopy(cluster: Cluster, access: TargetAccess, database: number | undefined): Promise<Verification> {
+export async function verifyCopy(
+  cluster: Cluster,
+  access: TargetAccess,
+  database: number | undefined,
+): Promise<Verification> {
   for (let pass = 1; ; pass++) {
     try {
       return await compareOnce(cluster, access, database);
@@ -32,7 +36,11 @@ export async function verifyCopy(cluster: Cluster, access: TargetAccess, databas
   }
 }
 
-async function compareOnce(cluster: Cluster, access: TargetAccess, database: number | undefined): Promise<Verification> {
+async function compareOnce(
+  cluster: Cluster,
+  access: TargetAccess,
+  database: number | undefined,
+): Promise<Verification> {
   const { settings, remotes, report, signal } = cluster;
   const sources = await settledSources(cluster);
   const target = await Target.open(access);
@@ -53,7 +61,9 @@ async function compareOnce(cluster: Cluster, access: TargetAccess, database: num
     }
     let inOtherDatabases = 0;
     for (const [other, keys] of databases.leftBehind(infos)) {
-      report.warn(`database ${other} has ${counted(keys, 'key')}, and is not compared; --database chooses the one that is`);
+      report.warn(
+        `database ${other} has ${counted(keys, 'key')}, and is not compared; --database chooses the one that is`,
+      );
       inOtherDatabases += keys;
     }
     return { ...found, missing: found.missing + (database === undefined ? inOtherDatabases : 0), inOtherDatabases };

@@ -1,12 +1,22 @@
 /** A product that has been cut over: its data lives on the target, and what its own servers hold is stale. */
 import { isDeepStrictEqual } from 'node:util';
+import { sameAddress } from './address.js';
 import { describeChange } from './change.js';
 import type { Change } from './change.js';
+import type { Dump } from './dump.js';
 import { refused } from './errors.js';
 import type { CodisError } from './errors.js';
 import { ALL_SLOTS } from './slots.js';
 import { findGroup, UNASSIGNED, withJournal, withSlots } from './topology.js';
 import type { Cutover, Group, Topology } from './topology.js';
+
+/** Kept apart from the product's metadata, so that it outlives a loss or a removal of that. */
+export interface Retirement {
+  readonly target: string;
+  readonly switchedAt: string;
+  /** Those that held the product's keys at the switch. */
+  readonly servers: readonly string[];
+}
 
 /** Undefined unless the product has been switched, and not reopened since. */
 export function cutoverOf({ journal }: Pick<Topology, 'journal'>): Cutover | undefined {
@@ -58,6 +68,19 @@ export function refuseReopening(topology: Topology, change: Change): void {
   const { cutover } = topology.journal;
   if (cutover === undefined || isHarmless(change, cutover)) return;
   throw cutOverError(topology, cutover, describeChange(change)[0] ?? change.kind);
+}
+
+/** Throws for metadata, from a dump or a rebuild, that would serve the keys of retired servers. */
+export function refuseRetired(retirement: Retirement | undefined, { groups, journal }: Dump): void {
+  if (retirement === undefined || cutoverOf({ journal }) !== undefined) return;
+  const { target, switchedAt, servers } = retirement;
+  const stale = groups
+    .flatMap((group) => group.servers)
+    .find(({ server }) => servers.some((each) => sameAddress(each, server)));
+  if (stale === undefined) return;
+  throw refused('cut-over', `${stale.server} holds old data: the product was cut over to ${target} at ${switchedAt}`, {
+    hint: 'use the target; to reopen Codis without the writes made since, first: codis-admin cutover undo',
+  });
 }
 
 /** A kind that is not listed is refused, so that a new one is safe until someone has thought about it. */

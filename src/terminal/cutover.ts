@@ -1,9 +1,8 @@
 /** The screens of `cutover`. */
 import { countDifferences } from '../model/cutover-report.js';
-import type { Comparison, CutoverFinding, Difference, SwitchResult } from '../model/cutover-report.js';
+import type { Comparison, CutoverFinding, Difference, SwitchResult, UndoPlan } from '../model/cutover-report.js';
 import { quoteKey } from '../model/key-name.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
-import type { Cutover } from '../model/topology.js';
 import { joinLines, joinParagraphs, truncate, wrap } from './layout.js';
 import { printable } from './printable.js';
 import { table } from './screen.js';
@@ -15,7 +14,12 @@ const LONGEST_KEY = 120;
 const COMMAND_OR_WORD = /codis-admin .*?(?:[,;](?= )|$)|\S+/g;
 const DIFFERENCES = { missing: 'only on Codis', extra: 'only on the target', type: 'type', value: 'value', ttl: 'TTL' };
 
-export function findingsView(screen: Screen, target: string, findings: readonly CutoverFinding[], keys: number | null): string {
+export function findingsView(
+  screen: Screen,
+  target: string,
+  findings: readonly CutoverFinding[],
+  keys: number | null,
+): string {
   const { style } = screen;
   const problems = findings.filter(({ severity }) => severity === 'problem').length;
   const warnings = findings.length > problems ? ` See the ${counted(findings.length - problems, 'warning')} too.` : '';
@@ -26,7 +30,10 @@ export function findingsView(screen: Screen, target: string, findings: readonly 
   return joinParagraphs(...findings.map((finding) => findingBlock(screen, finding)), verdict + warnings);
 }
 
-function findingBlock({ style, width }: Screen, { severity, code, message, hint, examples = [] }: CutoverFinding): string {
+function findingBlock(
+  { style, width }: Screen,
+  { severity, code, message, hint, examples = [] }: CutoverFinding,
+): string {
   const lines = [
     ...wrap(printable(message).split(' '), width - INDENT.length),
     ...examples.map((example) => INDENT + printable(example)),
@@ -61,22 +68,25 @@ export function switchView({ style }: Screen, result: SwitchResult): string {
   }
   const held = heldMs === null ? '' : `; clients were held for ${formatDuration(heldMs)}`;
   return joinLines(
-    changed ? `${style.green('done:')} switched to ${target}${held}` : `Nothing to do: switched to ${target} at ${printable(switchedAt)}.`,
-    verified === null ? undefined : `Copied and compared ${counted(verified.compared, 'key')}. Nothing was deleted on Codis.`,
-    forward ? `The proxies forward every request to ${forward}.` : 'The proxies refuse every request now: point the clients at the target.',
+    changed
+      ? `${style.green('done:')} switched to ${target}${held}`
+      : `Nothing to do: switched to ${target} at ${printable(switchedAt)}.`,
+    verified === null
+      ? undefined
+      : `Copied and compared ${counted(verified.compared, 'key')}. Nothing was deleted on Codis.`,
+    forward
+      ? `The proxies forward every request to ${forward}.`
+      : 'The proxies refuse every request now: point the clients at the target.',
   );
 }
 
-export function undoView(
-  screen: Screen,
-  label: string,
-  { target, switched_at }: Cutover,
-  groups: readonly { group: number; master: string; keys: number }[],
-): string {
+/** `label` says whether it would, will or did. */
+export function undoView(screen: Screen, label: string, { target, switchedAt, groups }: UndoPlan): string {
   const rows = groups.map(({ group, master, keys }) => [group, master, { text: formatNumber(keys), right: true }]);
+  const what = groups.length > 0 ? 'reopen Codis' : 'let config restore and config rebuild reopen Codis';
   return joinLines(
-    table(screen, ['GROUP', 'MASTER', 'KEYS'], rows),
-    `${label} reopen Codis on the data that it had at ${printable(switched_at)}`,
+    groups.length > 0 ? table(screen, ['GROUP', 'MASTER', 'KEYS'], rows) : undefined,
+    `${label} ${what} on the data that it had at ${printable(switchedAt)}`,
     `This gives up every write made to ${printable(target)} since then: none is copied back, and the target is left as it is.`,
   );
 }

@@ -1,5 +1,6 @@
 /** How run records, requests and history entries are stored. */
 import * as v from 'valibot';
+import type { Retirement } from '../model/cutover.js';
 import type { HistoryEntry } from '../model/history.js';
 import type { PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
 import { SLOT_COUNT } from '../model/slots.js';
@@ -84,6 +85,12 @@ export const Entry: v.GenericSchema<unknown, HistoryEntry> = v.object({
   exitCode: v.nullable(v.number()),
   elapsedMs: v.nullable(count),
   error: v.nullable(v.string()),
+});
+
+export const Retired: v.GenericSchema<unknown, Retirement> = v.object({
+  target: v.string(),
+  switchedAt: v.string(),
+  servers: v.array(v.string()),
 });
 
 const Versioned = v.pipe(v.string(), v.parseJson(), v.looseObject({ version: v.literal(VERSION) }));

@@ -3,12 +3,13 @@
  * dashboard, a dump or an earlier release would take them for the product's metadata. None needs the product's lock.
  */
 import { randomBytes } from 'node:crypto';
+import type { Retirement } from '../model/cutover.js';
 import { MOST_HISTORY_ENTRIES, type HistoryEntry } from '../model/history.js';
 import { isLive, type PostedRequest, type RunAnswer, type RunRecord } from '../model/run.js';
 import { LOCK_LIFETIME_MS, type Client } from './client.js';
 import { newLockNode, parseLockNode } from './lock-node.js';
 import { recordsPath } from './paths.js';
-import { Answer, decode, encode, Entry, Request, Run } from './record-formats.js';
+import { Answer, decode, encode, Entry, Request, Retired, Run } from './record-formats.js';
 
 type Reading = <T>(read: (client: Client) => Promise<T>) => Promise<T>;
 
@@ -120,6 +121,15 @@ export class Records {
   async trimHistory(): Promise<void> {
     const ids = (await this.using((client) => client.list(`${this.root}/history`))) ?? [];
     for (const id of ids.sort().slice(0, -MOST_HISTORY_ENTRIES)) await this.remove(`history/${id}`);
+  }
+
+  async readRetirement(): Promise<Retirement | undefined> {
+    return decode(Retired, (await this.using((client) => client.read(`${this.root}/cutover`)))?.data)[0];
+  }
+
+  /** Undefined removes it. */
+  writeRetirement(retirement: Retirement | undefined): Promise<void> {
+    return retirement === undefined ? this.remove('cutover') : this.put('cutover', retirement);
   }
 
   private async withTrueState(client: Client, run: RunRecord): Promise<RunRecord> {

@@ -1,3 +1,4 @@
+import { refuseRetired } from '../../model/cutover.js';
 import { CodisError, refused } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 import { NEWER_FORMAT } from '../../model/records.js';
@@ -6,8 +7,10 @@ import type { Backend } from '../backend.js';
 import type { Checks } from './context.js';
 
 export const restoreChecks: Checks<'restore-metadata' | 'rebuild-metadata'> = {
-  'restore-metadata'({ cluster: { report }, via, topology }, { product, dump }) {
+  async 'restore-metadata'({ cluster, via, topology }, { product, dump }) {
+    const { report } = cluster;
     refuseDashboard(via, product);
+    refuseRetired(await (await cluster.records())?.readRetirement(), dump);
     checkCorruptNodes(report, topology);
     const stranger = dump.proxies.find(({ product_name }) => product_name !== product);
     if (stranger !== undefined) {
@@ -19,7 +22,10 @@ export const restoreChecks: Checks<'restore-metadata' | 'rebuild-metadata'> = {
     }
   },
 
-  'rebuild-metadata': ({ cluster, topology }) => checkCorruptNodes(cluster.report, topology),
+  async 'rebuild-metadata'({ cluster, topology }, { dump }) {
+    refuseRetired(await (await cluster.records())?.readRetirement(), dump);
+    checkCorruptNodes(cluster.report, topology);
+  },
 };
 
 export function refuseDashboard(via: Backend['via'], product: string): void {

@@ -15,9 +15,10 @@ import { KeyCount, problem, warning } from './findings.js';
 /** A proxy splits these by key. */
 const SPLIT_COMMANDS = ['MGET', 'MSET', 'DEL', 'EXISTS'];
 /** A proxy sends these to the server of their first key, which is right whenever one group has all the keys. */
-const MULTI_KEY_COMMANDS = (
-  'RPOPLPUSH SMOVE SDIFF SINTER SUNION SDIFFSTORE SINTERSTORE SUNIONSTORE ZINTERSTORE ZUNIONSTORE PFMERGE UNLINK'
-).split(' ');
+const MULTI_KEY_COMMANDS =
+  'RPOPLPUSH SMOVE SDIFF SINTER SUNION SDIFFSTORE SINTERSTORE SUNIONSTORE ZINTERSTORE ZUNIONSTORE PFMERGE UNLINK'.split(
+    ' ',
+  );
 
 /** The proxies' counts say how often a command was called, and not with how many keys. */
 export async function checkCommands({ remotes }: Context, topology: Topology, sides: Sides): Promise<CutoverFinding[]> {
@@ -62,7 +63,11 @@ export async function checkFunctions(sides: Sides): Promise<CutoverFinding[]> {
   const libraries = Math.max(0, ...(await allEnded(sides.sources.map(count))));
   if (libraries === 0) return [];
   const message = `the servers have ${counted(libraries, 'function library', 'function libraries')}, and only keys are copied`;
-  return [warning('functions-used', message, 'load them on each master of the target with FUNCTION LOAD', { count: libraries })];
+  return [
+    warning('functions-used', message, 'load them on each master of the target with FUNCTION LOAD', {
+      count: libraries,
+    }),
+  ];
 }
 
 /** A problem, unless the operator has chosen the database. */
@@ -100,5 +105,7 @@ export async function checkTags({ signal }: Context, sides: Sides): Promise<Cuto
   if (found.count === 0) return [];
   const keys = found.count === 1 ? '1 key has' : `${formatNumber(found.count)} keys have`;
   const message = `${keys} an empty {} tag, which Codis keeps in one slot and Redis Cluster scatters`;
-  return [warning('empty-tags', message, 'if a command or a script uses several of them, give them a tag with a name', found)];
+  return [
+    warning('empty-tags', message, 'if a command or a script uses several of them, give them a tag with a name', found),
+  ];
 }

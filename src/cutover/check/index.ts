@@ -47,9 +47,12 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
     findings.unshift(...(request.purpose === 'switch' ? dashboard : dashboard.map(asWarning)));
     findings.push(...checkSlots(topology, sources), ...(target ? await checkNodes(cluster, topology, target) : []));
     const isBlocked = findings.some(({ code, severity }) => severity === 'problem' && code !== 'dashboard-running');
-    if (sources === undefined || target === undefined || isBlocked) return { findings, keys: null, isTargetEmpty: false };
+    if (sources === undefined || target === undefined || isBlocked)
+      return { findings, keys: null, isTargetEmpty: false };
     const databases = new Databases(request.database, target.isCluster);
-    const result = await Sides.use(cluster, { sources, target, databases }, (sides) => checkBoth(cluster, topology, request, sides));
+    const result = await Sides.use(cluster, { sources, target, databases }, (sides) =>
+      checkBoth(cluster, topology, request, sides),
+    );
     return { ...result, findings: [...findings, ...result.findings] };
   } finally {
     target?.close();
@@ -60,7 +63,9 @@ function checkSlots(topology: Topology, sources: readonly Source[] = []): Cutove
   const move = moveInTheWay(topology);
   const findings = move === undefined ? [] : [asProblem(move)];
   for (const { master } of sources.filter(({ info }) => info.fields.has('pika_version'))) {
-    findings.push(problem('unsupported-server', `${master} is Pika, whose writes cannot be followed`, "use Pika's own tools"));
+    findings.push(
+      problem('unsupported-server', `${master} is Pika, whose writes cannot be followed`, "use Pika's own tools"),
+    );
   }
   const unassigned = slotsOwnedBy(topology, UNASSIGNED);
   if (unassigned.length === 0) return findings;
@@ -69,7 +74,12 @@ function checkSlots(topology: Topology, sources: readonly Source[] = []): Cutove
   return [...findings, finding('slots-unassigned', message, 'codis-admin check --deep', { count: unassigned.length })];
 }
 
-async function checkBoth(cluster: Cluster, topology: Topology, request: CheckRequest, sides: Sides): Promise<CheckResult> {
+async function checkBoth(
+  cluster: Cluster,
+  topology: Topology,
+  request: CheckRequest,
+  sides: Sides,
+): Promise<CheckResult> {
   const { purpose, forward, allowEviction } = request;
   let isTargetEmpty = false;
   const checks = [
@@ -87,5 +97,9 @@ async function checkBoth(cluster: Cluster, topology: Topology, request: CheckReq
     ...(purpose === 'report' ? [checkTags(cluster, sides)] : []),
   ];
   const findings = await allEnded(checks.map((check) => check.catch((error: unknown) => [asProblem(error)])));
-  return { findings: findings.flat(), keys: sides.databases.countKeys(sides.sources.map(({ info }) => info)), isTargetEmpty };
+  return {
+    findings: findings.flat(),
+    keys: sides.databases.countKeys(sides.sources.map(({ info }) => info)),
+    isTargetEmpty,
+  };
 }

@@ -8,7 +8,11 @@ import type { Target } from '../target/target.js';
 export const PROBE_LIFETIME_MS = 60_000;
 
 /** Gives `use` one unused name for each master, and deletes those keys afterwards. */
-export async function withProbeKeys<T>(target: Target, database: number, use: (keys: Buffer[]) => Promise<T>): Promise<T> {
+export async function withProbeKeys<T>(
+  target: Target,
+  database: number,
+  use: (keys: Buffer[]) => Promise<T>,
+): Promise<T> {
   const masters = new Set(target.owners.filter((owner) => owner !== undefined));
   const keys = [...masters].map((master) =>
     Buffer.from(`${OWN_KEY_PREFIX}probe:{${tagOf(target.owners.indexOf(master))}}:${randomUUID()}`),

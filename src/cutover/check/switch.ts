@@ -24,15 +24,27 @@ export async function checkDashboard({ store, settings }: Cluster, product: stri
   if (store !== undefined && owner?.kind !== 'dashboard') return [];
   const holder = owner ? describeOwner(owner) : `the dashboard at ${settings.dashboard}`;
   const hint = owner?.alive === false ? 'if it is gone: codis-admin lock remove' : 'stop the dashboard first';
-  return [problem('dashboard-running', `the routes can be switched only with no dashboard, and the product is locked by ${holder}`, hint)];
+  return [
+    problem(
+      'dashboard-running',
+      `the routes can be switched only with no dashboard, and the product is locked by ${holder}`,
+      hint,
+    ),
+  ];
 }
 
 /** A proxy that is not held, or that sends writes elsewhere, would acknowledge writes that never reach the target. */
-export async function checkProxies({ remotes, store }: Cluster, topology: Topology, sources: readonly Source[]): Promise<CutoverFinding[]> {
+export async function checkProxies(
+  { remotes, store }: Cluster,
+  topology: Topology,
+  sources: readonly Source[],
+): Promise<CutoverFinding[]> {
   const masters = new Map(sources.flatMap(({ master, slots }) => slots.map((slot) => [slot, master])));
   const check = async (proxy: Proxy): Promise<CutoverFinding[]> => {
     const { stats, routes } = await readProxyTable(remotes, topology, proxy);
-    const stale = ALL_SLOTS.filter((slot) => routes[slot]?.backend_addr !== masters.get(slot) || routes[slot]?.migrate_from);
+    const stale = ALL_SLOTS.filter(
+      (slot) => routes[slot]?.backend_addr !== masters.get(slot) || routes[slot]?.migrate_from,
+    );
     if (!stats.online || stale.length === 0) return [];
     const message = `proxy ${proxy.admin_addr} does not route ${describeSlots(stale)} as the metadata says`;
     return [problem('proxy-stale', message, 'codis-admin check')];
@@ -48,16 +60,29 @@ export async function checkProxies({ remotes, store }: Cluster, topology: Topolo
   const strangers = advertised
     .filter(({ token }) => !topology.proxies.some((proxy) => proxy.token === token))
     .map(({ adminAddress }) =>
-      problem('proxy-unregistered', `proxy ${adminAddress} serves clients but is not registered, so it cannot be held`, `stop it, or: codis-admin proxy add ${shellWord(adminAddress)}`),
+      problem(
+        'proxy-unregistered',
+        `proxy ${adminAddress} serves clients but is not registered, so it cannot be held`,
+        `stop it, or: codis-admin proxy add ${shellWord(adminAddress)}`,
+      ),
     );
   return [...findings.flat(), ...strangers];
 }
 
 /** Does as a proxy will: logs in with the product's password, and writes. The keys must turn up on the target. */
-export async function checkForward({ settings }: Context, topology: Topology, ends: Ends, address: string): Promise<CutoverFinding[]> {
+export async function checkForward(
+  { settings }: Context,
+  topology: Topology,
+  ends: Ends,
+  address: string,
+): Promise<CutoverFinding[]> {
   const { target, databases } = ends;
   const unusable = (reason: string): CutoverFinding[] => [
-    problem('forward-unusable', `the proxies cannot forward to ${address}: ${reason}`, "give a single server or a cluster-aware proxy, with no TLS, that takes the product's password"),
+    problem(
+      'forward-unusable',
+      `the proxies cannot forward to ${address}: ${reason}`,
+      "give a single server or a cluster-aware proxy, with no TLS, that takes the product's password",
+    ),
   ];
   if (findServer(topology, address) || topology.proxies.some(({ proxy_addr }) => sameAddress(proxy_addr, address))) {
     return unusable('it belongs to this product');
@@ -68,12 +93,21 @@ export async function checkForward({ settings }: Context, topology: Topology, en
   const database = databases.only ?? 0;
   let connection: RedisConnection | undefined;
   try {
-    const forward = (connection = await RedisConnection.open(address, { auth: settings.auth, timeoutMs: settings.timeoutMs }));
+    const forward = (connection = await RedisConnection.open(address, {
+      auth: settings.auth,
+      timeoutMs: settings.timeoutMs,
+    }));
     return await withProbeKeys(target, databases.onTarget(database), async (keys) => {
       await Promise.all(keys.map((key) => forward.callIn(database, ['SET', key, '', 'PX', PROBE_LIFETIME_MS])));
-      const found = await target.call(databases.onTarget(database), keys.map((key) => ['EXISTS', key]));
+      const found = await target.call(
+        databases.onTarget(database),
+        keys.map((key) => ['EXISTS', key]),
+      );
       if (found.every((reply) => reply === 1)) return [];
-      await deleteOwnKeys({ call: (commands) => Promise.all(commands.map((command) => forward.callIn(database, command))) }, keys);
+      await deleteOwnKeys(
+        { call: (commands) => Promise.all(commands.map((command) => forward.callIn(database, command))) },
+        keys,
+      );
       return unusable(`what is written there does not reach ${target.name}`);
     });
   } catch (error) {

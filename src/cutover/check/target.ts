@@ -25,17 +25,32 @@ export async function checkNodes({ remotes }: Context, topology: Topology, targe
   const ownIds = (await Promise.allSettled(members)).map((each) => each.status === 'fulfilled' && each.value.runId);
   for (const { address, info } of masters) {
     if (info.runId !== '' && ownIds.includes(info.runId)) {
-      findings.push(problem('target-is-codis', `${address} is a server of this product, or a proxy before one`, 'give the URL of the new cluster'));
+      findings.push(
+        problem(
+          'target-is-codis',
+          `${address} is a server of this product, or a proxy before one`,
+          'give the URL of the new cluster',
+        ),
+      );
     } else if (!info.isMaster) {
       findings.push(problem('target-is-replica', `the target ${address} is a replica`, 'give the URL of its master'));
     } else if (!(parseInt(info.version) >= 5)) {
-      findings.push(problem('target-too-old', `the target ${address} runs version ${info.version}`, 'use Redis 5 or later, or Valkey'));
+      findings.push(
+        problem(
+          'target-too-old',
+          `the target ${address} runs version ${info.version}`,
+          'use Redis 5 or later, or Valkey',
+        ),
+      );
     }
   }
   const count = target.owners.filter((owner) => owner === undefined).length;
   if (count === 0) return findings;
   const message = `no master of the target serves ${counted(count, 'hash slot')} of ${HASH_SLOT_COUNT}`;
-  return [...findings, problem('slots-uncovered', message, 'assign them there, as with redis-cli --cluster fix', { count })];
+  return [
+    ...findings,
+    problem('slots-uncovered', message, 'assign them there, as with redis-cli --cluster fix', { count }),
+  ];
 }
 
 export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
@@ -48,35 +63,55 @@ export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
 }
 
 /** Scans every name on the target. `copies` are those of an earlier run. */
-export async function checkKeysThere({ signal }: Context, sides: Sides): Promise<{ findings: CutoverFinding[]; copies: number; isEmpty: boolean }> {
+export async function checkKeysThere(
+  { signal }: Context,
+  sides: Sides,
+): Promise<{ findings: CutoverFinding[]; copies: number; isEmpty: boolean }> {
   const { sources, target, databases } = sides;
   const [foreign, conflicting] = [new KeyCount(), new KeyCount()];
   let copies = 0;
   const masters = await target.masters();
-  for (const database of databases.inUse(sources.map(({ info }) => info), masters.map(({ info }) => info))) {
+  for (const database of databases.inUse(
+    sources.map(({ info }) => info),
+    masters.map(({ info }) => info),
+  )) {
     const ledger = new Ledger(target, databases.onTarget(database));
     const scan = async (keys: Buffer[]): Promise<void> => {
       throwIfStopped(signal);
       const claimed = new Set(await ledger.claimed(keys));
       copies += claimed.size;
-      for (const batch of sides.byOwner(database, keys.filter((key) => !claimed.has(key)))) {
+      for (const batch of sides.byOwner(
+        database,
+        keys.filter((key) => !claimed.has(key)),
+      )) {
         const absent = new Set(await sides.absent(batch));
         foreign.add([...absent]);
         conflicting.add(batch.keys.filter((key) => !absent.has(key)));
       }
     };
-    await allEnded(masters.map(async (node) => {
-      for await (const keys of scanNode(node, ledger.database)) await scan(keys);
-    }));
+    await allEnded(
+      masters.map(async (node) => {
+        for await (const keys of scanNode(node, ledger.database)) await scan(keys);
+      }),
+    );
   }
   const findings: CutoverFinding[] = [];
   if (conflicting.count > 0) {
     const message = `the target has ${counted(conflicting.count, 'key')} of the same name as on Codis, which no cutover under way put there`;
-    findings.push(problem('key-conflict', message, 'they are never overwritten: rename or delete them there, or use an empty target', conflicting));
+    findings.push(
+      problem(
+        'key-conflict',
+        message,
+        'they are never overwritten: rename or delete them there, or use an empty target',
+        conflicting,
+      ),
+    );
   }
   if (foreign.count > 0) {
     const message = `the target has ${counted(foreign.count, 'key')} of its own`;
-    findings.push(warning('target-not-empty', message, 'they are left alone, and cutover verify counts them as extra', foreign));
+    findings.push(
+      warning('target-not-empty', message, 'they are left alone, and cutover verify counts them as extra', foreign),
+    );
   }
   return { findings, copies, isEmpty: copies + foreign.count + conflicting.count === 0 };
 }
@@ -96,7 +131,13 @@ export async function checkMemory(sides: Sides, copies: number, allowEviction: b
     if (share > free) {
       const message = `the target ${address} needs about ${formatBytes(share)} for its keys, and has ${formatBytes(free)} free`;
       const finding = allowEviction && policy !== 'noeviction' ? warning : problem;
-      return [finding('target-full', message, 'give the target more memory or more masters; for a cache that evicts, add --allow-eviction')];
+      return [
+        finding(
+          'target-full',
+          message,
+          'give the target more memory or more masters; for a cache that evicts, add --allow-eviction',
+        ),
+      ];
     }
     if (policy === 'noeviction') return [];
     const message = `the target ${address} evicts keys when it is full (${policy}), and the run stops if it does`;
@@ -109,4 +150,3 @@ function dataBytes({ usedMemory, fields }: ServerInfo): number {
   const idle = Number(fields.get('used_memory_startup') ?? EMPTY_SERVER_BYTES);
   return Math.max(0, usedMemory - idle - Number(fields.get('mem_replication_backlog') ?? backlog));
 }
-

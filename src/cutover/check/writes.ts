@@ -17,10 +17,14 @@ const SMALL_LENGTH = 100;
 /** Tries what a copy does: a dump of each group's own making, and the commands that the login may lack. */
 export async function checkWrites(sides: Sides): Promise<CutoverFinding[]> {
   const { sources, target, databases } = sides;
-  const inUse = databases.inUse(sources.map(({ info }) => info), []);
+  const inUse = databases.inUse(
+    sources.map(({ info }) => info),
+    [],
+  );
   const dumps = await allEnded(sources.map((source) => smallDump(sides, source, inUse)));
   return withProbeKeys(target, databases.onTarget(inUse.at(-1) ?? 0), async (keys) => {
-    const call = (commands: KeyCommand[]): Promise<unknown> => target.call(databases.onTarget(inUse.at(-1) ?? 0), commands);
+    const call = (commands: KeyCommand[]): Promise<unknown> =>
+      target.call(databases.onTarget(inUse.at(-1) ?? 0), commands);
     const deadline = Date.now() + PROBE_LIFETIME_MS;
     await call(
       keys.flatMap((key): KeyCommand[] => [
@@ -40,7 +44,9 @@ export async function checkWrites(sides: Sides): Promise<CutoverFinding[]> {
       } catch (error) {
         if (!isReplyError(error, /payload|Bad data format/)) throw error;
         const message = `the target cannot read the dumps of ${master}, whose format is newer than its own`;
-        return [problem('dump-incompatible', message, 'use a target of the same kind as that server, and at least as new')];
+        return [
+          problem('dump-incompatible', message, 'use a target of the same kind as that server, and at least as new'),
+        ];
       }
     });
     return (await allEnded(restores)).flat();

@@ -78,7 +78,9 @@ export class Pass {
         if (this.hasFailed) return;
         const run = async (): Promise<{ keys: number }> => {
           const batches = sides.byOwner(database, keys);
-          await allEnded(batches.map(async (each) => this.suspect(asExtra({ ...each, keys: await sides.absent(each) }))));
+          await allEnded(
+            batches.map(async (each) => this.suspect(asExtra({ ...each, keys: await sides.absent(each) }))),
+          );
           return { keys: 0 };
         };
         await pipeline.add({ keys, run });
@@ -86,7 +88,10 @@ export class Pass {
     }
   }
 
-  private async inLanes<T>(servers: readonly T[], work: (server: T, pipeline: Pipeline) => Promise<void>): Promise<void> {
+  private async inLanes<T>(
+    servers: readonly T[],
+    work: (server: T, pipeline: Pipeline) => Promise<void>,
+  ): Promise<void> {
     const { meter, signal } = this.context;
     const inLane = (server: T): Promise<void> =>
       meter.inLane(async (lane) => {

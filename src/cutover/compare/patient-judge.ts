@@ -56,7 +56,13 @@ export function patientJudge(sides: Sides, signal: AbortSignal): Judge {
   };
 }
 
-async function watch(sides: Sides, source: Source, first: Suspects, found: Differences, signal: AbortSignal): Promise<void> {
+async function watch(
+  sides: Sides,
+  source: Source,
+  first: Suspects,
+  found: Differences,
+  signal: AbortSignal,
+): Promise<void> {
   const comparer = sides.comparer(source, first.database);
   const calls = sides.valueSides(source, first.database).map(batchedCall) as [Call, Call];
   const watched = new Map(first.keys.map((key): [Buffer, Watched] => [key, { key, seen: nothingSeen() }]));
@@ -66,7 +72,9 @@ async function watch(sides: Sides, source: Source, first: Suspects, found: Diffe
     if (suspects.keys.length === 0) return;
     await pause(waitMs, signal);
     if (waitMs > 0) suspects = await findSuspects(sides, suspects);
-    await allEnded(suspects.keys.map((key) => limit(() => look(comparer, calls, watched.get(key) as Watched).catch(unlessReplaced))));
+    await allEnded(
+      suspects.keys.map((key) => limit(() => look(comparer, calls, watched.get(key) as Watched).catch(unlessReplaced))),
+    );
   }
   const different = keepSuspects(suspects, (key, verdict) => {
     const { seen, members } = watched.get(key) as Watched;

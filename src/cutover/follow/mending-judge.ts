@@ -50,7 +50,8 @@ async function mend(mirror: Mirror, sides: Sides, batch: KeyBatch, found: Differ
 /** A feed may be silent about a stream's readers. The switch then copies and compares the stream under its lock. */
 async function giveUpOn(sides: Sides, suspects: Suspects, found: Differences): Promise<void> {
   const { source, database, keys } = suspects;
-  const types = source && (await Promise.all(keys.map((key) => sides.connection(source).callIn(database, ['TYPE', key]))));
+  const types =
+    source && (await Promise.all(keys.map((key) => sides.connection(source).callIn(database, ['TYPE', key]))));
   const streams = new Set(keys.filter((_, index) => asText(types?.[index]) === 'stream'));
   const different = keepSuspects(suspects, (key, verdict) => verdict !== 'value' || !streams.has(key));
   found.changing += keys.length - different.keys.length;

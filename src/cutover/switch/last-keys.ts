@@ -12,7 +12,13 @@ import { readSources, sameSources } from '../sources.js';
  * Makes the target equal to Codis, with its replicas, by `deadline`. Gives what kept it from that, or undefined if
  * nothing did. It throws if the copy can no longer be trusted.
  */
-export async function copyLastKeys(context: Context, topology: Topology, mirror: Mirror, sides: Sides, deadline: number): Promise<string | undefined> {
+export async function copyLastKeys(
+  context: Context,
+  topology: Topology,
+  mirror: Mirror,
+  sides: Sides,
+  deadline: number,
+): Promise<string | undefined> {
   const { destination, watch, copies } = mirror;
   const last = new Map<number, Buffer[]>();
   destination.onReplaced = (database, key) => void (last.get(database)?.push(key) ?? last.set(database, [key]));
@@ -35,14 +41,16 @@ export async function copyLastKeys(context: Context, topology: Topology, mirror:
     const copy = copies.find((each) => each.source.group === source?.group);
     await copy?.use((follower) => keys.forEach((key) => follower.markWritten(key)));
   }
-  if (differing.length > 0) return 'the last keys differed, so something may write to Codis or to the target past the proxies';
+  if (differing.length > 0)
+    return 'the last keys differed, so something may write to Codis or to the target past the proxies';
   return lagging && `the replicas of ${lagging} did not catch up in time`;
 }
 
 /** Throws unless the masters that are followed are the ones that serve, and hold nothing that is left out unasked. */
 export async function confirmSources({ remotes }: Context, topology: Topology, mirror: Mirror): Promise<void> {
   const sources = await readSources(remotes, topology);
-  if (!sameSources(sources, mirror.sources)) throw failed('sources-changed', 'a slot or a group has changed its master');
+  if (!sameSources(sources, mirror.sources))
+    throw failed('sources-changed', 'a slot or a group has changed its master');
   const [database] = mirror.databases.leftBehind(sources.map(({ info }) => info)).keys();
   if (database === undefined || mirror.databases.chosen !== undefined) return;
   throw refused('other-databases', `database ${database} has keys now, and Redis Cluster has only database 0`, {

@@ -3,13 +3,14 @@ import type { Cluster } from '../../cluster/cluster.js';
 import { recover } from '../../cluster/direct/backend.js';
 import { takeLock } from '../../cluster/lock/take.js';
 import { Router } from '../../live/router.js';
-import { cutoverOf, withSlotsCutOver } from '../../model/cutover.js';
+import { cutoverOf, withoutCutover, withSlotsCutOver } from '../../model/cutover.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import type { Topology } from '../../model/topology.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
 import { checkDashboard } from '../check/switch.js';
+import { recordsOf } from '../records.js';
 
 /** A minute by default, far longer than an election. */
 const RECOVERY_TIMEOUTS = 12;
@@ -27,7 +28,11 @@ export async function withProductLock<T>(cluster: Cluster, work: (writer: Writer
 }
 
 /** Runs the step again after a lost coordinator: a proxy's lock never expires, so to give up could leave an outage. */
-export async function withRouter<T>(cluster: Cluster, writer: Writer, step: (router: Router) => Promise<T>): Promise<T> {
+export async function withRouter<T>(
+  cluster: Cluster,
+  writer: Writer,
+  step: (router: Router) => Promise<T>,
+): Promise<T> {
   for (let recoveries = 0; ; recoveries++) {
     try {
       // A new one each time: while the lock was not ours, someone else may have pushed.
@@ -41,14 +46,23 @@ export async function withRouter<T>(cluster: Cluster, writer: Writer, step: (rou
 }
 
 /** Everything after the point of no return. The clients come first; the slots' records matter only to a dashboard. */
-export async function finishSwitch(writer: Writer, router: Router, hasPushed: boolean): Promise<void> {
+export async function finishSwitch(
+  cluster: Cluster,
+  writer: Writer,
+  router: Router,
+  hasPushed: boolean,
+): Promise<void> {
   const cutover = cutoverOf(writer.topology);
-  if (cutover === undefined) throw failed('metadata-changed', 'the switch was undone meanwhile', { hint: 'codis-admin status' });
+  if (cutover === undefined)
+    throw failed('metadata-changed', 'the switch was undone meanwhile', { hint: 'codis-admin status' });
   try {
     try {
       if (!hasPushed) await router.push(ALL_SLOTS);
     } finally {
       await writer.update((topology) => withSlotsCutOver(topology, cutover));
+      const groups = withoutCutover(writer.topology).groups;
+      const servers = groups.flatMap((group) => group.servers.map(({ server }) => server));
+      await recordsOf(cluster).writeRetirement({ target: cutover.target, switchedAt: cutover.switched_at, servers });
     }
     await router.verify(ALL_SLOTS);
   } catch (error) {

@@ -42,7 +42,11 @@ const REPLICA_WAIT_TIMEOUTS = 6;
 const REPLICA_POLL_MS = 500;
 
 /** Gives how long clients were held, or undefined if the switch is no longer wanted. The copy must be verified. */
-export async function switchOver(context: SwitchContext, mirror: Mirror, options: SwitchOptions): Promise<{ cutover: Cutover; heldMs: number } | undefined> {
+export async function switchOver(
+  context: SwitchContext,
+  mirror: Mirror,
+  options: SwitchOptions,
+): Promise<{ cutover: Cutover; heldMs: number } | undefined> {
   const { cluster, report, signal } = context;
   await waitForReplicas(context, mirror);
   return withProductLock(cluster, async (writer) => {
@@ -62,7 +66,12 @@ export async function switchOver(context: SwitchContext, mirror: Mirror, options
   });
 }
 
-async function checkSwitch(cluster: Cluster, topology: Topology, mirror: Mirror, { forward }: SwitchOptions): Promise<void> {
+async function checkSwitch(
+  cluster: Cluster,
+  topology: Topology,
+  mirror: Mirror,
+  { forward }: SwitchOptions,
+): Promise<void> {
   refuseIfCutOver(topology, 'switch');
   const move = moveInTheWay(topology);
   if (move !== undefined) throw failed('sources-changed', move.message);
@@ -108,7 +117,7 @@ class Attempt {
       if (isRepeat) await checkSwitch(this.context.cluster, writer.topology, mirror, this.options);
       return;
     }
-    await finishSwitch(writer, router, hasPushed);
+    await finishSwitch(this.context.cluster, writer, router, hasPushed);
     this.cutover = cutoverOf(writer.topology);
   }
 
@@ -171,5 +180,7 @@ async function waitForReplicas({ settings, report, signal }: SwitchContext, mirr
 
 function tooSlow(obstacle: string, { maxHoldMs }: SwitchOptions): Error {
   const message = `no switch in ${MOST_TRIES} tries of ${formatDuration(maxHoldMs)}: ${obstacle}; Codis serves as before`;
-  return failed('switch-too-slow', message, { hint: 'switch at a quieter time, or let clients wait longer with --max-hold 2s' });
+  return failed('switch-too-slow', message, {
+    hint: 'switch at a quieter time, or let clients wait longer with --max-hold 2s',
+  });
 }

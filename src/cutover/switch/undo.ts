@@ -1,26 +1,22 @@
 /** `cutover undo`: reopens Codis on the data that it had at the switch. It touches no key on either side. */
+import { existing } from '../../cluster/cluster.js';
 import type { Cluster } from '../../cluster/cluster.js';
 import { withHistory } from '../../cluster/history.js';
 import type { Router } from '../../live/router.js';
 import { withFormerOwners, withoutCutover } from '../../model/cutover.js';
+import type { UndoPlan } from '../../model/cutover-report.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { withJournal } from '../../model/topology.js';
-import type { Cutover, Topology } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
 import { checkDashboard } from '../check/switch.js';
-import { loadProduct } from '../records.js';
+import { recordsOf } from '../records.js';
 import { readSources } from '../sources.js';
 import { withProductLock, withRouter } from './routes.js';
-
-export interface UndoPlan {
-  readonly cutover: Cutover;
-  /** What Codis would serve. */
-  readonly groups: readonly { readonly group: number; readonly master: string; readonly keys: number }[];
-}
 
 export interface UndoOptions {
   readonly dryRun: boolean;
@@ -30,23 +26,41 @@ export interface UndoOptions {
 
 /** Undefined if the product is not cut over. */
 export async function undoCutover(cluster: Cluster, { dryRun, confirm }: UndoOptions): Promise<UndoPlan | undefined> {
-  const topology = await loadProduct(cluster);
-  if (topology.journal.cutover === undefined) return undefined;
+  const topology = await cluster.requireStore().load(cluster.requireProduct());
+  if (topology?.journal.cutover === undefined) return forgetRetirement(cluster, topology, { dryRun, confirm });
   refuseProblems(await checkDashboard(cluster, topology.product));
   if (dryRun) return planUndo(cluster, topology);
   return withProductLock(cluster, async (writer) => {
     const plan = await planUndo(cluster, writer.topology);
     if (plan === undefined) return undefined;
     await confirm(plan);
-    await withHistory(cluster, [`undo the cutover to ${plan.cutover.target}`], () =>
-      withRouter(cluster, writer, (router) => reopen(writer, router)).catch((error: unknown) => {
+    await withHistory(cluster, [`undo the cutover to ${plan.target}`], () =>
+      withRouter(cluster, writer, (router) => reopen(cluster, writer, router)).catch((error: unknown) => {
         if (!(error instanceof CodisError)) throw error;
         const hint = hasCode(error, 'proxy-unconfirmed') ? `${error.hint}; then ` : '';
-        throw new CodisError('failed', error.code, error.message, { hint: `${hint}run the command again`, cause: error });
+        throw new CodisError('failed', error.code, error.message, {
+          hint: `${hint}run the command again`,
+          cause: error,
+        });
       }),
     );
     return plan;
   });
+}
+
+async function forgetRetirement(
+  cluster: Cluster,
+  topology: Topology | undefined,
+  { dryRun, confirm }: UndoOptions,
+): Promise<UndoPlan | undefined> {
+  const records = recordsOf(cluster);
+  const retirement = await records.readRetirement();
+  if (retirement === undefined) return void existing(topology, records.product);
+  const plan = { target: retirement.target, switchedAt: retirement.switchedAt, groups: [] };
+  if (dryRun) return plan;
+  await confirm(plan);
+  await withHistory(cluster, [`forget the cutover to ${plan.target}`], () => records.writeRetirement(undefined));
+  return plan;
 }
 
 async function planUndo({ remotes }: Cluster, topology: Topology): Promise<UndoPlan | undefined> {
@@ -56,15 +70,17 @@ async function planUndo({ remotes }: Cluster, topology: Topology): Promise<UndoP
     const sources = await readSources(remotes, withoutCutover(topology));
     await allEnded(topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
     const groups = sources.map(({ group, master, info }) => ({ group, master, keys: sum(info.keyspace.values()) }));
-    return { cutover, groups };
+    return { target: cutover.target, switchedAt: cutover.switched_at, groups };
   } catch (error) {
     if (!(error instanceof CodisError)) throw error;
-    throw refused(error.code, `Codis cannot be reopened: ${error.message}`, { hint: error.hint ?? 'codis-admin check' });
+    throw refused(error.code, `Codis cannot be reopened: ${error.message}`, {
+      hint: error.hint ?? 'codis-admin check',
+    });
   }
 }
 
 /** Until `undone` is stored, every route is still the switch's. The record goes last, so that a rerun finds it. */
-async function reopen(writer: Writer, router: Router): Promise<void> {
+async function reopen(cluster: Cluster, writer: Writer, router: Router): Promise<void> {
   const { cutover } = writer.topology.journal;
   if (cutover === undefined) return;
   await writer.update((topology) => withFormerOwners(topology, cutover));
@@ -74,5 +90,6 @@ async function reopen(writer: Writer, router: Router): Promise<void> {
   );
   await router.verify(ALL_SLOTS);
   await writer.update((topology) => ({ ...topology, groups: withoutCutover(topology).groups }));
+  await recordsOf(cluster).writeRetirement(undefined);
   await writer.update(withoutCutover);
 }

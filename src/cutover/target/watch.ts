@@ -70,7 +70,8 @@ export class TargetWatch {
     const commands = [['SADD', name, --this.lastMark] as const, ['WAIT', wanted, wait] as const];
     const [, acknowledged] = await writer.send(commands, wait + target.access.timeoutMs);
     if (!(acknowledged instanceof Error)) return Number(acknowledged) >= wanted;
-    if (!/^(NOPERM|ERR unknown command)/.test(acknowledged.message)) repliesOf(node.address, [['WAIT']], [acknowledged]);
+    if (!/^(NOPERM|ERR unknown command)/.test(acknowledged.message))
+      repliesOf(node.address, [['WAIT']], [acknowledged]);
     target.access.report.warn('the target allows no WAIT, so its replicas may lack the last second of writes');
     return (await readInfo(node.control, 'replication')).onlineReplicas >= wanted;
   }
