@@ -143,6 +143,7 @@ function named<T>(name: string, parse: (text: string) => T, text: string): T {
   try {
     return parse(text);
   } catch (error) {
-    throw error instanceof CodisError ? usage(error.code, `${name}: ${error.message}`, { hint: error.hint }) : error;
+    if (!(error instanceof CodisError)) throw error;
+    throw usage(error.code, `${name}: ${error.message}`, { hint: error.hint ?? 'codis-admin --help' });
   }
 }

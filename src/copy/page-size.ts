@@ -10,7 +10,8 @@ export class PageSize {
 
   /** Takes the size of the last page. */
   adjust(elements: number, bytes: number): void {
-    const fitting = Math.floor((PAGE_BYTES * Math.max(1, elements)) / Math.max(1, bytes));
-    this.count = Math.max(1, Math.min(fitting, this.count * MOST_GROWTH, MOST_COUNT));
+    if (elements === 0) return;
+    const fitting = Math.floor((PAGE_BYTES * elements) / bytes);
+    this.count = Math.max(1, Math.min(fitting, Math.max(this.count, elements * MOST_GROWTH), MOST_COUNT));
   }
 }

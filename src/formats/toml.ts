@@ -1,4 +1,5 @@
 import { usage } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
 import { formatNumber } from '../model/quantities.js';
 import { describeLookAlike } from '../model/typed-text.js';
 
@@ -18,13 +19,12 @@ export async function parseToml(text: string, fileName: string): Promise<Record<
   let [marks, dots] = [0, 0];
   for (const [token] of text.replace(STRING_OR_COMMENT, ' ').matchAll(/[.=,[\]{}]|[^\s.=,[\]{}]+/g)) {
     if (token.length > LONGEST_WORD) {
-      throw usage('bad-toml', `${fileName} has a key or number of more than ${formatNumber(LONGEST_WORD)} characters`);
+      throw badToml(`${fileName} has a key or number of more than ${formatNumber(LONGEST_WORD)} characters`);
     }
     if (!'.=,[]{}'.includes(token)) continue;
     dots = token === '.' ? dots + 1 : 0;
-    if (dots > MAX_DEPTH) throw usage('bad-toml', tooDeep);
-    if (++marks > MAX_MARKS)
-      throw usage('bad-toml', `${fileName} has more than ${formatNumber(MAX_MARKS)} keys and values`);
+    if (dots > MAX_DEPTH) throw badToml(tooDeep);
+    if (++marks > MAX_MARKS) throw badToml(`${fileName} has more than ${formatNumber(MAX_MARKS)} keys and values`);
   }
 
   const { parse, TomlError } = await import('smol-toml');
@@ -36,10 +36,10 @@ export async function parseToml(text: string, fileName: string): Promise<Record<
     // The rest of the message quotes nearby lines, passwords included. So the error is not kept as a cause either.
     const cause =
       characterFault(text, error) ?? error.message.split('\n', 1).join('').replace('Invalid TOML document: ', '');
-    throw usage('bad-toml', `${fileName} is not valid TOML: line ${error.line}, column ${error.column}: ${cause}`);
+    throw badToml(`${fileName} is not valid TOML: line ${error.line}, column ${error.column}: ${cause}`);
   }
   // The parser's own limit does not count dotted keys.
-  if (isDeeperThan(document, MAX_DEPTH)) throw usage('bad-toml', tooDeep);
+  if (isDeeperThan(document, MAX_DEPTH)) throw badToml(tooDeep);
   return document;
 }
 
@@ -68,4 +68,8 @@ function characterFault(text: string, { line, column }: { line: number; column: 
 function isDeeperThan(value: unknown, levels: number): boolean {
   if (typeof value !== 'object' || value === null) return false;
   return levels < 0 || Object.values(value).some((child) => isDeeperThan(child, levels - 1));
+}
+
+function badToml(message: string): CodisError {
+  return usage('bad-toml', message, { hint: 'correct the file, and run the command again' });
 }

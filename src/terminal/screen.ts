@@ -1,5 +1,6 @@
+import { createRequire } from 'node:module';
 import type { ChalkInstance } from 'chalk';
-import { widthOf } from './layout.js';
+import type Table from 'cli-table3';
 import { printable } from './printable.js';
 
 /** What a view needs to know of the place where it is shown. */
@@ -13,29 +14,31 @@ export interface Screen {
 export type Cell =
   string | number | { readonly text: string; readonly paint?: ChalkInstance; readonly right?: boolean };
 
-interface ShownCell {
-  readonly text: string;
-  readonly width: number;
-  readonly right: boolean;
-}
+const NO_BORDERS = Object.fromEntries(
+  ['top', 'bottom']
+    .flatMap((edge) => [edge, `${edge}-mid`, `${edge}-left`, `${edge}-right`])
+    .concat('left', 'left-mid', 'mid', 'mid-mid', 'right', 'right-mid')
+    .map((name) => [name, '']),
+);
 
 /** Columns without borders, one row to a line, so that `grep` and `awk` work on them. */
 export function table({ style }: Screen, head: readonly string[], rows: readonly (readonly Cell[])[]): string {
-  const body = rows.map((row) => row.map(shown));
-  const titles = head.map((text, column) => shown({ text, paint: style.bold, right: body[0]?.[column]?.right }));
-  const widths: number[] = [];
-  const lines = [titles, ...body];
-  for (const line of lines)
-    line.forEach(({ width }, column) => (widths[column] = Math.max(widths[column] ?? 0, width)));
-  const padded = ({ text, width, right }: ShownCell, column: number): string => {
-    const gap = ' '.repeat((widths[column] ?? 0) - width);
-    return right ? gap + text : text + gap;
-  };
-  return lines.map((line) => line.map(padded).join('  ').trimEnd()).join('\n');
+  const CliTable = createRequire(import.meta.url)('cli-table3') as typeof Table;
+  const layout = new CliTable({
+    chars: { ...NO_BORDERS, middle: '  ' },
+    style: { head: [], border: [], 'padding-left': 0, 'padding-right': 0 },
+  });
+  const cells = rows.map((row) => row.map(toTableCell));
+  layout.push(
+    head.map((title, column) => ({ content: style.bold(title), hAlign: cells[0]?.[column]?.hAlign })),
+    ...cells,
+  );
+  return layout.toString().replace(/ +$/gm, '');
 }
 
-function shown(cell: Cell): ShownCell {
-  if (typeof cell !== 'object') return shown({ text: String(cell), right: typeof cell === 'number' });
+function toTableCell(cell: Cell): Table.CellOptions {
+  if (typeof cell === 'number') return { content: String(cell), hAlign: 'right' };
+  if (typeof cell === 'string') return { content: printable(cell) };
   const text = printable(cell.text);
-  return { text: cell.paint?.(text) ?? text, width: widthOf(text), right: cell.right === true };
+  return { content: cell.paint ? cell.paint(text) : text, hAlign: cell.right ? 'right' : 'left' };
 }

@@ -24,5 +24,5 @@ export function logLevel(line: Line): string {
   const level = line.text('log-level').toUpperCase();
   if (level === 'WARNING') return 'WARN';
   if (LOG_LEVELS.includes(level)) return level;
-  throw usage('usage', `--log-level must be one of ${LOG_LEVELS.join(', ')}, not "${line.text('log-level')}"`);
+  throw usage('usage', `--log-level must be one of ${LOG_LEVELS.join(', ')}`);
 }

@@ -78,7 +78,8 @@ export class MemberCopier {
       reader.length(collection),
       readDeadline(source.call, source.traits, key),
     ]);
-    if (names.length > 0) this.pageSize.adjust(members.length, bytesOf(members));
+    const present = members.filter(({ value }) => value !== undefined);
+    this.pageSize.adjust(present.length, bytesOf(present));
     const { additions, gone } = await this.changesFor(members);
     if (gone.length > 0) await deleter.deleteMembers(key, type, gone);
 
