@@ -46,25 +46,26 @@ async function run(session: Session, options: Options): Promise<Result> {
   const command = ['codis-admin key strays', ...scope.filter((part) => part)].join(' ');
   const cluster = await session.cluster();
 
-  if (action === undefined || session.options.dryRun) {
+  if (action === undefined) {
     const { listStrays } = await import('../cluster/strays/list.js');
     const report = await listStrays(cluster, request);
-    if (action === undefined) {
-      return { ...exitOf(report), json: { ...report }, text: (screen) => straysView(screen, report, command) };
-    }
+    return { ...exitOf(report), json: { ...report }, text: (screen) => straysView(screen, report, command) };
+  }
+
+  const { clearStrays, previewClearing } = await import('../cluster/strays/clear.js');
+  const clearing = { ...request, action, pacing: { rate, allowEviction } } as const;
+  if (session.options.dryRun) {
+    const report = await previewClearing(cluster, clearing);
     return {
       json: { changed: false, dryRun: true, ...report },
       text: (screen) => strayPlanView(screen, report, action, 'would'),
     };
   }
-
-  const { clearStrays } = await import('../cluster/strays/clear.js');
   // A return overwrites nothing, so a script need not confirm it.
   const asks = !session.options.yes && (action === 'drop' || session.terminal.canAsk);
   const confirm = (found: StrayReport): Promise<void> =>
     session.confirm((screen) => strayPlanView(screen, found, action, 'will'));
-  const pacing = { rate, allowEviction };
-  const result = await clearStrays(cluster, { ...request, action, pacing, ...(asks && { confirm }) });
+  const result = await clearStrays(cluster, { ...clearing, ...(asks && { confirm }) });
   return {
     ...exitOf(result),
     json: { changed: result.returned + result.deleted > 0, dryRun: false, ...result },

@@ -20,6 +20,8 @@ export interface Census {
   /** How many keys `bytes` rests on, and the largest of them. */
   readonly measured: number;
   readonly biggest: readonly MeasuredKey[];
+  /** This tool's own keys on a stock server, which no figure takes in. */
+  readonly ownKeys: readonly Buffer[];
 }
 
 export interface CensusOptions {
@@ -44,6 +46,7 @@ export async function takeCensus(context: Context, address: string, options: Cen
   const server = await remotes.inspect(address);
   const scales = new SlotScales(options.bytes ? (options.slots ?? ALL_SLOTS) : [], options.budget ?? USUAL_BUDGET);
   const keysByDatabase = new Map<number, number[]>();
+  const ownKeys: Buffer[] = [];
   await remotes.withConnection(address, async (connection) => {
     for (const database of server.keyspace.keys()) {
       await connection.select(database);
@@ -54,7 +57,7 @@ export async function takeCensus(context: Context, address: string, options: Cen
       const counts =
         server.flavour === 'codis'
           ? countBySlotCommands(connection, measure, (slot) => scales.appetite(database, slot))
-          : countByScan(connection, measure);
+          : countByScan(connection, measure, ownKeys);
       keysByDatabase.set(database, await counts);
     }
   });
@@ -68,6 +71,7 @@ export async function takeCensus(context: Context, address: string, options: Cen
     bytes: overDatabases((database, slot, keys) => scales.bytesOf(database, slot, keys)),
     measured: scales.measured,
     biggest: scales.biggest,
+    ownKeys,
   };
 }
 
@@ -98,10 +102,11 @@ async function countBySlotCommands(
   return ALL_SLOTS.map((slot) => counts.get(slot) ?? 0);
 }
 
-async function countByScan(connection: RedisConnection, measure: Measure): Promise<number[]> {
+async function countByScan(connection: RedisConnection, measure: Measure, ownKeys: Buffer[]): Promise<number[]> {
   const counts = new Array<number>(SLOT_COUNT).fill(0);
   for await (const page of scanKeys(connection)) {
     const keys = page.filter((key) => !isOwnKey(key));
+    if (keys.length < page.length) ownKeys.push(...page.filter(isOwnKey).map((key) => Buffer.from(key)));
     for (const slot of keys.map(slotOfKey)) counts[slot] = (counts[slot] ?? 0) + 1;
     await measure(keys);
   }

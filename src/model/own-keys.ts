@@ -6,3 +6,7 @@ const OWN_NAMES = ['probe:', 'receipt:', 'cutover:'].map((kind) => Buffer.from(O
 export function isOwnKey(key: Buffer): boolean {
   return key[0] === OWN_KEY_PREFIX.charCodeAt(0) && OWN_NAMES.some((name) => name.equals(key.subarray(0, name.length)));
 }
+
+export function isReceiptKey(key: Buffer): boolean {
+  return key.toString('latin1').startsWith(`${OWN_KEY_PREFIX}receipt:`);
+}

@@ -16,7 +16,15 @@ export interface Claim {
   readonly locked: boolean;
 }
 
+/** A slot that a stock move was copying to a group, as the receipt on its master says. */
+export interface Arrival {
+  readonly slot: number;
+  readonly group: number;
+  readonly hasSwitched: boolean;
+}
+
 export interface SlotEvidence {
+  readonly arrivals: readonly Arrival[];
   /** By slot, from each online proxy that routes it. */
   readonly claims: readonly (readonly Claim[])[];
   /** For each group that has a server, its master's keys by slot; undefined if it does not answer. */
@@ -100,6 +108,14 @@ function byProxies(evidence: SlotEvidence, slot: number): Verdict {
 
 function byKeys(stored: Topology, evidence: SlotEvidence, slot: number): Verdict | undefined {
   const holders = groupsWithKeys(evidence, slot);
+  // Both ends of a stock move have every key, so counts cannot tell which has the newer values.
+  const arrival = evidence.arrivals.find((each) => each.slot === slot && holders.includes(each.group));
+  const [source, ...more] = holders.filter((group) => group !== arrival?.group);
+  if (arrival !== undefined && source !== undefined && (arrival.hasSwitched || more.length === 0)) {
+    return arrival.hasSwitched
+      ? { group: arrival.group, doubt: 'claimed-twice', reason: 'a move had switched to it' }
+      : { group: source, doubt: 'claimed-twice', reason: 'a move had yet to switch from it' };
+  }
   const record = slotOf(stored, slot);
   const recorded = servingGroup(record);
   const asRecorded = { group: recorded, ...(isSplit(record) && { from: record.group_id }) };

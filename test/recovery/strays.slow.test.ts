@@ -149,6 +149,7 @@ describe('a return', () => {
     await stray.client().set(keyInSlot(9), 'live');
     await cluster.proxies[0].put('fillslots', [{ id: 9, backend_addr: stray.address, backend_addr_group_id: 1 }]);
     expect((await strays()).stderr).toContain('config rebuild');
+    expect((await strays('--return', '--dry-run')).code).toBe(3);
     for (const action of ['--return', '--drop']) {
       expect(await strays(action, '--yes')).toMatchObject({ code: 3, json: { error: { code: 'deletion-unsafe' } } });
     }

@@ -2,7 +2,7 @@ import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { parseDump } from '../../src/formats/dump-file.js';
 import { coordinatorOf, runInProcess, succeeded } from '../support/index.js';
-import { CODIS_2_DUMP, fileOf, productOn, sampleDump } from './product.js';
+import { CODIS_2_DUMP, fileOf, productOn, sampleDump, SILENT } from './product.js';
 import { DASHBOARD_LOCK, rawAccess } from './raw.js';
 
 const newProduct = async () => productOn(await coordinatorOf('filesystem'));
@@ -78,7 +78,7 @@ test.each([
   ['slots[0].id must be', { slots: [{ id: 1024 }] }],
   ['slot 1 appears twice', { slots: [{ id: 1 }, { id: 1 }] }],
   ['group 1 appears twice', { group: [{ id: 1 }, { id: 1 }] }],
-  ['server 127.0.0.1:1 appears twice', { group: [...group, { ...group[0], id: 3 }] }],
+  [`server ${SILENT[0]} appears twice`, { group: [...group, { ...group[0], id: 3 }] }],
   ['group 3, which is missing', { group, slots: [{ id: 1, group_id: 3 }] }],
   ['group 1, which has no server', { group: [{ id: 1 }], slots: [{ id: 1, group_id: 1 }] }],
   ['the move of slot 1', { group, slots: [{ id: 1, group_id: 1, action: { state: 'pending', target_id: 3 } }] }],
@@ -132,7 +132,7 @@ test('a Codis 2 product is dumped, converted with its master first, and restored
   expect(old.json).toEqual(CODIS_2_DUMP);
   const converted = await runInProcess(['config', 'convert', '-'], { stdin: `\ufeff${old.stdout}` });
   succeeded(await cli('config', 'restore', fileOf(converted.stdout)));
-  const groups = [{ id: 1, slots: '2,10', servers: ['b.example:6379', 'a.example:6379'] }];
+  const groups = [{ id: 1, slots: '2,10', servers: [SILENT[1], SILENT[0]] }];
   expect((await cli('group', 'list', '--json')).json.groups).toMatchObject(groups);
 });
 

@@ -1,7 +1,7 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import type { CoordinatorSettings } from '../../src/model/settings.js';
-import { coordinatorEnv, runInProcess, tempDir, uniqueName } from '../support/index.js';
+import { coordinatorEnv, deadAddress, runInProcess, tempDir, uniqueName } from '../support/index.js';
 
 /** A product that does not exist yet, and the CLI pointed at it. */
 export function productOn(coordinator: CoordinatorSettings, product = uniqueName()) {
@@ -15,12 +15,14 @@ export function fileOf(contents: unknown): string {
   return path;
 }
 
-/** Its servers are on a port that nothing listens on. */
+/** A restore asks the servers of its dump, so these are on ports of our own that nothing listens on. */
+export const SILENT = [await deadAddress(), await deadAddress()].sort();
+
 export function sampleDump(slotCount = 1024) {
   const server = (address: string) => ({ server: address, datacenter: '', action: {}, replica_group: false });
   return {
     slots: Array.from({ length: 1024 }, (_, id) => ({ id, group_id: id < slotCount ? 1 + (id % 2) : 0, action: {} })),
-    group: [1, 2].map((id) => ({ id, servers: [server(`127.0.0.${id}:1`)], promoting: {}, out_of_sync: false })),
+    group: [1, 2].map((id) => ({ id, servers: [server(SILENT[id - 1])], promoting: {}, out_of_sync: false })),
   };
 }
 
@@ -28,8 +30,8 @@ export const CODIS_2_DUMP = {
   proxy: null,
   servers: {
     group_1: {
-      'a.example:6379': { addr: 'a.example:6379', group_id: 1, type: 'slave' },
-      'b.example:6379': { addr: 'b.example:6379', group_id: 1, type: 'master' },
+      [SILENT[0]]: { addr: SILENT[0], group_id: 1, type: 'slave' },
+      [SILENT[1]]: { addr: SILENT[1], group_id: 1, type: 'master' },
     },
   },
   slots: {

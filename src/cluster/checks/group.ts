@@ -16,11 +16,11 @@ import type { Push } from './stale-metadata.js';
 
 export const groupChecks: Checks<'remove-group' | 'resync-group'> = {
   async 'remove-group'(context, { group, force }) {
-    const { cluster, topology, actual } = context;
+    const { cluster, actual } = context;
     await refuseGroupInUse(context, group, force);
     // Keys of slots that the plan moves away first are not left behind, and after a cutover all are stale.
     if (slotsReferringTo(actual, group).length > 0 || actual.journal.cutover !== undefined) return;
-    const keys = await keysOnMaster(cluster, findGroup(topology, group));
+    const keys = await keysOnMaster(cluster, findGroup(actual, group));
     if (keys === 0) return;
     const strays = `codis-admin key strays --group ${group}`;
     cluster.report.warn(

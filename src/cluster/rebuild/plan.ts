@@ -1,6 +1,5 @@
 /** Works out a product's metadata from the proxies and servers that still run, and from what is left of the old. */
 import { isDeepStrictEqual } from 'node:util';
-import { takeCensus } from '../../live/census.js';
 import type { Context } from '../../live/context.js';
 import { findFailovers, withFailovers } from '../../live/failovers.js';
 import { staleSlots } from '../../live/proxy-tables.js';
@@ -12,15 +11,15 @@ import { refused, usage } from '../../model/errors.js';
 import type { SlotDecision } from '../../model/rebuild.js';
 import { toSentinels } from '../../model/records.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { allEnded } from '../../model/stop.js';
 import { findServer } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import { rebuildSlots } from '../../plan/rebuild-slots.js';
-import type { Claim, SlotEvidence } from '../../plan/rebuild-slots.js';
+import type { Claim } from '../../plan/rebuild-slots.js';
 import { refuseDashboard } from '../checks/restore.js';
 import type { Cluster } from '../cluster.js';
 import { findGroups } from './groups.js';
 import type { FoundGroups } from './groups.js';
+import { askMasters } from './keys.js';
 import { findProxies, servesNothing } from './proxies.js';
 
 export interface RebuildRequest {
@@ -60,7 +59,7 @@ export async function planRebuild(
   const { groups } = found;
   const sentinels = sentinelsOf(stored, online);
   const drained = stored.journal.drained.filter((id) => groups.some((group) => group.id === id));
-  const evidence = { claims: claimsOf(online, found), keys: await countKeys(cluster, found) };
+  const evidence = { claims: claimsOf(online, found), ...(await askMasters(cluster, found.masters)) };
   const base = { ...stored, groups, proxies, sentinels, journal: { ...stored.journal, drained } };
   const { topology, decisions } = rebuildSlots(base, evidence);
   warnOfDroppedServers(cluster, stored, topology);
@@ -83,11 +82,15 @@ function dumpOf({ slots, groups, proxies, sentinels, journal }: Topology): Dump 
 }
 
 /** Only the journal records a cutover. With that lost, the proxies' tables are its one trace. */
-function checkNotCutOver({ report }: Context, online: readonly ProxyTable[], { force }: RebuildRequest): void {
+function checkNotCutOver({ report }: Context, online: readonly ProxyTable[], { force, servers }: RebuildRequest): void {
   const stale = 'the servers hold old data, which this reopens';
   if (online.length === 0)
     return report.warn(`servers cannot tell whether the product was cut over; if it was, ${stale}`);
   const closed = online.find(servesNothing);
+  const backends = new Set(online.flatMap(({ routes }) => routes.map((route) => route.backend_addr)));
+  if (closed === undefined && backends.size === 1 && servers.length > 0) {
+    report.warn("every slot goes to one server; if that is the target of a cutover, the other servers' keys are old");
+  }
   if (closed === undefined) return;
   const message = `proxy ${closed.proxy.admin_addr} is online with every slot offline, as after a cutover; if there was one, ${stale}`;
   if (force) return report.warn(message);
@@ -107,15 +110,6 @@ function claimsOf(online: readonly ProxyTable[], { groupAt }: FoundGroups): Clai
       return group === undefined ? [] : [{ group, from: from === group ? undefined : from, locked }];
     }),
   );
-}
-
-async function countKeys(context: Context, { masters }: FoundGroups): Promise<SlotEvidence['keys']> {
-  const counts = [...masters].map(async ([id, { address, server }]) => {
-    if (server !== undefined) return [id, (await takeCensus(context, address)).keys] as const;
-    context.report.warn(`${address}, the master of group ${id}, does not answer, so its keys are not counted`);
-    return [id, undefined] as const;
-  });
-  return new Map(await allEnded(counts));
 }
 
 function warnOfDroppedServers({ report }: Context, stored: Topology, rebuilt: Topology): void {

@@ -9,18 +9,18 @@ import { describeSlots } from '../../model/change.js';
 import { counted } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import type { StrayAction, StrayReport, StrayWork } from '../../model/strays.js';
+import type { Topology } from '../../model/topology.js';
 import { readInfo } from '../../remote/server-info.js';
-import { existing } from '../cluster.js';
 import type { Cluster } from '../cluster.js';
 import { afterChanges } from '../edit.js';
 import { withHistory } from '../history.js';
-import { takeLock } from '../lock/take.js';
 import { Ends } from './ends.js';
-import { describeStrays } from './list.js';
+import { describeStrays, listStrays, mayBeMoving } from './list.js';
 import type { StrayRequest } from './list.js';
 import { findStrayServers, visitStrays } from './lots.js';
 import type { Lot, StrayServer } from './lots.js';
 import { PageReturner } from './return-page.js';
+import { LockInTurns } from './turns.js';
 
 export interface ClearRequest extends StrayRequest {
   readonly action: StrayAction;
@@ -33,8 +33,8 @@ interface Clearing extends DeletionContext {
   readonly request: ClearRequest;
   readonly meter: Meter;
   readonly work: StrayWork;
-  /** How long a permit is good for. */
-  readonly permitLifeMs: number;
+  /** Absent beside a dashboard, and in a dry run. */
+  readonly lock: LockInTurns | undefined;
 }
 
 interface Job {
@@ -44,35 +44,36 @@ interface Job {
 
 /** Redis 3.2's scan can miss keys while deletions shrink its table, so passes go on until one finds nothing to do. */
 const MOST_PASSES = 5;
+const PERMIT_LIFE_MS = 1000;
+const NOTE_INTERVAL_MS = 10_000;
 
-/** Gives what was done, and the strays that are left. */
+/** Makes the checks of `clearStrays`, and gives the strays. */
+export async function previewClearing(cluster: Cluster, request: ClearRequest): Promise<StrayReport> {
+  const topology = await cluster.read();
+  const found = await findStrayServers(cluster, topology, request, await mayBeMoving(cluster, topology));
+  await prepareJobs(clearingOf(cluster, request, topology), found.answers);
+  return describeStrays(cluster, topology, found, request.limit);
+}
+
+/** Gives what was done, and the strays that a new search still finds. */
 export async function clearStrays(cluster: Cluster, request: ClearRequest): Promise<StrayWork & StrayReport> {
-  const { settings, remotes, report, signal } = cluster;
   const { via, product } = await cluster.backend();
-  const lock = via === 'coordinator' ? await takeLock(cluster, cluster.requireStore(), product) : undefined;
+  const lock = via === 'coordinator' ? await LockInTurns.take(cluster, product) : undefined;
   try {
-    const topology = lock ? existing(lock.exists ? lock.topology : undefined, product) : await cluster.read();
-    const meter = new Meter({ progress: () => undefined }, new Steering(request.pacing));
-    const work: StrayWork = { returned: 0, deleted: 0 };
-    // A dashboard can begin a move at any time, so beside one the proxies are asked before each page.
-    const writer = lock ?? { topology, confirmLock: () => Promise.resolve() };
-    const permitLifeMs = lock ? 1000 : 0;
-    const clearing: Clearing = { settings, remotes, report, signal, writer, request, meter, work, permitLifeMs };
-    const search = () => findStrayServers(cluster, topology, request, lock === undefined);
-
-    const found = await search();
-    const ends = new Ends(cluster, topology);
-    const jobs = await prepareJobs(clearing, ends, found.answers);
+    const topology = lock?.topology ?? (await cluster.read());
+    const clearing = clearingOf(cluster, request, topology, lock);
+    const { work, meter } = clearing;
+    const found = await findStrayServers(cluster, topology, request, lock === undefined);
+    const jobs = await prepareJobs(clearing, found.answers);
     if (jobs.size === 0) return { ...work, ...(await describeStrays(cluster, topology, found, request.limit)) };
     await request.confirm?.(await describeStrays(cluster, topology, found, request.limit));
     return await withHistory(cluster, describeJobs(request.action, found.answers), async () => {
       try {
         for (const server of found.answers) await clearServer(clearing, server, jobs);
-        const left = await describeStrays(cluster, topology, await search(), request.limit);
-        return { ...work, ...(request.pacing.allowEviction && { evicted: meter.totals.evicted ?? 0 }), ...left };
+        await lock?.release();
+        return { ...work, evicted: meter.totals.evicted, ...(await listStrays(cluster, request)) };
       } catch (error) {
-        const done = `${counted(work.returned, 'key')} returned and ${counted(work.deleted, 'stray')} deleted so far`;
-        throw afterChanges(error, done);
+        throw afterChanges(error, describeWork(work));
       }
     });
   } finally {
@@ -80,9 +81,17 @@ export async function clearStrays(cluster: Cluster, request: ClearRequest): Prom
   }
 }
 
+function clearingOf(cluster: Cluster, request: ClearRequest, topology: Topology, lock?: LockInTurns): Clearing {
+  const { settings, remotes, report, signal } = cluster;
+  const writer = lock ?? { topology, confirmLock: () => Promise.resolve() };
+  const meter = new Meter({ progress: () => undefined }, new Steering(request.pacing));
+  return { settings, remotes, report, signal, writer, lock, request, meter, work: { returned: 0, deleted: 0 } };
+}
+
 /** Every permit is obtained before the first key is touched. Keys of slots with no group have nowhere to return to. */
-async function prepareJobs(clearing: Clearing, ends: Ends, servers: readonly StrayServer[]): Promise<Map<Lot, Job>> {
+async function prepareJobs(clearing: Clearing, servers: readonly StrayServer[]): Promise<Map<Lot, Job>> {
   const { remotes, writer, request, meter, work } = clearing;
+  const ends = new Ends(clearing, writer.topology);
   const jobs = new Map<Lot, Job>();
   for (const { group, lots } of servers) {
     await refuseFailovers(remotes, writer.topology, [group]);
@@ -110,24 +119,34 @@ async function prepareJobs(clearing: Clearing, ends: Ends, servers: readonly Str
 }
 
 async function clearServer(clearing: Clearing, server: StrayServer, jobs: ReadonlyMap<Lot, Job>): Promise<void> {
-  const { meter, signal, work, permitLifeMs, report } = clearing;
+  const { meter, signal, work, lock, report } = clearing;
   const renewedAt = new Map<Job, number>();
+  let notedAt = performance.now();
+  const clearPage = async (job: Job, database: number, page: readonly Buffer[]): Promise<void> => {
+    if (await lock?.giveWay()) renewedAt.clear();
+    const since = performance.now();
+    // A dashboard can begin a move at any time, so beside one the proxies are asked before each page.
+    if (lock === undefined || since - (renewedAt.get(job) ?? -Infinity) >= PERMIT_LIFE_MS) {
+      await job.permit.renew();
+      renewedAt.set(job, since);
+    }
+    await job.clear(database, page);
+    await meter.pace(page.length, since, signal);
+    if (since - notedAt < NOTE_INTERVAL_MS) return;
+    notedAt = since;
+    report.note(describeWork(work));
+  };
   for (let pass = 0, before = -1; pass < MOST_PASSES && work.returned + work.deleted > before; pass++) {
     before = work.returned + work.deleted;
     await visitStrays(clearing, server, async (lot, database, keys) => {
       const job = jobs.get(lot);
-      while (job !== undefined && keys.length > 0) {
-        const [page, since] = [keys.splice(0, meter.batchSize(keys.length)), performance.now()];
-        if (since - (renewedAt.get(job) ?? -Infinity) >= permitLifeMs) {
-          await job.permit.renew();
-          renewedAt.set(job, since);
-        }
-        await job.clear(database, page);
-        await meter.pace(page.length, since, signal);
-      }
+      while (job && keys.length > 0) await clearPage(job, database, keys.splice(0, meter.batchSize(keys.length)));
     });
-    report.detail(`${server.address}: ${counted(work.returned, 'key')} returned, ${work.deleted} deleted so far`);
   }
+}
+
+function describeWork({ returned, deleted }: StrayWork): string {
+  return `${counted(returned, 'key')} returned and ${counted(deleted, 'stray')} deleted so far`;
 }
 
 function describeJobs(action: StrayAction, servers: readonly StrayServer[]): string[] {

@@ -24,13 +24,17 @@ export interface StrayRequest extends Scope {
 const STATES: readonly StrayState[] = ['conflicting', 'absent', 'equal'];
 
 export async function listStrays(cluster: Cluster, request: StrayRequest): Promise<StrayReport> {
-  const { store, settings } = cluster;
   const topology = await readLiveTopology(cluster);
-  const owner = store && (await inspectLock(store, topology.product, settings.timeoutMs));
-  const isMoving = store === undefined || (owner !== undefined && owner.alive !== false);
-  const found = await findStrayServers(cluster, topology, request, isMoving);
+  const found = await findStrayServers(cluster, topology, request, await mayBeMoving(cluster, topology));
   await warnOfRoutedStrays(cluster, topology, found.answers);
   return describeStrays(cluster, topology, found, request.limit);
+}
+
+/** Whether a dashboard or a live run holds the lock. */
+export async function mayBeMoving({ store, settings }: Cluster, { product }: Topology): Promise<boolean> {
+  if (store === undefined) return true;
+  const owner = await inspectLock(store, product, settings.timeoutMs);
+  return owner !== undefined && owner.alive !== false;
 }
 
 export async function describeStrays(

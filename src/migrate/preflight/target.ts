@@ -54,7 +54,7 @@ export async function refuseTooLittleMemory(
   // Sampling is needed only if the sources would not fit whole.
   if (sum(incoming.map(({ source }) => source.usedMemory)) <= free) return;
   const estimates = incoming.map(async ({ move, source }) =>
-    totalOver((await takeCensus(context, source.address, { bytes: true })).bytes, move.slots),
+    totalOver((await takeCensus(context, source.address, { bytes: true, slots: move.slots })).bytes, move.slots),
   );
   const needed = sum(await allEnded(estimates));
   if (needed < free) return;

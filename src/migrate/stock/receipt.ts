@@ -48,10 +48,10 @@ export function receiptKey(product: string, { source }: Pick<Move, 'source'>): B
   return Buffer.from(`${OWN_KEY_PREFIX}receipt:${product}:${source}`);
 }
 
-/** Undefined unless the target has the receipt with this id. */
-export async function readReceipt(target: RedisConnection, key: Buffer, id: string): Promise<ReceiptData | undefined> {
+/** Undefined unless the target has the receipt, and with this id if one is given. */
+export async function readReceipt(target: RedisConnection, key: Buffer, id?: string): Promise<ReceiptData | undefined> {
   const stored = v.safeParse(STORED, asText(await target.callInFirstDatabase(['GET', key])));
-  return stored.success && stored.output.id === id ? stored.output : undefined;
+  return stored.success && stored.output.id === (id ?? stored.output.id) ? stored.output : undefined;
 }
 
 /** For the slots that are about to be copied. Any that switched earlier must have just been found proven. */

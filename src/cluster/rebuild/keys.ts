@@ -1,0 +1,32 @@
+/** What the masters' keys say about who owns each slot. */
+import { takeCensus } from '../../live/census.js';
+import type { Context } from '../../live/context.js';
+import { readReceipt, STAGES } from '../../migrate/stock/receipt.js';
+import { isReceiptKey } from '../../model/own-keys.js';
+import { ALL_SLOTS } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
+import type { Arrival, SlotEvidence } from '../../plan/rebuild-slots.js';
+import type { Found } from './servers.js';
+
+export async function askMasters(
+  context: Context,
+  masters: ReadonlyMap<number, Found>,
+): Promise<Omit<SlotEvidence, 'claims'>> {
+  const { remotes, report } = context;
+  const arrivals: Arrival[] = [];
+  const counts = [...masters].map(async ([group, { address, server }]) => {
+    if (server === undefined) {
+      report.warn(`${address}, the master of group ${group}, does not answer, so its keys are not counted`);
+      return [group, undefined] as const;
+    }
+    const { keys, ownKeys } = await takeCensus(context, address);
+    for (const key of ownKeys.filter(isReceiptKey)) {
+      const stages = (await readReceipt(await remotes.server(address), key))?.stages ?? '';
+      for (const slot of ALL_SLOTS.filter((each) => (stages[each] ?? STAGES.none) !== STAGES.none)) {
+        arrivals.push({ slot, group, hasSwitched: stages[slot] === STAGES.switched });
+      }
+    }
+    return [group, keys] as const;
+  });
+  return { keys: new Map(await allEnded(counts)), arrivals };
+}
