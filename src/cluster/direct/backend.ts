@@ -61,11 +61,7 @@ export function directBackend(context: Context, store: Store, product: string): 
           return writer.writes;
         },
         read: () => Promise.resolve(writer.exists ? writer.topology : undefined),
-        freeLockedSlots() {
-          const { settings, remotes, report, signal } = context;
-          const [router, meter] = [new Router(context, writer), new Meter(report)];
-          return freeLockedSlots({ settings, remotes, report, signal, writer, router, meter, pacing: {} });
-        },
+        freeLockedSlots: () => freeLocks(context, writer),
         carryOut: (change, work) => carryOut({ context, writer, lender }, change, work),
         onRequest: async (posted, run) => (posted.request.action === 'lend' ? lender.lend(posted, run) : undefined),
         release() {
@@ -75,6 +71,19 @@ export function directBackend(context: Context, store: Store, product: string): 
       };
     },
   };
+}
+
+/** A lost coordinator is ridden out here too, since the slots stay locked until this has run. */
+async function freeLocks(context: Context, writer: Writer): Promise<void> {
+  const { settings, remotes, report, signal } = context;
+  for (let recoveries = 0; ;) {
+    const [router, meter] = [new Router(context, writer), new Meter(report)];
+    try {
+      return await freeLockedSlots({ settings, remotes, report, signal, writer, router, meter, pacing: {} });
+    } catch (error) {
+      await reconnectAfter(context, writer, error, recoveries++);
+    }
+  }
 }
 
 /**
@@ -112,12 +121,17 @@ async function carryOut<Kind extends Change['kind']>(
         throwIfStopped(signal);
         continue;
       }
-      if (!hasCode(error, 'coordinator-lost') || recoveries++ === MOST_RECOVERIES) throw error;
-      report.warn(`${error.message}; reconnecting`);
       known ??= writer.topology;
-      await recover(writer, settings.timeoutMs * RECOVERY_TIMEOUTS);
+      await reconnectAfter(context, writer, error, recoveries++);
     }
   }
+}
+
+/** Throws any error but a lost coordinator. */
+async function reconnectAfter(context: Context, writer: Writer, error: unknown, recoveries: number): Promise<void> {
+  if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
+  context.report.warn(`${error.message}; reconnecting`);
+  await recover(writer, context.settings.timeoutMs * RECOVERY_TIMEOUTS);
 }
 
 /** `checkAfterLoan` is absent after a lost coordinator: slots may be locked then, so nothing may wait. */
