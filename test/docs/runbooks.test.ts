@@ -142,6 +142,18 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     await expectKeysInPlace(cluster, keys);
   },
 
+  async steer(name) {
+    const cluster = await startCluster(EVEN);
+    const keys = await fill(cluster);
+    const move = cluster.spawn('slot-migrate', '--slots', '0-19', '--target', 2, '--batch', 5, '--pause', '1h');
+    await waitFor(async () => (await cluster.cli('move', 'status', '--json')).json.waiting === 'between-waves');
+    const transcript = await follow(name, cluster, hostsOf(cluster));
+    expect(await move.done).toMatchObject({ code: 130, stderr: expect.stringContaining('lending the lock') });
+    expect(transcript).toMatch(/stopped: 5\/20 slots.*Moved and verified 15 slots.*reason: the sale starts/s);
+    expect(await slotCounts(cluster)).toEqual([492, 532]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
   async failover(name) {
     // Sentinel watches real servers: Codis's, or else stock ones.
     const kind = hasRealCodis ? 'codis' : 'redis';
