@@ -15,8 +15,8 @@ export function showGroups({ status: { groups } }: PageCluster): void {
   const [mostMemory, mostCommands] = [most(({ master }) => master?.usedMemory), most(commandsOf)];
   const columns: Column<GroupStatus>[] = [
     { title: 'Group', class: 'name', cell: ({ id, drained }) => [groupChip(id), drained && quiet(' drained')] },
-    { title: 'Master', class: 'wide', cell: ({ master }) => (master ? serverLine(master) : quiet('no server')) },
-    { title: 'Replicas', class: 'wide', cell: replicaLines },
+    { title: 'Master', class: 'master', cell: ({ master }) => (master ? serverLine(master) : quiet('no server')) },
+    { title: 'Replicas', class: 'wide replicas', cell: replicaLines },
     {
       title: 'Slots',
       class: 'figure',
@@ -48,7 +48,7 @@ function memory(master: ServerStatus | null, mostOfAny: number): Child {
 }
 
 function replicaLines({ replicas }: GroupStatus): Child {
-  if (replicas.length === 0) return quiet('none');
+  if (replicas.length === 0) return element('span', { class: 'quiet none' }, 'none');
   return replicas.map((replica) => {
     const lag = replica.lagBytes ? `${bytes(replica.lagBytes)} behind` : replica.lagBytes === 0 ? 'no lag' : 'linked';
     return serverLine(replica, replica.replicaReads ? `${lag} · takes reads` : lag);

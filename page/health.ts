@@ -71,7 +71,7 @@ function findingList(findings: readonly PageFinding[]): Child {
 
 function findingItem({ severity, message, hint }: PageFinding): HTMLElement {
   const advice = hint.map(({ text, isCommand }, index) =>
-    isCommand ? commandToCopy(text) : element('span', {}, index === 0 ? sentence(text) : text),
+    isCommand ? commandToCopy(text) : ` ${index === 0 ? sentence(text) : text} `,
   );
   return element(
     'li',

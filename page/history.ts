@@ -3,7 +3,7 @@ import type { HistoryEntry } from '../src/model/history.js';
 import type { PageCluster } from '../src/model/page.js';
 import { byId, element, update } from './dom.js';
 import { moment, sentence } from './format.js';
-import { heading, quiet, state } from './parts.js';
+import { byline, heading, quiet, state } from './parts.js';
 
 const EVENTS_IN_SIGHT = 5;
 
@@ -19,14 +19,18 @@ export function showHistory({ history }: PageCluster): void {
   );
 }
 
-function eventItem({ at, user, host, command, reason, changes, exitCode, error }: HistoryEntry): HTMLElement {
+function eventItem(entry: HistoryEntry): HTMLElement {
+  const { at, changes, exitCode, error } = entry;
+  const [first = '', ...others] = changes;
   const failure = exitCode !== 0 && (exitCode === null ? quiet('· not ended') : state('warn', `exit ${exitCode}`));
+  const more =
+    others.length > 0 && element('span', { class: 'quiet', title: others.join('; ') }, `and ${others.length} more `);
   return element(
     'li',
     {},
     element('time', { class: 'quiet', datetime: at }, moment(new Date(at))),
-    element('p', {}, sentence(changes.join('; ')), ' ', failure),
+    element('p', {}, sentence(first), ' ', more, failure),
     error !== null && element('p', { class: 'quiet' }, sentence(error)),
-    element('p', { class: 'quiet' }, `${user}@${host} · `, element('code', {}, command), reason && ` · ${reason}`),
+    byline(entry),
   );
 }

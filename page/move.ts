@@ -6,7 +6,7 @@ import type { PairStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { counted, duration, whole } from './format.js';
-import { commandToCopy, groupChip, quiet, state } from './parts.js';
+import { byline, commandToCopy, groupChip, quiet, state } from './parts.js';
 import type { Tone } from './parts.js';
 
 const MOST_PAIRS = 8;
@@ -32,7 +32,7 @@ export function showMove({ status: { move, moves } }: PageCluster): void {
   section.hidden = move.state === 'none';
   if (move.state === 'none') return;
   const { tone, words } = STATES[move.state];
-  const { kind, user, host, command, reason } = move;
+  const { kind } = move;
   const others = moves.length - MOST_PAIRS;
   const next = nextCommand(move);
   update(
@@ -45,8 +45,7 @@ export function showMove({ status: { move, moves } }: PageCluster): void {
       next !== undefined && commandToCopy(`codis-admin ${next}`),
     ),
     kind !== null && progressView(move),
-    kind !== null &&
-      element('p', { class: 'quiet' }, `${user}@${host} · `, element('code', {}, command), reason && ` · ${reason}`),
+    kind !== null && byline(move),
   );
 }
 
@@ -61,7 +60,7 @@ function pair({ source, target, slotCount }: PairStatus): HTMLElement {
 }
 
 function progressView(move: MoveStatus): Child {
-  const { phase, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs, pace } = move;
+  const { phase, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs, pace, behind } = move;
   const isRunning = move.state === 'running';
   const share = keysTotal ? (keysDone ?? 0) / keysTotal : (slotsDone ?? 0) / (slotsTotal || 1);
   const figure = (name: string, ...value: Child[]): HTMLElement =>
@@ -72,7 +71,10 @@ function progressView(move: MoveStatus): Child {
       'dl',
       { class: 'figures' },
       figure('Done', `${Math.floor(share * 100)}%`),
-      isRunning && figure('Time left', remainingMs === null ? quiet('not known yet') : duration(remainingMs)),
+      isRunning && behind && figure('Behind', counted(behind.keys, 'key')),
+      isRunning &&
+        !behind &&
+        figure('Time left', remainingMs === null ? quiet('not known yet') : duration(remainingMs)),
       figure('Slots', whole(slotsDone), quiet(` of ${whole(slotsTotal)}`)),
       figure('Keys', whole(keysDone), quiet(` of ${whole(keysTotal)}`)),
       isRunning && figure('Keys a second', whole(keysPerSecond), !!pace.rate && quiet(` limit ${whole(pace.rate)}`)),

@@ -1,4 +1,5 @@
 /** Small pieces that several sections use. */
+import type { Caller } from '../src/model/run.js';
 import { announce, element } from './dom.js';
 import type { Child } from './dom.js';
 
@@ -61,6 +62,12 @@ export function table<Row>(columns: readonly Column<Row>[], rows: readonly Row[]
     });
   const body = rows.map((row) => element('tr', {}, cells(row)));
   return element('table', {}, element('thead', {}, element('tr', {}, titles)), element('tbody', {}, body));
+}
+
+/** Who ran what, and why. */
+export function byline({ user, host, command, reason }: Readonly<Record<keyof Caller, string | null>>): HTMLElement {
+  const why = reason !== null && !command?.includes(reason) && ` · ${reason}`;
+  return element('p', { class: 'quiet' }, `${user}@${host} · `, element('code', {}, command), why);
 }
 
 export function commandToCopy(text: string): HTMLElement {

@@ -51,7 +51,7 @@ function createPlot({ title, format, formatTick = short, steps }: Subject): UPlo
   const options: UPlot.Options = {
     width: 0,
     height: HEIGHT,
-    padding: [8, 4, 0, 0],
+    padding: [8, 14, 0, 0],
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, sync: { key: 'trends' } },
     scales: {

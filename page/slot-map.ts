@@ -87,13 +87,15 @@ export class SlotMap {
 }
 
 /** One block for each row that the range touches. It bears the group's number, so colour is only an aid. */
-function rangeCells({ from, to, group, target }: SlotRange, columns: number): HTMLElement[] {
-  const kind = group === null ? 'unassigned' : target === null ? 'owned' : 'moving';
+function rangeCells({ from, to, group, target, trouble }: SlotRange, columns: number): HTMLElement[] {
+  const kind = group === null ? 'unassigned' : trouble !== null ? 'troubled' : target === null ? 'owned' : 'moving';
   const blocks: HTMLElement[] = [];
   for (let first = from; first <= to;) {
     const length = Math.min(to - first + 1, columns - (first % columns));
     const name = `${group ?? 'none'}`;
-    const label = [target === null ? name : `${name}→${target}`, name].find((text) => text.length <= length * 1.4);
+    const labels =
+      trouble === null ? [target === null ? name : `${name}→${target}`, name] : [`✕ ${name} ${trouble}`, '✕'];
+    const label = labels.find((text) => text.length <= length * 1.4);
     const style = `grid-column: span ${length}; --hue: ${hueOf(group ?? 0)}; --target-hue: ${hueOf(target ?? 0)}`;
     blocks.push(element('span', { class: kind, style }, label));
     first += length;
@@ -124,9 +126,9 @@ function keysLegend({ slotKeys: { counts, estimated } }: PageCluster): string {
 }
 
 function describeSlot({ ranges, slotKeys }: PageCluster, slot: number): string {
-  const { group = null, target = null } = ranges.find(({ to }) => slot <= to) ?? {};
+  const { group = null, target = null, trouble = null } = ranges.find(({ to }) => slot <= to) ?? {};
   const count = slotKeys.counts[slot] ?? null;
-  const owner = group === null ? 'unassigned' : `group ${group}`;
+  const owner = group === null ? 'unassigned' : `group ${group}${trouble === null ? '' : ` (${trouble})`}`;
   const keys = count === null ? '' : ` · ${slotKeys.estimated ? 'about ' : ''}${counted(count, 'key')}`;
   return `Slot ${slot} · ${owner}${target === null ? '' : `, moving to group ${target}`}${keys}`;
 }

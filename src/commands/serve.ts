@@ -2,6 +2,9 @@ import { Option } from 'commander';
 import { parseAddress } from '../model/address.js';
 import type { Address } from '../model/address.js';
 import { usage } from '../model/errors.js';
+import { splitList, typedValue } from '../model/typed-text.js';
+import { parseNetwork } from '../serve/allowed.js';
+import type { Network } from '../serve/allowed.js';
 import type { Log } from '../serve/log.js';
 import { printable } from '../terminal/printable.js';
 import { STREAMED } from '../terminal/terminal.js';
@@ -12,7 +15,7 @@ import type { Session } from './session.js';
 
 interface Options {
   readonly listen?: Address;
-  readonly allow?: readonly string[];
+  readonly allow?: readonly Network[];
   readonly allowHost?: readonly string[];
   readonly readOnly?: boolean;
   readonly interval?: number;
@@ -21,7 +24,6 @@ interface Options {
 const DEFAULT_LISTEN: Address = { host: '127.0.0.1', port: 18080 };
 
 export function define(command: CliCommand): void {
-  const collect = (text: string, earlier: readonly string[] = []): string[] => [...earlier, ...text.split(',')];
   command
     .description(
       'Run until stopped: bring starting proxies online, free slots that a dead run left locked, record failovers, ' +
@@ -31,9 +33,9 @@ export function define(command: CliCommand): void {
     .option(
       '--allow <cidr>',
       "a network whose proxies may join and leave; repeatable (default: loopback and the registered proxies' hosts)",
-      collect,
+      listOf(parseNetwork),
     )
-    .option('--allow-host <name>', 'another host name by which browsers reach it; repeatable', collect)
+    .option('--allow-host <name>', 'another host name by which browsers reach it; repeatable', listOf(parseHostName))
     .option('--read-only', 'change nothing: no watchdog, and no proxy may join')
     .addOption(
       new Option('--interval <duration>', 'the pause between observations (default: 1s)').argParser(parseInterval),
@@ -42,8 +44,18 @@ export function define(command: CliCommand): void {
     .handle(run);
 }
 
+function listOf<Item>(parse: (text: string) => Item): (text: string, earlier?: Item[]) => Item[] {
+  return (text, earlier = []) => [...earlier, ...splitList(typedValue(text)).map(parse)];
+}
+
+/** A port, if one is given, does not count. */
+function parseHostName(text: string): string {
+  return parseAddress(text, DEFAULT_LISTEN.port).host;
+}
+
 /** Port 0 has the system choose one. */
-function parseListen(text: string): Address {
+function parseListen(typed: string): Address {
+  const text = typedValue(typed);
   if (/^:?\d+$/.test(text)) {
     throw usage('bad-address', '--listen takes HOST:PORT', {
       hint: 'for this machine only: --listen 127.0.0.1:PORT; for every interface: --listen 0.0.0.0:PORT',
@@ -54,9 +66,7 @@ function parseListen(text: string): Address {
 
 async function run(session: Session, options: Options): Promise<Result> {
   const { terminal } = session;
-  const { parseNetwork } = await import('../serve/allowed.js');
-  const allow = (options.allow ?? []).map(parseNetwork);
-  const hostNames = (options.allowHost ?? []).map((name) => parseAddress(name, DEFAULT_LISTEN.port).host);
+  const { allow = [], allowHost: hostNames = [] } = options;
   const readOnly = options.readOnly === true || session.options.dryRun === true;
   const { serve } = await import('../serve/service.js');
   terminal.jsonLines = true;

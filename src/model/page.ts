@@ -15,12 +15,14 @@ export interface PageFinding {
   readonly hint: readonly HintPart[];
 }
 
-/** Neighbouring slots that have the same owner and the same destination. */
+/** Neighbouring slots that have the same owner, destination and trouble. */
 export interface SlotRange {
   readonly from: number;
   readonly to: number;
   readonly group: number | null;
   readonly target: number | null;
+  /** Why their clients get no answer. */
+  readonly trouble: 'down' | 'locked' | null;
 }
 
 export interface SlotKeys {

@@ -13,14 +13,14 @@ export interface ServeEdit {
   /** For the lock and the history. */
   readonly reason: string;
   /** Runs under the lock. */
-  plan(cluster: Cluster, topology: Topology): Promise<readonly Change[]> | readonly Change[];
+  plan(cluster: Cluster, topology: Topology): Promise<readonly Change[]>;
 }
 
 export class Edits {
   private readonly inTurn = pLimit(1);
 
   constructor(
-    private readonly model: Pick<Cluster, 'settings' | 'report' | 'signal' | 'caller'>,
+    private readonly observed: Cluster,
     private readonly log: Log,
   ) {}
 
@@ -35,7 +35,7 @@ export class Edits {
   }
 
   private async carryOut(edit: ServeEdit): Promise<readonly Change[]> {
-    const { settings, report, signal, caller } = this.model;
+    const { settings, report, signal, caller } = this.observed;
     throwIfStopped(signal);
     // Connections of its own, so that an edit leaves nothing behind in a process that lives for months.
     const cluster = new Cluster(settings, report, signal, { ...caller, reason: edit.reason });

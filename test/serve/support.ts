@@ -1,6 +1,16 @@
 import { expect } from 'vitest';
 import { xauth } from '../../src/remote/codis-api.js';
-import type { Cluster, Proxy, Serve, ServeReply } from '../support/index.js';
+import { editBehindTheProxies } from '../check/support.js';
+import {
+  type Cluster,
+  type Proxy,
+  type Serve,
+  type ServeReply,
+  startCluster,
+  startProxy,
+  startRedis,
+  succeeded,
+} from '../support/index.js';
 
 export const EVEN = { 1: '0-511', 2: '512-1023' };
 
@@ -16,10 +26,6 @@ export async function metric(serve: Serve, name: string): Promise<number | undef
 
 export const isOnline = async (proxy: Proxy): Promise<boolean> => (await proxy.stats()).online;
 
-export async function lockedSlots(proxy: Proxy): Promise<number[]> {
-  return (await proxy.routes()).filter(({ locked }) => locked).map(({ id }) => id);
-}
-
 export async function lockSlot(proxy: Proxy, slot: number): Promise<void> {
   await proxy.put('fillslots', [{ ...(await proxy.routes())[slot], locked: true }]);
 }
@@ -32,4 +38,23 @@ export async function observations(serve: Serve, count = 3): Promise<void> {
 
 export async function history(cluster: Cluster): Promise<any[]> {
   return (await cluster.cli('history', '--json')).json.entries;
+}
+
+/** 40 groups that share the slots, written in one edit, and one proxy. */
+export async function startWideCluster(): Promise<Cluster> {
+  const cluster = await startCluster({ coordinator: 'filesystem', groups: 0, proxies: 0 });
+  cluster.servers.push(...(await Promise.all(Array.from({ length: 40 }, () => startRedis()))));
+  await editBehindTheProxies(cluster, (topology) => ({
+    ...topology,
+    slots: topology.slots.map((slot) => ({ ...slot, group_id: Math.floor((slot.id * 40) / 1024) + 1 })),
+    groups: cluster.servers.map(({ address }, index) => ({
+      id: index + 1,
+      servers: [{ server: address, datacenter: '', action: {}, replica_group: false }],
+      promoting: {},
+      out_of_sync: false,
+    })),
+  }));
+  cluster.proxies.push(await startProxy({ product: cluster.product }));
+  succeeded(await cluster.cli('proxy', 'add', cluster.proxies[0]!.adminAddress));
+  return cluster;
 }

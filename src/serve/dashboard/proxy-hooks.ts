@@ -1,5 +1,5 @@
 /** What a proxy's start and stop hooks ask of a dashboard. */
-import { planProxyAdd } from '../../cluster/planners/proxies.js';
+import { planProxyAdd, planProxyRemove } from '../../cluster/planners/proxies.js';
 import { normalizeAddress } from '../../model/address.js';
 import { failed, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
@@ -8,7 +8,7 @@ import type { AllowedHosts } from '../allowed.js';
 import type { Edits, ServeEdit } from '../edits.js';
 import type { Lookout } from '../lookout.js';
 
-export const MOST_WAITING_HOOKS = 64;
+const MOST_WAITING_HOOKS = 64;
 
 export interface HookParts {
   readonly edits: Edits;
@@ -47,10 +47,7 @@ export class ProxyHooks {
     return this.withinLimit(() =>
       this.edit({
         reason: `stop hook of a proxy, from ${caller}`,
-        plan: (_, { proxies }) =>
-          proxies
-            .filter((proxy) => proxy.token === token)
-            .map(({ admin_addr: address }) => ({ kind: 'remove-proxy', address, token, force })),
+        plan: (cluster, topology) => planProxyRemove(cluster, topology, token, force),
       }),
     );
   }

@@ -4,7 +4,7 @@ import type { HistoryEntry } from '../../model/history.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { KeyHome, PageCluster, PageFinding, SlotKeys, SlotRange } from '../../model/page.js';
 import { isSplit, servingGroup } from '../../model/routes.js';
-import { slotOfKey } from '../../model/slots.js';
+import { parseSlots, slotOfKey } from '../../model/slots.js';
 import { masterOf, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import type { Reading } from '../reading.js';
@@ -12,14 +12,13 @@ import { splitHint } from './hints.js';
 
 export function pageCluster(reading: Reading, slotKeys: SlotKeys, history: readonly HistoryEntry[]): PageCluster {
   const { findings, ...status } = reading.status;
-  const { topology } = reading.seen;
   return {
     status,
     // What a live process is at work on is shown as that work, and not as a fault.
     findings: findings
       .filter(({ running }) => !running)
       .map(({ severity, message, hint }) => ({ severity, message, hint: splitHint(hint) })),
-    ranges: slotRanges(topology),
+    ranges: slotRanges(reading),
     slotKeys,
     history,
   };
@@ -42,7 +41,13 @@ export function homeOf(topology: Topology, key: Buffer): KeyHome {
   };
 }
 
-function slotRanges(topology: Topology): SlotRange[] {
+function slotRanges({ seen: { topology }, status }: Reading): SlotRange[] {
+  const stalls = status.findings.filter(({ code, running }) => code === 'proxy-locked' && !running);
+  const locked = new Set(stalls.flatMap(({ slots }) => (slots ? parseSlots(slots) : [])));
+  // The target of a cutover may well refuse the questions that an observation asks.
+  const down = new Set(
+    status.groups.filter(({ master }) => !status.cutover && master?.condition !== 'ok').map(({ id }) => id),
+  );
   // A slot that has switched is on its target, though its source has yet to be cleaned.
   const targets = new Map(unfinishedSlots(topology).map(({ slot, target }) => [slot, target]));
   const ranges: SlotRange[] = [];
@@ -50,9 +55,11 @@ function slotRanges(topology: Topology): SlotRange[] {
     const owner = isSplit(slot) ? slot.group_id : servingGroup(slot);
     const group = owner === UNASSIGNED ? null : owner;
     const target = targets.get(slot.id) === owner ? null : (targets.get(slot.id) ?? null);
+    const trouble = down.has(owner) ? 'down' : locked.has(slot.id) ? 'locked' : null;
     const last = ranges.at(-1);
-    if (last?.group === group && last.target === target) ranges[ranges.length - 1] = { ...last, to: slot.id };
-    else ranges.push({ from: slot.id, to: slot.id, group, target });
+    if (last?.group === group && last.target === target && last.trouble === trouble)
+      ranges[ranges.length - 1] = { ...last, to: slot.id };
+    else ranges.push({ from: slot.id, to: slot.id, group, target, trouble });
   }
   return ranges;
 }
