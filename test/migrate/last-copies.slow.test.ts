@@ -15,9 +15,9 @@ const ABORT = ['slot-migrate', '--abort'];
 /** Leaves slots 0-7 switched, with leftovers on the source, and 8-15 copied but not switched. */
 async function stopAfterFirstWave(cluster: Cluster): Promise<void> {
   const stop = new AbortController();
-  beforePush(locks(0), () => stop.abort('SIGINT'));
+  beforePush(locks(0), () => stop.abort('SIGTERM'));
   const args = ['slot-migrate', '--slots', '0-15', '--target', 2, '--batch', 8];
-  expect(await runInProcess(args, { env: cluster.env, signal: stop.signal })).toMatchObject({ code: 130 });
+  expect(await runInProcess(args, { env: cluster.env, signal: stop.signal })).toMatchObject({ code: 143 });
   vi.restoreAllMocks();
   const { slots } = await cluster.topology();
   expect([slots[7].action.state, slots[8].action.state]).toEqual(['finished', undefined]);
