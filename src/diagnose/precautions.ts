@@ -35,7 +35,7 @@ function serverPrecautions({ id, servers }: Group, address: string, facts: Serve
   if (isMaster && servers.length > 1 && config?.persists === false) {
     found.push({
       code: 'no-persistence',
-      message: `${name} has replicas and no persistence: if it restarts, it comes back empty and wipes them too`,
+      message: `${name} has replicas and no persistence: if it restarts, it comes back empty or old, and they copy that`,
       hint: 'give it appendonly yes; until then, let nothing restart it before a replica is promoted',
     });
   }

@@ -21,6 +21,10 @@ import { codes, editBehindTheProxies, kinds, misroute, whileLocked } from './sup
 
 const HALVES = { 1: '0-511', 2: '512-1023' };
 
+const NO_REPLICAS = ['no-replica', 'no-replica'];
+/** For a list of findings, which ends with those two. */
+const TWO_WARNINGS = NO_REPLICAS.map((code) => ({ code }));
+
 describe('one cluster, broken and mended in turn', () => {
   let cluster: Cluster;
   const check = (...flags: string[]) => cluster.cli('check', '--json', ...flags);
@@ -31,7 +35,7 @@ describe('one cluster, broken and mended in turn', () => {
     cluster = await startCluster({ proxies: 2, auth: 's3cret', coordinator: 'filesystem', assign: HALVES });
     await loadMixedKeys(cluster.proxies[0]!, 300);
   });
-  afterEach(async () => expect((await check('--deep')).json).toMatchObject({ ok: true, findings: [] }));
+  afterEach(async () => expect(codes(succeeded(await check('--deep')), 'warning')).toEqual(NO_REPLICAS));
 
   test('a healthy cluster passes, and --fix needs no confirmation to do nothing', async () => {
     expect(succeeded(await cluster.cli('check')).stdout).toContain('is healthy');
@@ -48,6 +52,7 @@ describe('one cluster, broken and mended in turn', () => {
         error: { code: 'problems-found' },
         findings: [
           { code: 'proxy-locked', slots: '7', hint: `codis-admin proxy resync ${cluster.proxies[1]!.address}` },
+          ...TWO_WARNINGS,
         ],
       },
     });
@@ -55,7 +60,7 @@ describe('one cluster, broken and mended in turn', () => {
     const preview = await check('--fix', '--dry-run');
     expect([preview.code, preview.json.changed, kinds(preview)]).toEqual([5, false, ['resync-proxy']]);
     expect((await cluster.proxies[1]!.routes())[7]?.locked).toBe(true);
-    expect(succeeded(await fix()).json).toMatchObject({ changed: true, findings: [] });
+    expect(succeeded(await fix()).json).toMatchObject({ changed: true, findings: TWO_WARNINGS });
   });
 
   test('a dead proxy stops a resume, but not the repair of another proxy', async () => {
@@ -98,10 +103,10 @@ describe('one cluster, broken and mended in turn', () => {
       await misroute(cluster.proxies[0]!, 30, target!, { migrate_from: source!.address });
       await cluster.proxies[0]!.client().set(keyInSlot(30), 'moved');
       expect(await check('--deep')).toMatchObject({
-        code: 5,
-        json: { findings: [{ code: 'move-unfinished', running: true }] },
+        code: 0,
+        json: { findings: [{ code: 'move-unfinished', running: true }, ...TWO_WARNINGS] },
       });
-      expect((await fix('--lock-timeout', '0')).code).toBe(4);
+      expect(kinds(succeeded(await fix('--lock-timeout', '0')))).toEqual([]);
       await writer.update((topology) =>
         withSlots(topology, [30], (slot) => ({ ...slot, action: { state: 'migrating', target_id: 2 } })),
       );
@@ -120,6 +125,7 @@ describe('one cluster, broken and mended in turn', () => {
     expect([result.code, kinds(result)]).toEqual([5, []]);
     expect(codes(result)).toEqual(['corrupt-node', 'corrupt-node', 'proxy-locked']);
     expect(result.json.findings[1].path).toBe(`/codis3/${cluster.product}/slots/slot-0040`);
+    expect(result.json.error.hint).toMatch(/config rebuild.*config restore/);
     for (const [path, data] of saved) writeFileSync(path, data);
     succeeded(await fix());
   });
@@ -129,7 +135,7 @@ describe('one cluster, broken and mended in turn', () => {
     writeFileSync(node('topom'), lock);
     expect(await fix()).toMatchObject({
       code: 5,
-      json: { changed: false, findings: [{ code: 'lock-stale', hint: 'codis-admin lock remove' }] },
+      json: { changed: false, findings: [{ code: 'lock-stale', hint: 'codis-admin lock remove' }, ...TWO_WARNINGS] },
     });
     expect(readFileSync(node('topom'), 'utf8')).toBe(lock);
     rmSync(node('topom'));
@@ -146,7 +152,7 @@ describe('one cluster, broken and mended in turn', () => {
       ...topology,
       groups: topology.groups.map((group) => ({ ...group, out_of_sync: group.id === 1 })),
     }));
-    expect(codes(succeeded(await check()))).toEqual(['group-out-of-sync']);
+    expect(codes(succeeded(await check()), 'warning')).toEqual(['group-out-of-sync', ...NO_REPLICAS]);
     expect(kinds(succeeded(await fix()))).toEqual(['resync-group']);
   });
 });
@@ -171,19 +177,19 @@ describe.each(['codis', 'redis'] as const)('on %s servers', (servers) => {
     ];
     expect(result).toMatchObject({
       code: 5,
-      json: { findings: [{ code: 'stray-keys', address: drained.address, keys }] },
+      json: { findings: [{ code: 'stray-keys', address: drained.address, keys }, { code: 'no-replica' }] },
     });
     expect((await cluster.cli('check', '--deep')).stdout).toMatch(new RegExp(`${drained.address} +15 +900 +1\n`));
     expect((await snapshot([drained])).size).toBe(3);
     await drained.client().flushall();
   });
 
-  test('a real move is only ever unfinished, and --fix finishes it once its run is killed', async () => {
+  test('a real move is never a problem, and --fix finishes it once its run is killed', async () => {
     const before = await snapshot(cluster);
     const run = cluster.spawn('slot-migrate', '--slots', '0-99', '--target', 2, '--batch', 1, '--pause', '2s');
-    await waitFor(async () => (await cluster.cli('check')).code === 5);
+    await waitFor(async () => codes(await cluster.cli('check', '--json'), 'warning').includes('move-unfinished'));
     for (let looks = 0; looks < 6; looks++) {
-      expect(codes(await cluster.cli('check', '--deep', '--json'))).toEqual(['move-unfinished']);
+      expect(codes(await cluster.cli('check', '--deep', '--json'))).toEqual([]);
     }
     run.kill('SIGKILL');
     await run.done;
@@ -202,6 +208,7 @@ test('unassigned slots, and a proxy that Jodis advertises unregistered, are prob
     .toMatchObject([
       { code: 'slots-unassigned', slots: '1000-1023' },
       { code: 'proxy-unregistered', address: stranger.adminAddress },
+      { code: 'no-replica' },
     ]);
   succeeded(await cluster.cli('proxy', 'add', stranger.adminAddress));
   expect(codes(await cluster.cli('check', '--json'))).toEqual(['slots-unassigned']);
@@ -211,7 +218,7 @@ test.skipIf(!hasRealCodis)('beside a real dashboard, check and --fix work, and i
   const cluster = await startCluster({ assign: HALVES });
   const dashboard = await startDashboard(cluster);
   const alone = (...args: string[]) => runInProcess(['--dashboard', dashboard.address, '--json', ...args]);
-  expect(succeeded(await alone('check', '--deep')).json.findings).toEqual([]);
+  expect(succeeded(await alone('check', '--deep')).json.findings).toMatchObject(TWO_WARNINGS);
   expect(succeeded(await alone('status')).json).toMatchObject({ via: 'dashboard', lock: { kind: 'dashboard' } });
   await misroute(cluster.proxies[0]!, 7, cluster.servers[0]!, { locked: true });
   expect(kinds(succeeded(await cluster.cli('check', '--fix', '--yes', '--json')))).toEqual(['resync-proxy']);

@@ -8,6 +8,9 @@ import { withMaster } from '../../src/model/project.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { type SlotState, withGroup, withJournal, withSlots } from '../../src/model/topology.js';
 import { diagnose } from '../../src/diagnose/index.js';
+import { precautions } from '../../src/diagnose/precautions.js';
+import { conditionOf } from '../../src/diagnose/server-condition.js';
+import { withSlotsCutOver } from '../../src/model/cutover.js';
 import { projectRoot } from '../support/index.js';
 import { evenTopology, masterName, observed, PROXY, replicaName } from './observation.js';
 
@@ -168,4 +171,69 @@ test('outside text in a hint stays one word', () => {
   const topology = { ...base, proxies: [{ ...PROXY, admin_addr: 'a;b $(c):1' }] };
   const [finding] = diagnose(observed(topology, { routes: [{ id: 7 }] }));
   expect(finding?.hint).toBe("codis-admin proxy resync 'a;b $(c):1'");
+});
+
+describe('a move with a record', () => {
+  const topology = moving('migrating');
+  const run = (state: string): any => ({
+    kind: 'move',
+    state,
+    moves: [{ source: 1, target: 2, slots: [7] }],
+    reason: null,
+  });
+
+  test.each([
+    ['running', undefined, 'warning', undefined],
+    ['paused', liveRun, 'warning', undefined],
+    ['stopped', undefined, 'warning', undefined],
+    ['interrupted', undefined, 'problem', 'move-slots'],
+    ['interrupted', liveRun, 'problem', 'move-slots'],
+  ])('that is %s, whoever holds the lock', (state, lock, severity, fix) => {
+    const [finding] = diagnose(observed(topology, { runs: [run(state)], lock }));
+    expect([finding?.severity, finding?.fix?.kind]).toEqual([severity, fix]);
+  });
+
+  test('cannot be resumed without its master', () => {
+    const findings = diagnose(observed(topology, { servers: { [two]: 'unreachable' } }));
+    expect(findings.at(-1)).toMatchObject({ code: 'move-unfinished', blocked: 'group 2 has no working master' });
+  });
+
+  test('answers for its locks only while it shows signs of life', () => {
+    const faults = { lock: liveRun, routes: [{ id: 7, backend_addr: two, migrate_from: one, locked: true }] };
+    expect(summary(observed(topology, faults))).toEqual(['move-unfinished']);
+    expect(diagnose(observed(topology, { ...faults, holderStalled: true }))[0]).toMatchObject({
+      code: 'proxy-locked',
+      severity: 'problem',
+      slots: '7',
+    });
+  });
+});
+
+test('after a cutover the old servers are no concern, and the only repair closes them', () => {
+  const cutover = { target: 'redis://new.example:6379', switched_at: '2024-01-01T00:00:00Z', owners: [] };
+  const stored = withJournal(base, { cutover });
+  const topology = withSlotsCutOver(stored, cutover);
+  const faults = { servers: { [one]: 'unreachable' as const }, deep: true, keyCounts: holding(two, 600) };
+  expect(summary(observed(topology, faults))).toEqual(['cut-over']);
+  expect(precautions(observed(topology))).toEqual([]);
+  const routes = [{ id: 600, backend_addr: two }];
+  expect(summary(observed(topology, { ...faults, routes }))).toEqual(['proxy-stale>resync-proxy', 'cut-over']);
+  expect(summary(observed(stored))).toEqual(['cutover-unfinished']);
+  const undone = withJournal(base, { cutover: { ...cutover, undone: true } });
+  expect(summary(observed(undone, { routes: [{ id: 7 }] }))).toEqual(['cutover-unfinished', 'proxy-stale']);
+});
+
+test.each([
+  [one, {}, 'ok'],
+  [one, { loading: true }, 'loading'],
+  [one, { upstream: { master: two, link: 'up' } }, 'not-a-master'],
+  [replica, {}, 'ok'],
+  [replica, { loading: true }, 'syncing'],
+  [replica, { upstream: { master: one, link: 'down' } }, 'link-down'],
+  [replica, { upstream: { master: two, link: 'up' } }, 'misdirected'],
+  [replica, { upstream: undefined }, 'detached'],
+  [replica, 'unreachable', 'unreachable'],
+] as const)('%s, saying %j, is %s', (address, facts, condition) => {
+  const { servers } = observed(base, { servers: { [address]: facts } });
+  expect(conditionOf(servers.get(address), address, one)).toBe(condition);
 });

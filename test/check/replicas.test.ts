@@ -71,7 +71,10 @@ test.skipIf(!hasRealCodis && !hasValkey)("an upgrade's way back is a warning, an
   succeeded(await cluster.cli('server', 'promote', upgraded.address, '--yes'));
   expect(succeeded(await fix(cluster)).json).toMatchObject({
     changed: false,
-    findings: [{ code: 'replica-incompatible', address: old.address, hint: expect.stringContaining('server remove') }],
+    findings: [
+      { code: 'replica-incompatible', address: old.address, hint: expect.stringContaining('server remove') },
+      { code: 'no-persistence' },
+    ],
   });
   expect(await old.client().get('kept')).toBe('1');
 });

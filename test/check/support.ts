@@ -24,8 +24,8 @@ export function misroute(proxy: Proxy, slot: number, to: Server, extra = {}): Pr
   return proxy.put('fillslots', [{ id: slot, backend_addr: to.address, ...extra }]);
 }
 
-export function codes({ json }: CliResult): string[] {
-  return json.findings.map((finding: any) => finding.code);
+export function codes({ json }: CliResult, severity = 'problem'): string[] {
+  return json.findings.filter((finding: any) => finding.severity === severity).map((finding: any) => finding.code);
 }
 
 export function kinds({ json }: CliResult): string[] {

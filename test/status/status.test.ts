@@ -143,5 +143,5 @@ test('a server that says it is Pika is shown, with no count of keys', async () =
     /is healthy: 1024 slots on 1 group\n[^]*Pika 3/,
   );
   const { json } = succeeded(await cluster.cli('check', '--deep', '--json'));
-  expect(json.findings).toMatchObject([{ code: 'keys-uncounted', severity: 'warning' }]);
+  expect(json.findings).toMatchObject([{ code: 'keys-uncounted', severity: 'warning' }, { code: 'no-replica' }]);
 });
