@@ -2,7 +2,7 @@
 const FIRST_COUNT = 32;
 const MOST_GROWTH = 8;
 /** A few milliseconds of a server's time. */
-const MOST_COUNT = 4000;
+const MOST_COUNT = 2000;
 const PAGE_BYTES = 512 * 1024;
 
 export class PageSize {

@@ -12,6 +12,7 @@ import {
   type Server,
   snapshot,
   startCluster,
+  startSentinel,
   startServer,
   succeeded,
 } from '../support/index.js';
@@ -94,4 +95,11 @@ test('a replica logs in as the user, and can be promoted', async () => {
   const oldMaster = admins.get(cluster.servers[1]!)!;
   await expect.poll(() => oldMaster.info('replication')).toContain('master_link_status:up');
   expect(await cluster.proxies[0]!.client().strlen(keyInSlot(7, 'large'))).toBe(3_000_000);
+});
+
+test('a sentinel logs in as the user, and so finds the replica', async () => {
+  const sentinel = await startSentinel();
+  succeeded(await asUser('sentinel', 'add', sentinel.address));
+  const replicas = () => sentinel.client().call('SENTINEL', 'SLAVES', `${cluster.product}-2`);
+  await expect.poll(replicas).toHaveLength(1);
 });

@@ -5,7 +5,7 @@ import { sum } from '../../model/quantities.js';
 import { pause } from '../../model/stop.js';
 import type { CommandStats, ProxyStats } from '../../remote/proxy.js';
 import type { Cluster } from '../cluster.js';
-import { findProxy } from '../planners/proxies.js';
+import { describeMissingProxy, findProxy } from '../planners/proxies.js';
 import { survey } from './survey.js';
 
 export interface TrafficRequest {
@@ -22,7 +22,7 @@ export async function readTraffic(
   const topology = await cluster.read();
   const named = name === undefined ? undefined : await findProxy(cluster, topology, name);
   if (name !== undefined && named === undefined) {
-    throw refused('proxy-missing', `no proxy ${name} is registered`, { hint: 'codis-admin proxy list' });
+    throw refused('proxy-missing', describeMissingProxy(name), { hint: 'codis-admin proxy list' });
   }
   const peers = (named ? [named] : topology.proxies).map((proxy) => ({
     id: proxy.id,
