@@ -127,19 +127,31 @@ function byKeys(stored: Topology, evidence: SlotEvidence, slot: number): Verdict
     if (!isClaimedTwice) return asRecorded;
     if (mayHaveKeys) return { ...asRecorded, doubt: 'claimed-twice', reason };
   }
-  const [first, second] = holders.toSorted((a, b) => keysOf(evidence, slot, b) - keysOf(evidence, slot, a));
-  if (first === undefined) return undefined;
-  if (second === undefined) return { group: first };
-  const isTie = keysOf(evidence, slot, first) === keysOf(evidence, slot, second);
-  return { group: first, doubt: 'claimed-twice', reason: isTie ? 'it was named first' : 'it has the most keys' };
+  if (holders.length <= 1) return holders.map((group) => ({ group }))[0];
+  const most = Math.max(...holders.map((group) => keysOf(evidence, slot, group)));
+  const fullest = holders.filter((group) => keysOf(evidence, slot, group) === most);
+  const [first = UNASSIGNED] = fullest;
+  if (fullest.length === 1) return { group: first, doubt: 'claimed-twice', reason: 'it has the most keys' };
+  const neighbour = nearest(slot, (other) => {
+    const [only, ...rest] = groupsWithKeys(evidence, other);
+    return rest.length === 0 ? fullest.find((group) => group === only) : undefined;
+  });
+  const because = neighbour === undefined ? 'it was named first' : 'it has as many keys, and the nearer other slot';
+  return { group: neighbour ?? first, doubt: 'claimed-twice', reason: because };
+}
+
+function nearest<T>(slot: number, find: (other: number) => T | undefined): T | undefined {
+  for (let distance = 1; distance < SLOT_COUNT; distance++) {
+    const found = find(slot - distance) ?? find(slot + distance);
+    if (found !== undefined) return found;
+  }
+  return undefined;
 }
 
 /** Any owner loses nothing. A neighbour's keeps the ranges whole, and is most often the one that it had. */
 function byNeighbours(known: readonly (Verdict | undefined)[], groups: readonly number[], slot: number): Verdict {
-  for (let distance = 1; distance < SLOT_COUNT; distance++) {
-    const neighbour = known[slot - distance] ?? known[slot + distance];
-    if (neighbour) return { group: neighbour.group, doubt: 'empty', reason: 'it has the nearest slot with keys' };
-  }
+  const neighbour = nearest(slot, (other) => known[other]);
+  if (neighbour) return { group: neighbour.group, doubt: 'empty', reason: 'it has the nearest slot with keys' };
   const group = groups[Math.floor((slot * groups.length) / SLOT_COUNT)] ?? UNASSIGNED;
   return { group, doubt: 'empty', reason: 'the slots are split evenly' };
 }

@@ -1,5 +1,4 @@
 /** Shows what `config rebuild` has worked out. */
-import { describeSlots } from '../model/change.js';
 import { counted } from '../model/quantities.js';
 import type { Doubt, SlotDecision } from '../model/rebuild.js';
 import { formatSlots, parseSlots } from '../model/slots.js';
@@ -51,5 +50,8 @@ function decisionLine({ style }: Screen, { doubt, slots, group, target, reason, 
   const owner = group === null ? 'no group' : `group ${group}`;
   const outcome = target === null ? `given to ${owner}` : `recorded as moving from ${owner} to group ${target}`;
   const keys = holders.map((holder) => `group ${holder.group} has ${counted(holder.keys, 'key')}`).join(', ');
-  return `${style.yellow(`${DOUBTS[doubt]}:`)} ${describeSlots(parseSlots(slots))} ${outcome}, as ${reason}${keys && `; ${keys}`}`;
+  const count = parseSlots(slots).length;
+  // The ranges of many slots come last, where they push nothing aside.
+  const [subject, ranges] = count === 1 ? [`slot ${slots}`, ''] : [counted(count, 'slot'), ` (${slots})`];
+  return `${style.yellow(`${DOUBTS[doubt]}:`)} ${subject} ${outcome}, as ${reason}${keys && `; ${keys}`}${ranges}`;
 }

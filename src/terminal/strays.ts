@@ -33,11 +33,11 @@ export function strayPlanView(screen: Screen, report: StrayReport, action: Stray
   if (report.total === 0) return noStrays(report);
   const verb = screen.style.yellow(label);
   const { absent, equal } = returnableOf(report);
-  const lost = counted(report.absent + report.conflicting, 'key');
+  const lost = formatNumber(report.absent + report.conflicting);
   const plan =
     action === 'drop'
-      ? `${verb} delete ${counted(report.total, 'stray key')} for good; of ${lost} no other copy exists`
-      : `${verb} move ${counted(absent, 'key')} to their owner, delete ${counted(equal, 'equal one')}, ` +
+      ? `${verb} delete ${counted(report.total, 'stray key')} for good, ${lost} of them with no other copy`
+      : `${verb} move ${counted(absent, 'key')} to the owner, delete ${counted(equal, 'equal one')}, ` +
         `and leave ${formatNumber(report.total - absent - equal)}`;
   const risk = action === 'return' && absent > 0 ? 'A key that a client deleted after it strayed comes back too.' : '';
   return joinParagraphs(tables(screen, report), joinLines(summary(report), plan, risk));
@@ -69,7 +69,8 @@ function noStrays({ unanswered }: StrayReport): string {
 
 function summary({ total, absent, equal, conflicting, strays }: StrayReport): string {
   const states = `${formatNumber(absent)} absent from the owner, ${formatNumber(equal)} equal, ${formatNumber(conflicting)} conflicting`;
-  const more = strays.length < total ? ` ${formatNumber(strays.length)} are named; --limit names more.` : '';
+  const more =
+    strays.length > 0 && strays.length < total ? ` ${formatNumber(strays.length)} are named; --limit names more.` : '';
   return `${counted(total, 'stray key')}: ${states}.${more}`;
 }
 

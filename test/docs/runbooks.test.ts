@@ -204,6 +204,8 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     });
     const keys = await fill(cluster);
     const [proxy1, proxy2] = cluster.proxies;
+    const loseMetadata = async () =>
+      succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
     const hosts = hostsOf(cluster);
     await follow(name, cluster, hosts, {
       'Run it again': () => interruptMove(cluster, 0),
@@ -224,10 +226,22 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
         for (const key of (await snapshot([lost])).keys()) keys.delete(key);
         await lost.kill();
       },
-      'Stray keys': () => cluster.servers[1]!.client().set('user:42', 'stray'),
-      'Restore it': async () => succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes')),
+      async 'Stray keys'() {
+        await proxy1!.client().set('user:42', 'served');
+        await cluster.servers[1]!.client().mset('user:42', 'stray', 'cart:9', 'stray');
+      },
+      async 'Rebuild it from the proxies'() {
+        expect(await proxy1!.client().mget('user:42', 'cart:9')).toEqual(['served', 'stray']);
+        await proxy1!.client().del('user:42', 'cart:9');
+        await loseMetadata();
+      },
+      async 'Rebuild it from the servers'() {
+        expect(await slotCounts(cluster)).toEqual([512 - 45, 512 + 45]);
+        await loseMetadata();
+        await proxy1!.restart();
+      },
+      'Restore it': loseMetadata,
     });
-    expect(await slotCounts(cluster)).toEqual([512 - 45, 512 + 45]);
     await expectKeysInPlace(cluster, keys);
   },
 };
@@ -246,14 +260,11 @@ test('a dump that is older than a move is found out, and is mended as the recove
   const keys = await fill(cluster);
   const dump = succeeded(await cluster.cli('config', 'dump')).json;
   succeeded(await cluster.cli('slot-migrate', '--slots', '0-99', '--target', 2));
-  async function restore(): Promise<void> {
-    succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
-    succeeded(await runInProcess(['config', 'restore', '-'], { env: cluster.env, stdin: JSON.stringify(dump) }));
-  }
-  await restore();
+  succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
+  const restored = await runInProcess(['config', 'restore', '-'], { env: cluster.env, stdin: JSON.stringify(dump) });
+  expect(succeeded(restored).stderr).toContain('the dump seems stale');
   await expectFinding(cluster, 'proxy-diverged');
-  for (const slot of dump.slots.slice(0, 100)) slot.group_id = 2;
-  await restore();
+  succeeded(await cluster.cli('config', 'rebuild', '--yes'));
   succeeded(await cluster.cli('check', '--deep'));
   await expectKeysInPlace(cluster, keys);
 });

@@ -34,6 +34,14 @@ test('with no keys at all the slots are split evenly, and a silent group keeps i
   expect(decide([], [3, undefined], withOwner(EMPTY, [0], 2)).topology.slots[0].group_id).toBe(2);
 });
 
+test('of two groups with as many keys of a slot, the one with the neighbouring slots gets it', () => {
+  const keys = new Map([
+    [1, [5, 0, 0, 1, 0]],
+    [2, [0, 0, 4, 1, 4]],
+  ]);
+  expect(rebuildSlots(EMPTY, { claims: [], arrivals: [], keys }).topology.slots[3].group_id).toBe(2);
+});
+
 test('a recorded copy stays only while it agrees with the proxies and has copies to deal with', () => {
   const stored = withJournal(withOwner(EMPTY, [0], 1), { copies: [{ source: 1, target: 2, slots: [0] }] });
   const copiesAfter = (claim: Claim, keys: number[]) => decide([claim], keys, stored).topology.journal.copies.length;

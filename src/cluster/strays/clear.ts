@@ -44,6 +44,8 @@ interface Job {
 
 /** Redis 3.2's scan can miss keys while deletions shrink its table, so passes go on until one finds nothing to do. */
 const MOST_PASSES = 5;
+/** A server's time for WATCH grows with the square of the keys. */
+const PAGE_KEYS = 500;
 const PERMIT_LIFE_MS = 1000;
 const NOTE_INTERVAL_MS = 10_000;
 
@@ -140,7 +142,7 @@ async function clearServer(clearing: Clearing, server: StrayServer, jobs: Readon
     before = work.returned + work.deleted;
     await visitStrays(clearing, server, async (lot, database, keys) => {
       const job = jobs.get(lot);
-      while (job && keys.length > 0) await clearPage(job, database, keys.splice(0, meter.batchSize(keys.length)));
+      while (job && keys.length > 0) await clearPage(job, database, keys.splice(0, meter.batchSize(PAGE_KEYS)));
     });
   }
 }
