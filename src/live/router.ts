@@ -15,13 +15,6 @@ import { findFailovers, withFailovers } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
 import { PushQueue } from './push-queue.js';
 
-export interface PushOptions {
-  /** A proxy answers once its requests in flight have ended, which on a frozen server takes longer than `--timeout`. */
-  readonly timeoutMs?: number;
-  /** Default: every registered one. */
-  readonly proxies?: readonly Proxy[];
-}
-
 /** The share of `--timeout` for which locked proxies wait on one that has not answered. */
 const LOCK_PATIENCE = 0.2;
 const LEAST_LOCK_PATIENCE_MS = 500;
@@ -43,18 +36,18 @@ export class Router {
   }
 
   /** Pushes the slots, and ends any lock held on them. A proxy that fails or hangs holds up no other. */
-  async push(slots: readonly number[], options: PushOptions = {}): Promise<void> {
+  async push(slots: readonly number[]): Promise<void> {
     for (const slot of slots) this.locked.delete(slot);
-    await allEnded(this.fillEach(slots, options));
+    await allEnded(this.fillEach(slots));
   }
 
   /**
    * Once this returns, no request on these slots is in flight or can start, until `push`. If any proxy fails, all
    * are unlocked again before the error is thrown.
    */
-  async lock(slots: readonly number[], options: Pick<PushOptions, 'timeoutMs'> = {}): Promise<void> {
+  async lock(slots: readonly number[]): Promise<void> {
     for (const slot of slots) this.locked.add(slot);
-    await allEnded(this.fillEach(slots, options)).catch((error: unknown) => this.failUnlocked(slots, error));
+    await allEnded(this.fillEach(slots)).catch((error: unknown) => this.failUnlocked(slots, error));
   }
 
   /**
@@ -104,7 +97,7 @@ export class Router {
   /** The whole table comes first, so that the proxy never serves without it. */
   async bringOnline(proxy: Proxy): Promise<void> {
     const client = this.context.remotes.proxy(proxy);
-    await allEnded(this.fillEach(ALL_SLOTS, { proxies: [proxy] }));
+    await allEnded(this.fillEach(ALL_SLOTS, [proxy]));
     await client.start();
     await tellOfSentinels(this.context, this.writer.topology, proxy);
   }
@@ -152,9 +145,8 @@ export class Router {
 
   /** False if the other proxies were unlocked again, to serve their clients while one took its time. */
   private async lockUnlessOneLags(slots: readonly number[]): Promise<boolean> {
-    const { proxies } = this.writer.topology;
     for (const slot of slots) this.locked.add(slot);
-    const fills = this.fillEach(slots, { proxies });
+    const fills = this.fillEach(slots);
     const locking = allEnded(fills);
     const patienceMs = Math.max(LEAST_LOCK_PATIENCE_MS, this.context.settings.timeoutMs * LOCK_PATIENCE);
     await Promise.race([Promise.any(fills), locking]).catch(() => undefined);
@@ -165,9 +157,9 @@ export class Router {
     return isPrompt;
   }
 
-  private fillEach(slots: readonly number[], { timeoutMs, proxies }: PushOptions): Promise<void>[] {
-    return this.queue.send(proxies ?? this.writer.topology.proxies, slots, (proxy, topology, some) =>
-      this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, some), timeoutMs),
+  private fillEach(slots: readonly number[], proxies = this.writer.topology.proxies): Promise<void>[] {
+    return this.queue.send(proxies, slots, (proxy, topology, some) =>
+      this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, some)),
     );
   }
 

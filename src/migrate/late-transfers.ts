@@ -56,6 +56,7 @@ async function closeIfStillSilent(
   let silent = suspects;
   while (silent.some((client) => ageOf(client) <= PROXY_PING_S + 1)) {
     await pause(POLL_MS, context.signal);
+    await context.meter.checkpoint(context.signal);
     silent = (await listClients(target)).filter((client) => ids.has(client.get('id')) && isSilent(client));
   }
   await close(context, target, silent);

@@ -1,5 +1,6 @@
 import { parseAddress } from '../model/address.js';
 import { failed } from '../model/errors.js';
+import { unfinishedSlots } from '../model/moves.js';
 import { allEnded } from '../model/stop.js';
 import { requireGroup, requireMaster } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
@@ -21,7 +22,6 @@ export interface Link {
   readonly target: RedisConnection;
   /** The target, as arguments of a command to the source. */
   readonly destination: readonly [host: string, port: number];
-  readonly targetRunId: string;
   readonly memory: MemoryGuard;
   readonly targetReplicas: GroupReplicas;
 }
@@ -34,9 +34,12 @@ export async function withLink<T>(context: WriteContext, move: Move, use: (link:
     const { host, port } = parseAddress(target.address);
     const info = await readInfo(target);
     const group = requireGroup(context.writer.topology, move.target);
+    const isReturnTrip = unfinishedSlots(context.writer.topology).some(
+      ({ slot, returnTrip }) => returnTrip && move.slots.includes(slot),
+    );
     return await use({
-      ...{ groups: move, source, target, destination: [host, port], targetRunId: info.runId },
-      memory: new MemoryGuard(target, info, context),
+      ...{ groups: move, source, target, destination: [host, port] },
+      memory: new MemoryGuard(target, info, context, isReturnTrip),
       targetReplicas: await GroupReplicas.open(context, target, group, info),
     });
   } finally {
@@ -102,12 +105,4 @@ export async function confirmMasters({ remotes, writer }: WriteContext, link: Li
 export async function blameTarget({ remotes }: WriteContext, link: Link, error: unknown): Promise<never> {
   await remotes.withConnection(link.target.address, () => Promise.resolve());
   throw error;
-}
-
-export function targetReplicasCaughtUp(
-  { targetReplicas }: Link,
-  waitMs: number,
-  _timeoutMs?: number,
-): Promise<boolean> {
-  return targetReplicas.caughtUp(waitMs);
 }

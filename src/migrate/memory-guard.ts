@@ -8,8 +8,9 @@ import type { ServerInfo } from '../remote/server-info.js';
 
 /** A move leaves a twentieth of `maxmemory` to the target's own clients. */
 const USABLE_SHARE = 0.95;
-/** How often to look at a target that has no limit, in case it is given one. */
-const UNLIMITED_INTERVAL_MS = 100;
+/** A target with more room than can be sent in this time is looked at only so often, in case its limit changes. */
+const ROOMY_INTERVAL_MS = 100;
+const ROOMY_BYTES = 512 * 1024 ** 2;
 
 export function freeMemory({ maxMemory, usedMemory }: ServerInfo): number {
   return maxMemory === 0 ? Infinity : Math.max(0, maxMemory * USABLE_SHARE - usedMemory);
@@ -33,19 +34,30 @@ function evicts({ fields }: ServerInfo): boolean {
 export class MemoryGuard {
   private checkedAt = performance.now();
 
+  /** A return trip may use the last twentieth too: its keys were there before, and an abort must be able to end. */
   constructor(
     private readonly target: RedisConnection,
     private last: ServerInfo,
     private readonly context?: Pick<WriteContext, 'pacing' | 'meter'>,
-  ) {}
+    private readonly isReturnTrip = false,
+  ) {
+    if (context?.pacing.allowEviction) context.meter.addEvicted(0);
+  }
+
+  /** The bytes that may still be sent, as of the last look. */
+  get room(): number {
+    if (mayEvict(this.context?.pacing ?? {}, this.last)) return Infinity;
+    const { maxMemory, usedMemory } = this.last;
+    return this.isReturnTrip && maxMemory > 0 ? Math.max(0, maxMemory - usedMemory) : freeMemory(this.last);
+  }
 
   /** Before each batch. Where its size is unknown, it is taken to be like the last one's. */
-  async admit(bytes?: number): Promise<void> {
-    if (this.last.maxMemory === 0 && performance.now() - this.checkedAt < UNLIMITED_INTERVAL_MS) return;
+  async admit(bytes?: number, look: 'now' | 'if-due' = 'if-due'): Promise<void> {
+    const isRecent = performance.now() - this.checkedAt < ROOMY_INTERVAL_MS;
+    if (look === 'if-due' && isRecent && this.room - (bytes ?? 0) > ROOMY_BYTES) return;
     const before = this.last.usedMemory;
     await this.confirmNoEviction();
-    if (mayEvict(this.context?.pacing ?? {}, this.last)) return;
-    if (freeMemory(this.last) > (bytes ?? Math.max(0, this.last.usedMemory - before))) return;
+    if (this.room > (bytes ?? Math.max(0, this.last.usedMemory - before))) return;
     const { address, usedMemory, maxMemory } = this.last;
     const message = `server ${address} is running out of memory: ${formatBytes(usedMemory)} of ${formatBytes(maxMemory)} used`;
     throw failed('target-full', message, { hint: hintWhenFull(this.last) });
@@ -57,7 +69,7 @@ export class MemoryGuard {
     this.last = info;
     this.checkedAt = performance.now();
     if (evicted <= 0) return;
-    if (this.context?.pacing.allowEviction) return;
+    if (this.context?.pacing.allowEviction) return this.context.meter.addEvicted(evicted);
     throw failed('target-full', `server ${this.last.address} is full, and has evicted ${counted(evicted, 'key')}`, {
       hint: hintWhenFull(this.last),
     });

@@ -8,13 +8,15 @@ import type { Link } from './link.js';
 /** Few enough that a push, which stalls the wave's clients, stays short. */
 export const DEFAULT_WAVE_SLOTS = 64;
 
-/** Pauses as asked, then looks at the cluster's health again. */
-export async function beforeWave(context: WriteContext, link: Link): Promise<ProxyStats[]> {
-  const { meter, signal } = context;
-  await (meter.totals.slots > 0 ? meter.betweenWaves(signal) : meter.checkpoint(signal));
-  await confirmMasters(context, link);
-  await link.memory.admit(0);
-  return reviveProxies(context);
+/** Pauses as asked. */
+export function restBeforeWave({ meter, signal }: WriteContext): Promise<void> {
+  return meter.totals.slots > 0 ? meter.betweenWaves(signal) : meter.checkpoint(signal);
+}
+
+export async function lookBeforeWave(context: WriteContext, link: Link): Promise<ProxyStats[]> {
+  const proxies = reviveProxies(context);
+  await allEnded<unknown>([confirmMasters(context, link), link.memory.admit(0), proxies]);
+  return proxies;
 }
 
 /** A restarted proxy keeps its token and accepts pushes, but has no other routes and stays offline. */

@@ -21,6 +21,8 @@ export interface SlotAction {
   readonly target_id?: number;
   /** Ours, and ignored by a dashboard: this move undoes an aborted one, so `--abort` must not cancel it. */
   readonly return_trip?: boolean;
+  /** Ours too: what the target was and held, by which a later run sees that it has lost keys. */
+  readonly receipt?: string;
 }
 
 export interface Slot {

@@ -66,8 +66,8 @@ export class ProxyClient {
   }
 
   /** Returns once the requests in flight on these slots have drained. */
-  async fill(routes: readonly Route[], timeoutMs?: number): Promise<void> {
-    await this.call('PUT', `fillslots/${this.key}`, routes, timeoutMs);
+  async fill(routes: readonly Route[]): Promise<void> {
+    await this.call('PUT', `fillslots/${this.key}`, routes);
   }
 
   async setSentinels(sentinels: Sentinels): Promise<void> {
@@ -82,16 +82,11 @@ export class ProxyClient {
     await this.call('PUT', `shutdown/${this.key}`);
   }
 
-  private async call(
-    method: 'GET' | 'PUT',
-    path: string,
-    body?: unknown,
-    timeoutMs = this.peer.timeoutMs,
-  ): Promise<string> {
+  private async call(method: 'GET' | 'PUT', path: string, body?: unknown): Promise<string> {
     const text = body === undefined ? body : JSON.stringify(body);
     const send = (peer: CodisPeer): Promise<string> => callCodis(peer, method, `/api/proxy/${path}`, text);
     try {
-      return await callBusyProxy({ ...this.peer, timeoutMs }, send, this.onWait);
+      return await callBusyProxy(this.peer, send, this.onWait);
     } catch (error) {
       if (!hasCode(error, 'proxy-error') || !error.message.includes('xauth')) throw error;
       const { address } = this.peer;

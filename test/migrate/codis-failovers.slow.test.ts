@@ -4,7 +4,7 @@ import { slotOfKey } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.js';
 import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, migrate } from './moments.js';
+import { beforeCommand, fillSlots, interruptAt, migrate } from './moments.js';
 
 afterEach(stopAll);
 
@@ -23,8 +23,9 @@ it.for(['semi-async', 'sync'])(
     beforeCommand(nthBatch(2), () => replica.client().slaveof('NO', 'ONE'));
     const result = await migrate(cluster, '0-63', '--method', method);
     expect(failure(result)).toEqual([1, 'replica-lost']);
-    expect(result.stderr).toMatch(/rescued \d+ key/);
+    expect(result.stderr).toMatch(/rescued [\d,]+ key/);
     expect(await replica.client().dbsize()).toBe(await master.client().dbsize());
+    await master.client().slaveof('127.0.0.1', replica.port);
     succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
     succeeded(await cluster.cli('slot-migrate', '--resume'));
     expect(await missingThroughProxy(cluster, KEYS)).toBe(0);
@@ -65,12 +66,26 @@ it('a target that dies takes one batch with it at most, even of one hash tag, an
 });
 
 it("the source's successor does not keep a batch that has left, whose old values would come back", async () => {
-  const { cluster, replica } = await start(1);
+  const { cluster, master, replica } = await start(1);
   beforeCommand(nthBatch(2), () => replica.client().slaveof('NO', 'ONE'));
   expect(failure(await migrate(cluster, '0-63'))).toEqual([1, 'replica-lost']);
   const moved = await cluster.servers[1].client().keys('*');
   await cluster.proxies[0].client().del(moved);
+  await master.client().slaveof('127.0.0.1', replica.port);
   succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
   succeeded(await cluster.cli('slot-migrate', '--resume'));
   expect(await missingThroughProxy(cluster, KEYS)).toBe(moved.length);
+});
+
+it('a source that restarts from a snapshot does not overwrite what has moved since', async () => {
+  const cluster = await startCodisCluster();
+  const [source, target] = cluster.servers;
+  const keys = await fillSlots(cluster, [5], 4);
+  await source.client().save();
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  const [moved] = await target.client().keys('*');
+  await cluster.proxies[0].client().set(moved, 'newer');
+  await source.restart();
+  expect(succeeded(await cluster.cli('slot-migrate', '--resume')).stderr).toContain('had 1 key back');
+  expect(await target.client().mget(keys)).toEqual(keys.map((key) => (key === moved ? 'newer' : 'v')));
 });

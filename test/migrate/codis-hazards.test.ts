@@ -1,20 +1,11 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { RedisConnection } from '../../src/remote/redis.js';
-import { keyInSlot, startCluster, startCodisServer, startRelay, succeeded } from '../support/index.js';
+import { keyInSlot, startCluster, succeeded } from '../support/index.js';
+import { clusterWithRelayedTarget } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, migrate, recordPushes } from './moments.js';
 
-const ASYNC_BATCH = 'SLOTSMGRTTAGSLOT-ASYNC';
-
-/** Group 2's server sits behind a relay, so that what the source sends it can be cut or held. */
-async function clusterWithRelayedTarget() {
-  const cluster = await startCluster({ groups: 1 });
-  const target = await startCodisServer();
-  const relay = await startRelay(target.address);
-  succeeded(await cluster.cli('group', 'add', 2));
-  succeeded(await cluster.cli('server', 'add', relay.address, '--group', 2));
-  return { cluster, target, relay, client: cluster.proxies[0].client() };
-}
+const ASYNC_BATCH = 'SLOTSMGRTTAGONE-ASYNC';
 
 describe('semi-async checks only the first key of a command', () => {
   const script = "redis.call('SET', KEYS[1], 'new'); return redis.call('INCR', KEYS[2])";
@@ -77,7 +68,7 @@ describe('a key that an async batch left on both servers stays deleted', () => {
     const cluster = await startCluster();
     const client = cluster.proxies[0].client();
     const [, doomed] = await fillSlots(cluster, [4, 5], 1);
-    await interruptAt(cluster, ASYNC_BATCH, '4-5');
+    await interruptAt(cluster, ASYNC_BATCH, '4-5', '--rate', 10);
     await cluster.servers[1].client().set(doomed, 'v');
     beforeCommand(
       ([name]) => name === 'SLOTSSCAN' || name === ASYNC_BATCH,

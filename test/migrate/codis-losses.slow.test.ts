@@ -4,9 +4,9 @@ import { afterEach, describe, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { failure } from '../replicas/support.js';
 import { keyInSlot, stopAll, succeeded } from '../support/index.js';
-import { clusterWithRelayedTarget, isAsyncBatch, load, missingThroughProxy, named } from './codis-support.js';
+import { clusterWithRelayedTarget, isAsyncBatch, load, named } from './codis-support.js';
 import { nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, beforePush, fillSlots, migrate } from './moments.js';
+import { beforeCommand, beforePush, fillSlots, locks, migrate } from './moments.js';
 
 afterEach(stopAll);
 
@@ -20,13 +20,13 @@ describe('a request that waits in a proxy keeps the forwarder that it began with
     const [absent, counter] = ['absent', 'counter'].map((name) => `{${keyInSlot(5)}}${name}`);
     await client.set(counter, 41);
     let reply: Promise<unknown> | undefined;
-    beforePush(
-      ([route]) => !route.locked && route.migrate_from !== undefined,
-      () => {
-        reply = client.eval("return redis.call('INCR', KEYS[2])", 2, absent, counter);
-        return sleep(200);
-      },
-    );
+    // The lock waits for a request in flight, and the script comes meanwhile.
+    beforePush(locks(5), async () => {
+      await cluster.servers[0].client().client('PAUSE', 800);
+      void cluster.proxies[0].connect().get(counter);
+      await sleep(200);
+      reply = sleep(200).then(() => client.eval("return redis.call('INCR', KEYS[2])", 2, absent, counter));
+    });
     succeeded(await migrate(cluster, '5', '--method', 'sync'));
     expect([await reply, await client.get(counter)]).toEqual([42, '42']);
   });
@@ -107,7 +107,7 @@ describe('what the target holds is compared with what the source held', () => {
     expect(failure(result)).toEqual([1, 'keys-lost']);
     expect(result.json.error.message).toContain(`${lost} keys`);
     succeeded(await cluster.cli('slot-migrate', '--resume'));
-    expect(await missingThroughProxy(cluster, keys)).toBe(lost);
+    expect(await target.client().exists(keys)).toBe(keys.length - lost);
   });
 
   it.for(['flush', 'restart'] as const)('also after a %s while no run was there to see it', async (fault) => {
@@ -126,7 +126,7 @@ describe('what the target holds is compared with what the source held', () => {
     expect(failure(result)).toEqual([1, 'keys-lost']);
     expect(result.json.error.message).toContain(`${lost} keys`);
     succeeded(await cluster.cli('slot-migrate', '--resume'));
-    expect(await missingThroughProxy(cluster, keys)).toBe(lost);
+    expect(await target.client().exists(keys)).toBe(keys.length - lost);
   });
 
   it('and what clients delete raises no alarm', async () => {

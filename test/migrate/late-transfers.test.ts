@@ -50,7 +50,7 @@ async function start(servers: 'codis' | 'redis') {
 describe('a transfer that arrives late overwrites nothing', () => {
   it('after an async batch was cancelled', async () => {
     const { cluster, delayNextTransfer, expectLaterWriteToSurvive } = await start('codis');
-    beforeCommand(([name]) => name === 'SLOTSMGRTTAGSLOT-ASYNC', delayNextTransfer);
+    beforeCommand(([name]) => name === 'SLOTSMGRTTAGONE-ASYNC', delayNextTransfer);
     succeeded(await migrate(cluster, '5', '--timeout', '2s'));
     await expectLaterWriteToSurvive();
   });
@@ -74,14 +74,14 @@ describe('a transfer that arrives late overwrites nothing', () => {
           async () => {
             await client.llen(list);
             beforeCommand(
-              ([name, slot]) => name === 'SLOTSSCAN' && slot === 6,
+              (args) => args[0] === 'SLOTSMGRTTAGONE' && others.includes(String(args.at(-1))),
               () => client.append(others[0], '+'),
             );
           },
         );
       },
     );
-    succeeded(await migrate(cluster, '5-6', '--method', 'sync'));
+    succeeded(await migrate(cluster, '5-6', '--method', 'sync', '--rate', 10));
     expect(await client.mget(others)).toEqual(['v+', 'v', 'v']);
     await expectLaterWriteToSurvive();
   });

@@ -16,8 +16,7 @@ import {
 } from './moments.js';
 
 describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
-  const firstBatch: typeof storesKeys =
-    servers === 'codis' ? ([name]) => name === 'SLOTSMGRTTAGSLOT-ASYNC' : storesKeys;
+  const firstBatch: typeof storesKeys = servers === 'codis' ? ([name]) => name === 'SLOTSMGRTTAGONE-ASYNC' : storesKeys;
 
   it.for(['kill', 'freeze'] as const)(
     'a %s of one of three proxies in a wave leaves the others unlocked',

@@ -1,5 +1,5 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
-import { multiKeyCommandsSeen } from '../../migrate/codis/method.js';
+import { harmOfSemiAsync } from '../../migrate/codis/method.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';
@@ -9,7 +9,7 @@ import { counted } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { shellWord } from '../../model/shell.js';
 import { allEnded } from '../../model/stop.js';
-import { findServer, requireGroup, slotOf } from '../../model/topology.js';
+import { findServer, masterOf, requireGroup, slotOf } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import { pathSegment } from '../../remote/admin-api.js';
 import { readDashboardState } from '../../remote/dashboard.js';
@@ -133,13 +133,17 @@ async function refuseDisabledActions({ api }: CheckContext): Promise<void> {
 async function checkMethod(context: CheckContext, moves: readonly Move[]): Promise<void> {
   const { api, pacing, remotes, report, settings, topology } = context;
   if (settings.migration.method === 'sync') return;
-  const seen = multiKeyCommandsSeen(await allEnded(topology.proxies.map((proxy) => remotes.proxy(proxy).stats())));
-  if (seen.length === 0) return;
-  const message = `dashboard ${api.peer.address} moves keys in semi-async, in which clients' ${seen.join(', ')} can lose writes`;
+  const proxies = await allEnded(topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
+  const sources = await allEnded(
+    moves.flatMap(({ source }) => masterOf(topology, source) ?? []).map((address) => remotes.info(address)),
+  );
+  const harm = sources.map((source) => harmOfSemiAsync(proxies, source)).find(Boolean);
+  if (harm === undefined) return;
+  const message = `dashboard ${api.peer.address} moves keys in semi-async, but ${harm}`;
   const allQueued = slotBySlot(moves).every((move) => isQueued(topology, move));
   if (pacing.method === 'semi-async' || allQueued) return report.warn(message);
   throw refused('unsafe-method', message, {
-    hint: 'restart it with migration_method = "sync"; or, if each of those commands has one key, add --method semi-async',
+    hint: 'restart it with migration_method = "sync"; or, to accept that, add --method semi-async',
   });
 }
 

@@ -1,19 +1,19 @@
 /** The dashboard moves the keys. This queues the slots, waits, and verifies what it has done. */
 import { takeCensus } from '../../live/census.js';
-import { MemoryGuard } from '../../migrate/memory-guard.js';
 import { describeSlots } from '../../model/change.js';
-import { CodisError, failed, hasCode } from '../../model/errors.js';
+import { CodisError, failed } from '../../model/errors.js';
 import { groupByPair } from '../../model/moves.js';
 import type { SlotMove } from '../../model/moves.js';
 import type { MoveTotals } from '../../model/progress.js';
 import { counted, sum } from '../../model/quantities.js';
 import { formatSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { findGroup, masterOf, requireMaster } from '../../model/topology.js';
+import { findGroup, masterOf } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { cancelPending, refuseMeddling } from './enqueue.js';
+import { MoveGuard } from './move-guard.js';
 import { SteeredWave } from './steered-wave.js';
 import { hasArrived, idsOf, isQueued, nextWave, slotBySlot } from './waves.js';
 
@@ -44,7 +44,7 @@ async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], 
   const { meter, pacing, signal } = context;
   let topology = await readTopology(context);
   const keys = await countKeys(context, topology, slots);
-  const guardMemory = await memoryGuard(context, topology, slots);
+  const guard = await MoveGuard.open(context, topology, slots);
   const done = new Set<SlotMove>();
   meter.expect(slots.length, sum(keys.values()));
 
@@ -61,11 +61,13 @@ async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], 
     while (left.length > 0) {
       await (done.size > 0 ? meter.betweenWaves(signal) : meter.checkpoint(signal));
       const wave = new SteeredWave(context, nextWave(left, pacing));
+      await guard.beforeWave(wave.slots);
       topology = await wave.run(topology, (seen) => {
         count(seen);
-        return guardMemory(wave.slots);
+        return guard.look(seen, wave.slots);
       });
       await verify(context, topology, wave.slots);
+      await guard.afterWave(topology, wave.slots);
       left = left.filter((move) => !wave.slots.includes(move));
     }
   } catch (error) {
@@ -77,29 +79,6 @@ async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], 
   }
   meter.enter('done');
   return meter.totals;
-}
-
-/** A dashboard goes on filling a target that is full, so what it has not started is cancelled. */
-async function memoryGuard(
-  context: DashboardContext,
-  topology: Topology,
-  slots: readonly SlotMove[],
-): Promise<(wave: readonly SlotMove[]) => Promise<void>> {
-  const { remotes } = context;
-  const targets = new Set(slots.map(({ target }) => requireMaster(topology, target)));
-  const atStart = await allEnded([...targets].map((address) => remotes.info(address)));
-  return async (wave) => {
-    try {
-      for (const info of atStart.filter(({ maxMemory }) => maxMemory > 0)) {
-        await new MemoryGuard(await remotes.server(info.address), info).admit(0);
-      }
-    } catch (error) {
-      // It may only be busy with a big key. If it is down, the dashboard will say so.
-      if (hasCode(error, 'server-unreachable')) return;
-      await cancelPending(context, wave);
-      throw error;
-    }
-  };
 }
 
 /** The keys that each slot has on its source. */

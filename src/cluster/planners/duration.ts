@@ -92,9 +92,10 @@ function costOf(
   const way = move.isBetweenCodisServers ? chooseMethod(pacing.method, migration.method, proxies).method : 'copy';
   let waves = Math.ceil(slots.length / waveSlots(pacing, roundTripMs));
   if (move.isBetweenCodisServers) {
-    const [stride, keysBySlot] = [chooseStride(pacing, migration, proxies), new Map(census.keys.entries())];
+    const stride = chooseStride(pacing, migration, proxies, roundTripMs);
+    const counts = slots.map((slot) => ({ slot, keys: census.keys[slot] ?? 0 }));
     waves = 0;
-    for (let done = 0; done < slots.length; waves++) done += nextWave(slots.slice(done), keysBySlot, stride).length;
+    for (let done = 0; done < slots.length; waves++) done += nextWave(slots.slice(done), counts, stride).length;
   }
   const transferMs = 1000 * (keys / KEYS_PER_SECOND[way] + totalOver(census.bytes, slots) / BYTES_PER_SECOND);
   const waitingMs =

@@ -2,20 +2,23 @@
  * Makes split slots safe after an async batch that failed, or that a dead run left behind. Two hazards pull apart:
  * - a key left on both servers comes back after a client's DEL, unless the routes are sync;
  * - sync routes beside a transfer still in flight can double a list.
- * So a transfer is waited out, or cancelled while its slots are locked, and only then are sync routes pushed.
+ * So a transfer is waited out, or cancelled while its slots are locked, and only then are sync routes pushed. A request
+ * that waited for the transfer stays in semi-async, so the copies of a cancelled one are deleted under that lock.
  */
 import { setTimeout } from 'node:timers/promises';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
+import { slotOfKey } from '../../model/slots.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readDatabases } from '../../remote/server-info.js';
 import type { WriteContext } from '../../live/context.js';
+import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withMoverConnection } from '../link.js';
-import { readTransferSilence, supportsAsync } from './async-transfer.js';
+import { readTransfer, supportsAsync } from './async-transfer.js';
 
 const POLL_MS = 20;
 
@@ -43,34 +46,55 @@ function splitMoves(topology: Topology): Move[] {
 }
 
 async function endTransfers(context: WriteContext, move: Move): Promise<void> {
+  const { remotes, writer, router, settings } = context;
   await withMoverConnection(context, move.source, async (source) => {
     if (!(await supportsAsync(source))) return;
     for (const database of await readDatabases(source)) {
       await source.select(database);
-      if (!(await waitOut(source, context.settings.timeoutMs))) await cancel(context, move, source);
+      if (await waitOut(source, settings.timeoutMs)) continue;
+      // A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw.
+      await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
+        router.whileLocked(move.slots, () => cancel(context, move, { source, target, database })),
+      );
     }
   });
-  context.router.useMethod(move.slots, undefined);
+  router.useMethod(move.slots, undefined);
+}
+
+/** For slots that are locked already, and whose routes will be sync. */
+export function cancelWhileLocked(context: WriteContext, move: Move): Promise<void> {
+  const { remotes, writer } = context;
+  return remotes.withConnection(requireMaster(writer.topology, move.source), async (source) => {
+    for (const database of await readDatabases(source)) await source.callIn(database, ['SLOTSMGRT-ASYNC-CANCEL']);
+    await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
+      endLateTransfers(context, target, { kind: 'async', waitedMs: context.settings.timeoutMs }),
+    );
+  });
 }
 
 /** False if the transfer has stalled. Not stopped by a signal, since other slots may be locked. */
 async function waitOut(source: RedisConnection, timeoutMs: number): Promise<boolean> {
   for (;;) {
-    const silence = await readTransferSilence(source);
-    if (silence === undefined || silence >= timeoutMs) return silence === undefined;
+    const transfer = await readTransfer(source);
+    if (transfer === undefined || transfer.silenceMs >= timeoutMs) return transfer === undefined;
     await setTimeout(POLL_MS);
   }
 }
 
-/** A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw. */
-function cancel(context: WriteContext, move: Move, source: RedisConnection): Promise<void> {
-  const { remotes, writer, router, settings } = context;
-  return remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
-    router.whileLocked(move.slots, async () => {
-      await source.call(['SLOTSMGRT-ASYNC-CANCEL']);
-      router.useMethod(move.slots, undefined);
-      // Chunks that the target has not read yet would land on top of what is moved next.
-      await endLateTransfers(context, target, { kind: 'async', waitedMs: settings.timeoutMs });
-    }),
-  );
+async function cancel(
+  context: WriteContext,
+  move: Move,
+  { source, target, database }: { source: RedisConnection; target: RedisConnection; database: number },
+): Promise<void> {
+  const [transfer] = await Promise.all([readTransfer(source), source.call(['SLOTSMGRT-ASYNC-CANCEL'])]);
+  context.router.useMethod(move.slots, undefined);
+  // Chunks that the target has not read yet would land on top of what is moved next.
+  await endLateTransfers(context, target, { kind: 'async', waitedMs: context.settings.timeoutMs });
+  const keys = transfer?.keys.filter((key) => move.slots.includes(slotOfKey(key))) ?? [];
+  const deleteDuplicates = await permitDuplicateDeletion(context, {
+    server: target,
+    keeper: source,
+    slots: move.slots,
+  });
+  await deleteDuplicates(database, keys);
 }

@@ -1,5 +1,8 @@
+import { isFollowed } from '../../copy/feeds/script-effects.js';
 import type { ForwardMethod, Pacing } from '../../model/settings.js';
 import type { ProxyStats } from '../../remote/proxy.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+import { freeMemory } from '../memory-guard.js';
 
 /** Commands that reach a server with several keys. A proxy splits MGET, MSET, DEL and EXISTS itself. */
 const MULTI_KEY_COMMANDS = new Set(
@@ -10,14 +13,29 @@ const MULTI_KEY_COMMANDS = new Set(
 export interface MethodChoice {
   readonly method: ForwardMethod;
   readonly reason: string;
-  /** The operator asked for a method that can lose writes here. */
+  /** The operator asked for a method that can do harm here. */
   readonly risky?: boolean;
 }
 
 /** Semi-async checks only a command's first key, so these can lose writes while their slot is split. */
-export function multiKeyCommandsSeen(proxies: readonly ProxyStats[]): string[] {
+function multiKeyCommandsSeen(proxies: readonly ProxyStats[]): string[] {
   const used = proxies.flatMap(({ ops }) => ops.cmd ?? []).filter(({ calls }) => calls > 0);
   return [...new Set(used.map(({ opstr }) => opstr))].filter((name) => MULTI_KEY_COMMANDS.has(name)).sort();
+}
+
+/** A server counts each request to a split slot as one that needs memory, so a full one refuses even reads. */
+function refusesWhenFull(source: ServerInfo): boolean {
+  return freeMemory(source) === 0 && !source.fields.get('maxmemory_policy')?.startsWith('allkeys');
+}
+
+/** What semi-async would break just now, if anything. */
+export function harmOfSemiAsync(proxies: readonly ProxyStats[], source?: ServerInfo): string | undefined {
+  const seen = multiKeyCommandsSeen(proxies).join(', ');
+  if (seen !== '') return `clients' ${seen} can lose writes in semi-async`;
+  if (source && refusesWhenFull(source)) return 'the source is full, and would answer reads with OOM in semi-async';
+  if (source && isFollowed(source))
+    return "a cutover or a move follows the source's writes, and semi-async would make its replicas run a script twice";
+  return undefined;
 }
 
 /** Sync is always right, but blocks the source for the length of a big key. */
@@ -25,13 +43,12 @@ export function chooseMethod(
   asked: Pacing['method'],
   configured: ForwardMethod,
   proxies: readonly ProxyStats[],
+  source?: ServerInfo,
 ): MethodChoice {
-  const seen = multiKeyCommandsSeen(proxies).join(', ');
-  if (asked === 'semi-async' && seen !== '') {
-    return { method: asked, reason: `as asked, although clients use ${seen}, which can then lose writes`, risky: true };
-  }
+  const harm = harmOfSemiAsync(proxies, source);
+  if (asked === 'semi-async' && harm) return { method: asked, reason: `as asked, although ${harm}`, risky: true };
   if (asked === 'semi-async' || asked === 'sync') return { method: asked, reason: 'as asked' };
   if (asked === undefined && configured === 'sync') return { method: 'sync', reason: 'as migration_method says' };
-  if (seen !== '') return { method: 'sync', reason: `because clients use ${seen}, which semi-async can break` };
+  if (harm) return { method: 'sync', reason: `because ${harm}` };
   return { method: 'semi-async', reason: 'because the proxies have seen no scripts or multi-key commands' };
 }

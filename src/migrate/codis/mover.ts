@@ -1,10 +1,10 @@
 import { parseAddress } from '../../model/address.js';
-import { sum } from '../../model/quantities.js';
 import { requireMaster } from '../../model/topology.js';
 import type { Mover } from '../mover.js';
 import { withPending } from '../slot-states.js';
+import { abortBetweenCodisServers } from './abort.js';
 import { refuseStockReplicas } from './checks.js';
-import { countRemaining } from './drain.js';
+import { keysIn, readHolding } from './holding.js';
 import { moveBetweenCodisServers } from './move.js';
 
 /** Between two codis-servers, which hand keys over themselves while the proxies look for each key on both. */
@@ -18,8 +18,7 @@ export const codisMover: Mover = {
 
   async countKeys({ remotes, writer }, { source, slots }) {
     const master = requireMaster(writer.topology, source);
-    const remaining = await remotes.withConnection(master, (server) => countRemaining(server, slots));
-    return sum(remaining.map(({ keys }) => keys));
+    return keysIn(await remotes.withConnection(master, (server) => readHolding(server, slots)));
   },
 
   journal: withPending,
@@ -30,5 +29,5 @@ export const codisMover: Mover = {
     for (const job of jobs) await moveBetweenCodisServers(context, job, false);
   },
 
-  abort: (context, move) => moveBetweenCodisServers(context, move, true),
+  abort: abortBetweenCodisServers,
 };

@@ -78,7 +78,9 @@ async function refuseNoRoom(context: PairCheck, { move, source, target }: Pair):
     [source, target].map(async ({ address }) => (await takeCensus(context, address, { bytes: true })).bytes),
   );
   const split = move.slots.filter((slot) => isSplit(slotOf(context.topology, slot)));
-  const room = freeMemory({ ...target, usedMemory: target.usedMemory - totalOver(home ?? [], move.slots) });
+  const usedMemory = target.usedMemory - totalOver(home ?? [], move.slots);
+  // A split slot's keys were there before, so they may fill the share that a move leaves free.
+  const room = split.length > 0 ? Math.max(0, target.maxMemory - usedMemory) : freeMemory({ ...target, usedMemory });
   const needed = totalOver(away ?? [], move.slots) + totalOver(home ?? [], split);
   if (needed <= room) return;
   const message = `${target.address} has room for ${formatBytes(room)}, and about ${formatBytes(needed)} would move to it`;

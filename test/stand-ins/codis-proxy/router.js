@@ -92,11 +92,13 @@ export class Router {
 
   /** Resolves once the request is on its way, with `{ reply }`: a promise. The session's next request waits for that. */
   async dispatch(slotId, db, key, command) {
+    // As in the real proxy, a request keeps the method that it finds before it waits.
+    const { forward_method } = this.slots[slotId].route;
     for (;;) {
       const { route, leave } = await this.slots[slotId].enter();
       let sent;
       try {
-        sent = await this.#forward(route, db, key, command);
+        sent = await this.#forward({ ...route, forward_method }, db, key, command);
       } finally {
         if (sent === undefined) leave();
         else sent.reply.then(leave, leave);

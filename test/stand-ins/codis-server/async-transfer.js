@@ -2,7 +2,7 @@
  * Transfers that leave the server free to answer. A batch is copied first, and deleted once the target has
  * acknowledged all of it, so one that is interrupted leaves its keys on both servers.
  */
-import { READ_COMMANDS, SLOT_COUNT, tagOf, wordSet } from '../keys.js';
+import { READ_COMMANDS, SLOT_COUNT, slotOf, tagOf, wordSet } from '../keys.js';
 import { Connection, Failure, NULL_ARRAY, OK } from '../resp.js';
 
 const SCANS = wordSet('HSCAN SSCAN ZSCAN');
@@ -15,6 +15,16 @@ function chooseBatch(index, slot, size) {
   for (const key of index.slots[slot]) {
     if (batch.size >= size) break;
     if (!batch.has(key)) for (const member of index.withSameTag(key)) batch.add(member);
+  }
+  return [...batch];
+}
+
+function chooseNamed(index, keys, withTags) {
+  const batch = new Set();
+  for (const key of keys) {
+    if (batch.has(key)) continue;
+    const members = withTags ? index.withSameTag(key) : [key].filter(() => index.slots[slotOf(key)].has(key));
+    for (const member of members) batch.add(member);
   }
   return [...batch];
 }
@@ -75,18 +85,31 @@ export function asyncCommands(keyspace) {
     }
   }
 
-  async function startBatch(client, host, port, timeout, ...limits) {
+  function moveFromSlot(client, host, port, timeout, ...limits) {
     const [, , slot, size] = limits;
-    const { db } = client;
     if (size === undefined) throw new Failure("ERR wrong number of arguments for 'slotsmgrttagslot-async' command");
     if (!(slot >= 0 && slot < SLOT_COUNT)) throw new Failure(`ERR invalid value of slot (${slot})`);
+    const choose = (index) => chooseBatch(index, slot, Number(size) || 100);
+    // The real server, too, counts what is left before it deletes the batch.
+    return startBatch(client, { host, port, timeout }, choose, (moved, index) => [moved, index.slots[slot].size]);
+  }
+
+  const moveNamed =
+    (withTags) =>
+    (client, host, port, timeout, ...limitsAndKeys) => {
+      const choose = (index) => chooseNamed(index, limitsAndKeys.slice(2), withTags);
+      return startBatch(client, { host, port, timeout }, choose, (moved) => moved);
+    };
+
+  async function startBatch(client, { host, port, timeout }, choose, replyFor) {
+    const { db } = client;
     const [role] = await keyspace.call(db, ['ROLE']);
     if (role !== 'master') throw new Failure("READONLY You can't write against a read only slave.");
     if (links.get(db)?.batch !== undefined) throw new Failure('ERR the specified DB is being migrated');
     const link = await linkTo(db, host, port);
     const index = await keyspace.index(db);
-    const keys = chooseBatch(index, slot, Number(size) || 100);
-    if (keys.length === 0) return [0, 0];
+    const keys = choose(index);
+    if (keys.length === 0) return replyFor(0, index);
 
     const restores = await Promise.all(keys.map((key) => restoreCommand(db, key)));
     const batch = { keys, waiting: [client] };
@@ -94,8 +117,7 @@ export function asyncCommands(keyspace) {
     const conclude = async (failure) => {
       if (link.batch !== batch) return;
       if (failure !== undefined) return dropLink(db, failure);
-      // The real server, too, counts what is left before it deletes the batch.
-      const reply = [keys.length, index.slots[slot].size];
+      const reply = replyFor(restores.filter((restore) => restore.length > 0).length, index);
       await keyspace.call(db, ['DEL', ...keys]);
       endBatch(link, reply);
     };
@@ -139,7 +161,9 @@ export function asyncCommands(keyspace) {
   }
 
   return {
-    'SLOTSMGRTTAGSLOT-ASYNC': startBatch,
+    'SLOTSMGRTTAGSLOT-ASYNC': moveFromSlot,
+    'SLOTSMGRTTAGONE-ASYNC': moveNamed(true),
+    'SLOTSMGRTONE-ASYNC': moveNamed(false),
     'SLOTSMGRT-EXEC-WRAPPER': runIfHere,
     'SLOTSMGRT-ASYNC-FENCE': fence,
     'SLOTSMGRT-ASYNC-CANCEL': ({ db }) => dropLink(db, 'canceled'),

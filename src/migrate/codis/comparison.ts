@@ -1,0 +1,112 @@
+/**
+ * Compares what a target holds with what its source held. Clients go on deleting keys on both, so a shortfall is a
+ * loss only as far as the servers' own counters cannot explain it.
+ */
+import type { Context } from '../../live/context.js';
+import { failed } from '../../model/errors.js';
+import type { CodisError } from '../../model/errors.js';
+import { counted, sum } from '../../model/quantities.js';
+import { allEnded } from '../../model/stop.js';
+import type { Proxy } from '../../model/topology.js';
+import type { ProxyStats } from '../../remote/proxy.js';
+import type { ServerInfo } from '../../remote/server-info.js';
+import { keysIn } from './holding.js';
+import type { Holding } from './holding.js';
+import { expiredOrEvicted, flushesOf, mostDeleted } from './removals.js';
+
+/** A proxy can keep quiet about the requests that follow a counted one within a tenth of a second. */
+const UNCOUNTED_MS = 150;
+
+/** A server as it is now, and how many scripts this tool has run there since the comparison began. */
+export interface Reading {
+  readonly info: ServerInfo;
+  readonly ownScripts: number;
+}
+
+export interface Beginning {
+  readonly source: ServerInfo;
+  readonly target: ServerInfo;
+  readonly proxies: readonly Proxy[];
+  readonly stats: readonly ProxyStats[];
+}
+
+export function keysLost(message: string): CodisError {
+  return failed('keys-lost', message, {
+    hint: 'restore that server first if you have a backup, since going on accepts the loss',
+  });
+}
+
+export class Comparison {
+  /** Every slot that has begun to move. */
+  readonly slots: number[] = [];
+  private held = 0;
+  private sent = 0;
+  private readonly countedFrom: number;
+  /** What clients may have deleted before the proxies' counts can be relied on; undefined until then. */
+  private deletedEarly: number | undefined;
+
+  constructor(
+    private readonly context: Pick<Context, 'remotes'>,
+    private readonly start: Beginning,
+  ) {
+    this.countedFrom = performance.now() + UNCOUNTED_MS;
+    if (start.stats.every(({ sessions }) => sessions.alive === 0)) this.deletedEarly = 0;
+  }
+
+  /** `keys` is what the source holds of slots that are about to move. */
+  expect(slots: readonly number[], keys: number): void {
+    this.slots.push(...slots);
+    this.held += keys;
+  }
+
+  addSent(keys: number): void {
+    this.sent += keys;
+  }
+
+  /** `target` is its holding of `slots`. Give `source` only once it has sent them all. */
+  async check(target: Holding & Reading, source?: Reading): Promise<void> {
+    const { start } = this;
+    const expected = Math.max(this.sent, source ? this.held : 0);
+    const missing = Math.max(0, expected - keysIn(target));
+    const { address } = target.info;
+    const lacks = `${address} lacks ${counted(missing, 'key')} that ${start.source.address} held`;
+    if (expected > 0 && wasFlushed(target.info, start.target)) {
+      throw keysLost(`${address} was flushed during the move${missing > 0 ? `: ${lacks}` : ''}`);
+    }
+    if (source && wasFlushed(source.info, start.source)) {
+      throw keysLost(`${source.info.address} was flushed during the move${missing > 0 ? `: ${lacks}` : ''}`);
+    }
+
+    const onTarget = explain(target, start.target);
+    const onSource = source ? explain(source, start.source) : { lapsed: 0, deleted: 0 };
+    if (source && performance.now() > this.countedFrom) this.deletedEarly ??= onTarget.deleted + onSource.deleted;
+    // Nothing that happened on the source explains a key that it has sent.
+    const unexplained = (most: number): boolean =>
+      this.sent - keysIn(target) > onTarget.lapsed + Math.min(most, onTarget.deleted) ||
+      missing > onTarget.lapsed + onSource.lapsed + Math.min(most, onTarget.deleted + onSource.deleted);
+    if (!unexplained(this.deletedEarly ?? Infinity)) return;
+    if (!unexplained(Infinity) && (await this.haveClientsActed())) return;
+    throw keysLost(`${lacks}, and no expiry, eviction or client explains it`);
+  }
+
+  private async haveClientsActed(): Promise<boolean> {
+    const { proxies, stats } = this.start;
+    const now = await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).stats()));
+    const activity = (all: readonly ProxyStats[]): number =>
+      sum(all.map((each) => each.ops.total + each.sessions.total));
+    // Without a proxy, nothing tells who the clients are.
+    if (proxies.length > 0 && activity(now) === activity(stats)) return false;
+    this.deletedEarly = Infinity;
+    return true;
+  }
+}
+
+function wasFlushed(now: ServerInfo, start: ServerInfo): boolean {
+  return now.runId === start.runId && flushesOf(now) > flushesOf(start);
+}
+
+function explain({ info, ownScripts }: Reading, start: ServerInfo): { lapsed: number; deleted: number } {
+  // Another process has counters of its own.
+  const before = info.runId === start.runId ? start : undefined;
+  return { lapsed: expiredOrEvicted(info, before), deleted: mostDeleted(info, before, ownScripts) };
+}

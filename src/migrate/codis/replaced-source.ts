@@ -1,0 +1,65 @@
+/**
+ * Of a key on both servers the source's copy counts. But a source that has restarted from a snapshot, or a replica that
+ * took its place unseen, has keys back that had left it, and those would overwrite the target's newer ones.
+ */
+import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import { counted } from '../../model/quantities.js';
+import { asNumber, asText } from '../../remote/redis.js';
+import type { RedisConnection } from '../../remote/redis.js';
+import { UNFINISHED_KEY_TTL_MS } from './async-transfer.js';
+import { scanSlots } from './batches.js';
+import { readHolding } from './holding.js';
+import { callsOf } from './removals.js';
+import type { Transit } from './transit.js';
+
+const SCAN_KEYS = 2000;
+/** Idle times are whole seconds, and the keys of a snapshot are loaded one after another. */
+const IDLE_SLACK_S = 2;
+
+export async function deleteReturnedKeys({ context, link }: Transit, slots: readonly number[]): Promise<void> {
+  const { source, target } = link;
+  const [here, there] = await Promise.all([readHolding(source, slots), readHolding(target, slots)]);
+  if (here.slots.length === 0 || there.slots.length === 0) return;
+  const hasServed = callsOf(here.info, 'slotsmgrt-exec-wrapper') > 0;
+  let [deleted, inUse] = [0, 0];
+  await context.router.whileLocked(slots, async () => {
+    const deleteDuplicates = await permitDuplicateDeletion(context, { server: source, keeper: target, slots });
+    for (const database of new Set(there.slots.map((each) => each.database))) {
+      const inDatabase = here.slots.filter((each) => each.database === database);
+      for await (const { keys } of scanSlots(source, inDatabase, SCAN_KEYS)) {
+        const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(link, database, key)));
+        const returned = keys.filter((_, index) => isWhole[index]);
+        const unused = hasServed ? await leastUsed(source, database, returned) : returned;
+        await deleteDuplicates(database, unused);
+        [deleted, inUse] = [deleted + unused.length, inUse + returned.length - unused.length];
+      }
+    }
+  });
+  const { report } = context;
+  if (deleted > 0)
+    report.warn(`${source.address} had ${counted(deleted, 'key')} back that had moved; the target's are kept`);
+  if (inUse > 0)
+    report.warn(
+      `clients have used ${counted(inUse, 'key')} that ${source.address} had back; these replace the target's`,
+    );
+}
+
+/** A big key arrives in chunks, and until the last one has a time to live that is not its own. */
+async function hasArrivedWhole({ source, target }: Transit['link'], database: number, key: Buffer): Promise<boolean> {
+  const ttl = asNumber(await target.callIn(database, ['PTTL', key]));
+  if (ttl < 0 || ttl > UNFINISHED_KEY_TTL_MS) return ttl !== -2;
+  const [own, type] = await Promise.all([
+    source.callIn(database, ['PTTL', key]),
+    target.callIn(database, ['TYPE', key]),
+  ]);
+  return asText(type) === 'string' || (asNumber(own) >= 0 && asNumber(own) <= UNFINISHED_KEY_TTL_MS);
+}
+
+/** A copy that clients have touched since may hold their writes. */
+async function leastUsed(source: RedisConnection, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
+  const idle = (await Promise.all(keys.map((key) => source.callIn(database, ['OBJECT', 'IDLETIME', key])))).map(
+    asNumber,
+  );
+  const longest = idle.reduce((most, each) => Math.max(most, each), 0);
+  return keys.filter((_, index) => (idle[index] ?? 0) >= Math.max(IDLE_SLACK_S, longest - IDLE_SLACK_S));
+}
