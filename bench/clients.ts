@@ -20,7 +20,10 @@ export async function withClients(proxy: Proxy, data: Data, work: () => Promise<
     const [client, index] = [clients[turn % CONNECTIONS]!, (turn * 104_729) % data.keys];
     const since = performance.now();
     const reply = turn % 3 === 0 ? client.set(keyOf(index), valueOf(index, data)) : client.get(keyOf(index));
-    requests.push(reply.then(() => performance.now() - since));
+    const wait = reply.then(() => performance.now() - since);
+    // Should the work fail, it is that failure that matters.
+    wait.catch(() => undefined);
+    requests.push(wait);
   }, INTERVAL_MS);
   try {
     await work();

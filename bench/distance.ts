@@ -11,14 +11,13 @@ const { connect } = Socket.prototype;
 function delay(socket: any, method: string, result: unknown): void {
   const act = socket[method];
   socket[method] = (...args: unknown[]) => {
-    setTimeout(() => socket.destroyed || act.apply(socket, args), distanceMs);
+    setTimeout(() => socket.destroyed || (method === 'write' && !socket.writable) || act.apply(socket, args), distanceMs);
     return result;
   };
 }
 
 Socket.prototype.connect = function (this: Socket, ...args: any[]) {
   delay(this, 'write', true);
-  delay(this, 'end', this);
   delay(this, 'push', true);
   // The handshake takes a round trip.
   const { emit } = this;

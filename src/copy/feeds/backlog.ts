@@ -16,6 +16,10 @@ export function hasBacklog(info: ServerInfo): boolean {
   return info.fields.get('repl_backlog_active') === '1';
 }
 
+export function forkWarning(address: string): string {
+  return `server ${address} has no replication backlog; making one may make it fork once, as for a new replica`;
+}
+
 /** How many bytes the master has put into its stream. */
 export function masterOffset(info: ServerInfo): number {
   return Number(info.fields.get('master_repl_offset'));
@@ -33,7 +37,7 @@ export function backlogReaches(info: ServerInfo, offset: number): boolean {
  */
 export async function createBacklog({ remotes, report, signal }: FeedContext, control: RedisConnection): Promise<void> {
   const { address } = control;
-  report.warn(`server ${address} has no replication backlog; making one may make it fork once, as for a new replica`);
+  report.warn(forkWarning(address));
   await remotes.withConnection(address, async (connection) => {
     const { answer } = await requestStream(connection, '? -1', () => undefined);
     const deadline = Date.now() + remotes.timeoutMs;

@@ -1,4 +1,4 @@
-import { hasBacklog } from '../../copy/feeds/backlog.js';
+import { forkWarning, hasBacklog } from '../../copy/feeds/backlog.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
@@ -18,9 +18,7 @@ export async function checkStockPair(context: PairCheck, pair: Pair): Promise<vo
     const cause = `${source.address} cannot load the data of ${target.address}`;
     context.report.warn(`there is no way back for a slot that has moved to group ${move.target}: ${cause}`);
   }
-  if (source.flavour === 'codis' && !hasBacklog(source)) {
-    context.report.warn(`${source.address} has no replication backlog, so it will fork once, as for a new replica`);
-  }
+  if (source.flavour === 'codis' && !hasBacklog(source)) context.report.warn(forkWarning(source.address));
 }
 
 function refuseUnfit({ topology, viaDashboard }: PairCheck, { move, source, target }: Pair): void {

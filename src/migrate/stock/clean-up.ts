@@ -52,7 +52,7 @@ export async function cleanUp(context: WriteContext, moves: readonly Move[], the
   await writer.update((topology) => (thenReturn ? moves.reduce(withReturnCopy, topology) : owned(topology)));
 }
 
-/** A new receipt would cover up what the old one shows, so slots that it does not prove are dealt with first. */
+/** Slots that the receipt does not prove are dealt with first, so that a target that has lost keys gets no more. */
 export async function cleanUpUnproven(context: WriteContext, move: Move): Promise<void> {
   const { topology } = context.writer;
   const slots = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });

@@ -54,7 +54,7 @@ export async function readReceipt(target: RedisConnection, key: Buffer, id?: str
   return stored.success && stored.output.id === (id ?? stored.output.id) ? stored.output : undefined;
 }
 
-/** For the slots that are about to be copied. Any that switched earlier must have just been found proven. */
+/** For the slots that are about to be copied. */
 export async function issueReceipt(
   { remotes, writer }: WriteContext,
   server: RedisConnection,
@@ -64,40 +64,40 @@ export async function issueReceipt(
   const id = known ?? randomUUID();
   if (known === undefined) await writer.update((topology) => withReceiptId(topology, move, id));
   const { topology } = writer;
-  const [source, target] = await Promise.all([
+  const key = receiptKey(topology.product, move);
+  const switched = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
+  const [source, target, stored] = await Promise.all([
     readLosses(remotes, requireGroup(topology, move.source)),
     readLosses(remotes, requireGroup(topology, move.target)),
+    switched.length > 0 ? readReceipt(server, key, id) : undefined,
   ]);
-  const switched = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
-  const key = receiptKey(topology.product, move);
-  return Receipt.issue(server, key, { id, source, target }, { copying: move.slots, switched });
+  if (stored !== undefined) {
+    // What it says of slots that have switched is carried over, since the target may have lost them a moment ago.
+    const carried = new Receipt(server, key, { ...stored, source });
+    if (await carried.markCopying(move.slots)) return carried;
+  }
+  const stages = withStage(STAGES.none.repeat(SLOT_COUNT), move.slots, STAGES.copying);
+  const fresh: ReceiptData = { version: 1, id, source, target, stages };
+  await server.callInFirstDatabase(['SET', key, JSON.stringify(fresh)]);
+  return new Receipt(server, key, fresh);
 }
 
 /** The receipt of a copy that this run is making. */
 export class Receipt {
-  private constructor(
+  constructor(
     private readonly target: RedisConnection,
     private readonly key: Buffer,
     private current: ReceiptData,
   ) {}
 
-  /** Before the first key is copied. `switched` are slots that an earlier receipt has just been seen to prove. */
-  static async issue(
-    target: RedisConnection,
-    key: Buffer,
-    fields: Pick<ReceiptData, 'id' | 'source' | 'target'>,
-    slots: { readonly copying: readonly number[]; readonly switched: readonly number[] },
-  ): Promise<Receipt> {
-    const receipt = new Receipt(target, key, { version: 1, ...fields, stages: STAGES.none.repeat(SLOT_COUNT) });
-    receipt.setStage(slots.copying, STAGES.copying);
-    receipt.setStage(slots.switched, STAGES.switched);
-    await target.callInFirstDatabase(['SET', key, JSON.stringify(receipt.current)]);
-    return receipt;
-  }
-
   /** What was last written, which outlives a flush of the target. */
   get data(): ReceiptData {
     return this.current;
+  }
+
+  /** False if the receipt is gone. */
+  markCopying(slots: readonly number[]): Promise<boolean> {
+    return this.rewrite(slots, STAGES.copying);
   }
 
   /**
@@ -117,13 +117,13 @@ export class Receipt {
 
   /** Never brings back a receipt that is gone, since it would then speak of keys that went with it. */
   private async rewrite(slots: readonly number[], stage: Stage): Promise<boolean> {
-    this.setStage(slots, stage);
+    this.current = { ...this.current, stages: withStage(this.current.stages, slots, stage) };
     return (await this.target.callInFirstDatabase(['SET', this.key, JSON.stringify(this.current), 'XX'])) !== null;
   }
+}
 
-  private setStage(slots: readonly number[], stage: Stage): void {
-    const stages = [...this.current.stages];
-    for (const slot of slots) stages[slot] = stage;
-    this.current = { ...this.current, stages: stages.join('') };
-  }
+function withStage(stages: string, slots: readonly number[], stage: Stage): string {
+  const changed = [...stages];
+  for (const slot of slots) changed[slot] = stage;
+  return changed.join('');
 }
