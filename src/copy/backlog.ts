@@ -3,10 +3,9 @@ import type { Context } from '../live/context.js';
 import { isOwnKey } from '../model/own-keys.js';
 import { slotOfKey } from '../model/slots.js';
 import { BigKeySet } from './big-key-set.js';
+import type { CopyEnds } from './big-key-set.js';
 import type { SpecialKeys } from './copier.js';
 import type { KeyWrite } from './feeds/feed.js';
-import type { KeyReader } from './key-reader.js';
-import type { KeyWriter } from './key-writer.js';
 import type { Piece } from './pipeline.js';
 import { Rates } from './rates.js';
 import { ServerFeed } from './server-feed.js';
@@ -33,12 +32,11 @@ export class Backlog implements SpecialKeys {
 
   private constructor(
     context: Context,
-    reader: KeyReader,
     slots: readonly number[],
     private readonly mostBytes: number,
   ) {
     this.slots = new Set(slots);
-    this.bigKeys = new BigKeySet(reader, {
+    this.bigKeys = new BigKeySet({
       barrier: () => this.barrier(),
       improve: () => this.improveFeed(),
       warn: (message) => context.report.warn(message),
@@ -47,12 +45,12 @@ export class Backlog implements SpecialKeys {
 
   static async start(
     context: Context,
-    reader: KeyReader,
+    address: string,
     slots: readonly number[],
     mostBytes: number,
   ): Promise<Backlog> {
-    const backlog = new Backlog(context, reader, slots, mostBytes);
-    backlog.feed = await ServerFeed.start(context, reader.source.address, (write) => backlog.record(write));
+    const backlog = new Backlog(context, slots, mostBytes);
+    backlog.feed = await ServerFeed.start(context, address, (write) => backlog.record(write));
     return backlog;
   }
 
@@ -118,10 +116,10 @@ export class Backlog implements SpecialKeys {
     return this.bigKeys.has(database, key);
   }
 
-  copyByMembers(database: number, key: Buffer, writer: KeyWriter, asWhole: Piece, again: boolean): Piece | undefined {
+  copyByMembers(database: number, key: Buffer, ends: CopyEnds, asWhole: Piece, again: boolean): Piece | undefined {
     // Under tracking, each further write would cost a whole pass.
     this.needsDetail ||= again;
-    return this.bigKeys.add(database, key, writer, asWhole);
+    return this.bigKeys.add(database, key, ends, asWhole);
   }
 
   foundLargeValueWritten(key: Buffer, expectedMs: number): void {

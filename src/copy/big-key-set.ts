@@ -23,6 +23,11 @@ interface BigKey {
   passesBefore: number;
 }
 
+export interface CopyEnds {
+  readonly reader: KeyReader;
+  readonly writer: KeyWriter;
+}
+
 export interface BigKeyFeed {
   barrier(): Promise<void>;
   /** Called before each step of a pass, when no slot is locked. */
@@ -34,10 +39,7 @@ export class BigKeySet {
   private readonly bySlot = new Map<number, BigKey[]>();
   private readonly givenUp = new Set<string>();
 
-  constructor(
-    private readonly reader: KeyReader,
-    private readonly feed: BigKeyFeed,
-  ) {}
+  constructor(private readonly feed: BigKeyFeed) {}
 
   has(database: number, key: Buffer): boolean {
     return this.bySlot.size > 0 && this.find(slotOfKey(key), key, database).length > 0;
@@ -56,11 +58,11 @@ export class BigKeySet {
   }
 
   /** Gives the work of the key's first copy; nothing for a key that must be copied whole. */
-  add(database: number, key: Buffer, writer: KeyWriter, asWhole: Piece): Piece | undefined {
+  add(database: number, key: Buffer, { reader, writer }: CopyEnds, asWhole: Piece): Piece | undefined {
     if (this.givenUp.has(key.toString('latin1'))) return undefined;
     // A scan can give a key twice.
     if (this.has(database, key)) return { keys: [], run: () => Promise.resolve({ keys: 0 }) };
-    const { reader, feed } = this;
+    const { feed } = this;
     const { destination } = writer;
     const send = async (commands: readonly KeyCommand[]): Promise<Reply[]> => {
       await destination.admit?.(sum(commands.flat().map((part) => (typeof part === 'number' ? 0 : part.length))));

@@ -3,6 +3,7 @@ import pLimit from 'p-limit';
 import { sum } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
 import { isReplyError } from '../remote/redis.js';
+import type { CopyEnds } from './big-key-set.js';
 import { isBigKey } from './big-keys/big-key-copy.js';
 import type { Destination } from './destination.js';
 import type { KeyReader, SizedKey } from './key-reader.js';
@@ -22,7 +23,7 @@ export interface SpecialKeys {
   /** Whether the key is copied by members, so that nothing else may write it. */
   isByMembers(database: number, key: Buffer): boolean;
   /** Undefined if it must be copied whole after all. */
-  copyByMembers(database: number, key: Buffer, writer: KeyWriter, asWhole: Piece, again: boolean): Piece | undefined;
+  copyByMembers(database: number, key: Buffer, ends: CopyEnds, asWhole: Piece, again: boolean): Piece | undefined;
   foundLargeValueWritten(key: Buffer, expectedMs: number): void;
   foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void;
 }
@@ -93,7 +94,7 @@ export class Copier {
   private pieceByMembers(database: number, name: Buffer, again: boolean): Piece | undefined {
     // The name is kept for long, and would keep the whole reply that it is a part of.
     const key = Buffer.from(name);
-    return this.special.copyByMembers(database, key, this.writer, this.piece(database, [key], true), again);
+    return this.special.copyByMembers(database, key, { reader: this.reader, writer: this.writer }, this.piece(database, [key], true), again);
   }
 
   private readsBack(again: boolean): boolean {

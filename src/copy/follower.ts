@@ -39,7 +39,8 @@ export interface FollowerContext extends Context {
 
 export interface FollowerOptions {
   readonly source: string;
-  readonly routes: readonly { readonly slots: readonly number[]; readonly destination: Destination }[];
+  /** A destination may still be opening, beside the source. */
+  readonly routes: readonly { readonly slots: readonly number[]; readonly destination: Destination | Promise<Destination> }[];
   /** Only these; all if absent. */
   readonly databases?: readonly number[];
   /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `cannot-converge`. */
@@ -66,25 +67,31 @@ export class Follower {
     private readonly options: FollowerOptions,
     readonly reader: KeyReader,
     private readonly backlog: Backlog,
+    destinations: readonly Destination[],
   ) {
     this.farthestMs = reader.traits.roundTripMs;
-    for (const { slots, destination } of options.routes) {
+    for (const [index, destination] of destinations.entries()) {
       const copier = new Copier(reader, destination, backlog);
-      for (const slot of slots) this.copiers[slot] = copier;
+      for (const slot of options.routes[index]?.slots ?? []) this.copiers[slot] = copier;
       this.farthestMs = Math.max(this.farthestMs, destination.traitsFor(Buffer.alloc(0)).roundTripMs);
     }
     this.recopier = new Recopier(reader, backlog, this.copiers, options.databases);
   }
 
   static async start(context: FollowerContext, options: FollowerOptions): Promise<Follower> {
-    const source = await context.remotes.connect(options.source, { exactIntegers: true });
+    const connecting = context.remotes.connect(options.source, { exactIntegers: true });
+    const reading = connecting.then(async (source) => new KeyReader(source, await readTraits(source), context.settings.timeoutMs));
+    const slots = options.routes.flatMap((route) => route.slots);
+    const starting = [
+      reading,
+      Backlog.start(context, options.source, slots, options.logBytes ?? LOG_BYTES),
+      allEnded(options.routes.map(async ({ destination }) => destination)),
+    ] as const;
     try {
-      const reader = new KeyReader(source, await readTraits(source), context.settings.timeoutMs);
-      const slots = options.routes.flatMap((route) => route.slots);
-      const backlog = await Backlog.start(context, reader, slots, options.logBytes ?? LOG_BYTES);
-      return new Follower(context, options, reader, backlog);
+      await allEnded<unknown>(starting);
+      return new Follower(context, options, ...(await Promise.all(starting)));
     } catch (error) {
-      source.close();
+      await Promise.allSettled([connecting, starting[1]].map(async (each) => (await each).close()));
       throw error;
     }
   }

@@ -10,10 +10,11 @@ export async function* scanSlots(
   connection: RedisConnection,
   slots: readonly number[],
   signal: AbortSignal,
+  pageSize?: number,
 ): AsyncGenerator<Buffer[]> {
   const wanted = new Uint8Array(SLOT_COUNT);
   for (const slot of slots) wanted[slot] = 1;
-  for await (const page of scanKeys(connection)) {
+  for await (const page of scanKeys(connection, pageSize)) {
     throwIfStopped(signal);
     const keys = page.filter((key) => wanted[slotOfKey(key)] === 1 && !isOwnKey(key));
     if (keys.length > 0) yield keys;

@@ -6,6 +6,11 @@ const SCAN_COUNT = 1000;
 /** Some 5 ms of a server's time. */
 const MOST_SCAN_COUNT = 10_000;
 
+/** Pages cannot be asked for side by side, so a distant server is asked for bigger ones. */
+export function pageSizeFor(roundTripMs: number): number {
+  return Math.min(MOST_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
+}
+
 /**
  * The keys of the selected database, a page at a time; a key can come twice. The next page is on its way while the
  * caller works on this one, so the caller must not select another database on this connection meanwhile.
@@ -28,14 +33,13 @@ export async function* scanKeys(
 
 /**
  * The keys of one database, a page at a time; a key can come twice. The connection may be used for anything meanwhile.
- * Pages cannot be asked for side by side, so a distant server is asked for bigger ones.
  */
 export async function* scanDatabase(
   connection: RedisConnection,
   database: number,
   roundTripMs: number,
 ): AsyncGenerator<Buffer[]> {
-  const count = Math.min(MOST_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
+  const count = pageSizeFor(roundTripMs);
   const ask = (cursor: string): Promise<Reply> => connection.callIn(database, ['SCAN', cursor, 'COUNT', count]);
   for (let page: Promise<Reply> | undefined = ask('0'); page !== undefined;) {
     const [cursor, keys]: Reply[] = asList(await page);

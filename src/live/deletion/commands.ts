@@ -1,6 +1,6 @@
 /** The commands that delete. Only this folder may call them, and the linter holds that. */
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
+import type { RedisConnection, Reply } from '../../remote/redis.js';
 
 export type MemberType = 'hash' | 'set' | 'zset';
 
@@ -12,6 +12,16 @@ const BY_TYPE = {
 
 /** About a millisecond of freeing. */
 const MEMBERS_AT_ONCE = 2000;
+const KEYS_AT_ONCE = 5000;
+
+/** Gives the position, type and length of each hash, set and sorted set among its arguments. */
+const FIND_COLLECTIONS = `
+local lengths, found = {hash = 'HLEN', set = 'SCARD', zset = 'ZCARD'}, {}
+for index, key in ipairs(ARGV) do
+  local kind = redis.call('TYPE', key).ok
+  if lengths[kind] then found[#found + 1] = {index - 1, kind, redis.call(lengths[kind], key)} end
+end
+return found`;
 
 const lacksUnlink = new WeakSet<RedisConnection>();
 
@@ -26,8 +36,17 @@ export async function removeKeys(server: RedisConnection, database: number, keys
       lacksUnlink.add(server);
     }
   }
-  await shrinkBigKeys(server, database, keys);
-  await server.callIn(database, ['DEL', ...keys]);
+  // Redis 3.2 frees what a command deletes in one go, and serves nobody meanwhile.
+  const collections = await findCollections(server, database, keys);
+  let [group, members] = [[] as Buffer[], 0];
+  for (const [index, key] of keys.entries()) {
+    const { type, length = 0 } = collections.get(index) ?? {};
+    if (type !== undefined && length > MEMBERS_AT_ONCE) await shrink(server, database, key, type);
+    else members += length;
+    if (group.push(key) < KEYS_AT_ONCE && members < MEMBERS_AT_ONCE * 5 && index < keys.length - 1) continue;
+    await server.callIn(database, ['DEL', ...group]);
+    [group, members] = [[], 0];
+  }
 }
 
 /** Gives 0 if a key that the caller watches on this connection was written meanwhile. */
@@ -46,24 +65,35 @@ export async function removeMembers(
   if (members.length > 0) await server.callIn(database, [BY_TYPE[type].remove, key, ...members]);
 }
 
-/** Redis 3.2 frees a key in one go, and serves nobody meanwhile. */
-async function shrinkBigKeys(server: RedisConnection, database: number, keys: readonly Buffer[]): Promise<void> {
-  const types = await Promise.all(keys.map((key) => server.callIn(database, ['TYPE', key]).then(asText)));
-  const collections = keys.flatMap((key, index) => {
-    const type = types[index];
-    return type === 'hash' || type === 'set' || type === 'zset' ? [{ key, type } as const] : [];
+/** By position among the keys. */
+async function findCollections(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+): Promise<Map<number, { type: MemberType; length: number }>> {
+  const askOneByOne = async (key: Buffer, index: number): Promise<Reply[]> => {
+    const type = await server.callIn(database, ['TYPE', key]);
+    if (!Object.hasOwn(BY_TYPE, asText(type))) return [];
+    return [[index, type, await server.callIn(database, [BY_TYPE[asText(type) as MemberType].length, key])]];
+  };
+  const found = await server.callIn(database, ['EVAL', FIND_COLLECTIONS, 0, ...keys]).catch(async (error: unknown) => {
+    if (!isReplyError(error)) throw error;
+    return (await Promise.all(keys.map(askOneByOne))).flat();
   });
-  const lengths = await Promise.all(
-    collections.map(({ key, type }) => server.callIn(database, [BY_TYPE[type].length, key])),
+  return new Map(
+    asList(found)
+      .map(asList)
+      .map(([index, type, length]) => [asNumber(index), { type: asText(type) as MemberType, length: asNumber(length) }]),
   );
-  for (const { key, type } of collections.filter((_, index) => asNumber(lengths[index]) > MEMBERS_AT_ONCE)) {
-    const { scan, step } = BY_TYPE[type];
-    let cursor = '0';
-    do {
-      const [next, page] = asList(await server.callIn(database, [scan, key, cursor, 'COUNT', MEMBERS_AT_ONCE]));
-      cursor = asText(next);
-      const members = (asList(page) as Buffer[]).filter((_, index) => index % step === 0);
-      await removeMembers(server, database, key, type, members);
-    } while (cursor !== '0');
-  }
+}
+
+async function shrink(server: RedisConnection, database: number, key: Buffer, type: MemberType): Promise<void> {
+  const { scan, step } = BY_TYPE[type];
+  let cursor = '0';
+  do {
+    const [next, page] = asList(await server.callIn(database, [scan, key, cursor, 'COUNT', MEMBERS_AT_ONCE]));
+    cursor = asText(next);
+    const members = (asList(page) as Buffer[]).filter((_, index) => index % step === 0);
+    await removeMembers(server, database, key, type, members);
+  } while (cursor !== '0');
 }

@@ -5,6 +5,7 @@
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { RedisConnection } from '../../remote/redis.js';
+import { pageSizeFor } from '../../remote/scan.js';
 import { readDatabases } from '../../remote/server-info.js';
 import type { WriteContext } from '../context.js';
 import { scanSlots } from '../slot-scan.js';
@@ -127,11 +128,14 @@ async function visitKeys(
   const share = (keys: Buffer[], index: number): Buffer[] =>
     keepers.length === 1 ? keys : keys.filter((key) => keeperOf[slotOfKey(key)] === index);
   const slots = keepers.flatMap((keeper) => keeper.slots);
-  for (const database of await readDatabases(server)) {
+  const since = performance.now();
+  const databases = await readDatabases(server);
+  const pageSize = pageSizeFor(performance.now() - since);
+  for (const database of databases) {
     await server.select(database);
     const inFlight: Promise<unknown>[] = [];
     try {
-      for await (const page of scanSlots(server, slots, signal)) {
+      for await (const page of scanSlots(server, slots, signal, pageSize)) {
         await beforePage();
         const visits = keepers.flatMap((keeper, index) => {
           const keys = share(page, index);

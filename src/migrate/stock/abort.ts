@@ -7,6 +7,7 @@ import { requireMaster } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import type { PairCheck } from '../mover.js';
 import { cleanUp, dropCopies } from './clean-up.js';
+import { withEnds } from './ends.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
 import { sourceAsKeeper, targetAsKeeper } from './keepers.js';
 
@@ -31,7 +32,8 @@ export async function abortCopy(context: WriteContext, move: Move, force: boolea
   const { topology } = context.writer;
   const unswitched = unswitchedSlots(topology, move);
   if (unswitched.length > 0) await cancelCopy(context, { ...move, slots: unswitched }, force);
-  await cleanUp(context, [{ ...move, slots: switchedSlots(topology, move) }], true);
+  const switched = { ...move, slots: switchedSlots(topology, move) };
+  if (switched.slots.length > 0) await withEnds(context, [switched], (ends) => cleanUp(context, ends, true));
 }
 
 /** With the source down, the copies may be all that is left, so they stay as they do when the target is down. */

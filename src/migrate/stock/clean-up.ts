@@ -31,20 +31,18 @@ export async function dropCopies(context: WriteContext, move: Move, issued?: Rec
 }
 
 /** Deletes the source's leftovers of slots that have switched, in one scan for all targets, and ends their moves. */
-export async function cleanUp(context: WriteContext, moves: readonly Move[], thenReturn: boolean): Promise<void> {
+export async function cleanUp(context: WriteContext, ends: readonly Ends[], thenReturn: boolean): Promise<void> {
   const { writer, router, pacing } = context;
+  const moves = ends.map(({ move }) => move);
   const slots = slotsOfMoves(moves);
-  if (slots.length === 0) return;
   context.meter.enter('clean');
-  await withEnds(context, moves, async (source, ends) => {
-    // The leftovers go only when every proxy is known to have left them.
-    await allEnded([router.verify(slots), confirmSource(context, ends)]);
-    const keepers = ends.map((each) => targetAsKeeper(writer.topology, each.move, each, pacing));
-    await purge(context, { server: source, keepers, grounds: 'handed-over' });
-    // A replica that took the source's place meanwhile would still have some.
-    await confirmSource(context, ends);
-    await allEnded(ends.map(({ move, target }) => removeSpentReceipt(context, move, target)));
-  });
+  // The leftovers go only when every proxy is known to have left them.
+  await allEnded([router.verify(slots), confirmSource(context, ends)]);
+  const keepers = ends.map((each) => targetAsKeeper(writer.topology, each.move, each, pacing));
+  await purge(context, { server: (ends[0] as Ends).source, keepers, grounds: 'handed-over' });
+  // A replica that took the source's place meanwhile would still have some.
+  await confirmSource(context, ends);
+  await allEnded(ends.map(({ move, target }) => removeSpentReceipt(context, move, target)));
   const owned = (topology: Topology): Topology => afterMoves(topology, moves);
   // The owner is stored before the journal lets go: without it, the slots would look as if they had never moved.
   await writer.update((topology) => withJournal(owned(topology), topology.journal));
@@ -58,10 +56,10 @@ export async function cleanUpUnproven(context: WriteContext, move: Move): Promis
   const slots = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
   if (slots.length === 0) return;
   const switched = { ...move, slots };
-  const { level } = await withEnds(context, [switched], (_, [ends]) =>
-    targetAsKeeper(topology, switched, ends as Ends, context.pacing).trust(),
-  );
-  if (level !== 'proven') await cleanUp(context, [switched], false);
+  await withEnds(context, [switched], async (ends) => {
+    const { level } = await targetAsKeeper(topology, switched, ends[0] as Ends, context.pacing).trust();
+    if (level !== 'proven') await cleanUp(context, ends, false);
+  });
 }
 
 async function confirmSource({ remotes, writer }: WriteContext, [ends]: readonly Ends[]): Promise<void> {

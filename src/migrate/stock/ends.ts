@@ -18,15 +18,13 @@ export interface Ends {
 export async function withEnds<T>(
   context: WriteContext,
   moves: readonly Move[],
-  use: (source: RedisConnection, ends: Ends[]) => Promise<T>,
+  use: (ends: Ends[]) => Promise<T>,
 ): Promise<T> {
   const groups = [(moves[0] as Move).source, ...moves.map(({ target }) => target)];
   const opening = groups.map((group) => connectAsMover(context, group));
   try {
     const [source, ...targets] = (await allEnded(opening)) as [RedisConnection, ...RedisConnection[]];
-    return await use(
-      source,
-      moves.map((move, index) => ({ move, source, target: targets[index] as RedisConnection })),
+    return await use(moves.map((move, index) => ({ move, source, target: targets[index] as RedisConnection })),
     );
   } finally {
     for (const each of await Promise.allSettled(opening)) if (each.status === 'fulfilled') each.value.close();

@@ -10,6 +10,8 @@ import { sum } from '../../model/quantities.js';
 import type { Move } from '../../model/topology.js';
 import type { Job } from '../mover.js';
 import { cleanUp, cleanUpUnproven, dropCopies } from './clean-up.js';
+import { withEnds } from './ends.js';
+import type { Ends } from './ends.js';
 import { journalledSlots, switchedSlots, unswitchedSlots } from './journal.js';
 import { runPass } from './pass.js';
 import type { ReceiptData } from './receipt.js';
@@ -27,29 +29,35 @@ export async function moveToStockServers(context: WriteContext, given: readonly 
     const all = new Set(journalledSlots(writer.topology, move));
     return move.slots.filter((slot) => all.has(slot));
   };
+  const unswitched = (move: Move): number[] => unswitchedSlots(writer.topology, move);
   const receipts = new Map<number, ReceiptData>();
-  for (let pass = 1, failures = 0; ; pass++) {
-    const moves = narrowed((job) => unswitchedSlots(writer.topology, job));
-    if (moves.length === 0) break;
-    for (const move of moves.filter(({ started }) => started || pass > 1)) {
+  let failures = 0;
+
+  const tryPass = async (ends: readonly Ends[]): Promise<void> => {
+    const narrowedEnds = ends.map((each) => ({ ...each, move: { ...each.move, slots: unswitched(each.move) } }));
+    const copying = narrowedEnds.filter(({ move }) => move.slots.length > 0);
+    if (copying.length > 0) await runPass(context, copying, receipts);
+  };
+  const mayRetry = async (error: unknown): Promise<false> => {
+    if (!hasCode(error, 'server-unreachable', 'server-flushed', 'feed-broken', 'redis-error')) throw error;
+    // Sentinel closes a demoted master's connections, and that is no cause to try it again.
+    const groups = jobs.flatMap(({ source, target }) => [source, target]);
+    await refuseFailovers(remotes, writer.topology, groups);
+    if (error.code === 'redis-error' || ++failures === MOST_FAILED_PASSES) throw error;
+    report.warn(`${error.message}; starting the copy again`);
+    return false;
+  };
+
+  for (let pass = 1; narrowed(journalled).length > 0; pass++) {
+    for (const move of narrowed(unswitched).filter(({ started }) => started || pass > 1)) {
       await cleanUpUnproven(context, move);
       await dropCopies(context, move, receipts.get(move.target));
     }
-    try {
-      await runPass(context, moves, receipts);
-    } catch (error) {
-      if (!hasCode(error, 'server-unreachable', 'server-flushed', 'feed-broken', 'redis-error')) throw error;
-      // Sentinel closes a demoted master's connections, and that is no cause to try it again.
-      await refuseFailovers(
-        remotes,
-        writer.topology,
-        moves.flatMap(({ source, target }) => [source, target]),
-      );
-      if (error.code === 'redis-error' || ++failures === MOST_FAILED_PASSES) throw error;
-      report.warn(`${error.message}; starting the copy again`);
-    }
+    await withEnds(context, narrowed(journalled), async (ends) => {
+      const isWhole = await tryPass(ends).then(() => narrowed(unswitched).length === 0, mayRetry);
+      if (isWhole) await cleanUp(context, ends, false);
+    });
   }
-  await cleanUp(context, narrowed(journalled), false);
 }
 
 function mergedByTarget(jobs: readonly Job[]): Job[] {
