@@ -40,7 +40,10 @@ export interface FollowerContext extends Context {
 export interface FollowerOptions {
   readonly source: string;
   /** A destination may still be opening, beside the source. */
-  readonly routes: readonly { readonly slots: readonly number[]; readonly destination: Destination | Promise<Destination> }[];
+  readonly routes: readonly {
+    readonly slots: readonly number[];
+    readonly destination: Destination | Promise<Destination>;
+  }[];
   /** Only these; all if absent. */
   readonly databases?: readonly number[];
   /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `cannot-converge`. */
@@ -80,7 +83,9 @@ export class Follower {
 
   static async start(context: FollowerContext, options: FollowerOptions): Promise<Follower> {
     const connecting = context.remotes.connect(options.source, { exactIntegers: true });
-    const reading = connecting.then(async (source) => new KeyReader(source, await readTraits(source), context.settings.timeoutMs));
+    const reading = connecting.then(
+      async (source) => new KeyReader(source, await readTraits(source), context.settings.timeoutMs),
+    );
     const slots = options.routes.flatMap((route) => route.slots);
     const starting = [
       reading,
@@ -183,9 +188,10 @@ export class Follower {
   async relieve(scan?: Pipeline): Promise<void> {
     const { backlog, relief } = this;
     const mayNarrow = this.options.whenBehind === 'narrow';
-    if (backlog.overflowed && !mayNarrow) throw this.cannotConverge();
-    if (!backlog.isCrowded) return relief.notCrowded();
+    const hasFailed = backlog.overflowed && !mayNarrow;
+    if (!hasFailed && !backlog.isCrowded) return relief.notCrowded();
     await scan?.finish();
+    if (hasFailed) throw this.cannotConverge();
     const busiestFirst = [...backlog.slots].sort((a, b) => backlog.log.bytesOf(b) - backlog.log.bytesOf(a));
     const { elapsedMs } = await this.recopy(busiestFirst, RELIEF_KEYS);
     if (relief.spend(elapsedMs) && mayNarrow) backlog.giveUpBusiestSlots();
