@@ -2,10 +2,9 @@
 import { isLoopback } from '../model/address.js';
 import { describeSlots } from '../model/change.js';
 import type { Finding } from '../model/finding.js';
-import { factsOf, hasLiveWriter } from '../model/observation.js';
+import { factsOf, hasLiveEdit, hasLiveWriter } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
 import { servingGroup } from '../model/routes.js';
-import { isLive } from '../model/run.js';
 import { formatSlots } from '../model/slots.js';
 import { findGroup, masterOf, UNASSIGNED } from '../model/topology.js';
 import type { Group } from '../model/topology.js';
@@ -79,8 +78,8 @@ export function groupRecords(seen: Observation): Finding[] {
 function promotionLeft(seen: Observation, { id, servers, promoting }: Group): Finding {
   // At `finished` the new master has already moved to the front.
   const server = servers[promoting.state === 'finished' ? 0 : (promoting.index ?? 0)]?.server ?? '';
-  // A dashboard promotes within one request, and never takes a failed one up again. Nor does a move.
-  const running = hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin' && !holdsLockToMove(seen);
+  // A dashboard promotes within one request, and never takes a failed one up again.
+  const running = hasLiveEdit(seen);
   return {
     code: 'promotion-unfinished',
     severity: running ? 'warning' : 'problem',
@@ -91,10 +90,6 @@ function promotionLeft(seen: Observation, { id, servers, promoting }: Group): Fi
     hint: command`server promote ${server}`,
     fix: factsOf(seen, server) && { kind: 'promote-server', group: id, server, force: false },
   };
-}
-
-function holdsLockToMove({ runs }: Observation): boolean {
-  return runs.some((run) => run.kind === 'move' && isLive(run) && !run.lending);
 }
 
 /** Each host reads a loopback address as its own. */

@@ -5,7 +5,7 @@ import { movesLeftBy } from '../model/move-status.js';
 import { slotsOfMoves, unfinishedMoves } from '../model/moves.js';
 import { hasLiveWriter } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
-import { describeCaller, isLive } from '../model/run.js';
+import { CTRL_C, describeCaller, isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import { formatSlots } from '../model/slots.js';
 import type { Move } from '../model/topology.js';
@@ -23,7 +23,9 @@ export function moveFindings(seen: Observation): Finding[] {
     if (run?.state === 'stopped') {
       const message = `${name} was stopped on purpose${run.heldBy ? ` by ${describeCaller(run.heldBy)}` : ''}`;
       const hint = 'codis-admin move resume, or: codis-admin slot-migrate --abort';
-      return { ...about, severity: 'warning', running: false, message, hint };
+      // Ctrl-C says that the command was not wanted, and not that half a move is.
+      const severity = run.heldBy?.reason === CTRL_C ? 'problem' : 'warning';
+      return { ...about, severity, running: false, message, hint };
     }
     const [message, hint] = [`${name} is unfinished`, 'codis-admin slot-migrate --resume, or --abort'];
     return { ...about, severity: 'problem', running: false, message, hint, fix: { kind: 'move-slots', moves: [move] } };

@@ -2,7 +2,7 @@
 import { describeSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import type { Finding } from '../model/finding.js';
-import { hasLiveWriter } from '../model/observation.js';
+import { hasLiveEdit } from '../model/observation.js';
 import type { Observation, ProxyFacts } from '../model/observation.js';
 import { formatSlots, SLOT_COUNT } from '../model/slots.js';
 import { command, silenceFinding } from './advice.js';
@@ -44,7 +44,7 @@ function tableFindings(seen: Observation, proxy: SeenProxy & ProxyFacts, resync:
       ? { hint: command`proxy resync ${address}`, fix: resync }
       : { hint: `see first to the slots that it writes elsewhere; then: ${command`proxy resync ${address}`}` };
   // An edit such as `slot-init` locks slots for a moment, with no trace in the metadata.
-  const running = hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin';
+  const running = hasLiveEdit(seen);
   if (locked.length > 0) {
     const effect = running ? 'for the command that is running' : 'which stalls clients';
     const message = `proxy ${address} holds ${describeSlots(locked)} locked, ${effect}`;

@@ -1,9 +1,10 @@
 /** Which differences between a proxy's table and the metadata mean something, and which may have split the data. */
-import { unfinishedSlots } from '../model/moves.js';
+import { slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import { factsOf, hasLiveWriter } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
 import { routeFor, sameWrites, servingGroup } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
+import { isLive } from '../model/run.js';
 import { SLOT_COUNT, sortedSlots } from '../model/slots.js';
 import { findGroup, masterOf, slotOf, slotsInvolving } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
@@ -25,6 +26,8 @@ export function slotsInFlux(seen: Observation): Set<number> {
   const promoting = topology.groups.filter((group) => group.promoting.state !== undefined);
   const inWork = [
     ...unfinishedSlots(topology).map(({ slot }) => slot),
+    // A run's last push of a slot may follow its last write of it.
+    ...seen.runs.filter(isLive).flatMap(({ moves }) => slotsOfMoves(moves)),
     ...promoting.flatMap(({ id }) => slotsInvolving(topology, id)),
   ];
   return new Set([...unreadableSlots(topology), ...seen.changing, ...(hasLiveWriter(seen) ? inWork : [])]);

@@ -2,7 +2,7 @@
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { CodisError, hasCode, messageOf, refused } from '../model/errors.js';
-import { describeCaller, describePace, withPaceChange } from '../model/run.js';
+import { CTRL_C, describeCaller, describePace, withPaceChange } from '../model/run.js';
 import type { Caller, PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { newRecordId, type Records } from '../zk-store/records.js';
@@ -100,7 +100,7 @@ export class Run {
   async end(workRemains: boolean, release?: () => Promise<void>): Promise<void> {
     this.ending.abort();
     this.state = this.stoppedOnPurpose ? 'stopped' : 'interrupted';
-    if (this.state === 'stopped') this.heldBy ??= { ...this.options.caller, reason: 'Ctrl-C' };
+    if (this.state === 'stopped') this.heldBy ??= { ...this.options.caller, reason: CTRL_C };
     this.lending = false;
     await this.inTurn(async (records) => {
       await (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id));

@@ -1,6 +1,7 @@
 /** One look at a product: its metadata, and what its servers, proxies and sentinels say of themselves. */
 import type { LockOwner } from './lock-owner.js';
 import type { Route } from './routes.js';
+import { isLive } from './run.js';
 import type { RunRecord } from './run.js';
 import type { Proxy, Topology } from './topology.js';
 
@@ -106,6 +107,12 @@ export function factsOf({ servers }: Observation, address: string | undefined): 
 /** Whether someone else may be changing the cluster right now. */
 export function hasLiveWriter({ lock, holderStalled }: Observation): boolean {
   return lock !== undefined && lock.kind !== 'unknown' && lock.alive !== false && !holderStalled;
+}
+
+/** Whether a live command of this tool holds the lock for something other than a move, whose slots are known. */
+export function hasLiveEdit(seen: Observation): boolean {
+  const isMoving = seen.runs.some((run) => run.kind === 'move' && isLive(run) && !run.lending);
+  return hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin' && !isMoving;
 }
 
 /** Whether a master has so much less than a replica that it has more likely restarted empty than moved on. */

@@ -16,6 +16,9 @@ export interface Caller {
 /** `stopped` is on purpose, and nothing resumes it by itself. `interrupted` is a failure, or a process that died. */
 export type RunState = 'running' | 'paused' | 'stopped' | 'interrupted';
 
+/** The `reason` in `heldBy` of a run that SIGINT stopped. */
+export const CTRL_C = 'Ctrl-C';
+
 export interface RunRecord extends Caller {
   readonly id: string;
   /** Only a `move` holds the product's lock. */

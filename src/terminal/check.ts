@@ -23,6 +23,7 @@ export interface CheckReport {
 
 const INDENT = '  ';
 const MOST_KEY_ROWS = 50;
+const MOST_ALIKE = 3;
 /** A command stays on one line, so that it can be copied. */
 const COMMAND_OR_WORD = /codis-admin .*?(?:[,;.](?= )|$)|\S+/g;
 
@@ -35,8 +36,17 @@ export function checkView(screen: Screen, report: CheckReport): string {
       return `${style.yellow('cannot')} ${printable(`${describeChange(change).join('; ')}: ${reason}`)}`;
     }),
   );
-  const blocks = findings.map((finding) => findingBlock(screen, finding));
+  const blocks = findings.flatMap((finding) => foldedBlock(screen, finding, findings));
   return joinParagraphs(repairs, ...blocks, verdict(screen, report));
+}
+
+/** A warning that holds for every group would push the problems off the screen. */
+function foldedBlock(screen: Screen, finding: Finding, all: readonly Finding[]): string[] {
+  const alike = all.filter(({ code, severity }) => code === finding.code && severity === 'warning');
+  const place = alike.indexOf(finding);
+  if (place < MOST_ALIKE) return [findingBlock(screen, finding)];
+  const more = counted(alike.length - MOST_ALIKE, `more ${finding.code} warning`);
+  return place === MOST_ALIKE ? [screen.style.dim(`… and ${more}; --json lists them all`)] : [];
 }
 
 function findingBlock(screen: Screen, finding: Finding): string {

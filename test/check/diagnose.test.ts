@@ -193,6 +193,17 @@ describe('a move with a record', () => {
     expect([finding?.severity, finding?.fix?.kind]).toEqual([severity, fix]);
   });
 
+  test('that Ctrl-C stopped is a problem, which nothing resumes by itself', () => {
+    const runs = [{ ...run('stopped'), heldBy: { user: 'ann', host: 'ops', reason: 'Ctrl-C' } }];
+    const [finding] = diagnose(observed(topology, { runs }));
+    expect([finding?.severity, finding?.fix]).toEqual(['problem', undefined]);
+  });
+
+  test('is no excuse for a locked slot that it does not move', () => {
+    const faults = { lock: liveRun, runs: [run('running')], routes: [{ id: 8, backend_addr: one, locked: true }] };
+    expect(summary(observed(topology, faults))).toEqual(['proxy-locked>resync-proxy', 'move-unfinished']);
+  });
+
   test('cannot be resumed without its master', () => {
     const findings = diagnose(observed(topology, { servers: { [two]: 'unreachable' } }));
     expect(findings.at(-1)).toMatchObject({ code: 'move-unfinished', blocked: 'group 2 has no working master' });

@@ -47,6 +47,9 @@ describe('as a cron job', () => {
     expect(succeeded(await fix()).json.changed).toBe(false);
     expect((await cluster.cli('status')).stdout).toMatch(/is busy[^]*PROGRESS +running: moving 2\/10 slots/);
 
+    const onTarget = (await cluster.cli('status', '--json')).json.groups[1].master.keys;
+    expect(onTarget).toBe((await snapshot([cluster.servers[1]!])).size);
+
     await cluster.servers[2]!.kill();
     expect(codes(await fix())).toEqual(['server-unreachable']);
     await cluster.servers[2]!.restart();

@@ -37,14 +37,16 @@ describe('while a failover waits for a slow resync', () => {
     await slow.client().call('CONFIG', 'SET', 'replica-priority', 0, 'masterauth', 'wrong');
     sentinels = await addSentinels(cluster, 3, ...configFlag(cluster, 'sentinel_down_after = "10m"'));
     for (const sentinel of sentinels) {
-      await expect
-        .poll(() => watchOf(sentinel, cluster))
-        .toMatchObject({ 'num-slaves': '2', 'num-other-sentinels': '2' });
+      await waitFor(async () => {
+        const watch = await watchOf(sentinel, cluster);
+        return watch['num-slaves'] === '2' && watch['num-other-sentinels'] === '2';
+      });
     }
     await waitFor(() => sentinels[0]!.client().call('SENTINEL', 'failover', `${cluster.product}-1`));
     await waitFor(async () => (await watchedMaster(sentinels[0]!, cluster)) === elected.address);
     await dead.kill();
-    for (const sentinel of sentinels) await expect.poll(() => watchedMaster(sentinel, cluster)).toBe(elected.address);
+    for (const sentinel of sentinels)
+      await waitFor(async () => (await watchedMaster(sentinel, cluster)) === elected.address);
   });
 
   test('no push routes back to the dead master', async () => {

@@ -1,9 +1,11 @@
 /** Asks one component about itself, and gives plain facts. */
+import { receiptKey } from '../../migrate/stock/receipt.js';
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import type { SentinelFacts, ServerFacts, Answer, Silence } from '../../model/observation.js';
 import { findGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
 import { BusyProxyError } from '../../remote/busy-proxy.js';
+import { asNumber } from '../../remote/redis.js';
 import type { Remotes, Server } from '../../remote/remotes.js';
 import { matchAddress } from '../../remote/resolve.js';
 import { readWatchedMasters } from '../../remote/sentinel.js';
@@ -32,18 +34,24 @@ function causeOf(error: unknown): Silence['cause'] {
 /** By address. The groups' masters are those that the sentinels have chosen. */
 export async function askServers(
   remotes: Remotes,
-  groups: readonly Group[],
+  topology: Topology,
   withConfig = false,
 ): Promise<Map<string, Answer<ServerFacts>>> {
-  const asking = groups.flatMap((group) =>
+  const asking = topology.groups.flatMap((group) =>
     group.servers.map(
-      async ({ server }) => [server, await answerOf(askServer(remotes, group, server, withConfig))] as const,
+      async ({ server }) => [server, await answerOf(askServer(remotes, topology, group, server, withConfig))] as const,
     ),
   );
   return new Map(await Promise.all(asking));
 }
 
-async function askServer(remotes: Remotes, group: Group, address: string, withConfig: boolean): Promise<ServerFacts> {
+async function askServer(
+  remotes: Remotes,
+  topology: Topology,
+  group: Group,
+  address: string,
+  withConfig: boolean,
+): Promise<ServerFacts> {
   const server = await remotes.inspect(address);
   const master = await remotes.inspect(group.servers[0]?.server ?? address).catch(() => server);
   const { flavour, runId, usedMemory, maxMemory, evictedKeys, fields } = server;
@@ -57,7 +65,7 @@ async function askServer(remotes: Remotes, group: Group, address: string, withCo
     software: softwareOf(server),
     runId,
     loading: isLoading(server),
-    keys: flavour === 'pika' ? null : keyCount(server),
+    keys: flavour === 'pika' ? null : keyCount(server) - (await countReceipts(remotes, topology, group, server)),
     usedMemory,
     maxMemory,
     opsPerSecond: Number(fields.get('instantaneous_ops_per_sec') ?? 0),
@@ -70,6 +78,19 @@ async function askServer(remotes: Remotes, group: Group, address: string, withCo
         ? undefined
         : { master: await upstreamOf(remotes, group, server, master), link },
   };
+}
+
+/** A move keeps a key of its own on its target. A server that cannot say, as while it loads, has none. */
+async function countReceipts(
+  remotes: Remotes,
+  { product, journal }: Topology,
+  group: Group,
+  server: Server,
+): Promise<number> {
+  const sources = new Set(journal.copies.filter(({ target }) => target === group.id).map(({ source }) => source));
+  if (sources.size === 0 || !server.keyspace.has(0)) return 0;
+  const keys = [...sources].map((source) => receiptKey(product, { source }));
+  return (await remotes.server(server.address)).call(['EXISTS', ...keys]).then(asNumber, () => 0);
 }
 
 /** Whom a replica follows, spelled as in the metadata if that is a member of its group. */

@@ -8,21 +8,18 @@ import { hasCode, messageOf } from '../../model/errors.js';
 import type { LockOwner } from '../../model/lock-owner.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { KeyCounts, Observation, ProxyFacts, Answer } from '../../model/observation.js';
-import type { Route } from '../../model/routes.js';
-import { isLive } from '../../model/run.js';
 import type { RunRecord } from '../../model/run.js';
-import { ALL_SLOTS, formatSlots } from '../../model/slots.js';
+import { ALL_SLOTS } from '../../model/slots.js';
 import { findGroup, slotsInvolving } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { lockedSlotsOf, misdirectedWrites } from '../../diagnose/routes.js';
+import { misdirectedWrites } from '../../diagnose/routes.js';
 import { loadRedisClient } from '../../remote/redis.js';
 import { existing } from '../cluster.js';
 import type { Cluster } from '../cluster.js';
 import { inspectLock } from '../lock/take.js';
 import { RemotesAskedOnce } from './remotes-asked-once.js';
 import { askSentinel, askServers, answerOf } from './facts.js';
-import { HolderWatch, runOfHolder } from './holder-watch.js';
-import type { SignsOfLife } from './holder-watch.js';
+import { HolderWatch } from './holder-watch.js';
 
 export interface Look {
   /** Whose keys to count: also those of the servers that a proxy should not write to, or of every master too. */
@@ -37,13 +34,14 @@ export interface Look {
 export class Observer {
   /** Until the next look, they answer from what the last one was told. */
   readonly remotes: RemotesAskedOnce;
-  private readonly holderWatch = new HolderWatch();
+  private readonly holderWatch: HolderWatch;
 
   constructor(
     private readonly cluster: Cluster,
     timeoutMs = cluster.settings.timeoutMs,
   ) {
     this.remotes = new RemotesAskedOnce(cluster.settings, timeoutMs);
+    this.holderWatch = new HolderWatch(this.remotes);
   }
 
   async observe({ keys, config, locked }: Look): Promise<Observation> {
@@ -81,8 +79,8 @@ export class Observer {
       table.state === 'up' ? { ...proxyFacts(topology, table), state: table.state, proxy: table.proxy } : table,
     );
     const [servers, activity] = await Promise.all([
-      askServers(remotes, topology.groups, config),
-      this.watchHolder(product, { lock, runs, proxies }),
+      askServers(remotes, topology, config),
+      this.holderWatch.judge({ lock, runs, proxies }, () => this.readRuns(product)),
     ]);
     const seen: Observation = {
       ...{ via, at: new Date(), recorded, topology, lock, ...activity, jodis, servers, proxies, sentinels },
@@ -110,37 +108,6 @@ export class Observer {
     if (store === undefined || settings.dashboard !== undefined) return this.cluster.read();
     const product = this.cluster.requireProduct();
     return existing(await store.load(product), product);
-  }
-
-  private async watchHolder(
-    product: string,
-    { lock, runs, proxies }: Pick<Observation, 'lock' | 'runs' | 'proxies'>,
-  ): Promise<Pick<Observation, 'holderStalled' | 'runs'>> {
-    const rangesLocked = (routes: readonly Route[]): string => formatSlots(lockedSlotsOf(routes));
-    const locking = proxies.flatMap((each) => (each.state === 'up' && rangesLocked(each.routes) !== '' ? each : []));
-    const readAgain = async (): Promise<SignsOfLife> => {
-      const [lock, runs, tables] = await Promise.all([
-        this.readLock(product),
-        this.readRuns(product),
-        Promise.all(
-          locking.map(({ proxy, routes }) =>
-            this.remotes
-              .proxy(proxy)
-              .routes()
-              .catch(() => routes),
-          ),
-        ),
-      ]);
-      return { lock, runs, lockedSlots: tables.map(rangesLocked) };
-    };
-    const signs = { lock, runs, lockedSlots: locking.map(({ routes }) => rangesLocked(routes)) };
-    if (!(await this.holderWatch.isStalled(signs, readAgain))) return { holderStalled: false, runs };
-    const stalled = runOfHolder(signs);
-    const ended = (run: RunRecord): RunRecord => ({
-      ...run,
-      state: run.state === 'paused' ? 'stopped' : 'interrupted',
-    });
-    return { holderStalled: true, runs: runs.map((run) => (run === stalled && isLive(run) ? ended(run) : run)) };
   }
 
   /** The records may have been written with credentials that this command lacks. */

@@ -26,7 +26,7 @@ export async function observeServers({ settings }: Context, recorded: Topology):
   const remotes = new RemotesAskedOnce(settings, settings.timeoutMs);
   try {
     const topology = withFailovers(recorded, await findFailovers(remotes, recorded));
-    const answers = await askServers(remotes, topology.groups);
+    const answers = await askServers(remotes, topology);
     return topology.groups.flatMap(({ id: group, servers }) =>
       servers.map(({ server: address, datacenter, replica_group: replicaReads }, index): ServerView => {
         const answer = answers.get(address);
