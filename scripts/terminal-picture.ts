@@ -23,8 +23,11 @@ export class Tmux {
 
   constructor(env: Record<string, string>) {
     symlinkSync(CLI_PATH, join(this.folder, 'codis-admin'));
-    const variables = { ...env, PATH: `${this.folder}${delimiter}${process.env.PATH}`, PS1: '$ ', HISTFILE: '' };
-    this.call(['new-session', '-d', '-x', `${COLUMNS}`, '-y', '60', 'bash --norc'], cleanEnv(variables));
+    const variables = { ...env, PATH: `${this.folder}${delimiter}${process.env.PATH}`, HISTFILE: '' };
+    this.call(
+      ['new-session', '-d', '-x', `${COLUMNS}`, '-y', '60', 'env', 'PS1=$ ', 'bash', '--norc'],
+      cleanEnv(variables),
+    );
     onCleanup(() => this.call(['kill-server']));
   }
 

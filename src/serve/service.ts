@@ -1,4 +1,5 @@
 /** `serve`: puts the parts together, and runs them until a signal. */
+import { setFlagsFromString } from 'node:v8';
 import { Hono } from 'hono';
 import type { Cluster } from '../cluster/cluster.js';
 import type { Address } from '../model/address.js';
@@ -33,7 +34,11 @@ export interface ServiceOptions {
   onListening(address: string, product: string): void;
 }
 
+/** About 20 MB are live. Left alone, V8 lets garbage take five times that between its collections. */
+const SMALL_HEAP = ['--heap-growing-percent=50', '--semi-space-growth-factor=1'];
+
 export async function serve(cluster: Cluster, options: ServiceOptions): Promise<void> {
+  for (const flag of SMALL_HEAP) setFlagsFromString(flag);
   const lookout = new Lookout(cluster, options.timeoutMs, options.log);
   // A signal must not wait for a frozen server.
   cluster.signal.addEventListener('abort', () => lookout.close());
