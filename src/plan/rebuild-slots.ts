@@ -27,7 +27,7 @@ export interface SlotEvidence {
   readonly arrivals: readonly Arrival[];
   /** By slot, from each online proxy that routes it. */
   readonly claims: readonly (readonly Claim[])[];
-  /** For each group that has a server, its master's keys by slot; undefined if it does not answer. */
+  /** For each group that has a server, its keys by slot; undefined if no server answers. */
   readonly keys: ReadonlyMap<number, readonly number[] | undefined>;
 }
 

@@ -48,6 +48,14 @@ describe('a stock move that stopped after its first wave', () => {
     expect(await cluster.proxies[0].client().mget(extra)).toEqual(['newer', 'newer']);
   });
 
+  test('goes on once the last copies are given up', async () => {
+    const { cluster, extra } = await stopped();
+    await cluster.servers[1].client().flushall();
+    expect(succeeded(await strays(cluster, '--drop', '--yes')).json.deleted).toBeGreaterThan(100);
+    succeeded(await cluster.cli('slot-migrate', '--resume'));
+    expect(await cluster.proxies[0].client().mget(extra)).toEqual([null, '1']);
+  });
+
   test.each([
     ['target', 1, '--resume'],
     ['source', 0, '--abort'],

@@ -98,6 +98,18 @@ describe.each<[ServerKind, CoordinatorKind]>([
     await expectKeysInPlace(cluster, keys);
     succeeded(await cluster.cli('check', '--deep'));
   });
+
+  test('has the keys of a dead master counted on its replica', async () => {
+    const [first, second] = cluster.servers;
+    await forget(cluster);
+    await second.kill();
+    const { json, stderr } = succeeded(await rebuild(cluster, '--server', first.address, '--server', replica.address));
+    expect(stderr).toContain(`are counted on ${replica.address}`);
+    expect(json.groups[1]).toMatchObject({
+      servers: [second.address, replica.address],
+      slots: expect.stringMatching(/-1023$/),
+    });
+  });
 });
 
 describe('proxies that were left part-way', () => {

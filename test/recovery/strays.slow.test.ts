@@ -136,6 +136,14 @@ describe('a return', () => {
     await stray.client().flushall();
   });
 
+  test('empties a server that is full', async () => {
+    await stray.client().mset('a', 1, 'b', 2);
+    await stray.client().config('SET', 'maxmemory', 1);
+    await expect(stray.client().set('c', 3)).rejects.toThrow('OOM');
+    expect(await strays('--return')).toMatchObject({ code: 0, json: { returned: 2, deleted: 2 } });
+    await stray.client().config('SET', 'maxmemory', 0);
+  });
+
   test('leaves keys of a slot with no group, and says how to serve them', async () => {
     await stray.client().set(keyInSlot(1023), 'v');
     expect(await cluster.cli('key', 'strays', '--return')).toMatchObject({

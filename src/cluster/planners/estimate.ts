@@ -10,7 +10,7 @@ import { groupByPair, slotsOfMoves, unfinishedSlots } from '../../model/moves.js
 import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { masterOf, UNASSIGNED } from '../../model/topology.js';
+import { findServer, masterOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
 import { forecastDuration } from './duration.js';
@@ -48,8 +48,7 @@ export async function estimateChanges(
   await allEnded(
     groups.map(async (group) => {
       const leaving = slotsOfMoves(moves.filter(({ source }) => source === group));
-      // A server that the plan promotes or adds holds the keys of its group only by then.
-      const address = masterOf(plan.before, group) ?? masterOf(plan.after, group);
+      const address = serverWithKeys(plan, group);
       if (address !== undefined) masters.set(group, await readMaster(context, address, leaving));
     }),
   );
@@ -81,9 +80,18 @@ export async function estimateChanges(
   };
 }
 
+/** A server that the plan adds to a group gets its keys only then, and a master that the plan replaces may be dead. */
+function serverWithKeys({ before, after }: Plan, group: number): string | undefined {
+  const next = masterOf(after, group);
+  return next !== undefined && findServer(before, next) ? next : (masterOf(before, group) ?? next);
+}
+
 /** An abort sends back the slots that clients may have written on the target. */
 function movesOf(change: Change, topology: Topology): readonly Move[] {
-  if (change.kind === 'move-slots') return change.moves;
+  if (change.kind === 'move-slots') {
+    const arrived = new Set(unfinishedSlots(topology).flatMap(({ slot, state }) => (state === 'finished' ? slot : [])));
+    return change.moves.map((move) => ({ ...move, slots: move.slots.filter((slot) => !arrived.has(slot)) }));
+  }
   if (change.kind !== 'abort-moves' || change.force) return [];
   const slots = slotsOfMoves(change.moves);
   const returning = unfinishedSlots(topology).flatMap(({ slot, source, target, state, returnTrip }) => {

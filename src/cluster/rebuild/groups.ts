@@ -12,8 +12,8 @@ import type { Found } from './servers.js';
 
 export interface FoundGroups {
   readonly groups: Group[];
-  /** In the order in which they were found. */
-  readonly masters: ReadonlyMap<number, Found>;
+  /** The servers of each group that has any, master first. The groups are in the order in which they were found. */
+  readonly members: ReadonlyMap<number, readonly Found[]>;
   /** The group of an address in a proxy's table. */
   readonly groupAt: ReadonlyMap<string, number>;
 }
@@ -61,17 +61,18 @@ export async function findGroups(
   }
 
   const readers = await finder.meet(readerAddresses);
-  const isRouting = routed.size > 0;
   const groups = stored.groups.filter(({ id, servers }) => servers.length === 0 && !masters.has(id));
-  for (const [id, master] of masters) {
-    const members = [master, ...(await finder.replicasOf(master))].map((found): GroupServer => {
+  const members = new Map<number, Found[]>();
+  for (const [id, master] of masters) members.set(id, [master, ...(await finder.replicasOf(master))]);
+  for (const [id, ofGroup] of members) {
+    const servers = ofGroup.map((found): GroupServer => {
       const known = findServer(stored, found.address)?.member;
-      const takesReads = readers.includes(found) || (!(isRouting && routed.has(id)) && known?.replica_group === true);
+      const takesReads = readers.includes(found) || (!routed.has(id) && known?.replica_group === true);
       return { datacenter: '', action: {}, ...known, server: found.address, replica_group: takesReads };
     });
-    groups.push(toGroup({ ...findGroup(stored, id), id, servers: members, promoting: {}, out_of_sync: false }));
+    groups.push(toGroup({ ...findGroup(stored, id), id, servers, promoting: {}, out_of_sync: false }));
   }
-  return { groups: groups.sort((a, b) => a.id - b.id), masters, groupAt };
+  return { groups: groups.sort((a, b) => a.id - b.id), members, groupAt };
 }
 
 /** By group. A group that has no slots shows only in what the sentinels have told the proxies. */

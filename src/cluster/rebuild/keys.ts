@@ -1,4 +1,4 @@
-/** What the masters' keys say about who owns each slot. */
+/** What the groups' keys say about who owns each slot. */
 import { takeCensus } from '../../live/census.js';
 import type { Context } from '../../live/context.js';
 import { readReceipt, STAGES } from '../../migrate/stock/receipt.js';
@@ -8,17 +8,20 @@ import { allEnded } from '../../model/stop.js';
 import type { Arrival, SlotEvidence } from '../../plan/rebuild-slots.js';
 import type { Found } from './servers.js';
 
-export async function askMasters(
+export async function askGroups(
   context: Context,
-  masters: ReadonlyMap<number, Found>,
+  members: ReadonlyMap<number, readonly Found[]>,
 ): Promise<Omit<SlotEvidence, 'claims'>> {
   const { remotes, report } = context;
   const arrivals: Arrival[] = [];
-  const counts = [...masters].map(async ([group, { address, server }]) => {
-    if (server === undefined) {
-      report.warn(`${address}, the master of group ${group}, does not answer, so its keys are not counted`);
-      return [group, undefined] as const;
+  const counts = [...members].map(async ([group, servers]) => {
+    // The slots of a group whose master is dead would else seem empty, and go to another.
+    const address = servers.find(({ server }) => server !== undefined)?.address;
+    if (address !== servers[0]?.address) {
+      const counting = address === undefined ? 'are not counted' : `are counted on ${address}`;
+      report.warn(`${servers[0]?.address}, the master of group ${group}, does not answer, so its keys ${counting}`);
     }
+    if (address === undefined) return [group, undefined] as const;
     const { keys, ownKeys } = await takeCensus(context, address);
     for (const key of ownKeys.filter(isReceiptKey)) {
       const stages = (await readReceipt(await remotes.server(address), key))?.stages ?? '';

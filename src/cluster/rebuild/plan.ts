@@ -19,7 +19,7 @@ import { refuseDashboard } from '../checks/restore.js';
 import type { Cluster } from '../cluster.js';
 import { findGroups } from './groups.js';
 import type { FoundGroups } from './groups.js';
-import { askMasters } from './keys.js';
+import { askGroups } from './keys.js';
 import { findProxies, servesNothing } from './proxies.js';
 
 export interface RebuildRequest {
@@ -46,7 +46,7 @@ export async function planRebuild(
   const { proxies, tables } = await findProxies(cluster, stored, request.proxies);
   const online = tables.filter(({ stats }) => stats.online);
   const found = await findGroups(cluster, stored, online, request.servers);
-  if (found.masters.size === 0) {
+  if (found.members.size === 0) {
     throw usage('usage', `no proxy has routes for product ${product}, and no server is known`, {
       hint: 'name a running proxy with --proxy ADDR, or each master with --server ADDR',
     });
@@ -59,7 +59,7 @@ export async function planRebuild(
   const { groups } = found;
   const sentinels = sentinelsOf(stored, online);
   const drained = stored.journal.drained.filter((id) => groups.some((group) => group.id === id));
-  const evidence = { claims: claimsOf(online, found), ...(await askMasters(cluster, found.masters)) };
+  const evidence = { claims: claimsOf(online, found), ...(await askGroups(cluster, found.members)) };
   const base = { ...stored, groups, proxies, sentinels, journal: { ...stored.journal, drained } };
   const { topology, decisions } = rebuildSlots(base, evidence);
   warnOfDroppedServers(cluster, stored, topology);

@@ -49,21 +49,22 @@ export async function findStrayServers(
     throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
   const asked = scope.slots ?? ALL_SLOTS;
-  const skipped = isMoving
-    ? unfinishedSlots(topology).map(({ slot }) => slot)
-    : await slotsLeftToMoves(context, topology, asked);
-  const slots = asked.filter((slot) => !skipped.includes(slot));
-  if (slots.length < asked.length) {
-    const left = describeSlots(asked.filter((slot) => skipped.includes(slot)));
+  const moves = new Map(unfinishedSlots(topology).map((move) => [move.slot, move]));
+  const left = new Set(isMoving ? moves.keys() : await slotsLeftToMoves(context, topology, asked));
+  const isLeftOut = (slot: number, group: number): boolean =>
+    left.has(slot) && (isMoving || [moves.get(slot)?.source, moves.get(slot)?.target].includes(group));
+  if (asked.some((slot) => left.has(slot))) {
     const advice = isMoving ? '' : ', which has lost nothing: codis-admin slot-migrate --resume, or --abort';
-    context.report.note(`Leaving ${left} to an unfinished move${advice}`);
+    context.report.note(
+      `Leaving ${describeSlots(asked.filter((slot) => left.has(slot)))} to an unfinished move${advice}`,
+    );
   }
   const groups = scope.group === undefined ? topology.groups : [requireGroup(topology, scope.group)];
   const masters = groups.flatMap(({ id, servers: [master] }) => (master ? [{ id, address: master.server }] : []));
   const { answers, unanswered } = await survey(context, masters, async ({ id, address }): Promise<StrayServer> => {
     const server = await context.remotes.inspect(address);
     refusePika(server);
-    const foreign = slots.filter((slot) => !holdersOf(slotOf(topology, slot)).includes(id));
+    const foreign = asked.filter((slot) => !holdersOf(slotOf(topology, slot)).includes(id) && !isLeftOut(slot, id));
     const keys = foreign.length === 0 ? [] : (await takeCensus(context, address)).keys;
     const populated = foreign.filter((slot) => keys[slot] !== 0);
     return { group: id, address, listsSlots: server.flavour === 'codis', lots: inLots(topology, populated) };

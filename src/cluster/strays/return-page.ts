@@ -1,11 +1,13 @@
 /** Returns one page of strays. The order keeps them safe: watch, store, see the replicas have them, delete. */
 import type { Context } from '../../live/context.js';
 import type { DeletionPermit } from '../../live/deletion/guard.js';
+import { freeMemory } from '../../migrate/memory-guard.js';
 import type { MemoryGuard } from '../../migrate/memory-guard.js';
 import { sum } from '../../model/quantities.js';
 import type { StrayWork } from '../../model/strays.js';
 import { measureKeys } from '../../remote/key-size.js';
 import type { RedisConnection } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
 import type { End, Ends } from './ends.js';
 import type { Lot } from './lots.js';
 import { isLarge, PutBack } from './put-back.js';
@@ -36,7 +38,10 @@ export class PageReturner {
     const { absent, equal } = await ends.classify(group, lot, database, keys);
     if (absent.length + equal.length === 0) return;
     // Whatever made the strays may still write them. Conflicts are not watched, or one would hold up its whole page.
-    await stray.server.callIn(database, ['WATCH', ...absent, ...equal]);
+    const [, info] = await Promise.all([
+      stray.server.callIn(database, ['WATCH', ...absent, ...equal]),
+      readInfo(stray.server, 'memory'),
+    ]);
     const sizes = await measureKeys(stray.server, [...absent, ...equal]);
     const incoming = sizes.slice(0, absent.length);
     if (absent.length > 0) await memory.admit(sum(incoming.map(({ bytes }) => bytes)));
@@ -47,15 +52,16 @@ export class PageReturner {
     await Promise.all([permit.confirmKeepers(), memory.confirmNoEviction()]);
     // The guard would reconnect to an owner that has restarted. This connection would not.
     await owner.server.call(['PING']);
+    // A transaction would free a large key in one go, and a full server queues no command in one.
     const largeNames = new Set(sizes.filter(isLarge).map(({ key }) => key.toString('latin1')));
-    const large = safe.filter((key) => largeNames.has(key.toString('latin1')));
-    const small = safe.filter((key) => !large.includes(key));
-    const deleted = small.length > 0 ? await permit.deleteWatchedKeys(small) : 0;
+    const isWatched = (key: Buffer): boolean => freeMemory(info) > 0 && !largeNames.has(key.toString('latin1'));
+    const [watched, rest] = [safe.filter(isWatched), safe.filter((key) => !isWatched(key))];
+    const deleted = watched.length > 0 ? await permit.deleteWatchedKeys(watched) : 0;
     this.work.deleted += deleted;
-    const isUnwritten = small.length > 0 ? deleted > 0 : await endWatch(stray.server);
+    const isUnwritten = watched.length > 0 ? deleted > 0 : await endWatch(stray.server);
     if (!isUnwritten) return;
-    await permit.deleteKeys(database, large);
-    this.work.deleted += large.length;
+    await permit.deleteKeys(database, rest);
+    this.work.deleted += rest.length;
   }
 }
 
