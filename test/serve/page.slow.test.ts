@@ -1,13 +1,19 @@
 /** The page, in Chromium, on 40 groups. With SCREENSHOTS=DIR, it keeps pictures of what it saw. */
+import { once } from 'node:events';
 import { renameSync } from 'node:fs';
+import { createServer } from 'node:http';
+import type { AddressInfo } from 'node:net';
 import { join } from 'node:path';
 import type { BrowserContextOptions, Browser, Page } from 'playwright-core';
 import { afterEach, beforeAll, describe, expect, test } from 'vitest';
+import { xauth } from '../../src/remote/codis-api.js';
 import { addReplica } from '../replicas/support.js';
 import {
   chromiumPath,
   type Cluster,
+  HOST,
   loadMixedKeys,
+  onCleanup,
   type Serve,
   startBrowser,
   startServe,
@@ -69,6 +75,25 @@ describe.runIf(chromiumPath)('the page', () => {
     expect(await page.locator('#plots canvas').count()).toBe(6);
     await shows(page, '#plots').toMatch(/Keys\s+5,000/);
     await keep(page, 'healthy', true);
+  });
+
+  test('cannot be read, nor made to change anything, by a page of another site', async () => {
+    const other = createServer((_, response) => response.end('<title>Another site</title>'));
+    await once(other.listen(0, HOST), 'listening');
+    onCleanup(() => other.close());
+    const page = await browser.newPage();
+    await page.goto(`http://${HOST}:${(other.address() as AddressInfo).port}/`);
+    const hook = `api/topom/proxy/remove/${xauth(cluster.product)}/${cluster.proxies[0]!.token}/1`;
+    for (const [method, path] of [
+      ['GET', 'topom'],
+      ['GET', 'api/page/view'],
+      ['PUT', hook],
+    ]) {
+      await expect(page.evaluate(`fetch('${serve.url}${path}', { method: '${method}' })`)).rejects.toThrow(
+        'Failed to fetch',
+      );
+    }
+    expect((await cluster.topology()).proxies).toHaveLength(1);
   });
 
   test('works by keyboard: the map, its mode, and the key box', async () => {

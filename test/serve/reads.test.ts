@@ -1,8 +1,11 @@
 /** What `serve` answers, and to whom. */
 import { execFileSync } from 'node:child_process';
 import { readFileSync } from 'node:fs';
+import { connect } from 'node:net';
 import { join } from 'node:path';
+import { text } from 'node:stream/consumers';
 import { beforeAll, describe, expect, test } from 'vitest';
+import { parseAddress } from '../../src/model/address.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { xauth } from '../../src/remote/codis-api.js';
 import {
@@ -168,6 +171,22 @@ describe('safety', () => {
     expect((await serve.ask('/healthz', { headers: { filler: 'x'.repeat(20_000) } })).status).toBe(431);
     expect(await serve.ask('/healthz')).toMatchObject({ status: 200, text: 'ok\n' });
   });
+});
+
+test('a caller past its rate or its connections is refused, and another is not', async () => {
+  const { host, port } = parseAddress(serve.address);
+  const greedy = { host, port, localAddress: '127.0.0.2' };
+  const flood = connect(greedy);
+  flood.write('GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n'.repeat(5000));
+  let replies = '';
+  flood.on('data', (data) => (replies += data)).on('error', () => {});
+  await expect.poll(() => replies).toContain('HTTP/1.1 429');
+
+  const idle = Array.from({ length: 257 }, () => connect(greedy));
+  const heard = idle.map((socket) => text(socket).catch(() => ''));
+  expect(await Promise.race(heard)).toBe('');
+  expect((await serve.ask('/healthz')).status).toBe(200);
+  for (const socket of [flood, ...idle]) socket.destroy();
 });
 
 describe('starting', () => {
