@@ -62,7 +62,7 @@ async function checkNow({ cluster, backend, editor, run }: Workplace, change: Ch
 
 /** Checks what is left of a change that has begun, as a resume would. */
 async function checkRest(place: Workplace, change: Change): Promise<void> {
-  if (!movesSlots(change)) return;
+  if (!movesSlots(change)) return checkNow(place, change);
   const slots = new Set(slotsOfMoves(change.moves));
   const topology = existing(await place.editor.read(), place.backend.product);
   const moves = groupByPair(unfinishedSlots(topology).filter(({ slot }) => slots.has(slot)));

@@ -1,9 +1,11 @@
 /** Sees and steers the move under way, from any process. */
 import { askRun } from '../live/ask-run.js';
 import { CodisError, refused } from '../model/errors.js';
+import type { LockOwner } from '../model/lock-owner.js';
 import { currentRuns, movesLeftBy, moveStatus, type MoveStatus } from '../model/move-status.js';
 import { slotsOfMoves, unfinishedMoves } from '../model/moves.js';
 import { describePace, isLive, withPaceChange, type PaceChange, type RunRecord } from '../model/run.js';
+import type { Settings } from '../model/settings.js';
 import { pause } from '../model/stop.js';
 import { emptyTopology, type Move, type Topology } from '../model/topology.js';
 import { newRecordId, type Records } from '../zk-store/records.js';
@@ -11,7 +13,6 @@ import type { Cluster } from './cluster.js';
 import { withHistory } from './history.js';
 import { readLockOwner } from './lock/remove.js';
 import { describeOwner } from './lock/take.js';
-import type { LockOwner } from '../model/lock-owner.js';
 
 export type Order = Readonly<{ action: 'pause' | 'resume' | 'stop' } | { action: 'pace'; pace: PaceChange }>;
 
@@ -32,7 +33,7 @@ export async function readMove(cluster: Cluster): Promise<MoveUnderWay> {
   const owner = topology && (await readLockOwner(cluster));
   const lockOwner = owner?.alive === false ? undefined : owner;
   const known = topology ?? emptyTopology('');
-  const status = moveStatus(runs, known, lockOwner !== undefined);
+  const status = moveStatus(runs, known, lockOwner);
   return { status, run: runs.find(({ id }) => id === status.id), topology, lockOwner };
 }
 
@@ -79,12 +80,27 @@ export async function giveOrder(cluster: Cluster, move: MoveUnderWay, order: Ord
   const records = await requireRecords(cluster);
   await withHistory(cluster, [line], async () => {
     const run = move.run ?? recordFor(cluster, move.topology ? unfinishedMoves(move.topology) : []);
-    // A server may take this long over one transfer, and a safe point comes after it.
-    const patienceMs = settings.migration.timeoutMs + settings.timeoutMs;
-    if (isLive(run)) await askRun({ records, caller, signal }, run, order, patienceMs);
+    if (isLive(run)) await askRun({ records, caller, signal }, run, order, patienceOf(settings));
     else if (order.action === 'pace') await records.writeRun({ ...run, pace: withPaceChange(run.pace, order.pace) });
     else await records.writeRun({ ...run, state: 'stopped', heldBy: caller });
   });
+}
+
+/** Throws `run-gone` for a run that has died, which on another host looks alive for some seconds. */
+export async function confirmRunning(cluster: Cluster, run: RunRecord): Promise<void> {
+  const { caller, signal, settings } = cluster;
+  await askRun(
+    { records: await requireRecords(cluster), caller, signal },
+    run,
+    { action: 'resume' },
+    patienceOf(settings),
+  );
+}
+
+/** A run that was killed while it kept its dashboard waiting has left it so. */
+export async function releaseDashboard(cluster: Cluster, { kind, progress }: RunRecord): Promise<void> {
+  const wasHeld = progress.waiting === 'paused' || progress.waiting === 'lending';
+  if (kind === 'dashboard-move' && wasHeld) await (await cluster.backend()).endPause?.();
 }
 
 /** The slots that ended runs were to give a dashboard, and never did. Only their records know of them. */
@@ -112,6 +128,11 @@ export async function requireRecords(cluster: Cluster): Promise<Records> {
 async function endedDashboardRuns(cluster: Cluster, topology?: Topology): Promise<RunRecord[]> {
   const runs = (await (await cluster.records())?.readRuns().catch(() => undefined)) ?? [];
   return (topology ? currentRuns(runs, topology) : runs).filter((run) => run.kind === 'dashboard-move' && !isLive(run));
+}
+
+/** A server may take this long over one transfer, and a safe point comes after it. */
+function patienceOf({ migration, timeoutMs }: Settings): number {
+  return migration.timeoutMs + timeoutMs;
 }
 
 function cannotSteer(owner: LockOwner | undefined): CodisError {

@@ -1,8 +1,7 @@
 import { Option } from 'commander';
 import type { MoveUnderWay, Order } from '../cluster/steer.js';
-import { usage } from '../model/errors.js';
+import { hasCode, usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
-import { isLive } from '../model/run.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { typedValue } from '../model/typed-text.js';
 import { joinLines } from '../terminal/layout.js';
@@ -93,8 +92,16 @@ function pace(session: Session, { rate, batch, pause, maxLatency }: PaceOptions)
   return steer(session, { action: 'pace', pace: change });
 }
 
-async function steer(session: Session, order: Order): Promise<Result> {
-  const { findMove, giveOrder, planOrder, readMove } = await import('../cluster/steer.js');
+/** If the run ends before it obeys, the order applies to what it has left. */
+function steer(session: Session, order: Order): Promise<Result> {
+  return steerOnce(session, order).catch((error: unknown) => {
+    if (!hasCode(error, 'run-gone')) throw error;
+    return steerOnce(session, order);
+  });
+}
+
+async function steerOnce(session: Session, order: Order): Promise<Result> {
+  const { confirmRunning, findMove, giveOrder, planOrder, readMove } = await import('../cluster/steer.js');
   const cluster = await session.cluster();
   const dryRun = session.options.dryRun === true;
   const move = await findMove(cluster);
@@ -103,6 +110,7 @@ async function steer(session: Session, order: Order): Promise<Result> {
   const line = planOrder(move, order);
   const changed = line !== undefined && !dryRun;
   if (changed) await giveOrder(cluster, move, order, line);
+  else if (order.action === 'resume' && move.run !== undefined && !dryRun) await confirmRunning(cluster, move.run);
   const { status } = changed ? await readMove(cluster) : move;
   const { action, ...details } = order;
   return {
@@ -111,7 +119,9 @@ async function steer(session: Session, order: Order): Promise<Result> {
       if (status.state === 'none' && line === undefined) return 'Nothing to do: no move is under way.';
       const label = dryRun ? screen.style.yellow('would') : screen.style.green('done:');
       return joinLines(
-        line === undefined ? 'Nothing to do: it is so already.' : `${label} ${line}`,
+        line === undefined
+          ? `Nothing to do: ${action === 'pace' ? 'that is its pace' : `it is ${status.state}`}.`
+          : `${label} ${line}`,
         moveView(screen, status),
       );
     },
@@ -121,16 +131,7 @@ async function steer(session: Session, order: Order): Promise<Result> {
 async function finish(session: Session, { run, status }: MoveUnderWay): Promise<Result> {
   if (run?.kind === 'cutover') return (await import('./cutover.js')).resumeCutover(session, run);
   const { finishMoves } = await import('./slot-migrate.js');
-  const cluster = await session.cluster();
-  // A run that was killed in a pause has left its dashboard paused.
-  if (
-    run &&
-    !isLive(run) &&
-    run.progress.waiting === 'paused' &&
-    run.kind === 'dashboard-move' &&
-    !session.options.dryRun
-  ) {
-    await (await cluster.backend()).endPause?.();
-  }
+  const { releaseDashboard } = await import('../cluster/steer.js');
+  if (run !== undefined && !session.options.dryRun) await releaseDashboard(await session.cluster(), run);
   return finishMoves(session, { abort: status.detail.abort === true, force: false, pacing: status.pace });
 }

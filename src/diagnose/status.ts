@@ -47,7 +47,7 @@ export function summarize(seen: Observation): Status {
     })),
     lock: seen.lock ? { ...lockStatus(seen.lock, seen.at), ...(seen.holderStalled && { alive: false }) } : null,
     moves: pairStatuses(unfinished),
-    move: moveStatus(seen.runs, seen.recorded, hasMover),
+    move: moveStatus(seen.runs, seen.recorded, hasMover ? seen.lock : undefined),
     cutover: cutover
       ? { target: cutover.target, switchedAt: cutover.switched_at, forward: cutover.forward?.address ?? null }
       : null,

@@ -73,9 +73,9 @@ export class Run {
     return this.stop.signal.aborted || this.context.signal.reason === 'SIGINT' || this.state === 'paused';
   }
 
-  /** Whether the request is still there: its author removes it on getting an answer, or on giving up. */
+  /** Whether the request is still there: its author removes it on getting an answer, or on giving up. None outlives the run. */
   isWanted(request: string): boolean {
-    return this.taken.has(request);
+    return this.taken.has(request) && !this.ending.signal.aborted;
   }
 
   /** While the record says so, only urgent commands take the product's lock. */
@@ -102,20 +102,25 @@ export class Run {
     this.state = this.stoppedOnPurpose ? 'stopped' : 'interrupted';
     if (this.state === 'stopped') this.heldBy ??= { ...this.options.caller, reason: CTRL_C };
     this.lending = false;
-    await this.inTurn(async (records) => {
-      await (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id));
-      await Promise.all((this.options.replaces ?? []).map((id) => records.forgetRun(id)));
-    }).catch((error: unknown) => {
+    const recorded = this.inTurn((records) => this.recordEnd(records, workRemains)).catch((error: unknown) => {
       if (hasCode(error, 'coordinator-lost')) return;
       this.context.report.warn(`the end of this run was not recorded: ${messageOf(error)}`);
     });
-    await release?.();
+    // Whoever gets the lock next must find the pace, and that the move was stopped.
+    if (workRemains) await recorded;
+    await Promise.all([recorded, release?.()]);
     // An answer that is ready goes out before the connection closes. One that never comes holds nothing up.
     await Promise.race([Promise.all(this.taken.values()), setTimeout(WRITE_MS, undefined, { ref: false })]);
-    await this.inTurn(async (records) => {
-      await Promise.all(this.stopRequests.map((id) => records.answer(id, {})));
+    await Promise.allSettled(this.stopRequests.map(async (id) => this.options.records?.answer(id, {})));
+  }
+
+  private async recordEnd(records: Records, workRemains: boolean): Promise<void> {
+    try {
+      await (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id));
+      await Promise.all((this.options.replaces ?? []).map((id) => records.forgetRun(id)));
+    } finally {
       await records.showEnded(this.id);
-    }).catch(() => {});
+    }
   }
 
   private record(): RunRecord {
@@ -138,7 +143,7 @@ export class Run {
   private async answer(posted: PostedRequest): Promise<void> {
     const answer = await this.obey(posted).then((result) => ({ result }), toAnswer);
     if (this.stopRequests.includes(posted.id)) return;
-    while (this.isWanted(posted.id)) {
+    while (this.taken.has(posted.id)) {
       const sent = await this.options.records?.answer(posted.id, answer).catch(() => false);
       if (sent !== false || this.ending.signal.aborted) return;
       await setTimeout(POLL_MS);
@@ -161,9 +166,9 @@ export class Run {
         await this.pause(by);
         break;
       case 'resume':
+        if (this.state === 'paused') context.report.note(`resumed by ${describeCaller(by)}`, 'always');
         [this.state, this.heldBy] = ['running', null];
         steering.letGo('paused');
-        context.report.note(`resumed by ${describeCaller(by)}`, 'always');
         break;
       case 'pace':
         steering.setPacing(withPaceChange(steering.pacing, request.pace));

@@ -1,4 +1,5 @@
 /** What the run records and the metadata together say of the move under way. */
+import type { LockOwner } from './lock-owner.js';
 import { slotsOfMoves, unfinishedSlots } from './moves.js';
 import type { MoveProgress } from './progress.js';
 import { isLive } from './run.js';
@@ -46,21 +47,29 @@ export function runsContinuedBy(runs: readonly RunRecord[], topology: Topology, 
   return runs.filter((run) => !isLive(run) && slotsOfMoves(movesLeftBy(run, topology)).some((slot) => slots.has(slot)));
 }
 
-/**
- * `hasMover` says that something that keeps no record is at work on the unfinished slots: a dashboard, or an earlier
- * release that holds the lock.
- */
-export function moveStatus(runs: readonly RunRecord[], topology: Topology, hasMover = false): MoveStatus {
+/** `lockOwner` may keep no record, and yet be at work on the unfinished slots: a dashboard, or an earlier release. */
+export function moveStatus(runs: readonly RunRecord[], topology: Topology, lockOwner?: LockOwner): MoveStatus {
   const unfinished = unfinishedSlots(topology).length;
-  const [run] = currentRuns(runs, topology).filter((each) => isLive(each) || each.kind !== 'cutover' || !unfinished);
+  const hasMover = lockOwner !== undefined && lockOwner.alive !== false && lockOwner.command === undefined;
+  // Neither of those two knows that a move was stopped.
+  const isOverruled = (run: RunRecord): boolean => run.kind === 'cutover' || (hasMover && run.kind === 'move');
+  const [run] = currentRuns(runs, topology).filter((each) => isLive(each) || !unfinished || !isOverruled(each));
   if (run === undefined) {
     if (unfinished === 0) return NO_MOVE;
     return { ...NO_MOVE, state: hasMover ? 'running' : 'interrupted', slotsDone: 0, slotsTotal: unfinished };
   }
   const { id, state, kind, user, host, command, reason, pid, startedAt, updatedAt, pace, heldBy, detail } = run;
-  const progress = isLive(run) ? run.progress : { ...run.progress, keysPerSecond: 0, remainingMs: null, waiting: null };
+  const progress = isLive(run) ? run.progress : progressAtEnd(run, topology);
   const who = { user, host, command, reason, pid };
   return { state, kind, ...progress, pace, ...who, id, startedAt, updatedAt, heldBy, detail };
+}
+
+/** The metadata may be ahead of the record: a killed run's last one is a moment old, and a dashboard goes on alone. */
+function progressAtEnd(run: RunRecord, topology: Topology): MoveProgress {
+  const { progress } = run;
+  const arrived = run.kind === 'cutover' ? 0 : progress.slotsTotal - slotsOfMoves(movesLeftBy(run, topology)).length;
+  const slotsDone = Math.max(progress.slotsDone, arrived);
+  return { ...progress, slotsDone, keysPerSecond: 0, remainingMs: null, waiting: null };
 }
 
 const NO_MOVE: MoveStatus = {

@@ -1,5 +1,6 @@
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { type DashboardCluster, fillSlot, ownersOf, queuedSlots, startBesideDashboard } from '../dashboard/support.js';
+import { addReplica } from '../replicas/support.js';
 import { expectKeysInPlace, type Snapshot, snapshot, succeeded, waitFor } from '../support/index.js';
 import { betweenWaves, moveStatus, order, statusWhen } from './support.js';
 
@@ -7,7 +8,7 @@ let cluster: DashboardCluster;
 let before: Snapshot;
 beforeAll(async () => {
   cluster = await startBesideDashboard({ method: 'sync' });
-  for (const slot of [0, 10, 20]) await fillSlot(cluster.servers[0], slot, 300);
+  for (const slot of [0, 10, 20, 30]) await fillSlot(cluster.servers[0], slot, 300);
   before = await snapshot(cluster);
 });
 afterAll(() => cluster.stop());
@@ -39,6 +40,16 @@ test('a move through a dashboard pauses in the middle of a slot, and takes a sma
   await order(cluster, 'pace', '--pause', 'none');
   succeeded(await move.done);
   expect((await cluster.viaFlag('history', '--json')).json.entries[0].changes[0]).toContain('set the pace');
+});
+
+test('a move through a dashboard stands by for a promotion', async () => {
+  succeeded(await cluster.cli('group', 'add', 3));
+  await addReplica(cluster, 'codis', 3);
+  const replica = await addReplica(cluster, 'codis', 3);
+  const move = await startSlowMove('30-31');
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--timeout', '30s'));
+  await hurry();
+  expect(succeeded(await move.done).stderr).toContain('standing by for');
 });
 
 test('move stop takes back what has not started, and move resume hands it over again', async () => {

@@ -1,6 +1,9 @@
+import { readdirSync } from 'node:fs';
+import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
+import { openStore } from '../../src/zk-store/index.js';
 import {
   type Cluster,
   expectKeysInPlace,
@@ -9,6 +12,7 @@ import {
   snapshot,
   startCluster,
   succeeded,
+  waitFor,
 } from '../support/index.js';
 import { betweenWaves, expectNoSlotLocked, moveStatus, order, startMove, statusWhen } from './support.js';
 
@@ -118,6 +122,34 @@ describe('on one cluster', () => {
     await order(cluster, 'pace', '--pause', 'none');
     await order(cluster, 'resume');
     expect((await cluster.topology()).slots.every((slot) => slot.group_id === 1)).toBe(true);
+  });
+
+  test('a move that an earlier release has resumed takes no orders, whatever its record says', async () => {
+    const move = startMove(cluster, '50-59', 2, '--batch', 5, '--pause', '1h');
+    await statusWhen(cluster, betweenWaves);
+    await order(cluster, 'stop');
+    await move.done;
+    const store = openStore(cluster.coordinator, 30_000);
+    // Its lock names no command.
+    const writer = await store.tryLock(cluster.product);
+    expect(await moveStatus(cluster)).toMatchObject({ state: 'running', command: null });
+    expect((await cluster.cli('move', 'stop', '--json')).json.error.code).toBe('move-unsteerable');
+    await writer!.release();
+    await store.close();
+    succeeded(await cluster.cli('slot-migrate', '--resume'));
+  });
+
+  test('move resume takes over from a run that looks alive, and dies before it answers', async () => {
+    const move = cluster.spawn('slot-migrate', '--slots', '60-69', '--target', 2, '--batch', 5, '--pause', '1h');
+    await statusWhen(cluster, betweenWaves);
+    move.kill('SIGSTOP');
+    const resumed = order(cluster, 'resume');
+    const requests = join(cluster.coordinator.address, 'data/codis-admin', cluster.product, 'requests');
+    await waitFor(() => readdirSync(requests).length > 0);
+    move.kill('SIGKILL');
+    await statusWhen(cluster, ({ state, pid }) => state === 'running' && pid === process.pid);
+    await order(cluster, 'pace', '--pause', 'none');
+    expect(await resumed).toMatchObject({ changed: true, changes: [{ kind: 'move-slots' }] });
   });
 
   test('--max-latency slows a move while a server is slow, and lets it speed up again', async () => {

@@ -1,4 +1,5 @@
 /** Carries out changes through the HTTP API of a running dashboard. */
+import pLimit from 'p-limit';
 import { Meter } from '../../live/meter.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
@@ -8,6 +9,7 @@ import type { ForwardMethod } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
 import { AdminApi } from '../../remote/admin-api.js';
 import { readDashboardMethod, readDashboardState, SERVE_OWNER } from '../../remote/dashboard.js';
+import type { Records } from '../../zk-store/records.js';
 import type { Store } from '../../zk-store/store.js';
 import type { Backend, Work } from '../backend.js';
 import type { Cluster } from '../cluster.js';
@@ -22,6 +24,7 @@ import { sentinelSteps } from './sentinel.js';
 import { serverSteps } from './server.js';
 import { promoteSteps } from './promote.js';
 import { slotSteps } from './slot.js';
+import { askToStandBy, standBy } from './standing-by.js';
 
 const nothing = (): Promise<void> => Promise.resolve();
 
@@ -68,6 +71,10 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     return stored === undefined ? topology : { ...topology, journal: stored.journal, corrupt: stored.corrupt };
   }
 
+  async function records(): Promise<Records | undefined> {
+    return (store ?? (named ? undefined : await context.storeOfDashboard(api)))?.records(product);
+  }
+
   async function carryOut<Kind extends Change['kind']>(
     change: ChangeOf<Kind> & { kind: Kind },
     work: Work,
@@ -81,7 +88,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     via: 'dashboard',
     product,
     read,
-    records: async () => (store ?? (named ? undefined : await context.storeOfDashboard(api)))?.records(product),
+    records,
     async check(change, topology, pacing) {
       if (api.model.owner === SERVE_OWNER) refuseUnlessHook(address, change);
       if (change.kind === 'set-drained' && change.drained && store === undefined) {
@@ -97,19 +104,23 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     },
     endPause: () => setSlotActions(api, 'on'),
     // The dashboard is the one writer.
-    edit() {
-      return Promise.resolve({
+    async edit({ caller, urgent }) {
+      const found = urgent ? await records() : undefined;
+      const letMoveGoOn = found && (await askToStandBy(context, found, caller));
+      const inTurn = pLimit(1);
+      return {
         ...{ read, carryOut, isBorrowing: false, hasLent: false },
         get writes() {
           return api.acceptedCalls;
         },
-        onRequest({ request }) {
+        async onRequest(posted, run) {
+          const { request } = posted;
           toldToStop ||= request.action === 'stop';
           if (request.action === 'pace') refuseKeyLimits(withPaceChange({}, request.pace));
-          return Promise.resolve();
+          if (request.action === 'lend') await inTurn(standBy, context, posted, run);
         },
-        release: () => Promise.resolve(),
-      });
+        release: async () => letMoveGoOn?.(),
+      };
     },
   };
 }

@@ -57,7 +57,7 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
     const queued = unfinishedSlots(now).map(({ slot }) => slot);
     if (force || mover.disabled || queued.length === 0) return;
     throw refused('move-unfinished', `dashboard ${api.peer.address} is moving ${describeSlots(queued)}`, {
-      hint: `wait with codis-admin slot-migrate --resume, or hold it: codis-admin move pause, or else ${slotActionsCommand(api.peer.address, 'off')}`,
+      hint: `wait with codis-admin slot-migrate --resume, or hold it: ${slotActionsCommand(api.peer.address, 'off')}`,
     });
   },
 

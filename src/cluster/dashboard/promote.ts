@@ -81,8 +81,7 @@ async function restoreGroup(context: DashboardContext, id: number, succession: S
     await resyncGroup(context, id);
   } catch (error) {
     if (!(error instanceof CodisError)) throw error;
-    const kind = error.kind === 'interrupted' ? error.kind : 'failed';
-    throw new CodisError(kind, error.code, `${error.message}; ${address} is now the master of group ${id}`, {
+    throw new CodisError(error.kind, error.code, `${error.message}; ${address} is now the master of group ${id}`, {
       hint: `to finish: codis-admin server promote ${shellWord(address)}`,
       cause: error,
     });

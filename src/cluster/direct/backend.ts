@@ -99,7 +99,7 @@ async function carryOut<Kind extends Change['kind']>(
   // The metadata as this run knew it before the lock was in other hands.
   let known: Topology | undefined;
   for (let recoveries = 0, isAfterLoan = false; ;) {
-    const spoilt = lender.beginAttempt(movesSlots(change) ? change.moves : []);
+    const spoilt = lender.beginAttempt(groupsOf(change));
     const attempt: WriteContext = {
       ...{ settings, remotes, report, writer, pacing, meter },
       // A new router each time: while the lock was not ours, someone else may have pushed.
@@ -107,9 +107,12 @@ async function carryOut<Kind extends Change['kind']>(
       signal: AbortSignal.any([signal, spoilt]),
     };
     try {
-      if (!movesSlots(change) && !('dump' in change)) await endLeftoverTransfers(attempt);
-      else if (movesSlots(change) && known !== undefined)
+      if (!movesSlots(change)) {
+        if (isAfterLoan) await checkAgain();
+        if (!('dump' in change)) await endLeftoverTransfers(attempt);
+      } else if (known !== undefined) {
         await takeUp(attempt, change, known, isAfterLoan ? checkAgain : undefined);
+      }
       known = undefined;
       return await STEPS[change.kind](attempt, change);
     } catch (error) {
@@ -132,6 +135,11 @@ async function reconnectAfter(context: Context, writer: Writer, error: unknown, 
   if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
   context.report.warn(`${error.message}; reconnecting`);
   await recover(writer, context.settings.timeoutMs * RECOVERY_TIMEOUTS);
+}
+
+function groupsOf(change: Change): number[] {
+  if (movesSlots(change)) return change.moves.flatMap(({ source, target }) => [source, target]);
+  return 'group' in change ? [change.group] : [];
 }
 
 /** `checkAfterLoan` is absent after a lost coordinator: slots may be locked then, so nothing may wait. */

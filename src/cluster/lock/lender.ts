@@ -11,7 +11,7 @@ import type { Run } from '../../live/run.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
 import { describeCaller, type PostedRequest } from '../../model/run.js';
-import { findGroup, type Move, type Topology } from '../../model/topology.js';
+import { findGroup, type Topology } from '../../model/topology.js';
 import type { Store, Writer } from '../../zk-store/store.js';
 
 const POLL_MS = 50;
@@ -21,7 +21,7 @@ const CLAIM_MS = 5000;
 export class Lender {
   hasLent = false;
   private readonly inTurn = pLimit(1);
-  private attempt = { moves: [] as readonly Move[], spoilt: new AbortController() };
+  private attempt = { groups: [] as readonly number[], spoilt: new AbortController() };
   /** While the lock is out. */
   private loan: Promise<void> | undefined;
   private outdated: Topology | undefined;
@@ -42,9 +42,9 @@ export class Lender {
     return this.inTurn.activeCount > 0;
   }
 
-  /** The signal tells one attempt at these moves that a loan has made what it knows stale, so it must start again. */
-  beginAttempt(moves: readonly Move[]): AbortSignal {
-    this.attempt = { moves, spoilt: new AbortController() };
+  /** The signal tells one attempt at work on these groups that a loan has made what it knows stale, so it must start again. */
+  beginAttempt(groups: readonly number[]): AbortSignal {
+    this.attempt = { groups, spoilt: new AbortController() };
     this.outdated = undefined;
     return this.attempt.spoilt.signal;
   }
@@ -89,7 +89,7 @@ export class Lender {
     while (isWanted() && !signal.aborted && performance.now() < deadline) await setTimeout(POLL_MS);
     // Without the lock, the next attempt fails as it does for a lost coordinator, and recovers in the same way.
     const isBack = await this.retake(signal).catch(() => false);
-    if (isBack && canGoOn(this.attempt.moves, before, this.writer.topology)) return;
+    if (isBack && canGoOn(this.attempt.groups, before, this.writer.topology)) return;
     this.outdated ??= before;
     this.attempt.spoilt.abort('a loan of the lock');
   }
@@ -111,8 +111,7 @@ export class Lender {
  * Going on where it was spares a stock move its whole copy. A split slot rules that out: the borrower has cut the
  * mover's connections and may have pushed that slot's route in sync, which an async transfer must not meet.
  */
-function canGoOn(moves: readonly Move[], before: Topology, after: Topology): boolean {
-  const groups = moves.flatMap(({ source, target }) => [source, target]);
+function canGoOn(groups: readonly number[], before: Topology, after: Topology): boolean {
   const reliedOn = (topology: Topology): unknown => [
     topology.slots.map((slot) => slot.group_id),
     unfinishedSlots(topology),

@@ -39,7 +39,7 @@ export function describeOwner(owner: LockOwner): string {
     unknown: 'an unknown owner',
   }[owner.kind];
   const work = owner.command === undefined ? '' : `, where ${owner.user} runs "${owner.command}"`;
-  const reason = owner.reason === undefined ? '' : ` (${owner.reason})`;
+  const reason = owner.reason === undefined || work.includes('--reason') ? '' : ` (${owner.reason})`;
   return `${who}${age ?? ''}${owner.alive === false ? ', which does not answer' : work + reason}`;
 }
 
