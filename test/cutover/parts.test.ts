@@ -1,0 +1,95 @@
+import fc from 'fast-check';
+import { beforeAll, describe, expect, it } from 'vitest';
+import { PackedStrings } from '../../src/copy/packed-strings.js';
+import { packNames } from '../../src/copy/scripts.js';
+import { Setbacks } from '../../src/cutover/follow/setbacks.js';
+import { Frames } from '../../src/cutover/target/frames.js';
+import { hashSlotOf, tagOf } from '../../src/cutover/target/hash-slots.js';
+import { Pipeline } from '../../src/cutover/target/pipeline.js';
+import { formatTargetUrl, parseTargetUrl } from '../../src/cutover/target/url.js';
+import { failed } from '../../src/model/errors.js';
+import { type Server, reservePort, startRedis, startRelay, succeeded } from '../support/index.js';
+import { destinations, PATIENT, startProduct } from './support.js';
+
+const names = fc.array(fc.constantFrom(0x7b, 0x7d, 0x61, 0, 0xff), { maxLength: 8 }).map((bytes) => Buffer.from(bytes));
+
+describe("a target's URL", () => {
+  it.each([
+    ['host:7000', '', { address: 'host:7000', secure: false, auth: '' }],
+    ['rediss://host/', 'apart', { address: 'host:6379', secure: true, auth: 'apart' }],
+    ['redis://me:p%40ss@[::1]:7000/0', 'apart', { address: '[::1]:7000', user: 'me', auth: 'p@ss' }],
+    ['redis://:p@ss/w@host:1', '', { address: 'host:1', user: undefined, auth: 'p@ss/w' }],
+    ['redis://me@host:1', 'apart', { user: 'me', auth: 'apart' }],
+  ])('%s is read as meant, and shown without its login', (text, apart, expected) => {
+    expect(parseTargetUrl(text, apart)).toMatchObject(expected);
+    expect(formatTargetUrl(parseTargetUrl(text, apart))).not.toContain('@');
+  });
+
+  it.each(['http://me:hunter2@host:1', 'redis://me:hunter2@host:1/3', 'hunter2', 'redis://me:hunter2%@host:1'])('%s is refused, and not echoed', (text) => {
+    expect(() => parseTargetUrl(text)).toThrow(/^the target is not a URL(?!.*hunter2)/);
+  });
+});
+
+describe('beside a real server', () => {
+  let server: Server;
+  beforeAll(async () => {
+    server = await startRedis({ args: ['--cluster-enabled', 'yes', '--cluster-port', `${await reservePort()}`] });
+  });
+
+  it('keys hash as Redis Cluster hashes them, also inside a larger buffer', async () => {
+    for (const key of fc.sample(names, { seed: 1, numRuns: 300 })) {
+      const inside = Buffer.concat([Buffer.from('{a'), key, Buffer.from('b}')]);
+      const slot = await server.client().call('CLUSTER', 'KEYSLOT', key);
+      expect([hashSlotOf(key), hashSlotOf(inside, 2, 2 + key.length)]).toEqual([slot, slot]);
+    }
+    for (const slot of [0, 1, 9000, 16383]) expect(await server.client().call('CLUSTER', 'KEYSLOT', `{${tagOf(slot)}}`)).toBe(slot);
+  });
+
+  it('a pipeline parses only the replies that are not as expected, however they are cut up', async () => {
+    const relay = await startRelay(server.address);
+    const pipeline = new Pipeline(relay.address, { timeoutMs: 60_000 });
+    const echo = (said: string, expected: string) => {
+      const [request, reply] = [new Frames(said.length + 100), new Frames(expected.length + 100)];
+      request.command(2);
+      request.text('ECHO');
+      request.word(Buffer.from(said));
+      reply.word(Buffer.from(expected));
+      return pipeline.exchange({ frames: request.bytes, size: 1, expected: reply.bytes });
+    };
+    const long = 'x'.repeat(300_000);
+    expect(await Promise.all([echo('a', 'a'), echo(long, long), echo('', '')])).toEqual([[], [], []]);
+    const mixed = await Promise.all([echo(`${long}a`, `${long}b`), pipeline.send([['PING']]), echo('c', 'd')]);
+    expect(mixed.map(String)).toEqual([`${long}a`, 'PONG', 'c']);
+    expect(await echo('e', 'e')).toEqual([]);
+    pipeline.close();
+  });
+
+  it('packed strings are read as a script packs them', async () => {
+    const words = [0, 31, 32, 255, 256, 70_000].flatMap((length) => [Buffer.from(`k${length}`), Buffer.alloc(length, 0xdb)]);
+    for (const given of [[], words, [...words, ...words]]) {
+      const packed = await server.client().callBuffer('EVAL', 'return cmsgpack.pack(cmsgpack.unpack(ARGV[1]))', 0, packNames(given));
+      const strings = new PackedStrings(packed as Buffer);
+      const read = Array.from({ length: strings.count }, (_, index) => [strings.key(index), strings.value(index)]).flat();
+      expect(read.map((word) => word.toString('hex'))).toEqual(given.map((word) => word.toString('hex')));
+    }
+  });
+});
+
+it('a run rides out a lost server, but not a conflict, and an overflow only after a pause', () => {
+  const setbacks = new Setbacks(5000);
+  expect(() => setbacks.tolerate(failed('server-unreachable', 'down'))).not.toThrow();
+  for (const code of ['key-conflict', 'cannot-converge']) expect(() => setbacks.tolerate(failed(code, code))).toThrow(code);
+  setbacks.wasPaused = true;
+  expect(() => setbacks.tolerate(failed('cannot-converge', 'full'))).not.toThrow();
+});
+
+it('a product goes to a single server, and comes back', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
+  await cluster.proxies[0]!.client(3).mset('a', 1, 'empty', '');
+  const { stdout } = succeeded(await cluster.cli('cutover', 'run', target.address, '--switch', ...PATIENT));
+  expect(stdout).toContain('Copied and compared 2 keys');
+  expect([await target.client(3).mget('a', 'empty'), await target.client(3).dbsize()]).toEqual([['1', ''], 2]);
+  expect(await destinations(cluster)).toEqual(['offline']);
+  succeeded(await cluster.cli('cutover', 'undo', '--yes'));
+  expect(await cluster.proxies[0]!.client(3).get('a')).toBe('1');
+});
