@@ -48,7 +48,9 @@ export class Copier {
     const { reader, writer, special } = this;
     const keys = batch.filter((key) => !special.isByMembers(database, key));
     if (keys.length === 0) return { keys: 0 };
-    const { values, valueCount, absent, unread, streams } = await reader.readBatch(database, keys, writer.takesPacks);
+    const { storeStrings } = this.destination;
+    const packing = writer.takesPacks ? 'all' : storeStrings && !again ? 'strings' : 'nothing';
+    const { values, strings, valueCount, absent, unread, streams } = await reader.readBatch(database, keys, packing);
     special.foundStreams(
       streams,
       unread.some(({ type }) => type === 'stream'),
@@ -57,6 +59,7 @@ export class Copier {
     const readBack = this.readsBack(again);
     if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values, readBack));
     else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount, readBack));
+    if (strings && storeStrings) writes.push(storeStrings(database, strings));
     if (again && absent.length > 0) writes.push(this.destination.deleteKeys(database, absent));
     await allEnded(writes);
     return { keys: valueCount + (again ? absent.length : 0), next: this.piecesFor(database, unread, again) };
@@ -94,7 +97,13 @@ export class Copier {
   private pieceByMembers(database: number, name: Buffer, again: boolean): Piece | undefined {
     // The name is kept for long, and would keep the whole reply that it is a part of.
     const key = Buffer.from(name);
-    return this.special.copyByMembers(database, key, { reader: this.reader, writer: this.writer }, this.piece(database, [key], true), again);
+    return this.special.copyByMembers(
+      database,
+      key,
+      { reader: this.reader, writer: this.writer },
+      this.piece(database, [key], true),
+      again,
+    );
   }
 
   private readsBack(again: boolean): boolean {

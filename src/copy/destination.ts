@@ -1,5 +1,6 @@
 /** Where a copy puts its keys: one server, or a cluster of them. */
 import type { Argument, Reply } from '../remote/redis.js';
+import type { PackedStrings } from './packed-strings.js';
 import type { ServerTraits } from './server-traits.js';
 
 /** A command that names one key, as its first argument. */
@@ -26,6 +27,9 @@ export interface Destination {
 
   /** Called before a batch is stored. Throws if there is no room for it. */
   admit?(bytes: number): Promise<void>;
+
+  /** A faster way than `send` for a first copy of strings that never expire, where there is no `direct`. */
+  readonly storeStrings?: (database: number, strings: PackedStrings) => Promise<void>;
 
   /** It is a cache that is allowed to drop keys, so one that it lacks is no error. */
   readonly mayEvict?: boolean;

@@ -3,6 +3,7 @@ import { asList, asNumber, asText, isReplyError } from '../remote/redis.js';
 import type { RedisConnection, Reply } from '../remote/redis.js';
 import { readDeadline } from './deadlines.js';
 import type { Deadline } from './deadlines.js';
+import { PackedStrings } from './packed-strings.js';
 import { LENGTH_COMMANDS, packNames, READ_KEYS } from './scripts.js';
 import type { ServerTraits } from './server-traits.js';
 
@@ -28,9 +29,14 @@ export interface SizedKey {
   readonly bytes: number;
 }
 
+const PACKINGS = ['nothing', 'all', 'strings'] as const;
+export type Packing = (typeof PACKINGS)[number];
+
 export interface Batch {
   /** The small keys: listed, or packed for `STORE_PACK`. */
   readonly values: KeyValue[] | Buffer;
+  /** Those that never expire, if they were packed apart from `values`. */
+  readonly strings?: PackedStrings;
   readonly valueCount: number;
   readonly absent: Buffer[];
   /** The keys that exist and have yet to be read. */
@@ -47,15 +53,17 @@ export class KeyReader {
   ) {}
 
   /** Reads those of the keys that are small, in bounded memory, and measures the others. */
-  async readBatch(database: number, keys: readonly Buffer[], packed: boolean): Promise<Batch> {
+  async readBatch(database: number, keys: readonly Buffer[], packing: Packing): Promise<Batch> {
     const { hasScripts, hasMemoryUsage, hasExpireTime } = this.traits;
     if (!hasScripts) return this.measure(database, keys);
-    const flags = [hasMemoryUsage, hasExpireTime, packed].map(Number);
+    const flags = [hasMemoryUsage, hasExpireTime, PACKINGS.indexOf(packing)].map(Number);
     const reply = await this.source.callIn(database, ['EVAL', READ_KEYS, 0, packNames(keys), database, ...flags]);
     const [count, values, absent, unread, streams] = asList(reply);
+    const [lasting] = asList(values);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
     return {
       values: Buffer.isBuffer(values) ? values : listValues(asList(values)),
+      strings: Buffer.isBuffer(lasting) ? new PackedStrings(lasting) : undefined,
       valueCount: asNumber(count),
       absent: asList(absent).map(keyAt),
       unread: asList(unread)

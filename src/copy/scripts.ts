@@ -22,8 +22,8 @@ export const LENGTH_COMMANDS: Readonly<Record<string, string>> = {
 };
 
 /**
- * Takes the packed names, the database, and three flags: the server has MEMORY USAGE, it has PEXPIRETIME, the result
- * is to be packed. Gives:
+ * Takes the packed names, the database, and three flags: the server has MEMORY USAGE, it has PEXPIRETIME, and what
+ * to pack (1 for all, 2 for the strings that never expire). Gives:
  * 1. how many keys it read;
  * 2. the strings that never expire, as name and value, and the rest, as name, value, deadline or 0, and 1 for a dump;
  * 3. the positions of the keys that do not exist;
@@ -89,7 +89,7 @@ if count > 0 then
   local values = call('MGET', unpack(strings))
   for n = 1, count do keep(positions[n], values[n], 'string') end
 end
-local read = ARGV[5] == '1' and cmsgpack.pack(lasting, rest) or {lasting, rest}
+local read = ARGV[5] == '1' and cmsgpack.pack(lasting, rest) or {ARGV[5] == '2' and cmsgpack.pack(lasting) or lasting, rest}
 return {#lasting / 2 + #rest / 4, read, absent, left, streams}`;
 
 /**

@@ -22,7 +22,7 @@ export function findingsView(
 ): string {
   const { style } = screen;
   const problems = findings.filter(({ severity }) => severity === 'problem').length;
-  const warnings = findings.length > problems ? ` See the ${counted(findings.length - problems, 'warning')} too.` : '';
+  const warnings = findings.length > problems ? ` ${counted(findings.length - problems, 'warning')} above.` : '';
   const verdict =
     problems > 0
       ? `${style.red(counted(problems, 'problem'))} would stop the cutover to ${printable(target)}.`

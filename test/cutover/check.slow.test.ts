@@ -24,9 +24,14 @@ async function check(url: string, ...flags: (string | number)[]) {
 
 describe('cutover check', () => {
   it('warns of what would break in the applications, with counts and examples, and leaves nothing behind', async () => {
-    await Promise.all([codis().mget('a', 'b'), codis().mget('a', 'c'), codis().eval('return 1', 1, 'a')]);
+    const client = cluster.proxies[0]!.connect();
+    await Promise.all([client.mget('a', 'b'), client.mget('a', 'c'), client.eval('return 1', 1, 'a')]);
+    // A proxy adds a quiet client's calls to its counts when the client leaves.
+    client.disconnect();
     await target.client().set('theirs', 1);
-    await expect.poll(async () => (await check(target.url)).finding('cross-slot-commands')?.message).toContain('MGET (2 calls)');
+    await expect
+      .poll(async () => (await check(target.url)).finding('cross-slot-commands')?.message)
+      .toContain('MGET (2 calls)');
     const { problems, finding } = await check(target.url);
     expect(problems).toEqual([]);
     expect(finding('empty-tags')).toMatchObject({ count: 2, examples: expect.arrayContaining(['key:{}:1']) });
@@ -37,7 +42,11 @@ describe('cutover check', () => {
 
   it('finds keys outside database 0, and copies another database only when told to', async () => {
     await codis(3).set('elsewhere', 'three');
-    expect((await check(target.url)).finding('other-databases')).toMatchObject({ severity: 'problem', count: 1, examples: ['elsewhere'] });
+    expect((await check(target.url)).finding('other-databases')).toMatchObject({
+      severity: 'problem',
+      count: 1,
+      examples: ['elsewhere'],
+    });
     expect(failure(await cluster.cli('cutover', 'run', target.url, '--json'))).toEqual([3, 'other-databases']);
     expect((await check(target.url, '--database', 0)).problems).toEqual([]);
     succeeded(await cluster.cli('cutover', 'run', target.url, '--database', 3, '--switch', ...PATIENT));
@@ -76,20 +85,43 @@ describe('cutover verify', () => {
   it("accepts another tool's copy, and then finds each kind of difference", async () => {
     for (const server of cluster.servers) {
       for (const key of await server.client().keysBuffer('*')) {
-        const [dump, ttl] = await Promise.all([server.client().dumpBuffer(key), server.client().call('PEXPIRETIME', key)]);
+        const [dump, ttl] = await Promise.all([
+          server.client().dumpBuffer(key),
+          server.client().call('PEXPIRETIME', key),
+        ]);
         await target.client().restore(key, Math.max(0, Number(ttl)), dump, 'ABSTTL');
       }
     }
     // The same members in another encoding.
     await target.client().multi().hset('key:10', 'long', 'x'.repeat(500)).hdel('key:10', 'long').exec();
-    expect(succeeded(await verify()).json).toMatchObject({ compared: 1100, missing: 0, extra: 0, different: 0, examples: [] });
+    expect(succeeded(await verify()).json).toMatchObject({
+      compared: 1100,
+      missing: 0,
+      extra: 0,
+      different: 0,
+      examples: [],
+    });
 
     const copy = target.client();
-    await Promise.all([copy.del('key:6'), copy.set('more', 1), copy.append('key:8', '!'), copy.persist('key:7'), copy.expire('key:9', 500), copy.sadd('key:2', 'z'), copy.set('key:3', 1)]);
+    await Promise.all([
+      copy.del('key:6'),
+      copy.set('more', 1),
+      copy.append('key:8', '!'),
+      copy.persist('key:7'),
+      copy.expire('key:9', 500),
+      copy.sadd('key:2', 'z'),
+      copy.set('key:3', 1),
+    ]);
     const { code, json } = await verify();
     expect([code, json]).toMatchObject([5, { compared: 1100, missing: 1, extra: 1, different: 5 }]);
     expect(Object.fromEntries(json.examples.map((each: any) => [each.key, each.in ?? each.kind]))).toEqual({
-      'key:6': 'missing', more: 'extra', 'key:8': 'value', 'key:7': 'ttl', 'key:9': 'ttl', 'key:2': 'value', 'key:3': 'type',
+      'key:6': 'missing',
+      more: 'extra',
+      'key:8': 'value',
+      'key:7': 'ttl',
+      'key:9': 'ttl',
+      'key:2': 'value',
+      'key:3': 'type',
     });
   });
 

@@ -1,6 +1,7 @@
 /** Runs each runbook's `sh` blocks from top to bottom. With SHOW_RUNBOOKS=1, prints what a reader would see. */
 import { afterEach, expect, test } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
+import { startTargetCluster, targetSnapshot } from '../cutover/targets.js';
 import { startBesideDashboard } from '../dashboard/support.js';
 import {
   type Cluster,
@@ -96,6 +97,14 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     expect(transcript).toMatch(new RegExp(`done: move slot ${slotOfKey(Buffer.from('user:42'))} .*^hello$`, 'ms'));
     await cluster.proxies[0]!.client().del('user:42');
     await expectKeysInPlace(cluster, keys);
+  },
+
+  async cutover(name) {
+    const [cluster, target] = await Promise.all([startCluster(EVEN), startTargetCluster({ replicas: 0 })]);
+    await loadMixedKeys(cluster.proxies[0]!, 600, { databases: [0] });
+    const hosts = { ...hostsOf(cluster), 'cluster1.example:6379': target.nodes[0]!.address };
+    expect(await follow(name, cluster, hosts)).toContain('done: switched to');
+    expect(await targetSnapshot(target)).toEqual(await snapshot(cluster));
   },
 
   async adopt(name) {

@@ -70,7 +70,7 @@ export class PutBack {
 
   private async *read(database: number, keys: readonly Buffer[]): AsyncGenerator<KeyValue[]> {
     if (keys.length === 0) return;
-    const { values, unread } = await this.reader.readBatch(database, keys, false);
+    const { values, unread } = await this.reader.readBatch(database, keys, 'nothing');
     yield values as KeyValue[];
     while (unread.length > 0) {
       let bytes = 0;

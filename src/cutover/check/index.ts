@@ -31,7 +31,8 @@ export interface CheckResult {
   readonly findings: readonly CutoverFinding[];
   /** That would be copied; null if a problem kept them from being counted. */
   readonly keys: number | null;
-  readonly isTargetEmpty: boolean;
+  /** No earlier run has left copies on the target. */
+  readonly isFirstCopy: boolean;
 }
 
 export async function checkCutover(cluster: Cluster, topology: Topology, request: CheckRequest): Promise<CheckResult> {
@@ -47,8 +48,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
     findings.unshift(...(request.purpose === 'switch' ? dashboard : dashboard.map(asWarning)));
     findings.push(...checkSlots(topology, sources), ...(target ? await checkNodes(cluster, topology, target) : []));
     const isBlocked = findings.some(({ code, severity }) => severity === 'problem' && code !== 'dashboard-running');
-    if (sources === undefined || target === undefined || isBlocked)
-      return { findings, keys: null, isTargetEmpty: false };
+    if (sources === undefined || target === undefined || isBlocked) return { findings, keys: null, isFirstCopy: false };
     const databases = new Databases(request.database, target.isCluster);
     const result = await Sides.use(cluster, { sources, target, databases }, (sides) =>
       checkBoth(cluster, topology, request, sides),
@@ -81,12 +81,12 @@ async function checkBoth(
   sides: Sides,
 ): Promise<CheckResult> {
   const { purpose, forward, allowEviction } = request;
-  let isTargetEmpty = false;
+  let isFirstCopy = false;
   const checks = [
     checkDatabases(sides),
     checkWrites(sides),
-    checkKeysThere(cluster, sides).then(async ({ findings, copies, isEmpty }) => {
-      isTargetEmpty = isEmpty;
+    checkKeysThere(cluster, sides).then(async ({ findings, copies }) => {
+      isFirstCopy = copies === 0;
       return [...findings, ...(await checkMemory(sides, copies, allowEviction))];
     }),
     checkLayout(sides.target),
@@ -100,6 +100,6 @@ async function checkBoth(
   return {
     findings: findings.flat(),
     keys: sides.databases.countKeys(sides.sources.map(({ info }) => info)),
-    isTargetEmpty,
+    isFirstCopy,
   };
 }

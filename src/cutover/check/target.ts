@@ -66,7 +66,7 @@ export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
 export async function checkKeysThere(
   { signal }: Context,
   sides: Sides,
-): Promise<{ findings: CutoverFinding[]; copies: number; isEmpty: boolean }> {
+): Promise<{ findings: CutoverFinding[]; copies: number }> {
   const { sources, target, databases } = sides;
   const [foreign, conflicting] = [new KeyCount(), new KeyCount()];
   let copies = 0;
@@ -113,7 +113,7 @@ export async function checkKeysThere(
       warning('target-not-empty', message, 'they are left alone, and cutover verify counts them as extra', foreign),
     );
   }
-  return { findings, copies, isEmpty: copies + foreign.count + conflicting.count === 0 };
+  return { findings, copies };
 }
 
 /** An estimate: keys are taken to spread evenly over the hash slots, and to need as much memory as on Codis. */

@@ -1,15 +1,19 @@
 /** One comparison of every key, both ways, while writes go on. A key that differs is only a suspect, to be judged. */
 import pLimit from 'p-limit';
+import { BATCH_KEYS } from '../../copy/batches.js';
+import { KeyReader } from '../../copy/key-reader.js';
 import { Pipeline } from '../../copy/pipeline.js';
+import { readTraits } from '../../copy/server-traits.js';
 import type { Context } from '../../live/context.js';
 import type { Meter } from '../../live/meter.js';
 import { failed } from '../../model/errors.js';
 import { isOwnKey } from '../../model/own-keys.js';
-import { allEnded } from '../../model/stop.js';
+import { allEnded, throwIfStopped } from '../../model/stop.js';
 import { scanDatabase } from '../../remote/scan.js';
 import type { Source } from '../sources.js';
 import type { TargetNode } from '../target/node.js';
 import { readReshardState, scanNode } from '../target/reading.js';
+import { matchStrings } from '../target/strings.js';
 import { asExtra, Differences, findSuspects } from './differences.js';
 import type { KeyBatch, Sides } from './sides.js';
 
@@ -30,6 +34,8 @@ export class Pass {
   private readonly suspects = new Map<string, KeyBatch & { keys: Buffer[] }>();
   private held = { keys: 0, bytes: 0 };
   private readonly inTurn = pLimit(1);
+  /** The databases in which no key of the target had a TTL when the pass began. */
+  private lasting = new Set<number>();
   private hasFailed = false;
 
   constructor(
@@ -42,7 +48,11 @@ export class Pass {
   async run(): Promise<Differences> {
     const { sources, target, databases } = this.sides;
     const infos = sources.map(({ info }) => info);
-    const inUse = databases.inUse(infos, await target.confirmUnchanged());
+    const targets = await target.confirmUnchanged();
+    const inUse = databases.inUse(infos, targets);
+    const isLasting = (database: number): boolean =>
+      targets.every(({ fields }) => /expires=0,|^$/.test(fields.get(`db${databases.onTarget(database)}`) ?? ''));
+    this.lasting = new Set(inUse.filter(isLasting));
     await this.inLanes(sources, (source, pipeline) => this.compareSource(source, inUse, pipeline));
     const before = await readReshardState(target);
     await this.inLanes(await target.masters(), (node, pipeline) => this.findExtraKeys(node, inUse, pipeline));
@@ -56,19 +66,40 @@ export class Pass {
 
   private async compareSource(source: Source, databases: readonly number[], pipeline: Pipeline): Promise<void> {
     const { sides } = this;
-    const { roundTripMs } = sides.target.traitsFor(Buffer.alloc(0));
+    const connection = sides.connection(source);
+    const reader = new KeyReader(connection, await readTraits(connection), this.context.settings.timeoutMs);
     for (const database of databases) {
-      for await (const page of scanDatabase(sides.connection(source), database, roundTripMs)) {
+      for await (const page of scanDatabase(connection, database, reader.traits.roundTripMs)) {
         if (this.hasFailed) return;
-        const keys = page.filter((key) => sides.ownerOf(key) === source && !isOwnKey(key));
-        this.found.compared += keys.length;
-        const run = async (): Promise<{ keys: number }> => {
-          this.suspect(await findSuspects(sides, { source, database, keys }));
-          return { keys: keys.length };
-        };
-        await pipeline.add({ keys, run });
+        const owned = page.filter((key) => sides.ownerOf(key) === source && !isOwnKey(key));
+        this.found.compared += owned.length;
+        const size = Math.ceil(owned.length / Math.max(1, Math.round(owned.length / BATCH_KEYS)));
+        for (let at = 0; at < owned.length; at += size) {
+          const keys = owned.slice(at, at + size);
+          const run = async (): Promise<{ keys: number }> => {
+            const rest = await this.needCloserLook(reader, database, keys);
+            this.suspect(await findSuspects(sides, { source, database, keys: rest }));
+            return { keys: keys.length };
+          };
+          await pipeline.add({ keys, run });
+        }
+        throwIfStopped(this.context.signal);
       }
     }
+  }
+
+  /** Leaves out the small strings that are plainly equal, which is most keys. */
+  private async needCloserLook(
+    reader: KeyReader,
+    database: number,
+    keys: readonly Buffer[],
+  ): Promise<readonly Buffer[]> {
+    const { target, databases } = this.sides;
+    if (!reader.traits.hasScripts) return keys;
+    const { strings, values, unread } = await reader.readBatch(database, keys, 'strings');
+    if (strings === undefined || Buffer.isBuffer(values)) return keys;
+    const unmatched = await matchStrings(target, databases.onTarget(database), strings, this.lasting.has(database));
+    return [...unmatched.map((index) => strings.key(index)), ...[...values, ...unread].map(({ key }) => key)];
   }
 
   private async findExtraKeys(node: TargetNode, databases: readonly number[], pipeline: Pipeline): Promise<void> {

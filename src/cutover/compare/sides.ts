@@ -45,7 +45,9 @@ export class Sides implements Ends {
     const sides = new Sides(signal, ends);
     try {
       await allEnded(
-        ends.sources.map(async (source) => sides.connections.set(source, await remotes.connect(source.master))),
+        ends.sources.map(async (source) =>
+          sides.connections.set(source, await remotes.connect(source.master, { exactIntegers: true })),
+        ),
       );
       return await work(sides);
     } finally {
@@ -90,6 +92,6 @@ export class Sides implements Ends {
     if (found === keys.length) return [];
     if (found === 0) return keys;
     const replies = await Promise.all(keys.map((key) => connection.callIn(database, ['EXISTS', key])));
-    return keys.filter((_, index) => replies[index] === 0);
+    return keys.filter((_, index) => asNumber(replies[index]) === 0);
   }
 }

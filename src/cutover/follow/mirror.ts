@@ -22,7 +22,7 @@ export interface MirrorOptions {
   readonly access: TargetAccess;
   readonly database: number | undefined;
   readonly pacing: Pacing;
-  readonly isTargetEmpty: boolean;
+  readonly isFirstCopy: boolean;
   /** The target's nodes as last seen, in case the one in the URL is down. */
   readonly knownNodes: readonly string[];
   changed(): void;
@@ -48,7 +48,7 @@ export class Mirror implements Ends {
     readonly databases: Databases,
   ) {
     const mayEvict = options.pacing.allowEviction === true;
-    this.destination = new TargetDestination(target, databases, mayEvict, options.isTargetEmpty);
+    this.destination = new TargetDestination(target, databases, mayEvict, options.isFirstCopy);
     this.watch = new TargetWatch(target, mayEvict);
     this.inTurn = pLimit(options.pacing.parallel ?? Infinity);
   }
@@ -76,7 +76,7 @@ export class Mirror implements Ends {
     const { context, destination, inTurn, options } = this;
     const isSound = (copy: SourceCopy): boolean =>
       !copy.failure && sources.some((each) => sameSource(each, copy.source));
-    if (this.hasBegun && this.isCopied) destination.wasEmpty = false;
+    if (this.hasBegun && this.isCopied) destination.expectNew = false;
     // First, since an old copy and a new one could write different states of one key.
     const hasEnded = await this.stop((copy) => !isSound(copy));
     const fresh = sources.filter((source) => !this.copies.some((copy) => sameSource(source, copy.source)));

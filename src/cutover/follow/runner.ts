@@ -47,7 +47,7 @@ export class Runner {
   constructor(
     private readonly cluster: Cluster,
     private readonly request: RunRequest,
-    isTargetEmpty: boolean,
+    isFirstCopy: boolean,
   ) {
     const { settings, remotes, report, signal, caller } = cluster;
     const withLag: Reporter = {
@@ -72,7 +72,7 @@ export class Runner {
     this.context = { settings, remotes, report, signal: this.run.signal, meter: this.run.meter };
     this.supervisor = new Supervisor(cluster, this.context, this.run.id, {
       ...request,
-      isTargetEmpty,
+      isFirstCopy,
       changed: () => this.waking.abort(),
     });
     // Its failure is the run's own.

@@ -97,7 +97,7 @@ export class Supervisor {
     const { mirror, knownNodes } = this;
     if (mirror === undefined) {
       this.mirror = await Mirror.open(this.context, { ...this.options, knownNodes });
-      this.options = { ...this.options, isTargetEmpty: false };
+      this.options = { ...this.options, isFirstCopy: false };
       this.knownNodes = this.mirror.target.addresses;
       return this.mirror;
     }

@@ -1,6 +1,7 @@
 /** Writes copies to one database of the target, and never onto a key that someone else put there. */
 import { exists, hasFlag } from '@ioredis/commands';
 import type { KeyCommand, MemberType } from '../../copy/destination.js';
+import type { PackedStrings } from '../../copy/packed-strings.js';
 import { deleteMembersOfCopy } from '../../live/deletion/target-copies.js';
 import { failed } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';
@@ -8,6 +9,7 @@ import type { Reply } from '../../remote/redis.js';
 import { fingerprintOf, Ledger } from './ledger.js';
 import { repliesOf } from './node.js';
 import type { Answer } from './pipeline.js';
+import { createStrings } from './strings.js';
 import type { Target } from './target.js';
 
 /** A key's first write in a batch. */
@@ -31,6 +33,8 @@ export class CopyWriter {
   constructor(
     private readonly target: Target,
     database: number,
+    /** A cache may evict the ledger too. There, a name that Codis writes counts as Codis's. */
+    private readonly mayEvict: boolean,
   ) {
     this.ledger = new Ledger(target, database);
   }
@@ -40,7 +44,8 @@ export class CopyWriter {
     return this.inOrder(fingerprints, async () => {
       const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
       const openings = openingsOf(commands, fingerprints);
-      await this.claim(expectNew ? openings : await this.unclaimed(openings), replies, timeoutMs);
+      if (this.mayEvict) await this.seize(openings.map(({ command }) => command[1]));
+      else await this.claim(expectNew ? openings : await this.unclaimed(openings), replies, timeoutMs);
       const rest = commands.filter((_, index) => replies[index] === undefined);
       const later = await this.target.call(this.ledger.database, rest, timeoutMs);
       let next = 0;
@@ -48,12 +53,34 @@ export class CopyWriter {
     });
   }
 
+  /** For keys that the target probably lacks. No other write of them may be under way. */
+  async storeStrings(strings: PackedStrings): Promise<void> {
+    const left = await createStrings(this.target, this.ledger, strings);
+    await this.send(
+      left.map((index) => ['SET', strings.key(index), strings.value(index)]),
+      { expectNew: false },
+    );
+  }
+
   deleteKeys(keys: readonly Buffer[]): Promise<void> {
-    return this.inOrder(keys.map(fingerprintOf), () => this.ledger.deleteCopies(keys));
+    return this.inOrder(
+      keys.map((key) => fingerprintOf(key)),
+      async () => {
+        if (this.mayEvict) await this.seize(keys);
+        await this.ledger.deleteCopies(keys);
+      },
+    );
   }
 
   deleteMembers(key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
-    return this.inOrder([fingerprintOf(key)], () => deleteMembersOfCopy(this.ledger, key, type, members));
+    return this.inOrder([fingerprintOf(key)], async () => {
+      if (this.mayEvict) await this.seize([key]);
+      await deleteMembersOfCopy(this.ledger, key, type, members);
+    });
+  }
+
+  private async seize(keys: readonly Buffer[]): Promise<void> {
+    await this.ledger.call(keys.map((key) => this.ledger.entry('SADD', key)));
   }
 
   /** Leaves out the keys that are ours already, and fails on one that is someone else's. */
@@ -117,7 +144,7 @@ export class CopyWriter {
   }
 }
 
-export function isWrite([name]: KeyCommand): boolean {
+function isWrite([name]: KeyCommand): boolean {
   return name === 'SET' || !exists(name.toLowerCase()) || !hasFlag(name.toLowerCase(), 'readonly');
 }
 

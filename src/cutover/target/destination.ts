@@ -17,19 +17,23 @@ export class TargetDestination implements Destination {
     readonly target: Target,
     readonly databases: Databases,
     readonly mayEvict: boolean,
-    /** The target had no keys when the run began, so most writes can be tried without asking first. */
-    public wasEmpty: boolean,
+    /** This is the first copy, so a key can be created without asking first whose it is. */
+    public expectNew: boolean,
   ) {}
 
   get name(): string {
     return `the target ${this.target.name}`;
   }
 
+  get storeStrings(): Destination['storeStrings'] {
+    return this.expectNew ? (database, strings) => this.writerOf(database).storeStrings(strings) : undefined;
+  }
+
   send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
     if (this.onReplaced !== undefined) {
       for (const [name, key] of commands) if (name === 'SET' || name === 'RESTORE') this.onReplaced(database, key);
     }
-    return this.writerOf(database).send(commands, { expectNew: this.wasEmpty, timeoutMs });
+    return this.writerOf(database).send(commands, { expectNew: this.expectNew, timeoutMs });
   }
 
   deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
@@ -50,7 +54,8 @@ export class TargetDestination implements Destination {
   }
 
   private writerOf(database: number): CopyWriter {
-    const writer = this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database));
+    const writer =
+      this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database), this.mayEvict);
     this.writers.set(database, writer);
     return writer;
   }

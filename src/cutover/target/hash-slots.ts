@@ -11,20 +11,21 @@ const CRC_TABLE = Uint16Array.from({ length: 256 }, (_, byte) => {
   return crc;
 });
 
-export function hashSlotOf(key: Buffer): number {
-  const open = indexOf(key, OPEN_BRACE, 0);
-  const close = indexOf(key, CLOSE_BRACE, open + 1);
-  const tagged = close < key.length && close > open + 1;
+/** The key may be a part of a larger buffer. */
+export function hashSlotOf(bytes: Buffer, start = 0, end = bytes.length): number {
+  const open = indexOf(bytes, OPEN_BRACE, start, end);
+  const close = indexOf(bytes, CLOSE_BRACE, open + 1, end);
+  const tagged = close < end && close > open + 1;
   let crc = 0;
-  for (let at = tagged ? open + 1 : 0, end = tagged ? close : key.length; at < end; at++) {
-    crc = ((crc << 8) & 0xffff) ^ (CRC_TABLE[(crc >> 8) ^ (key[at] ?? 0)] ?? 0);
+  for (let at = tagged ? open + 1 : start, last = tagged ? close : end; at < last; at++) {
+    crc = ((crc << 8) & 0xffff) ^ (CRC_TABLE[(crc >> 8) ^ (bytes[at] ?? 0)] ?? 0);
   }
   return crc % HASH_SLOT_COUNT;
 }
 
 /** Codis keeps all such keys in one slot. Redis Cluster ignores the tag, and scatters them. */
 export function hasEmptyTag(key: Buffer): boolean {
-  return key[indexOf(key, OPEN_BRACE, 0) + 1] === CLOSE_BRACE;
+  return key[indexOf(key, OPEN_BRACE, 0, key.length) + 1] === CLOSE_BRACE;
 }
 
 let tags: string[] | undefined;
@@ -33,19 +34,22 @@ let tags: string[] | undefined;
 export function tagOf(hashSlot: number): string {
   if (tags === undefined) {
     tags = new Array<string>(HASH_SLOT_COUNT).fill('');
+    const digits = Buffer.alloc(8);
     for (let number = 0, found = 0; found < HASH_SLOT_COUNT; number++) {
-      const slot = hashSlotOf(Buffer.from(String(number)));
+      const tag = String(number);
+      for (let at = 0; at < tag.length; at++) digits[at] = tag.charCodeAt(at);
+      const slot = hashSlotOf(digits, 0, tag.length);
       if (tags[slot] !== '') continue;
-      tags[slot] = String(number);
+      tags[slot] = tag;
       found++;
     }
   }
   return tags[hashSlot] ?? '';
 }
 
-/** The key's length if the byte is absent. On a short key this is several times faster than `Buffer.indexOf`. */
-function indexOf(key: Buffer, byte: number, from: number): number {
+/** At least `end` if the byte is absent. On a short key this is several times faster than `Buffer.indexOf`. */
+function indexOf(key: Buffer, byte: number, from: number, end: number): number {
   let at = from;
-  while (at < key.length && key[at] !== byte) at++;
+  while (at < end && key[at] !== byte) at++;
   return at;
 }

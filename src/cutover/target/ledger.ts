@@ -63,10 +63,11 @@ export async function eraseLedgers(target: Target): Promise<void> {
 }
 
 /** A whole number of 52 bits, which a small set stores in 8 bytes. Two multiplicative hashes, mixed into each other. */
-export function fingerprintOf(key: Buffer): number {
-  let [low, high] = [0x811c9dc5 ^ key.length, 0x27d4eb2f];
-  for (let at = 0; at < key.length; at++) {
-    const byte = key[at] ?? 0;
+export function fingerprintOf(bytes: Buffer, start = 0, end = bytes.length): number {
+  let low = 0x811c9dc5 ^ (end - start);
+  let high = 0x27d4eb2f;
+  for (let at = start; at < end; at++) {
+    const byte = bytes[at] ?? 0;
     low = Math.imul(low ^ byte, 0x9e3779b1);
     high = Math.imul(high ^ byte ^ (low >>> 15), 0x85ebca6b);
     low ^= high >>> 13;

@@ -169,6 +169,11 @@ export function replyError(peer: string, [name]: Command, answer: Answer | undef
     /,? with args beginning with.*/s,
     '',
   );
+  if (reply.startsWith('OOM')) {
+    return failed('target-full', `the target ${peer} is out of memory`, {
+      hint: 'give it more memory or more masters, then run the command again',
+    });
+  }
   return failed('redis-error', `the target ${peer} refused ${String(name)}: ${reply}`, {
     cause: reply,
     hint: 'codis-admin cutover check URL',

@@ -9,28 +9,36 @@ import type { CodisError } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { socketCause } from '../../remote/http.js';
 import type { Argument, RedisOptions, Reply } from '../../remote/redis.js';
+import { FRAME_BYTES, Frames } from './frames.js';
 
 export type Command = readonly Argument[];
 /** An error reply is a value, since the other commands of its batch have run. */
 export type Answer = Reply | Error;
 
-interface Batch {
+export interface Exchange {
+  readonly frames: Buffer;
+  /** How many commands they are. */
   readonly size: number;
+  /** The usual replies. To compare their bytes is many times cheaper than to parse them. */
+  readonly expected?: Buffer;
+}
+
+interface Batch extends Omit<Exchange, 'frames'> {
+  /** How much of `expected` has come. */
+  matched: number;
   readonly answers: Answer[];
   readonly deadline: NodeJS.Timeout;
   resolve(answers: Answer[]): void;
   reject(error: CodisError): void;
 }
 
-/** Room for a marker, a length and two line ends. */
-const FRAME_BYTES = 16;
-/** Up to here, a loop copies faster than a call into the runtime. */
-const SHORT_BYTES = 32;
-
 /** It never reconnects. When it fails, with `server-unreachable`, any command that was sent may still run. */
 export class Pipeline {
   private readonly socket: Socket;
   private readonly batches: Batch[] = [];
+  private readonly parser: Parser;
+  /** The parser may hold part of a reply, until no batch is left. */
+  private isParsing = false;
   private failure: CodisError | undefined;
 
   constructor(
@@ -39,7 +47,7 @@ export class Pipeline {
   ) {
     const peer = parseAddress(address);
     this.socket = options.tls ? connectSecurely({ ...peer, ...options.tls }) : connect(peer);
-    const parser = new Parser({
+    this.parser = new Parser({
       returnBuffers: true,
       returnReply: (reply: Reply) => this.receive(reply),
       returnError: (error: Error) => this.receive(error),
@@ -47,19 +55,24 @@ export class Pipeline {
     });
     this.socket
       .setNoDelay()
-      .on('data', (chunk: Buffer) => parser.execute(chunk))
+      .on('data', (chunk: Buffer) => this.read(chunk))
       .on('error', (error) => this.end(socketCause(error)))
       .on('close', () => this.end('the connection was closed'));
   }
 
   /** Strings among the arguments must be ASCII. */
   send(commands: readonly Command[], timeoutMs = this.options.timeoutMs): Promise<Answer[]> {
+    if (commands.length === 0 && this.failure === undefined) return Promise.resolve([]);
+    return this.exchange({ frames: encode(commands), size: commands.length }, timeoutMs);
+  }
+
+  /** Gives no answers if they were byte for byte as expected, and may give them even so. */
+  exchange({ frames, size, expected }: Exchange, timeoutMs = this.options.timeoutMs): Promise<Answer[]> {
     if (this.failure !== undefined) return Promise.reject(this.failure);
-    if (commands.length === 0) return Promise.resolve([]);
     return new Promise((resolve, reject) => {
       const deadline = setTimeout(() => this.end(`no answer in ${formatDuration(timeoutMs)}`), timeoutMs);
-      this.batches.push({ size: commands.length, answers: [], deadline, resolve, reject });
-      this.socket.write(encode(commands));
+      this.batches.push({ size, expected, matched: 0, answers: [], deadline, resolve, reject });
+      this.socket.write(frames);
     });
   }
 
@@ -67,10 +80,30 @@ export class Pipeline {
     this.end('the connection was closed');
   }
 
+  private read(received: Buffer): void {
+    let chunk = received;
+    for (let [batch] = this.batches; !this.isParsing && batch?.expected !== undefined; [batch] = this.batches) {
+      const { expected, matched } = batch;
+      const length = Math.min(chunk.length, expected.length - matched);
+      if (chunk.compare(expected, matched, matched + length, 0, length) !== 0) {
+        chunk = Buffer.concat([expected.subarray(0, matched), chunk]);
+        break;
+      }
+      if ((batch.matched += length) === expected.length) this.finish(batch);
+      if (length === chunk.length) return;
+      chunk = chunk.subarray(length);
+    }
+    this.parser.execute(chunk);
+    this.isParsing = this.batches.length > 0;
+  }
+
   private receive(answer: Answer): void {
     const [batch] = this.batches;
     if (batch === undefined) return this.end(answer instanceof Error ? answer.message : 'it answered unasked');
-    if (batch.answers.push(answer) < batch.size) return;
+    if (batch.answers.push(answer) === batch.size) this.finish(batch);
+  }
+
+  private finish(batch: Batch): void {
     clearTimeout(batch.deadline);
     this.batches.shift();
     // Time spent behind an earlier batch is not the server's silence.
@@ -95,28 +128,13 @@ function encode(commands: readonly Command[]): Buffer {
     for (const argument of command)
       room += FRAME_BYTES + (typeof argument === 'number' ? 2 * FRAME_BYTES : argument.length);
   }
-  const bytes = Buffer.allocUnsafe(room);
-  let at = 0;
+  const frames = new Frames(room);
   for (const command of commands) {
-    at = writeHeader(bytes, at, '*', command.length);
+    frames.command(command.length);
     for (const argument of command) {
-      const value = typeof argument === 'number' ? String(argument) : argument;
-      at = writeHeader(bytes, at, '$', value.length);
-      if (typeof value === 'string') at = writeAscii(bytes, at, value);
-      else if (value.length > SHORT_BYTES) at += value.copy(bytes, at);
-      else for (let index = 0; index < value.length; index++) bytes[at++] = value[index] ?? 0;
-      at = writeAscii(bytes, at, '\r\n');
+      if (typeof argument === 'object') frames.word(argument);
+      else frames.text(String(argument));
     }
   }
-  return bytes.subarray(0, at);
-}
-
-function writeHeader(bytes: Buffer, at: number, marker: '*' | '$', length: number): number {
-  bytes[at] = marker.charCodeAt(0);
-  return writeAscii(bytes, writeAscii(bytes, at + 1, String(length)), '\r\n');
-}
-
-function writeAscii(bytes: Buffer, at: number, text: string): number {
-  for (let index = 0; index < text.length; index++) bytes[at + index] = text.charCodeAt(index);
-  return at + text.length;
+  return frames.bytes;
 }

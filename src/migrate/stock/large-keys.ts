@@ -30,7 +30,7 @@ export async function refuseLargeKeys(context: Context, { move, source, target }
       await connection.select(database);
       for await (const page of scanSlots(connection, move.slots, signal)) {
         for (let at = 0; at < page.length; at += BATCH_KEYS) {
-          const { unread } = await reader.readBatch(database, page.slice(at, at + BATCH_KEYS), true);
+          const { unread } = await reader.readBatch(database, page.slice(at, at + BATCH_KEYS), 'all');
           for (const sized of unread.filter((each) => each.bytes > largestValue && !isBigKey(each))) {
             const bytes = await sentBytes(database, sized);
             if (bytes <= largestValue) continue;
