@@ -23,8 +23,8 @@ import { Recopier } from './recopier.js';
 import { Relief } from './relief.js';
 import { readTraits } from './server-traits.js';
 
-/** Some 300,000 names. */
-const LOG_BYTES = 32 * 1024 * 1024;
+/** Some 170,000 names. The heap grows to several times this. */
+const LOG_BYTES = 16 * 1024 * 1024;
 /** The scan takes its turn again after this many written keys. */
 const RELIEF_KEYS = 10_000;
 /** A name in an unfilled batch keeps its whole page in memory, so batches go out after this many names of any slot. */

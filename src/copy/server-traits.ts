@@ -8,7 +8,7 @@ const SIZE_LIMITS = [
   { setting: 'proto-max-bulk-len', usual: USUAL_LARGEST_VALUE, margin: 0 },
   { setting: 'client-query-buffer-limit', usual: 1024 * 1024 * 1024, margin: 32 * 1024 },
 ];
-const CLOCK_SAMPLES = 2;
+const CLOCK_SAMPLES = 3;
 /** Only read, so that a command is tried on a key that does not exist. */
 const ABSENT_KEY = 'codis-admin:probe:absent';
 
@@ -30,7 +30,7 @@ export interface ServerTraits {
   readonly hasExpireTime: boolean;
 }
 
-/** Takes two round trips, and changes nothing. */
+/** Takes three round trips, and changes nothing. */
 export async function readTraits(connection: RedisConnection): Promise<ServerTraits> {
   const [timing, script, memoryUsage, expireTime, sizeLimit] = await Promise.all([
     measureClock(connection),

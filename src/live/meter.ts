@@ -72,6 +72,11 @@ export class Meter {
     this.publish();
   }
 
+  /** Corrects an estimate, up or down. */
+  expectMoreKeys(keys: number): void {
+    this.shared.tally.expectMore(keys);
+  }
+
   enter(phase: MoveProgress['phase']): void {
     this.shared.tally.phase = phase;
     this.publish();

@@ -44,6 +44,10 @@ export class Tally {
     this.keysMoved += keys;
   }
 
+  expectMore(keys: number): void {
+    this.counts = { ...this.counts, keysTotal: this.counts.keysTotal + keys };
+  }
+
   takeBack(keys: number): void {
     this.add(0, -keys);
     this.samples = this.samples.map(({ at, keysMoved }) => ({ at, keysMoved: keysMoved - keys }));

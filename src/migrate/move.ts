@@ -21,7 +21,6 @@ const DEFAULT_PARALLEL = 4;
 
 interface AssignedJob extends Job {
   readonly mover: Mover;
-  readonly keys: number;
 }
 
 export async function moveSlots(context: WriteContext, moves: readonly Move[]): Promise<MoveTotals> {

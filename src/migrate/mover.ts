@@ -21,6 +21,8 @@ export interface PairCheck extends Context {
 export interface Job extends Move {
   /** An earlier run got further than queueing. */
   readonly started: boolean;
+  /** What `countKeys` gave, which the progress expects. */
+  readonly keys: number;
 }
 
 export interface Mover {

@@ -1,5 +1,5 @@
 export interface MoveProgress {
-  /** `copy` and `clean` come before and after the waves of a stock move. Only a cutover has `follow` and `verify`. */
+  /** `copy` and `clean` come before and after the waves of a stock move. It has `verify` if that is slow, and a cutover `follow`. */
   readonly phase: 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'done';
   /** These four count the whole move, with what earlier runs did of it. */
   readonly slotsDone: number;

@@ -48,7 +48,11 @@ it('explains the keys that clients add, delete and let expire meanwhile', async 
   const keys = await load(source, named('key:', 10_000));
   const client = proxy.connect();
   const stop = keepWriting((n) =>
-    Promise.all([client.set(`brief:${n}`, n, 'PX', 1 + (n % 200)), client.set(`new:${n}`, n), client.del(`new:${n - 50}`)]),
+    Promise.all([
+      client.set(`brief:${n}`, n, 'PX', 1 + (n % 200)),
+      client.set(`new:${n}`, n),
+      client.del(`new:${n - 50}`),
+    ]),
   );
   const traffic = startTraffic(cluster.proxies, { scripts: true });
   const { stderr } = succeeded(await migrate(cluster, '0-511', '--rate', 5000));
@@ -78,7 +82,9 @@ describe.for([
     }
     succeeded(await migrate(cluster, '0-1023', '--batch', 1024));
     const exact = target.connect().duplicate({ stringNumbers: true });
-    const kept = await Promise.all(keys.map(({ name }) => exact.call('PEXPIRETIME', name))).finally(() => exact.disconnect());
+    const kept = await Promise.all(keys.map(({ name }) => exact.call('PEXPIRETIME', name))).finally(() =>
+      exact.disconnect(),
+    );
     // Redis 3.2 tells only a time to live, so the moment is as exact as its clock stood still.
     const slack = from === 'codis' ? 50n : 0n;
     for (const [index, { at, name }] of keys.entries()) {
@@ -93,7 +99,9 @@ describe('a key above the limit of the target', () => {
   const incompressible = Buffer.concat(Array.from({ length: 32 }, () => crypto.getRandomValues(Buffer.alloc(65_536))));
 
   it('is named by the dry run, or else by the move, and moves once the limit is raised', async () => {
-    const { cluster, source, target } = await startPair('redis', 'redis', { targetArgs: ['--proto-max-bulk-len', '1mb'] });
+    const { cluster, source, target } = await startPair('redis', 'redis', {
+      targetArgs: ['--proto-max-bulk-len', '1mb'],
+    });
     const [large, compressible] = [keyInSlot(5, 'large'), keyInSlot(5, 'zeroes')];
     await source.client().setrange(compressible, 2_000_000, 'x');
     succeeded(await migrate(cluster, '5', '--dry-run'));
@@ -129,9 +137,12 @@ describe('a target that fills', () => {
   });
 
   it.for(['noeviction', 'allkeys-lru'])('under %s stops the move, and lets it be aborted', async (policy) => {
-    const { cluster, target, keys, fill } = await start(policy);
+    const { cluster, source, target, keys, fill } = await start(policy);
     beforePush(locks(0), fill);
     expectError(await migrate(cluster, '0-1023'), 1, 'target-full');
+    // The receipt is the first key that a cache evicts, and the copies are soon out of date.
+    if (policy !== 'noeviction') await target.client().del(`codis-admin:receipt:${cluster.product}:1`);
+    await load(source, keys, 'newer');
     succeeded(await cluster.cli('slot-migrate', '--abort'));
     expect([await missingThroughProxy(cluster, keys), await target.client().dbsize()]).toEqual([0, 0]);
   });

@@ -6,8 +6,17 @@ import { RedisConnection } from '../../src/remote/redis.js';
 import { addReplica, addSentinels, watchedMaster } from '../replicas/support.js';
 import { keyInSlot, startCluster, startRelay, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
-import { beforeCommand, beforePush, fillSlots, locks, migrate, recordPushes, storesKeys } from './moments.js';
-import { callsOf, keepWriting, startPair } from './stock-support.js';
+import {
+  beforeCommand,
+  beforePush,
+  fillSlots,
+  lockedSlots,
+  locks,
+  migrate,
+  recordPushes,
+  storesKeys,
+} from './moments.js';
+import { callsOf, expectError, keepWriting, startPair } from './stock-support.js';
 
 it('scans a source once to copy and once to purge, however many targets it has', async () => {
   const cluster = await startCluster({ coordinator: 'filesystem', servers: 'redis', groups: 5 });
@@ -16,7 +25,9 @@ it('scans a source once to copy and once to purge, however many targets it has',
   succeeded(await cluster.cli('group', 'drain', 1, '--yes', '--batch', 256));
   const scans = calls.mock.calls.filter(
     ([[name, cursor]], index) =>
-      name === 'SCAN' && Number(cursor) === 0 && (calls.mock.contexts[index] as any).address === cluster.servers[0].address,
+      name === 'SCAN' &&
+      Number(cursor) === 0 &&
+      (calls.mock.contexts[index] as any).address === cluster.servers[0].address,
   );
   expect(scans).toHaveLength(2);
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
@@ -33,7 +44,9 @@ it.for([
     await source.client().call(isHash ? 'HMSET' : 'ZADD', key, ...words);
   }
   const client = proxy.connect();
-  const stop = keepWriting((n) => client.call(command, key, ...(isHash ? [(n * 7) % members, 1] : [1, (n * 7) % members])));
+  const stop = keepWriting((n) =>
+    client.call(command, key, ...(isHash ? [(n * 7) % members, 1] : [1, (n * 7) % members])),
+  );
   const calls = vi.spyOn(RedisConnection.prototype, 'call');
   succeeded(await migrate(cluster, '5'));
   const writes = await stop();
@@ -43,7 +56,9 @@ it.for([
   expect([counters.length, counters.reduce((total, value) => total + Number(value), 0)]).toEqual([members, writes]);
   const naming = calls.mock.calls.map(([args]) => args).filter((args) => args.some((arg) => String(arg) === key));
   expect(naming.map(([name]) => name)).not.toContain(from === 'redis' ? 'MIGRATE' : 'DUMP');
-  const sent = naming.filter(([name]) => name === 'HMSET' || name === 'ZADD').reduce((n, args) => n + args.length / 2, 0);
+  const sent = naming
+    .filter(([name]) => name === 'HMSET' || name === 'ZADD')
+    .reduce((n, args) => n + args.length / 2, 0);
   expect(sent).toBeLessThan(1.5 * members + writes);
   expect(await source.client().dbsize()).toBe(0);
 });
@@ -103,7 +118,10 @@ it("locks a wave once though the target's replica is far away", async () => {
   const pushes = recordPushes();
   succeeded(await migrate(cluster, '0-63'));
   expect(pushes.filter(([route]) => route.locked).length).toBeLessThanOrEqual(2);
-  expect([await callsOf(target, 'wait'), await replica.client().dbsize()]).toEqual([expect.toSatisfy((n) => n > 0), expect.toSatisfy((n) => n >= 6)]);
+  expect([await callsOf(target, 'wait'), await replica.client().dbsize()]).toEqual([
+    expect.toSatisfy((n) => n > 0),
+    expect.toSatisfy((n) => n >= 6),
+  ]);
 });
 
 it.for([
@@ -123,7 +141,31 @@ it.for([
   else beforePush(locks(128), failOver);
   expect(await migrate(cluster, '0-511', '--batch', 128)).toMatchObject({ code: 1 });
   await expect.poll(() => watchedMaster(sentinel, cluster, group)).toBe(replica.address);
-  await expect.poll(async () => (await cluster.cli('check', '--fix', '--yes'), migrate(cluster, '0-511'))).toMatchObject({ code: 0 });
+  await expect
+    .poll(async () => (await cluster.cli('check', '--fix', '--yes'), migrate(cluster, '0-511')))
+    .toMatchObject({ code: 0 });
   expect((await cluster.topology()).groups[group - 1].servers[0].server).toBe(replica.address);
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
+});
+
+it('copies again, in a pass of its own, a slot whose writes overflow the log, and counts each key once', async () => {
+  const { cluster, source, target } = await startPair('redis', 'redis');
+  const quiet = await fillSlots(cluster, [4], 5);
+  const flood = named(`{${keyInSlot(5)}}`.padEnd(2000, '-'), 10_000);
+  beforePush(locks(4), () => load(source, flood));
+  const { stderr, json } = succeeded(await migrate(cluster, '4-5', '--batch', 1));
+  expect(stderr).toMatch(/1 slot could not be followed.* keys\/s are written/);
+  expect([json.moved.keys, await target.client().dbsize()]).toEqual([10_005, quiet.length + flood.length]);
+});
+
+it('says that it cannot converge, with the source intact, when no slot can be followed', async () => {
+  const { cluster, source } = await startPair('redis', 'redis');
+  const flood = named(`{${keyInSlot(5)}}`.padEnd(2000, '-'), 10_000);
+  beforePush(locks(5), () => load(source, flood));
+  const { message, hint } = expectError(await migrate(cluster, '5'), 1, 'cannot-converge');
+  expect([message, hint]).toEqual([
+    expect.stringMatching(/are written, and .* can be copied/),
+    expect.stringContaining('--resume'),
+  ]);
+  expect([await lockedSlots(cluster.proxies[0]), await missingThroughProxy(cluster, flood)]).toEqual([[], 0]);
 });

@@ -22,7 +22,7 @@ import { WriteLog } from '../write-log.js';
 
 const CROWDED_BYTES = 2 * 1024 * 1024;
 /** More than the copy itself can write between two checks. */
-const MOST_BYTES = 48 * 1024 * 1024;
+const MOST_BYTES = 64 * 1024 * 1024;
 const BATCHES_AT_ONCE = 4;
 const ABSENT: Head = { ttl: -2, start: undefined };
 

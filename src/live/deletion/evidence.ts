@@ -15,7 +15,8 @@ import { scanSlots } from '../slot-scan.js';
  * - `likely`: nothing speaks against that, and nothing proves it.
  * - `doubted`: it may have lost keys, or have older values. Only a key that it has with the same value may go.
  */
-export type Trust = { readonly level: 'proven' | 'evicting' | 'likely' } | { readonly level: 'doubted'; readonly reason: string };
+export type Trust =
+  { readonly level: 'proven' | 'evicting' | 'likely' } | { readonly level: 'doubted'; readonly reason: string };
 
 /** The master that serves some of the slots of a purge. */
 export interface Keeper {
@@ -32,6 +33,7 @@ export interface Keeper {
 const VANISHED_KEYS = 32;
 /** The same, where that is all that the slots held in a database. */
 const VANISHED_DATABASE_KEYS = 8;
+const KEYS_IN_PART = 32;
 
 /** Parts the keys by whether the keeper has them. Usually it has all, which one call shows. */
 export async function lookUp(
@@ -42,6 +44,14 @@ export async function lookUp(
   const found = asNumber(await keeper.callIn(database, ['EXISTS', ...keys]));
   if (found === keys.length) return { present: keys, absent: [] };
   if (found === 0) return { present: [], absent: keys };
+  if (keys.length > 2 * KEYS_IN_PART) {
+    // Few are absent as a rule, so most parts need no call for each key.
+    const parts = Array.from({ length: Math.ceil(keys.length / KEYS_IN_PART) }, (_, index) =>
+      lookUp(keeper, database, keys.slice(index * KEYS_IN_PART, (index + 1) * KEYS_IN_PART)),
+    );
+    const each = await Promise.all(parts);
+    return { present: each.flatMap(({ present }) => present), absent: each.flatMap(({ absent }) => absent) };
+  }
   const replies = await Promise.all(keys.map((key) => keeper.callIn(database, ['EXISTS', key])));
   const has = (_: Buffer, index: number): boolean => asNumber(replies[index]) === 1;
   return { present: keys.filter(has), absent: keys.filter((key, index) => !has(key, index)) };

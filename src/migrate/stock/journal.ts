@@ -29,6 +29,10 @@ export function withReceiptId(topology: Topology, move: Move, receipt: string): 
   return withJournal(topology, { copies });
 }
 
+export function isReturnTrip(topology: Topology, move: Move): boolean {
+  return entriesOf(topology, move).some(({ return_trip }) => return_trip);
+}
+
 /** All the slots that the journal has on their way between the two groups. */
 export function journalledSlots(topology: Topology, move: Omit<Move, 'slots'>): number[] {
   return entriesOf(topology, move).flatMap(({ slots }) => slots);

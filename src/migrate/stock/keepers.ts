@@ -25,6 +25,7 @@ const doubted = (reason: string): Trust => ({ level: 'doubted', reason });
 export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { allowEviction }: Pacing): Keeper {
   const { target } = ends;
   const id = receiptIdOf(topology, move);
+  const evicted = doubted(`${target.address} has evicted keys (--allow-eviction accepts that)`);
   const trust = async (): Promise<Trust> => {
     if (id === undefined) return LIKELY;
     const [receipt, info] = await Promise.all([
@@ -35,6 +36,7 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     if (receipt === undefined && allowEviction && info.evictedKeys > 0) {
       return lossesOf(info).flushes === 0 ? EVICTING : LIKELY;
     }
+    if (receipt === undefined && info.evictedKeys > 0) return evicted;
     if (receipt === undefined) return doubted(`${target.address} has been flushed or has restarted without its data`);
     const before = receipt.target[info.runId];
     // A snapshot can date from a try at the switch that was given up, so a new process needs the switch itself.
@@ -45,7 +47,7 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     }
     if (wasFlushed(info, receipt.target)) return doubted(`${target.address} has been flushed`);
     if (info.evictedKeys <= (before?.evicted ?? 0)) return PROVEN;
-    return allowEviction ? EVICTING : doubted(`${target.address} has evicted keys (--allow-eviction accepts that)`);
+    return allowEviction ? EVICTING : evicted;
   };
   return { server: target, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
 }

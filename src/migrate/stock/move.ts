@@ -14,7 +14,7 @@ import { withEnds } from './ends.js';
 import type { Ends } from './ends.js';
 import { journalledSlots, switchedSlots, unswitchedSlots } from './journal.js';
 import { runPass } from './pass.js';
-import type { ReceiptData } from './receipt.js';
+import type { PassMemory } from './pass.js';
 
 const MOST_FAILED_PASSES = 3;
 
@@ -30,13 +30,13 @@ export async function moveToStockServers(context: WriteContext, given: readonly 
     return move.slots.filter((slot) => all.has(slot));
   };
   const unswitched = (move: Move): number[] => unswitchedSlots(writer.topology, move);
-  const receipts = new Map<number, ReceiptData>();
+  const memory: PassMemory = { receipts: new Map(), expectedKeys: sum(given.map(({ keys }) => keys)) };
   let failures = 0;
 
   const tryPass = async (ends: readonly Ends[]): Promise<void> => {
     const narrowedEnds = ends.map((each) => ({ ...each, move: { ...each.move, slots: unswitched(each.move) } }));
     const copying = narrowedEnds.filter(({ move }) => move.slots.length > 0);
-    if (copying.length > 0) await runPass(context, copying, receipts);
+    if (copying.length > 0) await runPass(context, copying, memory);
   };
   const mayRetry = async (error: unknown): Promise<false> => {
     if (!hasCode(error, 'server-unreachable', 'server-flushed', 'feed-broken', 'redis-error')) throw error;
@@ -51,7 +51,7 @@ export async function moveToStockServers(context: WriteContext, given: readonly 
   for (let pass = 1; narrowed(journalled).length > 0; pass++) {
     for (const move of narrowed(unswitched).filter(({ started }) => started || pass > 1)) {
       await cleanUpUnproven(context, move);
-      await dropCopies(context, move, receipts.get(move.target));
+      await dropCopies(context, move, memory.receipts.get(move.target));
     }
     await withEnds(context, narrowed(journalled), async (ends) => {
       const isWhole = await tryPass(ends).then(() => narrowed(unswitched).length === 0, mayRetry);

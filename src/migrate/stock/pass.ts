@@ -4,8 +4,8 @@ import { SlotSums } from '../../copy/comparison/slot-sums.js';
 import { Suspects } from '../../copy/comparison/suspects.js';
 import { Follower } from '../../copy/follower.js';
 import type { WriteContext } from '../../live/context.js';
-import { describeSlots } from '../../model/change.js';
 import { slotsOfMoves } from '../../model/moves.js';
+import { counted } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
 import type { Ends } from './ends.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
@@ -13,15 +13,20 @@ import type { ReceiptData } from './receipt.js';
 import { Target } from './target.js';
 import { switchInWaves } from './waves.js';
 
-/**
- * Slots that are written too fast to be followed beside the others are left for a later pass. `receipts` gets each
- * target's receipt as last written.
- */
-export async function runPass(
-  context: WriteContext,
-  ends: readonly Ends[],
-  receipts: Map<number, ReceiptData>,
-): Promise<void> {
+/** A comparison that takes longer is shown as a phase, since no keys are counted meanwhile. */
+const QUICK_COMPARISON_MS = 2000;
+
+/** What one pass leaves for the next. */
+export interface PassMemory {
+  /** By group, each target's receipt as last written. */
+  readonly receipts: Map<number, ReceiptData>;
+  /** The keys that the progress still expects of this source. */
+  expectedKeys: number;
+}
+
+/** Slots that are written too fast to be followed beside the others are left for a later pass. */
+export async function runPass(context: WriteContext, ends: readonly Ends[], memory: PassMemory): Promise<void> {
+  const { meter, writer } = context;
   const { address } = (ends[0] as Ends).source;
   const canSend = context.remotes.inspect(address).then(({ flavour }) => flavour === 'stock');
   const routes = ends.map((each) => ({ slots: each.move.slots, destination: Target.open(context, each, canSend) }));
@@ -34,16 +39,24 @@ export async function runPass(
   });
   const targets = await Promise.all(routes.map(({ destination }) => destination));
   try {
-    await copyAndSwitch(context, follower, targets, sourceSums);
+    meter.enter('copy');
+    await follower.copyAll();
+    if (follower.follows(routes.flatMap(({ slots }) => slots))) {
+      meter.expectMoreKeys(follower.keysCounted - memory.expectedKeys);
+      memory.expectedKeys = follower.keysCounted;
+    }
+    await compareAndSwitch(context, follower, targets, sourceSums);
   } finally {
-    for (const target of targets) receipts.set(target.ends.move.target, target.receipt.data);
-    const switched = ends.flatMap(({ move }) => switchedSlots(context.writer.topology, move));
-    context.meter.takeBackKeys(Math.max(0, follower.keysCounted - sourceSums.count(switched)));
+    for (const target of targets) memory.receipts.set(target.ends.move.target, target.receipt.data);
+    const switched = ends.flatMap(({ move }) => switchedSlots(writer.topology, move));
+    const moved = Math.min(follower.keysCounted, sourceSums.count(switched));
+    meter.takeBackKeys(follower.keysCounted - moved);
+    memory.expectedKeys -= moved;
     await follower.close();
   }
 }
 
-async function copyAndSwitch(
+async function compareAndSwitch(
   context: WriteContext,
   follower: Follower,
   targets: readonly Target[],
@@ -52,22 +65,24 @@ async function copyAndSwitch(
   const { meter, writer, report } = context;
   const moves = targets.map(({ ends }) => ends.move);
   let watching: Promise<Suspects>[] = [];
+  const slow = setTimeout(() => meter.enter('verify'), QUICK_COMPARISON_MS);
   try {
-    meter.enter('copy');
-    await follower.copyAll();
     await follower.catchUp();
     watching = targets.map((target) => Suspects.watch(context, follower, target));
     const comparison = new Comparison(follower, await allEnded(watching));
     await comparison.compareCounts(sourceSums);
+    clearTimeout(slow);
     meter.enter('move');
     for (const [index, target] of targets.entries()) {
       await switchInWaves(context, { follower, comparison, target, suspects: comparison.targets[index] as Suspects });
     }
     const left = moves.flatMap((move) => unswitchedSlots(writer.topology, move));
     if (left.length === slotsOfMoves(moves).length) throw follower.cannotConverge(left);
-    if (left.length > 0)
-      report.note(`copying ${describeSlots(left)} again, by themselves: ${follower.describeRates()}`);
+    if (left.length === 0) return;
+    const late = `${counted(left.length, 'slot')} could not be followed beside the rest`;
+    report.note(`${late}, and will be copied again: ${follower.describeRates()}`);
   } finally {
+    clearTimeout(slow);
     await Promise.allSettled(watching.map(async (suspects) => (await suspects).close()));
   }
 }

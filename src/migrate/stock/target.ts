@@ -18,6 +18,7 @@ import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
 import type { Ends } from './ends.js';
+import { isReturnTrip } from './journal.js';
 import { migrateCommand } from './migrate-command.js';
 import { issueReceipt } from './receipt.js';
 import type { Receipt } from './receipt.js';
@@ -54,7 +55,7 @@ export class Target implements Destination, ComparedTarget {
     [this.name, this.connection, this.slots] = [`server ${target.address}`, target, move.slots];
     [this.replicas, this.receipt] = [parts.replicas, parts.receipt];
     this.mayEvict = mayEvict(context.pacing, parts.info);
-    this.memory = new MemoryGuard(target, parts.info, context);
+    this.memory = new MemoryGuard(target, parts.info, context, isReturnTrip(context.writer.topology, move));
     this.direct = {
       call: (database, command) => this.write(database, command),
       migrate: sourceCanSend ? (database, key, waitMs) => this.migrate(database, key, waitMs) : undefined,

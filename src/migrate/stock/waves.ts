@@ -29,6 +29,7 @@ export function waveSlots({ batch, pauseMs }: Pacing, roundTripMs: number): numb
 export async function switchInWaves(context: WriteContext, copy: Copy): Promise<void> {
   const { meter, pacing } = context;
   const { follower, target } = copy;
+  const nearestMs = Math.min(follower.reader.traits.roundTripMs, target.traitsFor().roundTripMs);
   // A slot whose large value is being written comes last, so that the value is not copied again for each wave.
   const waiting = (): number[] =>
     target.slots
@@ -36,7 +37,7 @@ export async function switchInWaves(context: WriteContext, copy: Copy): Promise<
       .sort((a, b) => follower.largeValueMs(a) - follower.largeValueMs(b));
   for (let most = Infinity; waiting().length > 0;) {
     await restBetweenWaves(context, copy);
-    const size = Math.min(most, waveSlots(pacing, follower.farthestMs));
+    const size = Math.min(most, waveSlots(pacing, nearestMs));
     const wave = await switchSome(context, copy, waiting().slice(0, size));
     follower.forget(wave);
     meter.addSlots(wave.length);
