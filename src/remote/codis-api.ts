@@ -28,7 +28,7 @@ export function withoutXauth(text: string): string {
 export async function callCodis(peer: CodisPeer, method: 'GET' | 'PUT', path: string, body?: string): Promise<string> {
   const { role, address, timeoutMs, signal } = peer;
   const headers: Record<string, string> = body === undefined ? {} : { 'Content-Type': 'application/json' };
-  const request = { address, timeoutMs, signal, method, path, headers, body };
+  const request = { address, timeoutMs, signal, method, path, headers, body, isRepeatable: role === 'proxy' };
   const response = await httpRequest(request).catch((cause: unknown) => {
     if (signal) throwIfStopped(signal);
     const speaksOtherwise = messageOf(cause).startsWith('Parse Error');

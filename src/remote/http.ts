@@ -1,8 +1,13 @@
+import type { Agent } from 'node:http';
 import { messageOf } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
 import { parseAddress } from '../model/address.js';
 
 const MAX_RESPONSE_BYTES = 64 * 1024 * 1024;
+/** Too short for a firewall to forget the connection. */
+const MOST_IDLE_MS = 2000;
+
+let keptAlive: Agent | undefined;
 
 export interface HttpRequest {
   readonly address: string;
@@ -13,6 +18,8 @@ export interface HttpRequest {
   /** Bounds the whole exchange. */
   readonly timeoutMs: number;
   readonly signal?: AbortSignal;
+  /** The request does no harm if it is sent twice, so it may use an earlier one's connection and save a round trip. */
+  readonly isRepeatable?: boolean;
 }
 
 export interface HttpResponse {
@@ -21,12 +28,13 @@ export interface HttpResponse {
 }
 
 /** Rejects with a plain error that gives the cause and never the path, which can hold a secret. */
-export async function httpRequest({ address, timeoutMs, body, ...options }: HttpRequest): Promise<HttpResponse> {
+export async function httpRequest(call: HttpRequest): Promise<HttpResponse> {
+  const { address, timeoutMs, body, isRepeatable, ...options } = call;
   // Not fetch: it refuses some ports that Codis uses, and is slow to load.
-  const { request } = await import('node:http');
+  const { Agent, request } = await import('node:http');
+  const agent = isRepeatable ? (keptAlive ??= new Agent({ keepAlive: true, timeout: MOST_IDLE_MS })) : false;
   return new Promise((resolve, reject) => {
-    // A connection of its own: a kept-alive one can be closed by the peer just as it is reused.
-    const outgoing = request({ ...parseAddress(address), ...options, agent: false }, (incoming) => {
+    const outgoing = request({ ...parseAddress(address), ...options, agent }, (incoming) => {
       const chunks: Buffer[] = [];
       let received = 0;
       incoming.on('error', fail);
@@ -41,12 +49,20 @@ export async function httpRequest({ address, timeoutMs, body, ...options }: Http
       });
     });
     const deadline = setTimeout(() => fail(new Error(`no answer in ${formatDuration(timeoutMs)}`)), timeoutMs);
+    let hasFailed = false;
     function fail(error: Error): void {
+      hasFailed = true;
       clearTimeout(deadline);
       outgoing.destroy();
       reject(new Error(socketCause(error), { cause: error }));
     }
-    outgoing.on('error', fail);
+    outgoing.on('error', (error: NodeJS.ErrnoException) => {
+      // The peer can close a kept connection just as it is reused.
+      const wasClosed = outgoing.reusedSocket && !hasFailed && ['ECONNRESET', 'EPIPE'].includes(error.code ?? '');
+      if (!wasClosed) return fail(error);
+      clearTimeout(deadline);
+      resolve(httpRequest({ ...call, isRepeatable: false }));
+    });
     outgoing.end(body);
   });
 }

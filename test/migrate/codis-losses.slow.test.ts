@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { afterEach, describe, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { failure } from '../replicas/support.js';
-import { keyInSlot, stopAll, succeeded } from '../support/index.js';
+import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch, load, named } from './codis-support.js';
 import { nthBatch, startCodisCluster } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, locks, migrate } from './moments.js';
@@ -31,17 +31,18 @@ describe('a request that waits in a proxy keeps the forwarder that it began with
     expect([await reply, await client.get(counter)]).toEqual([42, '42']);
   });
 
-  it('so a DEL that waits for a stalled batch must find the key on one server only', async () => {
+  it.for(['stalls', 'breaks'])('so a DEL that waits for a batch that %s must leave no copy', async (fault) => {
     const { cluster, relay, client } = await clusterWithRelayedTarget();
     const [doomed, kept] = await fillSlots(cluster, [5], 2);
     let transfer: number | undefined;
     let deleted: Promise<number> | undefined;
     beforeCommand(isAsyncBatch, () =>
-      relay.intercept(({ from, text, connection }) => {
+      relay.intercept(async ({ from, text, connection }) => {
         if (transfer === undefined && /RESTORE/i.test(text)) transfer = connection;
         if (connection !== transfer || from !== 'server') return 'pass';
         deleted ??= client.del(doomed);
-        return 'hold';
+        await sleep(200);
+        return fault === 'stalls' ? 'hold' : 'cut';
       }),
     );
     // Gives the DEL its turn before the wave is finished in sync.
@@ -52,6 +53,18 @@ describe('a request that waits in a proxy keeps the forwarder that it began with
     succeeded(await migrate(cluster, '5', '--timeout', '2s'));
     expect([await deleted, await client.mget(doomed, kept)]).toEqual([1, [null, 'v']]);
   });
+});
+
+it('a paced wave turns to sync when clients begin to use scripts', async () => {
+  const cluster = await startCodisCluster();
+  const keys = await fillSlots(cluster, [5], 20);
+  const client = cluster.proxies[0].client();
+  // A proxy publishes a connection's counts only with a later command.
+  const isCounted = async () => JSON.stringify(await cluster.proxies[0].stats()).includes('EVAL');
+  beforeCommand(nthBatch(2), () => waitFor(() => client.eval('return 1', 1, keys[0]).then(isCounted)));
+  const { stderr } = succeeded(await migrate(cluster, '5', '--rate', 10));
+  expect(stderr).toMatch(/semi-async has become unsafe.*EVAL/);
+  expect(await cluster.servers[1].client().exists(keys)).toBe(keys.length);
 });
 
 describe('an expiry so late that the target would overflow it', () => {

@@ -111,6 +111,15 @@ describe('codis-server', () => {
     expect(await moveAsync(target.client(), source, slotOf('t'))).toEqual([0, 0]);
   });
 
+  test('moves named keys with or without the rest of their hash tag', async () => {
+    const moveNamed = (name, ...keys) => source.client().call(name, '127.0.0.1', target.port, 30_000, 200, 0, ...keys);
+    await source.client().mset('{t}a', 1, '{t}b', 2, '{t}c', 3, 'plain', 4);
+    expect(await moveNamed('SLOTSMGRTONE-ASYNC', '{t}a', 'absent')).toBe(1);
+    expect(await moveNamed('SLOTSMGRTTAGONE-ASYNC', '{t}b', 'plain')).toBe(3);
+    expect(await moveNamed('SLOTSMGRTTAGONE-ASYNC', 'absent')).toBe(0);
+    expect(await target.client().dbsize()).toBe(4);
+  });
+
   test('logs in to the target with its own password', async () => {
     const stranger = await startCodisServer({ password: 'other' });
     await source.client().set('a', 1);

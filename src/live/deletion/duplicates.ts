@@ -3,7 +3,7 @@
  * live cluster is asked first:
  * 1. Every proxy holds the slots locked, so no client can write either copy.
  * 2. The keeper is another server, is a master, and no sentinel is replacing it.
- * 3. The keeper has that very key.
+ * 3. The keeper has that very key, unless a client has just deleted it there.
  */
 import { describeSlots } from '../../model/change.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
@@ -25,15 +25,20 @@ export interface DuplicateRequest {
   readonly slots: readonly number[];
 }
 
-/** Deletes those of the keys that the keeper has too. Valid until the slots are unlocked. */
-export type DuplicateDeletion = (database: number, keys: readonly Buffer[]) => Promise<void>;
+/** Valid until the slots are unlocked. */
+export interface DuplicatePermit {
+  /** Deletes those of the keys that the keeper has too. */
+  deleteDuplicates(database: number, keys: readonly Buffer[]): Promise<void>;
+  /** For duplicates that a client has deleted from the keeper alone, which is the caller's to show. */
+  repeatDeletion(database: number, keys: readonly Buffer[]): Promise<void>;
+}
 
 const KEYS_AT_ONCE = 1000;
 
 export async function permitDuplicateDeletion(
   { remotes, writer }: DeletionContext,
   { server, keeper, slots }: DuplicateRequest,
-): Promise<DuplicateDeletion> {
+): Promise<DuplicatePermit> {
   const { topology } = writer;
   refuseIfCutOver(topology, 'delete keys');
   const unsafe = (cause: string): Error =>
@@ -51,7 +56,7 @@ export async function permitDuplicateDeletion(
   await allEnded([...requireLocks, requireOtherMaster, requireNoFailover, writer.confirmLock()]);
 
   const permitted = new Set(slots);
-  return async (database, keys) => {
+  const deleteWhere = async (isOnKeeper: boolean, database: number, keys: readonly Buffer[]): Promise<void> => {
     if (!keys.every((key) => permitted.has(slotOfKey(key))))
       throw new RangeError('a key is outside the permit to delete');
     for (let start = 0; start < keys.length; start += KEYS_AT_ONCE) {
@@ -60,8 +65,12 @@ export async function permitDuplicateDeletion(
       await removeKeys(
         server,
         database,
-        some.filter((_, index) => asNumber(found[index]) === 1),
+        some.filter((_, index) => asNumber(found[index]) === Number(isOnKeeper)),
       );
     }
+  };
+  return {
+    deleteDuplicates: (database, keys) => deleteWhere(true, database, keys),
+    repeatDeletion: (database, keys) => deleteWhere(false, database, keys),
   };
 }

@@ -43,11 +43,11 @@ async function turnRound(context: WriteContext, move: Move, when: 'if-full' | 'a
       for (const kind of ['async', 'sync'] as const) {
         await endLateTransfers(context, target, { kind, waitedMs: context.settings.migration.timeoutMs });
       }
-      const deleteDuplicates = await permitDuplicateDeletion(context, { server: target, keeper: source, slots });
+      const permit = await permitDuplicateDeletion(context, { server: target, keeper: source, slots });
       const arrived = (await readHolding(target, slots)).slots;
       for (const database of new Set(arrived.map((each) => each.database))) {
         const here = arrived.filter((each) => each.database === database);
-        for await (const { keys } of scanSlots(target, here, SCAN_KEYS)) await deleteDuplicates(database, keys);
+        for await (const { keys } of scanSlots(target, here, SCAN_KEYS)) await permit.deleteDuplicates(database, keys);
       }
       await router.store((topology) => turnedRound(topology, { ...move, slots }));
     });

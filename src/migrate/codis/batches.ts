@@ -1,4 +1,5 @@
 /** Parts the keys of a wave into batches. A batch of names can span slots, which saves round trips. */
+import { crc32 } from 'node:zlib';
 import { asList, asText } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import type { SlotInDatabase } from './holding.js';
@@ -8,6 +9,8 @@ export interface Batch {
   readonly keys: readonly Buffer[];
   /** Each key takes all the others of its hash tag along. */
   readonly withTags: boolean;
+  /** No other batch can have moved one of its keys. */
+  readonly isExact: boolean;
 }
 
 export interface Names {
@@ -22,13 +25,14 @@ const MOST_NAMES = 50_000;
 const OPEN_BRACE = 0x7b;
 const CLOSE_BRACE = 0x7d;
 
-export function tagOf(key: Buffer): string | undefined {
+/** A codis-server tells hash tags apart by their checksums. */
+export function tagOf(key: Buffer): number | undefined {
   const open = key.indexOf(OPEN_BRACE);
   const close = open < 0 ? -1 : key.indexOf(CLOSE_BRACE, open + 1);
-  return close < 0 ? undefined : key.toString('latin1', open + 1, close);
+  return close < 0 ? undefined : crc32(key.subarray(open + 1, close));
 }
 
-/** The keys of slots of one database. The source is asked for about `roundKeys` at a time; a key can come twice. */
+/** The keys of slots of one database. The source is asked for about `roundKeys` at a time. */
 export async function* scanSlots(
   source: RedisConnection,
   slots: readonly SlotInDatabase[],
@@ -51,7 +55,9 @@ export async function* scanSlots(
         [cursor, page] = await scan(slot, cursor);
       }
     }
-    yield { keys, isComplete };
+    // Only a scan of several pages can give a key twice.
+    const isPaged = firstPages.some(([, cursor]) => cursor !== '0');
+    yield { keys: isPaged ? distinct(keys) : keys, isComplete };
   }
 }
 
@@ -66,7 +72,7 @@ export function* inBatches(
   mostOfTag?: number,
 ): Generator<Batch> {
   const untagged: Buffer[][] = [];
-  const tags = new Map<string, Buffer[]>();
+  const tags = new Map<number, Buffer[]>();
   for (const key of keys) {
     const tag = tagOf(key);
     if (tag === undefined) untagged.push([key]);
@@ -74,28 +80,31 @@ export function* inBatches(
   }
   const staysWhole = (tag: Buffer[]): boolean => mostOfTag === undefined || (isComplete && tag.length <= mostOfTag);
   const parted = [...tags.values()].filter((tag) => !staysWhole(tag)).flat();
-  yield* fill(database, [...untagged, ...[...tags.values()].filter(staysWhole)], size, true);
+  const common = { database, isExact: isComplete };
+  yield* fill({ ...common, withTags: true }, [...untagged, ...[...tags.values()].filter(staysWhole)], size);
   yield* fill(
-    database,
+    { ...common, withTags: false },
     parted.map((key) => [key]),
     size,
-    false,
   );
 }
 
-function* fill(database: number, units: readonly Buffer[][], size: () => number, withTags: boolean): Generator<Batch> {
-  for (let next = 0; next < units.length;) {
-    const keys: Buffer[] = [];
-    const most = size();
-    for (
-      let unit = units[next];
-      unit && (keys.length === 0 || keys.length + unit.length <= most);
-      unit = units[++next]
-    ) {
-      for (const key of unit) keys.push(key);
+function* fill(like: Omit<Batch, 'keys'>, units: readonly Buffer[][], size: () => number): Generator<Batch> {
+  let most = 0;
+  let keys: Buffer[] = [];
+  for (const unit of units) {
+    if (keys.length > 0 && keys.length + unit.length > most) {
+      yield { ...like, keys };
+      keys = [];
     }
-    yield { database, keys, withTags };
+    if (keys.length === 0) most = size();
+    for (const key of unit) keys.push(key);
   }
+  if (keys.length > 0) yield { ...like, keys };
+}
+
+function distinct(keys: readonly Buffer[]): Buffer[] {
+  return [...new Map(keys.map((key) => [key.toString('latin1'), key])).values()];
 }
 
 function inRounds(slots: readonly SlotInDatabase[], roundKeys: number): SlotInDatabase[][] {

@@ -12,7 +12,7 @@ import type { ProxyStats } from '../../remote/proxy.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { keysIn } from './holding.js';
 import type { Holding } from './holding.js';
-import { expiredOrEvicted, flushesOf, mostDeleted } from './removals.js';
+import { callsOf, expiredOrEvicted, flushesOf, mostDeleted } from './removals.js';
 
 /** A proxy can keep quiet about the requests that follow a counted one within a tenth of a second. */
 const UNCOUNTED_MS = 150;
@@ -86,7 +86,15 @@ export class Comparison {
       missing > onTarget.lapsed + onSource.lapsed + Math.min(most, onTarget.deleted + onSource.deleted);
     if (!unexplained(this.deletedEarly ?? Infinity)) return;
     if (!unexplained(Infinity) && (await this.haveClientsActed())) return;
+    if (!unexplained((this.deletedEarly ?? Infinity) + (await this.countProbes()))) return;
     throw keysLost(`${lacks}, and no expiry, eviction or client explains it`);
+  }
+
+  /** A dry run beside this move sets a key on the source and deletes it, past the proxies. */
+  private async countProbes(): Promise<number> {
+    const { source } = this.start;
+    const now = await this.context.remotes.info(source.address, 'commandstats');
+    return Math.max(0, callsOf(now, 'set') - callsOf(source, 'set'));
   }
 
   private async haveClientsActed(): Promise<boolean> {
@@ -94,7 +102,7 @@ export class Comparison {
     const now = await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).stats()));
     const activity = (all: readonly ProxyStats[]): number =>
       sum(all.map((each) => each.ops.total + each.sessions.total));
-    // Without a proxy, nothing tells who the clients are.
+    // Without a proxy, nothing tells whether there are clients.
     if (proxies.length > 0 && activity(now) === activity(stats)) return false;
     this.deletedEarly = Infinity;
     return true;

@@ -23,11 +23,14 @@ export interface Manner {
   readonly needsWholeTags?: boolean;
   /** The slots are locked, so no client is in the way and the move cannot rest. */
   readonly isLocked?: boolean;
+  /** Called every so often between batches. It throws if the method no longer fits. */
+  readonly review?: () => Promise<void>;
 }
 
 const MOST_IDLE_PASSES = 8;
 const IDLE_PAUSE_MS = 100;
 const COMPARE_INTERVAL_MS = 200;
+const REVIEW_INTERVAL_MS = 1000;
 /** A batch cannot be paused, so it is kept to a fraction of a second. */
 const MOST_BATCH_BYTES = 64 * 1024 ** 2;
 const BATCHES_OF_A_SCAN = 8;
@@ -64,6 +67,7 @@ export async function drainSlots(
 
 class Drain {
   private comparedAt = performance.now();
+  private reviewedAt = performance.now();
   private keyBytes = 0;
   /** The look at the last batch's expiries on the target, which runs beside the next batch. */
   private mending: Promise<void> = Promise.resolve();
@@ -126,9 +130,11 @@ class Drain {
     const madeSafe = expires ? expiries.source.makeSafe(batch.database, batch.keys) : Promise.resolve();
     if (!expiries.source.isOneCall) await madeSafe;
     watch.unconfirmed = batch;
-    const sending = (method === 'sync' ? sendSync : sendAsync)(context, link, batch);
+    const sending = (method === 'sync' ? sendSync : sendAsync)(context, link, batch).then((moved) => {
+      watch.unconfirmed = { ...batch, moved };
+      return moved;
+    });
     await allEnded<unknown>([sending, madeSafe, this.mending]);
-    watch.unconfirmed = { ...batch, moved: await sending };
     if (expires || (stride.hasClients && method !== 'sync')) {
       this.mending = expiries.target.makeSafe(batch.database, batch.keys);
       this.mending.catch(() => undefined);
@@ -148,7 +154,10 @@ class Drain {
     const isDue = performance.now() - this.comparedAt > COMPARE_INTERVAL_MS;
     if (isDue) this.comparedAt = performance.now();
     await Promise.all([watch.confirm(() => checkpoint(transit, isLocked)), isDue && compare(transit)]);
-    if (isLocked) context.meter.addKeys(moved);
-    else await context.meter.pace(moved, since, context.signal);
+    if (isLocked) return context.meter.addKeys(moved);
+    await context.meter.pace(moved, since, context.signal);
+    if (performance.now() - this.reviewedAt < REVIEW_INTERVAL_MS) return;
+    await this.manner.review?.();
+    this.reviewedAt = performance.now();
   }
 }

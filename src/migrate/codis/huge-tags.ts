@@ -22,7 +22,7 @@ export async function slotsWithHugeTags({ link, hasAsync }: Transit, { slots }: 
   for (const { slot, database, keys } of slots.filter((each) => hasAsync && each.keys > HUGE_TAG_KEYS)) {
     const [, page] = asList(await link.source.callIn(database, ['SLOTSSCAN', slot, 0, 'COUNT', SAMPLE_KEYS]));
     const sample = asList(page) as Buffer[];
-    const sizes = new Map<string | undefined, number>();
+    const sizes = new Map<number | undefined, number>();
     for (const tag of sample.map(tagOf)) sizes.set(tag, (sizes.get(tag) ?? 0) + 1);
     sizes.delete(undefined);
     if ((Math.max(0, ...sizes.values()) / sample.length) * keys > HUGE_TAG_KEYS) found.push(slot);

@@ -91,10 +91,10 @@ async function cancel(
   // Chunks that the target has not read yet would land on top of what is moved next.
   await endLateTransfers(context, target, { kind: 'async', waitedMs: context.settings.timeoutMs });
   const keys = transfer?.keys.filter((key) => move.slots.includes(slotOfKey(key))) ?? [];
-  const deleteDuplicates = await permitDuplicateDeletion(context, {
+  const permit = await permitDuplicateDeletion(context, {
     server: target,
     keeper: source,
     slots: move.slots,
   });
-  await deleteDuplicates(database, keys);
+  await permit.deleteDuplicates(database, keys);
 }

@@ -1,4 +1,4 @@
-/** What a codis-server's own counters say of the keys that have left it. Each `info` must have every section. */
+/** What a codis-server's own counters say of the keys that have come and gone. Each `info` must have every section. */
 import { sum } from '../../model/quantities.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 
@@ -13,8 +13,20 @@ const REMOVING_COMMANDS = `
   .trim()
   .split(/\s+/);
 
+/** Each can make a key that does not exist. A script's own commands are counted too. */
+const CREATING_COMMANDS = `
+  set setex psetex setnx mset msetnx getset append setrange setbit bitfield bitop incr incrby incrbyfloat decr decrby
+  hset hsetnx hmset hincrby hincrbyfloat lpush rpush rpoplpush sadd smove sdiffstore sinterstore sunionstore sort zadd
+  zincrby zinterstore zunionstore geoadd georadius georadiusbymember pfadd pfmerge rename renamenx move`
+  .trim()
+  .split(/\s+/);
+
 export function callsOf({ fields }: ServerInfo, ...commands: string[]): number {
   return sum(commands.map((name) => Number(/calls=(\d+)/.exec(fields.get(`cmdstat_${name}`) ?? '')?.[1] ?? 0)));
+}
+
+export function creationsOf(info: ServerInfo): number {
+  return callsOf(info, ...CREATING_COMMANDS);
 }
 
 export function flushesOf(info: ServerInfo): number {
@@ -28,9 +40,10 @@ export function expiredOrEvicted(now: ServerInfo, before?: ServerInfo): number {
 
 /** The most keys that clients can have deleted. `ownScripts` is how many of the scripts were this tool's. */
 export function mostDeleted(now: ServerInfo, before?: ServerInfo, ownScripts = 0): number {
-  const scripts = growth(now, before, (info) => callsOf(info, 'eval', 'evalsha')) - ownScripts;
+  const scripts =
+    growth(now, before, (info) => callsOf(info, 'eval', 'evalsha', 'slotsmgrt-exec-wrapper')) - ownScripts;
   const deletions = growth(now, before, (info) => callsOf(info, ...REMOVING_COMMANDS));
-  // A script can name any number of keys in one DEL.
+  // A script can name any number of keys in one DEL, and a wrapper may hold a script.
   return scripts > 0 && deletions > 0 ? Infinity : deletions;
 }
 

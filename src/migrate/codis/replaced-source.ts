@@ -23,14 +23,14 @@ export async function deleteReturnedKeys({ context, link }: Transit, slots: read
   const hasServed = callsOf(here.info, 'slotsmgrt-exec-wrapper') > 0;
   let [deleted, inUse] = [0, 0];
   await context.router.whileLocked(slots, async () => {
-    const deleteDuplicates = await permitDuplicateDeletion(context, { server: source, keeper: target, slots });
+    const permit = await permitDuplicateDeletion(context, { server: source, keeper: target, slots });
     for (const database of new Set(there.slots.map((each) => each.database))) {
       const inDatabase = here.slots.filter((each) => each.database === database);
       for await (const { keys } of scanSlots(source, inDatabase, SCAN_KEYS)) {
         const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(link, database, key)));
         const returned = keys.filter((_, index) => isWhole[index]);
         const unused = hasServed ? await leastUsed(source, database, returned) : returned;
-        await deleteDuplicates(database, unused);
+        await permit.deleteDuplicates(database, unused);
         [deleted, inUse] = [deleted + unused.length, inUse + returned.length - unused.length];
       }
     }

@@ -113,11 +113,11 @@ async function deleteFromSuccessor({ transit, slots, connect, isPrompt }: Rescue
   const { context, link, watch } = transit;
   const [old, server, keeper] = await Promise.all([link.source.address, address, link.target.address].map(connect));
   if (server === undefined || keeper === undefined) return;
-  const deleteDuplicates = await permitDuplicateDeletion(context, { server, keeper, slots });
+  const permit = await permitDuplicateDeletion(context, { server, keeper, slots });
   const batch = watch.unconfirmed;
-  if (batch?.moved !== undefined) await deleteDuplicates(batch.database, batch.keys);
+  if (batch?.moved !== undefined) await permit.deleteDuplicates(batch.database, batch.keys);
   if (old === undefined || !isPrompt) return;
-  for await (const { database, keys } of surplusOf(server, old, slots)) await deleteDuplicates(database, keys);
+  for await (const { database, keys } of surplusOf(server, old, slots)) await permit.deleteDuplicates(database, keys);
 }
 
 /** `heirs` are the servers that can take the target's place. */

@@ -6,6 +6,8 @@ import { READ_COMMANDS, SLOT_COUNT, slotOf, tagOf, wordSet } from '../keys.js';
 import { Connection, Failure, NULL_ARRAY, OK } from '../resp.js';
 
 const SCANS = wordSet('HSCAN SSCAN ZSCAN');
+/** Redis 7, unlike the real server, drops a key that expires on arrival without counting it as expired. */
+const LEAST_TTL_MS = 200;
 
 /** Lets the target list the connection as the real one does. */
 export const LINK_NAME = 'async-transfer';
@@ -65,7 +67,7 @@ export function asyncCommands(keyspace) {
 
   async function restoreCommand(db, key) {
     const [ttl, dump] = await Promise.all([keyspace.call(db, ['PTTL', key]), keyspace.call(db, ['DUMP', key])]);
-    return dump === null ? [] : ['RESTORE', key, ttl < 0 ? 0 : Math.max(ttl, 1), dump, 'REPLACE'];
+    return dump === null ? [] : ['RESTORE', key, ttl < 0 ? 0 : Math.max(ttl, LEAST_TTL_MS), dump, 'REPLACE'];
   }
 
   /** Gives the reason if it fails. The real server reports every refusal by the target as a closed connection. */
