@@ -165,4 +165,14 @@ describe('proxies that were left part-way', () => {
     expect(succeeded(await rebuild(cluster, ...args, '--force')).stderr).toContain('reopens');
     expect(await cluster.proxies[0].client().get(keyInSlot(6))).toBe('2');
   });
+
+  test('are left closed while the journal records a cutover, whatever is forced', async () => {
+    const dump = fileOf(await dumpOf(cluster));
+    const cutover = { target: cluster.servers[1].address, switched_at: new Date().toISOString(), owners: [] };
+    await editMetadata(cluster, (topology) => withJournal(topology, { cutover }));
+    for (const line of ['config rebuild --force', `config restore ${dump} --force`, 'key strays --return']) {
+      const { code, json } = await cluster.cli(...line.split(' '), '--yes', '--json');
+      expect([code, json.error.code], line).toEqual([3, 'cut-over']);
+    }
+  });
 });
