@@ -3,8 +3,8 @@ import { setFlagsFromString } from 'node:v8';
 import { Hono } from 'hono';
 import type { Cluster } from '../cluster/cluster.js';
 import type { Address } from '../model/address.js';
-import { hasCode } from '../model/errors.js';
 import { throwIfStopped } from '../model/stop.js';
+import type { Proxy } from '../model/topology.js';
 import { AllowedHosts } from './allowed.js';
 import type { Network } from './allowed.js';
 import { Background } from './background.js';
@@ -54,7 +54,7 @@ async function firstLook(cluster: Cluster, lookout: Lookout, log: Log): Promise<
   await lookout.refresh();
   throwIfStopped(cluster.signal);
   const { reading, failure } = lookout.outlook;
-  if (failure && !hasCode(failure, 'coordinator-lost')) throw failure;
+  if (failure && failure.code !== 'coordinator-lost') throw failure;
   if (failure) log.warn(`the cluster cannot be observed yet: ${failure.message}`);
   return reading?.status.product ?? cluster.requireProduct();
 }
@@ -64,7 +64,7 @@ async function runService(cluster: Cluster, lookout: Lookout, product: string, o
   const { log, timeoutMs, readOnly } = options;
   const background = new Background(cluster, lookout, timeoutMs);
   const edits = new Edits(cluster, log);
-  const registered = () => lookout.outlook.reading?.seen.recorded.proxies ?? [];
+  const registered = (): readonly Proxy[] => lookout.outlook.reading?.seen.recorded.proxies ?? [];
   const allowed = new AllowedHosts(options.allow, registered, timeoutMs);
   const hooks = readOnly ? undefined : new ProxyHooks({ edits, lookout, allowed, timeoutMs });
   const watchdog = readOnly ? undefined : new Watchdog({ cluster, lookout, edits, log, timeoutMs });

@@ -71,10 +71,8 @@ export class Watchdog {
     const situation = concerns.length > 0 ? status.findings.map(({ code, address }) => [code, address]).join() : '';
     if (situation !== this.retry.situation) this.retry = { situation, waitMs: FIRST_RETRY_MS, notBeforeMs: 0 };
     if (concerns.length === 0 || performance.now() < this.retry.notBeforeMs) return;
-    const isMended = await this.mend(
-      concerns.map(({ code }) => code),
-      this.parts.timeoutMs,
-    );
+    const troubles = concerns.map(({ code }) => code);
+    const isMended = await this.mend(troubles, this.parts.timeoutMs);
     const waitMs = isMended ? FIRST_RETRY_MS : Math.min(LONGEST_RETRY_MS, this.retry.waitMs * 2);
     this.retry = { situation, waitMs, notBeforeMs: performance.now() + this.retry.waitMs };
   }
@@ -83,10 +81,11 @@ export class Watchdog {
     const reason = reasonFor(troubles);
     const { edits, lookout, log, cluster } = this.parts;
     try {
-      return (
-        (await edits.make({ reason, plan: (editing, topology) => planRepairs(editing, topology, timeoutMs) })).length >
-        0
-      );
+      const changes = await edits.make({
+        reason,
+        plan: (editing, topology) => planRepairs(editing, topology, timeoutMs),
+      });
+      return changes.length > 0;
     } catch (error) {
       if (!cluster.signal.aborted) log.warn(`${reason}, and it cannot be mended yet: ${messageOf(error)}`);
       return false;

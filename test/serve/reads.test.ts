@@ -29,6 +29,10 @@ let serve: Serve;
 beforeAll(async () => {
   cluster = await startCluster({ coordinator: 'filesystem', assign: EVEN, auth: PASSWORD });
   await cluster.proxies[0]!.client().set('user:42', 'x');
+  // A proxy counts any name that a client sends, and it becomes a label.
+  await cluster.proxies[0]!.client()
+    .call('a"} 1\n\\', 'key')
+    .catch(() => {});
   serve = await startServe(cluster, '--interval', '200ms', '--allow-host', 'codis.example', '--auth', PASSWORD);
 });
 
