@@ -80,11 +80,7 @@ describe('an expiry so late that the target would overflow it', () => {
     // The overflow needs a millisecond in transit.
     relay.intercept(({ text }) => (/RESTORE/i.test(text) ? sleep(5) : undefined));
     if (when === 'before') await expire();
-    else
-      beforePush(
-        ([route]) => !route.locked && route.migrate_from !== undefined,
-        () => void expire(),
-      );
+    else beforeCommand(([name]) => name === 'SLOTSSCAN', expire);
     // A client's request makes the proxy move its key.
     if (method === 'sync')
       beforeCommand(

@@ -127,7 +127,8 @@ class Drain {
     const { context, link, watch, expiries } = this.transit;
     const { method, stride } = this.manner;
     // Straight before the transfer, which keeps writes off its keys, so that no client gets in between.
-    const madeSafe = expires ? expiries.source.makeSafe(batch.database, batch.keys) : Promise.resolve();
+    const mayExpire = expires || (stride.hasClients && method !== 'sync');
+    const madeSafe = mayExpire ? expiries.source.makeSafe(batch.database, batch.keys) : Promise.resolve();
     if (!expiries.source.isOneCall) await madeSafe;
     watch.unconfirmed = batch;
     const sending = (method === 'sync' ? sendSync : sendAsync)(context, link, batch).then((moved) => {
@@ -135,7 +136,7 @@ class Drain {
       return moved;
     });
     await allEnded<unknown>([sending, madeSafe, this.mending]);
-    if (expires || (stride.hasClients && method !== 'sync')) {
+    if (expires || expiries.source.hasChangedAny) {
       this.mending = expiries.target.makeSafe(batch.database, batch.keys);
       this.mending.catch(() => undefined);
     }

@@ -67,7 +67,9 @@ export function asyncCommands(keyspace) {
 
   async function restoreCommand(db, key) {
     const [ttl, dump] = await Promise.all([keyspace.call(db, ['PTTL', key]), keyspace.call(db, ['DUMP', key])]);
-    return dump === null ? [] : ['RESTORE', key, ttl < 0 ? 0 : Math.max(ttl, LEAST_TTL_MS), dump, 'REPLACE'];
+    return dump === null
+      ? []
+      : ['RESTORE', key, ttl < 0 ? 0 : ttl < LEAST_TTL_MS ? LEAST_TTL_MS : ttl, dump, 'REPLACE'];
   }
 
   /** Gives the reason if it fails. The real server reports every refusal by the target as a closed connection. */
