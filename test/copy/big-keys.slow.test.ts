@@ -1,5 +1,5 @@
 import type { Redis } from 'ioredis';
-import { beforeAll, describe, expect, test } from 'vitest';
+import { beforeAll, describe, expect, test, vi } from 'vitest';
 import { BigKeyCopy } from '../../src/copy/big-keys/big-key-copy.js';
 import type { WriteFeed } from '../../src/copy/feeds/feed.js';
 import { startReplicationFeed } from '../../src/copy/feeds/replication.js';
@@ -175,6 +175,25 @@ describe.each(KINDS)('from %s', (kind: ServerKind) => {
     await source.persist('expiring');
     await catchUp();
     expect([copy.passes, await target.ttl('expiring')]).toEqual([3, -1]);
+  });
+
+  test('a key that expires in the midst of a round leaves no copy that lasts', async () => {
+    await fill(source, 'ending', 'hash', 500);
+    await source.expire('ending', 9000);
+    const { copy, catchUp } = await startCopy('ending');
+    await catchUp();
+    await source.expire('ending', 8000);
+    await feed.barrier();
+    // The notice of its end comes too late for this round.
+    copies.delete('ending');
+    const call = from.call.bind(from);
+    const spy = vi.spyOn(from, 'call').mockImplementation((command) => {
+      if (command[0] === 'PTTL' || command[0] === 'PEXPIRETIME') void call(['PEXPIREAT', 'ending', 1]);
+      return call(command);
+    });
+    await copy.step().finally(() => spy.mockRestore());
+    await catchUp();
+    expect([await source.exists('ending'), await target.exists('ending')]).toEqual([0, 0]);
   });
 
   test.runIf(kind === 'valkey')('the TTLs of fields are kept', async () => {

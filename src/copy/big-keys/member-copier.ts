@@ -68,7 +68,7 @@ export class MemberCopier {
     return copied;
   }
 
-  /** Copies these members, and after the scan the key's TTL. Gives undefined if the copy has expired. */
+  /** Copies these members, and after the scan the key's TTL. Gives undefined if the key or its copy has expired. */
   async copyMembers(names: readonly Buffer[]): Promise<Lengths | undefined> {
     const { collection, reader } = this;
     const { source, target, deleter } = this.ends;
@@ -78,6 +78,8 @@ export class MemberCopier {
       reader.length(collection),
       readDeadline(source.call, source.traits, key),
     ]);
+    // The key went between those two answers. Its copy would else pass for exact, and lose its TTL.
+    if (deadline === undefined && sourceLength > 0) return undefined;
     const present = members.filter(({ value }) => value !== undefined);
     this.pageSize.adjust(present.length, bytesOf(present));
     const { additions, gone } = await this.changesFor(members);

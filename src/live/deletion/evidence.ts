@@ -89,16 +89,15 @@ export class Findings {
   /** Whether slots that held many keys now hold none at all on the keeper. */
   async anyVanished({ server, slots }: Keeper, signal: AbortSignal): Promise<boolean> {
     for (const [database, { present, absent }] of this.byDatabase) {
-      const populated = slots.filter((slot) => present[slot] !== 0 || absent[slot] !== 0);
-      const emptied = new Set(populated.filter((slot) => present[slot] === 0));
+      const emptied = new Set(slots.filter((slot) => present[slot] === 0));
       const isSuspect = (): boolean => {
         let run = 0;
-        const runs = populated.map((slot) => (run = emptied.has(slot) ? run + (absent[slot] ?? 0) : 0));
-        const everything = emptied.size === populated.length && sum(absent) >= VANISHED_DATABASE_KEYS;
+        const runs = slots.map((slot) => (run = emptied.has(slot) ? run + (absent[slot] ?? 0) : 0));
+        const everything = emptied.size === slots.length && sum(absent) >= VANISHED_DATABASE_KEYS;
         return everything || runs.some((keys) => keys >= VANISHED_KEYS);
       };
       if (!isSuspect()) continue;
-      // A queue's keys are all replaced by others, so the keeper's own keys are looked at too.
+      // A queue's keys are all replaced by others, in other slots, so the keeper's own keys are looked at too.
       await server.select(database);
       for await (const keys of scanSlots(server, [...emptied], signal)) {
         for (const key of keys) emptied.delete(slotOfKey(key));

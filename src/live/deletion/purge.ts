@@ -6,7 +6,8 @@ import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { pageSizeFor } from '../../remote/scan.js';
-import { readDatabases } from '../../remote/server-info.js';
+import { readSlotCounts, scanMaySkipKeys } from '../../remote/scan.js';
+import { readDatabases, readInfo } from '../../remote/server-info.js';
 import type { WriteContext } from '../context.js';
 import { scanSlots } from '../slot-scan.js';
 import { Findings, lastCopies, lookUp } from './evidence.js';
@@ -33,12 +34,24 @@ export async function purge(context: WriteContext, { server, keepers, grounds }:
   const { meter, signal } = context;
   const slots = keepers.flatMap((keeper) => keeper.slots);
   if (slots.length === 0) return;
-  const [permit] = await Promise.all([
+  const [permit, info] = await Promise.all([
     permitDeletion(context, { server, slots, grounds }),
+    readInfo(server, 'server'),
     refuseLastCopies(server, keepers, signal, () => meter.checkpoint(signal)),
   ]);
   const beforePage = renewing(context, permit);
+  for (let found = true; found; found &&= scanMaySkipKeys(info) && (await holdsKeys(server, slots))) {
+    found = await sweep({ server, keepers }, permit, beforePage, signal);
+  }
+}
 
+/** One scan, and the deletion of what it finds. Says whether it found any key. */
+async function sweep(
+  { server, keepers }: Omit<Purge, 'grounds'>,
+  permit: DeletionPermit,
+  beforePage: () => Promise<void>,
+  signal: AbortSignal,
+): Promise<boolean> {
   const findings = new Map(keepers.map((keeper) => [keeper, new Findings()]));
   let remembered: { database: number; keys: Buffer[] }[] | undefined = [];
   let absentCount = 0;
@@ -52,7 +65,7 @@ export async function purge(context: WriteContext, { server, keepers, grounds }:
     // Copies, since a key is a view that would keep its whole page alive.
     remembered?.push({ database, keys: unexpired.map((key) => Buffer.from(key)) });
   });
-  if (absentCount === 0) return;
+  if (absentCount === 0) return [...findings.values()].some(({ present }) => present > 0);
 
   for (const [keeper, found] of findings) {
     if (found.absent === 0) continue;
@@ -65,9 +78,19 @@ export async function purge(context: WriteContext, { server, keepers, grounds }:
   }
   await permit.renew();
   if (remembered === undefined) {
-    return visitKeys(server, keepers, signal, beforePage, (_, database, keys) => permit.deleteKeys(database, keys));
+    await visitKeys(server, keepers, signal, beforePage, (_, database, keys) => permit.deleteKeys(database, keys));
+  } else await allEnded(remembered.map(({ database, keys }) => permit.deleteKeys(database, keys)));
+  return true;
+}
+
+/** By the counts of a codis-server, which take no scan. */
+async function holdsKeys(server: RedisConnection, slots: readonly number[]): Promise<boolean> {
+  for (const database of await readDatabases(server)) {
+    await server.select(database);
+    const counts = await readSlotCounts(server);
+    if (slots.some((slot) => counts.has(slot))) return true;
   }
-  await allEnded(remembered.map(({ database, keys }) => permit.deleteKeys(database, keys)));
+  return false;
 }
 
 /** Changes nothing. Where a keeper is not proven, every key is looked up before the first one is deleted. */
