@@ -193,6 +193,8 @@ describe.each(['codis', 'redis'] as const)('on %s servers', (servers) => {
     }
     run.kill('SIGKILL');
     await run.done;
+    // The repair would keep the move's pace.
+    succeeded(await cluster.cli('move', 'pace', '--pause', 'none', '--batch', 'none'));
     const result = succeeded(await cluster.cli('check', '--deep', '--fix', '--yes', '--json', '--lock-timeout', '1m'));
     expect(kinds(result)).toContain('move-slots');
     await expectKeysInPlace(cluster, before);

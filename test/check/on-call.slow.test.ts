@@ -48,7 +48,9 @@ describe('as a cron job', () => {
     expect((await cluster.cli('status')).stdout).toMatch(/is busy[^]*PROGRESS +running: moving 2\/10 slots/);
 
     const onTarget = (await cluster.cli('status', '--json')).json.groups[1].master.keys;
-    expect(onTarget).toBe((await snapshot([cluster.servers[1]!])).size);
+    const receipts = await cluster.servers[1]!.client().keys('codis-admin:receipt:*');
+    const stored = (await cluster.servers[1]!.client().info('keyspace')).matchAll(/keys=(\d+)/g);
+    expect([receipts.length, onTarget + 1]).toEqual([1, [...stored].reduce((sum, [, keys]) => sum + Number(keys), 0)]);
 
     await cluster.servers[2]!.kill();
     expect(codes(await fix())).toEqual(['server-unreachable']);

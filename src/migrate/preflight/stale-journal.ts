@@ -6,13 +6,16 @@ import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { UnfinishedSlot } from '../../model/moves.js';
 import type { Route } from '../../model/routes.js';
+import { findServer } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 
 /** Refuses if a proxy routes an unfinished slot in a way that no step of its move would. */
 export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTable[]): void {
   const unfinished = unfinishedSlots(topology);
   for (const { proxy, stats, routes } of tables) {
-    const unexplained = unfinished.filter((each) => !explains(each, routes[each.slot])).map(({ slot }) => slot);
+    const unexplained = unfinished
+      .filter((each) => !explains(topology, each, routes[each.slot]))
+      .map(({ slot }) => slot);
     if (!stats.online || unexplained.length === 0) continue;
     const routing = `proxy ${proxy.admin_addr} routes ${describeSlots(unexplained)}`;
     throw refused('journal-stale', `${routing} in a way that the unfinished move does not explain`, {
@@ -21,9 +24,9 @@ export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTab
   }
 }
 
-function explains({ source, target, state }: UnfinishedSlot, route: Route | undefined): boolean {
+function explains(topology: Topology, { source, target, state }: UnfinishedSlot, route: Route | undefined): boolean {
   if (route?.backend_addr === undefined) return true;
-  const group = route.backend_addr_group_id;
+  const group = route.backend_addr_group_id ?? findServer(topology, route.backend_addr)?.group.id;
   if (route.locked || state === 'prepared' || state === 'migrating') return group === source || group === target;
   return group === (state === 'finished' ? target : source);
 }
