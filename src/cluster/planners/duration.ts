@@ -9,12 +9,14 @@ import { counted, formatBytes, formatDuration, sum } from '../../model/quantitie
 import type { Pacing } from '../../model/settings.js';
 import type { Move } from '../../model/topology.js';
 import type { ProxyStats } from '../../remote/proxy.js';
+import type { ServerInfo } from '../../remote/server-info.js';
 import type { Backend } from '../backend.js';
 import { nextWave as nextDashboardWave, slotBySlot } from '../dashboard/waves.js';
 
 export interface WeighedMove extends Move {
   /** Of its source. */
   readonly census: Pick<Census, 'keys' | 'bytes'>;
+  readonly sourceInfo: ServerInfo | undefined;
   readonly isBetweenCodisServers: boolean;
   readonly roundTripMs: number;
 }
@@ -89,7 +91,9 @@ function costOf(
 ): Cost {
   const { census, slots, roundTripMs } = move;
   const keys = totalOver(census.keys, slots);
-  const way = move.isBetweenCodisServers ? chooseMethod(pacing.method, migration.method, proxies).method : 'copy';
+  const way = move.isBetweenCodisServers
+    ? chooseMethod(pacing.method, migration.method, proxies, move.sourceInfo).method
+    : 'copy';
   let waves = Math.ceil(slots.length / waveSlots(pacing, roundTripMs));
   if (move.isBetweenCodisServers) {
     const stride = chooseStride(pacing, migration, proxies, roundTripMs);

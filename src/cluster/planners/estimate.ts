@@ -57,6 +57,7 @@ export async function estimateChanges(
     return {
       ...move,
       census: source?.census ?? { keys: [], bytes: [] },
+      sourceInfo: source?.server,
       isBetweenCodisServers: target?.server.flavour === 'codis',
       roundTripMs: Math.max(source?.roundTripMs ?? 0, target?.roundTripMs ?? 0),
     };
