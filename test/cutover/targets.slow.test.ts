@@ -1,4 +1,6 @@
 /** Other kinds of source and target, and what befalls a source. */
+import { rmSync } from 'node:fs';
+import { join } from 'node:path';
 import { afterEach, expect, it } from 'vitest';
 import { addReplica, addSentinels } from '../replicas/support.js';
 import {
@@ -126,6 +128,8 @@ it('survives a promotion and a Sentinel failover on Codis, and stops when a mast
   await elected.client().set(lastWrites[1]!, 'elected');
   await expect.poll(() => target.client().get(lastWrites[1]!)).toBe('elected');
 
+  await elected.kill();
+  rmSync(join(elected.dir, 'dump.rdb'), { force: true });
   await elected.restart();
   expect(failure(await run.done)).toEqual([1, 'source-emptied']);
   expect(await target.client().get(lastWrites[1]!)).toBe('elected');
@@ -134,7 +138,7 @@ it('survives a promotion and a Sentinel failover on Codis, and stops when a mast
 it('copies beside a dashboard, and says at the start that the switch needs it stopped', async () => {
   const [cluster, target] = await Promise.all([startProduct(), startRedis()]);
   await loadFirstDatabase(cluster, 300);
-  const dashboard = await startDashboard(cluster);
+  const dashboard = await startDashboard({ ...cluster, method: 'sync' });
   expect(failure(await cluster.cli('cutover', 'run', target.address, '--switch', '--json'))).toEqual([
     3,
     'dashboard-running',

@@ -13,9 +13,9 @@ import { scanDatabase } from '../../remote/scan.js';
 import type { Source } from '../sources.js';
 import type { TargetNode } from '../target/node.js';
 import { readReshardState, scanNode } from '../target/reading.js';
-import { matchStrings } from '../target/strings.js';
 import { asExtra, Differences, findSuspects } from './differences.js';
 import type { KeyBatch, Sides } from './sides.js';
+import { siftKeys } from './sift.js';
 
 /** Looks at suspects again, and counts those that do differ. It gets one batch for each group and database. */
 export type Judge = (suspects: readonly KeyBatch[], found: Differences) => Promise<void>;
@@ -77,8 +77,13 @@ export class Pass {
         for (let at = 0; at < owned.length; at += size) {
           const keys = owned.slice(at, at + size);
           const run = async (): Promise<{ keys: number }> => {
-            const rest = await this.needCloserLook(reader, database, keys);
-            this.suspect(await findSuspects(sides, { source, database, keys: rest }));
+            for (const rest of await siftKeys(sides, reader, {
+              database,
+              keys,
+              noneExpire: this.lasting.has(database),
+            })) {
+              this.suspect(await findSuspects(sides, { source, database, keys: rest }));
+            }
             return { keys: keys.length };
           };
           await pipeline.add({ keys, run });
@@ -86,20 +91,6 @@ export class Pass {
         throwIfStopped(this.context.signal);
       }
     }
-  }
-
-  /** Leaves out the small strings that are plainly equal, which is most keys. */
-  private async needCloserLook(
-    reader: KeyReader,
-    database: number,
-    keys: readonly Buffer[],
-  ): Promise<readonly Buffer[]> {
-    const { target, databases } = this.sides;
-    if (!reader.traits.hasScripts) return keys;
-    const { strings, values, unread } = await reader.readBatch(database, keys, 'strings');
-    if (strings === undefined || Buffer.isBuffer(values)) return keys;
-    const unmatched = await matchStrings(target, databases.onTarget(database), strings, this.lasting.has(database));
-    return [...unmatched.map((index) => strings.key(index)), ...[...values, ...unread].map(({ key }) => key)];
   }
 
   private async findExtraKeys(node: TargetNode, databases: readonly number[], pipeline: Pipeline): Promise<void> {

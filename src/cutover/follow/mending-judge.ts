@@ -6,7 +6,7 @@
 import { allEnded } from '../../model/stop.js';
 import { asText } from '../../remote/redis.js';
 import { findSuspects, keepSuspects } from '../compare/differences.js';
-import type { Differences, Suspects } from '../compare/differences.js';
+import type { Differences, Suspects, Unequal } from '../compare/differences.js';
 import type { Judge } from '../compare/pass.js';
 import type { KeyBatch, Sides } from '../compare/sides.js';
 import type { Mirror } from './mirror.js';
@@ -35,7 +35,10 @@ async function mend(mirror: Mirror, sides: Sides, batch: KeyBatch, found: Differ
   await destination.deleteKeys(batch.database, [...copies]);
   found.add(keepSuspects(extra, (key) => !copies.has(key)));
 
-  const rest = keepSuspects(suspects, (_, verdict) => verdict !== 'only-second');
+  // To copy an evicted key again would only evict another.
+  const isEvicted = (verdict: Unequal): boolean => verdict === 'only-first' && mirror.watch.evictedKeys > 0;
+  found.add(keepSuspects(suspects, (_, verdict) => isEvicted(verdict)));
+  const rest = keepSuspects(suspects, (_, verdict) => verdict !== 'only-second' && !isEvicted(verdict));
   const copy = mirror.copies.find(({ source }) => source.group === batch.source?.group);
   if (copy === undefined) return rest;
   return copy.use(async (follower) => {

@@ -82,7 +82,7 @@ export class Mirror implements Ends {
     const fresh = sources.filter((source) => !this.copies.some((copy) => sameSource(source, copy.source)));
     if (fresh.length === 0) return hasEnded;
     for (const source of this.hasBegun ? fresh : []) {
-      context.report.note(`copying ${describeSlots(source.slots)} again, from ${source.master}`);
+      context.report.note(`copying ${describeSlots(source.slots)} again, from ${source.master}`, 'always');
     }
     for (const database of this.databases.inUse(
       fresh.map(({ info }) => info),
