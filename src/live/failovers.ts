@@ -20,7 +20,7 @@ export interface SentinelVerdict {
   readonly underWay: ReadonlySet<number>;
 }
 
-/** How long the other sentinels get once a majority has answered. Only the leader of a failover knows of it. */
+/** How long the others get once a majority, or all but the slow, have answered. Only a failover's leader knows of it. */
 const STRAGGLER_WAIT_MS = 250;
 /** An election takes Sentinel up to ten seconds. */
 const ELECTION_MS = 12_000;
@@ -113,6 +113,7 @@ async function askSentinels(remotes: Remotes, topology: Topology): Promise<Watch
   stragglers.set(remotes, slow);
   const answers: WatchedMaster[][] = [];
   const waiting = new Set(sentinels);
+  const since = performance.now();
   await new Promise<void>((enough) => {
     for (const address of sentinels) {
       const ask = async (): Promise<void> => {
@@ -122,11 +123,16 @@ async function askSentinels(remotes: Remotes, topology: Topology): Promise<Watch
       const ended = (): void => {
         waiting.delete(address);
         if (waiting.size === 0) return enough();
-        if (answers.length <= sentinels.length / 2) return;
-        if ([...waiting].every((each) => slow.has(each))) return enough();
+        const hasMajority = answers.length > sentinels.length / 2;
+        const areKnownSlow = [...waiting].every((each) => slow.has(each));
+        if (hasMajority && areKnownSlow) return enough();
+        if (!hasMajority && !(areKnownSlow && answers.length > 0)) return;
         void setTimeout(STRAGGLER_WAIT_MS, undefined, { ref: false }).then(enough);
       };
-      ask().then(ended, ended);
+      ask().then(ended, () => {
+        if (performance.now() - since > remotes.timeoutMs / 2) slow.add(address);
+        ended();
+      });
     }
   });
   for (const address of waiting) slow.add(address);
