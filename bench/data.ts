@@ -34,7 +34,7 @@ export function countMoving(data: Data): number {
 }
 
 /** Over a bare socket, since a client library would take longer than the moves. */
-export async function load(server: Server, data: Data, isOwn = (_key: string) => true): Promise<void> {
+export async function load(server: Server, data: Data, isOwn: (key: string) => boolean = () => true): Promise<void> {
   const socket = connect(server.port, '127.0.0.1').resume();
   let chunk = '';
   for (let index = 0; index < data.keys; index++) {

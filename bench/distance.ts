@@ -8,22 +8,24 @@ const distanceMs = Number(process.env.BENCH_DISTANCE_MS);
 const { connect } = Socket.prototype;
 
 /** Timers of one length fire in order, so bytes keep theirs. */
-function delay(socket: any, method: string, result: unknown): void {
+function delay(socket: Socket, method: 'write' | 'push'): void {
   const act = socket[method];
-  socket[method] = (...args: unknown[]) => {
-    setTimeout(() => socket.destroyed || (method === 'write' && !socket.writable) || act.apply(socket, args), distanceMs);
-    return result;
+  socket[method] = (...args: unknown[]): boolean => {
+    const isOpen = (): boolean => (method === 'write' ? socket.writable : !socket.destroyed);
+    setTimeout(() => isOpen() && Reflect.apply(act, socket, args), distanceMs);
+    return true;
   };
 }
 
-Socket.prototype.connect = function (this: Socket, ...args: any[]) {
-  delay(this, 'write', true);
-  delay(this, 'push', true);
+Socket.prototype.connect = function (this: Socket, ...args: unknown[]): Socket {
+  delay(this, 'write');
+  delay(this, 'push');
   // The handshake takes a round trip.
   const { emit } = this;
-  this.emit = (event: string, ...rest: unknown[]) => {
-    if (event !== 'connect') return emit.apply(this, [event, ...rest] as any);
-    return Boolean(setTimeout(() => this.destroyed || emit.apply(this, [event] as any), 2 * distanceMs));
+  this.emit = (event: string, ...rest: unknown[]): boolean => {
+    if (event !== 'connect') return Reflect.apply(emit, this, [event, ...rest]);
+    setTimeout(() => this.destroyed || Reflect.apply(emit, this, [event]), 2 * distanceMs);
+    return true;
   };
-  return connect.apply(this, args as any);
+  return Reflect.apply(connect, this, args);
 };

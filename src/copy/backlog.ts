@@ -11,8 +11,9 @@ import { Rates } from './rates.js';
 import { ServerFeed } from './server-feed.js';
 import { WriteLog } from './write-log.js';
 
-/** Up to some 500 small streams, copying them all again costs less than the fork that a replication feed may take. */
-const MOST_STREAM_LOG_BYTES = 50_000;
+/** Up to some 20,000 small streams, or this much of larger ones, copying them again beats a replication feed's fork. */
+const MOST_STREAM_LOG_BYTES = 2_000_000;
+const MOST_LARGE_STREAM_BYTES = 8 * 1024 * 1024;
 /** Past this, a big key's written members are copied without waiting for its wave. */
 const MANY_MEMBERS = 20_000;
 
@@ -28,6 +29,7 @@ export class Backlog implements SpecialKeys {
   /** The streams whose changes the feed may not report. */
   private readonly streams = new WriteLog();
   private feed!: ServerFeed;
+  private largeStreamBytes = 0;
   private needsDetail = false;
 
   private constructor(
@@ -43,12 +45,7 @@ export class Backlog implements SpecialKeys {
     });
   }
 
-  static async start(
-    context: Context,
-    address: string,
-    slots: readonly number[],
-    mostBytes: number,
-  ): Promise<Backlog> {
+  static async start(context: Context, address: string, slots: readonly number[], mostBytes: number): Promise<Backlog> {
     const backlog = new Backlog(context, slots, mostBytes);
     backlog.feed = await ServerFeed.start(context, address, (write) => backlog.record(write));
     return backlog;
@@ -127,10 +124,11 @@ export class Backlog implements SpecialKeys {
     this.largeValueMs.set(slot, Math.max(expectedMs, this.largeValueMs.get(slot) ?? 0));
   }
 
-  foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void {
+  foundStreams(keys: readonly Buffer[], largeBytes: number): void {
     if (this.feed.isDetailed) return;
     for (const key of keys) this.streams.add(slotOfKey(key), key);
-    this.needsDetail ||= anyIsLarge || this.streams.bytes > MOST_STREAM_LOG_BYTES;
+    this.largeStreamBytes += largeBytes;
+    this.needsDetail ||= this.largeStreamBytes > MOST_LARGE_STREAM_BYTES || this.streams.bytes > MOST_STREAM_LOG_BYTES;
   }
 
   private record(write: KeyWrite): void {

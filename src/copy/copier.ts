@@ -25,7 +25,7 @@ export interface SpecialKeys {
   /** Undefined if it must be copied whole after all. */
   copyByMembers(database: number, key: Buffer, ends: CopyEnds, asWhole: Piece, again: boolean): Piece | undefined;
   foundLargeValueWritten(key: Buffer, expectedMs: number): void;
-  foundStreams(keys: readonly Buffer[], anyIsLarge: boolean): void;
+  foundStreams(keys: readonly Buffer[], largeBytes: number): void;
 }
 
 export class Copier {
@@ -51,10 +51,7 @@ export class Copier {
     const { storeStrings } = this.destination;
     const packing = writer.takesPacks ? 'all' : storeStrings && !again ? 'strings' : 'nothing';
     const { values, strings, valueCount, absent, unread, streams } = await reader.readBatch(database, keys, packing);
-    special.foundStreams(
-      streams,
-      unread.some(({ type }) => type === 'stream'),
-    );
+    special.foundStreams(streams, sum(unread.map(({ type, bytes }) => (type === 'stream' ? bytes : 0))));
     const writes: Promise<void>[] = [];
     const readBack = this.readsBack(again);
     if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values, readBack));

@@ -9,14 +9,15 @@ import type { Meter } from '../live/meter.js';
 import { describeSlots } from '../model/change.js';
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
-import { isOwnKey } from '../model/own-keys.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import { scanDatabase } from '../remote/scan.js';
 import { Backlog } from './backlog.js';
-import { BATCH_KEYS, Batches } from './batches.js';
+import { BATCH_KEYS } from './batches.js';
 import { Copier } from './copier.js';
 import type { Destination } from './destination.js';
+import { copyPages } from './first-copy.js';
+import type { FirstCopy } from './first-copy.js';
 import { KeyReader } from './key-reader.js';
 import { Pipeline } from './pipeline.js';
 import { Recopier } from './recopier.js';
@@ -27,8 +28,6 @@ import { readTraits } from './server-traits.js';
 const LOG_BYTES = 16 * 1024 * 1024;
 /** The scan takes its turn again after this many written keys. */
 const RELIEF_KEYS = 10_000;
-/** A name in an unfilled batch keeps its whole page in memory, so batches go out after this many names of any slot. */
-const MOST_HELD_NAMES = 100_000;
 /** A backlog of this size takes one batch, so another round would gain nothing. */
 const SMALL_BACKLOG = 250;
 const FOLLOW_INTERVAL_MS = 50;
@@ -105,37 +104,17 @@ export class Follower {
   async copyAll(): Promise<void> {
     const { backlog, copiers, reader } = this;
     const pipeline = this.pacedPipeline();
+    const copy: FirstCopy = {
+      backlog,
+      copiers,
+      pipeline,
+      onScanned: this.options.onScanned,
+      batchSize: () => this.context.meter.batchSize(BATCH_KEYS),
+      rest: (leftToLog) => this.safePoint(leftToLog).then(() => this.relieve(pipeline)),
+    };
     try {
       for (const database of await this.recopier.findDatabases()) {
-        const batches = new Batches(database, false);
-        let heldNames = 0;
-        for await (const page of scanDatabase(reader.source, database, reader.traits.roundTripMs)) {
-          batches.size = this.context.meter.batchSize(BATCH_KEYS);
-          let leftToLog = 0;
-          for (const key of page) {
-            const slot = slotOfKey(key);
-            if (!backlog.slots.has(slot) || isOwnKey(key)) continue;
-            this.options.onScanned?.(database, slot, key);
-            // A notice cannot be dropped for a key that the scan has yet to send: a new key may never be scanned.
-            // So it is the scan that skips the key, which is then copied once all the same.
-            if (backlog.log.has(slot, key)) leftToLog++;
-            else {
-              const piece = batches.add(copiers[slot] as Copier, key);
-              if (piece === undefined) continue;
-              await pipeline.add(piece).then(() => this.relieve(pipeline));
-              batches.size = this.context.meter.batchSize(BATCH_KEYS);
-            }
-          }
-          if ((heldNames += page.length) >= MOST_HELD_NAMES) {
-            heldNames = 0;
-            for (const piece of batches.rest()) await pipeline.add(piece);
-          }
-          await this.safePoint(leftToLog);
-          await this.relieve(pipeline);
-          if (backlog.slots.size === 0) return;
-        }
-        for (const piece of batches.rest()) await pipeline.add(piece);
-        await pipeline.finish();
+        await copyPages(copy, database, scanDatabase(reader.source, database, reader.traits.roundTripMs));
       }
     } finally {
       await pipeline.abandon();

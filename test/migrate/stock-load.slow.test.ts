@@ -81,7 +81,8 @@ it('takes four round trips to the servers under a lock', async () => {
   await addReplica(cluster, 'redis', 2);
   const [key] = await fillSlots(cluster, [5], 1);
   const [{ call }, { fill }] = [RedisConnection.prototype, ProxyClient.prototype];
-  let [isLocked, roundTrips, held] = [false, 0, [] as (() => Promise<unknown>)[]];
+  const held: (() => Promise<unknown>)[] = [];
+  let [isLocked, roundTrips] = [false, 0];
   // Calls go out only in rounds, each after all the answers to the last. The budget then follows no real distance.
   vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(function (this: RedisConnection, ...args) {
     if (!isLocked) return call.apply(this, args);

@@ -2,6 +2,7 @@
  * The keys in which one target may differ from the source: those that the counts point to, and each one that anybody
  * has written on the target since the counting began. Nothing may be copied while they are checked.
  */
+import { setTimeout } from 'node:timers/promises';
 import type { Context } from '../../live/context.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
@@ -24,6 +25,8 @@ const CROWDED_BYTES = 2 * 1024 * 1024;
 /** More than the copy itself can write between two checks. */
 const MOST_BYTES = 64 * 1024 * 1024;
 const BATCHES_AT_ONCE = 4;
+/** A hash whose last field has expired goes at each server's next sweep, so a difference gets a second look. */
+const FIELD_EXPIRY_MS = 250;
 const ABSENT: Head = { ttl: -2, start: undefined };
 
 export interface ComparedTarget {
@@ -99,6 +102,18 @@ export class Suspects {
   }
 
   private async checkKeys(keys: readonly Buffer[]): Promise<void> {
+    const doubtful = await this.findUnexplained(keys);
+    if (doubtful.length === 0) return;
+    await setTimeout(FIELD_EXPIRY_MS);
+    const [first, ...others] = await this.findUnexplained(doubtful.map(({ key }) => key));
+    if (first === undefined) return;
+    const what = `key ${nameOf(first.key)} in database ${first.database}`;
+    const cause = { missing: `lacks ${what}`, extra: `has a stray ${what}`, value: `has another value for ${what}` };
+    const more = others.length > 0 ? `, and differs in at least ${formatNumber(others.length)} more` : '';
+    throw this.differs(cause[first.kind] + more);
+  }
+
+  private async findUnexplained(keys: readonly Buffer[]): Promise<Difference[]> {
     const { follower } = this;
     const looks: Promise<Difference[]>[] = [];
     for (const database of new Set([...follower.databases, ...this.databases])) {
@@ -107,18 +122,11 @@ export class Suspects {
       }
     }
     const found = (await allEnded(looks)).flat();
-    if (found.length === 0) return;
+    if (found.length === 0) return found;
     await follower.barrier();
-    let unexplained = found.filter(({ key }) => follower.follows([slotOfKey(key)]) && !follower.isPending(key));
-    if (unexplained.length > 0 && (await this.target.explainLosses())) {
-      unexplained = unexplained.filter(({ kind }) => kind !== 'missing');
-    }
-    const [first, ...others] = unexplained;
-    if (first === undefined) return;
-    const what = `key ${nameOf(first.key)} in database ${first.database}`;
-    const cause = { missing: `lacks ${what}`, extra: `has a stray ${what}`, value: `has another value for ${what}` };
-    const more = others.length > 0 ? `, and differs in at least ${formatNumber(others.length)} more` : '';
-    throw this.differs(cause[first.kind] + more);
+    const unexplained = found.filter(({ key }) => follower.follows([slotOfKey(key)]) && !follower.isPending(key));
+    const mayLackKeys = unexplained.length > 0 && (await this.target.explainLosses());
+    return mayLackKeys ? unexplained.filter(({ kind }) => kind !== 'missing') : unexplained;
   }
 
   private async findDifferences(database: number, keys: readonly Buffer[]): Promise<Difference[]> {

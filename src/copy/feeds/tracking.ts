@@ -1,24 +1,14 @@
 /** The write feed that uses client tracking. It cannot resume: a server keeps no notices for a client that has left. */
 import type { Context } from '../../live/context.js';
 import type { RedisConnection } from '../../remote/redis.js';
-import type { Remotes } from '../../remote/remotes.js';
 import type { FeedListener, WriteFeed } from './feed.js';
 import { startFlushCounter } from './flush-counter.js';
 
-export function startTrackingFeed(
+/** It also counts flushes, since tracking says nothing of SWAPDB. */
+export async function startTrackingFeed(
   { remotes }: Pick<Context, 'remotes'>,
   address: string,
   listener: FeedListener,
-): Promise<WriteFeed> {
-  return startListening(remotes, address, listener, (subscriber) => track(subscriber, ['BCAST']));
-}
-
-/** Reports the notices that `subscribe` asks for, and also counts flushes, since tracking says nothing of SWAPDB. */
-export async function startListening(
-  remotes: Remotes,
-  address: string,
-  listener: FeedListener,
-  subscribe: (subscriber: RedisConnection) => Promise<void>,
 ): Promise<WriteFeed> {
   const opening = [remotes.connect(address), remotes.connect(address)] as const;
   const close = async (): Promise<void> => {
@@ -31,7 +21,7 @@ export async function startListening(
       if (!Array.isArray(keys)) return listener.flushed();
       for (const key of keys as Buffer[]) listener.written({ key, database: undefined });
     });
-    const [wasFlushed] = await Promise.all([startFlushCounter(control), subscribe(subscriber)]);
+    const [wasFlushed] = await Promise.all([startFlushCounter(control), track(subscriber)]);
     const barrier = async (): Promise<void> => {
       // A server sends a write's notice before its reply, so the notices are ahead of the answer to this PING.
       await Promise.all([subscriber.call(['PING']), wasFlushed().then((flushed) => flushed && listener.flushed())]);
@@ -43,10 +33,9 @@ export async function startListening(
   }
 }
 
-/** Without the option `BCAST`, the only notices are of FLUSHALL and FLUSHDB. */
-export async function track(subscriber: RedisConnection, options: readonly string[]): Promise<void> {
+async function track(subscriber: RedisConnection): Promise<void> {
   // One connection tracks and listens: with two, an idle timeout would end the tracking in silence.
   const id = await subscriber.text(['CLIENT', 'ID']);
-  await subscriber.call(['CLIENT', 'TRACKING', 'ON', 'REDIRECT', id, ...options]);
+  await subscriber.call(['CLIENT', 'TRACKING', 'ON', 'REDIRECT', id, 'BCAST']);
   await subscriber.call(['subscribe', '__redis__:invalidate']);
 }
