@@ -115,7 +115,10 @@ export class Copier {
     const asDump = ({ key, type, length }: SizedKey): boolean => type !== 'string' || !writer.fits(key, length);
     const read = await allEnded(keys.map((each) => reader.readValue(database, each, asDump(each))));
     const values = read.filter((value) => value !== undefined);
+    // A key that has just expired is not copied again under a lock, and its older copy may have no TTL.
+    const gone = again ? keys.filter((_, index) => read[index] === undefined).map(({ key }) => key) : [];
     await writer.store(database, values, this.readsBack(again), reader.timeoutFor(bytes));
+    if (gone.length > 0) await this.destination.deleteKeys(database, gone);
   }
 
   /** Has the source send a large value itself, so that it never passes through this process. Says whether it could. */

@@ -9,6 +9,8 @@ import type { ServerTraits } from './server-traits.js';
 
 /** For a key whose size a server cannot tell. */
 const GUESSED_MEMBER_BYTES = 200;
+/** One huge key does not make each unmeasured key of its batch travel alone. */
+const MOST_GUESSED_KEY_BYTES = 256 * 1024;
 /** Far below any real rate, so that a large value is given time in proportion and never a false timeout. */
 const SLOWEST_BYTES_PER_MS = 2000;
 
@@ -61,14 +63,18 @@ export class KeyReader {
     const [count, values, absent, unread, streams] = asList(reply);
     const [lasting] = asList(values);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
+    const left = asList(unread).map(asList);
+    // A few members can be large too, so a key that was not measured is taken to be like the largest that was.
+    const measured = left.map(([, type, , bytes]) => (asText(type) === 'string' ? 0 : asNumber(bytes)));
+    const leastGuess = Math.min(MOST_GUESSED_KEY_BYTES, Math.max(0, ...measured));
     return {
       values: Buffer.isBuffer(values) ? values : listValues(asList(values)),
       strings: Buffer.isBuffer(lasting) ? new PackedStrings(lasting) : undefined,
       valueCount: asNumber(count),
       absent: asList(absent).map(keyAt),
-      unread: asList(unread)
-        .map(asList)
-        .map(([position, type, length, bytes]) => sized(keyAt(position), asText(type), length, bytes)),
+      unread: left.map(([position, type, length, bytes]) =>
+        sized(keyAt(position), asText(type), length, bytes, leastGuess),
+      ),
       streams: asList(streams).map(keyAt),
     };
   }
@@ -113,9 +119,15 @@ export class KeyReader {
   }
 }
 
-function sized(key: Buffer, type: string, lengthReply: Reply | undefined, bytesReply: Reply | undefined): SizedKey {
+function sized(
+  key: Buffer,
+  type: string,
+  lengthReply: Reply | undefined,
+  bytesReply: Reply | undefined,
+  leastGuess = 0,
+): SizedKey {
   const [length, bytes] = [asNumber(lengthReply), asNumber(bytesReply)];
-  return { key, type, length, bytes: bytes < 0 ? length * GUESSED_MEMBER_BYTES : bytes };
+  return { key, type, length, bytes: bytes < 0 ? Math.max(leastGuess, length * GUESSED_MEMBER_BYTES) : bytes };
 }
 
 function listValues([lastingReply, restReply]: Reply[]): KeyValue[] {

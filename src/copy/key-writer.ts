@@ -48,11 +48,12 @@ export class KeyWriter {
       commands.push(isDump ? ['RESTORE', key, 0, value, 'REPLACE'] : ['SET', key, value]);
       if (deadline !== 'never') commands.push(this.expiryCommand(key, deadline));
     }
+    const readings = readBack ? values.map(({ key }): KeyCommand => ['EXISTS', key]) : [];
+    const replies = (await this.send(database, commands.concat(readings), timeoutMs)).slice(commands.length);
+    // The time is read now, since the destination may have taken long.
     const soon = Date.now() + this.sourceClock.aheadMs + ABOUT_TO_EXPIRE_MS;
-    const lasting = readBack ? values.filter(({ deadline }) => deadline === 'never' || deadline > soon) : [];
-    const readings = lasting.map(({ key }): KeyCommand => ['EXISTS', key]);
-    const replies = await this.send(database, commands.concat(readings), timeoutMs);
-    const missing = lasting.find((_, index) => asNumber(replies[commands.length + index]) === 0);
+    const isLasting = ({ deadline }: KeyValue): boolean => deadline === 'never' || deadline > soon;
+    const missing = values.find((value, index) => readBack && asNumber(replies[index]) === 0 && isLasting(value));
     if (missing !== undefined) throw this.notKept(missing.key);
   }
 

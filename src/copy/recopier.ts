@@ -36,6 +36,8 @@ export class Recopier {
    */
   async run(pipeline: Pipeline, slots: readonly number[], mostKeys = Infinity): Promise<number> {
     const { backlog } = this;
+    // First, since a big key that the log leads to gets a piece of its own, and two must not run together.
+    for (const piece of backlog.bigKeys.pieces(slots)) await pipeline.add(piece);
     let [keys, taken]: [Buffer[], number] = [[], 0];
     for (const slot of slots) {
       if (taken >= mostKeys || pipeline.unstarted.length > 0) break;
@@ -46,7 +48,6 @@ export class Recopier {
         keys = [];
       }
     }
-    for (const piece of backlog.bigKeys.pieces(slots)) await pipeline.add(piece);
     if (keys.length > 0) await this.copy(pipeline, keys);
     await pipeline.finish();
     for (const piece of pipeline.unstarted) for (const key of piece.keys) backlog.add(key);

@@ -1,5 +1,6 @@
 /** A copy whose source is written faster than it can follow. */
-import { afterEach, beforeAll, expect, it } from 'vitest';
+import { afterEach, beforeAll, expect, it, vi } from 'vitest';
+import { BigKeyCopy } from '../../src/copy/big-keys/big-key-copy.js';
 import type { Destination } from '../../src/copy/destination.js';
 import { Follower, type FollowerOptions } from '../../src/copy/follower.js';
 import { readTraits } from '../../src/copy/server-traits.js';
@@ -18,7 +19,11 @@ beforeAll(async () => void ([source, target] = await Promise.all([startRedis(), 
 afterEach(() => Promise.all([source, target].map((server) => server.client().flushall())));
 
 /** `beforeStore` runs before each batch is stored, so that the writes keep pace with the copy on any machine. */
-async function follow(options: Pick<FollowerOptions, 'whenBehind' | 'logBytes'>, beforeStore: () => unknown, signal = new AbortController().signal) {
+async function follow(
+  options: Pick<FollowerOptions, 'whenBehind' | 'logBytes'>,
+  beforeStore: () => unknown,
+  signal = new AbortController().signal,
+) {
   const remotes = new Remotes({ auth: '' }, TIMEOUT_MS);
   onCleanup(() => remotes.close());
   const connection = await remotes.connect(target.address);
@@ -52,7 +57,11 @@ it('gives up the slot whose writes overflow its log, and finishes the other', as
   await follower.copyAll();
   await follower.catchUp();
   expect(await follower.drain([1], Infinity)).toBe(true);
-  expect([follower.follows([2]), follower.pendingKeys(), await follower.drain([2], Infinity)]).toEqual([false, 0, false]);
+  expect([follower.follows([2]), follower.pendingKeys(), await follower.drain([2], Infinity)]).toEqual([
+    false,
+    0,
+    false,
+  ]);
   expect((await target.client().keysBuffer('*')).filter((key) => slotOfKey(key) === 1)).toHaveLength(5000);
 });
 
@@ -69,7 +78,11 @@ it('says that it cannot converge, with both rates, if it must follow every slot'
 it('stops on a signal within a few batches, however much is left to copy again', async () => {
   const stop = new AbortController();
   let batches = 0;
-  const follower = await follow({ whenBehind: 'narrow', logBytes: 1e8 }, () => (batches++, stop.abort('SIGINT')), stop.signal);
+  const follower = await follow(
+    { whenBehind: 'narrow', logBytes: 1e8 },
+    () => (batches++, stop.abort('SIGINT')),
+    stop.signal,
+  );
   await load(source, named(`{${busy}}`, 50_000));
   await follower.barrier();
   await expect(follower.catchUp()).rejects.toMatchObject({ code: 'interrupted' });
@@ -85,4 +98,20 @@ it("leaves this tool's own keys alone on both sides", async () => {
   await source.client().multi().set(written, 1).del(written).exec();
   expect(await follower.drain([1], Infinity)).toBe(true);
   expect(await target.client().keys('*')).toEqual([written]);
+});
+
+it('takes one step at a time on a big key that it finds among many written keys', async () => {
+  const follower = await follow({ whenBehind: 'fail', logBytes: 1e8 }, () => {});
+  await follower.copyAll();
+  await source.client().sadd(quiet, named('member:', 60_000));
+  await load(source, named(`{${busy}}`, 20_000));
+  await follower.barrier();
+  const { step } = BigKeyCopy.prototype;
+  let [running, most] = [0, 0];
+  vi.spyOn(BigKeyCopy.prototype, 'step').mockImplementation(function (this: BigKeyCopy) {
+    most = Math.max(most, ++running);
+    return step.call(this).finally(() => running--);
+  });
+  await follower.catchUp().finally(() => vi.restoreAllMocks());
+  expect([most, await target.client().scard(quiet)]).toEqual([1, 60_000]);
 });

@@ -23,12 +23,21 @@ export class Comparison {
     readonly targets: readonly Suspects[],
   ) {}
 
-  /** For after the source's scan, which `sourceSums` come from. The targets must be watched already. */
-  async compareCounts(sourceSums: SlotSums): Promise<void> {
+  /** For after the source's scan, which `copied` comes from. `isUnsure`: it may skip keys. The targets must be watched. */
+  async compareCounts(copied: SlotSums, isUnsure: boolean): Promise<void> {
+    const { source } = this.follower.reader;
+    // A key that the copy's scan skipped is missing from its counts too, so only another scan shows it.
+    const sourceSums = isUnsure
+      ? await this.count(
+          source,
+          this.targets.flatMap(({ target }) => target.slots),
+        )
+      : copied;
     const byDatabase = new Map<number, Differing>();
     for (const suspects of this.targets) {
       const followed = suspects.target.slots.filter((slot) => this.follower.follows([slot]));
-      const differences = sourceSums.differences(await this.count(suspects, followed), followed);
+      const targetSums = await this.count(suspects.target.connection, followed, suspects.databases);
+      const differences = sourceSums.differences(targetSums, followed);
       for (const [database, slots] of differences) {
         const differing = byDatabase.get(database) ?? new Map<number, Suspects>();
         for (const slot of slots) differing.set(slot, suspects);
@@ -55,11 +64,15 @@ export class Comparison {
     return meter.pace(0, performance.now(), signal);
   }
 
-  private async count(suspects: Suspects, slots: readonly number[]): Promise<SlotSums> {
-    const { connection } = suspects.target;
+  /** Adds each database that has keys to `databases`. */
+  private async count(
+    connection: RedisConnection,
+    slots: readonly number[],
+    databases?: Set<number>,
+  ): Promise<SlotSums> {
     const [sums, wanted] = [new SlotSums(), new Set(slots)];
     for (const database of await readDatabases(connection)) {
-      suspects.databases.add(database);
+      databases?.add(database);
       for await (const page of this.scan(connection, database)) {
         for (const key of page) {
           const slot = slotOfKey(key);

@@ -2,7 +2,6 @@
  * The keys in which one target may differ from the source: those that the counts point to, and each one that anybody
  * has written on the target since the counting began. Nothing may be copied while they are checked.
  */
-import { setTimeout } from 'node:timers/promises';
 import type { Context } from '../../live/context.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
@@ -14,7 +13,9 @@ import type { RedisConnection } from '../../remote/redis.js';
 import { BATCH_KEYS } from '../batches.js';
 import type { Follower } from '../follower.js';
 import { nameOf } from '../key-writer.js';
+import { MemberReader } from '../member-reader.js';
 import { ServerFeed } from '../server-feed.js';
+import { isEndingHash } from '../values/expiring-fields.js';
 import { readHeads } from '../values/heads.js';
 import type { Head } from '../values/heads.js';
 import { serverSide } from '../values/side.js';
@@ -25,8 +26,6 @@ const CROWDED_BYTES = 2 * 1024 * 1024;
 /** More than the copy itself can write between two checks. */
 const MOST_BYTES = 64 * 1024 * 1024;
 const BATCHES_AT_ONCE = 4;
-/** A hash whose last field has expired goes at each server's next sweep, so a difference gets a second look. */
-const FIELD_EXPIRY_MS = 250;
 const ABSENT: Head = { ttl: -2, start: undefined };
 
 export interface ComparedTarget {
@@ -102,19 +101,8 @@ export class Suspects {
   }
 
   private async checkKeys(keys: readonly Buffer[]): Promise<void> {
-    const doubtful = await this.findUnexplained(keys);
-    if (doubtful.length === 0) return;
-    await setTimeout(FIELD_EXPIRY_MS);
-    const [first, ...others] = await this.findUnexplained(doubtful.map(({ key }) => key));
-    if (first === undefined) return;
-    const what = `key ${nameOf(first.key)} in database ${first.database}`;
-    const cause = { missing: `lacks ${what}`, extra: `has a stray ${what}`, value: `has another value for ${what}` };
-    const more = others.length > 0 ? `, and differs in at least ${formatNumber(others.length)} more` : '';
-    throw this.differs(cause[first.kind] + more);
-  }
-
-  private async findUnexplained(keys: readonly Buffer[]): Promise<Difference[]> {
     const { follower } = this;
+    const start = performance.now();
     const looks: Promise<Difference[]>[] = [];
     for (const database of new Set([...follower.databases, ...this.databases])) {
       for (let at = 0; at < keys.length; at += BATCH_KEYS) {
@@ -122,11 +110,25 @@ export class Suspects {
       }
     }
     const found = (await allEnded(looks)).flat();
-    if (found.length === 0) return found;
+    if (found.length === 0) return;
     await follower.barrier();
-    const unexplained = found.filter(({ key }) => follower.follows([slotOfKey(key)]) && !follower.isPending(key));
-    const mayLackKeys = unexplained.length > 0 && (await this.target.explainLosses());
-    return mayLackKeys ? unexplained.filter(({ kind }) => kind !== 'missing') : unexplained;
+    let unexplained = found.filter(({ key }) => follower.follows([slotOfKey(key)]) && !follower.isPending(key));
+    if (unexplained.length > 0 && (await this.target.explainLosses())) {
+      unexplained = unexplained.filter(({ kind }) => kind !== 'missing');
+    }
+    const areEnding = await allEnded(unexplained.map((each) => this.endsByItself(each, toleranceSince(start))));
+    const [first, ...others] = unexplained.filter((_, index) => !areEnding[index]);
+    if (first === undefined) return;
+    const what = `key ${nameOf(first.key)} in database ${first.database}`;
+    const cause = { missing: `lacks ${what}`, extra: `has a stray ${what}`, value: `has another value for ${what}` };
+    const more = others.length > 0 ? `, and differs in at least ${formatNumber(others.length)} more` : '';
+    throw this.differs(cause[first.kind] + more);
+  }
+
+  private async endsByItself({ key, database, kind }: Difference, toleranceMs: number): Promise<boolean> {
+    if (kind === 'value') return false;
+    const holder = kind === 'missing' ? this.follower.reader.source : this.target.connection;
+    return isEndingHash(new MemberReader((command) => holder.callIn(database, command)), key, toleranceMs);
   }
 
   private async findDifferences(database: number, keys: readonly Buffer[]): Promise<Difference[]> {

@@ -7,6 +7,7 @@ import type { WriteContext } from '../../live/context.js';
 import { slotsOfMoves } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
+import { scanMaySkipKeys } from '../../remote/scan.js';
 import type { Ends } from './ends.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
 import type { ReceiptData } from './receipt.js';
@@ -28,7 +29,8 @@ export interface PassMemory {
 export async function runPass(context: WriteContext, ends: readonly Ends[], memory: PassMemory): Promise<void> {
   const { meter, writer } = context;
   const { address } = (ends[0] as Ends).source;
-  const canSend = context.remotes.inspect(address).then(({ flavour }) => flavour === 'stock');
+  const source = context.remotes.inspect(address);
+  const canSend = source.then(({ flavour }) => flavour === 'stock');
   const routes = ends.map((each) => ({ slots: each.move.slots, destination: Target.open(context, each, canSend) }));
   const sourceSums = new SlotSums();
   const follower = await Follower.start(context, {
@@ -45,7 +47,10 @@ export async function runPass(context: WriteContext, ends: readonly Ends[], memo
       meter.expectMoreKeys(follower.keysCounted - memory.expectedKeys);
       memory.expectedKeys = follower.keysCounted;
     }
-    await compareAndSwitch(context, follower, targets, sourceSums);
+    await compareAndSwitch(context, follower, targets, {
+      sums: sourceSums,
+      maySkipKeys: scanMaySkipKeys(await source),
+    });
   } finally {
     for (const target of targets) memory.receipts.set(target.ends.move.target, target.receipt.data);
     const switched = ends.flatMap(({ move }) => switchedSlots(writer.topology, move));
@@ -60,7 +65,7 @@ async function compareAndSwitch(
   context: WriteContext,
   follower: Follower,
   targets: readonly Target[],
-  sourceSums: SlotSums,
+  scan: { readonly sums: SlotSums; readonly maySkipKeys: boolean },
 ): Promise<void> {
   const { meter, writer, report } = context;
   const moves = targets.map(({ ends }) => ends.move);
@@ -70,7 +75,7 @@ async function compareAndSwitch(
     await follower.catchUp();
     watching = targets.map((target) => Suspects.watch(context, follower, target));
     const comparison = new Comparison(follower, await allEnded(watching));
-    await comparison.compareCounts(sourceSums);
+    await comparison.compareCounts(scan.sums, scan.maySkipKeys);
     clearTimeout(slow);
     meter.enter('move');
     for (const [index, target] of targets.entries()) {
