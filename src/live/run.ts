@@ -1,14 +1,15 @@
 /** The runner's side of the run record: it keeps the record up to date, and takes the requests left beside it. */
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
-import { CodisError, hasCode, messageOf, refused } from '../model/errors.js';
+import { hasCode, messageOf, refused } from '../model/errors.js';
 import { CTRL_C, describeCaller, describePace, withPaceChange } from '../model/run.js';
-import type { Caller, PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
+import type { Caller, PostedRequest, RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { newRecordId, type Records } from '../zk-store/records.js';
 import type { Context } from './context.js';
 import { LatencyGovernor, timeRoundTrips, type Ping } from './latency-governor.js';
 import { Meter } from './meter.js';
+import { RunInbox } from './run-inbox.js';
 import { Steering } from './steering.js';
 import type { Counts } from './tally.js';
 
@@ -43,8 +44,7 @@ export class Run {
   private readonly startedAt = new Date().toISOString();
   private readonly stop = new AbortController();
   private readonly ending = new AbortController();
-  private readonly taken = new Map<string, Promise<void>>();
-  private readonly stopRequests: string[] = [];
+  private readonly inbox: RunInbox;
   private heldBy: Caller | null = null;
   private state: RunRecord['state'] = 'running';
   private readonly writes = pLimit(1);
@@ -56,6 +56,7 @@ export class Run {
     this.steering = new Steering(options.pacing);
     this.meter = new Meter(context.report, this.steering).restarted(options.earlier);
     this.signal = AbortSignal.any([context.signal, this.stop.signal]);
+    this.inbox = new RunInbox(options.records, { id: this.id, ending: this.ending.signal }, (each) => this.obey(each));
   }
 
   /** Everything here runs beside the work, and adds no round trip to it. The caller must `end` it. */
@@ -63,7 +64,7 @@ export class Run {
     const run = new Run(context, options);
     const governor = new LatencyGovernor(context.report, run.steering);
     void run.every(WRITE_MS, () => run.save());
-    void run.every(POLL_MS, () => run.takeRequests());
+    void run.every(POLL_MS, () => run.inbox.takeNew());
     void run.every(POLL_MS, () => run.govern(governor));
     return run;
   }
@@ -73,9 +74,9 @@ export class Run {
     return this.stop.signal.aborted || this.context.signal.reason === 'SIGINT' || this.state === 'paused';
   }
 
-  /** Whether the request is still there: its author removes it on getting an answer, or on giving up. None outlives the run. */
+  /** Whether the author of a request still waits, and this run still goes on. */
   isWanted(request: string): boolean {
-    return this.taken.has(request) && !this.ending.signal.aborted;
+    return this.inbox.has(request) && !this.ending.signal.aborted;
   }
 
   /** While the record says so, only urgent commands take the product's lock. */
@@ -109,9 +110,7 @@ export class Run {
     // Whoever gets the lock next must find the pace, and that the move was stopped.
     if (workRemains) await recorded;
     await Promise.all([recorded, release?.()]);
-    // An answer that is ready goes out before the connection closes. One that never comes holds nothing up.
-    await Promise.race([Promise.all(this.taken.values()), setTimeout(WRITE_MS, undefined, { ref: false })]);
-    await Promise.allSettled(this.stopRequests.map(async (id) => this.options.records?.answer(id, {})));
+    await this.inbox.close();
   }
 
   private async recordEnd(records: Records, workRemains: boolean): Promise<void> {
@@ -132,24 +131,6 @@ export class Run {
     return { id, kind, state, ...caller, pid: process.pid, ...times, ...work, lending, heldBy };
   }
 
-  private async takeRequests(): Promise<void> {
-    const requests = (await this.options.records?.readRequests())?.filter(({ run }) => run === this.id) ?? [];
-    for (const id of this.taken.keys()) if (!requests.some((each) => each.id === id)) this.taken.delete(id);
-    for (const posted of requests) {
-      if (!this.taken.has(posted.id) && !this.ending.signal.aborted) this.taken.set(posted.id, this.answer(posted));
-    }
-  }
-
-  private async answer(posted: PostedRequest): Promise<void> {
-    const answer = await this.obey(posted).then((result) => ({ result }), toAnswer);
-    if (this.stopRequests.includes(posted.id)) return;
-    while (this.taken.has(posted.id)) {
-      const sent = await this.options.records?.answer(posted.id, answer).catch(() => false);
-      if (sent !== false || this.ending.signal.aborted) return;
-      await setTimeout(POLL_MS);
-    }
-  }
-
   private async obey(posted: PostedRequest): Promise<unknown> {
     const { request, by } = posted;
     const { steering, context } = this;
@@ -160,7 +141,6 @@ export class Run {
         return result;
       case 'stop':
         this.heldBy = by;
-        this.stopRequests.push(posted.id);
         return this.stop.abort(describeCaller(by));
       case 'pause':
         await this.pause(by);
@@ -217,13 +197,4 @@ export class Run {
     const { records } = this.options;
     return this.writes(() => records && write(records));
   }
-}
-
-function toAnswer(error: unknown): RunAnswer {
-  const {
-    kind = 'failed',
-    code = 'internal',
-    hint,
-  } = error instanceof CodisError ? error : ({} as Partial<CodisError>);
-  return { error: { kind, code, message: messageOf(error), hint } };
 }
