@@ -103,7 +103,11 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     const [cluster, target] = await Promise.all([startCluster(EVEN), startTargetCluster({ replicas: 0 })]);
     await loadMixedKeys(cluster.proxies[0]!, 600, { databases: [0] });
     const hosts = { ...hostsOf(cluster), 'cluster1.example:6379': target.nodes[0]!.address };
-    expect(await follow(name, cluster, hosts)).toContain('done: switched to');
+    // In one shell, since the run goes on in the background of later blocks.
+    const blocks = readPage(`docs/runbooks/${name}.md`).blocks.map(({ code }) => code);
+    const transcript = await openShell(cluster, hosts)(blocks.join(''));
+    if (process.env.SHOW_RUNBOOKS) process.stdout.write(transcript);
+    expect(transcript).toContain('done: switched to');
     expect(await targetSnapshot(target)).toEqual(await snapshot(cluster));
   },
 

@@ -13,6 +13,7 @@ import { hasEmptyTag } from '../target/hash-slots.js';
 import { KeyCount, problem, warning } from './findings.js';
 
 /** A proxy splits these by key. */
+// eslint-disable-next-line no-restricted-syntax -- looked up in the proxies' counts, and never sent
 const SPLIT_COMMANDS = ['MGET', 'MSET', 'DEL', 'EXISTS'];
 /** A proxy sends these to the server of their first key, which is right whenever one group has all the keys. */
 const MULTI_KEY_COMMANDS =

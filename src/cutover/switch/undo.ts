@@ -21,7 +21,7 @@ import { withProductLock, withRouter } from './routes.js';
 export interface UndoOptions {
   readonly dryRun: boolean;
   /** It throws to decline. */
-  confirm(plan: UndoPlan): Promise<void>;
+  readonly confirm: (plan: UndoPlan) => Promise<void>;
 }
 
 /** Undefined if the product is not cut over. */

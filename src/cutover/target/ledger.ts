@@ -4,7 +4,7 @@
  * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one.
  */
 import type { KeyCommand } from '../../copy/destination.js';
-import { deleteCopies, deleteOwnKeys } from '../../live/deletion/target-copies.js';
+import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../../live/deletion/target-copies.js';
 import type { TargetDatabase } from '../../live/deletion/target-copies.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
 import type { Reply } from '../../remote/redis.js';
@@ -25,8 +25,8 @@ export class Ledger implements TargetDatabase {
     return (this.names[hashSlot] ??= Buffer.from(`${OWN_KEY_PREFIX}cutover:{${tagOf(hashSlot)}}:${product}`));
   }
 
-  /** `SADD` claims the key, `SREM` withdraws the claim, and `SISMEMBER` asks for it. */
-  entry(command: 'SADD' | 'SREM' | 'SISMEMBER', key: Buffer, fingerprint = fingerprintOf(key)): KeyCommand {
+  /** `SADD` claims the key, and `SISMEMBER` asks for it. */
+  entry(command: 'SADD' | 'SISMEMBER', key: Buffer, fingerprint = fingerprintOf(key)): KeyCommand {
     return [command, this.nameOf(hashSlotOf(key)), fingerprint];
   }
 
@@ -40,7 +40,10 @@ export class Ledger implements TargetDatabase {
   }
 
   async withdraw(keys: readonly Buffer[]): Promise<void> {
-    await this.call(keys.map((key) => this.entry('SREM', key)));
+    await deleteOwnMembers(
+      this,
+      keys.map((key) => [this.nameOf(hashSlotOf(key)), fingerprintOf(key)]),
+    );
   }
 
   /** Leaves any key that is not a copy. */

@@ -29,7 +29,7 @@ interface Batch extends Omit<Exchange, 'frames'> {
   readonly answers: Answer[];
   readonly deadline: NodeJS.Timeout;
   resolve(answers: Answer[]): void;
-  reject(error: CodisError): void;
+  readonly reject: (error: CodisError) => void;
 }
 
 /** It never reconnects. When it fails, with `server-unreachable`, any command that was sent may still run. */

@@ -33,3 +33,12 @@ export async function deleteOwnKeys(target: Pick<TargetDatabase, 'call'>, keys: 
   if (!keys.every(isOwnKey)) throw new RangeError("a user's key cannot be deleted as one of this tool's");
   await target.call(keys.map((key) => ['UNLINK', key]));
 }
+
+export async function deleteOwnMembers(
+  target: Pick<TargetDatabase, 'call'>,
+  members: readonly (readonly [set: Buffer, member: number])[],
+): Promise<void> {
+  if (!members.every(([set]) => isOwnKey(set)))
+    throw new RangeError("a user's set cannot be edited as one of this tool's");
+  await target.call(members.map(([set, member]) => ['SREM', set, member]));
+}
