@@ -126,7 +126,7 @@ export async function crashMatrix(mover: Mover): Promise<void> {
   const own = mover === 'codis sync' ? /^SLOTSMGRT/ : /^/;
   moveCases(stage, only(only(move, own), /proxy 1$|database 3$/), 'lost-request');
   abortCases(stage, only(abort, own), 'crash');
-  abortCases(stage, only(only(abort, own), /^store/), 'lost-reply');
+  if (mover !== 'codis sync') abortCases(stage, only(abort, /^store/), 'lost-reply');
   freezeCases(stage, only(await recordQuietMove(stage), own));
 }
 
