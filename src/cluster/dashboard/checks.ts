@@ -1,5 +1,6 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
-import { harmOfSemiAsync } from '../../migrate/codis/method.js';
+import { isFollowed } from '../../copy/feeds/script-effects.js';
+import { multiKeyCommandsSeen, refusesWhenFull } from '../../migrate/codis/method.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';
@@ -137,9 +138,12 @@ async function checkMethod(context: CheckContext, moves: readonly Move[]): Promi
   const sources = await allEnded(
     moves.flatMap(({ source }) => masterOf(topology, source) ?? []).map((address) => remotes.info(address)),
   );
-  const harm = sources.map((source) => harmOfSemiAsync(proxies, source)).find(Boolean);
-  if (harm === undefined) return;
-  const message = `dashboard ${api.peer.address} moves keys in semi-async, but ${harm}`;
+  const seen = multiKeyCommandsSeen(proxies).join(', ');
+  const prefix = `dashboard ${api.peer.address} moves keys in semi-async, in which`;
+  // That needs a script, and one that a proxy has counted is refused below.
+  if (sources.some(isFollowed)) report.warn(`${prefix} a cutover's feed can make replicas run a script twice`);
+  if (seen === '' && !sources.some(refusesWhenFull)) return;
+  const message = `${prefix} ${seen === '' ? 'a source that is full answers reads with OOM' : `clients' ${seen} can lose writes`}`;
   const allQueued = slotBySlot(moves).every((move) => isQueued(topology, move));
   if (pacing.method === 'semi-async' || allQueued) return report.warn(message);
   throw refused('unsafe-method', message, {

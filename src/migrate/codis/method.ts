@@ -18,20 +18,20 @@ export interface MethodChoice {
 }
 
 /** Semi-async checks only a command's first key, so these can lose writes while their slot is split. */
-function multiKeyCommandsSeen(proxies: readonly ProxyStats[]): string[] {
+export function multiKeyCommandsSeen(proxies: readonly ProxyStats[]): string[] {
   const used = proxies.flatMap(({ ops }) => ops.cmd ?? []).filter(({ calls }) => calls > 0);
   return [...new Set(used.map(({ opstr }) => opstr))].filter((name) => MULTI_KEY_COMMANDS.has(name)).sort();
 }
 
 /** A server counts each request to a split slot as one that needs memory, so a full one refuses even reads. */
-function refusesWhenFull(source: ServerInfo): boolean {
+export function refusesWhenFull(source: ServerInfo): boolean {
   return freeMemory(source) === 0 && !source.fields.get('maxmemory_policy')?.startsWith('allkeys');
 }
 
 /** What semi-async would break just now, if anything. */
-export function harmOfSemiAsync(proxies: readonly ProxyStats[], source?: ServerInfo): string | undefined {
+function harmOfSemiAsync(proxies: readonly ProxyStats[], source?: ServerInfo): string | undefined {
   const seen = multiKeyCommandsSeen(proxies).join(', ');
-  if (seen !== '') return `clients' ${seen} can lose writes in semi-async`;
+  if (seen !== '') return `clients use ${seen}, which can lose writes in semi-async`;
   if (source && refusesWhenFull(source)) return 'the source is full, and would answer reads with OOM in semi-async';
   if (source && isFollowed(source))
     return "a cutover or a move follows the source's writes, and semi-async would make its replicas run a script twice";
