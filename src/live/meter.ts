@@ -49,6 +49,11 @@ export class Meter {
     return this.steering.heldFor !== undefined;
   }
 
+  /** Whether a failure has cut a wait between waves short. `betweenWaves` then waits out the rest. */
+  get hasCutWait(): boolean {
+    return this.shared.cutWaitSince !== undefined;
+  }
+
   /** Begins to count another move, or the rest of one that an earlier run took as far as `earlier`. */
   restarted(earlier?: Counts): Meter {
     this.shared.tally = new Tally(earlier);
@@ -125,9 +130,9 @@ export class Meter {
   /** Waits out `--pause`, which may be changed meanwhile. */
   async betweenWaves(signal: AbortSignal): Promise<void> {
     const { steering, shared } = this;
-    if (!steering.pacing.pauseMs) return this.checkpoint(signal);
     const since = shared.cutWaitSince ?? performance.now();
     shared.cutWaitSince = undefined;
+    if (!steering.pacing.pauseMs) return this.checkpoint(signal);
     shared.lanesBetweenWaves++;
     try {
       this.publish();

@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { slotRange } from '../../src/model/slots.js';
 import { openStore } from '../../src/zk-store/index.js';
-import { addReplica } from '../replicas/support.js';
+import { addReplica, addSentinels, failOver } from '../replicas/support.js';
 import {
   type Cluster,
   expectKeysInPlace,
@@ -110,4 +110,23 @@ describe.each([
     }
     await finish(move, 30);
   });
+});
+
+test('a move lends its lock for the recording of a failover', async () => {
+  const cluster = await startCluster({ servers: 'redis', coordinator: 'filesystem' });
+  await loadMixedKeys(cluster.proxies[0], 1000);
+  const before = await snapshot(cluster);
+  const replica = await addReplica(cluster, 'redis');
+  const [sentinel] = await addSentinels(cluster, 1);
+  const move = startMove(cluster, '0-29', 2, '--batch', 10, '--pause', '1h');
+  await statusWhen(cluster, betweenWaves);
+  await cluster.servers[0].client().wait(1, 0);
+  await cluster.servers[0].kill();
+  await failOver(cluster, sentinel, replica);
+  const { json } = await cluster.cli('check', '--fix', '--yes', '--json');
+  expect(json.changes).toContainEqual({ kind: 'adopt-master', group: 1, server: replica.address });
+  await order(cluster, 'pace', '--pause', 'none');
+  expect(succeeded(await move.done).stderr).toContain('lending the lock');
+  await expectKeysInPlace(cluster, before);
+  await cluster.stop();
 });

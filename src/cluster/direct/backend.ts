@@ -98,7 +98,7 @@ async function carryOut<Kind extends Change['kind']>(
   const { settings, remotes, report } = context;
   // The metadata as this run knew it before the lock was in other hands.
   let known: Topology | undefined;
-  for (let recoveries = 0, isAfterLoan = false; ;) {
+  for (let recoveries = 0, isAfterLoan = false, owesWait = false; ;) {
     const spoilt = lender.beginAttempt(groupsOf(change));
     const attempt: WriteContext = {
       ...{ settings, remotes, report, writer, pacing, meter },
@@ -111,12 +111,16 @@ async function carryOut<Kind extends Change['kind']>(
         if (isAfterLoan) await checkAgain();
         if (!('dump' in change)) await endLeftoverTransfers(attempt);
       } else if (known !== undefined) {
+        if (owesWait) await withRemainder(attempt, change.moves, () => meter.betweenWaves(attempt.signal));
         await takeUp(attempt, change, known, isAfterLoan ? checkAgain : undefined);
       }
       known = undefined;
       return await STEPS[change.kind](attempt, change);
     } catch (error) {
-      isAfterLoan = spoilt.aborted || lender.isOut || (lender.isAwaited && hasCode(error, ...LOST_MASTER));
+      // A move that was waiting anyway goes on waiting when it loses a master, since a promotion may come meanwhile.
+      const mayBeMended = hasCode(error, ...LOST_MASTER) && (meter.isHeld || meter.hasCutWait);
+      owesWait = mayBeMended && meter.hasCutWait && !spoilt.aborted;
+      isAfterLoan = spoilt.aborted || lender.isOut || mayBeMended;
       if (isAfterLoan) {
         const outdated = await lender.returned();
         known ??= outdated;

@@ -37,11 +37,6 @@ export class Lender {
     return this.loan !== undefined;
   }
 
-  /** Someone waits for the work to reach a safe point. */
-  get isAwaited(): boolean {
-    return this.inTurn.activeCount > 0;
-  }
-
   /** The signal tells one attempt at work on these groups that a loan has made what it knows stale, so it must start again. */
   beginAttempt(groups: readonly number[]): AbortSignal {
     this.attempt = { groups, spoilt: new AbortController() };
