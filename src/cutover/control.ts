@@ -48,9 +48,10 @@ export async function requestSwitch(
   }
   const asker = { records, caller: cluster.caller, signal: cluster.signal };
   try {
-    cluster.report.note(
-      `the run on ${live.host} compares every key, then switches; to watch: codis-admin move status --watch`,
-    );
+    if (!request.dryRun)
+      cluster.report.note(
+        `the run on ${live.host} compares every key, then switches; to watch: codis-admin move status --watch`,
+      );
     return (await askRun(
       asker,
       live,
