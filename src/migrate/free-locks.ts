@@ -4,15 +4,22 @@ import type { WriteContext } from '../live/context.js';
 import { readProxyTable } from '../live/proxy-tables.js';
 import type { ProxyTable } from '../live/proxy-tables.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
+import { slotOf } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
 import { unlockLeftovers } from './move.js';
 import { refuseStaleJournal } from './preflight/stale-journal.js';
+import { overruledBy } from './rejoin.js';
 
 /** How long the other proxies get once one has answered. */
 const STRAGGLER_WAIT_MS = 250;
 
-/** For a command that moves slots, before its checks. It changes no key, and no slot's state. */
-export async function freeLockedSlots(context: WriteContext): Promise<void> {
+/**
+ * For a command that moves slots, before its checks. It changes no key, and no slot's state. `known` is the metadata as
+ * the command first saw it, which is older if it has lost the lock and taken it again.
+ */
+export async function freeLockedSlots(context: WriteContext, known: Topology): Promise<void> {
   const { topology } = context.writer;
+  await failIfEndedMeanwhile(context, known);
   const started = unfinishedSlots(topology).filter(({ state }) => state !== 'pending');
   if (started.length === 0 || topology.corrupt.length > 0) return;
   const tables = await readPromptTables(context);
@@ -20,6 +27,17 @@ export async function freeLockedSlots(context: WriteContext): Promise<void> {
   if (locked.length === 0) return;
   refuseStaleJournal(topology, tables);
   await unlockLeftovers(context, groupByPair(locked));
+}
+
+async function failIfEndedMeanwhile({ writer, router }: WriteContext, known: Topology): Promise<void> {
+  const unfinished = new Set(unfinishedSlots(writer.topology).map(({ slot }) => slot));
+  const ended = unfinishedSlots(known).filter(({ slot }) => !unfinished.has(slot));
+  if (ended.length === 0) return;
+  const slots = ended.map(({ slot }) => slot);
+  // This run's last push may have landed after those of the other.
+  await router.push(slots);
+  const arrived = ended.every(({ slot, target }) => slotOf(writer.topology, slot).group_id === target);
+  throw overruledBy(arrived ? 'finished' : 'aborted', slots);
 }
 
 async function readPromptTables({ remotes, writer: { topology } }: WriteContext): Promise<ProxyTable[]> {

@@ -35,9 +35,12 @@ export async function rejoin(
     const wasBegun = (slot: number): boolean => journalled.has(slot) || slotOf(known, slot).group_id === wanted;
     return moving.filter((slot) => wasBegun(slot) && atRest.has(slot) && isElsewhere(slot));
   });
-  if (overruled.length === 0) return;
-  const message = `another run has ${aborting ? 'finished' : 'aborted'} the move of ${describeSlots(overruled)}`;
-  throw failed('metadata-changed', `${message}, while this one had lost the lock`, { hint: 'codis-admin status' });
+  if (overruled.length > 0) throw overruledBy(aborting ? 'finished' : 'aborted', overruled);
+}
+
+export function overruledBy(outcome: 'finished' | 'aborted', slots: readonly number[]): Error {
+  const message = `another run has ${outcome} the move of ${describeSlots(slots)}, while this one had lost the lock`;
+  return failed('metadata-changed', message, { hint: 'codis-admin status' });
 }
 
 /**

@@ -76,10 +76,11 @@ export function directBackend(context: Context, store: Store, product: string): 
 /** A lost coordinator is ridden out here too, since the slots stay locked until this has run. */
 async function freeLocks(context: Context, writer: Writer): Promise<void> {
   const { settings, remotes, report, signal } = context;
+  const known = writer.topology;
   for (let recoveries = 0; ;) {
     const [router, meter] = [new Router(context, writer), new Meter(report)];
     try {
-      return await freeLockedSlots({ settings, remotes, report, signal, writer, router, meter, pacing: {} });
+      return await freeLockedSlots({ settings, remotes, report, signal, writer, router, meter, pacing: {} }, known);
     } catch (error) {
       await reconnectAfter(context, writer, error, recoveries++);
     }
