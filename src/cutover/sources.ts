@@ -6,6 +6,7 @@ import { failed, refused } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
 import { counted, sum } from '../model/quantities.js';
+import { sortedSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
@@ -37,6 +38,10 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
     const master = requireMaster(topology, group);
     const info = await remotes.info(master);
     if (!info.isMaster) throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, { hint });
+    // Its count of keys is not final.
+    if (info.fields.get('loading') === '1') {
+      throw failed('server-unreachable', `${master} is still loading its data`, { hint: 'try again when it has' });
+    }
     return { group, master, slots: slotsOwnedBy(topology, group), info };
   };
   return allEnded(owners.sort((a, b) => a - b).map(readSource));
@@ -59,14 +64,22 @@ export function moveInTheWay(topology: Topology): CodisError | undefined {
   });
 }
 
-/** To mirror a server that came back empty would delete the only copy of its keys. */
+/** To mirror a master that came back empty, or a slot that has no owner, would delete the copies of their keys. */
 export function refuseEmptiedSources(before: readonly Source[], now: readonly Source[]): void {
+  const owned = new Set(now.flatMap(({ slots }) => slots));
+  const dropped = sortedSlots(before.flatMap(({ slots }) => slots).filter((slot) => !owned.has(slot)));
+  if (dropped.length > 0) {
+    throw failed('source-emptied', `no group owns ${describeSlots(dropped)} now; the target still has the copies`, {
+      hint: 'give them their owner back first: running the command again deletes the copies of their keys',
+    });
+  }
   const keysOf = ({ info }: Source): number => sum(info.keyspace.values());
   for (const source of now) {
-    const earlier = before.find(({ master }) => master === source.master);
+    const earlier = before.find(({ master, slots }) => master === source.master || isDeepStrictEqual(slots, source.slots));
     if (earlier === undefined || earlier.info.runId === source.info.runId || keysOf(source) >= keysOf(earlier) / 2)
       continue;
-    const message = `${source.master} has restarted with ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
+    const event = earlier.master === source.master ? 'has restarted' : `has replaced ${earlier.master}`;
+    const message = `${source.master} ${event} with ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
     throw failed('source-emptied', `${message}; the target still has the copies`, {
       hint: 'restore that server first: running the command again deletes the copies of the keys that it lacks',
     });

@@ -25,7 +25,7 @@ describe("a target's URL", () => {
     expect(formatTargetUrl(parseTargetUrl(text, apart))).not.toContain('@');
   });
 
-  it.each(['http://me:hunter2@host:1', 'redis://me:hunter2@host:1/3', 'hunter2', 'redis://me:hunter2%@host:1'])('%s is refused, and not echoed', (text) => {
+  it.each(['http://me:hunter2@host:1', 'redis://me:hunter2@host:1/3', 'hunter2', 'me:hunter2@host:1', 'redis://me:hunter2%@host:1'])('%s is refused, and not echoed', (text) => {
     expect(() => parseTargetUrl(text)).toThrow(/^the target is not a URL(?!.*hunter2)/);
   });
 });

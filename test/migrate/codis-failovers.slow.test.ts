@@ -2,9 +2,9 @@
 import { afterEach, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.js';
-import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
+import { hasRealCodis, keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, fillSlots, interruptAt, migrate } from './moments.js';
+import { beforeCommand, fillSlots, interruptAt, migrate, recordPushes } from './moments.js';
 
 afterEach(stopAll);
 
@@ -88,4 +88,50 @@ it('a source that restarts from a snapshot does not overwrite what has moved sin
   await source.restart();
   expect(succeeded(await cluster.cli('slot-migrate', '--resume')).stderr).toContain('had 1 key back');
   expect(await target.client().mget(keys)).toEqual(keys.map((key) => (key === moved ? 'newer' : 'v')));
+});
+
+// The stand-in does not count its own commands in INFO.
+it.skipIf(!hasRealCodis)("a write to a promoted source outlives the target's older copy of that key", async () => {
+  const cluster = await startCodisCluster();
+  const [source, target] = cluster.servers;
+  await fillSlots(cluster, [5], 4);
+  const replica = await addReplica(cluster, 'codis', 1);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  const [key] = await source.client().keys('*');
+  const idleOn = async (server) => Number(await server.client().object('IDLETIME', key));
+  // As a broken batch leaves it.
+  await target.client().set(key, 'v');
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
+  await waitFor(async () => (await idleOn(target)) >= 3);
+  // As a proxy writes in semi-async.
+  await replica.client().call('SLOTSMGRT-EXEC-WRAPPER', key, 'SET', key, 'newer');
+  await waitFor(async () => (await idleOn(replica)) >= 3);
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await target.client().get(key)).toBe('newer');
+});
+
+it('an abort from a full target keeps what has moved since the snapshot that the source restarts from', async () => {
+  const cluster = await startCodisCluster();
+  const [source, target] = cluster.servers;
+  await fillSlots(cluster, [5], 4);
+  await source.client().save();
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  const [moved] = await target.client().keys('*');
+  await cluster.proxies[0].client().set(moved, 'newer');
+  await source.restart();
+  await target.client().config('SET', 'maxmemory', 1);
+  expect(succeeded(await cluster.cli('slot-migrate', '--abort')).stderr).toContain('go back from where they are');
+  expect(await source.client().get(moved)).toBe('newer');
+});
+
+it('pushes the method before the lock after a loan, since the borrower may have pushed another', async () => {
+  const cluster = await startCodisCluster();
+  const pushes = recordPushes();
+  const move = migrate(cluster, '6-7', '--batch', 1, '--pause', '1h');
+  await waitFor(async () => (await cluster.cli('move', 'status', '--json')).json.waiting === 'between-waves');
+  succeeded(await cluster.cli('proxy', 'resync'));
+  succeeded(await cluster.cli('move', 'pace', '--pause', 'none'));
+  expect(succeeded(await move).stderr).toContain('lending the lock');
+  const isLockedFirst = (slot: number) => pushes.find((routes) => routes.length === 1 && routes[0].id === slot)[0].locked;
+  expect([6, 7].map(isLockedFirst)).toEqual([true, undefined]);
 });

@@ -29,14 +29,17 @@ export interface TargetAccess {
   readonly takesOver?: boolean;
 }
 
+const KEEP_ALIVE_MS = 10_000;
+
 export class TargetNode {
   /** Those that were attached when it was last asked. */
   replicaCount: number;
-  private readonly readers = new Map<number, Promise<RedisConnection>>();
   private readonly writers = new Map<number, Promise<Pipeline>>();
   private readonly writerName: string;
   private earlierWritersClosed: Promise<void> | undefined;
   private closed = false;
+  /** A service closes idle connections, and to lose one costs a whole copy. Whoever uses them next sees a failure. */
+  private readonly keepAlive = setInterval(() => void this.confirmUnchanged().catch(() => undefined), KEEP_ALIVE_MS).unref();
 
   private constructor(
     private readonly access: TargetAccess,
@@ -64,20 +67,14 @@ export class TargetNode {
     return this.control.address;
   }
 
-  reader(database: number): Promise<RedisConnection> {
-    return this.openOnce(this.readers, database, async () => {
-      const connection = await connectToTarget(this.access, this.address);
-      await connection.select(database).catch((error: unknown) => {
-        connection.close();
-        throw error;
-      });
-      return connection;
-    });
+  /** The caller closes it. None is kept, since days may pass between two scans. */
+  connect(): Promise<RedisConnection> {
+    return connectToTarget(this.access, this.address);
   }
 
   /** One for each database: behind a SELECT that failed, a pipeline would write into the wrong one. */
   writer(database: number): Promise<Pipeline> {
-    return this.openOnce(this.writers, database, async () => {
+    return this.openOnce(database, async () => {
       if (this.access.takesOver) await (this.earlierWritersClosed ??= this.closeEarlierWriters());
       const options = connectionOptions(this.access, this.address);
       const login = options.user === undefined ? [options.auth] : [options.user, options.auth];
@@ -113,8 +110,9 @@ export class TargetNode {
 
   close(): void {
     this.closed = true;
+    clearInterval(this.keepAlive);
     this.control.close();
-    for (const opening of [...this.readers.values(), ...this.writers.values()]) {
+    for (const opening of this.writers.values()) {
       opening.then((connection) => connection.close()).catch(() => undefined);
     }
   }
@@ -136,10 +134,10 @@ export class TargetNode {
     }
   }
 
-  private openOnce<T>(opened: Map<number, Promise<T>>, database: number, open: () => Promise<T>): Promise<T> {
+  private openOnce(database: number, open: () => Promise<Pipeline>): Promise<Pipeline> {
     if (this.closed) return Promise.reject(failed('target-changed', `the connection to ${this.address} was closed`));
-    const opening = opened.get(database) ?? open();
-    opened.set(database, opening);
+    const opening = this.writers.get(database) ?? open();
+    this.writers.set(database, opening);
     return opening;
   }
 }

@@ -19,8 +19,13 @@ export function targetSide(target: Target, database: number): ValueSide {
 /** The keys of one master but for this tool's own, a page at a time; a key can come twice. */
 export async function* scanNode(node: TargetNode, database: number): AsyncGenerator<Buffer[]> {
   if (!(await readInfo(node.control, 'keyspace')).keyspace.has(database)) return;
-  for await (const page of scanDatabase(await node.reader(database), database, node.traits.roundTripMs)) {
-    yield page.filter((key) => !isOwnKey(key));
+  const connection = await node.connect();
+  try {
+    for await (const page of scanDatabase(connection, database, node.traits.roundTripMs)) {
+      yield page.filter((key) => !isOwnKey(key));
+    }
+  } finally {
+    connection.close();
   }
 }
 

@@ -27,6 +27,8 @@ export function parseTargetUrl(text: string, fallbackAuth = ''): TargetUrl {
   const { scheme, login, host = '', path = '' } = URL_PARTS.exec(text.trim())?.groups ?? {};
   const secure = SECURE_BY_SCHEME.get(scheme?.toLowerCase() ?? 'redis');
   if (secure === undefined) throw badUrl('its scheme is neither redis:// nor rediss://');
+  // The history and the run's record hide a password only inside a whole URL.
+  if (scheme === undefined && login !== undefined) throw badUrl('a user or a password needs redis:// before it');
   if (!/^\/?0?$/.test(path)) throw badUrl('it has a path; --database chooses the database to copy');
   const [first = '', ...rest] = login?.split(':') ?? [];
   // As in redis-cli, a lone word before the `@` is the password, unless the password is given apart.

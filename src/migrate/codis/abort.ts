@@ -12,6 +12,8 @@ import { lastActionIndex } from '../slot-states.js';
 import { scanSlots } from './batches.js';
 import { averageKeyBytes, keysIn, readHolding } from './holding.js';
 import { moveBetweenCodisServers } from './move.js';
+import { isSourceReplaced } from './receipt.js';
+import { deleteReturnedKeys } from './replaced-source.js';
 
 const SCAN_KEYS = 2000;
 
@@ -35,10 +37,12 @@ async function turnRound(context: WriteContext, move: Move, when: 'if-full' | 'a
     return isSplit(slot) && slot.action.target_id === move.target;
   });
   if (slots.length === 0) return;
-  await withLink(context, move, async ({ source, target }) => {
+  await withLink(context, move, async (link) => {
+    const { source, target } = link;
     const [left, { info }] = await Promise.all([readHolding(source, slots), readHolding(target, [])]);
     if (when === 'if-full' && freeMemory(info) > keysIn(left) * averageKeyBytes(left.info)) return;
     report.note(`${target.address} cannot take the rest of its slots, so they go back from where they are`);
+    if (isSourceReplaced(writer.topology, slots, left.info)) await deleteReturnedKeys({ context, link }, slots);
     await router.whileLocked(slots, async () => {
       for (const kind of ['async', 'sync'] as const) {
         await endLateTransfers(context, target, { kind, waitedMs: context.settings.migration.timeoutMs });

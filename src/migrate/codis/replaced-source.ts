@@ -6,6 +6,7 @@ import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
 import { counted } from '../../model/quantities.js';
 import { asNumber, asText } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
 import { UNFINISHED_KEY_TTL_MS } from './async-transfer.js';
 import { scanSlots } from './batches.js';
 import { readHolding } from './holding.js';
@@ -16,7 +17,7 @@ const SCAN_KEYS = 2000;
 /** Idle times are whole seconds, and the keys of a snapshot are loaded one after another. */
 const IDLE_SLACK_S = 2;
 
-export async function deleteReturnedKeys({ context, link }: Transit, slots: readonly number[]): Promise<void> {
+export async function deleteReturnedKeys({ context, link }: Pick<Transit, 'context' | 'link'>, slots: readonly number[]): Promise<void> {
   const { source, target } = link;
   const [here, there] = await Promise.all([readHolding(source, slots), readHolding(target, slots)]);
   if (here.slots.length === 0 || there.slots.length === 0) return;
@@ -29,7 +30,7 @@ export async function deleteReturnedKeys({ context, link }: Transit, slots: read
       for await (const { keys } of scanSlots(source, inDatabase, SCAN_KEYS)) {
         const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(link, database, key)));
         const returned = keys.filter((_, index) => isWhole[index]);
-        const unused = hasServed ? await leastUsed(source, database, returned) : returned;
+        const unused = hasServed ? await untouched(link, database, returned, keys) : returned;
         await permit.deleteDuplicates(database, unused);
         [deleted, inUse] = [deleted + unused.length, inUse + returned.length - unused.length];
       }
@@ -55,11 +56,29 @@ async function hasArrivedWhole({ source, target }: Transit['link'], database: nu
   return asText(type) === 'string' || (asNumber(own) >= 0 && asNumber(own) <= UNFINISHED_KEY_TTL_MS);
 }
 
-/** A copy that clients have touched since may hold their writes. */
-async function leastUsed(source: RedisConnection, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
-  const idle = (await Promise.all(keys.map((key) => source.callIn(database, ['OBJECT', 'IDLETIME', key])))).map(
-    asNumber,
-  );
-  const longest = idle.reduce((most, each) => Math.max(most, each), 0);
-  return keys.filter((_, index) => (idle[index] ?? 0) >= Math.max(IDLE_SLACK_S, longest - IDLE_SLACK_S));
+/**
+ * A copy that clients have touched since may hold their writes. On a promoted replica, that is one used later than the
+ * target's. A restart touches every key, so there it is one used later than the idlest of `neighbours`.
+ */
+async function untouched(
+  { source, target }: Transit['link'],
+  database: number,
+  keys: readonly Buffer[],
+  neighbours: readonly Buffer[],
+): Promise<Buffer[]> {
+  if (keys.length === 0) return [];
+  const idleOn = (server: RedisConnection, some: readonly Buffer[]): Promise<number[]> =>
+    Promise.all(some.map(async (key) => asNumber(await server.callIn(database, ['OBJECT', 'IDLETIME', key]))));
+  const [here, there, around, { fields }] = await Promise.all([
+    idleOn(source, keys),
+    idleOn(target, keys),
+    idleOn(source, neighbours),
+    readInfo(source, 'server'),
+  ]);
+  const sinceLoad = around.reduce((most, each) => Math.max(most, each), 0) - IDLE_SLACK_S;
+  return keys.filter((_, index) => {
+    const [own = 0, other = 0] = [here[index], there[index]];
+    const wasRunning = Number(fields.get('uptime_in_seconds')) > other + IDLE_SLACK_S;
+    return own >= Math.max(IDLE_SLACK_S, wasRunning ? other : sinceLoad);
+  });
 }

@@ -21,7 +21,7 @@ export interface Wave extends Manner {
   /** The slot that moves last. It carries the receipt too, which so outlives the wave. */
   readonly lastSlot: number;
   /** Whether every proxy forwards the slots by the wave's method already. */
-  readonly isMethodInPlace: boolean;
+  readonly isMethodInPlace: () => boolean;
 }
 
 /** A wave of at most this many keys is swept under its lock in a few milliseconds. */
@@ -44,7 +44,7 @@ export async function splitWave(transit: Transit, wave: Wave): Promise<void> {
   comparison.expect(slots, keysIn(holding));
   router.useMethod(slots, method);
   // A request picks its forwarder before it waits for a lock, so the method must be there before the lock is.
-  if (!wave.isMethodInPlace) await router.push(slots);
+  if (!wave.isMethodInPlace()) await router.push(slots);
   // Every proxy is locked before any learns of the target, or two could write one key to different servers.
   await router.whileLocked(slots, async () => {
     if (isSync && (isQuickToSweep || expiries.source.hasChangedAny)) {

@@ -26,6 +26,9 @@ export async function moveInWaves(transit: Transit, slots: readonly number[]): P
   const { context, link, start, roundTripMs } = transit;
   const lastSlot = slots.at(-1);
   if (lastSlot === undefined) return;
+  // A borrower of the lock may push another method. Only a loan replaces a proxy's record, by reading it again.
+  const [proxyAsRead] = context.writer.topology.proxies;
+  const hasLent = (): boolean => context.writer.topology.proxies[0] !== proxyAsRead;
   const [methodInPlace] = await Promise.all([
     readMethodInPlace(context, slots),
     // A write feed that was killed leaves them on, and semi-async then replicates a script twice.
@@ -51,7 +54,7 @@ export async function moveInWaves(transit: Transit, slots: readonly number[]): P
       holding,
       receipt,
       lastSlot,
-      isMethodInPlace: method === methodInPlace,
+      isMethodInPlace: () => method === methodInPlace && !hasLent(),
     });
     const review = method === 'semi-async' ? () => reviewMethod(transit) : undefined;
     const drain = (): Promise<Holding> => drainSlots(transit, wave, { ...manner, review }, holding);
