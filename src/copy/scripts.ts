@@ -74,20 +74,18 @@ local function readOther(index, key)
   left[#left + 1] = {index, kind, length, bytes}
 end
 
-local strings, positions, count = {}, {}, 0
 for index = 1, #keys do
   local key = keys[index]
-  local length = pcall('STRLEN', key)
-  if type(length) ~= 'number' then readOther(index, key)
-  elseif length + #key > ${SMALL_BYTES} or room <= 0 then left[#left + 1] = {index, 'string', length, length}
+  -- One lookup gives a small string whole, and only the start of a large one.
+  local value = pcall('GETRANGE', key, '0', room > 0 and '${SMALL_BYTES}' or '0')
+  if type(value) ~= 'string' then readOther(index, key)
+  elseif #value + #key > ${SMALL_BYTES} or room <= 0 then
+    local length = call('STRLEN', key)
+    left[#left + 1] = {index, 'string', length, length}
   else
-    count, room = count + 1, room - length - #key
-    strings[count], positions[count] = key, index
+    room = room - #value - #key
+    keep(index, (value ~= '' or call('EXISTS', key) == 1) and value, 'string')
   end
-end
-if count > 0 then
-  local values = call('MGET', unpack(strings))
-  for n = 1, count do keep(positions[n], values[n], 'string') end
 end
 local read = ARGV[5] == '1' and cmsgpack.pack(lasting, rest) or {ARGV[5] == '2' and cmsgpack.pack(lasting) or lasting, rest}
 return {#lasting / 2 + #rest / 4, read, absent, left, streams}`;

@@ -1,4 +1,3 @@
-import { crc32 } from 'node:zlib';
 import { usage } from './errors.js';
 import { ungrouped } from './quantities.js';
 import { refuseGroupedDigits, shownValue, splitList, strangeCharacterIn, typedValue } from './typed-text.js';
@@ -9,11 +8,26 @@ export const ALL_SLOTS: readonly number[] = Array.from({ length: SLOT_COUNT }, (
 const OPEN_BRACE = 0x7b;
 const CLOSE_BRACE = 0x7d;
 
+/** A scan hashes millions of short names, for which a call into zlib or Buffer costs five times the work itself. */
+const CRC32_TABLE = Int32Array.from({ length: 256 }, (_, byte) => {
+  let crc = byte;
+  for (let bit = 0; bit < 8; bit++) crc = (crc >>> 1) ^ (crc & 1 ? 0xedb88320 : 0);
+  return crc;
+});
+
 /** Unlike Redis Cluster, Codis hashes the tag even when it is empty. */
 export function slotOfKey(key: Buffer): number {
-  const open = key.indexOf(OPEN_BRACE);
-  const close = open < 0 ? -1 : key.indexOf(CLOSE_BRACE, open + 1);
-  return crc32(close < 0 ? key : key.subarray(open + 1, close)) % SLOT_COUNT;
+  let open = 0;
+  while (open < key.length && key[open] !== OPEN_BRACE) open++;
+  let close = open + 1;
+  while (close < key.length && key[close] !== CLOSE_BRACE) close++;
+  const hasTag = close < key.length;
+  const end = hasTag ? close : key.length;
+  let crc = -1;
+  for (let at = hasTag ? open + 1 : 0; at < end; at++) {
+    crc = (CRC32_TABLE[(crc ^ (key[at] as number)) & 0xff] as number) ^ (crc >>> 8);
+  }
+  return ~crc & (SLOT_COUNT - 1);
 }
 
 export function parseSlot(text: string): number {

@@ -1,10 +1,11 @@
 /** The only file that imports ioredis. */
 import type { ConnectionOptions } from 'node:tls';
-import type { Redis } from 'ioredis';
+import type { Command, Redis } from 'ioredis';
 import { parseAddress } from '../model/address.js';
 import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
 import { socketCause } from './http.js';
+import { encodeCommand } from './long-command.js';
 
 export type Argument = string | number | Buffer;
 export type Reply = Buffer | number | null | Reply[];
@@ -26,6 +27,8 @@ export interface RedisOptions extends Login {
 
 /** Below the shortest idle timeout that a server can be given, which is one second. */
 const KEEP_ALIVE_MS = 400;
+/** From this many arguments on, a command is encoded here. */
+const LONG_COMMAND = 32;
 const ACL_HINT = "the server's ACL forbids it; name a user that has +@all ~* &* with --user or CODIS_USER";
 
 /**
@@ -45,6 +48,7 @@ export class RedisConnection {
   private constructor(
     readonly address: string,
     private readonly client: Redis,
+    private readonly commandClass: typeof Command,
     private readonly options: RedisOptions,
   ) {
     // The cause of a failure is only in this event.
@@ -59,7 +63,7 @@ export class RedisConnection {
     options: RedisOptions,
     onCreated?: (connection: RedisConnection) => void,
   ): Promise<RedisConnection> {
-    const { Redis } = await import('ioredis');
+    const { Command, Redis } = await import('ioredis');
     const client = new Redis({
       ...parseAddress(address),
       tls: options.tls,
@@ -75,7 +79,7 @@ export class RedisConnection {
       disableClientInfo: true,
       disconnectTimeout: 0,
     });
-    const connection = new RedisConnection(address, client, options);
+    const connection = new RedisConnection(address, client, Command, options);
     onCreated?.(connection);
     await connection.logIn().catch((error: unknown) => {
       connection.close();
@@ -89,9 +93,13 @@ export class RedisConnection {
   }
 
   /** Calls made without waiting are pipelined, in order. */
-  call([name, ...args]: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
-    const command = String(name);
-    return this.bounded(command, timeoutMs, () => this.client.callBuffer(command, args) as Promise<Reply>);
+  call(args: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
+    const name = String(args[0]);
+    return this.bounded(name, timeoutMs, () => {
+      if (args.length < LONG_COMMAND) return this.client.callBuffer(name, args.slice(1)) as Promise<Reply>;
+      const command = Object.assign(new this.commandClass(name), { toWritable: () => encodeCommand(args) });
+      return this.client.sendCommand(command) as Promise<Reply>;
+    });
   }
 
   async text(args: readonly Argument[], timeoutMs?: number): Promise<string> {

@@ -33,7 +33,7 @@ test.runIf(findOnPath('mandoc'))('it shows every option, variable and example as
 });
 
 test('it gives the pace options once, and recovery lines that parse', async () => {
-  expect(page.match(/^\\fB\\-\\-parallel /gm)).toHaveLength(1);
+  expect(page.match(/^\\fB\\-\\-method /gm)).toHaveLength(1);
   const recovery = /^\.SH RECOVERY\n(.*?)^\.SH/ms.exec(page)![1].replaceAll('\\-', '-');
   const lines = [...recovery.matchAll(/^codis-admin (.*)$/gm)].map((match) => match[1]);
   expect(lines).toContain('slot-migrate --resume');

@@ -1,3 +1,4 @@
+import { crc32 } from 'node:zlib';
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { formatSlots, parseSlot, parseSlots, slotOfKey, sortedSlots } from '../../src/model/slots.js';
@@ -11,6 +12,10 @@ const bytesWithout = (...banned: string[]) =>
 test('a key has the slot that codis-server gave it', () => {
   expect(vectors).toHaveLength(150);
   expect(vectors.map(({ key_hex }) => slotOfKey(Buffer.from(key_hex, 'hex')))).toEqual(vectors.map(({ slot }) => slot));
+});
+
+test("a key with no tag has the slot that zlib's checksum gives", () => {
+  check(fc.property(bytesWithout('}'), (key) => slotOfKey(key) === crc32(key) % 1024));
 });
 
 test('only the first tag counts', () => {
