@@ -85,7 +85,7 @@ async function checkBoth(
   const checks = [
     checkDatabases(sides),
     checkWrites(sides),
-    checkKeysThere(cluster, sides).then(async ({ findings, copies }) => {
+    checkKeysThere(cluster, sides, allowEviction).then(async ({ findings, copies }) => {
       isFirstCopy = copies === 0;
       return [...findings, ...(await checkMemory(sides, copies, allowEviction))];
     }),

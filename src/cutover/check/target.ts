@@ -66,6 +66,7 @@ export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
 export async function checkKeysThere(
   { signal }: Context,
   sides: Sides,
+  allowEviction: boolean,
 ): Promise<{ findings: CutoverFinding[]; copies: number }> {
   const { sources, target, databases } = sides;
   const [foreign, conflicting] = [new KeyCount(), new KeyCount()];
@@ -110,7 +111,14 @@ export async function checkKeysThere(
   if (foreign.count > 0) {
     const message = `the target has ${counted(foreign.count, 'key')} of its own`;
     findings.push(
-      warning('target-not-empty', message, 'they are left alone, and cutover verify counts them as extra', foreign),
+      allowEviction
+        ? problem(
+            'target-not-empty',
+            `${message}, which --allow-eviction could cost it`,
+            'use an empty target, or leave out --allow-eviction',
+            foreign,
+          )
+        : warning('target-not-empty', message, 'they are left alone, and cutover verify counts them as extra', foreign),
     );
   }
   return { findings, copies };

@@ -12,6 +12,7 @@ import { Databases } from '../databases.js';
 import { sameSource } from '../sources.js';
 import type { Source } from '../sources.js';
 import { TargetDestination } from '../target/destination.js';
+import type { LostClaims } from '../target/lost-claims.js';
 import type { TargetAccess } from '../target/node.js';
 import { Target } from '../target/target.js';
 import { TargetWatch } from '../target/watch.js';
@@ -23,6 +24,7 @@ export interface MirrorOptions {
   readonly database: number | undefined;
   readonly pacing: Pacing;
   readonly isFirstCopy: boolean;
+  readonly lostClaims: LostClaims;
   /** The target's nodes as last seen, in case the one in the URL is down. */
   readonly knownNodes: readonly string[];
   changed(): void;
@@ -48,7 +50,7 @@ export class Mirror implements Ends {
     readonly databases: Databases,
   ) {
     const mayEvict = options.pacing.allowEviction === true;
-    this.destination = new TargetDestination(target, databases, mayEvict, options.isFirstCopy);
+    this.destination = new TargetDestination(target, databases, mayEvict, options.lostClaims, options.isFirstCopy);
     this.watch = new TargetWatch(target, mayEvict);
     this.inTurn = pLimit(options.pacing.parallel ?? Infinity);
   }

@@ -16,6 +16,7 @@ import type { SwitchRequest } from '../control.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from '../records.js';
 import { switchOver } from '../switch/switch.js';
 import type { SwitchOptions } from '../switch/switch.js';
+import { LostClaims } from '../target/lost-claims.js';
 import type { TargetAccess } from '../target/node.js';
 import { formatTargetUrl } from '../target/url.js';
 import type { Mirror } from './mirror.js';
@@ -73,6 +74,7 @@ export class Runner {
     this.supervisor = new Supervisor(cluster, this.context, this.run.id, {
       ...request,
       isFirstCopy,
+      lostClaims: new LostClaims(request.pacing.allowEviction === true),
       changed: () => this.waking.abort(),
     });
     // Its failure is the run's own.

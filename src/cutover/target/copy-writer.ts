@@ -3,10 +3,11 @@ import { exists, hasFlag } from '@ioredis/commands';
 import type { KeyCommand, MemberType } from '../../copy/destination.js';
 import type { PackedStrings } from '../../copy/packed-strings.js';
 import { deleteMembersOfCopy } from '../../live/deletion/target-copies.js';
-import { failed } from '../../model/errors.js';
+import { failed, hasCode } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';
 import type { Reply } from '../../remote/redis.js';
 import { fingerprintOf, Ledger } from './ledger.js';
+import type { LostClaims } from './lost-claims.js';
 import { repliesOf } from './node.js';
 import type { Answer } from './pipeline.js';
 import { createStrings } from './strings.js';
@@ -33,8 +34,7 @@ export class CopyWriter {
   constructor(
     private readonly target: Target,
     database: number,
-    /** A cache may evict the ledger too. There, a name that Codis writes counts as Codis's. */
-    private readonly mayEvict: boolean,
+    private readonly lostClaims: LostClaims,
   ) {
     this.ledger = new Ledger(target, database);
   }
@@ -44,8 +44,12 @@ export class CopyWriter {
     return this.inOrder(fingerprints, async () => {
       const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
       const openings = openingsOf(commands, fingerprints);
-      if (this.mayEvict) await this.seize(openings.map(({ command }) => command[1]));
-      else await this.claim(expectNew ? openings : await this.unclaimed(openings), replies, timeoutMs);
+      try {
+        await this.claim(expectNew ? openings : await this.unclaimed(openings), replies, timeoutMs);
+      } catch (error) {
+        const keys = openings.map(({ command }) => command[1]);
+        if (!hasCode(error, 'key-conflict') || !(await this.claimAgain(keys))) throw error;
+      }
       const rest = commands.filter((_, index) => replies[index] === undefined);
       const later = await this.target.call(this.ledger.database, rest, timeoutMs);
       let next = 0;
@@ -66,7 +70,7 @@ export class CopyWriter {
     return this.inOrder(
       keys.map((key) => fingerprintOf(key)),
       async () => {
-        if (this.mayEvict) await this.seize(keys);
+        await this.claimAgain(keys);
         await this.ledger.deleteCopies(keys);
       },
     );
@@ -74,13 +78,16 @@ export class CopyWriter {
 
   deleteMembers(key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
     return this.inOrder([fingerprintOf(key)], async () => {
-      if (this.mayEvict) await this.seize([key]);
+      await this.claimAgain([key]);
       await deleteMembersOfCopy(this.ledger, key, type, members);
     });
   }
 
-  private async seize(keys: readonly Buffer[]): Promise<void> {
+  /** Only if the target may have evicted their claims. Says whether it did so. */
+  private async claimAgain(keys: readonly Buffer[]): Promise<boolean> {
+    if (keys.length === 0 || !(await this.lostClaims.arePossibleOn(this.target))) return false;
     await this.ledger.call(keys.map((key) => this.ledger.entry('SADD', key)));
+    return true;
   }
 
   /** Leaves out the keys that are ours already, and fails on one that is someone else's. */

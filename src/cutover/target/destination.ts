@@ -5,6 +5,7 @@ import type { Reply } from '../../remote/redis.js';
 import type { Databases } from '../databases.js';
 import { CopyWriter } from './copy-writer.js';
 import type { Ledger } from './ledger.js';
+import type { LostClaims } from './lost-claims.js';
 import type { Target } from './target.js';
 
 /** Every database here is one of Codis's. */
@@ -17,6 +18,7 @@ export class TargetDestination implements Destination {
     readonly target: Target,
     readonly databases: Databases,
     readonly mayEvict: boolean,
+    private readonly lostClaims: LostClaims,
     /** This is the first copy, so a key can be created without asking first whose it is. */
     public expectNew: boolean,
   ) {}
@@ -55,7 +57,7 @@ export class TargetDestination implements Destination {
 
   private writerOf(database: number): CopyWriter {
     const writer =
-      this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database), this.mayEvict);
+      this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database), this.lostClaims);
     this.writers.set(database, writer);
     return writer;
   }

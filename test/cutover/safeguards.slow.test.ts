@@ -1,0 +1,44 @@
+/** What a cutover must not harm: the target's own keys, the last copies, and the clients. */
+import { afterEach, expect, it } from 'vitest';
+import { startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
+import { failure, follow, PATIENT, startProduct } from './support.js';
+
+afterEach(stopAll);
+
+const SWITCH = ['--switch', '--json', ...PATIENT];
+const startCache = () => startRedis({ args: ['--maxmemory-policy', 'allkeys-random'] });
+
+it("--allow-eviction harms none of the target's own keys", async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startCache()]);
+  await target.client().set('theirs', 'kept');
+  const refusal = await cluster.cli('cutover', 'run', target.address, '--allow-eviction', ...SWITCH);
+  expect(failure(refusal)).toEqual([3, 'target-not-empty']);
+  await target.client().del('theirs');
+
+  const run = await follow(cluster, target.address, '--allow-eviction');
+  const codis = cluster.proxies[0]!.client();
+  await target.client().mset('{a}deleted', 'theirs', '{a}written', 'theirs');
+  await codis.eval("redis.call('SET', KEYS[1], 1) redis.call('DEL', KEYS[1])", 1, '{a}deleted');
+  await codis.set('{a}later', 1);
+  await waitFor(async () => (await target.client().exists('{a}later')) === 1);
+  await codis.set('{a}written', 'ours');
+  expect(failure(await run.done)).toEqual([1, 'key-conflict']);
+  expect(await target.client().mget('{a}deleted', '{a}written')).toEqual(['theirs', 'theirs']);
+});
+
+it('--allow-eviction keeps a copy current whose claim was evicted', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startCache()]);
+  const [codis, cache] = [cluster.proxies[0]!.client(), target.client()];
+  await codis.mset('written', 'old', 'deleted', 'old');
+  const run = await follow(cluster, target.address, '--allow-eviction');
+  // Evicts everything, then puts the two copies back without their claims.
+  await cache.config('SET', 'maxmemory', 1);
+  await waitFor(async () => (await cache.dbsize()) === 0);
+  await cache.config('SET', 'maxmemory', 0);
+  await cache.mset('written', 'old', 'deleted', 'old');
+  await codis.set('written', 'new');
+  await codis.del('deleted');
+  succeeded(await cluster.cli('cutover', 'switch'));
+  expect(succeeded(await run.done).json.evicted).toBeGreaterThan(0);
+  expect(await cache.mget('written', 'deleted')).toEqual(['new', null]);
+});
