@@ -11,13 +11,13 @@ interface Library {
 }
 
 /** The addresses of the two masters. */
-interface Ends {
+interface Masters {
   readonly source: string;
   readonly target: string;
 }
 
 /** Refuses where a library of the source could not be loaded on the target without replacing one. Changes nothing. */
-export async function findMissingLibraries({ remotes }: Context, { source, target }: Ends): Promise<Library[]> {
+export async function findMissingLibraries({ remotes }: Context, { source, target }: Masters): Promise<Library[]> {
   const wanted = await readLibraries(await remotes.server(source));
   if (wanted === undefined || wanted.length === 0) return [];
   const present = await readLibraries(await remotes.server(target));
@@ -38,7 +38,7 @@ export async function findMissingLibraries({ remotes }: Context, { source, targe
   return missing;
 }
 
-export async function copyFunctions(context: Context, ends: Ends): Promise<void> {
+export async function copyFunctions(context: Context, ends: Masters): Promise<void> {
   for (const { name, code } of await findMissingLibraries(context, ends)) {
     await (await context.remotes.server(ends.target)).call(['FUNCTION', 'LOAD', code]).catch(async (error: unknown) => {
       // Two sources of one target can have the same library.

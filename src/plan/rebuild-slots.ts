@@ -31,7 +31,7 @@ export interface SlotEvidence {
   readonly keys: ReadonlyMap<number, readonly number[] | undefined>;
 }
 
-interface Verdict extends Pick<Claim, 'group' | 'from'> {
+interface Ruling extends Pick<Claim, 'group' | 'from'> {
   readonly doubt?: Doubt;
   readonly reason?: string;
 }
@@ -74,7 +74,7 @@ function groupsWithKeys(evidence: SlotEvidence, slot: number): number[] {
  * A split route finds a key on either server, so it stands for the proxies that name only one of them. A route that is
  * still locked has taken no write since another proxy was switched, so it gives way.
  */
-function byProxies(evidence: SlotEvidence, slot: number): Verdict {
+function byProxies(evidence: SlotEvidence, slot: number): Ruling {
   const claims = evidence.claims[slot] ?? [];
   const splits = claims.filter(({ from }) => from !== undefined);
   const routes = claims.map((claim) =>
@@ -106,7 +106,7 @@ function byProxies(evidence: SlotEvidence, slot: number): Verdict {
   return isClaimedTwice ? { group, doubt: 'claimed-twice', reason: 'the proxies send it there' } : { group };
 }
 
-function byKeys(stored: Topology, evidence: SlotEvidence, slot: number): Verdict | undefined {
+function byKeys(stored: Topology, evidence: SlotEvidence, slot: number): Ruling | undefined {
   const holders = groupsWithKeys(evidence, slot);
   // Both ends of a stock move have every key, so counts cannot tell which has the newer values.
   const arrival = evidence.arrivals.find((each) => each.slot === slot && holders.includes(each.group));
@@ -149,7 +149,7 @@ function nearest<T>(slot: number, find: (other: number) => T | undefined): T | u
 }
 
 /** Any owner loses nothing. A neighbour's keeps the ranges whole, and is most often the one that it had. */
-function byNeighbours(known: readonly (Verdict | undefined)[], groups: readonly number[], slot: number): Verdict {
+function byNeighbours(known: readonly (Ruling | undefined)[], groups: readonly number[], slot: number): Ruling {
   const neighbour = nearest(slot, (other) => known[other]);
   if (neighbour) return { group: neighbour.group, doubt: 'empty', reason: 'it has the nearest slot with keys' };
   const group = groups[Math.floor((slot * groups.length) / SLOT_COUNT)] ?? UNASSIGNED;
@@ -157,7 +157,7 @@ function byNeighbours(known: readonly (Verdict | undefined)[], groups: readonly 
 }
 
 /** A recorded move is kept while it agrees with the verdict and has keys left to deal with, which would else be strays. */
-function stillHolds(stored: Topology, evidence: SlotEvidence, move: UnfinishedSlot, verdict: Verdict): boolean {
+function stillHolds(stored: Topology, evidence: SlotEvidence, move: UnfinishedSlot, verdict: Ruling): boolean {
   const record = slotOf(stored, move.slot);
   if (!evidence.keys.has(move.source) || !evidence.keys.has(move.target)) return false;
   if (servingGroup(record) !== verdict.group) return false;
@@ -165,15 +165,15 @@ function stillHolds(stored: Topology, evidence: SlotEvidence, move: UnfinishedSl
   return keysOf(evidence, move.slot, verdict.group === move.source ? move.target : move.source) > 0;
 }
 
-function withVerdict(topology: Topology, slot: number, { group, from }: Verdict): Topology {
+function withVerdict(topology: Topology, slot: number, { group, from }: Ruling): Topology {
   const owned = withOwner(topology, [slot], from ?? group);
   if (from === undefined) return owned;
   const action = { index: slot + 1, state: 'migrating', target_id: group } as const;
   return withSlots(owned, [slot], (record) => ({ ...record, action }));
 }
 
-function summarize(verdicts: readonly Verdict[], evidence: SlotEvidence): SlotDecision[] {
-  const alike = new Map<string, Required<Pick<Verdict, 'doubt'>> & Verdict & { slots: number[] }>();
+function summarize(verdicts: readonly Ruling[], evidence: SlotEvidence): SlotDecision[] {
+  const alike = new Map<string, Required<Pick<Ruling, 'doubt'>> & Ruling & { slots: number[] }>();
   for (const [slot, { doubt, group, from, reason }] of verdicts.entries()) {
     if (doubt === undefined) continue;
     const name = [doubt, group, from, reason].join();

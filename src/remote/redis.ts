@@ -209,18 +209,18 @@ export class RedisConnection {
     if (this.failure !== undefined) return Promise.reject(this.failure);
     return new Promise<T>((resolve, reject) => {
       const deadline = setTimeout(() => this.end(`no answer in ${formatDuration(timeoutMs)}`), timeoutMs);
-      const settle = (): void => {
+      const forget = (): void => {
         clearTimeout(deadline);
         this.waiting.delete(fail);
       };
       const fail = (error: CodisError): void => {
-        settle();
+        forget();
         reject(error);
       };
       this.waiting.add(fail);
       send().then(
         (reply) => {
-          settle();
+          forget();
           resolve(reply);
         },
         (error: unknown) => {

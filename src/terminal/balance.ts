@@ -13,22 +13,25 @@ export interface SlotLoads {
   readonly figures: readonly number[];
 }
 
-interface Holding {
+interface GroupShare {
   readonly slotCount: number;
   readonly slots: string;
   readonly keys?: number;
   readonly bytes?: number;
 }
 
-interface Comparison {
+interface GroupBalance {
   readonly before: Topology;
   readonly after: Topology;
 }
 
 const WIDEST_RANGES = 48;
 
-export function groupBalances(plan: Comparison, loads?: SlotLoads): { id: number; before: Holding; after: Holding }[] {
-  function holding(topology: Topology, group: number): Holding {
+export function groupBalances(
+  plan: GroupBalance,
+  loads?: SlotLoads,
+): { id: number; before: GroupShare; after: GroupShare }[] {
+  function holding(topology: Topology, group: number): GroupShare {
     const slots = slotsOwnedBy(topology, group);
     const load = loads && { [loads.unit]: sum(slots.map((slot) => loads.figures[slot] ?? 0)) };
     return { slotCount: slots.length, slots: formatSlots(slots), ...load };
@@ -40,10 +43,10 @@ export function groupBalances(plan: Comparison, loads?: SlotLoads): { id: number
 }
 
 /** Empty when no slot changes hands. */
-export function balanceTable(screen: Screen, plan: Comparison, loads?: SlotLoads): string {
+export function balanceTable(screen: Screen, plan: GroupBalance, loads?: SlotLoads): string {
   const groups = groupBalances(plan, loads);
   if (groups.every(({ before, after }) => before.slots === after.slots)) return '';
-  const loadCells = (...holdings: Holding[]): Cell[] =>
+  const loadCells = (...holdings: GroupShare[]): Cell[] =>
     loads ? holdings.map((holding) => ({ text: formatLoad(holding[loads.unit] ?? 0, loads), right: true })) : [];
   const rows = groups.map(({ id, before, after }) => [
     id,

@@ -18,7 +18,7 @@ export function slotsView(screen: Screen, { shown, all, asRanges, by }: SlotsVie
   const known = all.filter((slot) => slot.keys !== null);
   const whole = total(known, by) ?? 0;
   const figures = known.length === 0 ? [] : ['KEYS', ...(by === 'bytes' ? ['MEMORY'] : []), 'SHARE'];
-  const rows = (asRanges ? runs(shown) : shown.map((slot): Run => [slot])).map((run): Cell[] => [
+  const rows = (asRanges ? runs(shown) : shown.map((slot): Stretch => [slot])).map((run): Cell[] => [
     asRanges ? formatSlots(run.map(({ slot }) => slot)) : run[0].slot,
     idCell(run[0].group),
     stateCell(screen, run[0]),
@@ -37,11 +37,11 @@ export function slotsView(screen: Screen, { shown, all, asRanges, by }: SlotsVie
   return `${lines}\n\n${counted(total(known, 'keys') ?? 0, 'key')}${memory} in ${counted(known.length, 'slot')}${uncounted}.`;
 }
 
-type Run = [SlotUsage, ...SlotUsage[]];
+type Stretch = [SlotUsage, ...SlotUsage[]];
 
 /** Consecutive slots that differ only in their figures. */
-function runs(slots: readonly SlotUsage[]): Run[] {
-  const found: Run[] = [];
+function runs(slots: readonly SlotUsage[]): Stretch[] {
+  const found: Stretch[] = [];
   for (const slot of slots) {
     const run = found.at(-1);
     const alike = (['group', 'state', 'target'] as const).every((field) => run?.[0][field] === slot[field]);

@@ -1,7 +1,7 @@
 /** Watches two masters while a dashboard moves keys between them. The dashboard itself looks at no replica and no result. */
 import { refuseFailovers } from '../../live/failovers.js';
 import { GroupReplicas } from '../../live/replicas.js';
-import { Comparison } from '../../migrate/codis/comparison.js';
+import { CountComparison } from '../../migrate/codis/comparison.js';
 import { Expiries, warnOfAppendOnlyFile } from '../../migrate/codis/expiries.js';
 import { replicatingMembers } from '../../migrate/codis/failover-watch.js';
 import { keysIn, readHolding, within } from '../../migrate/codis/holding.js';
@@ -26,7 +26,7 @@ export class PairWatch {
     readonly move: Move,
     private readonly source: Holding,
     private readonly target: ServerInfo,
-    private readonly comparison: Comparison,
+    private readonly comparison: CountComparison,
   ) {}
 
   static async open(context: DashboardContext, topology: Topology, move: Move): Promise<PairWatch> {
@@ -39,7 +39,7 @@ export class PairWatch {
     ]);
     warnOfAppendOnlyFile(context, source.info, target);
     const beginning = { source: source.info, target, proxies: stats ? proxies : [], stats: stats ?? [] };
-    return new PairWatch(context, topology, move, source, target, new Comparison(context, beginning));
+    return new PairWatch(context, topology, move, source, target, new CountComparison(context, beginning));
   }
 
   /** Before the slots are queued. */

@@ -14,7 +14,7 @@ import { matchAddress } from '../../remote/resolve.js';
 import { scanEachSlot, scanKeys } from '../../remote/scan.js';
 import type { Cluster } from '../cluster.js';
 import { readLiveTopology, requireHoldings, survey } from './survey.js';
-import type { Holding, Scope, Survey } from './survey.js';
+import type { GroupSlots, Scope, Survey } from './survey.js';
 
 export interface ScanRequest extends Scope {
   /** Keys a second on each server. */
@@ -25,7 +25,7 @@ export interface ScanRequest extends Scope {
   readonly match?: string;
 }
 
-export interface Source extends Holding {
+export interface Source extends GroupSlots {
   readonly address: string;
   readonly server: Server;
   readonly replica: boolean;
@@ -95,7 +95,7 @@ export async function* measureSource(
 /** One that is linked to this group's master: any other has stale keys, or someone else's. */
 async function findHealthyReplica(
   { remotes }: Context,
-  { group }: Holding,
+  { group }: GroupSlots,
   master: string,
 ): Promise<Server | undefined> {
   const replicas = await Promise.all(

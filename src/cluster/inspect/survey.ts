@@ -16,7 +16,7 @@ export interface Scope {
   readonly slots?: readonly number[];
 }
 
-export interface Holding {
+export interface GroupSlots {
   readonly group: Group;
   readonly slots: ReadonlySet<number>;
 }
@@ -40,7 +40,7 @@ export function holdersOf(slot: Slot): number[] {
 }
 
 /** Each group that has a server and holds slots in the scope. */
-export function holdings(topology: Topology, scope: Scope): Holding[] {
+export function holdings(topology: Topology, scope: Scope): GroupSlots[] {
   const slots = (scope.slots ?? ALL_SLOTS).map((id) => slotOf(topology, id));
   return (scope.group === undefined ? topology.groups : [requireGroup(topology, scope.group)])
     .map((group) => ({
@@ -50,7 +50,7 @@ export function holdings(topology: Topology, scope: Scope): Holding[] {
     .filter(({ group, slots }) => group.servers.length > 0 && slots.size > 0);
 }
 
-export function requireHoldings(topology: Topology, scope: Scope): Holding[] {
+export function requireHoldings(topology: Topology, scope: Scope): GroupSlots[] {
   const found = holdings(topology, scope);
   if (found.length > 0) return found;
   const who = scope.group === undefined ? 'no group serves any' : `group ${scope.group} serves none`;

@@ -14,7 +14,7 @@ import { readInfo } from '../../remote/server-info.js';
 import type { Cluster } from '../cluster.js';
 import { afterChanges } from '../edit.js';
 import { withHistory } from '../history.js';
-import { Ends } from './ends.js';
+import { StrayEnds } from './ends.js';
 import { describeStrays, listStrays, mayBeMoving } from './list.js';
 import type { StrayRequest } from './list.js';
 import { findStrayServers, visitStrays } from './lots.js';
@@ -93,7 +93,7 @@ function clearingOf(cluster: Cluster, request: ClearRequest, topology: Topology,
 /** Every permit is obtained before the first key is touched. Keys of slots with no group have nowhere to return to. */
 async function prepareJobs(clearing: Clearing, servers: readonly StrayServer[]): Promise<Map<Lot, Job>> {
   const { remotes, writer, request, meter, work } = clearing;
-  const ends = new Ends(clearing, writer.topology);
+  const ends = new StrayEnds(clearing, writer.topology);
   const jobs = new Map<Lot, Job>();
   for (const { group, lots } of servers) {
     await refuseFailovers(remotes, writer.topology, [group]);

@@ -28,7 +28,7 @@ const STATES: Readonly<Record<Verdict, StrayState | undefined>> = {
   gone: undefined,
 };
 
-export class Ends {
+export class StrayEnds {
   private readonly opened = new Map<number, End>();
 
   constructor(

@@ -11,7 +11,7 @@ import type { Cluster } from '../cluster.js';
 import { readLiveTopology, survey } from '../inspect/survey.js';
 import type { Scope, Survey } from '../inspect/survey.js';
 import { inspectLock } from '../lock/take.js';
-import { Ends } from './ends.js';
+import { StrayEnds } from './ends.js';
 import { findStrayServers, visitStrays } from './lots.js';
 import type { Lot, StrayServer } from './lots.js';
 
@@ -47,7 +47,7 @@ export async function describeStrays(
   const tallyServer = async (server: StrayServer): Promise<StrayTally[]> => {
     const { group, address, lots } = server;
     const counts = new Map(lots.map((lot): [Lot, StrayCounts] => [lot, { absent: 0, equal: 0, conflicting: 0 }]));
-    const ends = new Ends(context, topology);
+    const ends = new StrayEnds(context, topology);
     await visitStrays(context, server, async (lot, database, keys) => {
       const byState = await ends.classify(group, lot, database, keys);
       for (const state of STATES) {

@@ -8,14 +8,14 @@ import type { StrayWork } from '../../model/strays.js';
 import { measureKeys } from '../../remote/key-size.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
-import type { End, Ends } from './ends.js';
+import type { End, StrayEnds } from './ends.js';
 import type { Lot } from './lots.js';
 import { isLarge, PutBack } from './put-back.js';
 
 export interface Route {
   readonly group: number;
   readonly lot: Lot;
-  readonly ends: Ends;
+  readonly ends: StrayEnds;
   readonly stray: End;
   readonly owner: End;
   readonly memory: MemoryGuard;

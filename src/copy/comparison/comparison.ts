@@ -17,7 +17,7 @@ import type { Suspects } from './suspects.js';
 /** Which target's suspects each slot that differs belongs to. */
 type Differing = Map<number, Suspects>;
 
-export class Comparison {
+export class NameComparison {
   constructor(
     private readonly follower: Follower,
     readonly targets: readonly Suspects[],

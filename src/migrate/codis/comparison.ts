@@ -36,7 +36,7 @@ export function keysLost(message: string): CodisError {
   });
 }
 
-export class Comparison {
+export class CountComparison {
   /** Every slot that has begun to move. */
   readonly slots: number[] = [];
   private held = 0;

@@ -6,7 +6,7 @@ import type { ServerInfo } from '../../remote/server-info.js';
 import type { Link } from '../link.js';
 import { reviveProxies } from '../waves.js';
 import { supportsAsync } from './async-transfer.js';
-import { Comparison } from './comparison.js';
+import { CountComparison } from './comparison.js';
 import { Expiries } from './expiries.js';
 import { FailoverWatch } from './failover-watch.js';
 import { readHolding } from './holding.js';
@@ -22,7 +22,7 @@ export interface Transit {
   /** As each was when the link was opened. */
   readonly start: { readonly source: Holding; readonly target: ServerInfo; readonly stride: Stride };
   readonly watch: FailoverWatch;
-  readonly comparison: Comparison;
+  readonly comparison: CountComparison;
   readonly expiries: { readonly source: Expiries; readonly target: Expiries };
 }
 
@@ -39,7 +39,7 @@ export async function openTransit(context: WriteContext, link: Link, slots: read
     ...{ context, link, hasAsync, roundTripMs },
     start: { source, target, stride: chooseStride(context.pacing, context.settings.migration, stats, roundTripMs) },
     watch: await FailoverWatch.open(context, link, source.info),
-    comparison: new Comparison(context, { source: source.info, target, proxies, stats }),
+    comparison: new CountComparison(context, { source: source.info, target, proxies, stats }),
     expiries: { source: new Expiries(context, link.source), target: new Expiries(context, link.target) },
   };
 }

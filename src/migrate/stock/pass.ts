@@ -1,5 +1,5 @@
 /** One try at copying slots from one source and switching them. If any part of it is lost, so is the pass. */
-import { Comparison } from '../../copy/comparison/comparison.js';
+import { NameComparison } from '../../copy/comparison/comparison.js';
 import { SlotSums } from '../../copy/comparison/slot-sums.js';
 import { Suspects } from '../../copy/comparison/suspects.js';
 import { Follower } from '../../copy/follower.js';
@@ -74,7 +74,7 @@ async function compareAndSwitch(
   try {
     await follower.catchUp();
     watching = targets.map((target) => Suspects.watch(context, follower, target));
-    const comparison = new Comparison(follower, await allEnded(watching));
+    const comparison = new NameComparison(follower, await allEnded(watching));
     await comparison.compareCounts(scan.sums, scan.maySkipKeys);
     clearTimeout(slow);
     meter.enter('move');

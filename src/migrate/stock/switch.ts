@@ -1,5 +1,5 @@
 /** Hands one wave of copied slots to the target. Each round trip under the lock is one that clients wait for. */
-import type { Comparison } from '../../copy/comparison/comparison.js';
+import type { NameComparison } from '../../copy/comparison/comparison.js';
 import type { Suspects } from '../../copy/comparison/suspects.js';
 import type { Follower } from '../../copy/follower.js';
 import type { WriteContext } from '../../live/context.js';
@@ -13,7 +13,7 @@ import type { Target } from './target.js';
 /** What a pass has for one of its targets. */
 export interface Copy {
   readonly follower: Follower;
-  readonly comparison: Comparison;
+  readonly comparison: NameComparison;
   readonly target: Target;
   readonly suspects: Suspects;
 }
