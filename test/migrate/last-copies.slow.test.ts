@@ -1,11 +1,12 @@
 /** Whatever befalls a server or the journal, no command deletes the last copy of a key. */
-import { writeFileSync } from 'node:fs';
+import { cpSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, watchedMaster } from '../replicas/support.js';
 import { type Cluster, expectKeysInPlace, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
 import { type Server, startCluster, succeeded, tempDir } from '../support/index.js';
+import { runScripted } from '../crash/faults.js';
 import { beforePush, fillSlots, locks, migrate } from './moments.js';
 
 const [FIRST_WAVE, SLOTS] = [slotRange(0, 7), slotRange(0, 15)];
@@ -69,9 +70,12 @@ describe('a target that loses slots that it took over', () => {
     expect(await cluster.topology()).toEqual(before);
   });
 
-  test('is noticed though clients have since made every key anew', async () => {
+  test.for([
+    ['every database', (target: Server) => target.client().flushall()],
+    ['one database', (target: Server) => target.client(3).flushdb()],
+  ] as const)('is noticed, after a flush of %s, though clients have made every key anew', async ([, flush]) => {
     const { cluster, source, target, switched } = await startHalfWay();
-    await target.client().flushall();
+    await flush(target);
     for (const db of [0, 3]) await cluster.proxies[0].client(db).mset(switched.flatMap((key) => [key, 'new']));
     expect(failure(await cluster.cli(...RESUME, '--json'))).toEqual([1, 'last-copy']);
     expect(await source.client().get(switched[0])).toBe('v');
@@ -151,6 +155,23 @@ describe('a journal that is restored after its move has ended', () => {
     }
     expect(await count(target, keys)).toBe(keys.length);
   });
+});
+
+test('a coordinator that comes back with older data stops the move, and no route goes back', async () => {
+  const cluster = await startCluster({ servers: 'redis', coordinator: 'filesystem' });
+  const keys = await fillSlots(cluster, [0, 1], 3);
+  const [slots, backup] = [join(cluster.coordinator.address, 'data/codis3', cluster.product, 'slots'), tempDir()];
+  cpSync(slots, backup, { recursive: true });
+  const result = await runScripted(cluster, ['slot-migrate', '--slots', '0-1', '--target', 2, '--batch', 1, '--json'], {
+    fault(effect) {
+      if (effect !== 'store 1=finished') return false;
+      cpSync(backup, slots, { recursive: true });
+      return 'lost-request';
+    },
+  });
+  expect(failure(result)).toEqual([1, 'journal-stale']);
+  expect((await cluster.proxies[0].routes())[0].backend_addr_group_id).toBe(2);
+  expect(await count(cluster.servers[1], keys.slice(0, 3))).toBe(3);
 });
 
 test.for([
