@@ -73,12 +73,14 @@ export function refuseReopening(topology: Topology, change: Change): void {
 /** Throws for metadata, from a dump or a rebuild, that would serve the keys of retired servers. */
 export function refuseRetired(retirement: Retirement | undefined, { groups, journal }: Dump): void {
   if (retirement === undefined || cutoverOf({ journal }) !== undefined) return;
-  const { target, switchedAt, servers } = retirement;
   const stale = groups
     .flatMap((group) => group.servers)
-    .find(({ server }) => servers.some((each) => sameAddress(each, server)));
-  if (stale === undefined) return;
-  throw refused('cut-over', `${stale.server} holds old data: the product was cut over to ${target} at ${switchedAt}`, {
+    .find(({ server }) => retirement.servers.some((each) => sameAddress(each, server)));
+  if (stale !== undefined) throw retiredServerError(retirement, stale.server);
+}
+
+export function retiredServerError({ target, switchedAt }: Retirement, server: string): CodisError {
+  return refused('cut-over', `${server} holds old data: the product was cut over to ${target} at ${switchedAt}`, {
     hint: 'use the target; to reopen Codis without the writes made since, first: codis-admin cutover undo',
   });
 }

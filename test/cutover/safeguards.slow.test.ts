@@ -1,6 +1,6 @@
 /** What a cutover must not harm: the target's own keys, the last copies, and the clients. */
 import { afterEach, expect, it } from 'vitest';
-import { startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
+import { keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
 import { failure, follow, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
@@ -41,4 +41,30 @@ it('--allow-eviction keeps a copy current whose claim was evicted', async () => 
   succeeded(await cluster.cli('cutover', 'switch'));
   expect(succeeded(await run.done).json.evicted).toBeGreaterThan(0);
   expect(await cache.mget('written', 'deleted')).toEqual(['new', null]);
+});
+
+it('a product that is created again does not take the old data, until an undo', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
+  const [first, second] = cluster.servers;
+  const cli = (line: string) => cluster.cli(...line.split(' '), '--yes', '--json');
+  await cluster.proxies[0]!.client().mset(keyInSlot(1), 'old', keyInSlot(600), 'old');
+  succeeded(await cluster.cli('cutover', 'run', target.address, ...SWITCH));
+  succeeded(await cli(`product remove ${cluster.product} --force`));
+  for (const line of [`product create ${cluster.product}`, 'group add 1', 'group add 2']) succeeded(await cli(line));
+  const refusal = await cli(`server add ${first!.address} --group 1 --force`);
+  expect([...failure(refusal), refusal.json.error.hint]).toEqual([
+    3,
+    'cut-over',
+    expect.stringContaining('cutover undo'),
+  ]);
+
+  // An emptied server is welcome, but not once its old keys are back.
+  await second!.client().flushall();
+  succeeded(await cli(`server add ${second!.address} --group 2`));
+  await second!.client().set(keyInSlot(600), 'old');
+  expect(failure(await cli('slot-init --slots 512-1023 --group 2 --force'))).toEqual([3, 'cut-over']);
+
+  succeeded(await cli('cutover undo'));
+  succeeded(await cli(`server add ${first!.address} --group 1 --force`));
+  succeeded(await cli('slot-init --slots 512-1023 --group 2 --force'));
 });

@@ -5,6 +5,7 @@ import { productChecks } from './product.js';
 import { promotionChecks } from './promotion.js';
 import { proxyChecks } from './proxy.js';
 import { restoreChecks } from './restore.js';
+import { refuseRetiredServers } from './retired.js';
 import { sentinelChecks } from './sentinel.js';
 import { serverChecks } from './server.js';
 import { slotChecks } from './slot.js';
@@ -25,5 +26,6 @@ export async function checkChange<Kind extends Change['kind']>(
   context: CheckContext,
   change: Extract<Change, { kind: Kind }> & { kind: Kind },
 ): Promise<void> {
+  await refuseRetiredServers(context, change);
   await CHECKS[change.kind]?.(context, change);
 }
