@@ -1,6 +1,7 @@
 /** Functions belong to a server, not to a slot, so keys would arrive where the code that uses them is missing. */
 import type { Context } from '../live/context.js';
 import { refused } from '../model/errors.js';
+import type { Reporter } from '../model/progress.js';
 import { asFields, asList, asText, isReplyError } from '../remote/redis.js';
 import type { RedisConnection, Reply } from '../remote/redis.js';
 
@@ -16,11 +17,20 @@ interface Masters {
   readonly target: string;
 }
 
-/** Refuses where a library of the source could not be loaded on the target without replacing one. Changes nothing. */
 export async function findMissingLibraries({ remotes }: Context, { source, target }: Masters): Promise<Library[]> {
-  const wanted = await readLibraries(await remotes.server(source));
+  return compareLibraries(await remotes.server(source), await remotes.server(target));
+}
+
+export async function copyFunctions({ remotes, report }: Context, { source, target }: Masters): Promise<void> {
+  await copyLibraries(report, await remotes.server(source), await remotes.server(target));
+}
+
+/** Gives those that the target lacks. Refuses where one could not be loaded without replacing another. */
+export async function compareLibraries(from: RedisConnection, to: RedisConnection): Promise<Library[]> {
+  const [source, target] = [from.address, to.address];
+  const wanted = await readLibraries(from);
   if (wanted === undefined || wanted.length === 0) return [];
-  const present = await readLibraries(await remotes.server(target));
+  const present = await readLibraries(to);
   if (present === undefined) {
     throw refused('function-conflict', `${source} has functions, which ${target} does not take`, {
       hint: 'allow FUNCTION on the target, or delete the libraries on the source if no client calls them',
@@ -38,18 +48,18 @@ export async function findMissingLibraries({ remotes }: Context, { source, targe
   return missing;
 }
 
-export async function copyFunctions(context: Context, ends: Masters): Promise<void> {
-  for (const { name, code } of await findMissingLibraries(context, ends)) {
-    await (await context.remotes.server(ends.target)).call(['FUNCTION', 'LOAD', code]).catch(async (error: unknown) => {
+export async function copyLibraries(report: Reporter, from: RedisConnection, to: RedisConnection): Promise<void> {
+  for (const { name, code } of await compareLibraries(from, to)) {
+    await to.call(['FUNCTION', 'LOAD', code]).catch(async (error: unknown) => {
       // Two sources of one target can have the same library.
-      if ((await findMissingLibraries(context, ends)).some((library) => library.name === name)) throw error;
+      if ((await compareLibraries(from, to)).some((library) => library.name === name)) throw error;
     });
-    context.report.note(`copied the functions of library ${name} to ${ends.target}`);
+    report.note(`copied the functions of library ${name} to ${to.address}`);
   }
 }
 
 /** Undefined where the server has no such command, or does not allow it. */
-async function readLibraries(server: RedisConnection): Promise<Library[] | undefined> {
+export async function readLibraries(server: RedisConnection): Promise<Library[] | undefined> {
   let reply: Reply;
   try {
     reply = await server.call(['FUNCTION', 'LIST', 'WITHCODE']);

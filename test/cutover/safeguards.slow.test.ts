@@ -1,7 +1,8 @@
 /** What a cutover must not harm: the target's own keys, the last copies, and the clients. */
 import { afterEach, expect, it } from 'vitest';
-import { keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
+import { keyInSlot, type Server, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
 import { failure, follow, PATIENT, startProduct } from './support.js';
+import { startTargetCluster } from './targets.js';
 
 afterEach(stopAll);
 
@@ -67,4 +68,33 @@ it('a product that is created again does not take the old data, until an undo', 
   succeeded(await cli('cutover undo'));
   succeeded(await cli(`server add ${first!.address} --group 1 --force`));
   succeeded(await cli('slot-init --slots 512-1023 --group 2 --force'));
+});
+
+it("gives every master of the target each group's functions, and replaces none", async () => {
+  const [cluster, target] = await Promise.all([
+    startProduct({ servers: 'redis' }),
+    startTargetCluster({ replicas: 0 }),
+  ]);
+  const load = (server: Server, name: string, result: number) =>
+    server
+      .client()
+      .function(
+        'LOAD',
+        'REPLACE',
+        `#!lua name=${name}\nredis.register_function('${name}', function() return ${result} end)`,
+      );
+  const [first, second] = cluster.servers as [Server, Server];
+  async function expectConflict(): Promise<void> {
+    const { code, json } = await cluster.cli('cutover', 'check', target.url, '--json');
+    expect([code, json.findings]).toMatchObject([5, [{ code: 'function-conflict', severity: 'problem' }]]);
+  }
+  await Promise.all([load(first, 'one', 1), load(second, 'one', 0), load(second, 'two', 2)]);
+  await expectConflict();
+  await Promise.all([load(second, 'one', 1), load(target.nodes[2]!, 'two', 0)]);
+  await expectConflict();
+  await load(target.nodes[2]!, 'two', 2);
+  succeeded(await cluster.cli('cutover', 'run', target.url, ...SWITCH));
+  for (const node of target.nodes) {
+    expect([await node.client().fcall('one', 0), await node.client().fcall('two', 0)]).toEqual([1, 2]);
+  }
 });

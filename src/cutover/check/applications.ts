@@ -5,7 +5,6 @@ import { isOwnKey } from '../../model/own-keys.js';
 import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
-import { asList, isReplyError } from '../../remote/redis.js';
 import { scanDatabase } from '../../remote/scan.js';
 import type { Sides } from '../compare/sides.js';
 import type { Source } from '../sources.js';
@@ -49,25 +48,6 @@ export async function checkCommands({ remotes }: Context, topology: Topology, si
       'cached scripts cannot be listed, so EVALSHA gets NOSCRIPT on the target, and a script must declare its keys',
       'load the scripts on each master of the target, or make sure that the clients fall back to EVAL',
     ),
-  ];
-}
-
-export async function checkFunctions(sides: Sides): Promise<CutoverFinding[]> {
-  const count = async (source: Source): Promise<number> =>
-    sides
-      .connection(source)
-      .call(['FUNCTION', 'LIST'])
-      .then(
-        (libraries) => asList(libraries).length,
-        (error: unknown) => (isReplyError(error) ? 0 : Promise.reject(error as Error)),
-      );
-  const libraries = Math.max(0, ...(await allEnded(sides.sources.map(count))));
-  if (libraries === 0) return [];
-  const message = `the servers have ${counted(libraries, 'function library', 'function libraries')}, and only keys are copied`;
-  return [
-    warning('functions-used', message, 'load them on each master of the target with FUNCTION LOAD', {
-      count: libraries,
-    }),
   ];
 }
 

@@ -8,11 +8,12 @@ import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import { Sides } from '../compare/sides.js';
 import { Databases } from '../databases.js';
+import { refuseFunctionConflicts } from '../functions.js';
 import { moveInTheWay, readSources } from '../sources.js';
 import type { Source } from '../sources.js';
 import type { TargetAccess } from '../target/node.js';
 import { Target } from '../target/target.js';
-import { checkCommands, checkDatabases, checkFunctions, checkTags } from './applications.js';
+import { checkCommands, checkDatabases, checkTags } from './applications.js';
 import { asProblem, asWarning, problem, warning } from './findings.js';
 import { checkDashboard, checkForward, checkProxies } from './switch.js';
 import { checkKeysThere, checkLayout, checkMemory, checkNodes } from './target.js';
@@ -93,7 +94,7 @@ async function checkBoth(
     checkProxies(cluster, topology, sides.sources).then((found) => (purpose === 'copy' ? found.map(asWarning) : found)),
     ...(forward === undefined ? [] : [checkForward(cluster, topology, sides, forward)]),
     checkCommands(cluster, topology, sides),
-    checkFunctions(sides),
+    refuseFunctionConflicts(cluster, sides).then(() => []),
     ...(purpose === 'report' ? [checkTags(cluster, sides)] : []),
   ];
   const findings = await allEnded(checks.map((check) => check.catch((error: unknown) => [asProblem(error)])));

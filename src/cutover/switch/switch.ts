@@ -18,6 +18,7 @@ import { checkForward, checkProxies } from '../check/switch.js';
 import { Sides } from '../compare/sides.js';
 import type { Mirror } from '../follow/mirror.js';
 import type { CopyContext } from '../follow/source-copy.js';
+import { copyFunctionsToTarget } from '../functions.js';
 import { moveInTheWay } from '../sources.js';
 import { confirmSources, copyLastKeys } from './last-keys.js';
 import { finishSwitch, withProductLock, withRouter } from './routes.js';
@@ -51,6 +52,7 @@ export async function switchOver(
   await waitForReplicas(context, mirror);
   return withProductLock(cluster, async (writer) => {
     await checkSwitch(cluster, writer.topology, mirror, options);
+    await copyFunctionsToTarget(context, mirror);
     return Sides.use(context, mirror, async (sides) => {
       for (let tries = 1; ; tries++) {
         const attempt = new Attempt(context, mirror, sides, writer, options);

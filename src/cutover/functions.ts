@@ -1,0 +1,26 @@
+/** A key of any group can land on any master of the target, so each master needs the functions of all groups. */
+import type { Context } from '../live/context.js';
+import { compareLibraries, copyLibraries, readLibraries } from '../migrate/functions.js';
+import { allEnded } from '../model/stop.js';
+import type { RedisConnection } from '../remote/redis.js';
+import type { Ends } from './compare/sides.js';
+
+/** Changes nothing. Gives the sources that have libraries. */
+export async function refuseFunctionConflicts({ remotes }: Context, ends: Ends): Promise<RedisConnection[]> {
+  const servers = await allEnded(ends.sources.map(({ master }) => remotes.server(master)));
+  const libraries = await allEnded(servers.map(readLibraries));
+  const sources = servers.filter((_, index) => libraries[index]?.length);
+  const masters = (await ends.target.masters()).map(({ control }) => control);
+  for (const [index, source] of sources.entries()) {
+    await allEnded([...sources.slice(0, index), ...masters].map((other) => compareLibraries(source, other)));
+  }
+  return sources;
+}
+
+/** Left until the switch: none is ever replaced, so an early copy would conflict with a later version. */
+export async function copyFunctionsToTarget(context: Context, ends: Ends): Promise<void> {
+  const masters = await ends.target.masters();
+  for (const source of await refuseFunctionConflicts(context, ends)) {
+    await allEnded(masters.map(({ control }) => copyLibraries(context.report, source, control)));
+  }
+}
