@@ -55,8 +55,19 @@ export class Router {
    * Only a lost coordinator or another writer leaves them locked: what is stored is then unknown, until it is read.
    */
   async whileLocked<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
-    const lockedAtOnce = await this.lockUnlessOneLags(slots).catch((error: unknown) => this.failUnlocked(slots, error));
-    if (!lockedAtOnce) await this.lock(slots);
+    const patienceMs = Math.max(LEAST_LOCK_PATIENCE_MS, this.context.settings.timeoutMs * LOCK_PATIENCE);
+    if (!(await this.lockUnlessOneLags(slots, patienceMs))) await this.lock(slots);
+    return this.workThenUnlock(slots, work);
+  }
+
+  /** As `whileLocked`, but it gives up if one proxy keeps the others waiting for `patienceMs`. Says whether `work` ran. */
+  async ifLockedWithin(slots: readonly number[], patienceMs: number, work: () => Promise<void>): Promise<boolean> {
+    const isLocked = await this.lockUnlessOneLags(slots, patienceMs);
+    await this.workThenUnlock(slots, isLocked ? work : () => Promise.resolve());
+    return isLocked;
+  }
+
+  private async workThenUnlock<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
     const unlock = (): Promise<void> => this.push(slots).catch((error: unknown) => this.failUnlocked(slots, error));
     const result = await work().catch(async (error: unknown) => {
       if (hasCode(error, 'metadata-changed')) {
@@ -144,16 +155,15 @@ export class Router {
   }
 
   /** False if the other proxies were unlocked again, to serve their clients while one took its time. */
-  private async lockUnlessOneLags(slots: readonly number[]): Promise<boolean> {
+  private async lockUnlessOneLags(slots: readonly number[], patienceMs: number): Promise<boolean> {
     for (const slot of slots) this.locked.add(slot);
     const fills = this.fillEach(slots);
     const locking = allEnded(fills);
-    const patienceMs = Math.max(LEAST_LOCK_PATIENCE_MS, this.context.settings.timeoutMs * LOCK_PATIENCE);
     await Promise.race([Promise.any(fills), locking]).catch(() => undefined);
     const isPrompt = await endsWithin(locking, patienceMs);
     // Each proxy takes this as soon as it has answered the lock. One that fails here fails the lock too.
     if (!isPrompt) this.push(slots).catch(() => undefined);
-    await locking;
+    await locking.catch((error: unknown) => this.failUnlocked(slots, error));
     return isPrompt;
   }
 

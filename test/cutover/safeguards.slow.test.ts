@@ -1,10 +1,12 @@
 /** What a cutover must not harm: the target's own keys, the last copies, and the clients. */
-import { afterEach, expect, it } from 'vitest';
+import { afterEach, expect, it, vi } from 'vitest';
+import { ProxyClient } from '../../src/remote/proxy.js';
 import { keyInSlot, type Server, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
-import { failure, follow, PATIENT, startProduct } from './support.js';
+import { failure, follow, PATIENT, startCounters, startProduct } from './support.js';
 import { startTargetCluster } from './targets.js';
 
 afterEach(stopAll);
+afterEach(() => vi.restoreAllMocks());
 
 const SWITCH = ['--switch', '--json', ...PATIENT];
 const startCache = () => startRedis({ args: ['--maxmemory-policy', 'allkeys-random'] });
@@ -97,4 +99,26 @@ it("gives every master of the target each group's functions, and replaces none",
   for (const node of target.nodes) {
     expect([await node.client().fcall('one', 0), await node.client().fcall('two', 0)]).toEqual([1, 2]);
   }
+});
+
+it('lets the clients of one proxy go while another is slow to lock, whatever --timeout is', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis', proxies: 2 }), startRedis()]);
+  const [prompt, slow] = cluster.proxies;
+  const counters = startCounters(cluster);
+  await counters.progress();
+  let lags = 0;
+  const { fill } = ProxyClient.prototype;
+  vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(async function (this: any, routes) {
+    // Twice, it answers only after the other proxy was locked and has served a client again.
+    if (routes[0]!.locked && this.peer.address === slow!.adminAddress && lags < 2) {
+      await waitFor(async () => (await prompt!.routes())[0]!.locked === true);
+      await prompt!.client().set('served', ++lags);
+    }
+    return fill.call(this, routes);
+  });
+  const patience = ['--timeout', '20m', '--max-hold', '4s'];
+  const { stderr } = succeeded(await cluster.cli('cutover', 'run', target.address, '--switch', ...patience));
+  expect(stderr).toContain('a proxy did not lock its slots in time');
+  expect(await target.client().get('served')).toBe('2');
+  await counters.expectIn(target.client());
 });

@@ -38,6 +38,8 @@ const MOST_TRIES = 10;
 const BETWEEN_TRIES_MS = 300;
 /** Of the longest hold, what the last keys may take at least and at most. The rest is for the store and the push. */
 const LAST_KEYS_SHARE = { least: 0.3, most: 0.7 };
+/** Of the longest hold, how long the proxies that are locked wait for one that is not yet. */
+const LOCK_SHARE = 0.5;
 /** Longer than a cluster takes to agree that a replica has failed. */
 const REPLICA_WAIT_TIMEOUTS = 6;
 const REPLICA_POLL_MS = 500;
@@ -130,7 +132,7 @@ class Attempt {
     const since = performance.now();
     let copying: Promise<string | undefined> | undefined;
     try {
-      await router.whileLocked(ALL_SLOTS, async () => {
+      const wasLocked = await router.ifLockedWithin(ALL_SLOTS, options.maxHoldMs * LOCK_SHARE, async () => {
         // The unlock is likely to take as long as the lock did.
         const pushesMs = 2 * (performance.now() - since);
         const { least, most } = LAST_KEYS_SHARE;
@@ -143,6 +145,7 @@ class Attempt {
         mirror.isSealed = true;
         await writer.update((topology) => withJournal(topology, { cutover: cutoverFor(topology, mirror, options) }));
       });
+      if (!wasLocked) this.obstacle = 'a proxy did not lock its slots in time';
     } finally {
       this.heldMs = Math.round(performance.now() - since);
       await Promise.allSettled([copying]);
