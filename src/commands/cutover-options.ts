@@ -25,6 +25,7 @@ export interface SwitchOptions {
 
 export interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
   readonly switch?: boolean;
+  readonly allowEmptied?: boolean;
 }
 
 const URL_HELP = 'HOST:PORT, redis:// or rediss://, of any node; the password may be in CODIS_CUTOVER_AUTH';

@@ -34,7 +34,8 @@ export function define(cutover: CliCommand): void {
     .handle(check);
   const runCommand = withTarget(cutover.command('run'))
     .description('Copy every key, compare, and follow writes until the switch. After any failure, run it again.')
-    .option('--switch', 'switch as soon as the copy has caught up and is verified');
+    .option('--switch', 'switch as soon as the copy has caught up and is verified')
+    .option('--allow-emptied', 'a group was emptied on purpose since the last run: delete the copies of its keys');
   withPacingOptions(withSwitchOptions(runCommand))
     .example('cutover run redis://10.0.1.1:6379 --rate 20000', 'cutover run 10.0.1.1:6379 --switch')
     .handle(run);
@@ -73,7 +74,7 @@ async function check(session: Session, options: RunOptions, url: string): Promis
   const { checkCutover } = await import('../cutover/check/index.js');
   const [cluster, access] = [await session.cluster(), await accessTo(session, url, options)];
   const { database, forward, allowEviction = false } = options;
-  const request = { access, database, forward, allowEviction, purpose: 'report' } as const;
+  const request = { access, database, forward, allowEviction, allowEmptied: false, purpose: 'report' } as const;
   const { findings, keys } = await checkCutover(cluster, await cluster.read(), request);
   const [target, ready] = [formatTargetUrl(access.url), findings.every(({ severity }) => severity !== 'problem')];
   return {
@@ -94,6 +95,7 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
     maxHoldMs: maxHold,
     pacing: chosenPacing(options),
     switches: options.switch === true,
+    allowEmptied: options.allowEmptied === true,
     tlsFiles: {
       tlsCa: tlsCa && resolve(tlsCa),
       tlsCert: tlsCert && resolve(tlsCert),

@@ -20,7 +20,7 @@ export async function runCutover(
   request: RunRequest,
   dryRun: boolean,
 ): Promise<SwitchResult | CheckResult> {
-  const { access, database, forward } = request;
+  const { access, database, forward, allowEmptied } = request;
   const name = formatTargetUrl(access.url);
   const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(recordsOf(cluster))]);
   refuseOtherRuns(runs);
@@ -32,11 +32,18 @@ export async function runCutover(
   const earlier = runs.find(({ detail }) => detail.target === name);
   const pacing = { ...earlier?.pace, ...withoutBlanks(request.pacing) };
   const [purpose, allowEviction] = [request.switches ? 'switch' : 'copy', pacing.allowEviction === true] as const;
-  const checked = await checkCutover(cluster, topology, { access, database, forward, allowEviction, purpose });
+  const checked = await checkCutover(cluster, topology, {
+    access,
+    database,
+    forward,
+    allowEviction,
+    allowEmptied,
+    purpose,
+  });
   refuseProblems(checked.findings);
   for (const finding of checked.findings) cluster.report.warn(describeFinding(finding));
   if (dryRun) return checked;
   return withHistory(cluster, [`cut over to ${name}`], () =>
-    new Runner(cluster, { ...request, pacing }, checked.isFirstCopy).toTheEnd(),
+    new Runner(cluster, { ...request, pacing }, checked).toTheEnd(),
   );
 }

@@ -1,5 +1,6 @@
 /** Where a cutover reads: each key only from the master of the group that owns its slot. */
 import { isDeepStrictEqual } from 'node:util';
+import { countFlushes } from '../copy/feeds/flush-counter.js';
 import { readVerdict, withFailovers } from '../live/failovers.js';
 import { describeSlots } from '../model/change.js';
 import { failed, refused } from '../model/errors.js';
@@ -11,6 +12,7 @@ import { allEnded } from '../model/stop.js';
 import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import type { Remotes } from '../remote/remotes.js';
+import { readInfo } from '../remote/server-info.js';
 import type { ServerInfo } from '../remote/server-info.js';
 
 export interface Source {
@@ -19,7 +21,12 @@ export interface Source {
   readonly slots: readonly number[];
   /** The master's, as it was when the sources were read. */
   readonly info: ServerInfo;
+  /** It changes with whatever can take the master's keys all at once: a restart, a replacement, a flush. */
+  readonly era: string;
 }
+
+export const EMPTIED_HINT =
+  'restore the keys on Codis first; if they are meant to be gone, cutover run --allow-emptied deletes their copies too';
 
 /** Fails unless each group that owns slots has a master that answers, and that nobody is replacing. */
 export async function readSources(remotes: Remotes, recorded: Topology): Promise<Source[]> {
@@ -36,13 +43,15 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
       throw failed('failover-in-progress', `the master of group ${group} is being replaced`, { hint });
     }
     const master = requireMaster(topology, group);
-    const info = await remotes.info(master);
+    const server = await remotes.server(master);
+    // Counted on both sides of the keys: a flush in between then differs from the era before it and the one after.
+    const [before, info, after] = await Promise.all([countFlushes(server), readInfo(server), countFlushes(server)]);
     if (!info.isMaster) throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, { hint });
     // Its count of keys is not final.
     if (info.fields.get('loading') === '1') {
       throw failed('server-unreachable', `${master} is still loading its data`, { hint: 'try again when it has' });
     }
-    return { group, master, slots: slotsOwnedBy(topology, group), info };
+    return { group, master, slots: slotsOwnedBy(topology, group), info, era: `${info.runId}/${before}/${after}` };
   };
   return allEnded(owners.sort((a, b) => a - b).map(readSource));
 }
@@ -70,18 +79,19 @@ export function refuseEmptiedSources(before: readonly Source[], now: readonly So
   const dropped = sortedSlots(before.flatMap(({ slots }) => slots).filter((slot) => !owned.has(slot)));
   if (dropped.length > 0) {
     throw failed('source-emptied', `no group owns ${describeSlots(dropped)} now; the target still has the copies`, {
-      hint: 'give them their owner back first: running the command again deletes the copies of their keys',
+      hint: EMPTIED_HINT,
     });
   }
   const keysOf = ({ info }: Source): number => sum(info.keyspace.values());
   for (const source of now) {
-    const earlier = before.find(({ master, slots }) => master === source.master || isDeepStrictEqual(slots, source.slots));
-    if (earlier === undefined || earlier.info.runId === source.info.runId || keysOf(source) >= keysOf(earlier) / 2)
-      continue;
-    const event = earlier.master === source.master ? 'has restarted' : `has replaced ${earlier.master}`;
-    const message = `${source.master} ${event} with ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
+    const earlier = before.find(
+      ({ master, slots }) => master === source.master || isDeepStrictEqual(slots, source.slots),
+    );
+    if (earlier === undefined || earlier.era === source.era || keysOf(source) >= keysOf(earlier) / 2) continue;
+    const event = earlier.master === source.master ? 'was restarted or flushed' : `has replaced ${earlier.master}`;
+    const message = `${source.master} ${event}, and has ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
     throw failed('source-emptied', `${message}; the target still has the copies`, {
-      hint: 'restore that server first: running the command again deletes the copies of the keys that it lacks',
+      hint: EMPTIED_HINT,
     });
   }
 }

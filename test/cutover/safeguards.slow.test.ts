@@ -122,3 +122,36 @@ it('lets the clients of one proxy go while another is slow to lock, whatever --t
   expect(await target.client().get('served')).toBe('2');
   await counters.expectIn(target.client());
 });
+
+it.for(['restart', 'flush', 'flush during the run'])(
+  'keeps the last copies after a %s, unless told not to',
+  async (event) => {
+    const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
+    const [source, lost, deleted] = [cluster.servers[0]!, keyInSlot(1), keyInSlot(600)];
+    await cluster.proxies[0]!.client().mset(lost, 'last copy', deleted, 'old');
+    const run = await follow(cluster, target.address);
+    if (event === 'flush during the run') {
+      await source.client().flushall();
+      expect(failure(await run.done)).toEqual([1, 'source-emptied']);
+    } else {
+      run.kill('SIGKILL');
+      await run.done;
+      await (event === 'flush' ? source.client().flushall() : source.restart());
+    }
+    // A group that clients have emptied is no cause to stop.
+    await cluster.servers[1]!.client().del(deleted);
+    const { json } = await cluster.cli('cutover', 'check', target.address, '--json');
+    expect(json.findings).toMatchObject([
+      { code: 'source-emptied', count: 1, examples: [expect.stringContaining(lost)] },
+    ]);
+    const refusal = await cluster.cli('cutover', 'run', target.address, ...SWITCH);
+    expect([...failure(refusal), refusal.json.error.hint]).toEqual([
+      3,
+      'source-emptied',
+      expect.stringContaining('--allow-emptied'),
+    ]);
+    expect(await target.client().get(lost)).toBe('last copy');
+    succeeded(await cluster.cli('cutover', 'run', target.address, '--allow-emptied', ...SWITCH));
+    expect(await target.client().keys('*')).toEqual([]);
+  },
+);

@@ -1,4 +1,5 @@
 /** Notices flushes by a server's counts of commands, which take in scripts and renamed commands. */
+import { sum } from '../../model/quantities.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 
@@ -18,6 +19,11 @@ export async function startFlushCounter(connection: RedisConnection): Promise<()
     const wasReset = now('info') <= before('info');
     return FLUSHES.some((name) => now(name) > 0 && (wasReset || now(name) !== before(name)));
   };
+}
+
+/** Since the server started, or its counts were reset. */
+export async function countFlushes(connection: RedisConnection): Promise<number> {
+  return sum(FLUSHES.map(await readCalls(connection)));
 }
 
 async function readCalls(connection: RedisConnection): Promise<(command: string) => number> {

@@ -24,6 +24,7 @@ export interface CheckRequest {
   readonly database: number | undefined;
   readonly forward: string | undefined;
   readonly allowEviction: boolean;
+  readonly allowEmptied: boolean;
   /** `report` is the command, which also scans every name on Codis. `copy` leaves the switch for later. */
   readonly purpose: 'report' | 'copy' | 'switch';
 }
@@ -34,6 +35,8 @@ export interface CheckResult {
   readonly keys: number | null;
   /** No earlier run has left copies on the target. */
   readonly isFirstCopy: boolean;
+  /** As they were checked. */
+  readonly sources: readonly Source[];
 }
 
 export async function checkCutover(cluster: Cluster, topology: Topology, request: CheckRequest): Promise<CheckResult> {
@@ -49,7 +52,8 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
     findings.unshift(...(request.purpose === 'switch' ? dashboard : dashboard.map(asWarning)));
     findings.push(...checkSlots(topology, sources), ...(target ? await checkNodes(cluster, topology, target) : []));
     const isBlocked = findings.some(({ code, severity }) => severity === 'problem' && code !== 'dashboard-running');
-    if (sources === undefined || target === undefined || isBlocked) return { findings, keys: null, isFirstCopy: false };
+    if (sources === undefined || target === undefined || isBlocked)
+      return { findings, keys: null, isFirstCopy: false, sources: [] };
     const databases = new Databases(request.database, target.isCluster);
     const result = await Sides.use(cluster, { sources, target, databases }, (sides) =>
       checkBoth(cluster, topology, request, sides),
@@ -86,7 +90,7 @@ async function checkBoth(
   const checks = [
     checkDatabases(sides),
     checkWrites(sides),
-    checkKeysThere(cluster, sides, allowEviction).then(async ({ findings, copies }) => {
+    checkKeysThere(cluster, sides, request).then(async ({ findings, copies }) => {
       isFirstCopy = copies === 0;
       return [...findings, ...(await checkMemory(sides, copies, allowEviction))];
     }),
@@ -102,5 +106,6 @@ async function checkBoth(
     findings: findings.flat(),
     keys: sides.databases.countKeys(sides.sources.map(({ info }) => info)),
     isFirstCopy,
+    sources: sides.sources,
   };
 }

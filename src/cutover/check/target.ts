@@ -11,6 +11,7 @@ import { Ledger } from '../target/ledger.js';
 import { scanNode } from '../target/reading.js';
 import { readMigratingSlots } from '../target/slot-map.js';
 import type { Target } from '../target/target.js';
+import { EmptiedSources } from './emptied.js';
 import { KeyCount, problem, warning } from './findings.js';
 
 /** What a server that cannot tell uses with no keys. */
@@ -66,11 +67,12 @@ export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
 export async function checkKeysThere(
   { signal }: Context,
   sides: Sides,
-  allowEviction: boolean,
+  { allowEviction, allowEmptied }: { readonly allowEviction: boolean; readonly allowEmptied: boolean },
 ): Promise<{ findings: CutoverFinding[]; copies: number }> {
   const { sources, target, databases } = sides;
   const [foreign, conflicting] = [new KeyCount(), new KeyCount()];
   let copies = 0;
+  const emptied = await EmptiedSources.start(sides);
   const masters = await target.masters();
   for (const database of databases.inUse(
     sources.map(({ info }) => info),
@@ -81,6 +83,7 @@ export async function checkKeysThere(
       throwIfStopped(signal);
       const claimed = new Set(await ledger.claimed(keys));
       copies += claimed.size;
+      await emptied.addCopies(database, [...claimed]);
       for (const batch of sides.byOwner(
         database,
         keys.filter((key) => !claimed.has(key)),
@@ -96,7 +99,7 @@ export async function checkKeysThere(
       }),
     );
   }
-  const findings: CutoverFinding[] = [];
+  const findings = allowEmptied ? emptied.findings.map(asAccepted) : emptied.findings;
   if (conflicting.count > 0) {
     const message = `the target has ${counted(conflicting.count, 'key')} of the same name as on Codis, which no cutover under way put there`;
     findings.push(
@@ -122,6 +125,13 @@ export async function checkKeysThere(
     );
   }
   return { findings, copies };
+}
+
+function asAccepted({ code, message, count, examples }: CutoverFinding): CutoverFinding {
+  return warning(code, `${message}, which a run deletes`, 'to keep them, leave out --allow-emptied', {
+    count,
+    examples,
+  });
 }
 
 /** An estimate: keys are taken to spread evenly over the hash slots, and to need as much memory as on Codis. */

@@ -12,6 +12,7 @@ import { Databases } from '../databases.js';
 import { sameSource } from '../sources.js';
 import type { Source } from '../sources.js';
 import { TargetDestination } from '../target/destination.js';
+import { markFollowed } from '../target/eras.js';
 import type { LostClaims } from '../target/lost-claims.js';
 import type { TargetAccess } from '../target/node.js';
 import { Target } from '../target/target.js';
@@ -92,6 +93,7 @@ export class Mirror implements Ends {
     )) {
       await this.watch.mark(destination.ledgerOf(database));
     }
+    await markFollowed({ sources: fresh, target: this.target, databases: this.databases });
     const logBytes = Math.max(LOG_BYTES.least, LOG_BYTES.ofAllGroups / sources.length);
     const start = (source: Source): SourceCopy =>
       new SourceCopy(context, source, { destination, logBytes, inTurn, changed: () => options.changed() });

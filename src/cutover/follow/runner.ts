@@ -10,6 +10,7 @@ import type { PostedRequest } from '../../model/run.js';
 import type { Pacing } from '../../model/settings.js';
 import { throwIfStopped } from '../../model/stop.js';
 import { refuseProblems } from '../check/findings.js';
+import type { CheckResult } from '../check/index.js';
 import { checkForward, checkProxies } from '../check/switch.js';
 import { describeSwitch, tidyTarget } from '../control.js';
 import type { SwitchRequest } from '../control.js';
@@ -31,6 +32,8 @@ export interface RunRequest extends SwitchOptions {
   readonly database: number | undefined;
   readonly pacing: Pacing;
   readonly switches: boolean;
+  /** For this start only, so it is not recorded. */
+  readonly allowEmptied: boolean;
   /** The paths of the TLS files, for `move resume`. */
   readonly tlsFiles: Readonly<Record<string, string | undefined>>;
 }
@@ -48,7 +51,7 @@ export class Runner {
   constructor(
     private readonly cluster: Cluster,
     private readonly request: RunRequest,
-    isFirstCopy: boolean,
+    { isFirstCopy, sources }: CheckResult,
   ) {
     const { settings, remotes, report, signal, caller } = cluster;
     const withLag: Reporter = {
@@ -71,7 +74,7 @@ export class Runner {
       },
     );
     this.context = { settings, remotes, report, signal: this.run.signal, meter: this.run.meter };
-    this.supervisor = new Supervisor(cluster, this.context, this.run.id, {
+    this.supervisor = new Supervisor(cluster, this.context, this.run.id, sources, {
       ...request,
       isFirstCopy,
       lostClaims: new LostClaims(request.pacing.allowEviction === true),

@@ -22,13 +22,13 @@ export class Supervisor {
   verified: { readonly comparison: Comparison; readonly endedAt: number } | undefined;
   readonly setbacks: Setbacks;
   knownNodes: readonly string[] = [];
-  /** As last read, with their counts of keys. */
-  private sources: readonly Source[] = [];
 
   constructor(
     private readonly cluster: Cluster,
     private readonly context: CopyContext,
     private readonly run: string,
+    /** As last read, with their counts of keys. */
+    private sources: readonly Source[],
     private options: Omit<MirrorOptions, 'knownNodes'>,
   ) {
     this.setbacks = new Setbacks(context.settings.timeoutMs);
