@@ -25,7 +25,13 @@ describe("a target's URL", () => {
     expect(formatTargetUrl(parseTargetUrl(text, apart))).not.toContain('@');
   });
 
-  it.each(['http://me:hunter2@host:1', 'redis://me:hunter2@host:1/3', 'hunter2', 'me:hunter2@host:1', 'redis://me:hunter2%@host:1'])('%s is refused, and not echoed', (text) => {
+  it.each([
+    'http://me:hunter2@host:1',
+    'redis://me:hunter2@host:1/3',
+    'hunter2',
+    'me:hunter2@host:1',
+    'redis://me:hunter2%@host:1',
+  ])('%s is refused, and not echoed', (text) => {
     expect(() => parseTargetUrl(text)).toThrow(/^the target is not a URL(?!.*hunter2)/);
   });
 });
@@ -42,7 +48,8 @@ describe('beside a real server', () => {
       const slot = await server.client().call('CLUSTER', 'KEYSLOT', key);
       expect([hashSlotOf(key), hashSlotOf(inside, 2, 2 + key.length)]).toEqual([slot, slot]);
     }
-    for (const slot of [0, 1, 9000, 16383]) expect(await server.client().call('CLUSTER', 'KEYSLOT', `{${tagOf(slot)}}`)).toBe(slot);
+    for (const slot of [0, 1, 9000, 16383])
+      expect(await server.client().call('CLUSTER', 'KEYSLOT', `{${tagOf(slot)}}`)).toBe(slot);
   });
 
   it('a pipeline parses only the replies that are not as expected, however they are cut up', async () => {
@@ -65,11 +72,19 @@ describe('beside a real server', () => {
   });
 
   it('packed strings are read as a script packs them', async () => {
-    const words = [0, 31, 32, 255, 256, 70_000].flatMap((length) => [Buffer.from(`k${length}`), Buffer.alloc(length, 0xdb)]);
+    const words = [0, 31, 32, 255, 256, 70_000].flatMap((length) => [
+      Buffer.from(`k${length}`),
+      Buffer.alloc(length, 0xdb),
+    ]);
     for (const given of [[], words, [...words, ...words]]) {
-      const packed = await server.client().callBuffer('EVAL', 'return cmsgpack.pack(cmsgpack.unpack(ARGV[1]))', 0, packNames(given));
+      const packed = await server
+        .client()
+        .callBuffer('EVAL', 'return cmsgpack.pack(cmsgpack.unpack(ARGV[1]))', 0, packNames(given));
       const strings = new PackedStrings(packed as Buffer);
-      const read = Array.from({ length: strings.count }, (_, index) => [strings.key(index), strings.value(index)]).flat();
+      const read = Array.from({ length: strings.count }, (_, index) => [
+        strings.key(index),
+        strings.value(index),
+      ]).flat();
       expect(read.map((word) => word.toString('hex'))).toEqual(given.map((word) => word.toString('hex')));
     }
   });
@@ -78,7 +93,8 @@ describe('beside a real server', () => {
 it('a run rides out a lost server, but not a conflict, and an overflow only after a pause', () => {
   const setbacks = new Setbacks(5000);
   expect(() => setbacks.tolerate(failed('server-unreachable', 'down'))).not.toThrow();
-  for (const code of ['key-conflict', 'cannot-converge']) expect(() => setbacks.tolerate(failed(code, code))).toThrow(code);
+  for (const code of ['key-conflict', 'cannot-converge'])
+    expect(() => setbacks.tolerate(failed(code, code))).toThrow(code);
   setbacks.wasPaused = true;
   expect(() => setbacks.tolerate(failed('cannot-converge', 'full'))).not.toThrow();
 });
@@ -92,4 +108,12 @@ it('a product goes to a single server, and comes back', async () => {
   expect(await destinations(cluster)).toEqual(['offline']);
   succeeded(await cluster.cli('cutover', 'undo', '--yes'));
   expect(await cluster.proxies[0]!.client(3).get('a')).toBe('1');
+});
+
+it('a whole number is framed as its text', () => {
+  for (const value of [0, 9, 10, 1e9 - 1, 1e9, 1e9 + 7, 2 ** 32, 4e15 - 1, 4e15, 2 ** 52 - 1]) {
+    const frames = new Frames(32);
+    frames.wholeNumber(value);
+    expect(String(frames.bytes)).toBe(`$${String(value).length}\r\n${value}\r\n`);
+  }
 });

@@ -33,7 +33,7 @@ export function createStrings(target: Target, ledger: Ledger, strings: PackedStr
       for (const index of indexes) {
         request.raw(SADD);
         request.word(ledger.nameOf(hashSlots[index] ?? 0));
-        request.text(String(fingerprintOf(bytes, strings.keyStart(index), strings.keyEnd(index))));
+        request.wholeNumber(fingerprintOf(bytes, strings.keyStart(index), strings.keyEnd(index)));
         request.raw(SET);
         request.word(bytes, strings.keyStart(index), strings.keyEnd(index));
         request.word(bytes, strings.valueStart(index), strings.valueEnd(index));
@@ -80,7 +80,7 @@ export function matchStrings(
         request.raw(GETRANGE);
         request.word(bytes, strings.keyStart(index), strings.keyEnd(index));
         request.raw(FROM_START);
-        request.text(String(lengthOf(index)));
+        request.wholeNumber(lengthOf(index));
         expected.word(bytes, strings.valueStart(index), strings.valueEnd(index));
         if (!asksTtl(index)) continue;
         request.raw(PTTL);
