@@ -71,9 +71,11 @@ export class BigKeySet {
     const copy = new BigKeyCopy(key, {
       source: { call: (command) => reader.source.callIn(database, command), traits: reader.traits },
       target: { send, traits: destination.traitsFor(key) },
+      // The barrier fails for a source that has been flushed, whose copy is then the last.
       deleter: {
-        deleteKeys: (keys) => destination.deleteKeys(database, keys),
-        deleteMembers: (_, type, members) => destination.deleteMembers(database, key, type, members),
+        deleteKeys: (keys) => feed.barrier().then(() => destination.deleteKeys(database, keys)),
+        deleteMembers: (_, type, members) =>
+          feed.barrier().then(() => destination.deleteMembers(database, key, type, members)),
       },
       barrier: () => feed.barrier(),
     });

@@ -25,6 +25,8 @@ export interface SpecialKeys {
   /** Undefined if it must be copied whole after all. */
   copyByMembers(database: number, key: Buffer, ends: CopyEnds, asWhole: Piece, again: boolean): Piece | undefined;
   foundLargeValueWritten(key: Buffer, expectedMs: number): void;
+  /** Fails if the source has been flushed. */
+  barrier(): Promise<void>;
   foundStreams(keys: readonly Buffer[], largeBytes: number): void;
 }
 
@@ -57,7 +59,7 @@ export class Copier {
     if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values, readBack));
     else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount, readBack));
     if (strings && storeStrings) writes.push(storeStrings(database, strings));
-    if (again && absent.length > 0) writes.push(this.destination.deleteKeys(database, absent));
+    if (again && absent.length > 0) writes.push(this.deleteGone(database, absent));
     await allEnded(writes);
     return { keys: valueCount + (again ? absent.length : 0), next: this.piecesFor(database, unread, again) };
   }
@@ -118,7 +120,13 @@ export class Copier {
     // A key that has just expired is not copied again under a lock, and its older copy may have no TTL.
     const gone = again ? keys.filter((_, index) => read[index] === undefined).map(({ key }) => key) : [];
     await writer.store(database, values, this.readsBack(again), reader.timeoutFor(bytes));
-    if (gone.length > 0) await this.destination.deleteKeys(database, gone);
+    if (gone.length > 0) await this.deleteGone(database, gone);
+  }
+
+  /** A key is also gone from a source that has just been flushed, and its copy is then the last. */
+  private async deleteGone(database: number, keys: readonly Buffer[]): Promise<void> {
+    await this.special.barrier();
+    await this.destination.deleteKeys(database, keys);
   }
 
   /** Has the source send a large value itself, so that it never passes through this process. Says whether it could. */

@@ -75,7 +75,7 @@ function groupsWithKeys(evidence: SlotEvidence, slot: number): number[] {
  * still locked has taken no write since another proxy was switched, so it gives way.
  */
 function byProxies(evidence: SlotEvidence, slot: number): Ruling {
-  const claims = evidence.claims[slot] ?? [];
+  const claims = withoutUnopenedSplits(evidence, slot);
   const splits = claims.filter(({ from }) => from !== undefined);
   const routes = claims.map((claim) =>
     claim.from === undefined
@@ -104,6 +104,17 @@ function byProxies(evidence: SlotEvidence, slot: number): Ruling {
   if (from !== undefined) return { group, from, doubt: 'moving', reason: 'a proxy looks for its keys on both' };
   const isClaimedTwice = groupsWithKeys(evidence, slot).some((holder) => holder !== group);
   return isClaimedTwice ? { group, doubt: 'claimed-twice', reason: 'the proxies send it there' } : { group };
+}
+
+/** A wave that was killed under its first lock has moved nothing, and its keys have yet to be made safe to move. */
+function withoutUnopenedSplits(evidence: SlotEvidence, slot: number): readonly Claim[] {
+  const claims = evidence.claims[slot] ?? [];
+  return claims.map((claim) => {
+    const { group, from, locked } = claim;
+    const isOpen = claims.some((other) => other.group === group && !other.locked);
+    const isUnused = evidence.keys.get(group)?.[slot] === 0;
+    return from !== undefined && !isOpen && isUnused ? { group: from, locked } : claim;
+  });
 }
 
 function byKeys(stored: Topology, evidence: SlotEvidence, slot: number): Ruling | undefined {

@@ -2,6 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterEach, describe, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
+import { runScripted } from '../crash/faults.js';
 import { failure } from '../replicas/support.js';
 import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch, load, named } from './codis-support.js';
@@ -91,6 +92,19 @@ describe('an expiry so late that the target would overflow it', () => {
     await sleep(500);
     expect(await target.client().exists(keys)).toBe(keys.length);
     expect(Number(await target.client().pttl(keys[0]))).toBeGreaterThan(9e18);
+  });
+
+  it('is kept when a semi-async wave is killed, and a resync turns its routes to sync', async () => {
+    const { cluster, relay, client } = await clusterWithRelayedTarget([]);
+    const keys = await fillSlots(cluster, [5], 5);
+    await Promise.all(keys.map((key) => client.pexpireat(key, LAST_MOMENT)));
+    relay.intercept(({ text }) => (/RESTORE/i.test(text) ? sleep(5) : undefined));
+    const { effects } = await runScripted(cluster, ['slot-migrate', '--slots', 5, '--target', 2], {
+      fault: (effect) => effect === 'store 5=migrating' && 'crash',
+    });
+    expect(effects.at(-1)).toBe('store 5=migrating');
+    succeeded(await cluster.cli('proxy', 'resync'));
+    expect(await client.mget(keys)).toEqual(keys.map(() => 'v'));
   });
 });
 

@@ -2,12 +2,13 @@
 import { cpSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
+import { READ_KEYS } from '../../src/copy/scripts.js';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, watchedMaster } from '../replicas/support.js';
 import { type Cluster, expectKeysInPlace, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
 import { type Server, startCluster, succeeded, tempDir } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
-import { beforePush, fillSlots, locks, migrate } from './moments.js';
+import { beforeCommand, beforePush, fillSlots, locks, migrate } from './moments.js';
 
 const [FIRST_WAVE, SLOTS] = [slotRange(0, 7), slotRange(0, 15)];
 const RESUME = ['slot-migrate', '--resume'];
@@ -95,6 +96,20 @@ describe('a source that loses slots that it still serves', () => {
     succeeded(await cluster.cli('key', 'strays', '--slots', '8-15', '--return', '--yes'));
     succeeded(await cluster.cli(...RESUME));
     await expectKeysInPlace(cluster, all);
+  });
+
+  test('is flushed just before written keys are copied again: their copies stay too', async () => {
+    const cluster = await startCluster({ servers: 'redis', coordinator: 'filesystem' });
+    const [source, target] = cluster.servers;
+    const keys = await fillSlots(cluster, [5], 3);
+    let isLocking = false;
+    beforePush(locks(5), async () => (isLocking = (await source.client().set(keys[0], 'v')) === 'OK'));
+    beforeCommand(
+      (args) => isLocking && args[1] === READ_KEYS,
+      () => source.client().flushall(),
+    );
+    expect(failure(await migrate(cluster, '5'))).toEqual([1, 'last-copy']);
+    expect(await count(target, keys)).toBe(3);
   });
 
   test('is dead: a forced abort leaves the copies', async () => {

@@ -21,6 +21,7 @@ test.each<[string, Claim[], number[], number, string | undefined]>([
   ['keys over votes', [to(1), to(1), to(2)], [0, 1], 2, 'proxies-disagree'],
   ['votes over more keys', [to(1), to(2), to(2)], [9, 1], 2, 'proxies-disagree'],
   ['a split over both of its ends', [to(1), to(2), to(2, { from: 1 })], [1, 1], 1, 'moving'],
+  ['the source of a split that never opened', [to(1), to(2, { from: 1, locked: true })], [4, 0], 1, undefined],
   ['the only keys', [], [0, 3], 2, undefined],
   ['the most keys', [], [2, 3], 2, 'claimed-twice'],
 ])('a rebuild goes by %s', (_, claims, keys, owner, doubt) => {

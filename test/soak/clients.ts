@@ -146,7 +146,7 @@ export class Clients {
         this.errors++;
         await sleep(20);
       }
-      await sleep(2);
+      await sleep(5);
     }
     for (const connection of connections.values()) connection.disconnect();
   }

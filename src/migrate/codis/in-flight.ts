@@ -19,6 +19,8 @@ import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withMoverConnection } from '../link.js';
 import { readTransfer, supportsAsync } from './async-transfer.js';
+import { Expiries } from './expiries.js';
+import { readHolding } from './holding.js';
 
 const POLL_MS = 20;
 
@@ -57,6 +59,8 @@ async function endTransfers(context: WriteContext, move: Move): Promise<void> {
         router.whileLocked(move.slots, () => cancel(context, move, { source, target, database })),
       );
     }
+    // Sync routes follow, on which a client's request moves its key, whatever the key's expiry.
+    await new Expiries(context, source).sweep(await readHolding(source, move.slots));
   });
   router.useMethod(move.slots, undefined);
 }
