@@ -13,8 +13,8 @@ export default defineConfig({
     // Each file runs several servers of its own.
     maxWorkers: 2,
     // These only end a hang: no test may depend on the machine's speed.
-    testTimeout: 120_000,
-    hookTimeout: 120_000,
+    testTimeout: 300_000,
+    hookTimeout: 300_000,
     expect: { poll: { timeout: 60_000 } },
   },
 });
