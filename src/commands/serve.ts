@@ -27,7 +27,7 @@ export function define(command: CliCommand): void {
   command
     .description(
       'Run until stopped: bring starting proxies online, free slots that a dead run left locked, record failovers, ' +
-        "and serve a page, Prometheus metrics and a dashboard's reads. It keeps no state and holds no lock.",
+        "and serve a page, Prometheus metrics and a dashboard's reads. It keeps no state, and takes the lock only for a change.",
     )
     .addOption(new Option('--listen <addr>', 'HOST:PORT (default: 127.0.0.1:18080)').argParser(parseListen))
     .option(

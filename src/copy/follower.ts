@@ -45,7 +45,7 @@ export interface FollowerOptions {
   }[];
   /** Only these; all if absent. */
   readonly databases?: readonly number[];
-  /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `cannot-converge`. */
+  /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `move-stalled`. */
   readonly whenBehind: 'narrow' | 'fail';
   readonly logBytes?: number;
   /** Told of each key that the scan finds. */
@@ -225,7 +225,7 @@ export class Follower {
   cannotConverge(slots?: readonly number[]): CodisError {
     const what = slots === undefined ? '' : `${describeSlots(slots)} on `;
     const message = `the copy cannot catch up with the writes to ${what}${this.options.source}: ${this.describeRates()}`;
-    return failed('cannot-converge', message, {
+    return failed('move-stalled', message, {
       hint: 'run it at a quieter time, or on a host nearer the servers; codis-admin key hot shows what is written most',
     });
   }

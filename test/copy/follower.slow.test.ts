@@ -69,7 +69,7 @@ it('says that it cannot converge, with both rates, if it must follow every slot'
   await load(source, named(`{${quiet}}`, 5000));
   const follower = await follow({ whenBehind: 'fail' }, flood());
   await expect(follower.copyAll().then(() => follower.catchUp())).rejects.toMatchObject({
-    code: 'cannot-converge',
+    code: 'move-stalled',
     message: expect.stringMatching(/[1-9][\d,]* keys\/s are written, and [1-9][\d,]* keys\/s can be copied/),
     hint: expect.stringContaining('quieter time'),
   });

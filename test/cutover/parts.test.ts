@@ -93,10 +93,10 @@ describe('beside a real server', () => {
 it('a run rides out a lost server, but not a conflict, and an overflow only after a pause', () => {
   const setbacks = new Setbacks(5000);
   expect(() => setbacks.tolerate(failed('server-unreachable', 'down'))).not.toThrow();
-  for (const code of ['key-conflict', 'cannot-converge'])
+  for (const code of ['key-conflict', 'move-stalled'])
     expect(() => setbacks.tolerate(failed(code, code))).toThrow(code);
   setbacks.wasPaused = true;
-  expect(() => setbacks.tolerate(failed('cannot-converge', 'full'))).not.toThrow();
+  expect(() => setbacks.tolerate(failed('move-stalled', 'full'))).not.toThrow();
 });
 
 it('a product goes to a single server, and comes back', async () => {

@@ -101,7 +101,7 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
     const [first] = await fillSlots(cluster, [4, 5], 1);
     beforePush(locks(5), () => target.restart());
     const result = await migrate(cluster, '4-5', '--batch', 1);
-    expect(result).toMatchObject({ code: 1, json: { error: { code: 'last-copy' } } });
+    expect(result).toMatchObject({ code: 1, json: { error: { code: 'target-reset' } } });
     expect(await source.client().get(first)).toBe('v');
   });
 

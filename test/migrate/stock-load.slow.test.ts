@@ -163,7 +163,7 @@ it('says that it cannot converge, with the source intact, when no slot can be fo
   const { cluster, source } = await startPair('redis', 'redis');
   const flood = named(`{${keyInSlot(5)}}`.padEnd(2000, '-'), 10_000);
   beforePush(locks(5), () => load(source, flood));
-  const { message, hint } = expectError(await migrate(cluster, '5'), 1, 'cannot-converge');
+  const { message, hint } = expectError(await migrate(cluster, '5'), 1, 'move-stalled');
   expect([message, hint]).toEqual([
     expect.stringMatching(/are written, and .* can be copied/),
     expect.stringContaining('--resume'),

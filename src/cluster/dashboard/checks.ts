@@ -155,7 +155,7 @@ async function checkMethod(context: CheckContext, moves: readonly Move[]): Promi
 function refuseCopies({ journal }: Topology, slots: readonly number[]): void {
   const copied = journal.copies.flatMap((copy) => copy.slots).filter((slot) => slots.includes(slot));
   if (copied.length === 0) return;
-  throw refused('dashboard-cannot', `the copy of ${describeSlots(copied)} between stock servers is unfinished`, {
+  throw refused('dashboard-cannot', `the copy of ${describeSlots(copied)} to a stock server is unfinished`, {
     hint: WITHOUT_DASHBOARD,
   });
 }

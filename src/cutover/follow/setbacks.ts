@@ -32,7 +32,7 @@ export class Setbacks {
 
   /** Throws the error unless it is worth another try. */
   tolerate(error: unknown): void {
-    if (hasCode(error, 'cannot-converge') && this.wasPaused) return;
+    if (hasCode(error, 'move-stalled') && this.wasPaused) return;
     // A script in a slot that has just begun to move causes this. Any other cause will show again.
     if (hasCode(error, 'unknown-write') && error === (this.unknownWrite ??= error)) return;
     if (!isPassing(error)) throw error;

@@ -5,7 +5,7 @@
  */
 import type { WriteContext } from '../../live/context.js';
 import { refuseFailovers } from '../../live/failovers.js';
-import { hasCode } from '../../model/errors.js';
+import { failed, hasCode } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
 import type { Move } from '../../model/topology.js';
 import type { Job } from '../mover.js';
@@ -50,7 +50,11 @@ export async function moveToStockServers(context: WriteContext, given: readonly 
 
   for (let pass = 1; narrowed(journalled).length > 0; pass++) {
     for (const move of narrowed(unswitched).filter(({ started }) => started || pass > 1)) {
-      await cleanUpUnproven(context, move);
+      await cleanUpUnproven(context, move).catch((error: unknown) => {
+        // A target that is reset under this very run has a code of its own.
+        if (pass === 1 || !hasCode(error, 'last-copy')) throw error;
+        throw failed('target-reset', error.message, { hint: error.hint, cause: error });
+      });
       await dropCopies(context, move, memory.receipts.get(move.target));
     }
     await withEnds(context, narrowed(journalled), async (ends) => {
