@@ -66,8 +66,10 @@ describe('the reference lists exactly what the source has:', () => {
   test('findings of a cutover', () => {
     const found = /(?:\b(?:problem|warning|finding)\(|ifCalled\(\s*\[[^\]]*\],)\s*'([\w-]+)'/g;
     const codes = matches(source(/^cutover\/check\//), found);
-    // The check reports this error of the sources as a finding.
-    expect(listedUnder('### Findings of a cutover', 1)).toEqual(sorted([...codes, 'move-unfinished']));
+    // The check looks for these errors, and reports them as findings.
+    expect(listedUnder('### Findings of a cutover', 1)).toEqual(
+      sorted([...codes, 'move-unfinished', 'function-conflict']),
+    );
   });
 });
 
