@@ -6,7 +6,7 @@ import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import { measureKeys } from '../remote/key-size.js';
 import type { RedisConnection } from '../remote/redis.js';
-import { readSlotCounts, sampleSlot, scanKeys, scanSlot } from '../remote/scan.js';
+import { readSlotCounts, scanKeys, scanSlot } from '../remote/scan.js';
 import type { Context } from './context.js';
 import { SlotScales } from './slot-scales.js';
 import type { MeasuredKey } from './slot-scales.js';
@@ -87,10 +87,14 @@ async function countBySlotCommands(
   const counts = await readSlotCounts(connection);
   // The counts take in our own keys, which matters where they would make an empty slot seem to have keys.
   const sparse = [...counts].filter(([, keys]) => keys <= MOST_OWN_KEYS);
-  const listed = await Promise.all(sparse.map(([slot]) => sampleSlot(connection, slot, SLOT_PAGE_KEYS)));
-  sparse.forEach(([slot, keys], index) =>
-    counts.set(slot, Math.max(0, keys - (listed[index]?.filter(isOwnKey).length ?? 0))),
-  );
+  const recount = async ([slot]: readonly [number, number]): Promise<void> => {
+    const names = new Set<string>();
+    for await (const page of scanSlot(connection, slot, SLOT_PAGE_KEYS)) {
+      for (const key of page) if (!isOwnKey(key)) names.add(key.toString('latin1'));
+    }
+    counts.set(slot, names.size);
+  };
+  await Promise.all(sparse.map(recount));
   const measureSlot = async (slot: number): Promise<void> => {
     for await (const page of scanSlot(connection, slot, Math.min(SLOT_PAGE_KEYS, appetite(slot)))) {
       await measure(page.filter((key) => !isOwnKey(key)));

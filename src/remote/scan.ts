@@ -67,12 +67,6 @@ export async function readSlotCounts(
   return new Map(pairs.map(([slot, keys]) => [asNumber(slot), asNumber(keys)]));
 }
 
-/** About `count` keys of one slot of a codis-server. */
-export async function sampleSlot(connection: RedisConnection, slot: number, count: number): Promise<Buffer[]> {
-  const [, keys] = asList(await connection.call(['SLOTSSCAN', slot, 0, 'COUNT', count]));
-  return asList(keys) as Buffer[];
-}
-
 /** All the keys of one slot of a codis-server, a page at a time; a key can come twice. */
 export async function* scanSlot(connection: RedisConnection, slot: number, count: number): AsyncGenerator<Buffer[]> {
   let cursor = '0';

@@ -1,24 +1,20 @@
 /** Whether a group can take slots that have not started to move. */
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
-import { isOwnKey } from '../../model/own-keys.js';
 import { counted, formatBytes, sum } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { formatSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { Server } from '../../remote/remotes.js';
-import { sampleSlot } from '../../remote/scan.js';
 import { takeCensus, totalOver } from '../../live/census.js';
 import type { Context } from '../../live/context.js';
 import { freeMemory, hintWhenFull, mayEvict } from '../memory-guard.js';
 import type { Pair } from '../mover.js';
 
-const MOST_PROBE_KEYS = 100;
-
 /** As after a restart from an old RDB: keys that clients have since deleted would come back. */
 export async function refuseOldKeys(context: Context, target: Server, slots: readonly number[]): Promise<void> {
   if (slots.length === 0 || target.keyspace.size === 0) return;
-  const keys = await countUsersKeys(context, target, slots);
+  const { keys } = await takeCensus(context, target.address);
   const populated = slots.filter((slot) => keys[slot] !== 0);
   if (populated.length === 0) return;
   const holding = `${counted(totalOver(keys, populated), 'key')} of ${describeSlots(populated)}`;
@@ -26,19 +22,6 @@ export async function refuseOldKeys(context: Context, target: Server, slots: rea
   throw refused('target-has-keys', `${target.address} already holds ${holding}, so deleted data would come back`, {
     hint: `to see them: ${strays}; once you are sure that they are stale, to delete them for good: ${strays} --drop`,
   });
-}
-
-/** A codis-server's counts take in the probe keys of other runs' checks. */
-async function countUsersKeys(context: Context, server: Server, slots: readonly number[]): Promise<number[]> {
-  const census = await takeCensus(context, server.address);
-  const keys = [...census.keys];
-  const first = census.keysByDatabase.get(0) ?? [];
-  if (server.flavour !== 'codis' || totalOver(keys, slots) > MOST_PROBE_KEYS) return keys;
-  for (const slot of slots.filter((each) => first[each])) {
-    const listed = await sampleSlot(await context.remotes.server(server.address), slot, MOST_PROBE_KEYS);
-    keys[slot] = (keys[slot] ?? 0) - (first[slot] ?? 0) + listed.filter((key) => !isOwnKey(key)).length;
-  }
-  return keys;
 }
 
 /** `pairs` are all that go to this target. */
