@@ -1,37 +1,12 @@
 /** Cuts a throwaway product over to a Redis Cluster with the real commands, while a client writes. */
-import { spawn } from 'node:child_process';
-import { once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
-import chalk from 'chalk';
 import { startTargetCluster, targetSnapshot } from '../test/cutover/targets.js';
-import {
-  CLI_PATH,
-  cleanEnv,
-  type Cluster,
-  loadMixedKeys,
-  snapshot,
-  startCluster,
-  stopAll,
-  TRAFFIC_PREFIX,
-} from '../test/support/index.js';
+import { type Cluster, loadMixedKeys, snapshot, startCluster, TRAFFIC_PREFIX } from '../test/support/index.js';
+import { explain, runDemo, showAndRun } from './narration.js';
 
 const KEY_COUNT = 20_000;
 const COUNTER = `${TRAFFIC_PREFIX}counter`;
-
-function explain(text: string): void {
-  console.log(chalk.dim(`\n# ${text}`));
-}
-
-async function codisAdmin(cluster: Cluster, line: string): Promise<void> {
-  console.log(chalk.bold(`$ codis-admin ${line}`));
-  const env = cleanEnv({ ...cluster.env, NO_COLOR: process.env.NO_COLOR });
-  const [code] = await once(
-    spawn(process.execPath, [CLI_PATH, ...line.split(' ')], { env, stdio: 'inherit' }),
-    'close',
-  );
-  if (code !== 0) throw new Error(`"codis-admin ${line}" exited with ${code}`);
-}
 
 /** Gives the last count that was acknowledged before the proxy refused one. */
 async function countUntilRefused(cluster: Cluster): Promise<number> {
@@ -60,11 +35,11 @@ async function demo(): Promise<void> {
   const counting = countUntilRefused(cluster);
 
   explain('See what would stop the copy, and what would break in the applications.');
-  await codisAdmin(cluster, `cutover check ${url}`);
+  await showAndRun(cluster.env, `cutover check ${url}`);
 
   explain('Copy, follow the writes, compare, and switch.');
-  await codisAdmin(cluster, `cutover run ${url} --switch`);
-  await codisAdmin(cluster, `cutover verify ${url}`);
+  await showAndRun(cluster.env, `cutover run ${url} --switch`);
+  await showAndRun(cluster.env, `cutover verify ${url}`);
 
   explain('Read every key back from the cluster.');
   const [acknowledged, stored] = [await counting, Number(await target.client().get(COUNTER))];
@@ -76,12 +51,4 @@ async function demo(): Promise<void> {
   );
 }
 
-try {
-  await demo();
-} catch (error) {
-  console.error(`The demo failed: ${(error as Error).message}`);
-  process.exitCode = 1;
-} finally {
-  explain('Stop the servers and delete their files.');
-  await stopAll();
-}
+await runDemo(demo);

@@ -19,7 +19,6 @@ import type { Cluster } from './cluster.js';
 import { planRun, startRun, type RunPlan } from './edit-run.js';
 import { withHistory } from './history.js';
 import { findOtherRun } from './other-run.js';
-import { estimateChanges } from './planners/estimate.js';
 
 export { afterChanges } from './carry-out.js';
 
@@ -64,6 +63,7 @@ export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome
       cluster.report.warn(`another run is under way: ${otherRun}; this plan starts from its work, and may undo it`);
     }
     const { plan, runPlan } = await checkedPlan(cluster, backend, edit, found);
+    const { estimateChanges } = await import('./planners/estimate.js');
     const estimate = await estimateChanges(cluster, plan, { via: backend.via, pacing: runPlan?.pacing ?? {} });
     return { ...plan, otherRun, estimate };
   }

@@ -1,6 +1,6 @@
 /** Work on the routes and the metadata, under the product's lock. Each step can finish from wherever a kill left it. */
 import type { Cluster } from '../../cluster/cluster.js';
-import { recover } from '../../cluster/direct/backend.js';
+import { recover } from '../../cluster/direct/editor.js';
 import { takeLock } from '../../cluster/lock/take.js';
 import { Router } from '../../live/router.js';
 import { cutoverOf, withoutCutover, withSlotsCutOver } from '../../model/cutover.js';

@@ -2,10 +2,8 @@ import { parseAddress } from '../../model/address.js';
 import { requireMaster } from '../../model/topology.js';
 import type { Mover } from '../mover.js';
 import { withPending } from '../slot-states.js';
-import { abortBetweenCodisServers } from './abort.js';
 import { refuseStockReplicas } from './checks.js';
 import { keysIn, readHolding } from './holding.js';
-import { moveBetweenCodisServers } from './move.js';
 
 /** Between two codis-servers, which hand keys over themselves while the proxies look for each key on both. */
 export const codisMover: Mover = {
@@ -26,8 +24,9 @@ export const codisMover: Mover = {
   bundle: (jobs) => jobs.map((job) => [job]),
 
   async run(context, jobs) {
+    const { moveBetweenCodisServers } = await import('./move.js');
     for (const job of jobs) await moveBetweenCodisServers(context, job, false);
   },
 
-  abort: abortBetweenCodisServers,
+  abort: async (context, move) => (await import('./abort.js')).abortBetweenCodisServers(context, move),
 };

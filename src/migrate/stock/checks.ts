@@ -5,7 +5,6 @@ import { isSplit } from '../../model/routes.js';
 import { slotOf } from '../../model/topology.js';
 import { canLoad } from '../../remote/compatibility.js';
 import type { Pair, PairCheck } from '../mover.js';
-import { refuseLargeKeys } from './large-keys.js';
 
 /** The first version with client tracking. */
 export const OLDEST_STOCK_MAJOR = 6;
@@ -13,7 +12,7 @@ export const OLDEST_STOCK_MAJOR = 6;
 export async function checkStockPair(context: PairCheck, pair: Pair): Promise<void> {
   const { move, source, target } = pair;
   refuseUnfit(context, pair);
-  await refuseLargeKeys(context, pair);
+  await (await import('./large-keys.js')).refuseLargeKeys(context, pair);
   if (source.flavour === 'codis' || !canLoad(source, target)) {
     const cause = `${source.address} cannot load the data of ${target.address}`;
     context.report.warn(`there is no way back for a slot that has moved to group ${move.target}: ${cause}`);

@@ -3,11 +3,9 @@ import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topo
 import { asNumber } from '../../remote/redis.js';
 import type { Mover } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
-import { abortCopy, refuseUnsafeAbort } from './abort.js';
 import { checkStockPair } from './checks.js';
 import { unswitchedSlots, withCopy } from './journal.js';
 import { migrateCommand } from './migrate-command.js';
-import { moveToStockServers } from './move.js';
 
 /** Onto a stock Redis or Valkey server: copy while the source serves, then switch. */
 export const stockMover: Mover = {
@@ -40,9 +38,10 @@ export const stockMover: Mover = {
   bundle: (jobs) =>
     [...new Set(jobs.map(({ source }) => source))].map((group) => jobs.filter(({ source }) => source === group)),
 
-  run: moveToStockServers,
+  // The copy engine is loaded on use, since every edit loads this file.
+  run: async (context, jobs) => (await import('./move.js')).moveToStockServers(context, jobs),
 
-  checkAbort: refuseUnsafeAbort,
+  checkAbort: async (context, move) => (await import('./abort.js')).refuseUnsafeAbort(context, move),
 
-  abort: abortCopy,
+  abort: async (context, move, force) => (await import('./abort.js')).abortCopy(context, move, force),
 };
