@@ -74,7 +74,7 @@ export function divergedSlots(seen: Observation): number[] {
 
 /**
  * Of the diverged slots, those on which every proxy that serves agrees against the metadata, as after a restored dump.
- * A locked route does not count: a run locks before it stores a change, so there the metadata is the newer side.
+ * One must have it open: a run locks every proxy before it stores a change, so there the metadata is the newer side.
  */
 export function slotsWithStaleMetadata(seen: Observation): Set<number> {
   const tables = seen.proxies.flatMap((proxy) => (proxy.state === 'up' && proxy.online ? [proxy.routes] : []));
@@ -82,9 +82,9 @@ export function slotsWithStaleMetadata(seen: Observation): Set<number> {
     const routes = tables.flatMap((table) => table[slot] ?? []).filter(({ backend_addr }) => backend_addr);
     // A proxy that has yet to follow Sentinel agrees with the metadata.
     const recorded = masterOf(seen.recorded, servingGroup(slotOf(seen.recorded, slot)));
-    const isAgainst = (route: Route): boolean =>
-      !route.locked && (route.backend_addr !== recorded || !!route.migrate_from);
-    return routes.every((route) => isAgainst(route) && sameWrites(route, routes[0] ?? route));
+    const isAgainst = (route: Route): boolean => route.backend_addr !== recorded || !!route.migrate_from;
+    const isOpen = routes.some(({ locked }) => !locked);
+    return isOpen && routes.every((route) => isAgainst(route) && sameWrites(route, routes[0] ?? route));
   };
   // Without a count of the keys nothing is known to be at stake.
   return new Set(seen.keyCounts.size === 0 ? [] : divergedSlots(seen).filter(isAgreed));

@@ -8,7 +8,7 @@ import { addReplica, addSentinels, failure, watchedMaster } from '../replicas/su
 import { type Cluster, expectKeysInPlace, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
 import { type Server, startCluster, succeeded, tempDir } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
-import { beforeCommand, beforePush, fillSlots, locks, migrate } from './moments.js';
+import { beforeCommand, beforePush, fillSlots, lockedSlots, locks, migrate } from './moments.js';
 
 const [FIRST_WAVE, SLOTS] = [slotRange(0, 7), slotRange(0, 15)];
 const RESUME = ['slot-migrate', '--resume'];
@@ -170,6 +170,23 @@ describe('a journal that is restored after its move has ended', () => {
     }
     expect(await count(target, keys)).toBe(keys.length);
   });
+});
+
+test('a repair does not unlock one proxy by an old journal, while the other serves the slot elsewhere', async () => {
+  const cluster = await startCluster({ servers: 'redis', coordinator: 'filesystem', proxies: 2 });
+  await fillSlots(cluster, SLOTS, 2);
+  await stopAfterFirstWave(cluster);
+  const dump = join(tempDir(), 'dump.json');
+  writeFileSync(dump, succeeded(await cluster.cli('config', 'dump')).stdout);
+  succeeded(await cluster.cli(...ABORT));
+  await runScripted(cluster, ['slot-migrate', '--slots', '0-7', '--target', 2], {
+    fault: (effect) => /^push lock .* to proxy 1$/.test(effect) && 'crash',
+  });
+  expect(await Promise.all(cluster.proxies.map(lockedSlots))).toEqual([FIRST_WAVE, []]);
+  succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
+  succeeded(await cluster.cli('config', 'restore', dump, '--yes'));
+  expect((await cluster.cli('check', '--fix', '--yes')).code).toBe(5);
+  for (const proxy of cluster.proxies) expect((await proxy.routes())[0].backend_addr_group_id).toBe(1);
 });
 
 test('a coordinator that comes back with older data stops the move, and no route goes back', async () => {

@@ -27,6 +27,13 @@ export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTab
 function explains(topology: Topology, { source, target, state }: UnfinishedSlot, route: Route | undefined): boolean {
   if (route?.backend_addr === undefined) return true;
   const group = route.backend_addr_group_id ?? findServer(topology, route.backend_addr)?.group.id;
-  if (route.locked || state === 'prepared' || state === 'migrating') return group === source || group === target;
+  const isSplit = state === 'prepared' || state === 'migrating';
+  if (route.migrate_from !== undefined) {
+    const from = route.migrate_from_group_id ?? findServer(topology, route.migrate_from)?.group.id;
+    if (group !== target || from !== source) return false;
+    // A split route is locked before the split is stored, and stays open until after its end is.
+    return isSplit || state === (route.locked ? 'preparing' : 'finished');
+  }
+  if (isSplit || (route.locked && state === 'finished')) return group === source || group === target;
   return group === (state === 'finished' ? target : source);
 }
