@@ -21,8 +21,10 @@ test.for([
   ['migrating', 'on a third group', route(3), false],
   ['finished', 'on its source', route(1), false],
   ['finished', 'locked for a new split', route(2, 1, true), false],
+  ['migrating', 'locked as it turns round', route(1, 2, true), true],
 ] as const)('a journal that says %s of a slot that a proxy has %s', ([state, , seen, isExplained]) => {
-  const topology = withSlots(emptyTopology('p'), [0], () => ({ id: 0, group_id: 1, action: { state, target_id: 2 } }));
+  const action = { state, target_id: 2, return_trip: true };
+  const topology = withSlots(emptyTopology('p'), [0], () => ({ id: 0, group_id: 1, action }));
   const tables: any = [{ proxy: { admin_addr: 'proxy:1' }, stats: { online: true }, routes: [seen] }];
   const check = expect(() => refuseStaleJournal(topology, tables));
   (isExplained ? check.not : check).toThrow(/does not explain/);

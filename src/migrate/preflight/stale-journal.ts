@@ -24,12 +24,18 @@ export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTab
   }
 }
 
-function explains(topology: Topology, { source, target, state }: UnfinishedSlot, route: Route | undefined): boolean {
+function explains(
+  topology: Topology,
+  { source, target, state, returnTrip }: UnfinishedSlot,
+  route: Route | undefined,
+): boolean {
   if (route?.backend_addr === undefined) return true;
   const group = route.backend_addr_group_id ?? findServer(topology, route.backend_addr)?.group.id;
   const isSplit = state === 'prepared' || state === 'migrating';
   if (route.migrate_from !== undefined) {
     const from = route.migrate_from_group_id ?? findServer(topology, route.migrate_from)?.group.id;
+    // An abort that turns a split slot round stores that while the old direction is locked.
+    if (isSplit && returnTrip && route.locked && group === source && from === target) return true;
     if (group !== target || from !== source) return false;
     // A split route is locked before the split is stored, and stays open until after its end is.
     return isSplit || state === (route.locked ? 'preparing' : 'finished');
