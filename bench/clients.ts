@@ -35,7 +35,12 @@ export async function withClients(proxy: Proxy, data: Data, work: () => Promise<
 }
 
 /** SETs over all the keys at a fixed rate during `work`. Each stores the value that the key has. */
-export async function withWriter(proxy: Proxy, data: Data, perSecond: number, work: () => Promise<unknown>): Promise<void> {
+export async function withWriter(
+  proxy: Proxy,
+  data: Data,
+  perSecond: number,
+  work: () => Promise<unknown>,
+): Promise<void> {
   const [client, since] = [proxy.connect(), performance.now()];
   const batches: Promise<unknown>[] = [];
   let written = 0;

@@ -38,7 +38,19 @@ describe.each(['offline', 'forwarded'])('with the slots %s', async (mode) => {
       `cutover run ${first}`,
     ];
     for (const line of refused) expect(failure(await cli(line)), line).toEqual([3, 'cut-over']);
-    const others = ['slot-migrate --slots 0-9 --target 1', 'slot-migrate --resume', 'slot-migrate --abort', 'rebalance', `apply ${file}`, `apply ${file} --prune`, 'group drain 3', 'move resume', 'check --fix', 'check --deep --fix', 'proxy resync'];
+    const others = [
+      'slot-migrate --slots 0-9 --target 1',
+      'slot-migrate --resume',
+      'slot-migrate --abort',
+      'rebalance',
+      `apply ${file}`,
+      `apply ${file} --prune`,
+      'group drain 3',
+      'move resume',
+      'check --fix',
+      'check --deep --fix',
+      'proxy resync',
+    ];
     for (const line of others) await cli(line).then(() => expectClosed(line));
     expect((await cluster.topology()).slots).toEqual(topology.slots);
     expect([await snapshot(cluster), await snapshot([target])]).toEqual([keys, keys]);
@@ -68,7 +80,10 @@ describe.each(['offline', 'forwarded'])('with the slots %s', async (mode) => {
     const client = await connectorFor(cluster.coordinator, 60_000)();
     await client.removeTree(productPath(cluster.product));
     await client.close();
-    for (const line of [`config restore ${dump} --force`, `config rebuild --server ${first} --server ${second} --force`])
+    for (const line of [
+      `config restore ${dump} --force`,
+      `config rebuild --server ${first} --server ${second} --force`,
+    ])
       expect(failure(await cli(line)), line).toEqual([3, 'cut-over']);
     await expectClosed();
     expect(succeeded(await cli('cutover undo')).json.changed).toBe(true);

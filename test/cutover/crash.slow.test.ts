@@ -14,7 +14,14 @@ const OLD = cluster.servers.map(({ address }) => address).sort();
 const RUN = ['cutover', 'run', target.address, '--switch', '--forward', target.address, ...PATIENT];
 const UNDO = ['cutover', 'undo', '--yes'];
 /** In order. The third is the point of no return. */
-const SWITCH_EFFECTS = [/^push lock .* 0$/, /^push lock .* 1$/, /^store journal$/, /^push route .* 0$/, /^push route .* 1$/, /^store .*0=owned/];
+const SWITCH_EFFECTS = [
+  /^push lock .* 0$/,
+  /^push lock .* 1$/,
+  /^store journal$/,
+  /^push route .* 0$/,
+  /^push route .* 1$/,
+  /^store .*0=owned/,
+];
 const UNDO_EFFECTS = 8;
 
 const isOnRoutes = (effect: string) => /^(push|store) /.test(effect);
@@ -43,25 +50,28 @@ async function reset(): Promise<void> {
 
 const WAYS_ON = [RUN, ['check', '--fix', '--yes'], ['cutover', 'switch'], ['cutover', 'abort']];
 
-it.for(SWITCH_EFFECTS.map((effect, nth) => ({ effect, nth })))('a switch that is killed at $effect loses nothing', async ({ effect, nth }) => {
-  const counters = startCounters(cluster);
-  expect((await stopAt(RUN, nth, 'crash')).reached).toMatch(effect);
-  await expectOneTruth();
-  const isStored = nth > 2;
-  expect((await cluster.topology()).journal.cutover !== undefined).toBe(isStored);
+it.for(SWITCH_EFFECTS.map((effect, nth) => ({ effect, nth })))(
+  'a switch that is killed at $effect loses nothing',
+  async ({ effect, nth }) => {
+    const counters = startCounters(cluster);
+    expect((await stopAt(RUN, nth, 'crash')).reached).toMatch(effect);
+    await expectOneTruth();
+    const isStored = nth > 2;
+    expect((await cluster.topology()).journal.cutover !== undefined).toBe(isStored);
 
-  // Whichever of these comes first frees the clients, on the right side.
-  const wayOn = WAYS_ON[[0, 3, 1, 2, 1, 0][nth]!]!;
-  await cluster.cli(...wayOn);
-  expect(await destinations(cluster)).toEqual(isStored || wayOn === RUN ? [target.address] : OLD);
-  await counters.progress();
-  succeeded(await cluster.cli(...RUN));
-  await counters.progress();
-  await counters.expectIn(target.client());
-  expect(await target.client().keys('codis-admin:*')).toEqual([]);
-  succeeded(await cluster.cli('check'));
-  await reset();
-});
+    // Whichever of these comes first frees the clients, on the right side.
+    const wayOn = WAYS_ON[[0, 3, 1, 2, 1, 0][nth]!]!;
+    await cluster.cli(...wayOn);
+    expect(await destinations(cluster)).toEqual(isStored || wayOn === RUN ? [target.address] : OLD);
+    await counters.progress();
+    succeeded(await cluster.cli(...RUN));
+    await counters.progress();
+    await counters.expectIn(target.client());
+    expect(await target.client().keys('codis-admin:*')).toEqual([]);
+    succeeded(await cluster.cli('check'));
+    await reset();
+  },
+);
 
 it.for([
   [1, 'lost-reply'],

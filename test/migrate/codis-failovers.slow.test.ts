@@ -132,6 +132,7 @@ it('pushes the method before the lock after a loan, since the borrower may have 
   succeeded(await cluster.cli('proxy', 'resync'));
   succeeded(await cluster.cli('move', 'pace', '--pause', 'none'));
   expect(succeeded(await move).stderr).toContain('lending the lock');
-  const isLockedFirst = (slot: number) => pushes.find((routes) => routes.length === 1 && routes[0].id === slot)[0].locked;
+  const isLockedFirst = (slot: number) =>
+    pushes.find((routes) => routes.length === 1 && routes[0].id === slot)[0].locked;
   expect([6, 7].map(isLockedFirst)).toEqual([true, undefined]);
 });

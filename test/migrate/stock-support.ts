@@ -4,7 +4,11 @@ import { type ClusterOptions, type Server, type ServerKind, startCluster, startS
 import { type CliResult, succeeded } from '../support/index.js';
 
 /** Group 1 has every slot, on a server of the first kind. Group 2 has a server of the second. */
-export async function startPair(from: ServerKind, to: ServerKind, options: ClusterOptions & { targetArgs?: string[] } = {}) {
+export async function startPair(
+  from: ServerKind,
+  to: ServerKind,
+  options: ClusterOptions & { targetArgs?: string[] } = {},
+) {
   const cluster = await startCluster({ coordinator: 'filesystem', servers: from, groups: 1, ...options });
   const target = await startServer(to, { password: options.auth, args: options.targetArgs ?? options.serverArgs });
   cluster.servers.push(target);

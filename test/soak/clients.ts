@@ -2,7 +2,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Redis } from 'ioredis';
 import { slotOfKey } from '../../src/model/slots.js';
-import { onCleanup, type RedisEndpoint, seededRandom } from '../support/index.js';
+import { allEnded } from '../../src/model/stop.js';
+import { onCleanup, type RedisEndpoint, seededRandom, waitFor } from '../support/index.js';
 
 type Command = (string | number)[];
 
@@ -91,7 +92,8 @@ export class Clients {
   /** While paused: writes each key that is absent, so that there is always something to move. */
   async refill(): Promise<void> {
     const absent = this.counters.filter(({ possible }) => possible.join() === '0');
-    await Promise.all(absent.map((counter) => this.add(counter, this.proxies[0].client(counter.db))));
+    const added = await Promise.allSettled(absent.map((each) => this.add(each, this.proxies[0].client(each.db))));
+    this.errors += added.filter(({ status }) => status === 'rejected').length;
   }
 
   start(): void {
@@ -109,8 +111,13 @@ export class Clients {
 
   /** While paused: reads every key, and each deadline, through each proxy. */
   async verify(): Promise<void> {
+    // A proxy fails its first requests on a connection that a failover has closed.
+    await waitFor(() => this.readAll().then(() => true));
+  }
+
+  private async readAll(): Promise<void> {
     for (const proxy of this.proxies) {
-      await Promise.all(
+      await allEnded(
         this.counters.map(async (counter) => {
           await this.read(counter, proxy.client(counter.db));
           if (counter.expires && Number(await proxy.client(counter.db).pttl(counter.key)) < 0) {

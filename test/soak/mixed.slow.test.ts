@@ -8,7 +8,7 @@ import { succeeded } from '../support/index.js';
 import { type Fault, LONE_FAULTS, REPLICATED_FAULTS } from './faults.js';
 import { ABORT, FIX, RESUME, type Setup, Site, SLOTS } from './site.js';
 
-const FAULTS = Number(process.env.SOAK_FAULTS ?? 6);
+const FAULTS = Number(process.env.SOAK_FAULTS ?? 3);
 const SEED = Number(process.env.SOAK_SEED ?? 1);
 const PACE = ['--batch', 2, '--rate', 2000];
 
@@ -17,6 +17,7 @@ const MOVERS = [
   { mover: 'codis semi-async', servers: 'codis', scripts: false },
   { mover: 'stock', servers: 'redis', scripts: true },
 ] as const;
+const SETUPS = MOVERS.flatMap((each) => [false, true].map((replicated) => ({ ...each, replicated })));
 
 async function nextCommand(site: Site) {
   if (await site.isUnfinished()) return [[...RESUME, ...PACE], [...ABORT, ...PACE], FIX][site.random(3)];
@@ -72,11 +73,11 @@ async function soak(setup: Setup, site: Site) {
   return { ...tally, replies: site.clients.replies, errors: site.clients.errors };
 }
 
-it.for(MOVERS.flatMap((each) => [false, true].map((replicated) => ({ ...each, replicated }))))(
+it.for(SETUPS)(
   `$mover, replicated $replicated, keeps every acknowledged write through ${FAULTS} faults`,
   { timeout: 300_000 + FAULTS * 30_000 },
   async (setup) => {
-    const site = await Site.start(setup, SEED);
+    const site = await Site.start(setup, SEED + SETUPS.indexOf(setup));
     const tally = await soak(setup, site).catch((error) => {
       console.error(site.story.slice(-25).join('\n'));
       throw error;

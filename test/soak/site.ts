@@ -5,7 +5,7 @@ import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotRange } from '../../src/model/slots.js';
 import { masterOf } from '../../src/model/topology.js';
 import { addReplica, addSentinels } from '../replicas/support.js';
-import { seededRandom, startCluster, startRelay, startServer, succeeded } from '../support/index.js';
+import { seededRandom, startCluster, startRelay, startServer, succeeded, waitFor } from '../support/index.js';
 import type { CliArgs, CliResult, Cluster, Relay, Server, ServerKind } from '../support/index.js';
 import { Clients, type KindName, readCounts } from './clients.js';
 
@@ -93,7 +93,9 @@ export class Site {
   /** For each key, whether some master has the count that its client was last told. */
   async survivors(): Promise<boolean[]> {
     const { counters } = this.clients;
-    const counts = await Promise.all([1, 2].map(async (group) => readCounts(await this.master(group), counters)));
+    const counts = await waitFor(() =>
+      Promise.all([1, 2].map(async (group) => readCounts(await this.master(group), counters))),
+    );
     return counters.map(({ possible }, index) => counts.some((each) => possible.includes(each[index])));
   }
 

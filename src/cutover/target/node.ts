@@ -39,7 +39,10 @@ export class TargetNode {
   private earlierWritersClosed: Promise<void> | undefined;
   private closed = false;
   /** A service closes idle connections, and to lose one costs a whole copy. Whoever uses them next sees a failure. */
-  private readonly keepAlive = setInterval(() => void this.confirmUnchanged().catch(() => undefined), KEEP_ALIVE_MS).unref();
+  private readonly keepAlive = setInterval(
+    () => void this.confirmUnchanged().catch(() => undefined),
+    KEEP_ALIVE_MS,
+  ).unref();
 
   private constructor(
     private readonly access: TargetAccess,

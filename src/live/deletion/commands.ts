@@ -83,7 +83,10 @@ async function findCollections(
   return new Map(
     asList(found)
       .map(asList)
-      .map(([index, type, length]) => [asNumber(index), { type: asText(type) as MemberType, length: asNumber(length) }]),
+      .map(([index, type, length]) => [
+        asNumber(index),
+        { type: asText(type) as MemberType, length: asNumber(length) },
+      ]),
   );
 }
 

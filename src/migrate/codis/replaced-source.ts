@@ -17,7 +17,10 @@ const SCAN_KEYS = 2000;
 /** Idle times are whole seconds, and the keys of a snapshot are loaded one after another. */
 const IDLE_SLACK_S = 2;
 
-export async function deleteReturnedKeys({ context, link }: Pick<Transit, 'context' | 'link'>, slots: readonly number[]): Promise<void> {
+export async function deleteReturnedKeys(
+  { context, link }: Pick<Transit, 'context' | 'link'>,
+  slots: readonly number[],
+): Promise<void> {
   const { source, target } = link;
   const [here, there] = await Promise.all([readHolding(source, slots), readHolding(target, slots)]);
   if (here.slots.length === 0 || there.slots.length === 0) return;

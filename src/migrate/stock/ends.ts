@@ -24,8 +24,7 @@ export async function withEnds<T>(
   const opening = groups.map((group) => connectAsMover(context, group));
   try {
     const [source, ...targets] = (await allEnded(opening)) as [RedisConnection, ...RedisConnection[]];
-    return await use(moves.map((move, index) => ({ move, source, target: targets[index] as RedisConnection })),
-    );
+    return await use(moves.map((move, index) => ({ move, source, target: targets[index] as RedisConnection })));
   } finally {
     for (const each of await Promise.allSettled(opening)) if (each.status === 'fulfilled') each.value.close();
   }
