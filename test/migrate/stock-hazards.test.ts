@@ -156,7 +156,8 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
       return fill.call(this, routes);
     });
     succeeded(await migrate(cluster, '0-3'));
-    expect(lockedWaves.slice(0, 2)).toEqual([4, 1]);
+    // A lock that is answered late is pushed twice.
+    expect([...new Set(lockedWaves)].slice(0, 2)).toEqual([4, 1]);
     expect(await target.client().dbsize()).toBe(8000);
   });
 });
