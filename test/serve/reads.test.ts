@@ -181,7 +181,8 @@ test('a caller past its rate or its connections is refused, and another is not',
   const { host, port } = parseAddress(serve.address);
   const greedy = { host, port, localAddress: '127.0.0.2' };
   const flood = connect(greedy);
-  flood.write('GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n'.repeat(5000));
+  // Within one read: a close with input unread resets the connection, and the last replies are lost.
+  flood.write('GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n'.repeat(1200));
   let replies = '';
   flood.on('data', (data) => (replies += data)).on('error', () => {});
   await expect.poll(() => replies).toContain('HTTP/1.1 429');
