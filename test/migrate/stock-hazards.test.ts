@@ -148,17 +148,15 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
     const lockedWaves: number[] = [];
     vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(async function (this: ProxyClient, routes) {
       if (routes[0].locked && lockedWaves.push(routes.length) === 1) {
-        await source
-          .client()
-          .mset(...tags.flatMap((tag) => [...Array(2000).keys()].flatMap((n) => [`{${tag}}${n}`, n])));
-        await target.client().call('CLIENT', 'PAUSE', 1000);
+        // More batches than are ever under way at once, so that some must start after the first has come back.
+        await source.client().mset(tags.flatMap((tag) => [...Array(4000).keys()].flatMap((n) => [`{${tag}}${n}`, n])));
+        beforeCommand(storesKeys, () => sleep(2000));
       }
       return fill.call(this, routes);
     });
     succeeded(await migrate(cluster, '0-3'));
-    // A lock that is answered late is pushed twice.
-    expect([...new Set(lockedWaves)].slice(0, 2)).toEqual([4, 1]);
-    expect(await target.client().dbsize()).toBe(8000);
+    expect(lockedWaves.slice(0, 2)).toEqual([4, 1]);
+    expect(await target.client().dbsize()).toBe(16_000);
   });
 });
 

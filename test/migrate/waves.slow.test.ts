@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { formatSlots } from '../../src/model/slots.js';
@@ -74,6 +75,24 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
     succeeded(await migrate(cluster, '5', '--rate', 500));
     expect(await client.ttl(keyInSlot(5))).toBeGreaterThan(4800);
     await expect.poll(() => cluster.servers[1].client(3).keys('*')).toEqual([keyInSlot(5)]);
+  });
+
+  it('keys that are past their time, and that no server has yet removed, raise no alarm', async () => {
+    const cluster = await startCluster({
+      servers,
+      serverArgs: servers === 'redis' ? ['--enable-debug-command', 'yes'] : [],
+    });
+    for (const server of cluster.servers) await server.client().call('DEBUG', 'SET-ACTIVE-EXPIRE', 0);
+    const [kept, ...lapsing] = await fillSlots(cluster, [5], 20);
+    const source = cluster.servers[0].client();
+    await source.psetex(lapsing.pop()!, 1, 'v');
+    beforePush(locks(5), async () => {
+      await Promise.all(lapsing.map((key) => source.psetex(key, 1, 'v')));
+      await sleep(10);
+    });
+    await sleep(10);
+    succeeded(await migrate(cluster, '5'));
+    expect(await cluster.servers[1].client().keys('*')).toEqual([kept]);
   });
 
   it('replica reads are pushed again once the new owner is stored', async () => {

@@ -87,7 +87,8 @@ export class Keyspace {
     );
     return (
       known ||
-      this.call(db, ['KEYS', '*'], (keys) => {
+      // KEYS would hide a key that is past its time, and yet not count it as expired.
+      this.call(db, ['SCAN', 0, 'COUNT', 1e9], ([, keys]) => {
         const index = new Index();
         for (const key of keys) index.record(key, true);
         this.#indexes.set(db, index);
