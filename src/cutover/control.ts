@@ -2,7 +2,8 @@
 import type { Cluster } from '../cluster/cluster.js';
 import { withHistory } from '../cluster/history.js';
 import { askRun } from '../live/ask-run.js';
-import { cutoverOf, refuseIfCutOver, unfinishedCutover } from '../model/cutover.js';
+import { readPromptTables } from '../live/proxy-tables.js';
+import { cutoverOf, refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
 import type { SwitchResult } from '../model/cutover-report.js';
 import { failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { isLive } from '../model/run.js';
@@ -78,7 +79,10 @@ export async function finishEarlierSwitch(
 ): Promise<SwitchResult> {
   const cutover = cutoverOf(topology) as Cutover;
   if (forward !== undefined && forward !== cutover.forward?.address) refuseIfCutOver(topology, `forward to ${forward}`);
-  const changed = unfinishedCutover(topology) !== undefined;
+  refuseIfReopened(topology, await readPromptTables(cluster.remotes, topology));
+  // The retirement is a switch's last write.
+  const retirement = await recordsOf(cluster).readRetirement();
+  const changed = unfinishedCutover(topology) !== undefined || retirement?.switchedAt !== cutover.switched_at;
   if (dryRun) return describeSwitch(cutover, false);
   const finish = (): Promise<void> =>
     withProductLock(cluster, (writer) =>

@@ -1,11 +1,20 @@
 /** A product that has been cut over. Its old servers may be shut down at any time, and that is no problem. */
-import { unfinishedCutover } from '../model/cutover.js';
+import { isReopened, REOPENED, unfinishedCutover } from '../model/cutover.js';
 import type { Finding } from '../model/finding.js';
 import type { Observation } from '../model/observation.js';
 
-export function cutoverFindings({ recorded, servers }: Observation): Finding[] {
+export function isSeenReopened({ recorded, proxies }: Observation): boolean {
+  return isReopened(
+    recorded,
+    proxies.filter((proxy) => proxy.state === 'up'),
+  );
+}
+
+export function cutoverFindings(seen: Observation): Finding[] {
+  const { recorded, servers } = seen;
   const { cutover } = recorded.journal;
   if (cutover === undefined) return [];
+  if (isSeenReopened(seen)) return [{ code: 'cutover-unfinished', severity: 'problem', ...REOPENED }];
   const unfinished = unfinishedCutover(recorded);
   if (unfinished !== undefined) {
     const message = `\`${unfinished}\` was cut short, so the proxies and the metadata may disagree`;

@@ -7,6 +7,7 @@ import { factsOf } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
 import { isLive } from '../model/run.js';
 import { masterOf, slotsInvolving } from '../model/topology.js';
+import { isSeenReopened } from './cutover.js';
 import { divergedSlots, slotsWithStaleMetadata } from './routes.js';
 
 export function withSafeFixes(seen: Observation, found: readonly Finding[]): Finding[] {
@@ -27,6 +28,7 @@ export function withSafeFixes(seen: Observation, found: readonly Finding[]): Fin
 /** Whether a fix, sound in itself, would push routes that another finding makes unsafe. */
 function isHazardous(seen: Observation, diverged: ReadonlySet<number>, fix: Change): boolean {
   const { cutover } = seen.recorded.journal;
+  if (isSeenReopened(seen)) return true;
   // After a cutover a push can only close the old data. Every other fix is about the old servers.
   if (cutover !== undefined) return cutover.undone === true || !['resync-proxy', 'resync-group'].includes(fix.kind);
   switch (fix.kind) {

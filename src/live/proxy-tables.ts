@@ -2,6 +2,7 @@
 import { routeFor, sameRoute } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
 import { ALL_SLOTS } from '../model/slots.js';
+import { endsWithin } from '../model/stop.js';
 import type { Proxy, Topology } from '../model/topology.js';
 import type { ProxyStats } from '../remote/proxy.js';
 import type { Remotes } from '../remote/remotes.js';
@@ -12,6 +13,9 @@ export interface ProxyTable {
   readonly stats: ProxyStats;
   readonly routes: readonly Route[];
 }
+
+/** How long the other proxies get once one that serves has answered. */
+const STRAGGLER_WAIT_MS = 300;
 
 /** After a failover a proxy names the master by its IP; here every server is spelled as in the metadata. */
 export async function readProxyTable(remotes: Remotes, topology: Topology, proxy: Proxy): Promise<ProxyTable> {
@@ -28,6 +32,19 @@ export async function readProxyTable(remotes: Remotes, topology: Topology, proxy
     migrate_from: spellings.get(route.migrate_from),
   });
   return { proxy, stats, routes: routes.map(respell) };
+}
+
+/** The tables of the proxies that answer promptly, so that a hung one keeps no other locked. */
+export async function readPromptTables(remotes: Remotes, topology: Topology): Promise<ProxyTable[]> {
+  const tables: ProxyTable[] = [];
+  const reading = topology.proxies.map(async (proxy) => {
+    const table = await readProxyTable(remotes, topology, proxy);
+    tables.push(table);
+    if (!table.stats.online) throw new Error('it serves nothing');
+  });
+  await Promise.any(reading).catch(() => undefined);
+  await endsWithin(Promise.allSettled(reading), STRAGGLER_WAIT_MS);
+  return [...tables];
 }
 
 /** The slots that a proxy routes otherwise than `topology` says, or holds locked. */

@@ -6,6 +6,7 @@ import { slotsOfMoves, unfinishedSlots, withOwner } from '../model/moves.js';
 import type { MoveTotals } from '../model/progress.js';
 import { counted, sum } from '../model/quantities.js';
 import { isSplit } from '../model/routes.js';
+import { DEFAULT_PARALLEL } from '../model/settings.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
@@ -16,8 +17,6 @@ import type { Job, Mover } from './mover.js';
 import { moverBetween } from './movers.js';
 import { runDisjoint } from './pairs.js';
 import { reviveProxies } from './waves.js';
-
-const DEFAULT_PARALLEL = 4;
 
 interface AssignedJob extends Job {
   readonly mover: Mover;

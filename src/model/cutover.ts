@@ -6,6 +6,7 @@ import type { Change } from './change.js';
 import type { Dump } from './dump.js';
 import { refused } from './errors.js';
 import type { CodisError } from './errors.js';
+import type { Route } from './routes.js';
 import { ALL_SLOTS } from './slots.js';
 import { findGroup, UNASSIGNED, withJournal, withSlots } from './topology.js';
 import type { Cutover, Group, Topology } from './topology.js';
@@ -30,6 +31,27 @@ export function unfinishedCutover(topology: Topology): 'cutover switch' | 'cutov
   if (cutover.undone) return 'cutover undo';
   const owner = cutover.forward?.group ?? UNASSIGNED;
   return topology.slots.every(({ group_id }) => group_id === owner) ? undefined : 'cutover switch';
+}
+
+export const REOPENED = {
+  message:
+    'a switch was cut short, and the proxies serve the old servers again: to finish it would hide the writes since',
+  hint: 'codis-admin cutover undo, then codis-admin cutover run again',
+} as const;
+
+/**
+ * Every proxy was locked when the switch was stored. If one serves the old servers now, a dashboard has pushed from the
+ * slots' records, which a kill left as they were. Codis then has writes that the target lacks.
+ */
+export function isReopened(topology: Topology, tables: readonly { readonly routes: readonly Route[] }[]): boolean {
+  if (unfinishedCutover(topology) !== 'cutover switch') return false;
+  const forward = topology.journal.cutover?.forward?.address;
+  const isOld = ({ locked, backend_addr }: Route): boolean => !locked && !!backend_addr && backend_addr !== forward;
+  return tables.some(({ routes }) => routes.some(isOld));
+}
+
+export function refuseIfReopened(topology: Topology, tables: readonly { readonly routes: readonly Route[] }[]): void {
+  if (isReopened(topology, tables)) throw refused('cutover-reopened', REOPENED.message, { hint: REOPENED.hint });
 }
 
 /** Says in Codis's own records what the cutover says, for a dashboard, which reads nothing else. */

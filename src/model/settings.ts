@@ -43,6 +43,8 @@ export interface Settings {
   readonly sentinel: SentinelSettings;
 }
 
+export const DEFAULT_PARALLEL = 4;
+
 /** How fast slots move. A field that the operator did not give is absent. */
 export interface Pacing {
   /** Most slots in a wave. */

@@ -37,6 +37,8 @@ export interface Client {
   readonly ended: boolean;
   /** Whether a lock goes away by itself when its owner stops answering. */
   readonly locksLapse: boolean;
+  /** Whether a commit is stored whole or not at all. */
+  readonly hasTransactions: boolean;
   /** Names of the children. Undefined if there is no such node, and empty for a leaf. */
   list(path: string): Promise<string[] | undefined>;
   read(path: string): Promise<StoredNode | undefined>;

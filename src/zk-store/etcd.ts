@@ -74,6 +74,7 @@ export function openEtcd(options: EtcdOptions): Client {
   return {
     ended: false,
     locksLapse: true,
+    hasTransactions: false,
     list: async (path) => (await request('GET', path))?.nodes.map(({ key }) => posix.basename(key)),
     async read(path) {
       const node = await request('GET', path);

@@ -115,6 +115,7 @@ export function openFilesystem(directory: string): Client {
   return {
     ended: false,
     locksLapse: false,
+    hasTransactions: false,
     list: guarded((path) => list(fileOf(path))),
     read: guarded((path) => read(fileOf(path))),
     readChildren: guarded(readChildren),

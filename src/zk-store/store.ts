@@ -52,6 +52,8 @@ export interface Writer {
   readonly exists: boolean;
   /** Goes up with each write to the metadata, even one that failed. */
   readonly writes: number;
+  /** Whether an `update` is stored whole or not at all. */
+  readonly hasTransactions: boolean;
   /** Writes a node for each of the 1024 slots that has none. */
   create(): Promise<void>;
   /**

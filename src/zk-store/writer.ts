@@ -38,6 +38,10 @@ export class LockedProduct implements Writer {
     return this.tree.exists;
   }
 
+  get hasTransactions(): boolean {
+    return this.held?.client.hasTransactions === true;
+  }
+
   create(): Promise<void> {
     return this.underLock((_, lock) => this.commit(lock, [missingSlotWrites(this.tree)], this.topology));
   }

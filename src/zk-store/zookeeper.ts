@@ -38,6 +38,7 @@ export async function connectZooKeeper(hosts: readonly Address[], options: ZooKe
       return session.ended;
     },
     locksLapse: true,
+    hasTransactions: true,
     list: (path) => session.children(path),
     read: (path) => session.read(path),
     readChildren,

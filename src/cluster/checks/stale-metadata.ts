@@ -1,14 +1,14 @@
 /** Before a push. The proxies can be right and the metadata wrong, as after a restored dump, and a push then hides keys. */
 import { findFailovers, withFailovers } from '../../live/failovers.js';
-import { readProxyTable } from '../../live/proxy-tables.js';
+import { readPromptTables } from '../../live/proxy-tables.js';
 import type { ProxyTable } from '../../live/proxy-tables.js';
 import { STALE_METADATA_HINT } from '../../diagnose/proxies.js';
 import { divergedWrites, slotsWithStaleMetadata } from '../../diagnose/routes.js';
 import { describeSlots } from '../../model/change.js';
+import { refuseIfReopened } from '../../model/cutover.js';
 import { refused } from '../../model/errors.js';
 import { routeFor, sameWrites } from '../../model/routes.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { endsWithin } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import type { Cluster } from '../cluster.js';
 
@@ -23,26 +23,11 @@ export interface Push {
   readonly tables?: readonly ProxyTable[];
 }
 
-/** How long the other proxies get once one that serves has answered. */
-const STRAGGLER_WAIT_MS = 300;
-
-/** The tables of the proxies that answer promptly, so that a hung one keeps no other locked. */
-export async function readPromptTables({ remotes }: Cluster, topology: Topology): Promise<ProxyTable[]> {
-  const tables: ProxyTable[] = [];
-  const reading = topology.proxies.map(async (proxy) => {
-    const table = await readProxyTable(remotes, topology, proxy);
-    tables.push(table);
-    if (!table.stats.online) throw new Error('it serves nothing');
-  });
-  await Promise.any(reading).catch(() => undefined);
-  await endsWithin(Promise.allSettled(reading), STRAGGLER_WAIT_MS);
-  return [...tables];
-}
-
 /** Refuses if every proxy agrees against the metadata about slots that hold keys. If only some do, it warns. */
 export async function refuseHidingKeys(cluster: Cluster, recorded: Topology, push: Push = {}): Promise<void> {
   const { slots = ALL_SLOTS, replaced = [], force = false } = push;
-  const tables = push.tables ?? (await readPromptTables(cluster, recorded));
+  const tables = push.tables ?? (await readPromptTables(cluster.remotes, recorded));
+  if (!force) refuseIfReopened(recorded, tables);
   const isElsewhere = (topology: Topology): boolean =>
     tables.some(({ proxy, routes }) =>
       slots.some((id) => {

@@ -6,6 +6,7 @@ import { chooseMethod } from '../../migrate/codis/method.js';
 import { chooseStride, nextWave } from '../../migrate/codis/stride.js';
 import { waveSlots } from '../../migrate/stock/waves.js';
 import { counted, formatBytes, formatDuration, sum } from '../../model/quantities.js';
+import { DEFAULT_PARALLEL } from '../../model/settings.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Move } from '../../model/topology.js';
 import type { ProxyStats } from '../../remote/proxy.js';
@@ -43,7 +44,6 @@ const ROUND_TRIPS_PER_WAVE = 20;
 const KEYS_PER_ROUND_TRIP = 1000;
 /** A dashboard takes a slot at a time, and sleeps in between. */
 const DASHBOARD_SLOT_MS = 20;
-const USUAL_PARALLEL = 4;
 
 export function forecastDuration(
   context: Context,
@@ -51,7 +51,7 @@ export function forecastDuration(
   circumstances: Circumstances,
 ): { waves: number; durationMs: number; basis: string } {
   const { via, pacing } = circumstances;
-  const { rate = Infinity, pauseMs = 0, parallel = USUAL_PARALLEL } = pacing;
+  const { rate = Infinity, pauseMs = 0, parallel = DEFAULT_PARALLEL } = pacing;
   const costs = moves.map((move) => costOf(context, move, circumstances));
   // A group takes part in one move at a time.
   const groups = [...new Set(moves.flatMap(({ source, target }) => [source, target]))];

@@ -1,7 +1,7 @@
 /** Finds proxies, and plans what brings them in line with the metadata. */
 import type { Context } from '../../live/context.js';
 import { findFailovers, withFailovers } from '../../live/failovers.js';
-import { readProxyTable, staleSlots } from '../../live/proxy-tables.js';
+import { readPromptTables, readProxyTable, staleSlots } from '../../live/proxy-tables.js';
 import type { Change } from '../../model/change.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
@@ -10,7 +10,7 @@ import type { Proxy, Topology } from '../../model/topology.js';
 import { BusyProxyError } from '../../remote/busy-proxy.js';
 import { readProxyModel } from '../../remote/proxy.js';
 import { matchAddress } from '../../remote/resolve.js';
-import { readPromptTables, refuseHidingKeys } from '../checks/stale-metadata.js';
+import { refuseHidingKeys } from '../checks/stale-metadata.js';
 import type { Cluster } from '../cluster.js';
 
 function resyncProxy({ admin_addr, token }: Proxy): Change {
@@ -65,7 +65,7 @@ export async function planProxyResync(
   if (name !== undefined && named === undefined) {
     throw refused('proxy-missing', describeMissingProxy(name), { hint: 'codis-admin proxy list' });
   }
-  const tables = await readPromptTables(cluster, topology);
+  const tables = await readPromptTables(cluster.remotes, topology);
   await refuseHidingKeys(cluster, topology, { tables, force });
   const isLate = (proxy: Proxy): number => Number(!tables.some((table) => table.proxy === proxy));
   return (named ? [named] : topology.proxies.toSorted((a, b) => isLate(a) - isLate(b))).map(resyncProxy);

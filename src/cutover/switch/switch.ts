@@ -5,7 +5,7 @@
 import { setTimeout } from 'node:timers/promises';
 import type { Cluster } from '../../cluster/cluster.js';
 import type { Router } from '../../live/router.js';
-import { cutoverOf, refuseIfCutOver } from '../../model/cutover.js';
+import { cutoverOf, refuseIfCutOver, withSlotsCutOver } from '../../model/cutover.js';
 import { failed, hasCode } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
@@ -143,7 +143,7 @@ class Attempt {
         if (obstacle !== undefined) return void (this.obstacle = obstacle);
         // From here a recopy could overwrite what a client has written to the target.
         mirror.isSealed = true;
-        await writer.update((topology) => withJournal(topology, { cutover: cutoverFor(topology, mirror, options) }));
+        await storeSwitch(writer, cutoverFor(writer.topology, mirror, options));
       });
       if (!wasLocked) this.obstacle = 'a proxy did not lock its slots in time';
     } finally {
@@ -152,6 +152,17 @@ class Attempt {
     }
     await copying;
   }
+}
+
+/**
+ * A dashboard reads only the slots' records, so they change with the journal where one transaction can hold both.
+ * Elsewhere 1024 writes would keep the clients waiting for seconds, and `finishSwitch` makes them after the unlock.
+ */
+function storeSwitch(writer: Writer, cutover: Cutover): Promise<void> {
+  return writer.update((topology) => {
+    const stored = withJournal(topology, { cutover });
+    return writer.hasTransactions ? withSlotsCutOver(stored, cutover) : stored;
+  });
 }
 
 function cutoverFor(topology: Topology, { target, sources }: Mirror, { forward }: SwitchOptions): Cutover {
