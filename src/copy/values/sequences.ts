@@ -1,5 +1,6 @@
 /** Compares the types whose parts come in one order on every server: strings, lists and streams. */
 import { isDeepStrictEqual } from 'node:util';
+import pLimit from 'p-limit';
 import { sum } from '../../model/quantities.js';
 import { asFields, asList, asText } from '../../remote/redis.js';
 import type { Argument, Reply } from '../../remote/redis.js';
@@ -8,7 +9,10 @@ import { PageSize } from '../page-size.js';
 /** Sends one command to both sides. */
 export type CallBoth = (command: readonly Argument[]) => Promise<[Reply, Reply]>;
 
+const FIRST_PAGE_BYTES = 32 * 1024;
 const STRING_PAGE_BYTES = 256 * 1024;
+/** Memory belongs to the process, so every comparison in it shares this limit. */
+const fewLongStringsAtOnce = pLimit(16);
 /** A dump ends with the version of its format, and a checksum. */
 const DUMP_FOOTER_BYTES = 10;
 const LAST_SEQUENCE = 2n ** 64n - 1n;
@@ -18,11 +22,19 @@ const GROUP_FIELDS = ['name', 'pending', 'last-delivered-id'];
 const CONSUMER_FIELDS = ['name', 'pending'];
 
 export async function sameString(both: CallBoth, key: Buffer): Promise<boolean> {
-  for (let start = 0; ; start += STRING_PAGE_BYTES) {
-    const [first, second] = await both(['GETRANGE', key, start, start + STRING_PAGE_BYTES - 1]);
+  /** Undefined if the page is the same, and more may follow. */
+  const comparePage = async (start: number, bytes: number): Promise<boolean | undefined> => {
+    const [first, second] = await both(['GETRANGE', key, start, start + bytes - 1]);
     if (!isDeepStrictEqual(first, second)) return false;
-    if (bytesIn(first) < STRING_PAGE_BYTES) return true;
-  }
+    return bytesIn(first) < bytes ? true : undefined;
+  };
+  const compareRest = async (): Promise<boolean> => {
+    for (let start = FIRST_PAGE_BYTES; ; start += STRING_PAGE_BYTES) {
+      const isSame = await comparePage(start, STRING_PAGE_BYTES);
+      if (isSame !== undefined) return isSame;
+    }
+  };
+  return (await comparePage(0, FIRST_PAGE_BYTES)) ?? fewLongStringsAtOnce(compareRest);
 }
 
 export function sameList(both: CallBoth, key: Buffer): Promise<boolean> {
