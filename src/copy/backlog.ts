@@ -17,6 +17,12 @@ const MOST_LARGE_STREAM_BYTES = 8 * 1024 * 1024;
 /** Past this, a big key's written members are copied without waiting for its wave. */
 const MANY_MEMBERS = 20_000;
 
+export interface BacklogLimits {
+  readonly logBytes: number;
+  /** Tracking is given up past this many streams, each of which it must copy again under the lock. */
+  readonly silentStreams?: number;
+}
+
 export class Backlog implements SpecialKeys {
   readonly log = new WriteLog();
   readonly rates = new Rates();
@@ -24,6 +30,8 @@ export class Backlog implements SpecialKeys {
   readonly slots: Set<number>;
   /** By slot, how long the largest value that had to be copied again takes. */
   readonly largeValueMs = new Map<number, number>();
+  /** Of those values, the one that takes longest. */
+  slowestValue: { readonly key: Buffer; readonly expectedMs: number } | undefined;
   /** Slots have been given up because the log was full. */
   overflowed = false;
   /** The streams whose changes the feed may not report. */
@@ -35,18 +43,24 @@ export class Backlog implements SpecialKeys {
   private constructor(
     context: Context,
     slots: readonly number[],
-    private readonly mostBytes: number,
+    private readonly limits: BacklogLimits,
   ) {
     this.slots = new Set(slots);
     this.bigKeys = new BigKeySet({
       barrier: () => this.barrier(),
       improve: () => this.improveFeed(),
+      isCrowded: () => this.isLogCrowded,
       warn: (message) => context.report.warn(message),
     });
   }
 
-  static async start(context: Context, address: string, slots: readonly number[], mostBytes: number): Promise<Backlog> {
-    const backlog = new Backlog(context, slots, mostBytes);
+  static async start(
+    context: Context,
+    address: string,
+    slots: readonly number[],
+    limits: BacklogLimits,
+  ): Promise<Backlog> {
+    const backlog = new Backlog(context, slots, limits);
     backlog.feed = await ServerFeed.start(context, address, (write) => backlog.record(write));
     return backlog;
   }
@@ -54,7 +68,11 @@ export class Backlog implements SpecialKeys {
   /** It is time to copy some of it, well before the log is full. */
   get isCrowded(): boolean {
     const members = this.bigKeys.backlog(this.slots);
-    return this.log.bytes > this.mostBytes / 2 || (members > MANY_MEMBERS && members < Infinity);
+    return this.isLogCrowded || (members > MANY_MEMBERS && members < Infinity);
+  }
+
+  get isLogCrowded(): boolean {
+    return this.log.bytes > this.limits.logBytes / 2;
   }
 
   /** Keys and members. */
@@ -65,7 +83,7 @@ export class Backlog implements SpecialKeys {
   add(key: Buffer, slot = slotOfKey(key)): void {
     if (!this.slots.has(slot)) return;
     this.log.add(slot, key);
-    if (this.log.bytes <= this.mostBytes) return;
+    if (this.log.bytes <= this.limits.logBytes) return;
     this.overflowed = true;
     this.giveUpBusiestSlots();
   }
@@ -122,13 +140,16 @@ export class Backlog implements SpecialKeys {
   foundLargeValueWritten(key: Buffer, expectedMs: number): void {
     const slot = slotOfKey(key);
     this.largeValueMs.set(slot, Math.max(expectedMs, this.largeValueMs.get(slot) ?? 0));
+    if (expectedMs > (this.slowestValue?.expectedMs ?? 0)) this.slowestValue = { key: Buffer.from(key), expectedMs };
   }
 
   foundStreams(keys: readonly Buffer[], largeBytes: number): void {
     if (this.feed.isDetailed) return;
     for (const key of keys) this.streams.add(slotOfKey(key), key);
     this.largeStreamBytes += largeBytes;
-    this.needsDetail ||= this.largeStreamBytes > MOST_LARGE_STREAM_BYTES || this.streams.bytes > MOST_STREAM_LOG_BYTES;
+    const areMany = keys.length > 0 && this.streams.count(this.slots) > (this.limits.silentStreams ?? Infinity);
+    this.needsDetail ||=
+      areMany || this.largeStreamBytes > MOST_LARGE_STREAM_BYTES || this.streams.bytes > MOST_STREAM_LOG_BYTES;
   }
 
   private record(write: KeyWrite): void {

@@ -32,14 +32,28 @@ export interface BigKeyFeed {
   barrier(): Promise<void>;
   /** Called before each step of a pass, when no slot is locked. */
   improve(): Promise<void>;
+  /** Whether so many other keys have been written that a pass must wait for them to be copied. */
+  isCrowded(): boolean;
   warn(message: string): void;
 }
 
 export class BigKeySet {
   private readonly bySlot = new Map<number, BigKey[]>();
   private readonly givenUp = new Set<string>();
+  /** The next step of each pass that has given way to the log. */
+  private readonly interrupted = new Map<BigKey, Piece>();
 
   constructor(private readonly feed: BigKeyFeed) {}
+
+  get hasInterruptedPass(): boolean {
+    return this.interrupted.size > 0;
+  }
+
+  takeInterruptedPasses(): Piece[] {
+    const pieces = [...this.interrupted.values()];
+    this.interrupted.clear();
+    return pieces;
+  }
 
   has(database: number, key: Buffer): boolean {
     return this.bySlot.size > 0 && this.find(slotOfKey(key), key, database).length > 0;
@@ -94,11 +108,13 @@ export class BigKeySet {
     return this.of(slots).flatMap((bigKey) => {
       const { backlog, passes } = bigKey.copy;
       if (backlog === 0) bigKey.passesBefore = passes;
-      return backlog === 0 ? [] : [this.piece(bigKey, Number.isFinite(backlog) ? backlog : 0, 0)];
+      if (backlog === 0 || this.interrupted.has(bigKey)) return [];
+      return [this.piece(bigKey, Number.isFinite(backlog) ? backlog : 0, 0)];
     });
   }
 
   forget(slot: number): void {
+    for (const bigKey of this.of([slot])) this.interrupted.delete(bigKey);
     this.bySlot.delete(slot);
   }
 
@@ -106,6 +122,10 @@ export class BigKeySet {
     const { key, copy } = bigKey;
     const isPass = copy.backlog === Infinity;
     const run = async (): Promise<PieceResult> => {
+      if (isPass && this.feed.isCrowded()) {
+        this.interrupted.set(bigKey, this.piece(bigKey, members, keysWhenDone));
+        return { keys: 0 };
+      }
       if (isPass) await this.feed.improve();
       const left = members - (await copy.step()).members;
       const isRestless = copy.passes - bigKey.passesBefore > MOST_PASSES;

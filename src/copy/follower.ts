@@ -13,6 +13,7 @@ import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import { scanDatabase } from '../remote/scan.js';
 import { Backlog } from './backlog.js';
+import type { BacklogLimits } from './backlog.js';
 import { BATCH_KEYS } from './batches.js';
 import { Copier } from './copier.js';
 import type { Destination } from './destination.js';
@@ -36,7 +37,7 @@ export interface FollowerContext extends Context {
   readonly meter: Pick<Meter, 'pace' | 'batchSize'>;
 }
 
-export interface FollowerOptions {
+export interface FollowerOptions extends Partial<BacklogLimits> {
   readonly source: string;
   /** A destination may still be opening, beside the source. */
   readonly routes: readonly {
@@ -47,7 +48,6 @@ export interface FollowerOptions {
   readonly databases?: readonly number[];
   /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `move-stalled`. */
   readonly whenBehind: 'narrow' | 'fail';
-  readonly logBytes?: number;
   /** Told of each key that the scan finds. */
   readonly onScanned?: (database: number, slot: number, key: Buffer) => void;
 }
@@ -88,7 +88,7 @@ export class Follower {
     const slots = options.routes.flatMap((route) => route.slots);
     const starting = [
       reading,
-      Backlog.start(context, options.source, slots, options.logBytes ?? LOG_BYTES),
+      Backlog.start(context, options.source, slots, { ...options, logBytes: options.logBytes ?? LOG_BYTES }),
       allEnded(options.routes.map(async ({ destination }) => destination)),
     ] as const;
     try {
@@ -115,6 +115,7 @@ export class Follower {
     try {
       for (const database of await this.recopier.findDatabases()) {
         await copyPages(copy, database, scanDatabase(reader.source, database, reader.traits.roundTripMs));
+        await this.finishPasses();
       }
     } finally {
       await pipeline.abandon();
@@ -131,6 +132,7 @@ export class Follower {
       const isFirst = round.elapsedMs === 0;
       if (size === 0 || (!isFirst && (size <= SMALL_BACKLOG || size >= before * 0.8))) return round;
       [before, round] = [size, await this.recopy(slots)];
+      await this.finishPasses();
     }
   }
 
@@ -165,16 +167,8 @@ export class Follower {
 
   /** Copies some of the log if it is filling up. Long work between calls does this every so often. */
   async relieve(scan?: Pipeline): Promise<void> {
-    const { backlog, relief } = this;
-    const mayNarrow = this.options.whenBehind === 'narrow';
-    const hasFailed = backlog.overflowed && !mayNarrow;
-    if (!hasFailed && !backlog.isCrowded) return relief.notCrowded();
-    await scan?.finish();
-    if (hasFailed) throw this.cannotConverge();
-    const busiestFirst = [...backlog.slots].sort((a, b) => backlog.log.bytesOf(b) - backlog.log.bytesOf(a));
-    const { elapsedMs } = await this.recopy(busiestFirst, RELIEF_KEYS);
-    if (relief.spend(elapsedMs) && mayNarrow) backlog.giveUpBusiestSlots();
-    if (relief.isHopeless && !mayNarrow) throw this.cannotConverge();
+    await this.thinLog(scan);
+    await this.finishPasses(scan);
   }
 
   /** Once this returns, each write that the source has acknowledged has been copied or is pending. */
@@ -213,6 +207,10 @@ export class Follower {
     return this.backlog.largeValueMs.get(slot) ?? 0;
   }
 
+  get slowestValue(): Backlog['slowestValue'] {
+    return this.backlog.slowestValue;
+  }
+
   /** For slots that have switched. Their leftovers on the source still send notices as they expire. */
   forget(slots: readonly number[]): void {
     for (const slot of slots) this.backlog.forget(slot);
@@ -238,6 +236,34 @@ export class Follower {
   /** Enough pieces to keep both servers busy for as long as a round trip takes. */
   private get width(): number {
     return Math.min(12, 3 + Math.floor(this.farthestMs / 2));
+  }
+
+  private async thinLog(scan?: Pipeline): Promise<void> {
+    const { backlog, relief } = this;
+    const mayNarrow = this.options.whenBehind === 'narrow';
+    const hasFailed = backlog.overflowed && !mayNarrow;
+    if (!hasFailed && !backlog.isCrowded) return relief.notCrowded();
+    await scan?.finish();
+    if (hasFailed) throw this.cannotConverge();
+    const busiestFirst = [...backlog.slots].sort((a, b) => backlog.log.bytesOf(b) - backlog.log.bytesOf(a));
+    const { elapsedMs } = await this.recopy(busiestFirst, RELIEF_KEYS);
+    if (relief.spend(elapsedMs) && mayNarrow) backlog.giveUpBusiestSlots();
+    if (relief.isHopeless && !mayNarrow) throw this.cannotConverge();
+  }
+
+  /** A big key's pass can take minutes, so it and the log take turns. */
+  private async finishPasses(scan?: Pipeline): Promise<void> {
+    const { backlog } = this;
+    while (backlog.bigKeys.hasInterruptedPass) {
+      await scan?.finish();
+      if (!backlog.isLogCrowded) {
+        this.relief.notCrowded();
+        const pipeline = this.pacedPipeline();
+        for (const piece of backlog.bigKeys.takeInterruptedPasses()) await pipeline.add(piece);
+        await pipeline.finish();
+      }
+      await this.thinLog();
+    }
   }
 
   private pacedPipeline(): Pipeline {

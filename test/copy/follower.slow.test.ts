@@ -1,5 +1,5 @@
 /** A copy whose source is written faster than it can follow. */
-import { afterEach, beforeAll, expect, it, vi } from 'vitest';
+import { afterEach, beforeAll, expect, it, onTestFinished, vi } from 'vitest';
 import { BigKeyCopy } from '../../src/copy/big-keys/big-key-copy.js';
 import type { Destination } from '../../src/copy/destination.js';
 import { Follower, type FollowerOptions } from '../../src/copy/follower.js';
@@ -20,7 +20,7 @@ afterEach(() => Promise.all([source, target].map((server) => server.client().flu
 
 /** `beforeStore` runs before each batch is stored, so that the writes keep pace with the copy on any machine. */
 async function follow(
-  options: Pick<FollowerOptions, 'whenBehind' | 'logBytes'>,
+  options: Pick<FollowerOptions, 'whenBehind' | 'logBytes' | 'silentStreams'>,
   beforeStore: () => unknown,
   signal = new AbortController().signal,
 ) {
@@ -114,4 +114,36 @@ it('takes one step at a time on a big key that it finds among many written keys'
   });
   await follower.catchUp().finally(() => vi.restoreAllMocks());
   expect([most, await target.client().scard(quiet)]).toEqual([1, 60_000]);
+});
+
+it.for(['the scan', 'a write'])('thins its log during the pass over a big key that %s finds', async (finder) => {
+  const addBigKey = () => source.client().sadd(quiet, named('member:', 60_000));
+  if (finder === 'the scan') await addBigKey();
+  const follower = await follow({ whenBehind: 'fail', logBytes: 100_000 }, () => {});
+  const { step } = BigKeyCopy.prototype;
+  let written = 0;
+  vi.spyOn(BigKeyCopy.prototype, 'step').mockImplementation(async function (this: BigKeyCopy) {
+    await load(source, named(`{${busy}}${written}:`, 300));
+    written += 300;
+    await follower.barrier();
+    return step.call(this);
+  });
+  onTestFinished(() => void vi.restoreAllMocks());
+  await follower.copyAll();
+  if (finder === 'a write') await addBigKey().then(() => follower.barrier());
+  await follower.catchUp();
+  expect(await follower.drain([1, 2], Infinity)).toBe(true);
+  // The log holds about 1,000.
+  expect(written).toBeGreaterThan(1400);
+  expect([await target.client().scard(quiet), await target.client().dbsize()]).toEqual([60_000, written + 1]);
+});
+
+it('leaves no idle stream to be copied under the lock, once there are many', async () => {
+  await Promise.all(named(`{${quiet}}`, 30).map((key) => source.client().xadd(key, '*', 'field', 'value')));
+  let stores = 0;
+  const follower = await follow({ whenBehind: 'fail', silentStreams: 20 }, () => stores++);
+  await follower.copyAll();
+  await follower.catchUp();
+  stores = 0;
+  expect([await follower.drain([1], Infinity), stores, await target.client().dbsize()]).toEqual([true, 0, 30]);
 });

@@ -24,6 +24,9 @@ export interface SourceCopyOptions {
 /** With no more pending keys than one batch takes, the copy counts as caught up. */
 const CAUGHT_UP_KEYS = 1000;
 
+/** A switch locks every slot at once, and compares each key that it copies then. */
+const MOST_SILENT_STREAMS = 50;
+
 export class SourceCopy {
   isCopied = false;
   /** Once it is set, a write may have been missed, and only a new copy can be trusted. */
@@ -98,6 +101,7 @@ export class SourceCopy {
           databases: only === undefined ? undefined : [only],
           whenBehind: 'fail',
           logBytes,
+          silentStreams: MOST_SILENT_STREAMS,
         },
       );
       await this.follower.copyAll();

@@ -1,6 +1,9 @@
 /** The work of a switch while the proxies hold every client. */
+import type { Follower } from '../../copy/follower.js';
+import { nameOf } from '../../copy/key-writer.js';
 import type { Context } from '../../live/context.js';
 import { failed, refused } from '../../model/errors.js';
+import { formatDuration } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import { findSuspects } from '../compare/differences.js';
@@ -20,12 +23,16 @@ export async function copyLastKeys(
   deadline: number,
 ): Promise<string | undefined> {
   const { destination, watch, copies } = mirror;
+  const budgetMs = deadline - performance.now();
   const last = new Map<number, Buffer[]>();
   destination.onReplaced = (database, key) => void (last.get(database)?.push(key) ?? last.set(database, [key]));
-  const drained = await allEnded(
-    copies.map((copy) => copy.use((follower) => follower.drain(copy.source.slots, deadline))),
+  const drain = async (follower: Follower, slots: readonly number[]): Promise<string | undefined> =>
+    (await follower.drain(slots, deadline)) ? undefined : describeDelay(follower, budgetMs);
+  const delays = await allEnded(
+    copies.map((copy) => copy.use((follower) => drain(follower, copy.source.slots))),
   ).finally(() => (destination.onReplaced = undefined));
-  if (drained.includes(false)) return 'the last keys could not be copied in time';
+  const delay = delays.find((each) => each !== undefined);
+  if (delay !== undefined) return delay;
 
   const batches = [...last].flatMap(([database, keys]) => sides.byOwner(database, keys));
   const checks = [
@@ -44,6 +51,13 @@ export async function copyLastKeys(
   if (differing.length > 0)
     return 'the last keys differed, so something may write to Codis or to the target past the proxies';
   return lagging && `the replicas of ${lagging} did not catch up in time`;
+}
+
+function describeDelay({ slowestValue }: Follower, budgetMs: number): string {
+  if (slowestValue === undefined || slowestValue.expectedMs < budgetMs / 2)
+    return 'the last keys could not be copied in time';
+  const time = formatDuration(Math.round(slowestValue.expectedMs));
+  return `key ${nameOf(slowestValue.key)} is being written, and travels whole, which may take ${time}`;
 }
 
 /** Throws unless the masters that are followed are the ones that serve, and hold nothing that is left out unasked. */
