@@ -80,9 +80,7 @@ export async function finishEarlierSwitch(
   const cutover = cutoverOf(topology) as Cutover;
   if (forward !== undefined && forward !== cutover.forward?.address) refuseIfCutOver(topology, `forward to ${forward}`);
   refuseIfReopened(topology, await readPromptTables(cluster.remotes, topology));
-  // The retirement is a switch's last write.
-  const retirement = await recordsOf(cluster).readRetirement();
-  const changed = unfinishedCutover(topology) !== undefined || retirement?.switchedAt !== cutover.switched_at;
+  const changed = unfinishedCutover(topology) !== undefined;
   if (dryRun) return describeSwitch(cutover, false);
   const finish = (): Promise<void> =>
     withProductLock(cluster, (writer) =>

@@ -29,8 +29,11 @@ export function unfinishedCutover(topology: Topology): 'cutover switch' | 'cutov
   const { cutover } = topology.journal;
   if (cutover === undefined) return undefined;
   if (cutover.undone) return 'cutover undo';
-  const owner = cutover.forward?.group ?? UNASSIGNED;
-  return topology.slots.every(({ group_id }) => group_id === owner) ? undefined : 'cutover switch';
+  return cutover.unfinished || hasOldOwners(topology, cutover) ? 'cutover switch' : undefined;
+}
+
+function hasOldOwners({ slots }: Topology, { forward }: Cutover): boolean {
+  return slots.some(({ group_id }) => group_id !== (forward?.group ?? UNASSIGNED));
 }
 
 export const REOPENED = {
@@ -44,8 +47,9 @@ export const REOPENED = {
  * slots' records, which a kill left as they were. Codis then has writes that the target lacks.
  */
 export function isReopened(topology: Topology, tables: readonly { readonly routes: readonly Route[] }[]): boolean {
-  if (unfinishedCutover(topology) !== 'cutover switch') return false;
-  const forward = topology.journal.cutover?.forward?.address;
+  const cutover = cutoverOf(topology);
+  if (cutover === undefined || !hasOldOwners(topology, cutover)) return false;
+  const forward = cutover.forward?.address;
   const isOld = ({ locked, backend_addr }: Route): boolean => !locked && !!backend_addr && backend_addr !== forward;
   return tables.some(({ routes }) => routes.some(isOld));
 }
@@ -116,8 +120,10 @@ function isHarmless(change: Change, cutover: Cutover): boolean {
     case 'resync-group':
     case 'remove-sentinel':
     case 'create-product':
-    case 'remove-product':
       return true;
+    // Afterwards only the retirement says that the servers' keys are old.
+    case 'remove-product':
+      return cutover.unfinished !== true;
     case 'add-group':
     case 'remove-group':
     case 'add-server':
@@ -137,12 +143,18 @@ function isHarmless(change: Change, cutover: Cutover): boolean {
   }
 }
 
-function cutOverError({ product }: Topology, { target, switched_at, undone }: Cutover, what: string): CodisError {
+function cutOverError(
+  { product }: Topology,
+  { target, switched_at, unfinished, undone }: Cutover,
+  what: string,
+): CodisError {
   if (undone) {
     const message = `cannot ${what}: the cutover of product ${product} is only partly undone`;
     return refused('cut-over', message, { hint: 'codis-admin cutover undo' });
   }
   return refused('cut-over', `cannot ${what}: product ${product} was cut over to ${target} at ${switched_at}`, {
-    hint: 'use the target; to reopen Codis without the writes made since: codis-admin cutover undo',
+    hint: unfinished
+      ? 'the switch is unfinished: codis-admin cutover switch'
+      : 'use the target; to reopen Codis without the writes made since: codis-admin cutover undo',
   });
 }

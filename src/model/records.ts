@@ -141,6 +141,7 @@ const CUTOVER = struct({
   switched_at: TEXT,
   forward: absentOr(struct({ group: GROUP_ID, address: ADDRESS })),
   owners: listOf(struct({ group: GROUP_ID, slots: TEXT })),
+  unfinished: optional(FLAG),
   undone: optional(FLAG),
 });
 

@@ -90,6 +90,8 @@ export interface Cutover {
   readonly forward?: { readonly group: number; readonly address: string };
   /** Who owned the slots before, for `cutover undo`. */
   readonly owners: readonly { readonly group: number; readonly slots: readonly number[] }[];
+  /** The switch has yet to store the slots' records and the retirement. */
+  readonly unfinished?: boolean;
   /** `cutover undo` has given the slots back, and has yet to see every proxy follow. */
   readonly undone?: boolean;
 }

@@ -1,5 +1,6 @@
 /** A switch that is killed once it is stored. A dashboard knows nothing of the journal, and goes by the slots' records. */
-import { expect, it } from 'vitest';
+import { expect, it, vi } from 'vitest';
+import { Records } from '../../src/zk-store/records.js';
 import { type Fault, runScripted } from '../crash/faults.js';
 import { type Cluster, hasRealCodis, httpCall, startDashboard, startRedis, succeeded } from '../support/index.js';
 import { destinations, failure, PATIENT, startCounters, startProduct } from './support.js';
@@ -49,9 +50,31 @@ it('elsewhere, nothing hides the writes that Codis took after a dashboard had re
   expect(checked.stdout).toContain('cutover undo, then');
   expect(await client.get('since')).toBe('kept');
 
-  succeeded(await cluster.cli('cutover', 'undo', '--yes'));
+  const undo = ['cutover', 'undo', '--yes'];
+  const killed = await runScripted(cluster, undo, { fault: (name) => name.startsWith('push route') && 'crash' });
+  expect(killed.effects.slice(0, 2)).toEqual(['store journal', expect.stringMatching(/^push lock/)]);
+  expect(failure(await cluster.cli('cutover', 'switch', '--json'))).toEqual([3, 'cut-over']);
+  succeeded(await cluster.cli(...undo));
   succeeded(await cluster.cli(...run));
   expect(await target.client().get('since')).toBe('kept');
+});
+
+it('a switch that is killed before it has retired the servers stays unfinished, though the proxies are freed', async () => {
+  const { cluster, runUntil } = await start('zookeeper');
+  vi.spyOn(Records.prototype, 'writeRetirement').mockRejectedValueOnce(new Error('the process is dead'));
+  await runUntil(/^push route/).finally(() => vi.restoreAllMocks());
+  succeeded(await cluster.cli('proxy', 'resync'));
+  expect(await cluster.cli('check')).toMatchObject({ code: 5, stdout: expect.stringContaining('cutover switch') });
+  const remove = ['product', 'remove', cluster.product, '--force', '--yes', '--json'];
+  expect(failure(await cluster.cli(...remove))).toEqual([3, 'cut-over']);
+  succeeded(await cluster.cli('cutover', 'switch'));
+  succeeded(await cluster.cli('check'));
+});
+
+it('forwards by a group that no sentinel can still know from a removed one', async () => {
+  const { cluster, run } = await start('filesystem');
+  succeeded(await cluster.cli(...run));
+  expect((await cluster.proxies[0].routes())[0].backend_addr_group_id).toBe(9999);
 });
 
 it.for([

@@ -6,6 +6,7 @@ import { Router } from '../../live/router.js';
 import { cutoverOf, withoutCutover, withSlotsCutOver } from '../../model/cutover.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
+import { withJournal } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
@@ -63,6 +64,7 @@ export async function finishSwitch(
       const groups = withoutCutover(writer.topology).groups;
       const servers = groups.flatMap((group) => group.servers.map(({ server }) => server));
       await recordsOf(cluster).writeRetirement({ target: cutover.target, switchedAt: cutover.switched_at, servers });
+      await writer.update((topology) => withJournal(topology, { cutover: { ...cutover, unfinished: undefined } }));
     }
     await router.verify(ALL_SLOTS);
   } catch (error) {

@@ -166,13 +166,15 @@ function storeSwitch(writer: Writer, cutover: Cutover): Promise<void> {
 }
 
 function cutoverFor(topology: Topology, { target, sources }: Mirror, { forward }: SwitchOptions): Cutover {
-  let group = ((topology.groups.at(-1)?.id ?? 0) % MAX_GROUP_ID) + 1;
-  while (findGroup(topology, group) !== undefined) group++;
+  // Far from the ids that people use: a sentinel may still watch a removed group, and a proxy would follow it there.
+  let group = MAX_GROUP_ID;
+  while (findGroup(topology, group) !== undefined) group--;
   return {
     target: target.name,
     switched_at: new Date().toISOString(),
     ...(forward !== undefined && { forward: { group, address: forward } }),
     owners: sources.map(({ group: id, slots }) => ({ group: id, slots })),
+    unfinished: true,
   };
 }
 
@@ -197,6 +199,6 @@ async function waitForReplicas({ settings, report, signal }: SwitchContext, mirr
 function tooSlow(obstacle: string, { maxHoldMs }: SwitchOptions): Error {
   const message = `no switch in ${MOST_TRIES} tries of ${formatDuration(maxHoldMs)}: ${obstacle}; Codis serves as before`;
   return failed('switch-too-slow', message, {
-    hint: 'switch at a quieter time, or let clients wait longer with --max-hold 2s',
+    hint: 'switch at a quieter time, or let clients wait longer, as with --max-hold 2s',
   });
 }

@@ -2,8 +2,9 @@
 import { existing } from '../../cluster/cluster.js';
 import type { Cluster } from '../../cluster/cluster.js';
 import { withHistory } from '../../cluster/history.js';
+import { readPromptTables } from '../../live/proxy-tables.js';
 import type { Router } from '../../live/router.js';
-import { withFormerOwners, withoutCutover } from '../../model/cutover.js';
+import { isReopened, withFormerOwners, withoutCutover } from '../../model/cutover.js';
 import type { UndoPlan } from '../../model/cutover-report.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
@@ -83,11 +84,14 @@ async function planUndo({ remotes }: Cluster, topology: Topology): Promise<UndoP
 async function reopen(cluster: Cluster, writer: Writer, router: Router): Promise<void> {
   const { cutover } = writer.topology.journal;
   if (cutover === undefined) return;
+  const markUndone = (): Promise<void> =>
+    writer.update((topology) => withJournal(topology, { cutover: { ...cutover, undone: true } }));
+  const isOpen = isReopened(writer.topology, await readPromptTables(cluster.remotes, writer.topology));
   await writer.update((topology) => withFormerOwners(topology, cutover));
+  // The lock would wipe out the routes that show Codis to have the newer data, and a kill then let the switch finish.
+  if (isOpen) await markUndone();
   // Locked, so that no proxy writes to Codis while another still writes to the target.
-  await router.whileLocked(ALL_SLOTS, () =>
-    writer.update((topology) => withJournal(topology, { cutover: { ...cutover, undone: true } })),
-  );
+  await router.whileLocked(ALL_SLOTS, markUndone);
   await router.verify(ALL_SLOTS);
   await writer.update((topology) => ({ ...topology, groups: withoutCutover(topology).groups }));
   await recordsOf(cluster).writeRetirement(undefined);
