@@ -127,6 +127,20 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
     expect(await proxy.client().mget(deleted, kept)).toEqual([null, 'v']);
   });
 
+  it.for(['--resume', '--abort'])('takes more slots into an interrupted copy, and can %s then', async (wayOut) => {
+    const { cluster, target, proxy } = await start();
+    const [changed, deleted, added] = [...(await fillSlots(cluster, [5], 2)), ...(await fillSlots(cluster, [6], 1))];
+    await interruptAt(cluster, storesKeys, '5');
+    await expect.poll(() => target.client().exists(changed, deleted)).toBe(2);
+    await Promise.all([proxy.client().set(changed, 'newer'), proxy.client().del(deleted)]);
+    // Once the slots are journalled, and before the old copies are dropped.
+    await interruptAt(cluster, ([name, what]) => name === 'CLIENT' && what === 'LIST', '5-6');
+    expect((await cluster.topology()).journal.copies.flatMap(({ slots }) => slots)).toEqual([5, 6]);
+    succeeded(await cluster.cli('slot-migrate', wayOut));
+    expect(await proxy.client().mget(changed, deleted, added)).toEqual(['newer', null, 'v']);
+    expect(await target.client().dbsize()).toBe(wayOut === '--resume' ? 2 : 0);
+  });
+
   it("does not switch while the target's replica lacks the keys", async () => {
     const { cluster, target } = await start(['--repl-diskless-sync-delay', '0']);
     const replica = await addReplica(cluster, servers, 2);

@@ -7,7 +7,7 @@ import { Findings, lookUp } from '../../live/deletion/evidence.js';
 import type { Keeper } from '../../live/deletion/evidence.js';
 import { scanSlots } from '../../live/slot-scan.js';
 import { switchedSlots, unswitchedSlots } from '../../migrate/stock/journal.js';
-import { sourceAsKeeper, targetAsKeeper } from '../../migrate/stock/keepers.js';
+import { partByReceipt, sourceAsKeeper, targetAsKeeper } from '../../migrate/stock/keepers.js';
 import { hasCode } from '../../model/errors.js';
 import { requireMaster } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
@@ -37,11 +37,11 @@ function intactSlots({ remotes, signal }: Context, topology: Topology, move: Mov
       const [switched, unswitched] = [switchedSlots(topology, move), unswitchedSlots(topology, move)];
       const ends = { source, target };
       const ofSwitched = targetAsKeeper(topology, { ...move, slots: switched }, ends, {});
-      const ofUnswitched = sourceAsKeeper(topology, { ...move, slots: unswitched }, ends);
-      return [
-        ...((await isIntact(ofSwitched, source, signal)) ? switched : []),
-        ...((await isIntact(ofUnswitched, target, signal)) ? unswitched : []),
-      ];
+      const intact = (await isIntact(ofSwitched, source, signal)) ? [...switched] : [];
+      for (const part of await partByReceipt(topology, { ...move, slots: unswitched }, target)) {
+        if (await isIntact(sourceAsKeeper(topology, part, ends), target, signal)) intact.push(...part.slots);
+      }
+      return intact;
     }),
   );
 }

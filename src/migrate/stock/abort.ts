@@ -9,7 +9,7 @@ import type { PairCheck } from '../mover.js';
 import { cleanUp, dropCopies } from './clean-up.js';
 import { withEnds } from './ends.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
-import { sourceAsKeeper, targetAsKeeper } from './keepers.js';
+import { partByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
 
 /** Refuses an abort that would come to delete the last copy of a key, on either side. */
 export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: PairCheck, move: Move): Promise<void> {
@@ -21,8 +21,8 @@ export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: PairChe
       if (switched.slots.length > 0) {
         await refuseLastCopies(source, [targetAsKeeper(topology, switched, ends, pacing)], signal);
       }
-      if (unswitched.slots.length > 0) {
-        await refuseLastCopies(target, [sourceAsKeeper(topology, unswitched, ends)], signal);
+      for (const part of await partByReceipt(topology, unswitched, target)) {
+        await refuseLastCopies(target, [sourceAsKeeper(topology, part, ends)], signal);
       }
     }),
   );

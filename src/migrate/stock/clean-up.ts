@@ -13,7 +13,7 @@ import { withMoverConnection } from '../link.js';
 import { confirmIsMaster, withEnds } from './ends.js';
 import type { Ends } from './ends.js';
 import { journalledSlots, switchedSlots, withReturnCopy } from './journal.js';
-import { sourceAsKeeper, targetAsKeeper } from './keepers.js';
+import { partByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
 import { receiptKey } from './receipt.js';
 import type { ReceiptData } from './receipt.js';
 
@@ -23,8 +23,11 @@ export async function dropCopies(context: WriteContext, move: Move, issued?: Rec
   await withMoverConnection(context, move.source, (source) =>
     withMoverConnection(context, move.target, async (target) => {
       await endLateTransfers(context, target, { kind: 'migrate', waitedMs: context.settings.timeoutMs });
-      const keeper = sourceAsKeeper(context.writer.topology, move, { source, target }, issued);
-      await purge(context, { server: target, keepers: [keeper], grounds: 'copies' });
+      const { topology } = context.writer;
+      for (const part of await partByReceipt(topology, move, target, issued)) {
+        const keeper = sourceAsKeeper(topology, part, { source, target }, issued);
+        await purge(context, { server: target, keepers: [keeper], grounds: 'copies' });
+      }
       await removeSpentReceipt(context, move, target);
     }),
   );

@@ -6,6 +6,7 @@ import type { Keeper, Trust } from '../../live/deletion/evidence.js';
 import { describeSlots } from '../../model/change.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Move, Topology } from '../../model/topology.js';
+import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import type { Ends as MoveEnds } from './ends.js';
@@ -50,6 +51,23 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     return allowEviction ? EVICTING : evicted;
   };
   return { server: target, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
+}
+
+/**
+ * Parts slots that have not switched by whether their copy has begun. The receipt says nothing of slots that were added
+ * to the move later, and that is no reason to doubt the others.
+ */
+export async function partByReceipt(
+  topology: Topology,
+  move: Move,
+  target: RedisConnection,
+  issued?: ReceiptData,
+): Promise<Move[]> {
+  const receipt =
+    issued ?? (await readReceipt(target, receiptKey(topology.product, move), receiptIdOf(topology, move)));
+  const isAdded = (slot: number): boolean => receipt?.stages[slot] === STAGES.none;
+  const parts = [move.slots.filter(isAdded), move.slots.filter((slot) => !isAdded(slot))];
+  return parts.filter((slots) => slots.length > 0).map((slots) => ({ ...move, slots }));
 }
 
 /** For slots that have not switched, whose copies are on the target. `issued` is this run's own receipt, if any. */
