@@ -77,6 +77,40 @@ it("the source's successor does not keep a batch that has left, whose old values
   expect(await missingThroughProxy(cluster, KEYS)).toBe(moved.length);
 });
 
+it('a key that a dying source left on both servers stays deleted on its successor', async () => {
+  const { cluster, master, replica } = await start(1, KEYS.slice(0, 20));
+  const [doomed] = KEYS;
+  await master.client().wait(1, 0);
+  beforeCommand(nthBatch(1), async () => {
+    // As a batch leaves it that was stored, and never acknowledged.
+    await cluster.servers[1].client().set(doomed, 'v');
+    await master.kill();
+  });
+  expect(failure(await migrate(cluster, '0-63'))).toEqual([1, 'server-unreachable']);
+  // A proxy that follows Sentinel keeps the method that it has.
+  const methods = async () =>
+    (await cluster.proxies[0].routes()).filter((route) => route.migrate_from).map((route) => route.forward_method ?? 0);
+  expect(new Set(await methods())).toEqual(new Set([0]));
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
+  expect(await cluster.proxies[0].client().del(doomed)).toBe(1);
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await cluster.proxies[0].client().mget(KEYS.slice(0, 2))).toEqual([null, 'v']);
+});
+
+it('a target that comes back with fewer keys is not said to need its backup', async () => {
+  const cluster = await startCodisCluster();
+  const target = cluster.servers[1];
+  await fillSlots(cluster, [5], 4);
+  const others = await load(target, named('other', 10));
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  await target.client().del(others);
+  await target.client().save();
+  await target.restart();
+  const { error } = (await cluster.cli('slot-migrate', '--resume', '--json')).json;
+  expect(error).toMatchObject({ code: 'keys-lost', hint: expect.stringContaining('restore nothing') });
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+});
+
 it('a source that restarts from a snapshot does not overwrite what has moved since', async () => {
   const cluster = await startCodisCluster();
   const [source, target] = cluster.servers;

@@ -96,6 +96,28 @@ describe('a key that an async batch left on both servers stays deleted', () => {
   });
 });
 
+it.for([[], ['--rename-command', 'EVAL', '']])(
+  'puts no key that is about to expire into an async batch, whose arrival would overwrite the next write',
+  async (serverArgs) => {
+    const cluster = await startCluster({ serverArgs });
+    const [source, target] = cluster.servers.map((server) => server.client());
+    const [ending, lasting, late] = await fillSlots(cluster, [5], 3);
+    await Promise.all([source.expire(ending, 9000), source.expire(late, 9000)]);
+    const { call } = RedisConnection.prototype;
+    const ttlsInFlight: number[] = [];
+    vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
+      const [name, ...words] = args[0].map(String);
+      if (name === ASYNC_BATCH) ttlsInFlight.push(words.includes(ending) ? await source.pttl(ending) : -2);
+      const reply = await call.apply(this, args);
+      if (name === 'SLOTSSCAN') await source.pexpire(ending, 900);
+      return reply;
+    });
+    succeeded(await migrate(cluster, '5'));
+    expect(ttlsInFlight).toEqual([-2]);
+    expect(await target.mget(lasting, late)).toEqual(['v', 'v']);
+  },
+);
+
 it('never pushes sync routes beside a transfer in flight, which would double a list', async () => {
   const { cluster, relay, client } = await clusterWithRelayedTarget();
   const list = keyInSlot(5);

@@ -34,6 +34,8 @@ const REVIEW_INTERVAL_MS = 1000;
 /** A batch cannot be paused, so it is kept to a fraction of a second. */
 const MOST_BATCH_BYTES = 64 * 1024 ** 2;
 const BATCHES_OF_A_SCAN = 8;
+/** Longer than a batch takes. The first look goes further, so that the next finds no new keys. */
+const SOON_MS = { atFirst: 1000, later: 500 };
 
 /**
  * Returns only once a fresh count finds the source empty in each database, and gives that count. It then stays empty:
@@ -91,7 +93,7 @@ class Drain {
       for (const slot of here.filter((each) => !isNamed(each))) await this.emptySlot(slot);
       for await (const names of scanSlots(link.source, here.filter(isNamed), BATCHES_OF_A_SCAN * this.mostKeys)) {
         for (const batch of inBatches(database, names, () => this.batchKeys(), mostOfTag)) {
-          await this.guarded(() => this.send(batch, expires));
+          await this.sendInParts(batch, expires);
         }
       }
     }
@@ -123,9 +125,29 @@ class Drain {
     }
   }
 
-  private async send(batch: Batch, expires: boolean): Promise<number> {
+  /**
+   * Once a key of an async batch has expired on the source, a client's next write goes to the target, where the batch
+   * then overwrites it. So keys that are about to expire go first, in sync.
+   */
+  private async sendInParts(batch: Batch, expires: boolean): Promise<void> {
+    const { method, needsWholeTags, isLocked } = this.manner;
+    const isAtRisk = expires && method !== 'sync' && !needsWholeTags && !isLocked;
+    for (let rest = batch.keys, soonMs = SOON_MS.atFirst; rest.length > 0; soonMs = SOON_MS.later) {
+      await this.guarded(async () => {
+        const keys = rest;
+        const ending = new Set(
+          isAtRisk ? await this.transit.expiries.source.endingWithin(soonMs, batch.database, keys) : [],
+        );
+        rest = ending.size === 0 ? [] : keys.filter((key) => !ending.has(key));
+        if (ending.size === 0) return this.send({ ...batch, keys }, method, expires);
+        return this.send({ ...batch, keys: [...ending], withTags: false }, 'sync', expires);
+      });
+    }
+  }
+
+  private async send(batch: Batch, method: ForwardMethod, expires: boolean): Promise<number> {
     const { context, link, watch, expiries } = this.transit;
-    const { method, stride } = this.manner;
+    const { stride } = this.manner;
     // Straight before the transfer, which keeps writes off its keys, so that no client gets in between.
     const mayExpire = expires || (stride.hasClients && method !== 'sync');
     const madeSafe = mayExpire ? expiries.source.makeSafe(batch.database, batch.keys) : Promise.resolve();

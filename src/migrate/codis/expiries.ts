@@ -6,7 +6,7 @@ import type { Context } from '../../live/context.js';
 import { parseAddress } from '../../model/address.js';
 import { shellWord } from '../../model/shell.js';
 import { asList, asNumber, isReplyError } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
+import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { scanSlots } from './batches.js';
 import { hasExpiries } from './holding.js';
@@ -23,6 +23,14 @@ for _, key in ipairs(KEYS) do
   if redis.call('PTTL', key) > longest then changed = changed + redis.call('PEXPIREAT', key, ARGV[2]) end
 end
 return changed`;
+
+const FIND_ENDING = `
+local soon, positions = tonumber(ARGV[1]), {}
+for position, key in ipairs(KEYS) do
+  local ttl = redis.call('PTTL', key)
+  if ttl >= 0 and ttl < soon then positions[#positions + 1] = position end
+end
+return positions`;
 
 export class Expiries {
   /** How many scripts have been sent. */
@@ -43,8 +51,10 @@ export class Expiries {
   /** On a target it also mends a key that has just overflowed, which lives until the server next samples it. */
   async makeSafe(database: number, keys: readonly Buffer[]): Promise<void> {
     const longest = Number(SAFE_MOMENT) + YEAR_MS - Date.now();
-    const changed = (await this.byScript(database, keys, longest)) ?? (await this.byCommands(database, keys, longest));
-    if (changed === 0) return;
+    const changed =
+      (await this.byScript(database, BRING_FORWARD, keys, [longest, SAFE_MOMENT])) ??
+      (await this.byCommands(database, keys, longest));
+    if (asNumber(changed) === 0) return;
     this.hasChangedAny = true;
     this.context.report.warn(
       'some keys expire in 292 million years, which would overflow: they now expire 11 years sooner',
@@ -65,14 +75,32 @@ export class Expiries {
     }
   }
 
-  private async byScript(database: number, keys: readonly Buffer[], longest: number): Promise<number | undefined> {
+  /** Those of the keys that expire within `ms`. */
+  async endingWithin(ms: number, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
+    const positions = await this.byScript(database, FIND_ENDING, keys, [ms]);
+    if (positions !== undefined) return asList(positions).map((position) => keys[asNumber(position) - 1] as Buffer);
+    const ttls = await this.readTtls(database, keys);
+    return keys.filter((_, index) => (ttls[index] ?? -1) >= 0 && (ttls[index] ?? -1) < ms);
+  }
+
+  private readTtls(database: number, keys: readonly Buffer[]): Promise<number[]> {
+    return Promise.all(keys.map(async (key) => asNumber(await this.server.callIn(database, ['PTTL', key]))));
+  }
+
+  /** Undefined where the server runs no scripts. */
+  private async byScript(
+    database: number,
+    script: string,
+    keys: readonly Buffer[],
+    args: readonly Argument[],
+  ): Promise<Reply | undefined> {
     if (this.hasScripts === false) return undefined;
-    const command = ['EVAL', BRING_FORWARD, keys.length, ...keys, longest, SAFE_MOMENT];
+    const command = ['EVAL', script, keys.length, ...keys, ...args];
     this.scripts++;
     try {
-      const changed = asNumber(await this.server.callIn(database, command));
+      const reply = await this.server.callIn(database, command);
       this.hasScripts = true;
-      return changed;
+      return reply;
     } catch (error) {
       if (!isReplyError(error, /unknown command/i)) throw error;
       [this.hasScripts, this.scripts] = [false, 0];
@@ -82,8 +110,8 @@ export class Expiries {
 
   private async byCommands(database: number, keys: readonly Buffer[], longest: number): Promise<number> {
     const { server } = this;
-    const ttls = await Promise.all(keys.map((key) => server.callIn(database, ['PTTL', key])));
-    const late = keys.filter((_, index) => asNumber(ttls[index]) > longest);
+    const ttls = await this.readTtls(database, keys);
+    const late = keys.filter((_, index) => (ttls[index] ?? -1) > longest);
     const bringForward = async (key: Buffer): Promise<void> => {
       const transaction = [['MULTI'], ['PTTL', key], ['PEXPIREAT', key, SAFE_MOMENT], ['EXEC']];
       const replies = await Promise.all(transaction.map((command) => server.callIn(database, command)));

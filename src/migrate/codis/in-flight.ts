@@ -7,6 +7,7 @@
  */
 import { setTimeout } from 'node:timers/promises';
 import { hasCode, messageOf } from '../../model/errors.js';
+import type { CodisError } from '../../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOfKey } from '../../model/slots.js';
@@ -23,10 +24,13 @@ import { Expiries } from './expiries.js';
 import { readHolding } from './holding.js';
 
 const POLL_MS = 20;
+const PROCESS_GONE = /ECONNREFUSED|ECONNRESET|connection was closed/;
 
 export async function endTransfersAndUnlock(context: WriteContext, move: Move): Promise<void> {
-  await endTransfers(context, move);
-  await context.router.push(move.slots);
+  const sourceFailure = await endTransfers(context, move);
+  // A push would wait for the requests to a hung source, and keep the proxies from following its failover.
+  if (sourceFailure === undefined || PROCESS_GONE.test(sourceFailure.message)) await context.router.push(move.slots);
+  if (sourceFailure !== undefined) throw sourceFailure;
 }
 
 /** For any command that may push the routes of slots that an earlier run left split. It goes on if a server is down. */
@@ -47,22 +51,44 @@ function splitMoves(topology: Topology): Move[] {
   return groupByPair(split.filter(({ source }) => source !== UNASSIGNED));
 }
 
-async function endTransfers(context: WriteContext, move: Move): Promise<void> {
+/** Leaves the slots ready for sync routes. Gives the error of a source that does not answer. */
+async function endTransfers(context: WriteContext, move: Move): Promise<CodisError | undefined> {
+  let hasAnswered = false;
+  try {
+    await withMoverConnection(context, move.source, (source) => {
+      hasAnswered = true;
+      return endOnSource(context, move, source);
+    });
+  } catch (error) {
+    if (hasAnswered || !hasCode(error, 'server-unreachable')) throw error;
+    await endOnTarget(context, move);
+    return error;
+  }
+  context.router.useMethod(move.slots, undefined);
+  return undefined;
+}
+
+/** For a source that is lost. Its successor has the keys of a batch that the target stored and it never deleted. */
+export async function endOnTarget(context: WriteContext, { target, slots }: Move): Promise<void> {
+  await context.remotes.withConnection(requireMaster(context.writer.topology, target), (server) =>
+    endLateTransfers(context, server, { kind: 'async', waitedMs: context.settings.timeoutMs }),
+  );
+  context.router.useMethod(slots, undefined);
+}
+
+async function endOnSource(context: WriteContext, move: Move, source: RedisConnection): Promise<void> {
   const { remotes, writer, router, settings } = context;
-  await withMoverConnection(context, move.source, async (source) => {
-    if (!(await supportsAsync(source))) return;
-    for (const database of await readDatabases(source)) {
-      await source.select(database);
-      if (await waitOut(source, settings.timeoutMs)) continue;
-      // A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw.
-      await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
-        router.whileLocked(move.slots, () => cancel(context, move, { source, target, database })),
-      );
-    }
-    // Sync routes follow, on which a client's request moves its key, whatever the key's expiry.
-    await new Expiries(context, source).sweep(await readHolding(source, move.slots));
-  });
-  router.useMethod(move.slots, undefined);
+  if (!(await supportsAsync(source))) return;
+  for (const database of await readDatabases(source)) {
+    await source.select(database);
+    if (await waitOut(source, settings.timeoutMs)) continue;
+    // A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw.
+    await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
+      router.whileLocked(move.slots, () => cancel(context, move, { source, target, database })),
+    );
+  }
+  // Sync routes follow, on which a client's request moves its key, whatever the key's expiry.
+  await new Expiries(context, source).sweep(await readHolding(source, move.slots));
 }
 
 /** For slots that are locked already, and whose routes will be sync. */

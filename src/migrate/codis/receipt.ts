@@ -52,7 +52,10 @@ export function refuseLossSinceReceipt(
   // The count is of all the target's keys, so whatever has ever left it may explain a shortfall.
   const explained = (server: ServerInfo): number => expiredOrEvicted(server) + mostDeleted(server);
   if (!replaced || missing <= explained(target) + (replaced === source ? explained(source) : 0)) return;
-  throw keysLost(`${replaced.address} has restarted or become the master during the move, and lacks ${keys}`);
+  const message = `${replaced.address} has restarted or become the master during the move, and lacks ${keys}`;
+  // A new process has not counted the keys that the old one saw expire or deleted.
+  const hint = 'they may only have expired or been deleted before; if it came back with all its data, restore nothing';
+  throw target.keyspace.size > 0 && replaced === target ? keysLost(message).withHint(hint) : keysLost(message);
 }
 
 function readReceipt(

@@ -10,6 +10,7 @@ import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { replicatingMembers } from './failover-watch.js';
+import { endOnTarget } from './in-flight.js';
 import { absentFrom, copyKeys, findSuccessor, surplusOf } from './successor.js';
 import type { Keys } from './successor.js';
 import type { Transit } from './transit.js';
@@ -115,6 +116,7 @@ async function deleteFromSuccessor({ transit, slots, connect, isPrompt }: Rescue
   if (server === undefined || keeper === undefined) return;
   const permit = await permitDuplicateDeletion(context, { server, keeper, slots });
   const batch = watch.unconfirmed;
+  if (batch !== undefined && batch.moved === undefined) await endOnTarget(context, { ...link.groups, slots });
   if (batch?.moved !== undefined) await permit.deleteDuplicates(batch.database, batch.keys);
   if (old === undefined || !isPrompt) return;
   for await (const { database, keys } of surplusOf(server, old, slots)) await permit.deleteDuplicates(database, keys);
