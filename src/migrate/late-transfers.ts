@@ -21,12 +21,14 @@ export interface Abandoned {
   readonly waitedMs?: number;
   /** The source still holds its newest connection, which the proxies' requests use too. */
   readonly spareNewest?: boolean;
+  /** The source serves the slots meanwhile, so there is time to see whether a silent connection is a proxy's. */
+  readonly canWait?: boolean;
 }
 
 export async function endLateTransfers(
   context: WriteContext,
   target: RedisConnection,
-  { kind, waitedMs, spareNewest }: Abandoned,
+  { kind, waitedMs, spareNewest, canWait }: Abandoned,
 ): Promise<void> {
   const clients = await listClients(target).catch((error: unknown) => {
     if (!isReplyError(error, /unknown command/i)) throw error;
@@ -44,7 +46,7 @@ export async function endLateTransfers(
   if (waitedMs === undefined) return closeIfStillSilent(context, target, silent);
   const leastAge = Math.min(waitedMs / 1000, PROXY_PING_S) - 1;
   const oldEnough = silent.filter((client) => ageOf(client) >= leastAge);
-  await close(context, target, oldEnough);
+  await (canWait ? closeIfStillSilent : close)(context, target, oldEnough);
 }
 
 async function closeIfStillSilent(

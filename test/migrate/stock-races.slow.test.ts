@@ -1,11 +1,14 @@
 /** What servers and clients do by themselves in the midst of a copy must lose no key, and stop no move. */
 import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
+import { connect } from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, beforeEach, describe, expect, it, vi } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { RedisConnection } from '../../src/remote/redis.js';
-import { hasValkey, keyInSlot, succeeded } from '../support/index.js';
+import { hasValkey, keyInSlot, onCleanup, startCluster, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
-import { beforeCommand, beforePush, fillSlots, locks, migrate } from './moments.js';
+import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, storesKeys } from './moments.js';
 import { expectError, keepWriting, startPair } from './stock-support.js';
 
 const { call } = RedisConnection.prototype;
@@ -131,4 +134,24 @@ it.skipIf(!hasValkey)('hashes that end with their last field stop no move', asyn
   expect(await stop()).toBeGreaterThan(0);
   succeeded(result);
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
+});
+
+it("a resume spares a proxy's unused connection to the target that is about to send its first ping", async () => {
+  const cluster = await startCluster({ servers: 'redis' });
+  const target = cluster.servers[1];
+  await fillSlots(cluster, [5], 2);
+  await interruptAt(cluster, storesKeys, '5');
+  let answer: Promise<unknown> | undefined;
+  beforeCommand(
+    ([name, what], address) => name === 'CLIENT' && what === 'LIST' && address === target.address,
+    async () => {
+      const socket = connect(target.port, '127.0.0.1').on('error', () => {});
+      onCleanup(() => socket.destroy());
+      answer = Promise.race([once(socket, 'data').then(String), once(socket, 'end').then(() => 'closed')]);
+      await sleep(4100);
+      setTimeout(() => socket.write('PING\r\n'), 400);
+    },
+  );
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await answer).toBe('+PONG\r\n');
 });

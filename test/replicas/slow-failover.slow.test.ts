@@ -50,8 +50,9 @@ describe('while a failover waits for a slow resync', () => {
   });
 
   test('no push routes back to the dead master', async () => {
-    // A proxy asks the sentinels twice after each event, five seconds apart, and may believe the leader.
-    await new Promise((resolve) => setTimeout(resolve, 11_000));
+    // A proxy asks the sentinels twice after each event, five seconds apart, and may believe the leader. An event may
+    // first wait ten seconds for the round of an earlier one.
+    await new Promise((resolve) => setTimeout(resolve, 18_000));
     for (let push = 0; push < 6; push++) {
       succeeded(await cluster.cli(push % 2 ? 'group' : 'proxy', 'resync'));
       expect(await cluster.proxies[0]!.client().get('kept')).toBe('1');

@@ -22,7 +22,7 @@ export async function dropCopies(context: WriteContext, move: Move, issued?: Rec
   // The source comes first: an earlier MIGRATE, still queued there, would land after the copies were dropped.
   await withMoverConnection(context, move.source, (source) =>
     withMoverConnection(context, move.target, async (target) => {
-      await endLateTransfers(context, target, { kind: 'migrate', waitedMs: context.settings.timeoutMs });
+      await endLateTransfers(context, target, { kind: 'migrate', waitedMs: context.settings.timeoutMs, canWait: true });
       const { topology } = context.writer;
       for (const part of await partByReceipt(topology, move, target, issued)) {
         const keeper = sourceAsKeeper(topology, part, { source, target }, issued);
