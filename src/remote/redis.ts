@@ -1,4 +1,4 @@
-/** The only file that imports ioredis. */
+/** The only file that uses ioredis's client. */
 import type { ConnectionOptions } from 'node:tls';
 import type { Command, Redis } from 'ioredis';
 import { parseAddress } from '../model/address.js';

@@ -1,5 +1,5 @@
 /** The write feed that reads a master's replication stream. */
-import { failed } from '../../model/errors.js';
+import { CodisError, failed } from '../../model/errors.js';
 import { readCommandTable } from '../../remote/command-table.js';
 import { readInfo } from '../../remote/server-info.js';
 import { createBacklog, hasBacklog } from './backlog.js';
@@ -51,14 +51,17 @@ export async function startReplicationFeed(
 }
 
 async function commandParser(address: string, onCommand: (words: Buffer[]) => void): Promise<(bytes: Buffer) => void> {
-  const { default: Parser } = await import('redis-parser');
+  const { replyReader } = await import('../../remote/resp.js');
   const malformed = (): never => {
     throw failed('feed-broken', `server ${address} sent a malformed replication stream`, { hint: 'codis-admin check' });
   };
-  const parser = new Parser({
-    returnBuffers: true,
-    returnReply: (words: unknown) => (Array.isArray(words) ? onCommand(words as Buffer[]) : malformed()),
-    returnError: malformed,
-  });
-  return (bytes) => parser.execute(bytes);
+  const read = replyReader((words) => (Array.isArray(words) ? onCommand(words as Buffer[]) : malformed()));
+  return (bytes) => {
+    try {
+      read(bytes);
+    } catch (error) {
+      if (error instanceof CodisError) throw error;
+      malformed();
+    }
+  };
 }

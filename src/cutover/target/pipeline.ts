@@ -2,13 +2,13 @@
 import { connect } from 'node:net';
 import type { Socket } from 'node:net';
 import { connect as connectSecurely } from 'node:tls';
-import Parser from 'redis-parser';
 import { parseAddress } from '../../model/address.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { socketCause } from '../../remote/http.js';
 import type { Argument, RedisOptions, Reply } from '../../remote/redis.js';
+import { replyReader } from '../../remote/resp.js';
 import { FRAME_BYTES, Frames } from './frames.js';
 
 export type Command = readonly Argument[];
@@ -36,7 +36,7 @@ interface Batch extends Omit<Exchange, 'frames'> {
 export class Pipeline {
   private readonly socket: Socket;
   private readonly batches: Batch[] = [];
-  private readonly parser: Parser;
+  private readonly parse = replyReader((answer) => this.receive(answer));
   /** The parser may hold part of a reply, until no batch is left. */
   private isParsing = false;
   private failure: CodisError | undefined;
@@ -47,12 +47,6 @@ export class Pipeline {
   ) {
     const peer = parseAddress(address);
     this.socket = options.tls ? connectSecurely({ ...peer, ...options.tls }) : connect(peer);
-    this.parser = new Parser({
-      returnBuffers: true,
-      returnReply: (reply: Reply) => this.receive(reply),
-      returnError: (error: Error) => this.receive(error),
-      returnFatalError: () => this.end('it does not answer like a Redis server'),
-    });
     this.socket
       .setNoDelay()
       .on('data', (chunk: Buffer) => this.read(chunk))
@@ -93,7 +87,11 @@ export class Pipeline {
       if (length === chunk.length) return;
       chunk = chunk.subarray(length);
     }
-    this.parser.execute(chunk);
+    try {
+      this.parse(chunk);
+    } catch {
+      this.end('it does not answer like a Redis server');
+    }
     this.isParsing = this.batches.length > 0;
   }
 
