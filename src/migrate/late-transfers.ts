@@ -36,22 +36,24 @@ export async function endLateTransfers(
     return [];
   });
   const transfers = clients
-    .filter((client) => LAST_COMMANDS[kind].test(client.get('cmd') ?? ''))
+    .filter((client) => hasTransferred(client, kind))
     .sort((a, b) => Number(a.get('id')) - Number(b.get('id')));
   if (spareNewest) transfers.pop();
   await close(context, target, [...transfers, ...clients.filter(isSendingFirstKey)]);
 
   // A proxy's connection is silent too until its first ping, and closing it fails requests. Ages are whole seconds.
   const silent = clients.filter(isSilent);
-  if (waitedMs === undefined) return closeIfStillSilent(context, target, silent);
+  if (waitedMs === undefined) return closeUnlessProxies(context, target, kind, silent);
   const leastAge = Math.min(waitedMs / 1000, PROXY_PING_S) - 1;
   const oldEnough = silent.filter((client) => ageOf(client) >= leastAge);
-  await (canWait ? closeIfStillSilent : close)(context, target, oldEnough);
+  await (canWait ? closeUnlessProxies(context, target, kind, oldEnough) : close(context, target, oldEnough));
 }
 
-async function closeIfStillSilent(
+/** Waits for the first words of each. One that begins a transfer, or stays silent for longer than a proxy would, is closed. */
+async function closeUnlessProxies(
   context: WriteContext,
   target: RedisConnection,
+  kind: Abandoned['kind'],
   suspects: readonly ListedClient[],
 ): Promise<void> {
   const ids = new Set(suspects.map((client) => client.get('id')));
@@ -59,7 +61,10 @@ async function closeIfStillSilent(
   while (silent.some((client) => ageOf(client) <= PROXY_PING_S + 1)) {
     await pause(POLL_MS, context.signal);
     await context.meter.checkpoint(context.signal);
-    silent = (await listClients(target)).filter((client) => ids.has(client.get('id')) && isSilent(client));
+    const left = (await listClients(target)).filter((client) => ids.has(client.get('id')));
+    const arriving = left.filter((client) => hasTransferred(client, kind) || isSendingFirstKey(client));
+    await close(context, target, arriving);
+    silent = left.filter(isSilent);
   }
   await close(context, target, silent);
 }
@@ -72,6 +77,10 @@ async function close(
   // After the list is read, so that it holds no connection of a run that has taken over.
   if (clients.length > 0) await writer.confirmLock();
   await killClients(target, clients);
+}
+
+function hasTransferred(client: ListedClient, kind: Abandoned['kind']): boolean {
+  return LAST_COMMANDS[kind].test(client.get('cmd') ?? '');
 }
 
 function isSendingFirstKey(client: ListedClient): boolean {

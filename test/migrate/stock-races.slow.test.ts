@@ -155,3 +155,22 @@ it("a resume spares a proxy's unused connection to the target that is about to s
   succeeded(await cluster.cli('slot-migrate', '--resume'));
   expect(await answer).toBe('+PONG\r\n');
 });
+
+it('closes a silent connection on which a MIGRATE begins to arrive while a resume waits for its first words', async () => {
+  const cluster = await startCluster({ servers: 'redis' });
+  const target = cluster.servers[1];
+  await fillSlots(cluster, [5], 2);
+  await interruptAt(cluster, storesKeys, '5');
+  let closed: Promise<unknown> | undefined;
+  const isListing = ([name, what]: readonly unknown[], address: string) =>
+    name === 'CLIENT' && what === 'LIST' && address === target.address;
+  beforeCommand(isListing, async () => {
+    const socket = connect(target.port, '127.0.0.1').on('error', () => {});
+    onCleanup(() => socket.destroy());
+    closed = new Promise((resolve) => socket.resume().on('close', resolve));
+    await sleep(4100);
+    setTimeout(() => socket.write('SELECT 0\r\n*5\r\n$7\r\nRESTORE\r\n$100\r\nhalf a name'), 400);
+  });
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await Promise.race([closed?.then(() => 'closed'), sleep(20_000, 'open', { ref: false })])).toBe('closed');
+});
