@@ -1,14 +1,21 @@
 /** A codis-server deletes as it sends, so a failover in a move costs what its successor has not yet heard of. */
+import { setTimeout as sleep } from 'node:timers/promises';
 import { afterEach, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.js';
 import { hasRealCodis, keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
+import { clusterWithRelayedTarget, isAsyncBatch } from './codis-support.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
 import { beforeCommand, fillSlots, interruptAt, migrate, recordPushes } from './moments.js';
 
 afterEach(stopAll);
 
 const KEYS = named('k', 80_000).filter((key) => slotOfKey(Buffer.from(key)) < 64);
+
+const listsClientsOf =
+  (server: { address: string }) =>
+  ([name, what]: readonly unknown[], address: string) =>
+    name === 'CLIENT' && what === 'LIST' && address === server.address;
 
 async function start(group: number, keys = KEYS) {
   const cluster = await startCodisCluster();
@@ -95,6 +102,89 @@ it('a key that a dying source left on both servers stays deleted on its successo
   expect(await cluster.proxies[0].client().del(doomed)).toBe(1);
   succeeded(await cluster.cli('slot-migrate', '--resume'));
   expect(await cluster.proxies[0].client().mget(KEYS.slice(0, 2))).toEqual([null, 'v']);
+});
+
+it('a source that hangs in a batch keeps its transfer, so that no key is on both servers when it wakes', async () => {
+  const { cluster, target, relay, client } = await clusterWithRelayedTarget();
+  const [source, [doomed]] = [cluster.servers[0], await fillSlots(cluster, [5], 3)];
+  let transfer: number | undefined;
+  beforeCommand(isAsyncBatch, () =>
+    relay.intercept(async ({ from, text, connection }) => {
+      if (transfer === undefined && /RESTORE/i.test(text)) transfer = connection;
+      if (connection !== transfer || from !== 'server' || !(await target.client().exists(doomed))) return 'pass';
+      source.freeze();
+      return 'hold';
+    }),
+  );
+  expect((await migrate(cluster, '5', '--timeout', '1s')).code).toBe(1);
+  expect(await target.client().client('LIST')).toContain('cmd=slotsrestore-async');
+  relay.intercept(() => 'pass');
+  source.thaw();
+  relay.release();
+  expect([await client.del(doomed), await client.get(doomed)]).toEqual([1, null]);
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await client.get(doomed)).toBeNull();
+});
+
+async function startForDeletion() {
+  const [doomed, other] = ['a', 'b'].map((prefix) => keyInSlot(5, prefix));
+  const { cluster, master, replica } = await start(1, [doomed, other]);
+  const client = cluster.proxies[0].client();
+  // A connection that the proxy has never used would pass for a transfer.
+  succeeded(await migrate(cluster, '900'));
+  await client.get(keyInSlot(900));
+  await waitFor(async () => (await replica.client().exists(doomed, other)) === 2);
+  return { cluster, master, replica, client, target: cluster.servers[1], doomed };
+}
+
+it('a DEL that waits while the successor of a lost source is put right stays done', async () => {
+  const { cluster, master, replica, target, client, doomed } = await startForDeletion();
+  const sentinel = (await addSentinels(cluster, 1))[0].client();
+  let deleted: Promise<number> | undefined;
+  beforeCommand(nthBatch(1), async () => {
+    await target.client().set(doomed, 'v');
+    await waitFor(() => sentinel.call('SENTINEL', 'failover', `${cluster.product}-1`).then(Boolean, () => false));
+    await waitFor(async () => (await replica.client().info('replication')).includes('role:master'));
+    await master.kill();
+    beforeCommand(listsClientsOf(target), async () => {
+      deleted = client.del(doomed);
+      await sleep(300);
+    });
+  });
+  expect((await migrate(cluster, '5')).code).toBe(1);
+  expect([await deleted, await client.get(doomed)]).toEqual([1, null]);
+});
+
+it('a DEL that waits for the promotion over a hung source stays done', async () => {
+  const { cluster, master, replica, target, client, doomed } = await startForDeletion();
+  beforeCommand(nthBatch(1), async () => {
+    await target.client().set(doomed, 'v');
+    master.freeze();
+  });
+  expect(failure(await migrate(cluster, '5', '--timeout', '1s'))).toEqual([1, 'server-unreachable']);
+  let deleted: Promise<number> | undefined;
+  beforeCommand(
+    ([name], address) => /^(SLAVEOF|REPLICAOF)$/.test(String(name)) && address === replica.address,
+    async () => {
+      deleted = client.del(doomed);
+      await sleep(300);
+    },
+  );
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--force', '--timeout', '1s'));
+  expect([await deleted, await client.get(doomed)]).toEqual([1, null]);
+});
+
+it('keys that expire near 2^63 outlive the sync routes to the successor of a dead source', async () => {
+  const keys = KEYS.slice(0, 300);
+  const { cluster, master, replica } = await start(1, keys);
+  await Promise.all(keys.map((key) => master.client().call('PEXPIREAT', key, '9223372036854775807')));
+  await master.client().wait(1, 0);
+  beforeCommand(nthBatch(2), () => master.kill());
+  expect((await migrate(cluster, '0-63', '--batch', 64, '--rate', 100)).code).toBe(1);
+  succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
+  for (const key of keys) await cluster.proxies[0].client().get(key);
+  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await missingThroughProxy(cluster, keys)).toBe(0);
 });
 
 it('a target that comes back with fewer keys is not said to need its backup', async () => {

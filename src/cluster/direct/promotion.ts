@@ -7,6 +7,7 @@
  */
 import type { WriteContext } from '../../live/context.js';
 import { refuseFailovers, withFailovers } from '../../live/failovers.js';
+import { endTransfersOfLostMaster } from '../../migrate/codis/in-flight.js';
 import type { ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { withMaster } from '../../model/project.js';
@@ -40,18 +41,20 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
     if (server !== master) caughtUpRun = await switchOver(context, change);
     else if (state === 'finished') caughtUpRun = await catchUpAgain(context, change);
     else if (state !== undefined) return goBack(context, group);
-    await openNewMaster(context, change);
+    await openNewMaster(context, change, caughtUpRun === undefined && (server !== master || state === 'finished'));
     await restoreGroup(context, group, await successionOf(context, server, caughtUpRun));
   },
 
   async 'adopt-master'(context, { group, server }) {
     const alive = (await infoIfAlive(context, server)) !== undefined;
+    const isNew = server !== requireMaster(context.writer.topology, group);
     await context.writer.update((topology) => {
       const adopted = withFailovers(topology, new Map([[group, server]]));
       // A replica that is marked as syncing may be emptied, which a dead master's must not be.
       const marked = alive ? withNewMaster(adopted, group) : adopted;
       return withGroup(marked, group, (record) => ({ ...record, out_of_sync: true }));
     });
+    if (alive && isNew) await endTransfersOfLostMaster(context, group);
     await pushIfOwed(context, group);
     if (alive) return restoreGroup(context, group, 'failover');
     throw failed(
@@ -123,12 +126,13 @@ async function catchUpAgain(context: WriteContext, change: Promotion): Promise<s
 }
 
 /** The new master takes writes before any proxy sends it one. */
-async function openNewMaster(context: WriteContext, change: Promotion): Promise<void> {
+async function openNewMaster(context: WriteContext, change: Promotion, isOldMasterLost: boolean): Promise<void> {
   const { writer, router } = context;
   const slots = slotsInvolving(writer.topology, change.group);
   try {
     await writer.confirmLock();
     await detach(context, change.server);
+    if (isOldMasterLost) await endTransfersOfLostMaster(context, change.group);
     await router.push(slots);
     await router.verify(slots);
   } catch (error) {

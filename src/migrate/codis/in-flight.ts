@@ -6,8 +6,7 @@
  * that waited for the transfer stays in semi-async, so the copies of a cancelled one are deleted under that lock.
  */
 import { setTimeout } from 'node:timers/promises';
-import { hasCode, messageOf } from '../../model/errors.js';
-import type { CodisError } from '../../model/errors.js';
+import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOfKey } from '../../model/slots.js';
@@ -22,15 +21,15 @@ import { withMoverConnection } from '../link.js';
 import { readTransfer, supportsAsync } from './async-transfer.js';
 import { Expiries } from './expiries.js';
 import { readHolding } from './holding.js';
+import { deleteReturnedKeys } from './replaced-source.js';
 
 const POLL_MS = 20;
 const PROCESS_GONE = /ECONNREFUSED|ECONNRESET|connection was closed/;
 
 export async function endTransfersAndUnlock(context: WriteContext, move: Move): Promise<void> {
-  const sourceFailure = await endTransfers(context, move);
-  // A push would wait for the requests to a hung source, and keep the proxies from following its failover.
-  if (sourceFailure === undefined || PROCESS_GONE.test(sourceFailure.message)) await context.router.push(move.slots);
-  if (sourceFailure !== undefined) throw sourceFailure;
+  const sourceDeath = await endTransfers(context, move);
+  await context.router.push(move.slots);
+  if (sourceDeath !== undefined) throw sourceDeath;
 }
 
 /** For any command that may push the routes of slots that an earlier run left split. It goes on if a server is down. */
@@ -46,12 +45,33 @@ export async function endLeftoverTransfers(context: WriteContext): Promise<void>
   }
 }
 
+/**
+ * For a group whose master was replaced without its help. The successor has the keys of a batch that the target stored
+ * and the old master never deleted. It only warns if a server is down, since the clients wait for the successor.
+ */
+export async function endTransfersOfLostMaster(context: WriteContext, group: number): Promise<void> {
+  const { remotes, writer, report } = context;
+  for (const move of splitMoves(writer.topology).filter(({ source }) => source === group)) {
+    try {
+      await endOnTarget(context, move);
+      await remotes.withConnection(requireMaster(writer.topology, group), (source) =>
+        remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
+          deleteReturnedKeys({ context, link: { source, target } }, move.slots),
+        ),
+      );
+    } catch (error) {
+      if (!(error instanceof CodisError) || error.code === 'coordinator-lost') throw error;
+      report.warn(`the last batch of the move may not have been put right: ${error.message}`);
+    }
+  }
+}
+
 function splitMoves(topology: Topology): Move[] {
   const split = unfinishedSlots(topology).filter(({ slot }) => isSplit(slotOf(topology, slot)));
   return groupByPair(split.filter(({ source }) => source !== UNASSIGNED));
 }
 
-/** Leaves the slots ready for sync routes. Gives the error of a source that does not answer. */
+/** Leaves the slots ready for sync routes. Gives the error of a source that has died, and throws that of one that hangs. */
 async function endTransfers(context: WriteContext, move: Move): Promise<CodisError | undefined> {
   let hasAnswered = false;
   try {
@@ -60,7 +80,8 @@ async function endTransfers(context: WriteContext, move: Move): Promise<CodisErr
       return endOnSource(context, move, source);
     });
   } catch (error) {
-    if (hasAnswered || !hasCode(error, 'server-unreachable')) throw error;
+    // A source that hangs may wake, and its transfer must then still be there to guard its keys.
+    if (hasAnswered || !hasCode(error, 'server-unreachable') || !PROCESS_GONE.test(error.message)) throw error;
     await endOnTarget(context, move);
     return error;
   }
@@ -68,7 +89,7 @@ async function endTransfers(context: WriteContext, move: Move): Promise<CodisErr
   return undefined;
 }
 
-/** For a source that is lost. Its successor has the keys of a batch that the target stored and it never deleted. */
+/** For a source that will serve no more. Later pushes are sync. */
 export async function endOnTarget(context: WriteContext, { target, slots }: Move): Promise<void> {
   await context.remotes.withConnection(requireMaster(context.writer.topology, target), (server) =>
     endLateTransfers(context, server, { kind: 'async', waitedMs: context.settings.timeoutMs }),

@@ -2,23 +2,27 @@
  * Of a key on both servers the source's copy counts. But a source that has restarted from a snapshot, or a replica that
  * took its place unseen, has keys back that had left it, and those would overwrite the target's newer ones.
  */
+import type { WriteContext } from '../../live/context.js';
 import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
 import { counted } from '../../model/quantities.js';
 import { asNumber, asText } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
+import type { Link } from '../link.js';
 import { UNFINISHED_KEY_TTL_MS } from './async-transfer.js';
 import { scanSlots } from './batches.js';
 import { readHolding } from './holding.js';
 import { callsOf } from './removals.js';
-import type { Transit } from './transit.js';
 
 const SCAN_KEYS = 2000;
 /** Idle times are whole seconds, and the keys of a snapshot are loaded one after another. */
 const IDLE_SLACK_S = 2;
 
+type Masters = Pick<Link, 'source' | 'target'>;
+
+/** Ends any lock on the slots if it has looked at their keys. */
 export async function deleteReturnedKeys(
-  { context, link }: Pick<Transit, 'context' | 'link'>,
+  { context, link }: { readonly context: WriteContext; readonly link: Masters },
   slots: readonly number[],
 ): Promise<void> {
   const { source, target } = link;
@@ -49,7 +53,7 @@ export async function deleteReturnedKeys(
 }
 
 /** A big key arrives in chunks, and until the last one has a time to live that is not its own. */
-async function hasArrivedWhole({ source, target }: Transit['link'], database: number, key: Buffer): Promise<boolean> {
+async function hasArrivedWhole({ source, target }: Masters, database: number, key: Buffer): Promise<boolean> {
   const ttl = asNumber(await target.callIn(database, ['PTTL', key]));
   if (ttl < 0 || ttl > UNFINISHED_KEY_TTL_MS) return ttl !== -2;
   const [own, type] = await Promise.all([
@@ -64,7 +68,7 @@ async function hasArrivedWhole({ source, target }: Transit['link'], database: nu
  * target's. A restart touches every key, so there it is one used later than the idlest of `neighbours`.
  */
 async function untouched(
-  { source, target }: Transit['link'],
+  { source, target }: Masters,
   database: number,
   keys: readonly Buffer[],
   neighbours: readonly Buffer[],

@@ -11,6 +11,7 @@ import { shellWord } from '../../model/shell.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { replicatingMembers } from './failover-watch.js';
 import { endOnTarget } from './in-flight.js';
+import { deleteReturnedKeys } from './replaced-source.js';
 import { absentFrom, copyKeys, findSuccessor, surplusOf } from './successor.js';
 import type { Keys } from './successor.js';
 import type { Transit } from './transit.js';
@@ -116,10 +117,14 @@ async function deleteFromSuccessor({ transit, slots, connect, isPrompt }: Rescue
   if (server === undefined || keeper === undefined) return;
   const permit = await permitDuplicateDeletion(context, { server, keeper, slots });
   const batch = watch.unconfirmed;
-  if (batch !== undefined && batch.moved === undefined) await endOnTarget(context, { ...link.groups, slots });
+  const isUnanswered = batch !== undefined && batch.moved === undefined;
+  if (isUnanswered) await endOnTarget(context, { ...link.groups, slots });
   if (batch?.moved !== undefined) await permit.deleteDuplicates(batch.database, batch.keys);
-  if (old === undefined || !isPrompt) return;
-  for await (const { database, keys } of surplusOf(server, old, slots)) await permit.deleteDuplicates(database, keys);
+  if (old !== undefined && isPrompt) {
+    for await (const { database, keys } of surplusOf(server, old, slots)) await permit.deleteDuplicates(database, keys);
+  }
+  // A DEL that waits for the lock stays in semi-async, and reaches the successor alone. Last, since this unlocks.
+  if (isUnanswered) await deleteReturnedKeys({ context, link: { source: server, target: keeper } }, slots);
 }
 
 /** `heirs` are the servers that can take the target's place. */

@@ -29,13 +29,14 @@ const QUICK_SWEEP_KEYS = 5000;
 
 /** Makes the proxies look for the wave's keys on both servers. */
 export async function splitWave(transit: Transit, wave: Wave): Promise<void> {
-  const { context, link, comparison, expiries } = transit;
+  const { context, link, watch, comparison, expiries } = transit;
   const { router, report } = context;
   const { slots, method, holding } = wave;
   report.detail(`wave: ${describeSlots(slots)} to group ${link.groups.target}`);
   const isSync = method === 'sync';
   const isQuickToSweep = keysIn(holding) <= QUICK_SWEEP_KEYS;
-  if (isSync && !isQuickToSweep) await expiries.source.sweep(holding, () => checkpoint(transit, false));
+  // If the source dies, the proxies go on in sync with its successor, which cannot be swept before they do.
+  if (isSync ? !isQuickToSweep : watch.isNeeded) await expiries.source.sweep(holding, () => checkpoint(transit, false));
   const hugeSlots = isSync ? await slotsWithHugeTags(transit, holding) : [];
 
   await router.store((topology) =>
