@@ -1,7 +1,8 @@
 /** The one path of every edit: lock, plan, check everything, confirm, carry out. */
+import { readPromptTables } from '../live/proxy-tables.js';
 import type { Run } from '../live/run.js';
 import { describeChange, movesSlots, type Change } from '../model/change.js';
-import { refuseReopening } from '../model/cutover.js';
+import { refuseIfReopened, refuseReopening, unfinishedCutover } from '../model/cutover.js';
 import { CodisError, refused } from '../model/errors.js';
 import type { Forecast } from '../model/forecast.js';
 import type { MoveTotals } from '../model/progress.js';
@@ -138,6 +139,9 @@ export async function checkPlanned(
   change: Change,
 ): Promise<void> {
   refuseReopening(state.topology, change);
+  // Any push would wipe out the routes that show it. The undo needs a dead proxy out of its way.
+  if (unfinishedCutover(state.actual) === 'cutover switch' && change.kind !== 'remove-proxy')
+    refuseIfReopened(state.actual, await readPromptTables(cluster.remotes, state.actual));
   await checkChange({ cluster, via: backend.via, ...state }, change);
   await backend.check?.(change, state.topology, state.pacing);
 }

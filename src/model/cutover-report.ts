@@ -56,5 +56,5 @@ export interface UndoPlan {
   readonly target: string;
   readonly switchedAt: string;
   /** What Codis would serve. None if the metadata is lost: the undo then only allows a restore or a rebuild. */
-  readonly groups: readonly { readonly group: number; readonly master: string; readonly keys: number }[];
+  readonly groups: readonly { readonly group: number; readonly master: string; readonly keys: number | null }[];
 }

@@ -82,7 +82,11 @@ export function switchView({ style }: Screen, result: SwitchResult): string {
 
 /** `label` says whether it would, will or did. */
 export function undoView(screen: Screen, label: string, { target, switchedAt, groups }: UndoPlan): string {
-  const rows = groups.map(({ group, master, keys }) => [group, master, { text: formatNumber(keys), right: true }]);
+  const rows = groups.map(({ group, master, keys }) => [
+    group,
+    master,
+    { text: keys === null ? 'unreachable' : formatNumber(keys), right: true },
+  ]);
   const what = groups.length > 0 ? 'reopen Codis' : 'let config restore and config rebuild reopen Codis';
   return joinLines(
     groups.length > 0 ? table(screen, ['GROUP', 'MASTER', 'KEYS'], rows) : undefined,

@@ -2,7 +2,9 @@
 import { expect, it, vi } from 'vitest';
 import { Records } from '../../src/zk-store/records.js';
 import { type Fault, runScripted } from '../crash/faults.js';
+import { addReplica } from '../replicas/support.js';
 import { type Cluster, hasRealCodis, httpCall, startDashboard, startRedis, succeeded } from '../support/index.js';
+import { keyInSlot, waitFor } from '../support/index.js';
 import { destinations, failure, PATIENT, startCounters, startProduct } from './support.js';
 
 async function start(coordinator: 'zookeeper' | 'filesystem') {
@@ -57,6 +59,25 @@ it('elsewhere, nothing hides the writes that Codis took after a dashboard had re
   succeeded(await cluster.cli(...undo));
   succeeded(await cluster.cli(...run));
   expect(await target.client().get('since')).toBe('kept');
+});
+
+it('a master that dies in a reopened product is replaced after the undo, and not by force before it', async () => {
+  const { cluster, runUntil } = await start('filesystem');
+  const replica = await addReplica(cluster, 'redis', 1);
+  await runUntil(/^push route/);
+  await pushFromDashboard(cluster);
+  const [client, key] = [cluster.proxies[0].client(), keyInSlot(0)];
+  await client.set(key, 'kept');
+  await waitFor(() => replica.client().exists(key));
+  await cluster.servers[0].kill();
+
+  const promote = ['server', 'promote', replica.address, '--force'];
+  for (const line of [promote, ['proxy', 'resync', '--force'], ['server', 'remove', replica.address, '--force']])
+    expect(failure(await cluster.cli(...line, '--yes', '--json')), String(line)).toEqual([3, 'cutover-reopened']);
+  const { groups } = succeeded(await cluster.cli('cutover', 'undo', '--yes', '--json')).json;
+  expect(groups[0]).toMatchObject({ group: 1, keys: null });
+  succeeded(await cluster.cli(...promote));
+  expect(await client.get(key)).toBe('kept');
 });
 
 it('a switch that is killed before it has retired the servers stays unfinished, though the proxies are freed', async () => {

@@ -27,7 +27,7 @@ export interface Push {
 export async function refuseHidingKeys(cluster: Cluster, recorded: Topology, push: Push = {}): Promise<void> {
   const { slots = ALL_SLOTS, replaced = [], force = false } = push;
   const tables = push.tables ?? (await readPromptTables(cluster.remotes, recorded));
-  if (!force) refuseIfReopened(recorded, tables);
+  refuseIfReopened(recorded, tables);
   const isElsewhere = (topology: Topology): boolean =>
     tables.some(({ proxy, routes }) =>
       slots.some((id) => {

@@ -10,8 +10,10 @@ import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { withJournal } from '../../model/topology.js';
+import { requireMaster, slotsOwnedBy, withJournal } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
+import type { Remotes } from '../../remote/remotes.js';
+import type { ServerInfo } from '../../remote/server-info.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
 import { checkDashboard } from '../check/switch.js';
@@ -68,9 +70,8 @@ async function planUndo({ remotes }: Cluster, topology: Topology): Promise<UndoP
   const { cutover } = topology.journal;
   if (cutover === undefined) return undefined;
   try {
-    const sources = await readSources(remotes, withoutCutover(topology));
+    const groups = await readGroups(remotes, topology);
     await allEnded(topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
-    const groups = sources.map(({ group, master, info }) => ({ group, master, keys: sum(info.keyspace.values()) }));
     return { target: cutover.target, switchedAt: cutover.switched_at, groups };
   } catch (error) {
     if (!(error instanceof CodisError)) throw error;
@@ -78,6 +79,26 @@ async function planUndo({ remotes }: Cluster, topology: Topology): Promise<UndoP
       hint: error.hint ?? 'codis-admin check',
     });
   }
+}
+
+/** A product that is open already may have a master down, since no promotion is allowed before the undo. */
+async function readGroups(remotes: Remotes, topology: Topology): Promise<UndoPlan['groups']> {
+  const former = withoutCutover(topology);
+  const keysOf = (info: ServerInfo): number => sum(info.keyspace.values());
+  if (!isReopened(topology, await readPromptTables(remotes, topology))) {
+    return (await readSources(remotes, former)).map(({ group, master, info }) => ({
+      group,
+      master,
+      keys: keysOf(info),
+    }));
+  }
+  const owners = former.groups.filter(({ id }) => slotsOwnedBy(former, id).length > 0);
+  return Promise.all(
+    owners.map(async ({ id }) => {
+      const master = requireMaster(former, id);
+      return { group: id, master, keys: await remotes.info(master).then(keysOf, () => null) };
+    }),
+  );
 }
 
 /** Until `undone` is stored, every route is still the switch's. The record goes last, so that a rerun finds it. */
