@@ -214,6 +214,31 @@ it('a source that restarts from a snapshot does not overwrite what has moved sin
   expect(await target.client().mget(keys)).toEqual(keys.map((key) => (key === moved ? 'newer' : 'v')));
 });
 
+it.for([
+  ['source', '--resume'],
+  ['source', '--abort'],
+  ['target', '--resume'],
+] as const)('nor does it once a loss on the %s has been reported, with %s', async ([loser, flag]) => {
+  const cluster = await startCodisCluster();
+  const [source, target] = cluster.servers;
+  const client = cluster.proxies[0].client();
+  const keys = await fillSlots(cluster, [5], 4);
+  await source.client().save();
+  await fillSlots(cluster, [5], 40);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  if (loser === 'target') await target.client().flushall();
+  const [moved] = keys;
+  await source.client().call('SLOTSMGRTTAGONE', '127.0.0.1', target.port, 1000, moved);
+  await client.set(moved, 'newer');
+  if (loser === 'source') await source.restart();
+  expect(failure(await cluster.cli('slot-migrate', '--resume', '--json'))).toEqual([1, 'keys-lost']);
+  // As the hint advises.
+  await source.restart();
+  expect(await source.client().get(moved)).toBe('v');
+  succeeded(await cluster.cli('slot-migrate', flag));
+  expect(await client.mget(keys)).toEqual(keys.map((key) => (key === moved ? 'newer' : 'v')));
+});
+
 // The stand-in does not count its own commands in INFO.
 it.skipIf(!hasRealCodis)("a write to a promoted source outlives the target's older copy of that key", async () => {
   const cluster = await startCodisCluster();

@@ -120,17 +120,41 @@ describe('what the target holds is compared with what the source held', () => {
     const [source, target] = cluster.servers;
     const keys = await load(source, inSlots(named('k', 20_000), 7));
     let lost = 0;
+    let restart: Promise<unknown> | undefined;
     beforeCommand(nthBatch(2), async () => {
       const arrived = await target.client().keys('*');
       lost = arrived.length;
-      if (fault === 'restart') await target.restart();
+      if (fault === 'restart') await (restart = target.restart());
       else await (fault === 'flush' ? target.client().flushall() : target.client().del(arrived));
     });
-    const result = await migrate(cluster, '0-7', '--batch', 2);
+    let result = await migrate(cluster, '0-7', '--batch', 2);
+    // A target that is still down cannot be counted, so the next run does that.
+    if (restart && result.json.error?.code === 'server-unreachable') {
+      await restart;
+      result = await cluster.cli('slot-migrate', '--resume', '--json');
+    }
     expect(failure(result)).toEqual([1, 'keys-lost']);
     expect(result.json.error.message).toContain(`${lost} keys`);
     succeeded(await cluster.cli('slot-migrate', '--resume'));
     expect(await target.client().exists(keys)).toBe(keys.length - lost);
+  });
+
+  it.for([20, 2])('also of %i keys, beside a stalled batch that has 5 on both servers', async (lost) => {
+    const { cluster, target, relay } = await clusterWithRelayedTarget();
+    await fillSlots(cluster, [4], lost);
+    await fillSlots(cluster, [5], 5);
+    let transfer: number | undefined;
+    beforeCommand(nthBatch(2), async () => {
+      await target.restart();
+      relay.intercept(({ from, text, connection }) => {
+        if (transfer === undefined && /RESTORE/i.test(text)) transfer = connection;
+        return connection === transfer && from === 'server' ? 'hold' : 'pass';
+      });
+    });
+    const result = await migrate(cluster, '4-5', '--batch', 1, '--timeout', '2s');
+    expect(transfer).toBeDefined();
+    expect(failure(result)).toEqual([1, 'keys-lost']);
+    expect(result.json.error.message).toContain(`lacks ${lost} keys`);
   });
 
   it.for(['flush', 'restart'] as const)('also after a %s while no run was there to see it', async (fault) => {

@@ -124,7 +124,7 @@ export function cancelWhileLocked(context: WriteContext, move: Move): Promise<vo
 }
 
 /** False if the transfer has stalled. Not stopped by a signal, since other slots may be locked. */
-async function waitOut(source: RedisConnection, timeoutMs: number): Promise<boolean> {
+export async function waitOut(source: RedisConnection, timeoutMs: number): Promise<boolean> {
   for (;;) {
     const transfer = await readTransfer(source);
     if (transfer === undefined || transfer.silenceMs >= timeoutMs) return transfer === undefined;

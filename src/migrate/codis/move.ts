@@ -4,10 +4,10 @@ import { hasCode } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOf } from '../../model/topology.js';
 import type { Move, Slot } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withLink } from '../link.js';
 import { isUnstarted } from '../slot-states.js';
+import { countAfterRestart } from './after-restart.js';
 import { clearBrokenBatch } from './broken-batch.js';
 import { drainSlots } from './drain.js';
 import { warnOfAppendOnlyFile } from './expiries.js';
@@ -15,7 +15,7 @@ import { keysIn, readHolding, within } from './holding.js';
 import type { Holding } from './holding.js';
 import { drainInSync, drainWhileLocked, slotsWithHugeTags } from './huge-tags.js';
 import { endTransfersAndUnlock } from './in-flight.js';
-import { forgetReceipts, isSourceReplaced, refuseLossSinceReceipt } from './receipt.js';
+import { acceptLoss, isSourceReplaced, refuseLossSinceReceipt } from './receipt.js';
 import { deleteReturnedKeys } from './replaced-source.js';
 import { rescueAfter } from './rescue.js';
 import { resending } from './resend.js';
@@ -37,35 +37,20 @@ export async function moveBetweenCodisServers(context: WriteContext, move: Move,
         await moveAll(transit, move, thenReturn).catch(async (error: unknown) => {
           const cause = error instanceof AsyncBatchFailure ? error.cause : error;
           await rescueAfter(transit, slotsThat(context, move, isSplit), cause);
-          if (hasCode(cause, 'server-unreachable')) await countAfterRestart(transit, move);
+          if (hasCode(cause, 'server-unreachable'))
+            await countAfterRestart(transit, move, slotsThat(context, move, hasBegun));
           await clearBrokenBatch(transit, slotsThat(context, move, isSplit), cause);
           throw error;
         });
       });
     } catch (error) {
-      if (hasCode(error, 'keys-lost')) await forgetReceipts(context, move.slots);
+      if (hasCode(error, 'keys-lost')) await acceptLoss(context, move.slots);
       if (!(error instanceof AsyncBatchFailure)) throw error;
       await endTransfersAndUnlock(context, { ...move, slots: slotsThat(context, move, isSplit) });
       if (hasCode(error.cause, 'target-full')) throw error.cause;
       context.report.warn(`${error.message}; finishing that wave in sync`);
     }
   }
-}
-
-/** A server that is back already can say what it has lost. Otherwise the next run asks. */
-async function countAfterRestart({ context, link }: Transit, move: Move): Promise<void> {
-  const read = ({ address }: RedisConnection, slots: readonly number[]): Promise<Holding | undefined> =>
-    context.remotes.withConnection(address, (server) => readHolding(server, slots)).catch(() => undefined);
-  // The source first: a key that moves in between is then counted twice, and never missed.
-  const source = await read(link.source, slotsThat(context, move, hasBegun));
-  const target = source && (await read(link.target, []));
-  if (source === undefined || target === undefined) return;
-  refuseLossSinceReceipt(
-    context.writer.topology,
-    move.slots,
-    { source: source.info, target: target.info },
-    keysIn(source),
-  );
 }
 
 function hasBegun({ action }: Slot): boolean {

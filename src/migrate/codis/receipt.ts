@@ -22,11 +22,12 @@ export function receiptFor({ source, target }: Masters, coming: number): string 
   return `1:${source.runId}:${target.runId}:${flushesOf(target)}:${sum(target.keyspace.values()) + coming}`;
 }
 
-export function withReceipt(topology: Topology, slots: readonly number[], receipt: string | undefined): Topology {
+export function withReceipt(topology: Topology, slots: readonly number[], receipt: string): Topology {
   return withSlots(topology, slots, (slot) => {
-    const { receipt: earlier, ...action } = slot.action;
-    if (earlier === receipt || action.state === undefined) return slot;
-    return { ...slot, action: receipt === undefined ? action : { ...action, receipt } };
+    const { action } = slot;
+    return action.receipt === receipt || action.state === undefined
+      ? slot
+      : { ...slot, action: { ...action, receipt } };
   });
 }
 
@@ -68,7 +69,13 @@ function readReceipt(
   return { sourceRunId, targetRunId, flushes: Number(flushes), due: Number(due) };
 }
 
-/** A loss is reported once, so that the next run can finish. */
-export function forgetReceipts({ writer }: WriteContext, slots: readonly number[]): Promise<void> {
-  return writer.update((topology) => withReceipt(topology, slots, undefined));
+/**
+ * A loss is reported once, so that the next run can finish. Which process the source was stays on record: a source that
+ * is restored next has old keys back, and they must not overwrite the target's.
+ */
+export function acceptLoss({ writer }: WriteContext, slots: readonly number[]): Promise<void> {
+  return writer.update((topology) => {
+    const receipt = readReceipt(topology, slots);
+    return receipt === undefined ? topology : withReceipt(topology, slots, `1:${receipt.sourceRunId ?? ''}::0:0`);
+  });
 }
