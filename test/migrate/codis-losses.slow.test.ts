@@ -145,6 +145,11 @@ describe('what the target holds is compared with what the source held', () => {
     await fillSlots(cluster, [5], 5);
     let transfer: number | undefined;
     beforeCommand(nthBatch(2), async () => {
+      // However long the restart takes, the move learns of it only once the batch is on its way.
+      beforeCommand(
+        (_, address) => address === relay.address,
+        () => waitFor(() => transfer !== undefined),
+      );
       await target.restart();
       relay.intercept(({ from, text, connection }) => {
         if (transfer === undefined && /RESTORE/i.test(text)) transfer = connection;
