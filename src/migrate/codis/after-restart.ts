@@ -1,7 +1,5 @@
 /** Counts what a master has lost, if it is back by the time the move notices that it was gone. */
-import { sum } from '../../model/quantities.js';
 import type { Move } from '../../model/topology.js';
-import { asNumber } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readDatabases } from '../../remote/server-info.js';
 import { readTransfer } from './async-transfer.js';
@@ -9,6 +7,7 @@ import { keysIn, readHolding } from './holding.js';
 import { waitOut } from './in-flight.js';
 import { refuseLossSinceReceipt } from './receipt.js';
 import type { Masters } from './receipt.js';
+import { absentFrom } from './successor.js';
 import type { Transit } from './transit.js';
 
 /**
@@ -50,10 +49,9 @@ async function countStalledCopies(
   for (const database of await readDatabases(source)) {
     await source.select(database);
     if (await waitOut(source, timeoutMs)) continue;
-    const isOnBoth = async (key: Buffer): Promise<number> =>
-      asNumber(await target.callIn(database, ['EXISTS', key])) &&
-      asNumber(await source.callIn(database, ['EXISTS', key]));
-    copies += sum(await Promise.all(((await readTransfer(source))?.keys ?? []).map(isOnBoth)));
+    const batch = { database, keys: (await readTransfer(source))?.keys ?? [] };
+    const lacking = new Set([...(await absentFrom(target, batch)), ...(await absentFrom(source, batch))]);
+    copies += batch.keys.length - lacking.size;
   }
   return copies;
 }

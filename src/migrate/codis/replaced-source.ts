@@ -18,11 +18,11 @@ const SCAN_KEYS = 2000;
 /** Idle times are whole seconds, and the keys of a snapshot are loaded one after another. */
 const IDLE_SLACK_S = 2;
 
-type Masters = Pick<Link, 'source' | 'target'>;
+type Connections = Pick<Link, 'source' | 'target'>;
 
 /** Ends any lock on the slots if it has looked at their keys. */
 export async function deleteReturnedKeys(
-  { context, link }: { readonly context: WriteContext; readonly link: Masters },
+  { context, link }: { readonly context: WriteContext; readonly link: Connections },
   slots: readonly number[],
 ): Promise<void> {
   const { source, target } = link;
@@ -53,7 +53,7 @@ export async function deleteReturnedKeys(
 }
 
 /** A big key arrives in chunks, and until the last one has a time to live that is not its own. */
-async function hasArrivedWhole({ source, target }: Masters, database: number, key: Buffer): Promise<boolean> {
+async function hasArrivedWhole({ source, target }: Connections, database: number, key: Buffer): Promise<boolean> {
   const ttl = asNumber(await target.callIn(database, ['PTTL', key]));
   if (ttl < 0 || ttl > UNFINISHED_KEY_TTL_MS) return ttl !== -2;
   const [own, type] = await Promise.all([
@@ -68,7 +68,7 @@ async function hasArrivedWhole({ source, target }: Masters, database: number, ke
  * target's. A restart touches every key, so there it is one used later than the idlest of `neighbours`.
  */
 async function untouched(
-  { source, target }: Masters,
+  { source, target }: Connections,
   database: number,
   keys: readonly Buffer[],
   neighbours: readonly Buffer[],
