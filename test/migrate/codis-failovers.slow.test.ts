@@ -6,16 +6,11 @@ import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.j
 import { hasRealCodis, keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch } from './codis-support.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, fillSlots, interruptAt, migrate, recordPushes } from './moments.js';
+import { beforeCommand, fillSlots, interruptAt, listsClientsOf, migrate, recordPushes } from './moments.js';
 
 afterEach(stopAll);
 
 const KEYS = named('k', 80_000).filter((key) => slotOfKey(Buffer.from(key)) < 64);
-
-const listsClientsOf =
-  (server: { address: string }) =>
-  ([name, what]: readonly unknown[], address: string) =>
-    name === 'CLIENT' && what === 'LIST' && address === server.address;
 
 async function start(group: number, keys = KEYS) {
   const cluster = await startCodisCluster();

@@ -34,6 +34,11 @@ export function beforeCommand(matches: (args: readonly Argument[], address: stri
   });
 }
 
+export const listsClientsOf =
+  (server: { address: string }) =>
+  ([name, what]: readonly unknown[], address: string) =>
+    name === 'CLIENT' && what === 'LIST' && address === server.address;
+
 /** Runs `act` before the first push that matches reaches any proxy. */
 export function beforePush(matches: (routes: readonly Route[]) => boolean | undefined, act: () => unknown) {
   let acting: Promise<unknown> | undefined;

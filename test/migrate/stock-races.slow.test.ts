@@ -1,7 +1,7 @@
 /** What servers and clients do by themselves in the midst of a copy must lose no key, and stop no move. */
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
-import { connect } from 'node:net';
+import { connect, type Socket } from 'node:net';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, beforeEach, describe, expect, it, vi } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
@@ -9,6 +9,7 @@ import { RedisConnection } from '../../src/remote/redis.js';
 import { hasValkey, keyInSlot, onCleanup, startCluster, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, storesKeys } from './moments.js';
+import { listsClientsOf } from './moments.js';
 import { expectError, keepWriting, startPair } from './stock-support.js';
 
 const { call } = RedisConnection.prototype;
@@ -136,41 +137,34 @@ it.skipIf(!hasValkey)('hashes that end with their last field stop no move', asyn
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
 });
 
-it("a resume spares a proxy's unused connection to the target that is about to send its first ping", async () => {
+/** Resumes a move beside a connection to the target that says nothing for 4.5 s. */
+async function resumeBesideSilentConnection(firstWords: string, watch: (socket: Socket) => void) {
   const cluster = await startCluster({ servers: 'redis' });
   const target = cluster.servers[1];
   await fillSlots(cluster, [5], 2);
   await interruptAt(cluster, storesKeys, '5');
-  let answer: Promise<unknown> | undefined;
-  beforeCommand(
-    ([name, what], address) => name === 'CLIENT' && what === 'LIST' && address === target.address,
-    async () => {
-      const socket = connect(target.port, '127.0.0.1').on('error', () => {});
-      onCleanup(() => socket.destroy());
-      answer = Promise.race([once(socket, 'data').then(String), once(socket, 'end').then(() => 'closed')]);
-      await sleep(4100);
-      setTimeout(() => socket.write('PING\r\n'), 400);
-    },
-  );
+  beforeCommand(listsClientsOf(target), async () => {
+    const socket = connect(target.port, '127.0.0.1').on('error', () => {});
+    onCleanup(() => socket.destroy());
+    watch(socket);
+    await sleep(4100);
+    setTimeout(() => socket.write(firstWords), 400);
+  });
   succeeded(await cluster.cli('slot-migrate', '--resume'));
+}
+
+it("a resume spares a proxy's unused connection to the target that is about to send its first ping", async () => {
+  let answer: Promise<unknown> | undefined;
+  await resumeBesideSilentConnection('PING\r\n', (socket) => {
+    answer = Promise.race([once(socket, 'data').then(String), once(socket, 'end').then(() => 'closed')]);
+  });
   expect(await answer).toBe('+PONG\r\n');
 });
 
 it('closes a silent connection on which a MIGRATE begins to arrive while a resume waits for its first words', async () => {
-  const cluster = await startCluster({ servers: 'redis' });
-  const target = cluster.servers[1];
-  await fillSlots(cluster, [5], 2);
-  await interruptAt(cluster, storesKeys, '5');
   let closed: Promise<unknown> | undefined;
-  const isListing = ([name, what]: readonly unknown[], address: string) =>
-    name === 'CLIENT' && what === 'LIST' && address === target.address;
-  beforeCommand(isListing, async () => {
-    const socket = connect(target.port, '127.0.0.1').on('error', () => {});
-    onCleanup(() => socket.destroy());
+  await resumeBesideSilentConnection('SELECT 0\r\n*5\r\n$7\r\nRESTORE\r\n$100\r\nhalf a name', (socket) => {
     closed = new Promise((resolve) => socket.resume().on('close', resolve));
-    await sleep(4100);
-    setTimeout(() => socket.write('SELECT 0\r\n*5\r\n$7\r\nRESTORE\r\n$100\r\nhalf a name'), 400);
   });
-  succeeded(await cluster.cli('slot-migrate', '--resume'));
   expect(await Promise.race([closed?.then(() => 'closed'), sleep(20_000, 'open', { ref: false })])).toBe('closed');
 });
