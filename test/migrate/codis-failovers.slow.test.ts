@@ -231,6 +231,8 @@ it.for([
   await source.restart();
   expect(await source.client().get(moved)).toBe('v');
   succeeded(await cluster.cli('slot-migrate', flag));
+  // A proxy finds out that its connection to a restarted server is dead by failing a request.
+  await waitFor(() => client.get(moved).then(Boolean, () => false));
   expect(await client.mget(keys)).toEqual(keys.map((key) => (key === moved ? 'newer' : 'v')));
 });
 
