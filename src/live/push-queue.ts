@@ -37,13 +37,13 @@ export class PushQueue {
   send(proxies: readonly Proxy[], slots: readonly number[], fill: Fill): Promise<void>[] {
     if (proxies.length === 0 || slots.length === 0) return [];
     const shared = this.clear();
-    // Read in each proxy's turn, which may be late.
-    shared.catch(() => undefined);
     return proxies.map((proxy) => this.sendTo(proxy, slots, fill, shared));
   }
 
   /** Slots of a group whose master Sentinel is choosing go once it has, and hold up no others. */
   private async sendTo(proxy: Proxy, slots: readonly number[], fill: Fill, shared: Promise<Clearance>): Promise<void> {
+    // Read in the proxy's turn, which may be late.
+    shared.catch(() => undefined);
     const groupsOf = (id: number): number[] => {
       const slot = slotOf(this.writer.topology, id);
       return [slot.group_id, servingGroup(slot)];
