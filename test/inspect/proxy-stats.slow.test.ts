@@ -40,8 +40,10 @@ test('counts only what happens in --duration', async () => {
   await expect
     .poll(async () => {
       const client = cluster.proxies[0].client();
-      const timer = setInterval(() => void client.get('text'), 5);
+      const reads: Promise<unknown>[] = [];
+      const timer = setInterval(() => reads.push(client.get('text')), 5);
       const { commands } = await stats('--duration', '300ms').finally(() => clearInterval(timer));
+      await Promise.all(reads);
       return commands.map(({ command }) => command);
     })
     .toEqual(['GET']);

@@ -24,9 +24,9 @@ export interface Tap {
 async function serve(answer: (request: Request) => Promise<Pick<Exchange, 'status' | 'reply'>>): Promise<Tap> {
   const exchanges: Exchange[] = [];
   const server = createServer(async (incoming, response) => {
-    const sent = await text(incoming);
-    const request = { method: incoming.method!, path: incoming.url!, ...(sent && { body: JSON.parse(sent) }) };
     try {
+      const sent = await text(incoming);
+      const request = { method: incoming.method!, path: incoming.url!, ...(sent && { body: JSON.parse(sent) }) };
       const { status, reply } = await answer(request);
       exchanges.push({ ...request, status, reply });
       response.writeHead(status).end(typeof reply === 'string' ? reply : JSON.stringify(reply));

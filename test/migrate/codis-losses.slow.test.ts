@@ -20,15 +20,17 @@ describe('a request that waits in a proxy keeps the forwarder that it began with
     const client = cluster.proxies[0].client();
     const [absent, counter] = ['absent', 'counter'].map((name) => `{${keyInSlot(5)}}${name}`);
     await client.set(counter, 41);
+    let inFlight: Promise<unknown> | undefined;
     let reply: Promise<unknown> | undefined;
     // The lock waits for a request in flight, and the script comes meanwhile.
     beforePush(locks(5), async () => {
       await cluster.servers[0].client().client('PAUSE', 800);
-      void cluster.proxies[0].connect().get(counter);
+      inFlight = cluster.proxies[0].connect().get(counter);
       await sleep(200);
       reply = sleep(200).then(() => client.eval("return redis.call('INCR', KEYS[2])", 2, absent, counter));
     });
     succeeded(await migrate(cluster, '5', '--method', 'sync'));
+    await inFlight;
     expect([await reply, await client.get(counter)]).toEqual([42, '42']);
   });
 
