@@ -1,5 +1,5 @@
 /** A key of any group can land on any master of the target, so each master needs the functions of all groups. */
-import { compareLibraries, copyLibraries, readLibraries } from '../copy/functions.js';
+import { compareLibraries, copyLibraries, readLibraries } from '../transfer/functions.js';
 import type { Context } from '../live/context.js';
 import { allEnded } from '../model/stop.js';
 import type { RedisConnection } from '../remote/redis.js';

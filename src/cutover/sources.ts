@@ -1,6 +1,6 @@
 /** Where a cutover reads: each key only from the master of the group that owns its slot. */
 import { isDeepStrictEqual } from 'node:util';
-import { countFlushes } from '../copy/feeds/flush-counter.js';
+import { countFlushes } from '../transfer/feeds/flush-counter.js';
 import { readVerdict, withFailovers } from '../live/failovers.js';
 import { describeSlots } from '../model/change.js';
 import { failed, refused } from '../model/errors.js';

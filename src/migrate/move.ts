@@ -12,7 +12,7 @@ import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import type { Server } from '../remote/remotes.js';
 import { endTransfersAndUnlock } from './codis/in-flight.js';
-import { copyFunctions } from '../copy/functions.js';
+import { copyFunctions } from '../transfer/functions.js';
 import type { Job, Mover } from './mover.js';
 import { moverBetween } from './movers.js';
 import { runDisjoint } from './pairs.js';

@@ -3,7 +3,7 @@
  * push to a proxy, a write to the store. Runs that are not started here are left alone.
  */
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { STORE_PACK } from '../../src/copy/scripts.js';
+import { STORE_PACK } from '../../src/transfer/scripts.js';
 import { failed } from '../../src/model/errors.js';
 import type { Route } from '../../src/model/routes.js';
 import { ProxyClient } from '../../src/remote/proxy.js';

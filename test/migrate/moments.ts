@@ -1,6 +1,6 @@
 /** Lets a test act at an exact moment of a move that runs in this process. */
 import { afterEach, expect, vi } from 'vitest';
-import { STORE_PACK } from '../../src/copy/scripts.js';
+import { STORE_PACK } from '../../src/transfer/scripts.js';
 import { isOwnKey } from '../../src/model/own-keys.js';
 import type { Route } from '../../src/model/routes.js';
 import { ProxyClient } from '../../src/remote/proxy.js';

@@ -7,7 +7,7 @@ import { replicatingMembers } from '../../migrate/codis/failover-watch.js';
 import { keysIn, readHolding, within } from '../../migrate/codis/holding.js';
 import type { Holding } from '../../migrate/codis/holding.js';
 import { absentFrom, copyKeys, findSuccessor, surplusOf } from '../../migrate/codis/successor.js';
-import { isFollowed, setScriptEffects } from '../../copy/feeds/script-effects.js';
+import { isFollowed, setScriptEffects } from '../../transfer/feeds/script-effects.js';
 import { failed, messageOf } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';

@@ -1,8 +1,8 @@
 /** Builds a copy of a key by plain commands, which any version takes and none of which holds a server up. */
-import { isMemberType, MemberReader, SCAN_START } from '../../copy/member-reader.js';
-import type { Call, Collection } from '../../copy/member-reader.js';
-import { PageSize } from '../../copy/page-size.js';
-import { LENGTH_COMMANDS } from '../../copy/scripts.js';
+import { isMemberType, MemberReader, SCAN_START } from '../../transfer/member-reader.js';
+import type { Call, Collection } from '../../transfer/member-reader.js';
+import { PageSize } from '../../transfer/page-size.js';
+import { LENGTH_COMMANDS } from '../../transfer/scripts.js';
 import { failed } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
 import { throwIfStopped } from '../../model/stop.js';

@@ -1,9 +1,9 @@
 /** The connections on which strays are compared with their owners' keys, and sent to them. */
-import { readTraits } from '../../copy/server-traits.js';
-import type { ServerTraits } from '../../copy/server-traits.js';
-import { ValueComparer } from '../../copy/values/comparer.js';
-import type { Verdict } from '../../copy/values/comparer.js';
-import { serverSide } from '../../copy/values/side.js';
+import { readTraits } from '../../transfer/server-traits.js';
+import type { ServerTraits } from '../../transfer/server-traits.js';
+import { ValueComparer } from '../../transfer/values/comparer.js';
+import type { Verdict } from '../../transfer/values/comparer.js';
+import { serverSide } from '../../transfer/values/side.js';
 import type { Context } from '../../live/context.js';
 import type { StrayState } from '../../model/strays.js';
 import { requireMaster } from '../../model/topology.js';

@@ -4,12 +4,12 @@
  */
 import { randomUUID } from 'node:crypto';
 import pLimit from 'p-limit';
-import { isBigKey } from '../../copy/big-keys/big-key-copy.js';
-import { clockShiftMs, shiftedDeadline } from '../../copy/deadlines.js';
-import type { Deadline } from '../../copy/deadlines.js';
-import { KeyReader } from '../../copy/key-reader.js';
-import type { KeyValue } from '../../copy/key-reader.js';
-import { nameOf } from '../../copy/key-writer.js';
+import { isBigKey } from '../../transfer/big-keys/big-key-copy.js';
+import { clockShiftMs, shiftedDeadline } from '../../transfer/deadlines.js';
+import type { Deadline } from '../../transfer/deadlines.js';
+import { KeyReader } from '../../transfer/key-reader.js';
+import type { KeyValue } from '../../transfer/key-reader.js';
+import { nameOf } from '../../transfer/key-writer.js';
 import type { Context } from '../../live/context.js';
 import { messageOf } from '../../model/errors.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';

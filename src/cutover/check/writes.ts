@@ -1,6 +1,6 @@
 /** Whether the target takes the writes of a copy. */
-import type { KeyCommand } from '../../copy/destination.js';
-import { LENGTH_COMMANDS } from '../../copy/scripts.js';
+import type { KeyCommand } from '../../transfer/destination.js';
+import { LENGTH_COMMANDS } from '../../transfer/scripts.js';
 import type { CutoverFinding } from '../../model/cutover-report.js';
 import { allEnded } from '../../model/stop.js';
 import { asList, asText, isReplyError } from '../../remote/redis.js';

@@ -1,5 +1,5 @@
 /** Counts the keys that differ, and keeps a few of each kind as examples. */
-import type { Verdict } from '../../copy/values/comparer.js';
+import type { Verdict } from '../../transfer/values/comparer.js';
 import type { Comparison, Difference } from '../../model/cutover-report.js';
 import { keyFields } from '../../model/key-name.js';
 import type { KeyBatch, Sides } from './sides.js';

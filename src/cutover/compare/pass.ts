@@ -1,9 +1,9 @@
 /** One comparison of every key, both ways, while writes go on. A key that differs is only a suspect, to be judged. */
 import pLimit from 'p-limit';
-import { BATCH_KEYS } from '../../copy/batches.js';
-import { KeyReader } from '../../copy/key-reader.js';
-import { Pipeline } from '../../copy/pipeline.js';
-import { readTraits } from '../../copy/server-traits.js';
+import { BATCH_KEYS } from '../../transfer/batches.js';
+import { KeyReader } from '../../transfer/key-reader.js';
+import { Pipeline } from '../../transfer/pipeline.js';
+import { readTraits } from '../../transfer/server-traits.js';
 import type { Context } from '../../live/context.js';
 import type { Meter } from '../../live/meter.js';
 import { failed } from '../../model/errors.js';

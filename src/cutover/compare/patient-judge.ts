@@ -4,11 +4,11 @@
  */
 import { createHash } from 'node:crypto';
 import pLimit from 'p-limit';
-import { isMemberType, MemberReader } from '../../copy/member-reader.js';
-import type { Call, Collection } from '../../copy/member-reader.js';
-import { LENGTH_COMMANDS } from '../../copy/scripts.js';
-import type { ValueComparer } from '../../copy/values/comparer.js';
-import { batchedCall } from '../../copy/values/side.js';
+import { isMemberType, MemberReader } from '../../transfer/member-reader.js';
+import type { Call, Collection } from '../../transfer/member-reader.js';
+import { LENGTH_COMMANDS } from '../../transfer/scripts.js';
+import type { ValueComparer } from '../../transfer/values/comparer.js';
+import { batchedCall } from '../../transfer/values/side.js';
 import { countDifferences } from '../../model/cutover-report.js';
 import { allEnded, pause } from '../../model/stop.js';
 import { asNumber, asText, isReplyError } from '../../remote/redis.js';

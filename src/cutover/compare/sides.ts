@@ -1,7 +1,7 @@
 /** Codis and the target, opened for reading side by side. */
-import { ValueComparer } from '../../copy/values/comparer.js';
-import { serverSide } from '../../copy/values/side.js';
-import type { ValueSide } from '../../copy/values/side.js';
+import { ValueComparer } from '../../transfer/values/comparer.js';
+import { serverSide } from '../../transfer/values/side.js';
+import type { ValueSide } from '../../transfer/values/side.js';
 import type { Context } from '../../live/context.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';

@@ -1,5 +1,5 @@
 /** The first look at a page of keys, which settles the small strings. They are most keys. */
-import type { KeyReader } from '../../copy/key-reader.js';
+import type { KeyReader } from '../../transfer/key-reader.js';
 import { matchStrings } from '../target/strings.js';
 import type { Ends } from './sides.js';
 

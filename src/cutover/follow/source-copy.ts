@@ -1,7 +1,7 @@
 /** The copy of one group's slots. It works by itself, copying and then following, until it is held, fails or stops. */
 import { once } from 'node:events';
 import type { LimitFunction } from 'p-limit';
-import { Follower } from '../../copy/follower.js';
+import { Follower } from '../../transfer/follower.js';
 import type { Context } from '../../live/context.js';
 import type { Meter } from '../../live/meter.js';
 import { throwIfStopped } from '../../model/stop.js';

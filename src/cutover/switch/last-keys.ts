@@ -1,6 +1,6 @@
 /** The work of a switch while the proxies hold every client. */
-import type { Follower } from '../../copy/follower.js';
-import { nameOf } from '../../copy/key-writer.js';
+import type { Follower } from '../../transfer/follower.js';
+import { nameOf } from '../../transfer/key-writer.js';
 import type { Context } from '../../live/context.js';
 import { failed, refused } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';

@@ -1,7 +1,7 @@
 /** Writes copies to one database of the target, and never onto a key that someone else put there. */
 import { exists, hasFlag } from '@ioredis/commands';
-import type { KeyCommand, MemberType } from '../../copy/destination.js';
-import type { PackedStrings } from '../../copy/packed-strings.js';
+import type { KeyCommand, MemberType } from '../../transfer/destination.js';
+import type { PackedStrings } from '../../transfer/packed-strings.js';
 import { deleteMembersOfCopy } from '../../live/deletion/target-copies.js';
 import { failed, hasCode } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';

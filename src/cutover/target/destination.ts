@@ -1,6 +1,6 @@
 /** The target, as the place where followers put their keys. */
-import type { Destination, KeyCommand, MemberType } from '../../copy/destination.js';
-import type { ServerTraits } from '../../copy/server-traits.js';
+import type { Destination, KeyCommand, MemberType } from '../../transfer/destination.js';
+import type { ServerTraits } from '../../transfer/server-traits.js';
 import type { Reply } from '../../remote/redis.js';
 import type { Databases } from '../databases.js';
 import { CopyWriter } from './copy-writer.js';

@@ -1,5 +1,5 @@
 /** Marks in the ledger, which tell a later run of the era in which each source was followed. */
-import type { KeyCommand } from '../../copy/destination.js';
+import type { KeyCommand } from '../../transfer/destination.js';
 import type { Ends } from '../compare/sides.js';
 import type { Source } from '../sources.js';
 import { fingerprintOf, Ledger } from './ledger.js';

@@ -3,7 +3,7 @@
  * its keys' fingerprints in that same slot, so the claims outlive this process, and go wherever a reshard or a failover
  * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one.
  */
-import type { KeyCommand } from '../../copy/destination.js';
+import type { KeyCommand } from '../../transfer/destination.js';
 import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../../live/deletion/target-copies.js';
 import type { TargetDatabase } from '../../live/deletion/target-copies.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';

@@ -2,8 +2,8 @@
 import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
 import type { ConnectionOptions } from 'node:tls';
-import { readTraits } from '../../copy/server-traits.js';
-import type { ServerTraits } from '../../copy/server-traits.js';
+import { readTraits } from '../../transfer/server-traits.js';
+import type { ServerTraits } from '../../transfer/server-traits.js';
 import { parseAddress } from '../../model/address.js';
 import { failed, hasCode, refused } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';

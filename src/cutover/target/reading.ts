@@ -1,6 +1,6 @@
 /** Reads the keys of a target. */
-import { keyOfRead } from '../../copy/values/side.js';
-import type { ValueSide } from '../../copy/values/side.js';
+import { keyOfRead } from '../../transfer/values/side.js';
+import type { ValueSide } from '../../transfer/values/side.js';
 import { isOwnKey } from '../../model/own-keys.js';
 import { isReplyError } from '../../remote/redis.js';
 import { scanDatabase } from '../../remote/scan.js';

@@ -2,7 +2,7 @@
  * Most keys are small strings, so they get a path that makes no object for each. It only takes the usual case: whatever
  * else happens to a key, such as a redirection, is left to the caller's general path.
  */
-import type { PackedStrings } from '../../copy/packed-strings.js';
+import type { PackedStrings } from '../../transfer/packed-strings.js';
 import { allEnded } from '../../model/stop.js';
 import { FRAME_BYTES, Frames } from './frames.js';
 import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';

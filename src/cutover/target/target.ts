@@ -1,7 +1,7 @@
 /** The client of a cutover's target: a Redis or Valkey Cluster, or a single server. It needs no CONFIG, DEBUG or PSYNC. */
 import { setTimeout } from 'node:timers/promises';
-import type { KeyCommand } from '../../copy/destination.js';
-import type { ServerTraits } from '../../copy/server-traits.js';
+import type { KeyCommand } from '../../transfer/destination.js';
+import type { ServerTraits } from '../../transfer/server-traits.js';
 import { failed } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
 import type { Reply } from '../../remote/redis.js';

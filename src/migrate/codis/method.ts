@@ -1,4 +1,4 @@
-import { isFollowed } from '../../copy/feeds/script-effects.js';
+import { isFollowed } from '../../transfer/feeds/script-effects.js';
 import type { ForwardMethod, Pacing } from '../../model/settings.js';
 import type { ProxyStats } from '../../remote/proxy.js';
 import type { ServerInfo } from '../../remote/server-info.js';

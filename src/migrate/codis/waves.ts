@@ -1,5 +1,5 @@
 /** Takes slots that have not started through one wave after another, each by the method that is safe just then. */
-import { isFollowed, setScriptEffects } from '../../copy/feeds/script-effects.js';
+import { isFollowed, setScriptEffects } from '../../transfer/feeds/script-effects.js';
 import type { WriteContext } from '../../live/context.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import type { ForwardMethod } from '../../model/settings.js';

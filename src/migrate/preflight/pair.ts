@@ -2,7 +2,7 @@ import type { Context } from '../../live/context.js';
 import { refused } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
 import { isReplyError } from '../../remote/redis.js';
-import { findMissingLibraries } from '../../copy/functions.js';
+import { findMissingLibraries } from '../../transfer/functions.js';
 import type { Pair, PairCheck } from '../mover.js';
 import { moverBetween } from '../movers.js';
 

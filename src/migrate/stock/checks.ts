@@ -1,4 +1,4 @@
-import { forkWarning, hasBacklog } from '../../copy/feeds/backlog.js';
+import { forkWarning, hasBacklog } from '../../transfer/feeds/backlog.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';

@@ -1,7 +1,7 @@
 /** How far each end of a copy can be trusted to hold the keys that the other end is about to lose. */
-import { ValueComparer } from '../../copy/values/comparer.js';
-import type { Verdict } from '../../copy/values/comparer.js';
-import { serverSide } from '../../copy/values/side.js';
+import { ValueComparer } from '../../transfer/values/comparer.js';
+import type { Verdict } from '../../transfer/values/comparer.js';
+import { serverSide } from '../../transfer/values/side.js';
 import type { Keeper, Trust } from '../../live/deletion/evidence.js';
 import { describeSlots } from '../../model/change.js';
 import type { Pacing } from '../../model/settings.js';

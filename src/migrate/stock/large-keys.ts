@@ -1,10 +1,10 @@
 /** Looks for a key that the target would refuse for its size, before the move has begun. */
-import { BATCH_KEYS } from '../../copy/batches.js';
-import { isBigKey } from '../../copy/big-keys/big-key-copy.js';
-import { KeyReader } from '../../copy/key-reader.js';
-import type { SizedKey } from '../../copy/key-reader.js';
-import { keyTooLarge } from '../../copy/key-writer.js';
-import { readSizeLimit, readTraits, USUAL_LARGEST_VALUE } from '../../copy/server-traits.js';
+import { BATCH_KEYS } from '../../transfer/batches.js';
+import { isBigKey } from '../../transfer/big-keys/big-key-copy.js';
+import { KeyReader } from '../../transfer/key-reader.js';
+import type { SizedKey } from '../../transfer/key-reader.js';
+import { keyTooLarge } from '../../transfer/key-writer.js';
+import { readSizeLimit, readTraits, USUAL_LARGEST_VALUE } from '../../transfer/server-traits.js';
 import type { Context } from '../../live/context.js';
 import { scanSlots } from '../../live/slot-scan.js';
 import { refused } from '../../model/errors.js';

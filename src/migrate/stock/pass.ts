@@ -1,8 +1,8 @@
 /** One try at copying slots from one source and switching them. If any part of it is lost, so is the pass. */
-import { NameComparison } from '../../copy/comparison/comparison.js';
-import { SlotSums } from '../../copy/comparison/slot-sums.js';
-import { Suspects } from '../../copy/comparison/suspects.js';
-import { Follower } from '../../copy/follower.js';
+import { NameComparison } from '../../transfer/comparison/comparison.js';
+import { SlotSums } from '../../transfer/comparison/slot-sums.js';
+import { Suspects } from '../../transfer/comparison/suspects.js';
+import { Follower } from '../../transfer/follower.js';
 import type { WriteContext } from '../../live/context.js';
 import { slotsOfMoves } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';

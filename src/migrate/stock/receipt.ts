@@ -4,7 +4,7 @@
  */
 import { randomUUID } from 'node:crypto';
 import * as v from 'valibot';
-import { FLUSHES } from '../../copy/feeds/flush-counter.js';
+import { FLUSHES } from '../../transfer/feeds/flush-counter.js';
 import type { WriteContext } from '../../live/context.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
 import { sum } from '../../model/quantities.js';

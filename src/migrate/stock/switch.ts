@@ -1,7 +1,7 @@
 /** Hands one wave of copied slots to the target. Each round trip under the lock is one that clients wait for. */
-import type { NameComparison } from '../../copy/comparison/comparison.js';
-import type { Suspects } from '../../copy/comparison/suspects.js';
-import type { Follower } from '../../copy/follower.js';
+import type { NameComparison } from '../../transfer/comparison/comparison.js';
+import type { Suspects } from '../../transfer/comparison/suspects.js';
+import type { Follower } from '../../transfer/follower.js';
 import type { WriteContext } from '../../live/context.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';

@@ -1,10 +1,10 @@
 /** The master of a group that slots are copied to, for the length of one pass. */
-import type { ComparedTarget } from '../../copy/comparison/suspects.js';
-import type { Destination, DirectRoute, KeyCommand, MemberType } from '../../copy/destination.js';
-import { startFlushCounter } from '../../copy/feeds/flush-counter.js';
-import { serverFlushed } from '../../copy/server-feed.js';
-import { readTraits } from '../../copy/server-traits.js';
-import type { ServerTraits } from '../../copy/server-traits.js';
+import type { ComparedTarget } from '../../transfer/comparison/suspects.js';
+import type { Destination, DirectRoute, KeyCommand, MemberType } from '../../transfer/destination.js';
+import { startFlushCounter } from '../../transfer/feeds/flush-counter.js';
+import { serverFlushed } from '../../transfer/server-feed.js';
+import { readTraits } from '../../transfer/server-traits.js';
+import type { ServerTraits } from '../../transfer/server-traits.js';
 import type { WriteContext } from '../../live/context.js';
 import { permitDeletion } from '../../live/deletion/guard.js';
 import type { DeletionPermit } from '../../live/deletion/guard.js';

@@ -1,6 +1,6 @@
 /** Chooses the slots of each wave, so that none is locked for longer than it must be. */
 import { setTimeout } from 'node:timers/promises';
-import { BATCH_KEYS } from '../../copy/batches.js';
+import { BATCH_KEYS } from '../../transfer/batches.js';
 import type { WriteContext } from '../../live/context.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';

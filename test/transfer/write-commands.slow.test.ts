@@ -2,9 +2,9 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, test } from 'vitest';
-import type { WriteFeed } from '../../src/copy/feeds/feed.js';
-import { startReplicationFeed } from '../../src/copy/feeds/replication.js';
-import { startTrackingFeed } from '../../src/copy/feeds/tracking.js';
+import type { WriteFeed } from '../../src/transfer/feeds/feed.js';
+import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
+import { startTrackingFeed } from '../../src/transfer/feeds/tracking.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { hasRealCodis, portOf, type Server, startServer, waitFor } from '../support/index.js';
 import { feedContext, KINDS, recorder } from './feed-support.js';

@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest';
-import { startReplicationFeed } from '../../src/copy/feeds/replication.js';
+import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
 import { readInfo } from '../../src/remote/server-info.js';
 import {
   hasRealCodis,

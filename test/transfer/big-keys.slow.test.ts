@@ -1,9 +1,9 @@
 import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, test, vi } from 'vitest';
-import { BigKeyCopy } from '../../src/copy/big-keys/big-key-copy.js';
-import type { WriteFeed } from '../../src/copy/feeds/feed.js';
-import { startReplicationFeed } from '../../src/copy/feeds/replication.js';
-import { readTraits } from '../../src/copy/server-traits.js';
+import { BigKeyCopy } from '../../src/transfer/big-keys/big-key-copy.js';
+import type { WriteFeed } from '../../src/transfer/feeds/feed.js';
+import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
+import { readTraits } from '../../src/transfer/server-traits.js';
 import type { Argument, RedisConnection } from '../../src/remote/redis.js';
 import { type ServerKind, startServer, waitFor } from '../support/index.js';
 import { feedContext, KINDS } from './feed-support.js';

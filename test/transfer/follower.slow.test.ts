@@ -1,9 +1,9 @@
 /** A copy whose source is written faster than it can follow. */
 import { afterEach, beforeAll, expect, it, onTestFinished, vi } from 'vitest';
-import { BigKeyCopy } from '../../src/copy/big-keys/big-key-copy.js';
-import type { Destination } from '../../src/copy/destination.js';
-import { Follower, type FollowerOptions } from '../../src/copy/follower.js';
-import { readTraits } from '../../src/copy/server-traits.js';
+import { BigKeyCopy } from '../../src/transfer/big-keys/big-key-copy.js';
+import type { Destination } from '../../src/transfer/destination.js';
+import { Follower, type FollowerOptions } from '../../src/transfer/follower.js';
+import { readTraits } from '../../src/transfer/server-traits.js';
 import { Meter } from '../../src/live/meter.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { Remotes } from '../../src/remote/remotes.js';

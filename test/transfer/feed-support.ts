@@ -1,4 +1,4 @@
-import type { KeyWrite } from '../../src/copy/feeds/feed.js';
+import type { KeyWrite } from '../../src/transfer/feeds/feed.js';
 import { Remotes } from '../../src/remote/remotes.js';
 import { hasValkey, onCleanup, type ServerKind } from '../support/index.js';
 
