@@ -5,7 +5,7 @@ import type { RunState } from '../src/model/run.js';
 import type { PairStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
-import { counted, duration, whole } from './format.js';
+import { counted, duration, sentence, whole } from './format.js';
 import { byline, commandToCopy, groupChip, quiet, state } from './parts.js';
 import type { Tone } from './parts.js';
 
@@ -16,15 +16,6 @@ const STATES: Readonly<Record<RunState, { tone: Tone; words: string }>> = {
   paused: { tone: 'warn', words: 'paused' },
   stopped: { tone: 'warn', words: 'stopped on purpose' },
   interrupted: { tone: 'bad', words: 'interrupted' },
-};
-
-const PHASES: Readonly<Record<NonNullable<MoveStatus['phase']>, string>> = {
-  copy: 'Copying',
-  move: 'Moving',
-  clean: 'Cleaning up',
-  follow: 'Following writes',
-  verify: 'Verifying',
-  done: 'Done',
 };
 
 export function showMove({ status: { move, moves } }: PageCluster): void {
@@ -60,25 +51,30 @@ function pair({ source, target, slotCount }: PairStatus): HTMLElement {
 }
 
 function progressView(move: MoveStatus): Child {
-  const { phase, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs, pace, behind } = move;
+  const { phase, activity, percent, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs } = move;
+  const { keysCompared, keysPurged, pace, behind } = move;
   const isRunning = move.state === 'running';
-  const share = keysTotal ? (keysDone ?? 0) / keysTotal : (slotsDone ?? 0) / (slotsTotal || 1);
   const figure = (name: string, ...value: Child[]): HTMLElement =>
     element('div', {}, element('dt', {}, name), element('dd', {}, value));
+  const keys = (name: string, count: number | null): Child =>
+    count !== null && figure(name, whole(count), quiet(` of ${whole(keysTotal)}`));
   return [
-    element('progress', { value: share.toFixed(3), 'aria-label': 'Share of the move that is done' }),
+    element('progress', { value: percent ?? 0, max: 100, 'aria-label': 'Share of the move that is done' }),
     element(
       'dl',
       { class: 'figures' },
-      figure('Done', `${Math.floor(share * 100)}%`),
+      figure('Done', `${whole(percent)}%`),
+      activity !== null && figure('Phase', sentence(activity)),
       isRunning && behind && figure('Behind', counted(behind.keys, 'key')),
       isRunning &&
-        !behind &&
+        phase !== 'follow' &&
         figure('Time left', remainingMs === null ? quiet('not known yet') : duration(remainingMs)),
       figure('Slots', whole(slotsDone), quiet(` of ${whole(slotsTotal)}`)),
-      figure('Keys', whole(keysDone), quiet(` of ${whole(keysTotal)}`)),
-      isRunning && figure('Keys a second', whole(keysPerSecond), !!pace.rate && quiet(` limit ${whole(pace.rate)}`)),
-      phase !== null && figure('Phase', PHASES[phase]),
+      keys(keysCompared === null ? 'Keys' : 'Keys copied', keysDone),
+      phase === 'verify' && keys('Keys compared', keysCompared),
+      phase === 'clean' && keys('Keys cleaned up', keysPurged),
+      !!keysPerSecond &&
+        figure('Keys a second', whole(keysPerSecond), !!pace.rate && quiet(` limit ${whole(pace.rate)}`)),
     ),
   ];
 }

@@ -33,7 +33,9 @@ export async function carryOutAll(place: Workplace, changes: readonly Change[]):
       if (moved !== undefined && movesSlots(change)) meter.restarted();
       hasBegun = true;
       const checkAgain = (): Promise<void> => checkRest(place, change);
-      const totals = await editor.carryOut(change, { meter, pacing, signal, checkAgain });
+      const totals = await meter.beforeOtherMoves(changes.slice(done + 1).filter(movesSlots).length, () =>
+        editor.carryOut(change, { meter, pacing, signal, checkAgain }),
+      );
       if (totals) moved = addTotals(moved, totals);
     } catch (error) {
       if (done > 0) {

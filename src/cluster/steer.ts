@@ -149,9 +149,10 @@ function cannotSteer(owner: LockOwner | undefined): CodisError {
 function recordFor({ caller }: Cluster, moves: readonly Move[]): RunRecord {
   const at = new Date().toISOString();
   const counts = { slotsDone: 0, slotsTotal: slotsOfMoves(moves).length, keysDone: 0, keysTotal: 0 };
+  const unknown = { keysCompared: null, keysPurged: null, remainingMs: null, waiting: null };
   return {
     ...{ id: newRecordId(), kind: 'move', state: 'interrupted', ...caller, pid: process.pid },
     ...{ startedAt: at, updatedAt: at, pace: {}, moves, lending: false, heldBy: null, detail: {} },
-    progress: { phase: 'move', ...counts, elapsedMs: 0, keysPerSecond: 0, remainingMs: null, waiting: null },
+    progress: { phase: 'move', percent: 0, ...counts, ...unknown, elapsedMs: 0, keysPerSecond: 0 },
   };
 }

@@ -44,6 +44,6 @@ export async function runCutover(
   for (const finding of checked.findings) cluster.report.warn(describeFinding(finding));
   if (dryRun) return checked;
   return withHistory(cluster, [`cut over to ${name}`], () =>
-    new Runner(cluster, { ...request, pacing }, checked).toTheEnd(),
+    new Runner(cluster, { ...request, pacing }, checked, earlier?.progress.percent).toTheEnd(),
   );
 }

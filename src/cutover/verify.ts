@@ -48,6 +48,7 @@ async function compareOnce(
     const databases = new Databases(database, target.isCluster);
     const infos = sources.map(({ info }) => info);
     const meter = new Meter(report);
+    meter.expectPhases(['verify']);
     meter.enter('verify');
     meter.expect(0, databases.countKeys(infos));
     const found = await Sides.use(cluster, { sources, target, databases }, (sides) =>

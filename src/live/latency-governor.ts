@@ -22,18 +22,20 @@ export class LatencyGovernor {
     private readonly steering: Steering,
   ) {}
 
-  /** Takes one round trip to each server, in milliseconds, and how fast keys have moved of late. */
-  adjust(roundTrips: ReadonlyMap<string, number>, keysPerSecond: number): void {
+  /** Takes one round trip to each server, in milliseconds, and the meter's `load`. */
+  adjust(roundTrips: ReadonlyMap<string, number>, load: number): void {
     const limit = this.steering.pacing.maxLatencyMs;
     if (limit === undefined) return this.setRate(undefined);
     const slow = [...roundTrips].find(([, took]) => took > limit);
     if (slow !== undefined) {
       this.report.note(`${slow[0]} answers more slowly than ${formatDuration(limit)}; slowing down while it does`);
-      if (this.rate === undefined) this.fullRate = Math.max(keysPerSecond, this.fullRate, LEAST_RATE * 10);
-      this.setRate(Math.max(LEAST_RATE, Math.min(this.rate ?? this.fullRate, this.steering.rate ?? Infinity) / 2));
+      if (this.rate === undefined) this.fullRate = Math.max(load, this.fullRate, LEAST_RATE * 10);
+      // Half of a limit that an earlier phase reached may be more than this phase uses, and would slow nothing.
+      const inUse = Math.min(this.rate ?? this.fullRate, this.steering.rate ?? Infinity, load || Infinity);
+      this.setRate(Math.max(LEAST_RATE, inUse / 2));
     } else if (this.rate !== undefined) {
       // The limit goes once it no longer holds the move back.
-      this.setRate(this.rate > 2 * Math.max(this.fullRate, keysPerSecond) ? undefined : this.rate * SPEED_UP);
+      this.setRate(this.rate > 2 * Math.max(this.fullRate, load) ? undefined : this.rate * SPEED_UP);
     }
   }
 

@@ -177,7 +177,7 @@ export class Run {
   private async govern(governor: LatencyGovernor): Promise<void> {
     const pings = this.steering.pacing.maxLatencyMs === undefined ? undefined : await this.options.pings?.();
     const roundTrips = await timeRoundTrips(pings ?? new Map());
-    if (!this.ending.signal.aborted) governor.adjust(roundTrips, this.meter.progress.keysPerSecond);
+    if (!this.ending.signal.aborted) governor.adjust(roundTrips, this.meter.load);
   }
 
   /** The work goes on when its record cannot be kept. A lost coordinator is the work's own to report. */

@@ -24,6 +24,7 @@ export class Steering {
   private readonly holds = new Set<Hold>();
   private readonly sleepers = new Set<() => void>();
   private latencyRate: number | undefined;
+  private clock = { workedMs: 0, since: performance.now(), isRunning: true };
 
   constructor(pacing: Pacing) {
     this.pacing = withoutBlanks(pacing);
@@ -47,6 +48,12 @@ export class Steering {
   /** Whether all the work waits at safe points, so that no slot is locked. Under a hold it stays so. */
   get isAtRest(): boolean {
     return [...this.lanes].every(({ resting, branches }) => resting > 0 || branches > 0);
+  }
+
+  /** A clock that stands still while all the work waits. */
+  get workingMs(): number {
+    const { workedMs, since, isRunning } = this.clock;
+    return workedMs + (isRunning ? performance.now() - since : 0);
   }
 
   setPacing(pacing: Pacing): void {
@@ -74,17 +81,20 @@ export class Steering {
     const lane: Lane = { resting: 0, branches: 0 };
     this.lanes.add(lane);
     parent.branches++;
+    this.setClock();
     try {
       return await work(lane);
     } finally {
       this.lanes.delete(lane);
       parent.branches--;
+      this.setClock();
     }
   }
 
   /** A safe point. It waits while a hold lasts, and until `remainingMs`, asked again at each change of pace, is 0. */
   async rest(lane: Lane, signal: AbortSignal, remainingMs: () => number = () => 0): Promise<void> {
     lane.resting++;
+    this.setClock();
     try {
       for (;;) {
         throwIfStopped(signal);
@@ -94,7 +104,12 @@ export class Steering {
       }
     } finally {
       lane.resting--;
+      this.setClock();
     }
+  }
+
+  private setClock(): void {
+    this.clock = { workedMs: this.workingMs, since: performance.now(), isRunning: !this.isAtRest };
   }
 
   private sleep(milliseconds: number, signal: AbortSignal): Promise<void> {

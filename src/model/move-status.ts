@@ -1,7 +1,7 @@
 /** What the run records and the metadata together say of the move under way. */
 import type { LockOwner } from './lock-owner.js';
 import { slotsOfMoves, unfinishedSlots } from './moves.js';
-import type { MoveProgress } from './progress.js';
+import { describeActivity, type MoveProgress } from './progress.js';
 import { isLive } from './run.js';
 import type { Caller, RunRecord, RunState } from './run.js';
 import type { Pacing } from './settings.js';
@@ -16,6 +16,8 @@ export interface MoveStatus
     OrNull<MoveProgress>,
     OrNull<Pick<RunRecord, keyof Caller | 'id' | 'kind' | 'pid' | 'startedAt' | 'updatedAt'>> {
   readonly state: RunState | 'none';
+  /** The phase, or the wait, in words. */
+  readonly activity: string | null;
   readonly pace: Pacing;
   readonly heldBy: Caller | null;
   readonly detail: RunRecord['detail'];
@@ -61,7 +63,8 @@ export function moveStatus(runs: readonly RunRecord[], topology: Topology, lockO
   const { id, state, kind, user, host, command, reason, pid, startedAt, updatedAt, pace, heldBy, detail } = run;
   const progress = isLive(run) ? run.progress : progressAtEnd(run, topology);
   const who = { user, host, command, reason, pid };
-  return { state, kind, ...progress, pace, ...who, id, startedAt, updatedAt, heldBy, detail };
+  const activity = describeActivity(progress);
+  return { state, kind, ...progress, activity, pace, ...who, id, startedAt, updatedAt, heldBy, detail };
 }
 
 /** The metadata may be ahead of the record: a killed run's last one is a moment old, and a dashboard goes on alone. */
@@ -76,10 +79,14 @@ const NO_MOVE: MoveStatus = {
   state: 'none',
   kind: null,
   phase: null,
+  activity: null,
+  percent: null,
   slotsDone: null,
   slotsTotal: null,
   keysDone: null,
   keysTotal: null,
+  keysCompared: null,
+  keysPurged: null,
   elapsedMs: null,
   keysPerSecond: null,
   remainingMs: null,

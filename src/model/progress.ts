@@ -1,20 +1,45 @@
+/** A move by copying has `copy`, `verify`, `move` and `clean`, and one by SLOTSMGRT only `move`. A cutover has `follow`. */
+export type Phase = 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'done';
+
 export interface MoveProgress {
-  /** `copy` and `clean` come before and after the waves of a stock move. It has `verify` if that is slow, and a cutover `follow`. */
-  readonly phase: 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'done';
+  readonly phase: Phase;
+  /** A whole number, over all phases. It never falls, and is 100 only at the end. */
+  readonly percent: number;
   /** These four count the whole move, with what earlier runs did of it. */
   readonly slotsDone: number;
   readonly slotsTotal: number;
   readonly keysDone: number;
   /** An estimate, never below `keysDone`. */
   readonly keysTotal: number;
+  /** Of `keysTotal`. Null in a move that has no such phase. */
+  readonly keysCompared: number | null;
+  readonly keysPurged: number | null;
   readonly elapsedMs: number;
   /** Over the last few seconds; 0 while it waits; over the whole run once it is done. */
   readonly keysPerSecond: number;
+  /** For all phases, at the present pace. Null while it waits for a person, or before any work is timed. */
   readonly remainingMs: number | null;
   /** Why no keys move just now. */
   readonly waiting: 'paused' | 'between-waves' | 'lending' | null;
   /** Only in a cutover: the written keys that wait to be copied again, and for how long it has not been caught up. */
   readonly behind?: { readonly keys: number; readonly ms: number };
+}
+
+const PHASE_WORDS: Readonly<Record<Phase, string>> = {
+  copy: 'copying',
+  verify: 'comparing',
+  follow: 'following writes',
+  move: 'moving',
+  clean: 'cleaning up',
+  done: 'done',
+};
+const WAIT_WORDS = { paused: 'paused', 'between-waves': 'waiting between waves', lending: 'waiting for urgent work' };
+
+/** What the move is doing, in the words of both the terminal and the page. */
+export function describeActivity({ phase, waiting, keysCompared }: MoveProgress): string {
+  if (waiting !== null) return WAIT_WORDS[waiting];
+  // Keys that were compared are on the target already, and only the routes change.
+  return phase === 'move' && keysCompared !== null ? 'switching' : PHASE_WORDS[phase];
 }
 
 /** How the lower layers speak to the operator while they work. */

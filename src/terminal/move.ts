@@ -10,11 +10,11 @@ import type { Screen } from './screen.js';
 
 /** Its state and how far it is, without colour. */
 export function moveLine(status: MoveStatus): string {
-  const { state, phase, slotsDone, slotsTotal, keysDone } = status;
+  const { state, phase, percent, slotsDone, slotsTotal, keysDone } = status;
   if (state === 'none') return 'no move is under way';
   if (phase === null) return `${state}: ${counted(slotsTotal ?? 0, 'slot')} unfinished`;
   if (state === 'running') return `${state}: ${describeProgress(status as MoveProgress)}`;
-  return `${state}: ${slotsDone}/${slotsTotal} slots, ${counted(keysDone ?? 0, 'key')}`;
+  return `${state}: ${percent}%, ${slotsDone}/${slotsTotal} slots, ${counted(keysDone ?? 0, 'key')}`;
 }
 
 export function moveView({ style }: Screen, status: MoveStatus): string {

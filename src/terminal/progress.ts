@@ -1,6 +1,6 @@
 /** Shows a move as it goes: a live bar, a plain line now and then, or JSON events. */
 import type { Ora } from 'ora';
-import type { MoveProgress } from '../model/progress.js';
+import { describeActivity, type MoveProgress } from '../model/progress.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
 
 export interface ProgressView {
@@ -12,15 +12,6 @@ export interface ProgressView {
 const BAR_WIDTH = 12;
 const LOG_INTERVAL_MS = 5000;
 const EVENT_INTERVAL_MS = 250;
-const PHASE_NAMES = {
-  copy: 'copying',
-  move: 'moving',
-  clean: 'cleaning up',
-  follow: 'following',
-  verify: 'verifying',
-  done: 'done',
-};
-const WAIT_NAMES = { paused: 'paused', 'between-waves': 'waiting between waves', lending: 'waiting for urgent work' };
 
 export function liveBar(stream: NodeJS.WritableStream): ProgressView {
   let spinner: Ora | undefined;
@@ -31,7 +22,7 @@ export function liveBar(stream: NodeJS.WritableStream): ProgressView {
       loading ??= import('ora').then(({ default: ora }) => void (spinner = ora({ stream, discardStdin: false })));
       if (spinner === undefined) return;
       if (progress.phase === 'done') return void spinner.stop();
-      const filled = Math.round(fractionDone(progress) * BAR_WIDTH);
+      const filled = Math.floor((progress.percent * BAR_WIDTH) / 100);
       spinner.text = `${'█'.repeat(filled)}${'░'.repeat(BAR_WIDTH - filled)} ${describeProgress(progress)}`;
       if (!spinner.isSpinning) spinner.start();
     },
@@ -70,21 +61,22 @@ export function jsonEvents(emit: (event: object) => void): ProgressView {
 }
 
 export function describeProgress(progress: MoveProgress): string {
-  const { remainingMs: remaining, waiting, behind } = progress;
-  if (progress.phase === 'follow' && behind && !waiting)
-    return `following writes, ${describeLag(behind.keys, behind.ms)}`;
+  const { phase, percent, remainingMs: remaining, waiting, behind } = progress;
+  const activity = describeActivity(progress);
+  if (phase === 'follow' && behind && !waiting)
+    return `${percent}%, ${activity}, ${describeLag(behind.keys, behind.ms)}`;
+  const keys = { verify: progress.keysCompared, clean: progress.keysPurged }[phase as string] ?? progress.keysDone;
+  const slots = `${progress.slotsDone}/${progress.slotsTotal} slots`;
   return [
-    `${PHASE_NAMES[progress.phase]} ${progress.slotsDone}/${progress.slotsTotal} slots`,
-    `${formatNumber(progress.keysDone)} keys`,
-    waiting ? WAIT_NAMES[waiting] : `${formatNumber(progress.keysPerSecond)}/s`,
+    `${percent}%`,
+    activity,
+    ...(progress.slotsTotal > 0 ? [slots] : []),
+    counted(keys, 'key'),
+    ...(progress.keysPerSecond > 0 ? [`${formatNumber(progress.keysPerSecond)}/s`] : []),
     ...(remaining ? [`${formatDuration(Math.ceil(remaining / 1000) * 1000)} left`] : []),
   ].join(', ');
 }
 
 export function describeLag(keys: number, milliseconds: number): string {
   return `${counted(keys, 'key')} behind${milliseconds < 1000 ? '' : ` for ${formatDuration(milliseconds)}`}`;
-}
-
-function fractionDone({ keysDone, keysTotal, slotsDone, slotsTotal, phase }: MoveProgress): number {
-  return phase === 'move' || keysTotal === 0 ? Math.min(slotsDone / Math.max(1, slotsTotal), 1) : keysDone / keysTotal;
 }

@@ -12,6 +12,28 @@ const positive = v.pipe(v.number(), v.integer(), v.minValue(1));
 const fields = v.record(v.string(), v.unknown());
 const Caller = v.object({ user: v.string(), host: v.string(), command: v.string(), reason: v.nullable(v.string()) });
 
+const Progress = v.pipe(
+  v.object({
+    phase: v.picklist(['copy', 'move', 'clean', 'follow', 'verify', 'done']),
+    percent: v.optional(v.pipe(count, v.maxValue(100))),
+    slotsDone: count,
+    slotsTotal: count,
+    keysDone: count,
+    keysTotal: count,
+    keysCompared: v.nullish(count, null),
+    keysPurged: v.nullish(count, null),
+    elapsedMs: count,
+    keysPerSecond: count,
+    remainingMs: v.nullable(count),
+    waiting: v.nullable(v.picklist(['paused', 'between-waves', 'lending'])),
+  }),
+  // Earlier releases stored no percent.
+  v.transform((stored) => {
+    const bySlots = Math.min(99, Math.floor((100 * stored.slotsDone) / Math.max(1, stored.slotsTotal)));
+    return { ...stored, percent: stored.percent ?? bySlots };
+  }),
+);
+
 export const Run: v.GenericSchema<unknown, RunRecord> = v.object({
   ...Caller.entries,
   id: v.pipe(v.string(), v.regex(/^[\w-]+$/)),
@@ -31,17 +53,7 @@ export const Run: v.GenericSchema<unknown, RunRecord> = v.object({
       allowEviction: v.boolean(),
     }),
   ),
-  progress: v.object({
-    phase: v.picklist(['copy', 'move', 'clean', 'follow', 'verify', 'done']),
-    slotsDone: count,
-    slotsTotal: count,
-    keysDone: count,
-    keysTotal: count,
-    elapsedMs: count,
-    keysPerSecond: count,
-    remainingMs: v.nullable(count),
-    waiting: v.nullable(v.picklist(['paused', 'between-waves', 'lending'])),
-  }),
+  progress: Progress,
   moves: v.array(v.object({ source: count, target: count, slots: v.array(v.pipe(count, v.ltValue(SLOT_COUNT))) })),
   lending: v.boolean(),
   heldBy: v.nullable(Caller),

@@ -35,7 +35,7 @@ export const moveSteps: Steps<'move-slots' | 'abort-moves'> = {
       ({ slots, target }) => `codis-admin slot-migrate --slots ${formatSlots(slots)} --target ${target}`,
     );
     const advice = `to return the started slots: codis-admin slot-migrate --resume, then ${commands.join(' and ')}`;
-    await moveSlots(context, started, advice);
+    await context.meter.beforeOtherMoves(1, () => moveSlots(context, started, advice));
     return moveSlots({ ...context, meter: context.meter.restarted() }, back, advice);
   },
 };

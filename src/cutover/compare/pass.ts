@@ -26,8 +26,6 @@ const MOST_SUSPECT_BYTES = 4 * 1024 * 1024;
 /** More would only take memory: this process is what limits the speed. */
 const SERVERS_AT_ONCE = 4;
 const PAGES_AT_ONCE = 2;
-/** A read costs a server far less than a copy, so this many count as one key of `--rate`. */
-const READS_PER_KEY = 10;
 
 export class Pass {
   private readonly found = new Differences();
@@ -118,9 +116,7 @@ export class Pass {
     const inLane = (server: T): Promise<void> =>
       meter.inLane(async (lane) => {
         const afterEach = async (keys: number, since: number): Promise<void> => {
-          const paced = Math.ceil(keys / READS_PER_KEY);
-          lane.addKeys(keys - paced);
-          await lane.pace(paced, since, signal);
+          await lane.paceCompared(keys, since, signal);
           if (this.held.keys >= MOST_SUSPECTS || this.held.bytes >= MOST_SUSPECT_BYTES) await this.judgeSuspects();
         };
         const pipeline = new Pipeline({ width: () => PAGES_AT_ONCE, afterEach });

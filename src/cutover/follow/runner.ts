@@ -2,6 +2,7 @@
 import { setTimeout } from 'node:timers/promises';
 import type { Cluster } from '../../cluster/cluster.js';
 import { Run } from '../../live/run.js';
+import { NO_COUNTS } from '../../live/tally.js';
 import type { SwitchResult } from '../../model/cutover-report.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
@@ -52,6 +53,7 @@ export class Runner {
     private readonly cluster: Cluster,
     private readonly request: RunRequest,
     { isFirstCopy, sources }: CheckResult,
+    earlierPercent = 0,
   ) {
     const { settings, remotes, report, signal, caller } = cluster;
     const withLag: Reporter = {
@@ -67,12 +69,14 @@ export class Runner {
         moves: [],
         caller,
         pacing: request.pacing,
+        earlier: { ...NO_COUNTS, percent: earlierPercent },
         records: recordsOf(cluster),
         pings: () => this.supervisor.mirror?.pings() ?? new Map(),
         detail: () => this.detail(),
         onRequest: (posted) => this.take(posted),
       },
     );
+    this.run.meter.expectPhases(['copy', 'verify', 'follow', 'move']);
     this.context = { settings, remotes, report, signal: this.run.signal, meter: this.run.meter };
     this.supervisor = new Supervisor(cluster, this.context, this.run.id, sources, {
       ...request,
@@ -80,6 +84,7 @@ export class Runner {
       lostClaims: new LostClaims(request.pacing.allowEviction === true),
       changed: () => this.waking.abort(),
     });
+    this.run.meter.enter('copy');
     // Its failure is the run's own.
     if (request.switches) this.wishes.add(request).catch(() => undefined);
   }

@@ -65,7 +65,6 @@ export class Supervisor {
     const infos = sources.map(({ info }) => info);
     this.verified = undefined;
     context.meter.enter('verify');
-    context.meter.expect(0, databases.countKeys(infos));
     for (const database of databases.inUse(infos, [])) await watch.mark(destination.ledgerOf(database));
     const found = await Sides.use(context, { sources, target, databases }, (sides) =>
       new Pass(context, sides, mendingJudge(mirror, sides)).run(),

@@ -39,7 +39,7 @@ export async function purge(context: WriteContext, { server, keepers, grounds }:
     readInfo(server, 'server'),
     refuseLastCopies(server, keepers, signal, () => meter.checkpoint(signal)),
   ]);
-  const beforePage = renewing(context, permit);
+  const beforePage = renewing(context, permit, grounds);
   for (let found = true; found; found &&= scanMaySkipKeys(info) && (await holdsKeys(server, slots))) {
     found = await sweep({ server, keepers }, permit, beforePage, signal);
   }
@@ -49,7 +49,7 @@ export async function purge(context: WriteContext, { server, keepers, grounds }:
 async function sweep(
   { server, keepers }: Omit<Purge, 'grounds'>,
   permit: DeletionPermit,
-  beforePage: () => Promise<void>,
+  beforePage: (keys: number) => Promise<void>,
   signal: AbortSignal,
 ): Promise<boolean> {
   const findings = new Map(keepers.map((keeper) => [keeper, new Findings()]));
@@ -128,10 +128,16 @@ async function stillOn(server: RedisConnection, database: number, keys: readonly
 }
 
 /** A safe point can last for hours, so the permit's age is looked at after it. */
-function renewing({ meter, signal }: WriteContext, permit: DeletionPermit): () => Promise<void> {
+function renewing(
+  { meter, signal }: WriteContext,
+  permit: DeletionPermit,
+  grounds: Purge['grounds'],
+): (keys: number) => Promise<void> {
   let renewedAt = performance.now();
-  return async () => {
-    await meter.checkpoint(signal);
+  let since = renewedAt;
+  return async (keys) => {
+    await meter.pacePurged(grounds === 'handed-over' ? keys : 0, since, signal);
+    since = performance.now();
     if (performance.now() - renewedAt < PERMIT_LIFE_MS) return;
     await permit.renew();
     renewedAt = performance.now();
@@ -143,7 +149,7 @@ async function visitKeys(
   server: RedisConnection,
   keepers: readonly Keeper[],
   signal: AbortSignal,
-  beforePage: () => Promise<void>,
+  beforePage: (keys: number) => Promise<void>,
   visit: Visit,
 ): Promise<void> {
   const keeperOf = new Uint16Array(SLOT_COUNT);
@@ -159,7 +165,7 @@ async function visitKeys(
     const inFlight: Promise<unknown>[] = [];
     try {
       for await (const page of scanSlots(server, slots, signal, pageSize)) {
-        await beforePage();
+        await beforePage(page.length);
         const visits = keepers.flatMap((keeper, index) => {
           const keys = share(page, index);
           return keys.length === 0 ? [] : [visit(keeper, database, keys)];

@@ -22,6 +22,8 @@ const MOST_FAILED_PASSES = 3;
 export async function moveToStockServers(context: WriteContext, given: readonly Job[]): Promise<void> {
   const jobs = mergedByTarget(given);
   const { writer, meter, remotes, report } = context;
+  meter.expectPhases(['copy', 'verify', 'move', 'clean']);
+  meter.enter('copy');
   meter.addSlots(sum(jobs.map((job) => switchedSlots(writer.topology, job).length)));
   const narrowed = (slotsOf: (job: Job) => number[]): Job[] =>
     jobs.map((job) => ({ ...job, slots: slotsOf(job) })).filter(({ slots }) => slots.length > 0);

@@ -14,9 +14,6 @@ import type { ReceiptData } from './receipt.js';
 import { Target } from './target.js';
 import { switchInWaves } from './waves.js';
 
-/** A comparison that takes longer is shown as a phase, since no keys are counted meanwhile. */
-const QUICK_COMPARISON_MS = 2000;
-
 /** What one pass leaves for the next. */
 export interface PassMemory {
   /** By group, each target's receipt as last written. */
@@ -70,13 +67,13 @@ async function compareAndSwitch(
   const { meter, writer, report } = context;
   const moves = targets.map(({ ends }) => ends.move);
   let watching: Promise<Suspects>[] = [];
-  const slow = setTimeout(() => meter.enter('verify'), QUICK_COMPARISON_MS);
+  meter.enter('verify');
   try {
     await follower.catchUp();
     watching = targets.map((target) => Suspects.watch(context, follower, target));
     const comparison = new NameComparison(follower, await allEnded(watching));
     await comparison.compareCounts(scan.sums, scan.maySkipKeys);
-    clearTimeout(slow);
+    meter.addCompared(follower.keysCounted);
     meter.enter('move');
     for (const [index, target] of targets.entries()) {
       await switchInWaves(context, { follower, comparison, target, suspects: comparison.targets[index] as Suspects });
@@ -87,7 +84,6 @@ async function compareAndSwitch(
     const late = `${counted(left.length, 'slot')} could not be followed beside the rest`;
     report.note(`${late}, and will be copied again: ${follower.describeRates()}`);
   } finally {
-    clearTimeout(slow);
     await Promise.allSettled(watching.map(async (suspects) => (await suspects).close()));
   }
 }
