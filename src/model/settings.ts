@@ -54,9 +54,13 @@ export interface Pacing {
   readonly rate?: number;
   /** Most disjoint pairs of groups that move at once. */
   readonly parallel?: number;
-  readonly method?: ForwardMethod | 'auto';
+  readonly method?: ForwardMethod | 'auto' | 'copy';
   /** Slow down while a server answers more slowly than this. */
   readonly maxLatencyMs?: number;
   /** Go on although the target is full and evicts. */
   readonly allowEviction?: boolean;
+  /** Move a part of a group although clients write keys of several slots in one command. */
+  readonly allowCrossSlot?: boolean;
+  /** Go on after a loss that a run has reported. For one run only, so it is never recorded. */
+  readonly acceptLoss?: boolean;
 }

@@ -12,6 +12,10 @@ export interface KeyWrite {
   readonly members?: readonly Buffer[];
   /** The write names no members, but did no more than remove a range from a sorted set. */
   readonly removedRange?: ScoreRange | 'other';
+  /** The command that made the write, name first, where the feed has it. */
+  readonly command?: readonly Buffer[];
+  /** The write did no more than delete the whole key, as an expiry does. */
+  readonly isRemoval?: boolean;
 }
 
 /** As ZRANGEBYSCORE takes it. */
