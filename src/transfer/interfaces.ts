@@ -1,6 +1,8 @@
 /** What the engine copies from, copies to and switches with. All its I/O and time come in through these. */
 import type { MoveProgress } from '../model/progress.js';
-import type { KeyWrite } from './feeds/feed.js';
+import type { KeyWrite, Marker } from './feeds/feed.js';
+
+export type { Marker };
 
 export type Phase = 'copy' | 'compare' | 'follow' | 'switch' | 'purge' | 'done';
 
@@ -25,6 +27,8 @@ export interface Feed {
    * that can change unseen. It fails for good if a write may have been missed, or the end was flushed.
    */
   barrier(slots?: readonly number[]): Promise<void>;
+  /** A new one each time. Undefined while the feed has no commands. */
+  marker?(): Marker | undefined;
   /** Never fails. */
   close(): Promise<void>;
 }
@@ -92,7 +96,7 @@ export interface BigKey {
   /** Someone else has written its copy, so all of it must be compared again. */
   compareAgain(): void;
   /** A few round trips, none of which holds a server for long. Gives the number of parts done. Steps never overlap. */
-  step(feed: Pick<Feed, 'barrier'>): Promise<number>;
+  step(feed: Pick<Feed, 'barrier' | 'marker'>): Promise<number>;
 }
 
 export interface Difference {

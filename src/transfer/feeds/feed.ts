@@ -1,4 +1,5 @@
 /** A write feed says which keys of one master change. It names keys and never carries values: copy their state again. */
+import type { Argument } from '../../remote/redis.js';
 
 /** The buffers share memory with the feed's input, so keep a copy of one (a latin1 string, say) and not the buffer. */
 export interface KeyWrite {
@@ -30,6 +31,16 @@ export interface FeedListener {
   written(write: KeyWrite): void;
   /** Keys changed without being named, as by FLUSHALL, FLUSHDB, SWAPDB or SLOTSDEL. No earlier copy can be trusted. */
   flushed(): void;
+  /** One command or script wrote outside the slot by which a proxy routed it. Gets that first key, then the others. */
+  readonly crossedSlots?: ((keys: Buffer[]) => void) | undefined;
+}
+
+/** Places a read in the order of the reported writes. */
+export interface Marker {
+  /** To send in the same MULTI as the read. */
+  readonly command: Argument[];
+  /** Call it before sending. The listener runs after each earlier write was reported, and before any later one. */
+  onSeen(listener: () => void): void;
 }
 
 /**
@@ -51,6 +62,9 @@ export interface WriteFeed {
    * - `server-unreachable`.
    */
   barrier(): Promise<void>;
+  marker?(): Marker;
+  /** Asks for the commands with which scripts write this key, or any key, even where that costs the server more. */
+  wantScriptCommands?(key: Buffer | undefined): void;
   /** Never fails. The listener is not called afterwards. */
   close(): Promise<void>;
 }

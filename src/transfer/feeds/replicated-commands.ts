@@ -61,7 +61,8 @@ export function commandReporter(address: string, table: CommandTable, listener: 
     if (SCRIPTS.has(name)) throw verbatimScript(address);
     const writes = RULES.get(name)?.(words) ?? keyPositions(table, words).map((at) => ({ key: words[at] as Buffer }));
     if (writes.length === 0) throw unknownCommand(address, words);
-    for (const write of writes) listener.written({ database, ...write });
+    for (const write of writes)
+      listener.written({ database, command: words, isRemoval: name === 'DEL' || name === 'UNLINK', ...write });
   };
 }
 

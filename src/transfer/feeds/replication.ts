@@ -1,6 +1,8 @@
 /** The write feed that reads a master's replication stream. */
 import { CodisError, failed } from '../../model/errors.js';
 import { readCommandTable } from '../../remote/command-table.js';
+import { asList } from '../../remote/redis.js';
+import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import { createBacklog, hasBacklog } from './backlog.js';
 import type { FeedContext } from './backlog.js';
@@ -48,6 +50,13 @@ export async function startReplicationFeed(
       throw error;
     }
   });
+}
+
+export async function whyNoReplicationFeed(connection: RedisConnection): Promise<string | undefined> {
+  const needed = ['PSYNC', 'REPLCONF'];
+  const found = asList(await connection.call(['COMMAND', 'INFO', ...needed]));
+  const missing = needed.filter((_, index) => found[index] === null);
+  return missing.length === 0 ? undefined : `server ${connection.address} lacks ${missing.join(', ')}`;
 }
 
 async function commandParser(address: string, onCommand: (words: Buffer[]) => void): Promise<(bytes: Buffer) => void> {

@@ -1,5 +1,6 @@
 /** The write feed that uses client tracking. It cannot resume: a server keeps no notices for a client that has left. */
 import type { Context } from '../../live/context.js';
+import { isReplyError } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import type { FeedListener, WriteFeed } from './feed.js';
 import { startFlushCounter } from './flush-counter.js';
@@ -29,6 +30,16 @@ export async function startTrackingFeed(
     return { kind: 'tracking', barrier, close };
   } catch (error) {
     await close();
+    throw error;
+  }
+}
+
+export async function canTrack(connection: RedisConnection): Promise<boolean> {
+  try {
+    await connection.call(['CLIENT', 'TRACKING', 'OFF']);
+    return true;
+  } catch (error) {
+    if (isReplyError(error)) return false;
     throw error;
   }
 }
