@@ -42,12 +42,15 @@ export function withPacingOptions(command: CliCommand): CliCommand {
     .option('--rate <keys>', 'most keys a second', (text) => parseWholeNumber(text, '--rate', 1))
     .option('--max-latency <duration>', 'slow down while the servers answer more slowly than this', parseDuration)
     .option('--allow-eviction', 'for caches: go on although the target is full and evicts')
+    .option('--allow-cross-slot', 'move a part of a group although clients write several slots in one command')
+    .option('--accept-loss', 'go on after a loss of keys that a run has reported')
     .option('--parallel <n>', 'most disjoint pairs of groups at once (default: 4)', (text) =>
       parseWholeNumber(text, '--parallel', 1),
     )
     .addOption(
-      new Option('--method <method>', 'how codis-servers move keys (default: auto)').choices([
+      new Option('--method <method>', 'copy the keys, or have codis-servers send them (default: auto)').choices([
         'auto',
+        'copy',
         'semi-async',
         'sync',
       ]),
@@ -56,6 +59,16 @@ export function withPacingOptions(command: CliCommand): CliCommand {
 }
 
 export function chosenPacing(options: PacingOptions): Pacing {
-  const { batch, pause, rate, parallel, method, maxLatency, allowEviction } = options;
-  return { batch, pauseMs: pause, rate, parallel, method, maxLatencyMs: maxLatency, allowEviction };
+  const { batch, pause, rate, parallel, method, maxLatency, allowEviction, allowCrossSlot, acceptLoss } = options;
+  return {
+    batch,
+    pauseMs: pause,
+    rate,
+    parallel,
+    method,
+    maxLatencyMs: maxLatency,
+    allowEviction,
+    allowCrossSlot,
+    acceptLoss,
+  };
 }

@@ -133,6 +133,14 @@ export class Router {
     );
   }
 
+  /** Reads the routes back, and gives the address of a proxy that serves any of these slots. */
+  async whoIsUnlocked(slots: readonly number[]): Promise<string | undefined> {
+    const { proxies } = this.writer.topology;
+    const tables = await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).routes()));
+    const isOpen = (route: Route | undefined): boolean => route?.backend_addr !== undefined && route.locked !== true;
+    return proxies.find((_, index) => slots.some((slot) => isOpen(tables[index]?.[slot])))?.admin_addr;
+  }
+
   /** A proxy that was frozen may apply the lock after the unlock, so only reading back proves that it is free. */
   private async failUnlocked(slots: readonly number[], cause: unknown): Promise<never> {
     if (hasCode(cause, 'coordinator-lost')) throw cause;

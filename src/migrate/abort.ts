@@ -10,7 +10,7 @@ import type { MoveTotals } from '../model/progress.js';
 import { UNASSIGNED, withSlots } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
 import { moveSlots, unlockLeftovers, withRemainder } from './move.js';
-import { moverInJournal } from './movers.js';
+import { moversInJournal } from './movers.js';
 import { whyNoReturn } from './preflight/abort.js';
 
 export async function abortMoves(
@@ -33,7 +33,7 @@ export async function abortMoves(
     );
     // Slots that had no owner have nowhere to go back to.
     for (const move of forward(({ source }) => source !== UNASSIGNED)) {
-      await moverInJournal(writer.topology, move).abort(context, move, force);
+      for (const part of moversInJournal(writer.topology, move)) await part.mover.abort(context, part.move, force);
     }
     if (force) for (const trip of select((each) => each.returnTrip)) await cancelIfImpossible(context, trip);
     await router.verify([...slots]);
@@ -61,7 +61,9 @@ async function cancelIfImpossible(context: WriteContext, trip: Move): Promise<vo
   const unfinished = unfinishedSlots(topology).filter(({ slot }) => trip.slots.includes(slot));
   const copying = unfinished.filter(({ state }) => state === 'copying');
   await cancelQueued(context, groupByPair(unfinished.filter(isQueued)));
-  for (const move of groupByPair(copying)) await moverInJournal(topology, move).abort(context, move, true);
+  for (const { mover, move } of groupByPair(copying).flatMap((each) => moversInJournal(topology, each))) {
+    await mover.abort(context, move, true);
+  }
   const staying = [...unfinished.filter(isQueued), ...copying].map(({ slot }) => slot);
   if (staying.length > 0) context.report.warn(`group ${trip.source} keeps ${describeSlots(staying)}`);
 }

@@ -11,10 +11,10 @@ import { allEnded } from '../model/stop.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import type { Server } from '../remote/remotes.js';
-import { endTransfersAndUnlock } from './codis/in-flight.js';
+import { endTransfersAndUnlock } from './slotsmgrt/in-flight.js';
 import { copyFunctions } from '../transfer/functions.js';
 import type { Job, Mover } from './mover.js';
-import { moverBetween } from './movers.js';
+import { chooseMovers } from './movers.js';
 import { runDisjoint } from './pairs.js';
 import { reviveProxies } from './waves.js';
 
@@ -28,7 +28,7 @@ export async function moveSlots(context: WriteContext, moves: readonly Move[]): 
     const remaining = moves.map((move) => remainderOf(writer.topology, move)).filter(({ slots }) => slots.length > 0);
     await unlockLeftovers(context, remaining);
     const owned = remaining.filter(({ source }) => source !== UNASSIGNED);
-    const jobs = await allEnded(owned.map((move) => assignMover(context, move)));
+    const jobs = (await allEnded(owned.map((move) => assignMovers(context, move)))).flat();
     await copyAllFunctions(context, owned);
     await writer.update((topology) => jobs.reduce((result, job) => job.mover.journal(result, job), topology));
     meter.expect(slotsOfMoves(remaining).length, sum(jobs.map(({ keys }) => keys)));
@@ -93,12 +93,18 @@ function remainderOf(topology: Topology, move: Move): Move {
   return { ...move, slots };
 }
 
-async function assignMover(context: WriteContext, move: Move): Promise<AssignedJob> {
+async function assignMovers(context: WriteContext, whole: Move): Promise<AssignedJob[]> {
   const { topology } = context.writer;
-  const started = unfinishedSlots(topology).some(({ slot, state }) => state !== 'pending' && move.slots.includes(slot));
   const inspect = (group: number): Promise<Server> => context.remotes.inspect(requireMaster(topology, group));
-  const mover = moverBetween(...(await Promise.all([inspect(move.source), inspect(move.target)])));
-  return { ...move, started, mover, keys: await mover.countKeys(context, move) };
+  const [source, target] = await Promise.all([inspect(whole.source), inspect(whole.target)]);
+  const parts = await chooseMovers({ ...context, topology, viaDashboard: false }, { move: whole, source, target });
+  const begun = new Set(unfinishedSlots(topology).flatMap(({ slot, state }) => (state === 'pending' ? [] : slot)));
+  return allEnded(
+    parts.map(async ({ mover, move }) => {
+      const started = move.slots.some((slot) => begun.has(slot));
+      return { ...move, started, mover, keys: await mover.countKeys(context, move) };
+    }),
+  );
 }
 
 function copyAllFunctions(context: WriteContext, moves: readonly Move[]): Promise<unknown> {

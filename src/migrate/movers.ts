@@ -1,34 +1,62 @@
 /** The one place that decides which mover a move gets. */
 import { refused } from '../model/errors.js';
+import { slotOf } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import type { Server } from '../remote/remotes.js';
-import { codisMover } from './codis/mover.js';
-import type { Mover } from './mover.js';
-import { stockMover } from './stock/mover.js';
+import { copyMover } from './copy/mover.js';
+import type { Mover, Pair, PairCheck } from './mover.js';
+import { isUnstarted } from './slot-states.js';
+import { slotsmgrtMover } from './slotsmgrt/mover.js';
 
-export function moverBetween(source: Server, target: Server): Mover {
-  const flavours = `${source.flavour} to ${target.flavour}` as const;
-  switch (flavours) {
-    case 'codis to codis':
-      return codisMover;
-    case 'stock to stock':
-    case 'codis to stock':
-      return stockMover;
-    case 'stock to codis':
-      throw mixedServers(target, source);
-    case 'pika to codis':
-    case 'pika to stock':
-    case 'pika to pika':
-      throw pikaUnsupported(source);
-    case 'codis to pika':
-    case 'stock to pika':
-      throw pikaUnsupported(target);
+/** Those slots of a move that go one way. */
+export interface Part {
+  readonly mover: Mover;
+  readonly move: Move;
+}
+
+/** A slot that has started is finished the way it began. The others are copied, unless `--method` says otherwise. */
+export async function chooseMovers(context: PairCheck, { move, source, target }: Pair): Promise<Part[]> {
+  const { topology, pacing, viaDashboard } = context;
+  const pika = [source, target].find(({ flavour }) => flavour === 'pika');
+  if (pika !== undefined) throw pikaUnsupported(pika);
+  if (target.flavour === 'stock') return [{ mover: copyMover, move }];
+  if (source.flavour === 'stock') throw mixedServers(target, source);
+
+  const fresh = (await wantsSlotsmgrt(context, source)) ? slotsmgrtMover : copyMover;
+  // A check of a move that has no slots left still looks at the two servers.
+  if (move.slots.length === 0) return [{ mover: fresh, move }];
+  return partsOf(move, (id) => {
+    const slot = slotOf(topology, id);
+    if (isCopied(topology, id)) return copyMover;
+    // A slot in a live dashboard's queue is the dashboard's to move.
+    const isFresh = slot.action.state === undefined || (isUnstarted(slot) && !viaDashboard);
+    return isFresh ? fresh : slotsmgrtMover;
+  });
+
+  async function wantsSlotsmgrt({ report }: PairCheck, { address }: Server): Promise<boolean> {
+    const { method = 'auto' } = pacing;
+    if (method !== 'auto') return method !== 'copy';
+    // The engine is loaded on use, since every edit loads this file.
+    const obstacle = await (await import('../transfer/server-feed.js')).whyUnfollowable(context, address);
+    if (obstacle !== undefined) report.note(`group ${move.source} sends its keys with SLOTSMGRT, since ${obstacle}`);
+    return obstacle !== undefined;
   }
 }
 
 /** For a move that has started. It asks no server, since an abort must work while one is down. */
-export function moverInJournal({ journal }: Topology, { slots }: Move): Mover {
-  return journal.copies.some((copy) => copy.slots.some((slot) => slots.includes(slot))) ? stockMover : codisMover;
+export function moversInJournal(topology: Topology, move: Move): Part[] {
+  return partsOf(move, (slot) => (isCopied(topology, slot) ? copyMover : slotsmgrtMover));
+}
+
+function isCopied({ journal }: Topology, slot: number): boolean {
+  return journal.copies.some(({ slots }) => slots.includes(slot));
+}
+
+/** Split slots come first, since their keys are on two servers. */
+function partsOf(move: Move, moverOf: (slot: number) => Mover): Part[] {
+  return [slotsmgrtMover, copyMover]
+    .map((mover) => ({ mover, move: { ...move, slots: move.slots.filter((slot) => moverOf(slot) === mover) } }))
+    .filter((part) => part.move.slots.length > 0);
 }
 
 export function pikaUnsupported(server: Server): Error {

@@ -1,4 +1,5 @@
 /** What both movers do between waves. */
+import type { Pacing } from '../model/settings.js';
 import { allEnded } from '../model/stop.js';
 import type { ProxyStats } from '../remote/proxy.js';
 import type { WriteContext } from '../live/context.js';
@@ -7,6 +8,15 @@ import type { Link } from './link.js';
 
 /** Few enough that a push, which stalls the wave's clients, stays short. */
 export const DEFAULT_WAVE_SLOTS = 64;
+
+/** From this round trip on, a wave's lock lasts about as long whatever its size, so fewer waves stall clients less. */
+const FAR_MS = 5;
+const FAR_WAVE_SLOTS = 256;
+
+/** Of a move that copies. */
+export function waveSlots({ batch, pauseMs }: Pacing, roundTripMs: number): number {
+  return batch ?? (roundTripMs >= FAR_MS && !pauseMs ? FAR_WAVE_SLOTS : DEFAULT_WAVE_SLOTS);
+}
 
 /** Pauses as asked. */
 export function restBeforeWave({ meter, signal }: WriteContext): Promise<void> {

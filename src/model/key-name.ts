@@ -1,5 +1,6 @@
 /** Key names are arbitrary bytes. */
 import { isUtf8 } from 'node:buffer';
+import { formatNumber } from './quantities.js';
 
 /** A key in a JSON document. */
 export interface KeyFields {
@@ -27,4 +28,18 @@ export function quoteKey(key: Buffer): string {
         : Buffer.from(character, encoding).toString('hex').replace(/../g, '\\x$&'),
     );
   return /^[^\\ ']+$/.test(escaped) ? escaped : `"${escaped}"`;
+}
+
+const LONGEST_QUOTED_NAME = 200;
+const MOST_QUOTED_NAMES = 3;
+
+/** A key's name for a message. */
+export function nameOf(key: Buffer): string {
+  return quoteKey(key.subarray(0, LONGEST_QUOTED_NAME)) + (key.length > LONGEST_QUOTED_NAME ? '...' : '');
+}
+
+/** The first few names, for a message. */
+export function namesOf(keys: readonly Buffer[]): string {
+  const more = keys.length - MOST_QUOTED_NAMES;
+  return keys.slice(0, MOST_QUOTED_NAMES).map(nameOf).join(', ') + (more > 0 ? ` and ${formatNumber(more)} more` : '');
 }

@@ -148,7 +148,14 @@ const CUTOVER = struct({
 const JOURNAL = struct({
   version: wholeNumber(JOURNAL_VERSION, CUTOVER_JOURNAL_VERSION),
   copies: listOf(
-    struct({ source: GROUP_ID, target: GROUP_ID, slots: TEXT, return_trip: optional(FLAG), receipt: optional(TEXT) }),
+    struct({
+      source: GROUP_ID,
+      target: GROUP_ID,
+      slots: TEXT,
+      return_trip: optional(FLAG),
+      receipt: optional(TEXT),
+      handed_over: optional(TEXT),
+    }),
   ),
   drained: listOf(GROUP_ID),
   cutover: absentOr(CUTOVER),

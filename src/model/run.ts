@@ -85,7 +85,11 @@ export function describePace(pace: Pacing): string {
     method: pace.method,
   };
   const flags = Object.entries(values).flatMap(([name, value]) => (value === undefined ? [] : `--${name} ${value}`));
-  return [...flags, ...(pace.allowEviction ? ['--allow-eviction'] : [])].join(' ');
+  return [
+    ...flags,
+    ...(pace.allowEviction ? ['--allow-eviction'] : []),
+    ...(pace.allowCrossSlot ? ['--allow-cross-slot'] : []),
+  ].join(' ');
 }
 
 export function describeCaller({ user, host, reason }: Caller): string {

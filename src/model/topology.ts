@@ -78,6 +78,8 @@ export interface JournalledCopy extends Move {
   readonly return_trip?: boolean;
   /** Names the receipt that the copy keeps on its target. Absent in an entry of release 1.0, which kept none. */
   readonly receipt?: string;
+  /** Slots, as ranges, that this move has purged from the source. While it lasts, the receipt must still vouch for them. */
+  readonly handed_over?: string;
 }
 
 /** The result of `cutover switch`. From the write that stores it, the target has the data, and Codis a stale copy. */
@@ -100,7 +102,7 @@ export interface Cutover {
 export interface Journal {
   /** As stored, a journal with a cutover has version 2. */
   readonly version: 1;
-  /** Unfinished moves between stock servers. */
+  /** Unfinished moves that copy their keys. */
   readonly copies: readonly JournalledCopy[];
   /** Groups that were drained, and that `rebalance` must not refill. */
   readonly drained: readonly number[];

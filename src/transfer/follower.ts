@@ -1,302 +1,444 @@
 /**
- * Copies slots from one source to any number of destinations while the source serves, and keeps the copies current.
- * The feed starts before the scan, so each key is seen by the scan, the feed, or both. Call one method at a time: two
- * copies of a key that were under way together could land in the wrong order.
+ * Keeps the sink equal to one source while the source serves. The feed starts before the scan, so each key is seen by
+ * the scan, the feed, or both. What is copied is a key's state and never a command, so any retry is safe.
+ * Call one method at a time: two copies of a key that were under way together could land in the wrong order.
  */
-import { setTimeout } from 'node:timers/promises';
-import type { Context } from '../live/context.js';
-import type { Meter } from '../live/meter.js';
-import { describeSlots } from '../model/change.js';
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
+import { nameOf } from '../model/key-name.js';
+import { formatNumber, sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
-import { scanDatabase } from '../remote/scan.js';
-import { Backlog } from './backlog.js';
-import type { BacklogLimits } from './backlog.js';
-import { BATCH_KEYS } from './batches.js';
-import { Copier } from './copier.js';
-import type { Destination } from './destination.js';
-import { copyPages } from './first-copy.js';
-import type { FirstCopy } from './first-copy.js';
-import { KeyReader } from './key-reader.js';
-import { Pipeline } from './pipeline.js';
-import { Recopier } from './recopier.js';
-import { Relief } from './relief.js';
-import { readTraits } from './server-traits.js';
+import { Backpressure } from './backpressure.js';
+import { CopyState } from './copy-state.js';
+import type { FollowedKey } from './copy-state.js';
+import type { CopyResult, Difference, Feed, Page, Source, Throttle, Transfer } from './interfaces.js';
+import { inPages, PAGE_KEYS, Pipeline, widthFor } from './pipeline.js';
+import type { PipelineOptions, Step, StepResult } from './pipeline.js';
+import { Witness } from './witness.js';
 
-/** Some 170,000 names. The heap grows to several times this. */
-const LOG_BYTES = 16 * 1024 * 1024;
-/** The scan takes its turn again after this many written keys. */
-const RELIEF_KEYS = 10_000;
-/** A backlog of this size takes one batch, so another round would gain nothing. */
+/** The most written keys that are in memory as buffers. */
+const BATCH_KEYS = 20_000;
+/** A scan takes its turn again after this many written keys. */
+const KEYS_PER_TURN = 10_000;
+/** A big key's pass can take minutes, so it and the other keys take turns of this length. */
+const TURN_MS = 250;
+/** A backlog of this size takes one step, so another round would gain nothing. */
 const SMALL_BACKLOG = 250;
 const FOLLOW_INTERVAL_MS = 50;
+/** Only a barrier shows that an idle feed has broken. */
+const BARRIER_INTERVAL_MS = 500;
+const MOST_REPAIRS_OF_A_KEY = 3;
+const MOST_REMEMBERED_REPAIRS = 100_000;
 
-export interface FollowerContext extends Context {
-  readonly meter: Pick<Meter, 'pace' | 'batchSize'>;
-}
+/** Under a lock there is a deadline and no safe point. */
+type Timing = Pick<PipelineOptions, 'deadline'>;
 
-export interface FollowerOptions extends Partial<BacklogLimits> {
-  readonly source: string;
-  /** A destination may still be opening, beside the source. */
-  readonly routes: readonly {
-    readonly slots: readonly number[];
-    readonly destination: Destination | Promise<Destination>;
-  }[];
-  /** Only these; all if absent. */
-  readonly databases?: readonly number[];
-  /** When writes outrun the copy: give up some slots, which `follows` then shows, or fail with `move-stalled`. */
-  readonly whenBehind: 'narrow' | 'fail';
-  /** Told of each key that the scan finds. */
-  readonly onScanned?: (database: number, slot: number, key: Buffer) => void;
-}
+export class Follower<S extends Source> {
+  readonly state: CopyState;
+  readonly witness: Witness<S>;
+  readonly backpressure: Backpressure;
+  /** That of the lane in which it works just now. */
+  throttle: Throttle;
+  /** The feed of the sink, while it has one. */
+  sinkFeed: Feed | undefined;
+  /** By slot, the keys that the last comparison went through. */
+  readonly compared = new Uint32Array(SLOT_COUNT);
+  /** By slot, the keys that have been counted as progress. */
+  private readonly counted = new Uint32Array(SLOT_COUNT);
+  private pacedKeys = 0;
+  private readonly repairs = new Map<string, number>();
+  private lastRoundAt = -Infinity;
+  private feed!: Feed;
 
-export class Follower {
-  private readonly copiers = new Array<Copier | undefined>(SLOT_COUNT);
-  private readonly recopier: Recopier;
-  private readonly relief = new Relief();
-  /** The longest round trip to a server. */
-  readonly farthestMs: number;
-  /** All the time that has gone on copying keys again. */
-  recopyingMs = 0;
-  /** How many keys it has counted on the meter. */
-  keysCounted = 0;
-
-  private constructor(
-    /** May be replaced between calls. */
-    public context: FollowerContext,
-    private readonly options: FollowerOptions,
-    readonly reader: KeyReader,
-    private readonly backlog: Backlog,
-    destinations: readonly Destination[],
+  constructor(
+    private readonly transfer: Transfer<S>,
+    readonly source: S,
+    dirtyBytes: number,
   ) {
-    this.farthestMs = reader.traits.roundTripMs;
-    for (const [index, destination] of destinations.entries()) {
-      const copier = new Copier(reader, destination, backlog);
-      for (const slot of options.routes[index]?.slots ?? []) this.copiers[slot] = copier;
-      this.farthestMs = Math.max(this.farthestMs, destination.traitsFor(Buffer.alloc(0)).roundTripMs);
-    }
-    this.recopier = new Recopier(reader, backlog, this.copiers, options.databases);
+    this.state = new CopyState(dirtyBytes);
+    this.witness = new Witness(transfer, this);
+    this.backpressure = new Backpressure(transfer.clock);
+    this.throttle = transfer.throttle;
+    this.state.set(source.slots, 'new');
+    this.state.set(this.own(transfer.stale ?? []), 'stale');
+    this.state.set(this.own(transfer.switched ?? []), 'switched');
   }
 
-  static async start(context: FollowerContext, options: FollowerOptions): Promise<Follower> {
-    const connecting = context.remotes.connect(options.source, { exactIntegers: true });
-    const reading = connecting.then(
-      async (source) => new KeyReader(source, await readTraits(source), context.settings.timeoutMs),
-    );
-    const slots = options.routes.flatMap((route) => route.slots);
-    const starting = [
-      reading,
-      Backlog.start(context, options.source, slots, { ...options, logBytes: options.logBytes ?? LOG_BYTES }),
-      allEnded(options.routes.map(async ({ destination }) => destination)),
-    ] as const;
-    try {
-      await allEnded<unknown>(starting);
-      return new Follower(context, options, ...(await Promise.all(starting)));
-    } catch (error) {
-      await Promise.allSettled([connecting, starting[1]].map(async (each) => (await each).close()));
-      throw error;
-    }
+  async start(): Promise<void> {
+    this.feed = await this.source.watch((write) => this.state.sourceWrote(write) && this.backpressure.addWrite());
   }
 
-  /** Scans the source once, and copies each key at the meter's pace. */
-  async copyAll(): Promise<void> {
-    const { backlog, copiers, reader } = this;
-    const pipeline = this.pacedPipeline();
-    const copy: FirstCopy = {
-      backlog,
-      copiers,
-      pipeline,
-      onScanned: this.options.onScanned,
-      batchSize: () => this.context.meter.batchSize(BATCH_KEYS),
-      rest: (leftToLog) => this.safePoint(leftToLog).then(() => this.relieve(pipeline)),
+  /** The copies of slots that have not switched will be made again, so they are no progress. */
+  async close(): Promise<void> {
+    const moved = this.state.among(this.source.slots, 'switching', 'switched').map((slot) => this.counted[slot] ?? 0);
+    this.transfer.throttle.takeBackKeys(Math.max(0, this.pacedKeys - sum(moved)));
+    await (this.feed as Feed | undefined)?.close();
+  }
+
+  barrier(slots?: readonly number[]): Promise<void> {
+    return this.feed.barrier(slots);
+  }
+
+  own(slots: readonly number[]): number[] {
+    return slots.filter((slot) => this.state.of(slot) !== undefined);
+  }
+
+  /** Gives each key of the new slots its first copy. */
+  async copy(wanted: readonly number[]): Promise<void> {
+    const { state, counted } = this;
+    const slots = state.among(wanted, 'new');
+    state.set(slots, 'copying');
+    const pace = (keys: number, since: number): Promise<void> => {
+      this.backpressure.addCopies(keys, this.transfer.clock.now() - since);
+      return this.count(keys, since);
     };
-    try {
-      for (const database of await this.recopier.findDatabases()) {
-        await copyPages(copy, database, scanDatabase(reader.source, database, reader.traits.roundTripMs));
-        await this.finishPasses();
-      }
-    } finally {
-      await pipeline.abandon();
-    }
+    await this.scan(slots, pace, {
+      found: (slot) => void (counted[slot] = (counted[slot] ?? 0) + 1),
+      step: (page) => this.copyStep(page, false),
+    });
   }
 
-  /** Copies what was written, round after round, until little is left or the rounds stop shrinking. Gives the last. */
-  async catchUp(slots: readonly number[] = [...this.backlog.slots]): Promise<{ keys: number; elapsedMs: number }> {
-    const { backlog } = this;
-    await this.relieve();
-    for (let round = { keys: 0, elapsedMs: 0 }, before = Infinity; ;) {
-      await backlog.improveFeed();
-      const size = backlog.size(slots);
-      const isFirst = round.elapsedMs === 0;
-      if (size === 0 || (!isFirst && (size <= SMALL_BACKLOG || size >= before * 0.8))) return round;
-      [before, round] = [size, await this.recopy(slots)];
-      await this.finishPasses();
+  /** Compares each key of the source with its copy. In a stale slot differences are expected, and are copied. */
+  async compare(wanted: readonly number[]): Promise<void> {
+    const { state, compared, counted, transfer } = this;
+    const stale = new Set(state.among(wanted, 'stale'));
+    const slots = state.among(wanted, 'stale', 'copying');
+    state.set(slots, 'comparing');
+    for (const slot of slots) compared[slot] = 0;
+    for (const followed of state.bigKeysOf(slots)) {
+      followed.big.compare();
+      followed.hasWritten = false;
     }
+    let uncounted = 0;
+    const pace = async (keys: number, since: number): Promise<void> => {
+      const found = uncounted;
+      uncounted = 0;
+      if (found > 0) await this.count(found, since);
+      await this.throttle.paceCompared(keys, since, transfer.signal);
+    };
+    await this.scan(slots, pace, {
+      found(slot) {
+        const seen = (compared[slot] = (compared[slot] ?? 0) + 1);
+        if (!stale.has(slot) || seen <= (counted[slot] ?? 0)) return;
+        counted[slot] = seen;
+        uncounted++;
+      },
+      step: (page) => this.compareStep(page, stale),
+    });
   }
 
-  /**
-   * For slots that take no writes, because they are locked. Says whether their copies are now equal to the source. It
-   * starts nothing that would end after `deadline`, a moment of `performance.now()`, and it has no safe point.
-   */
-  async drain(slots: readonly number[], deadline: number): Promise<boolean> {
-    const { backlog } = this;
-    await backlog.barrier();
-    backlog.addSilentStreams(slots);
-    if (!this.follows(slots) || backlog.size(slots) === Infinity) return false;
-    const pipeline = new Pipeline({ width: () => this.width, afterEach: () => undefined, deadline });
-    await this.recopier.run(pipeline, slots).finally(() => pipeline.abandon());
-    // Keys that expire meanwhile are logged too, and their copies expire by themselves.
-    return pipeline.unstarted.length === 0 && backlog.bigKeys.backlog(slots) === 0 && this.follows(slots);
+  /** Takes keys that the sink has. It only reads, so it may be called beside any other method. */
+  async checkForExtras({ database, keys }: Page, wasStale: ReadonlySet<number>): Promise<void> {
+    const { state } = this;
+    state.databases.add(database);
+    for (const key of await this.source.absent({ database, keys })) {
+      const slot = slotOfKey(key);
+      if (wasStale.has(slot)) state.markDirty(key, slot);
+      else state.sinkWrote(key, slot);
+    }
   }
 
   /** Keeps the copies current until `done` ends. */
   async followUntil<T>(done: Promise<T>): Promise<T> {
+    const { clock, signal } = this.transfer;
     const ended = new AbortController();
     void Promise.allSettled([done]).then(() => ended.abort());
-    while (!ended.signal.aborted) {
-      await this.relieve();
-      await allEnded<unknown>([this.backlog.barrier(), this.recopy([...this.backlog.slots], RELIEF_KEYS * 5)]);
-      await this.safePoint(0);
-      if (this.backlog.size() > SMALL_BACKLOG) continue;
-      await setTimeout(FOLLOW_INTERVAL_MS, undefined, { signal: ended.signal }).catch(() => undefined);
+    for (let barrierAt = clock.now(), isBehind = false; ;) {
+      if (!isBehind) await clock.sleep(FOLLOW_INTERVAL_MS, ended.signal);
+      if (ended.signal.aborted) return done;
+      await this.throttle.checkpoint(signal);
+      if (clock.now() - barrierAt > BARRIER_INTERVAL_MS) {
+        await this.barrier();
+        barrierAt = clock.now();
+      }
+      await this.round();
+      isBehind = this.state.backlog(this.source.slots) > SMALL_BACKLOG;
     }
-    return done;
   }
 
-  /** Copies some of the log if it is filling up. Long work between calls does this every so often. */
-  async relieve(scan?: Pipeline): Promise<void> {
-    await this.thinLog(scan);
-    await this.finishPasses(scan);
+  /** Copies and compares what was written, round after round, until little is left or the rounds stop shrinking. */
+  async catchUp(slots: readonly number[]): Promise<void> {
+    const { state } = this;
+    await this.barrier();
+    for (let before = Infinity; ;) {
+      await this.finishPasses();
+      await this.recopy(slots, {});
+      await this.verify(slots, {});
+      const left = state.backlog(slots);
+      if (left <= SMALL_BACKLOG || (left < Infinity && left >= before * 0.8)) return;
+      before = left;
+    }
   }
 
-  /** Once this returns, each write that the source has acknowledged has been copied or is pending. */
-  barrier(): Promise<void> {
-    return this.backlog.barrier();
+  /** For locked slots: copies the last written keys. False if they cannot all be done by the deadline. */
+  async copyLastKeys(slots: readonly number[], deadline: number): Promise<boolean> {
+    await this.barrier(slots);
+    // A whole pass is never begun under a lock.
+    if (this.state.backlog(slots) === Infinity) return false;
+    return (await this.recopy(slots, { deadline })) && this.state.bigKeysOf(slots).every(({ big }) => !big.backlog);
   }
 
-  follows(slots: readonly number[]): boolean {
-    return slots.every((slot) => this.backlog.slots.has(slot));
-  }
-
-  /** The source's databases that have had keys. */
-  get databases(): ReadonlySet<number> {
-    return this.recopier.databases;
-  }
-
-  markWritten(key: Buffer): void {
-    const slot = slotOfKey(key);
-    this.backlog.bigKeys.written(slot, { key, database: undefined });
-    this.backlog.add(key, slot);
-  }
-
-  /** Whether the key waits to be copied again. One that is being copied at this moment does not. */
-  isPending(key: Buffer): boolean {
-    const slot = slotOfKey(key);
-    return this.backlog.log.has(slot, key) || this.backlog.bigKeys.isBehind(slot, key);
-  }
-
-  /** Keys, and members of big keys. Infinity while a big key must be copied whole. */
-  pendingKeys(slots?: readonly number[]): number {
-    return this.backlog.size(slots);
-  }
-
-  /** How long a slot's largest written value takes to copy, where that is much. It is copied whole each time. */
-  largeValueMs(slot: number): number {
-    return this.backlog.largeValueMs.get(slot) ?? 0;
-  }
-
-  get slowestValue(): Backlog['slowestValue'] {
-    return this.backlog.slowestValue;
-  }
-
-  /** For slots that have switched. Their leftovers on the source still send notices as they expire. */
-  forget(slots: readonly number[]): void {
-    for (const slot of slots) this.backlog.forget(slot);
-  }
-
-  describeRates(): string {
-    return this.backlog.rates.describe();
-  }
-
-  cannotConverge(slots?: readonly number[]): CodisError {
-    const what = slots === undefined ? '' : `${describeSlots(slots)} on `;
-    const message = `the copy cannot catch up with the writes to ${what}${this.options.source}: ${this.describeRates()}`;
-    return failed('move-stalled', message, {
-      hint: 'run it at a quieter time, or on a host nearer the servers; codis-admin key hot shows what is written most',
+  /** Compares the keys whose copies have been written. False if one differs, or some were left for lack of time. */
+  async verify(slots: readonly number[], timing: Timing): Promise<boolean> {
+    const { state } = this;
+    await this.sinkFeed?.barrier();
+    let isEqual = true;
+    const unstarted = await Pipeline.run(this.options(timing), async (pipeline) => {
+      for (const keys of state.unverified.takeInBatches(slots, BATCH_KEYS)) {
+        for (const { big, hasWritten } of keys.flatMap((key) => state.findBigKeys(slotOfKey(key), key))) {
+          if (!hasWritten) big.compare();
+        }
+        for (const page of this.pagesOf(keys, state.databases)) {
+          await pipeline.add(this.compareStep(page, undefined, () => (isEqual = false)));
+        }
+      }
     });
+    for (const followed of state.bigKeysOf(slots)) followed.hasWritten = false;
+    for (const key of unstarted.flatMap((step) => step.keys)) state.sinkWrote(key);
+    return isEqual && unstarted.length === 0;
   }
 
-  async close(): Promise<void> {
-    this.reader.source.close();
-    await this.backlog.close();
+  /** The keys in each of the databases, without those that go in parts. */
+  *pagesOf(keys: readonly Buffer[], databases: Iterable<number>): Generator<Page> {
+    for (const database of [...databases]) {
+      const small = this.state.hasBigKeys ? keys.filter((key) => !this.state.isBig(database, key)) : keys;
+      for (const some of inPages(small)) yield { database, keys: some };
+    }
   }
 
-  /** Enough pieces to keep both servers busy for as long as a round trip takes. */
-  private get width(): number {
-    return Math.min(12, 3 + Math.floor(this.farthestMs / 2));
+  /** A feed may not name the database of a write. Gives the databases that were not known before. */
+  async findDatabases(): Promise<number[]> {
+    const { databases } = this.state;
+    const found = (await this.source.databases()).filter((database) => !databases.has(database));
+    for (const database of found) databases.add(database);
+    return found;
   }
 
-  private async thinLog(scan?: Pipeline): Promise<void> {
-    const { backlog, relief } = this;
-    const mayNarrow = this.options.whenBehind === 'narrow';
-    const hasFailed = backlog.overflowed && !mayNarrow;
-    if (!hasFailed && !backlog.isCrowded) return relief.notCrowded();
-    await scan?.finish();
-    if (hasFailed) throw this.cannotConverge();
-    const busiestFirst = [...backlog.slots].sort((a, b) => backlog.log.bytesOf(b) - backlog.log.bytesOf(a));
-    const { elapsedMs } = await this.recopy(busiestFirst, RELIEF_KEYS);
-    if (relief.spend(elapsedMs) && mayNarrow) backlog.giveUpBusiestSlots();
-    if (relief.isHopeless && !mayNarrow) throw this.cannotConverge();
+  /** A key is also gone from a source that has just been flushed, and its copy is then the last. The barrier fails then. */
+  async removeCopies(page: Page): Promise<void> {
+    await this.barrier();
+    await this.transfer.sink.remove(page);
   }
 
-  /** A big key's pass can take minutes, so it and the log take turns. */
-  private async finishPasses(scan?: Pipeline): Promise<void> {
-    const { backlog } = this;
-    while (backlog.bigKeys.hasInterruptedPass) {
-      await scan?.finish();
-      if (!backlog.isLogCrowded) {
-        this.relief.notCrowded();
-        const pipeline = this.pacedPipeline();
-        for (const piece of backlog.bigKeys.takeInterruptedPasses()) await pipeline.add(piece);
+  /** Gives each key of the slots to a step, unless it waits to be copied again. It advances whatever is written. */
+  private async scan(
+    slots: readonly number[],
+    pace: (keys: number, since: number) => Promise<void>,
+    visitor: { found(slot: number): void; step(page: Page): Step },
+  ): Promise<void> {
+    const { state, transfer } = this;
+    if (slots.length === 0) return;
+    const size = (): number => this.throttle.batchSize(PAGE_KEYS);
+    const width = (): number => (size() < PAGE_KEYS ? 1 : widthFor(this.source.roundTripMs));
+    await Pipeline.run({ clock: transfer.clock, width, afterEach: pace }, async (pipeline) => {
+      for await (const { database, keys } of this.source.scan(slots)) {
+        state.databases.add(database);
+        let skipped = 0;
+        const due = keys.filter((key) => {
+          const slot = slotOfKey(key);
+          if (!state.follows(slot)) return false;
+          visitor.found(slot);
+          const isDue = !state.dirty.has(slot, key) && !state.isBig(database, key);
+          if (!isDue) skipped++;
+          return isDue;
+        });
+        for (const some of inPages(due, size)) {
+          // A round may have found some of them to be big meanwhile.
+          for (const page of this.pagesOf(some, [database])) await pipeline.add(visitor.step(page));
+          await this.relieve(pipeline);
+        }
+        await pace(skipped, transfer.clock.now());
+        await this.relieve(pipeline);
+        if (!slots.some((slot) => state.follows(slot))) return;
+      }
+    });
+    await this.finishPasses();
+  }
+
+  /** Lets the written keys have a turn, if they are many. */
+  private async relieve(scan: Pipeline): Promise<void> {
+    const { state, transfer } = this;
+    const areBigKeysDue = state.hasBigKeys && transfer.clock.now() - this.lastRoundAt > TURN_MS;
+    if (!state.isOverHighWater && !areBigKeysDue) return;
+    await scan.finish();
+    await this.finishPasses();
+    const isOver = state.isOverHighWater;
+    const since = transfer.clock.now();
+    await this.round(isOver ? KEYS_PER_TURN : 0);
+    if (isOver && this.backpressure.isStarvedAfter(transfer.clock.now() - since)) state.giveUpBusiestSlots();
+  }
+
+  private async finishPasses(): Promise<void> {
+    const { state } = this;
+    while (state.backlog(this.source.slots) === Infinity) await this.round(state.isOverHighWater ? KEYS_PER_TURN : 0);
+  }
+
+  /** One turn for the big keys, and one for about `mostKeys` others, from the busiest slots. */
+  private async round(mostKeys = 5 * KEYS_PER_TURN): Promise<void> {
+    const { state, source } = this;
+    await this.stepBigKeys(source.slots, {});
+    let taken = 0;
+    const busiest = state.dirty.busiestSlots().filter((slot) => {
+      const fits = taken < mostKeys;
+      taken += state.dirty.count([slot]);
+      return fits;
+    });
+    await this.recopyKeys(busiest, {});
+    const followed = source.slots.filter((slot) => state.follows(slot));
+    if (state.isOverHighWater || state.unverified.count(followed) > PAGE_KEYS) await this.verify(followed, {});
+    await this.witness.check();
+    this.lastRoundAt = this.transfer.clock.now();
+  }
+
+  /** False if some keys were left for lack of time. */
+  private async recopy(slots: readonly number[], timing: Timing): Promise<boolean> {
+    // First, since a big key that has ended is then among the others.
+    await this.stepBigKeys(slots, timing);
+    return this.recopyKeys(slots, timing);
+  }
+
+  /** Keys stop being dirty before they are read, so that a later write makes them so again. */
+  private async recopyKeys(slots: readonly number[], timing: Timing): Promise<boolean> {
+    const { state, transfer } = this;
+    const since = transfer.clock.now();
+    let copied = 0;
+    const unstarted = await Pipeline.run(this.options(timing), async (pipeline) => {
+      for (const keys of state.dirty.takeInBatches(slots, BATCH_KEYS)) {
+        copied += keys.length;
+        const known = [...state.databases];
+        // Asked beside the keys, to save a round trip.
+        const finding = this.findDatabases();
+        finding.catch(() => undefined);
+        for (const page of this.pagesOf(keys, known)) await pipeline.add(this.copyStep(page, true));
+        await finding;
+        const added = [...state.databases].filter((database) => !known.includes(database));
+        for (const page of this.pagesOf(keys, added)) await pipeline.add(this.copyStep(page, true));
+        // The next batch may have a key of this one again.
         await pipeline.finish();
       }
-      await this.thinLog();
-    }
+    });
+    for (const key of unstarted.flatMap((step) => step.keys)) state.markDirty(key);
+    if (copied > 0) this.backpressure.addCopies(copied, transfer.clock.now() - since);
+    return unstarted.length === 0;
   }
 
-  private pacedPipeline(): Pipeline {
-    return new Pipeline({
-      width: () => (this.context.meter.batchSize(BATCH_KEYS) < BATCH_KEYS ? 1 : this.width),
-      afterEach: (keys, since) => {
-        this.backlog.rates.addCopies(keys, performance.now() - since);
-        return this.safePoint(keys, since);
-      },
+  /** Copies the parts that were written up to now, and does not chase later writes. A pass gets one turn. */
+  private async stepBigKeys(slots: readonly number[], timing: Timing): Promise<void> {
+    const { state, transfer } = this;
+    const turnEndsAt = transfer.clock.now() + TURN_MS;
+    const isLocked = timing.deadline !== undefined;
+    const stepOf = (followed: FollowedKey, partsLeft: number): Step[] => {
+      const { big } = followed;
+      const mayPass = !isLocked && transfer.clock.now() < turnEndsAt;
+      const isDue = big.backlog === Infinity ? mayPass : big.backlog > 0 && partsLeft > 0 && (isLocked || !big.wholeMs);
+      const run = async (): Promise<StepResult> => {
+        const { parts, hasWritten } = await big.step(this.feed);
+        followed.hasWritten ||= hasWritten;
+        if (big.hasEnded) state.endBigKey(followed);
+        return { done: parts, next: big.hasEnded ? [] : stepOf(followed, partsLeft - Math.max(1, parts)) };
+      };
+      return isDue && state.follows(slotOfKey(big.key)) ? [{ keys: [], expectedMs: big.wholeMs, run }] : [];
+    };
+    const afterEach = (parts: number, since: number): Promise<void> | void =>
+      isLocked ? undefined : this.throttle.paceMembers(parts, since, transfer.signal);
+    await Pipeline.run({ ...this.options(timing), afterEach }, async (pipeline) => {
+      for (const followed of state.bigKeysOf(slots)) {
+        const { backlog } = followed.big;
+        for (const step of stepOf(followed, isLocked ? Infinity : backlog < Infinity ? backlog : 0)) {
+          await pipeline.add(step);
+        }
+      }
     });
   }
 
-  /** Not held to `--rate`: a copy that falls behind the writes only has more to do. */
-  private async recopy(slots: readonly number[], mostKeys?: number): Promise<{ keys: number; elapsedMs: number }> {
-    let restedMs = 0;
-    const afterEach = async (): Promise<void> => {
-      const since = performance.now();
-      await this.safePoint(0);
-      restedMs += performance.now() - since;
-    };
-    const since = performance.now();
-    const pipeline = new Pipeline({ width: () => this.width, afterEach });
-    const keys = await this.recopier.run(pipeline, slots, mostKeys).finally(() => pipeline.abandon());
-    const elapsedMs = performance.now() - since - restedMs;
-    this.recopyingMs += elapsedMs;
-    this.backlog.rates.addCopies(keys, elapsedMs);
-    return { keys, elapsedMs };
+  private copyStep(page: Page, mayExist: boolean): Step {
+    const { state, source, transfer } = this;
+    const stepOf = (keys: readonly Buffer[], copy: () => Promise<CopyResult>, expectedMs?: number): Step => ({
+      keys,
+      expectedMs,
+      run: async () => {
+        const { copied, absent = [], big = [], rest = [] } = await copy();
+        if (mayExist && absent.length > 0) await this.removeCopies({ database: page.database, keys: absent });
+        for (const key of big) state.addBigKey(key);
+        if (mayExist) for (const key of keys) if (!state.isBig(page.database, key)) state.sinkWrote(key);
+        return {
+          done: copied + big.length,
+          next: rest.map((more) => stepOf(more.keys, () => more.copy(), more.expectedMs)),
+        };
+      },
+    });
+    return stepOf(page.keys, () => transfer.sink.copy(source, page, mayExist));
   }
 
-  private async safePoint(keys: number, since = performance.now()): Promise<void> {
-    throwIfStopped(this.context.signal);
-    this.keysCounted += keys;
-    await this.context.meter.pace(keys, since, this.context.signal);
-    await this.backlog.improveFeed();
+  /** `stale` are the slots in which differences are expected. */
+  private compareStep(page: Page, stale?: ReadonlySet<number>, onDifference?: () => void): Step {
+    const { state, source, transfer } = this;
+    const run = async (): Promise<StepResult> => {
+      const found = await transfer.sink.compare(source, page);
+      // Nothing is copied meanwhile, so after the barrier a key that was written is dirty.
+      if (found.length > 0) await this.barrier([...new Set(found.map(({ key }) => slotOfKey(key)))]);
+      const unexplained: Difference[] = [];
+      for (const difference of found) {
+        const slot = slotOfKey(difference.key);
+        if (stale?.has(slot)) state.markDirty(difference.key, slot);
+        else if (difference.kind === 'evicted') continue;
+        else if (state.follows(slot) && !state.dirty.has(slot, difference.key)) unexplained.push(difference);
+      }
+      if (unexplained.length > 0) {
+        await this.repair(page.database, unexplained);
+        onDifference?.();
+      }
+      return { done: page.keys.length };
+    };
+    return { keys: page.keys, run };
+  }
+
+  /** Someone else has changed these copies. */
+  private async repair(database: number, differences: readonly Difference[]): Promise<void> {
+    const { sink, onRepair } = this.transfer;
+    // A flush or an eviction is the better explanation.
+    await allEnded([sink.confirmIntact(differences.map(({ key }) => slotOfKey(key))), this.source.confirmIntact()]);
+    if (this.repairs.size > MOST_REMEMBERED_REPAIRS) this.repairs.clear();
+    for (const difference of differences) {
+      const name = difference.key.toString('latin1');
+      const repairs = (this.repairs.get(name) ?? 0) + 1;
+      if (onRepair === undefined || repairs > MOST_REPAIRS_OF_A_KEY) {
+        throw this.differs(database, difference, differences.length - 1);
+      }
+      this.repairs.set(name, repairs);
+      onRepair(difference.key);
+      this.state.markDirty(difference.key);
+    }
+  }
+
+  private differs(database: number, { key, kind }: Difference, others: number): CodisError {
+    const what = `key ${nameOf(key)} in database ${database}`;
+    const cause = {
+      missing: `lacks ${what}`,
+      evicted: `has evicted ${what}`,
+      extra: `has a stray ${what}`,
+      type: `has another type for ${what}`,
+      value: `has another value for ${what}`,
+      ttl: `has another TTL for ${what}`,
+    }[kind];
+    const more = others > 0 ? `, and differs in at least ${formatNumber(others)} more` : '';
+    const sides = `the copy differs from ${this.source.name}, and no write explains it`;
+    return failed('copy-differs', `${sides}: ${this.transfer.sink.name} ${cause}${more}`, {
+      hint: 'the source still serves these slots and has all their keys; stop whatever changes keys on the target',
+    });
+  }
+
+  /** Written keys are not held to the rate: a copy that falls behind the writes only has more to do. */
+  private options({ deadline }: Timing): PipelineOptions {
+    const { clock, signal } = this.transfer;
+    const afterEach = deadline === undefined ? () => this.throttle.checkpoint(signal) : undefined;
+    return { clock, width: () => widthFor(this.source.roundTripMs), deadline, afterEach };
+  }
+
+  private count(keys: number, since: number): Promise<void> {
+    throwIfStopped(this.transfer.signal);
+    this.pacedKeys += keys;
+    return this.throttle.pace(keys, since, this.transfer.signal);
   }
 }

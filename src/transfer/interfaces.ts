@@ -1,4 +1,7 @@
-/** What the engine copies from, copies to and switches with. All its I/O and time come in through these. */
+/**
+ * What the engine copies from, copies to and switches with. All its I/O and time come in through these. A method that
+ * gives some of the keys of a page gives the very buffers that it was given.
+ */
 import type { MoveProgress } from '../model/progress.js';
 import type { KeyWrite, Marker } from './feeds/feed.js';
 
@@ -85,7 +88,7 @@ export interface CopyResult {
 export interface BigKey {
   readonly database: number;
   readonly key: Buffer;
-  /** About how many parts are left; Infinity during a whole pass. At 0 after a barrier the copy is equal, and compared. */
+  /** About how many parts are left; Infinity during a whole pass. At 0 after a barrier, the copy is equal. */
   readonly backlog: number;
   /** Above 0 for a value that can only go whole: how long that takes. Once written it waits for the lock of its slot. */
   readonly wholeMs: number;
@@ -93,16 +96,16 @@ export interface BigKey {
   readonly hasEnded: boolean;
   /** Takes each write to it that the source's feed reports. */
   written(write: KeyWrite): void;
-  /** Someone else has written its copy, so all of it must be compared again. */
-  compareAgain(): void;
-  /** A few round trips, none of which holds a server for long. Gives the number of parts done. Steps never overlap. */
-  step(feed: Pick<Feed, 'barrier' | 'marker'>): Promise<number>;
+  /** Starts a pass that compares all of it, and repairs what differs. From then on, what it writes is compared too. */
+  compare(): void;
+  /** A few round trips, none of which holds a server for long. Steps never overlap. */
+  step(feed: Omit<Feed, 'close'>): Promise<{ readonly parts: number; readonly hasWritten: boolean }>;
 }
 
 export interface Difference {
   readonly key: Buffer;
-  /** `missing` is only on the source, and `extra` only on the sink. */
-  readonly kind: 'missing' | 'extra' | 'type' | 'value' | 'ttl';
+  /** `missing` is only on the source, and `extra` only on the sink. `evicted` is missing from a cache that may evict. */
+  readonly kind: 'missing' | 'evicted' | 'extra' | 'type' | 'value' | 'ttl';
 }
 
 /** Slots that switch together, under one lock. */
@@ -110,12 +113,16 @@ export interface Wave {
   readonly slots: readonly number[];
   /** How long the work under the lock may take. Past that the slots are unlocked, and stay with their source. */
   readonly budgetMs: number;
+  /** How much longer clients may wait for work that has begun in time, and for the checks behind it. */
+  readonly graceMs: number;
 }
 
 /** How the copy stands at this moment. */
 export interface CopyStatus {
   /** The slots that are copied, compared and followed, and have yet to switch. */
   ready(): number[];
+  /** How many keys the last comparison of each slot went through. */
+  compared(): number;
   /** Keys and parts that wait to be copied again. */
   backlog(slots?: readonly number[]): number;
   /** The slowest of the written values in these slots that can only go whole. */
@@ -140,12 +147,14 @@ export interface Switch {
   nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | 'compare-again' | undefined>;
   /** Runs `work` while no client can reach the slots, unless they cannot be locked in time. Then it unlocks them. */
   whileLocked(wave: Wave, work: (budgetMs: number) => Promise<void>): Promise<void>;
-  /** Under the lock, behind the last key. Says whether every proxy still holds the slots locked, and the commit may follow. */
-  prepare(slots: readonly number[]): Promise<boolean>;
+  /** Under the lock, behind the last key. Gives why the commit may not follow, as when a proxy has been unlocked. */
+  prepare(slots: readonly number[]): Promise<string | undefined>;
   /** The point of no return. It may end the lock. */
   commit(slots: readonly number[]): Promise<void>;
-  /** Gets the keys that were written on the source after their slots had switched, and that the sink lacks so. */
-  settle(slots: readonly number[], lateWrites: readonly Buffer[]): Promise<void>;
+  /** After the unlock, once the feed has shown that the sink has every write which the source took for these slots. */
+  confirm(slots: readonly number[]): Promise<void>;
+  /** These were written on the source after their slots had switched. No purge deletes them. It throws to stop. */
+  reportLateWrites(keys: readonly Buffer[]): Promise<void>;
   /** Absent where the source keeps its keys. It gives `purge` the two ends, and afterwards ends the slots' move. */
   release?(slots: readonly number[], purge: (ends: PurgeEnds) => Promise<void>): Promise<void>;
 }
@@ -208,7 +217,28 @@ export interface Throttle {
   pacePurged(keys: number, since: number, signal: AbortSignal): Promise<void>;
   paceMembers(parts: number, since: number, signal: AbortSignal): Promise<void>;
   checkpoint(signal: AbortSignal): Promise<void>;
-  addSlots(slots: number): void;
+  /** For keys whose copies were given up. */
+  takeBackKeys(keys: number): void;
   /** For work that runs beside other work. */
   inLane<T>(work: (throttle: Throttle) => Promise<T>): Promise<T>;
+}
+
+/** One use of the engine: a move, say, or a cutover. */
+export interface Transfer<S extends Source> {
+  readonly sources: readonly S[];
+  readonly sink: Sink<S>;
+  readonly switch: Switch;
+  readonly clock: Clock;
+  readonly throttle: Throttle;
+  readonly signal: AbortSignal;
+  /** Slots of which the sink may have copies already. They are compared first, and only what differs is sent. */
+  readonly stale?: readonly number[];
+  /** Slots of the sources that an earlier run has switched, and has not purged. */
+  readonly switched?: readonly number[];
+  /** Most sources that are scanned at once. */
+  readonly parallel?: number;
+  /** For the names of each source's written keys. */
+  readonly dirtyBytes?: number;
+  /** With it, a copy that someone else has changed is made again, and it is told. Without it, that stops the transfer. */
+  readonly onRepair?: (key: Buffer) => void;
 }

@@ -3,8 +3,9 @@ import { asList, asNumber, asText, isReplyError } from '../remote/redis.js';
 import type { RedisConnection, Reply } from '../remote/redis.js';
 import { readDeadline } from './deadlines.js';
 import type { Deadline } from './deadlines.js';
+import { packNames } from '../remote/lua.js';
 import { PackedStrings } from './packed-strings.js';
-import { LENGTH_COMMANDS, packNames, READ_KEYS } from './scripts.js';
+import { LENGTH_COMMANDS, READ_KEYS } from './scripts.js';
 import type { ServerTraits } from './server-traits.js';
 
 /** For a key whose size a server cannot tell. */

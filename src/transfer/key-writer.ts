@@ -2,7 +2,7 @@
 import { parseAddress } from '../model/address.js';
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
-import { quoteKey } from '../model/key-name.js';
+import { nameOf } from '../model/key-name.js';
 import { formatBytes, sum } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
 import { asList, asNumber } from '../remote/redis.js';
@@ -19,7 +19,6 @@ const KEY_OVERHEAD_BYTES = 100;
 const ALWAYS_FITS_BYTES = 1_000_000;
 /** A key this close to its deadline may be gone by the time it is read back. */
 const ABOUT_TO_EXPIRE_MS = 2000;
-const LONGEST_QUOTED_NAME = 200;
 const ANY_KEY = Buffer.alloc(0);
 
 export class KeyWriter {
@@ -102,9 +101,4 @@ export function keyTooLarge(
   return failed('key-too-large', `key ${nameOf(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`, {
     hint: `raise it there and on its replicas: ${raise}`,
   });
-}
-
-/** A key's name for a message. */
-export function nameOf(key: Buffer): string {
-  return quoteKey(key.subarray(0, LONGEST_QUOTED_NAME)) + (key.length > LONGEST_QUOTED_NAME ? '...' : '');
 }

@@ -1,45 +1,58 @@
-/** Keeps several pieces of a copy under way at once, so that both servers work and distance costs little. */
+/** Keeps several steps under way at once, so that both servers work and distance costs little. */
+import type { Clock } from './interfaces.js';
 
-/** A bounded amount of work. No two pieces that are under way may write different states of one key. */
-export interface Piece {
-  /** The keys that are not yet copied if this piece never runs. */
+/** A bounded amount of work. No two steps that are under way may write different states of one key. */
+export interface Step {
+  /** The keys that are not done if this step never runs. */
   readonly keys: readonly Buffer[];
   /** How long it takes beyond its round trips, where that is much. */
   readonly expectedMs?: number;
-  /** It blocks a server, so that the calls of a piece beside it could time out. */
-  readonly alone?: boolean;
-  run(): Promise<PieceResult>;
+  run(): Promise<StepResult>;
 }
 
-export interface PieceResult {
-  /** How many keys are now done. */
-  readonly keys: number;
-  /** What this piece found still to be done. */
-  readonly next?: readonly Piece[];
+export interface StepResult {
+  /** How many keys, or parts of a key, are now done. */
+  readonly done: number;
+  /** What this step found still to be done. */
+  readonly next?: readonly Step[];
 }
 
 export interface PipelineOptions {
-  /** Most pieces under way. */
+  readonly clock: Pick<Clock, 'now'>;
+  /** Most steps under way. */
   width(): number;
-  /** Called for one piece at a time. It may wait or throw. */
-  afterEach(keys: number, since: number): Promise<void> | void;
-  /** No piece starts that would end after this moment of `performance.now()`. */
+  /** Called for one step at a time. It may wait or throw. */
+  afterEach?(done: number, since: number): Promise<void> | void;
+  /** No step starts that would end after this moment. */
   readonly deadline?: number;
 }
 
 export class Pipeline {
-  /** The pieces that the deadline kept from starting. */
-  readonly unstarted: Piece[] = [];
-  private readonly waiting: Piece[] = [];
-  private readonly running: Promise<PieceResult>[] = [];
-  private lastStarted: Piece | undefined;
-  private since = performance.now();
+  /** The steps that the deadline kept from starting. */
+  readonly unstarted: Step[] = [];
+  private readonly waiting: Step[] = [];
+  private readonly running: Promise<StepResult>[] = [];
+  private since: number;
 
-  constructor(private readonly options: PipelineOptions) {}
+  private constructor(private readonly options: PipelineOptions) {
+    this.since = options.clock.now();
+  }
 
-  /** Returns once the piece has started and there is room for another. */
-  add(piece: Piece): Promise<void> {
-    this.waiting.push(piece);
+  /** However `use` ends, no step is under way afterwards, so none lands after a failure was handled. */
+  static async run(options: PipelineOptions, use: (pipeline: Pipeline) => Promise<void>): Promise<readonly Step[]> {
+    const pipeline = new Pipeline(options);
+    try {
+      await use(pipeline);
+      await pipeline.finish();
+      return pipeline.unstarted;
+    } finally {
+      await Promise.allSettled(pipeline.running);
+    }
+  }
+
+  /** Returns once the step has started and there is room for another. */
+  add(step: Step): Promise<void> {
+    this.waiting.push(step);
     return this.runWhile(() => this.waiting.length > 0 || this.running.length >= this.options.width());
   }
 
@@ -47,38 +60,47 @@ export class Pipeline {
     return this.runWhile(() => this.running.length > 0);
   }
 
-  /** Waits for what is under way and starts nothing more, so that no write lands after a failure was handled. */
-  async abandon(): Promise<void> {
-    await Promise.allSettled(this.running.splice(0));
-  }
-
   private async runWhile(isBusy: () => boolean): Promise<void> {
-    try {
-      for (this.startWaiting(); isBusy(); this.startWaiting()) {
-        const { keys, next = [] } = await (this.running.shift() as Promise<PieceResult>);
-        this.waiting.unshift(...next);
-        await this.options.afterEach(keys, this.since);
-        this.since = performance.now();
-      }
-    } catch (error) {
-      await this.abandon();
-      throw error;
+    for (this.startWaiting(); isBusy(); this.startWaiting()) {
+      const { done, next = [] } = await (this.running.shift() as Promise<StepResult>);
+      this.waiting.unshift(...next);
+      await this.options.afterEach?.(done, this.since);
+      this.since = this.options.clock.now();
     }
   }
 
   private startWaiting(): void {
+    const { clock, deadline = Infinity } = this.options;
     while (this.waiting.length > 0 && this.running.length < this.options.width()) {
-      if (this.running.length > 0 && (this.lastStarted?.alone || this.waiting[0]?.alone)) return;
-      const piece = this.waiting.shift() as Piece;
-      if (performance.now() + (piece.expectedMs ?? 0) > (this.options.deadline ?? Infinity)) {
-        this.unstarted.push(piece);
+      const step = this.waiting.shift() as Step;
+      if (clock.now() + (step.expectedMs ?? 0) > deadline) {
+        this.unstarted.push(step);
         continue;
       }
-      this.lastStarted = piece;
-      const result = piece.run();
+      const result = step.run();
       // Its failure is thrown when its turn comes.
       result.catch(() => undefined);
       this.running.push(result);
     }
+  }
+}
+
+/** Enough steps to keep both servers busy for as long as a round trip takes. */
+export function widthFor(roundTripMs: number): number {
+  return Math.min(12, 3 + Math.floor(roundTripMs / 2));
+}
+
+/** The most keys for one step. A script cannot unpack many more, and the server serves nobody meanwhile. */
+export const PAGE_KEYS = 1000;
+/** Well below the lowest limit that a server can put on one argument. */
+const PAGE_NAME_BYTES = 256 * 1024;
+
+/** Cuts a list into the keys of one step each. `most` is asked for each, since the pace may change. */
+export function* inPages(keys: readonly Buffer[], most: () => number = () => PAGE_KEYS): Generator<Buffer[]> {
+  for (let start = 0, end = 0; start < keys.length; start = end) {
+    const left = keys.length - start;
+    const last = start + Math.ceil(left / Math.ceil(left / most()));
+    for (let bytes = 0; end < last && bytes < PAGE_NAME_BYTES; end++) bytes += (keys[end] as Buffer).length;
+    yield keys.slice(start, end);
   }
 }

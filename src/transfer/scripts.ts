@@ -2,6 +2,7 @@
  * Most keys are small, and a command for each would cost more than its bytes. So a script reads a batch of them, and
  * where the destination runs scripts too, they travel as one packed value that this process hands on unread.
  */
+import { OWN_SCRIPT, REPLICATE_EFFECTS } from '../remote/lua.js';
 
 /** A key with its name up to this size is read by the script. */
 const SMALL_BYTES = 8192;
@@ -30,7 +31,7 @@ export const LENGTH_COMMANDS: Readonly<Record<string, string>> = {
  * 4. for each key that it left: position, type, length, and bytes or -1;
  * 5. the positions of the streams.
  */
-export const READ_KEYS = `
+export const READ_KEYS = `${OWN_SCRIPT}
 local call, pcall = redis.call, redis.pcall
 local keys = cmsgpack.unpack(ARGV[1])
 local lengthCommands = {${Object.entries(LENGTH_COMMANDS)
@@ -94,7 +95,8 @@ return {#lasting / 2 + #rest / 4, read, absent, left, streams}`;
  * Takes a pack, the milliseconds to add to each deadline, and a flag to read the keys back. Gives the names of those
  * that are missing though their time has not come.
  */
-export const STORE_PACK = `
+export const STORE_PACK = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}
 local call = redis.call
 local lasting, rest = cmsgpack.unpack(ARGV[1])
 local shift = tonumber(ARGV[2])
@@ -111,21 +113,3 @@ if ARGV[3] == '1' then
   for n = 1, #rest, 4 do if rest[n + 2] == 0 or rest[n + 2] > soon then readBack(rest[n]) end end
 end
 return missing`;
-
-const MSGPACK_ARRAY = 0xdd;
-const MSGPACK_STRING = 0xdb;
-const HEADER_BYTES = 5;
-
-/** The names as one MessagePack array, since the client library spends more on each argument than the server does. */
-export function packNames(keys: readonly Buffer[]): Buffer {
-  const pack = Buffer.allocUnsafe(keys.reduce((bytes, key) => bytes + HEADER_BYTES + key.length, HEADER_BYTES));
-  pack[0] = MSGPACK_ARRAY;
-  let offset = pack.writeUInt32BE(keys.length, 1);
-  for (const key of keys) {
-    pack[offset] = MSGPACK_STRING;
-    offset = pack.writeUInt32BE(key.length, offset + 1);
-    pack.set(key, offset);
-    offset += key.length;
-  }
-  return pack;
-}

@@ -1,5 +1,5 @@
 /** What a server is, and whether it is in use under another name. */
-import { OLDEST_STOCK_MAJOR } from '../../migrate/stock/checks.js';
+import { OLDEST_STOCK_MAJOR } from '../../migrate/copy/checks.js';
 import { parseAddress } from '../../model/address.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';

@@ -1,6 +1,6 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
 import { isFollowed } from '../../transfer/feeds/script-effects.js';
-import { multiKeyCommandsSeen, refusesWhenFull } from '../../migrate/codis/method.js';
+import { multiKeyCommandsSeen, refusesWhenFull } from '../../migrate/slotsmgrt/method.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';

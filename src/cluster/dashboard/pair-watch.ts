@@ -1,12 +1,12 @@
 /** Watches two masters while a dashboard moves keys between them. The dashboard itself looks at no replica and no result. */
 import { refuseFailovers } from '../../live/failovers.js';
 import { GroupReplicas } from '../../live/replicas.js';
-import { CountComparison } from '../../migrate/codis/comparison.js';
-import { Expiries, warnOfAppendOnlyFile } from '../../migrate/codis/expiries.js';
-import { replicatingMembers } from '../../migrate/codis/failover-watch.js';
-import { keysIn, readHolding, within } from '../../migrate/codis/holding.js';
-import type { Holding } from '../../migrate/codis/holding.js';
-import { absentFrom, copyKeys, findSuccessor, surplusOf } from '../../migrate/codis/successor.js';
+import { CountComparison } from '../../migrate/slotsmgrt/comparison.js';
+import { Expiries, warnOfAppendOnlyFile } from '../../migrate/slotsmgrt/expiries.js';
+import { replicatingMembers } from '../../migrate/slotsmgrt/failover-watch.js';
+import { keysIn, readHolding, within } from '../../migrate/slotsmgrt/holding.js';
+import type { Holding } from '../../migrate/slotsmgrt/holding.js';
+import { absentFrom, copyKeys, findSuccessor, surplusOf } from '../../migrate/slotsmgrt/successor.js';
 import { isFollowed, setScriptEffects } from '../../transfer/feeds/script-effects.js';
 import { failed, messageOf } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';

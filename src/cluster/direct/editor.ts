@@ -1,6 +1,6 @@
 /** Carries out changes in the coordinator itself, when no dashboard runs. */
 import { setTimeout } from 'node:timers/promises';
-import { endLeftoverTransfers } from '../../migrate/codis/in-flight.js';
+import { endLeftoverTransfers } from '../../migrate/slotsmgrt/in-flight.js';
 import type { Context, WriteContext } from '../../live/context.js';
 import { Meter } from '../../live/meter.js';
 import { freeLockedSlots } from '../../migrate/free-locks.js';

@@ -7,7 +7,7 @@
  */
 import type { WriteContext } from '../../live/context.js';
 import { refuseFailovers, withFailovers } from '../../live/failovers.js';
-import { endTransfersOfLostMaster } from '../../migrate/codis/in-flight.js';
+import { endTransfersOfLostMaster } from '../../migrate/slotsmgrt/in-flight.js';
 import type { ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { withMaster } from '../../model/project.js';

@@ -1,5 +1,5 @@
 /** Asks one component about itself, and gives plain facts. */
-import { receiptKey } from '../../migrate/stock/receipt.js';
+import { receiptKey } from '../../migrate/copy/receipt.js';
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import type { SentinelFacts, ServerFacts, Answer, Silence } from '../../model/observation.js';
 import { findGroup } from '../../model/topology.js';

@@ -2,9 +2,9 @@
 import type { Context } from '../../live/context.js';
 import { totalOver } from '../../live/census.js';
 import type { Census } from '../../live/census.js';
-import { chooseMethod } from '../../migrate/codis/method.js';
-import { chooseStride, nextWave } from '../../migrate/codis/stride.js';
-import { waveSlots } from '../../migrate/stock/waves.js';
+import { chooseMethod } from '../../migrate/slotsmgrt/method.js';
+import { chooseStride, nextWave } from '../../migrate/slotsmgrt/stride.js';
+import { waveSlots } from '../../migrate/waves.js';
 import { counted, formatBytes, formatDuration, sum } from '../../model/quantities.js';
 import { DEFAULT_PARALLEL } from '../../model/settings.js';
 import type { Pacing } from '../../model/settings.js';

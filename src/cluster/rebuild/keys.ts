@@ -1,7 +1,7 @@
 /** What the groups' keys say about who owns each slot. */
 import { takeCensus } from '../../live/census.js';
 import type { Context } from '../../live/context.js';
-import { readReceipt, STAGES } from '../../migrate/stock/receipt.js';
+import { readReceipt, STAGES } from '../../migrate/copy/receipt.js';
 import { isReceiptKey } from '../../model/own-keys.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
@@ -26,7 +26,11 @@ export async function askGroups(
     for (const key of ownKeys.filter(isReceiptKey)) {
       const stages = (await readReceipt(await remotes.server(address), key))?.stages ?? '';
       for (const slot of ALL_SLOTS.filter((each) => (stages[each] ?? STAGES.none) !== STAGES.none)) {
-        arrivals.push({ slot, group, hasSwitched: stages[slot] === STAGES.switched });
+        arrivals.push({
+          slot,
+          group,
+          hasSwitched: stages[slot] === STAGES.switched || stages[slot] === STAGES.disputed,
+        });
       }
     }
     return [group, keys] as const;

@@ -9,7 +9,7 @@ import { clockShiftMs, shiftedDeadline } from '../../transfer/deadlines.js';
 import type { Deadline } from '../../transfer/deadlines.js';
 import { KeyReader } from '../../transfer/key-reader.js';
 import type { KeyValue } from '../../transfer/key-reader.js';
-import { nameOf } from '../../transfer/key-writer.js';
+import { nameOf } from '../../model/key-name.js';
 import type { Context } from '../../live/context.js';
 import { messageOf } from '../../model/errors.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';

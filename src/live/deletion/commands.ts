@@ -1,4 +1,6 @@
 /** The commands that delete. Only this folder may call them, and the linter holds that. */
+import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK } from '../../remote/digest.js';
+import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../remote/lua.js';
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { RedisConnection, Reply } from '../../remote/redis.js';
 
@@ -15,13 +17,32 @@ const MEMBERS_AT_ONCE = 2000;
 const KEYS_AT_ONCE = 5000;
 
 /** Gives the position, type and length of each hash, set and sorted set among its arguments. */
-const FIND_COLLECTIONS = `
+const FIND_COLLECTIONS = `${OWN_SCRIPT}
 local lengths, found = {hash = 'HLEN', set = 'SCARD', zset = 'ZCARD'}, {}
 for index, key in ipairs(ARGV) do
   local kind = redis.call('TYPE', key).ok
   if lengths[kind] then found[#found + 1] = {index - 1, kind, redis.call(lengths[kind], key)} end
 end
 return found`;
+
+/**
+ * Takes the packed names and their digests. Gives how many keys it looked at, the positions of those that differ, and
+ * those of the large ones that seem equal, which it leaves.
+ */
+const REMOVE_IF_EQUAL = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}
+${DIGEST_FUNCTION}
+local keys, equal, others, large, done = cmsgpack.unpack(ARGV[1]), {}, {}, {}, 0
+while done < #keys and room > 0 do
+  done = done + 1
+  local found = digest(keys[done])
+  if found == ABSENT then
+  elseif found ~= ARGV[2]:sub((done - 1) * ${DIGEST_BYTES} + 1, done * ${DIGEST_BYTES}) then others[#others + 1] = done
+  elseif found:byte() == ${LARGE_MARK} then large[#large + 1] = done
+  else equal[#equal + 1] = keys[done] end
+end
+if #equal > 0 then call('DEL', unpack(equal)) end
+return {done, others, large}`;
 
 const lacksUnlink = new WeakSet<RedisConnection>();
 
@@ -47,6 +68,38 @@ export async function removeKeys(server: RedisConnection, database: number, keys
     await server.callIn(database, ['DEL', ...group]);
     [group, members] = [[], 0];
   }
+}
+
+/** Gives the keys that it left, but for absent ones. A large key is known only by its type and length. */
+export async function removeIfEqual(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+  digests: Buffer,
+): Promise<Buffer[]> {
+  const [left, large] = [[] as Buffer[], [] as Buffer[]];
+  for (let start = 0; start < keys.length;) {
+    const rest = keys.slice(start);
+    const reply = await evalIfAllowed(
+      server,
+      database,
+      REMOVE_IF_EQUAL,
+      packNames(rest),
+      digests.subarray(start * DIGEST_BYTES),
+    );
+    if (reply === undefined) {
+      // Without scripts, every key is digested as a large one.
+      rest.forEach((key, index) => (digests[(start + index) * DIGEST_BYTES] === LARGE_MARK ? large : left).push(key));
+      break;
+    }
+    const keysAt = (positions: Reply | undefined): Buffer[] =>
+      asList(positions).map((at) => rest[asNumber(at) - 1] as Buffer);
+    left.push(...keysAt(reply[1]));
+    large.push(...keysAt(reply[2]));
+    start += asNumber(reply[0]);
+  }
+  await removeKeys(server, database, large);
+  return left;
 }
 
 /** Gives 0 if a key that the caller watches on this connection was written meanwhile. */

@@ -4,7 +4,7 @@
  * 1. No proxy sends these slots to the server that loses the keys.
  * 2. The server that keeps the slots is another one, is a master, and no sentinel is replacing it.
  * 3. Its group's replicas have what it has.
- * Whether it has each key is the caller's to show: `purge.ts` does so for whole slots.
+ * Whether it has each key is the caller's to show: the engine's purge does so for whole slots.
  */
 import { describeSlots } from '../../model/change.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
@@ -22,7 +22,7 @@ import type { Context } from '../context.js';
 import { refuseFailovers } from '../failovers.js';
 import { readProxyTable } from '../proxy-tables.js';
 import { GroupReplicas } from '../replicas.js';
-import { removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
+import { removeIfEqual, removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
 import type { MemberType } from './commands.js';
 
 export interface DeletionContext extends Context {
@@ -39,6 +39,8 @@ export interface DeletionRequest {
    * - `unwanted`: the operator has asked for it, so no other copy is needed.
    */
   readonly grounds: 'handed-over' | 'copies' | 'unwanted';
+  /** Keys of other slots that may go too: copies that the caller has itself created where there was no such key. */
+  readonly isOwnCopy?: (key: Buffer) => boolean;
 }
 
 export interface DeletionPermit {
@@ -46,6 +48,8 @@ export interface DeletionPermit {
   deleteKeys(database: number, keys: readonly Buffer[]): Promise<void>;
   /** In the selected database, and only if no key that the caller watches has changed. Gives the number deleted. */
   deleteWatchedKeys(keys: readonly Buffer[]): Promise<number>;
+  /** Deletes each key that has its digest, in one step with the look. Gives those that it left, but for absent ones. */
+  deleteIfEqual(database: number, keys: readonly Buffer[], digests: Buffer): Promise<Buffer[]>;
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
   /** Asks the cluster again, for these slots or all. Long work does so every so often, with no slot locked. */
   renew(slots?: readonly number[]): Promise<void>;
@@ -59,7 +63,7 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
   const permitted = new Set(slots);
   const replicas = new Map<number, GroupReplicas>();
   const requirePermitted = (keys: readonly Buffer[]): void => {
-    const touched = [...new Set(keys.map(slotOfKey))];
+    const touched = [...new Set(keys.filter((key) => !request.isOwnCopy?.(key)).map(slotOfKey))];
     if (!touched.every((slot) => permitted.has(slot))) throw new RangeError('a key is outside the permit to delete');
     refuseServed(context.writer.topology, server.address, touched);
   };
@@ -67,6 +71,10 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
     async deleteKeys(database, keys) {
       requirePermitted(keys);
       await removeKeys(server, database, keys);
+    },
+    async deleteIfEqual(database, keys, digests) {
+      requirePermitted(keys);
+      return removeIfEqual(server, database, keys, digests);
     },
     async deleteWatchedKeys(keys) {
       requirePermitted(keys);

@@ -11,7 +11,7 @@ import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import { freeMemory, hintWhenFull, mayEvict } from '../memory-guard.js';
 import type { Pair, PairCheck } from '../mover.js';
-import { moverInJournal } from '../movers.js';
+import { moversInJournal } from '../movers.js';
 import { checkMaster } from './masters.js';
 import { checkPair } from './pair.js';
 import { checkProxies } from './proxies.js';
@@ -30,7 +30,7 @@ export async function checkAbort(context: PairCheck, moves: readonly Move[], for
   if (!viaDashboard) refuseStaleJournal(topology, tables);
   for (const move of moves.filter(({ source }) => source !== UNASSIGNED)) {
     try {
-      await moverInJournal(topology, move).checkAbort?.(context, move);
+      for (const part of moversInJournal(topology, move)) await part.mover.checkAbort?.(context, part.move);
       const obstacle = await whyNoReturn(context, returnTripOf(context, move));
       if (obstacle !== undefined && (!force || viaDashboard)) throw obstacle;
       if (obstacle !== undefined) report.warn(obstacle.message);
@@ -51,9 +51,9 @@ export async function whyNoReturn(context: PairCheck, trip: Move): Promise<Codis
   ]);
   const pair = { move: trip, source, target };
   try {
-    await checkPair(context, pair);
+    const parts = await checkPair(context, pair);
     await refuseNoRoom(context, pair);
-    await tryTransfers(context, [pair]);
+    await tryTransfers(context, parts);
     return undefined;
   } catch (error) {
     if (!(error instanceof CodisError) || error.kind !== 'refused') throw error;

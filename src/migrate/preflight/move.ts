@@ -76,7 +76,7 @@ async function checkServersAndProxies(context: Context, check: MoveCheck): Promi
     return source && target ? [{ move, source, target }] : [];
   });
   const { settings, remotes, report, signal } = context;
-  await allEnded(pairs.map((pair) => checkPair({ settings, remotes, report, signal, ...check }, pair)));
+  const parts = await allEnded(pairs.map((pair) => checkPair({ settings, remotes, report, signal, ...check }, pair)));
   const freshPairs = pairs.map((pair) => ({ ...pair, move: { ...pair.move, slots: pair.move.slots.filter(isFresh) } }));
   const forEachTarget = (look: (target: Server, incoming: Pair[]) => Promise<void>): Promise<unknown> =>
     allEnded(
@@ -88,7 +88,7 @@ async function checkServersAndProxies(context: Context, check: MoveCheck): Promi
       ),
     );
   await forEachTarget((target, incoming) => refuseTooLittleMemory(context, check.pacing, target, incoming));
-  await tryTransfers(context, pairs);
+  await tryTransfers(context, parts.flat());
   await forEachTarget((target, incoming) =>
     refuseOldKeys(context, target, slotsOfMoves(incoming.map(({ move }) => move))),
   );

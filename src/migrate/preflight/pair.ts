@@ -3,23 +3,28 @@ import { refused } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
 import { isReplyError } from '../../remote/redis.js';
 import { findMissingLibraries } from '../../transfer/functions.js';
-import type { Pair, PairCheck } from '../mover.js';
-import { moverBetween } from '../movers.js';
+import type { Mover, Pair, PairCheck } from '../mover.js';
+import { chooseMovers } from '../movers.js';
 
-/** Refuses two servers between which no mover can work. */
-export async function checkPair(context: PairCheck, pair: Pair): Promise<void> {
+export interface CheckedPair extends Pair {
+  readonly mover: Mover;
+}
+
+/** Refuses two servers between which no mover can work. Gives the pair once for each mover that it needs. */
+export async function checkPair(context: PairCheck, pair: Pair): Promise<CheckedPair[]> {
   const { source, target } = pair;
-  const mover = moverBetween(source, target);
+  const parts = (await chooseMovers(context, pair)).map((part) => ({ ...pair, ...part }));
   if (source.runId === target.runId) {
     throw refused('duplicate-server', `${source.address} and ${target.address} are the same server`, {
       hint: 'codis-admin server list',
     });
   }
-  await mover.check(context, pair);
+  for (const part of parts) await part.mover.check(context, part);
   await allEnded<unknown>([
     refuseMissingDatabase(context, pair),
     findMissingLibraries(context, { source: source.address, target: target.address }),
   ]);
+  return parts;
 }
 
 async function refuseMissingDatabase({ remotes }: Context, { source, target }: Pair): Promise<void> {

@@ -8,15 +8,14 @@ import { allEnded, pause } from '../../model/stop.js';
 import { canLoad } from '../../remote/compatibility.js';
 import { isReplyError } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
-import type { Pair } from '../mover.js';
-import { moverBetween } from '../movers.js';
+import type { CheckedPair } from './pair.js';
 import { withProbeKey } from '../probe-key.js';
 
 /** A source serves nobody while it waits for the target, so it is given several short waits and never a long one. */
 const WAITS_MS = [20, 30, 50, 80, 120, 200];
 const MOST_PAUSE_MS = 400;
 
-export async function tryTransfers(context: Context, pairs: readonly Pair[]): Promise<void> {
+export async function tryTransfers(context: Context, pairs: readonly CheckedPair[]): Promise<void> {
   // Two servers that send to each other at once both wait. Neither half of this split has such a circle.
   const upward = pairs.filter(({ move }) => move.source < move.target);
   for (const half of [upward, pairs.filter((pair) => !upward.includes(pair))]) {
@@ -24,7 +23,7 @@ export async function tryTransfers(context: Context, pairs: readonly Pair[]): Pr
   }
 }
 
-async function tryTransfer(context: Context, pair: Pair): Promise<void> {
+async function tryTransfer(context: Context, pair: CheckedPair): Promise<void> {
   const { move, source: from, target: to } = pair;
   const { timeoutMs } = context.settings;
   const [source, target] = [await context.remotes.server(from.address), await context.remotes.server(to.address)];
@@ -53,15 +52,14 @@ async function tryTransfer(context: Context, pair: Pair): Promise<void> {
 
 async function sendPatiently(
   context: Context,
-  pair: Pair,
+  pair: CheckedPair,
   { source, target }: Record<'source' | 'target', RedisConnection>,
   key: Buffer,
 ): Promise<void> {
-  const mover = moverBetween(pair.source, pair.target);
   let distanceMs = 0;
   for (const [attempt, waitMs] of WAITS_MS.entries()) {
     try {
-      return await mover.sendKey(context, pair, key, waitMs + distanceMs);
+      return await pair.mover.sendKey(context, pair, key, waitMs + distanceMs);
     } catch (error) {
       // Any error gets a second try, since the source may have kept a socket from before the target restarted.
       const mayPass = isReplyError(error, attempt === 0 ? undefined : /IOERR|timeout|connect/i);

@@ -1,7 +1,7 @@
 /** The first look at a batch of keys. It takes one round trip, and is all that a small string needs. */
 import { asList, asNumber } from '../../remote/redis.js';
 import type { Reply } from '../../remote/redis.js';
-import { packNames } from '../scripts.js';
+import { packNames } from '../../remote/lua.js';
 import { replyOf } from './side.js';
 import type { ReadCommand, ValueSide } from './side.js';
 

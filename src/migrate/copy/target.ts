@@ -1,5 +1,7 @@
 /** The master of a group that slots are copied to, for the length of one pass. */
-import type { ComparedTarget } from '../../transfer/comparison/suspects.js';
+import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import { refuseFailovers } from '../../live/failovers.js';
+import { slotOfKey } from '../../model/slots.js';
 import type { Destination, DirectRoute, KeyCommand, MemberType } from '../../transfer/destination.js';
 import { startFlushCounter } from '../../transfer/feeds/flush-counter.js';
 import { serverFlushed } from '../../transfer/server-feed.js';
@@ -17,8 +19,9 @@ import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
+import { confirmIsMaster } from './ends.js';
 import type { Ends } from './ends.js';
-import { isReturnTrip } from './journal.js';
+import { isReturnTrip, switchedSlots, unswitchedSlots } from './journal.js';
 import { migrateCommand } from './migrate-command.js';
 import { issueReceipt } from './receipt.js';
 import type { Receipt } from './receipt.js';
@@ -32,7 +35,7 @@ interface Parts {
   readonly wasFlushed: () => Promise<boolean>;
 }
 
-export class Target implements Destination, ComparedTarget {
+export class Target implements Destination {
   readonly name: string;
   readonly connection: RedisConnection;
   readonly slots: readonly number[];
@@ -42,7 +45,7 @@ export class Target implements Destination, ComparedTarget {
   readonly replicas: GroupReplicas;
   readonly receipt: Receipt;
   /** While slots are locked, room is not asked for batch by batch: it was seen just before, and is again after. */
-  isInHurry = false;
+  skipMemoryCheck = false;
   private bytesAwaitingRoom = 0;
 
   private constructor(
@@ -62,30 +65,40 @@ export class Target implements Destination, ComparedTarget {
     };
   }
 
-  static async open(context: WriteContext, ends: Ends, sourceCanSend: Promise<boolean>): Promise<Target> {
-    const { target, move } = ends;
+  static async open(
+    context: WriteContext,
+    ends: Ends,
+    sourceCanSend: boolean,
+    isOwnCopy?: (key: Buffer) => boolean,
+  ): Promise<Target> {
+    const { target } = ends;
+    const move = { ...ends.move, slots: unswitchedSlots(context.writer.topology, ends.move) };
     const group = requireGroup(context.writer.topology, move.target);
     const info = readInfo(target);
     const opening = [
       info,
       readTraits(target),
-      permitDeletion(context, { server: target, slots: move.slots, grounds: 'copies' }),
+      permitDeletion(context, { server: target, slots: move.slots, grounds: 'copies', isOwnCopy }),
       info.then((known) => GroupReplicas.open(context, target, group, known)),
       startFlushCounter(target),
       issueReceipt(context, target, move).catch(async (error: unknown) => rethrowIfFull(await info, error)),
-      sourceCanSend,
     ] as const;
     await allEnded<unknown>(opening);
-    const [known, traits, permit, replicas, wasFlushed, receipt, canSend] = await Promise.all(opening);
-    return new Target(context, ends, { info: known, traits, permit, replicas, receipt, wasFlushed }, canSend);
+    const [known, traits, permit, replicas, wasFlushed, receipt] = await Promise.all(opening);
+    return new Target(context, ends, { info: known, traits, permit, replicas, receipt, wasFlushed }, sourceCanSend);
   }
 
   send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
     return allEnded(commands.map((command) => this.write(database, command, timeoutMs)));
   }
 
-  deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
-    return this.parts.permit.deleteKeys(database, keys);
+  async deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
+    const { context, ends } = this;
+    const slots = switchedSlots(context.writer.topology, { ...ends.move, slots: [...new Set(keys.map(slotOfKey))] });
+    if (!slots.some((slot) => this.slots.includes(slot))) return this.parts.permit.deleteKeys(database, keys);
+    // A client has deleted them on the source while the lock was broken, and the slots are locked again.
+    const permit = await permitDuplicateDeletion(context, { server: ends.target, keeper: ends.source, slots });
+    await permit.repeatDeletion(database, keys);
   }
 
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
@@ -97,12 +110,23 @@ export class Target implements Destination, ComparedTarget {
   }
 
   async admit(bytes: number): Promise<void> {
-    if (this.isInHurry) return;
+    if (this.skipMemoryCheck) return;
     // The batches that are still waiting for their answer will be stored first.
     this.bytesAwaitingRoom += bytes;
     await this.memory.admit(this.bytesAwaitingRoom).finally(() => (this.bytesAwaitingRoom -= bytes));
   }
 
+  /** A slot must never switch to a server that has lost keys, has stopped being its group's master, or is about to. */
+  async confirmIntact(): Promise<void> {
+    const { context, connection, ends } = this;
+    await allEnded<unknown>([
+      refuseFailovers(context.remotes, context.writer.topology, [ends.move.target]),
+      confirmIsMaster(connection).then((info) => this.replicas.requireAttached(info)),
+      this.explainLosses(),
+    ]);
+  }
+
+  /** Throws if the server itself shows that it has lost keys. True if it has evicted some, and that is allowed. */
   async explainLosses(): Promise<boolean> {
     const { connection, parts } = this;
     const [wasFlushed, { evictedKeys }] = await Promise.all([

@@ -2,7 +2,9 @@
 import { ValueComparer } from '../../transfer/values/comparer.js';
 import type { Verdict } from '../../transfer/values/comparer.js';
 import { serverSide } from '../../transfer/values/side.js';
-import type { Keeper, Trust } from '../../live/deletion/evidence.js';
+import type { Keeper, Page, Trust } from '../../transfer/interfaces.js';
+import { ServerKeyspace } from '../../transfer/server-keyspace.js';
+import { unmatchable } from '../../remote/digest.js';
 import { describeSlots } from '../../model/change.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Move, Topology } from '../../model/topology.js';
@@ -39,6 +41,10 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     }
     if (receipt === undefined && info.evictedKeys > 0) return evicted;
     if (receipt === undefined) return doubted(`${target.address} has been flushed or has restarted without its data`);
+    const disputed = move.slots.filter((slot) => receipt.stages[slot] === STAGES.disputed);
+    if (disputed.length > 0) {
+      return doubted(`${ends.source.address} took writes to ${describeSlots(disputed)} after the switch`);
+    }
     const before = receipt.target[info.runId];
     // A snapshot can date from a try at the switch that was given up, so a new process needs the switch itself.
     const proofs: string[] = before === undefined ? [STAGES.switched] : [STAGES.received, STAGES.switched];
@@ -50,7 +56,7 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     if (info.evictedKeys <= (before?.evicted ?? 0)) return PROVEN;
     return allowEviction ? EVICTING : evicted;
   };
-  return { server: target, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
+  return keeperOn(target, move, ends, trust);
 }
 
 /**
@@ -90,7 +96,7 @@ export function sourceAsKeeper(topology: Topology, move: Move, ends: Ends, issue
     if (info.runId in receipt.source) return PROVEN;
     return info.fields.get('aof_enabled') === '1' ? LIKELY : doubted(`${source.address} has restarted`);
   };
-  return { server: source, slots: move.slots, trust, differing: (database, keys) => differing(ends, database, keys) };
+  return keeperOn(source, move, ends, trust);
 }
 
 /** CONFIG RESETSTAT takes the count to 0, and a restart begins it there. */
@@ -99,7 +105,18 @@ function wasFlushed(info: ServerInfo, before: Losses): boolean {
   return flushes > 0 && flushes !== before[info.runId]?.flushes;
 }
 
-async function differing({ source, target }: Ends, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
+function keeperOn(server: RedisConnection, { slots }: Move, ends: Ends, trust: () => Promise<Trust>): Keeper {
+  const keyspace = new ServerKeyspace(server);
+  return {
+    ...{ name: server.address, slots, trust },
+    scan: (some) => keyspace.scan(some),
+    absent: (page) => keyspace.absent(page),
+    digest: async (page) => unmatchable((await keyspace.digest(page)).digests),
+    differing: (page) => differing(ends, page),
+  };
+}
+
+async function differing({ source, target }: Ends, { database, keys }: Page): Promise<Buffer[]> {
   const verdicts = await new ValueComparer(serverSide(source, database), serverSide(target, database)).compare(keys);
   return keys.filter((_, index) => !ALIKE.includes(verdicts[index]));
 }

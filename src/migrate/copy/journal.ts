@@ -1,9 +1,10 @@
 /**
- * A dashboard that saw an `action` would give proxies `migrate_from`, which stock servers cannot serve. So a copy is
+ * A dashboard that saw an `action` would give proxies `migrate_from`, and have them move keys onto the copies. So a copy is
  * journalled in our own node, and a slot's `action` stays empty until it is `finished`.
  */
 import { randomUUID } from 'node:crypto';
 import { hasSwitched, withoutCopies } from '../../model/moves.js';
+import { formatSlots, parseSlots, sortedSlots } from '../../model/slots.js';
 import { slotOf, withJournal, withSlots } from '../../model/topology.js';
 import type { JournalledCopy, Move, Topology } from '../../model/topology.js';
 import { lastActionIndex } from '../slot-states.js';
@@ -26,6 +27,21 @@ export function receiptIdOf(topology: Topology, move: Omit<Move, 'slots'>): stri
 export function withReceiptId(topology: Topology, move: Move, receipt: string): Topology {
   const entries = entriesOf(topology, move);
   const copies = topology.journal.copies.map((copy) => (entries.includes(copy) ? { ...copy, receipt } : copy));
+  return withJournal(topology, { copies });
+}
+
+/** The slots that have left the source for good, under the receipt of the move between the two groups. */
+export function handedOverSlots(topology: Topology, move: Omit<Move, 'slots'>): number[] {
+  return sortedSlots(
+    entriesOf(topology, move).flatMap(({ handed_over }) => (handed_over ? parseSlots(handed_over) : [])),
+  );
+}
+
+/** Each entry of the two groups gets them, since any may be the last to end. */
+export function withHandedOver(topology: Topology, move: Omit<Move, 'slots'>, slots: readonly number[]): Topology {
+  const entries = entriesOf(topology, move);
+  const handed_over = slots.length === 0 ? undefined : formatSlots(slots);
+  const copies = topology.journal.copies.map((copy) => (entries.includes(copy) ? { ...copy, handed_over } : copy));
   return withJournal(topology, { copies });
 }
 

@@ -15,10 +15,13 @@ import { asText, isReplyError } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import type { Remotes } from '../../remote/remotes.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { journalledSlots, receiptIdOf, switchedSlots, withReceiptId } from './journal.js';
+import { handedOverSlots, journalledSlots, receiptIdOf, switchedSlots, withReceiptId } from './journal.js';
 
-/** A slot's stage is one character, so that a receipt stays about a kilobyte. */
-export const STAGES = { none: '-', copying: 'c', received: 'r', switched: 's' } as const;
+/**
+ * A slot's stage is one character, so that a receipt stays about a kilobyte. A slot is `disputed` once its source has
+ * taken a write after the switch.
+ */
+export const STAGES = { none: '-', copying: 'c', received: 'r', switched: 's', disputed: 'd' } as const;
 type Stage = (typeof STAGES)[keyof typeof STAGES];
 
 /** How often each process of a group, by its `run_id`, had lost keys when the copy began. */
@@ -69,7 +72,7 @@ export async function issueReceipt(
   const [source, target, stored] = await Promise.all([
     readLosses(remotes, requireGroup(topology, move.source)),
     readLosses(remotes, requireGroup(topology, move.target)),
-    switched.length > 0 ? readReceipt(server, key, id) : undefined,
+    switched.length + handedOverSlots(topology, move).length > 0 ? readReceipt(server, key, id) : undefined,
   ]);
   if (stored !== undefined) {
     // What it says of slots that have switched is carried over, since the target may have lost them a moment ago.
@@ -113,6 +116,11 @@ export class Receipt {
     await this.rewrite(slots, STAGES.switched).catch((error: unknown) => {
       if (!isReplyError(error, /^OOM/)) throw error;
     });
+  }
+
+  /** So that no later run takes the source's keys of these slots for leftovers. */
+  async markDisputed(slots: readonly number[]): Promise<void> {
+    await this.rewrite(slots, STAGES.disputed);
   }
 
   /** Never brings back a receipt that is gone, since it would then speak of keys that went with it. */

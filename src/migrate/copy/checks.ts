@@ -1,4 +1,4 @@
-import { forkWarning, hasBacklog } from '../../transfer/feeds/backlog.js';
+import { whyUnfollowable } from '../../transfer/server-feed.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
@@ -9,18 +9,25 @@ import type { Pair, PairCheck } from '../mover.js';
 /** The first version with client tracking. */
 export const OLDEST_STOCK_MAJOR = 6;
 
-export async function checkStockPair(context: PairCheck, pair: Pair): Promise<void> {
+export async function checkCopyPair(context: PairCheck, pair: Pair): Promise<void> {
   const { move, source, target } = pair;
   refuseUnfit(context, pair);
+  const obstacle = await whyUnfollowable(context, source.address);
+  if (obstacle !== undefined) {
+    const other = target.flavour === 'codis' ? '; or use --method sync' : '';
+    throw refused('feed-refused', `the keys cannot be copied while clients write: ${obstacle}`, {
+      hint: `allow those commands on it${other}`,
+    });
+  }
   await (await import('./large-keys.js')).refuseLargeKeys(context, pair);
-  if (source.flavour === 'codis' || !canLoad(source, target)) {
+  if (target.flavour === 'stock' && (source.flavour === 'codis' || !canLoad(source, target))) {
     const cause = `${source.address} cannot load the data of ${target.address}`;
     context.report.warn(`there is no way back for a slot that has moved to group ${move.target}: ${cause}`);
   }
-  if (source.flavour === 'codis' && !hasBacklog(source)) context.report.warn(forkWarning(source.address));
 }
 
 function refuseUnfit({ topology, viaDashboard }: PairCheck, { move, source, target }: Pair): void {
+  if (target.flavour === 'codis') return;
   if (viaDashboard) {
     throw refused('stock-needs-no-dashboard', `a dashboard cannot move slots to ${target.address}, a stock server`, {
       hint: 'stop the dashboard, then run the command again with the coordinator',

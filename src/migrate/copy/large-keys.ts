@@ -1,5 +1,5 @@
 /** Looks for a key that the target would refuse for its size, before the move has begun. */
-import { BATCH_KEYS } from '../../transfer/batches.js';
+import { PAGE_KEYS } from '../../transfer/pipeline.js';
 import { isBigKey } from '../../transfer/big-keys/big-key-copy.js';
 import { KeyReader } from '../../transfer/key-reader.js';
 import type { SizedKey } from '../../transfer/key-reader.js';
@@ -29,8 +29,8 @@ export async function refuseLargeKeys(context: Context, { move, source, target }
     for (const database of source.keyspace.keys()) {
       await connection.select(database);
       for await (const page of scanSlots(connection, move.slots, signal)) {
-        for (let at = 0; at < page.length; at += BATCH_KEYS) {
-          const { unread } = await reader.readBatch(database, page.slice(at, at + BATCH_KEYS), 'all');
+        for (let at = 0; at < page.length; at += PAGE_KEYS) {
+          const { unread } = await reader.readBatch(database, page.slice(at, at + PAGE_KEYS), 'all');
           for (const sized of unread.filter((each) => each.bytes > largestValue && !isBigKey(each))) {
             const bytes = await sentBytes(database, sized);
             if (bytes <= largestValue) continue;

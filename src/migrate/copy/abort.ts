@@ -1,5 +1,5 @@
 import type { WriteContext } from '../../live/context.js';
-import { refuseLastCopies } from '../../live/deletion/purge.js';
+import { refuseLastCopies } from '../../transfer/purge.js';
 import { describeSlots } from '../../model/change.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { withoutCopies } from '../../model/moves.js';
@@ -7,6 +7,8 @@ import { requireMaster } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import type { PairCheck } from '../mover.js';
 import { cleanUp, dropCopies } from './clean-up.js';
+import { leftoversOn, unpaced } from './leftovers.js';
+import { refuseLoss } from './loss.js';
 import { withEnds } from './ends.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
 import { partByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
@@ -19,10 +21,16 @@ export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: PairChe
     remotes.withConnection(requireMaster(topology, move.target), async (target) => {
       const ends = { source, target };
       if (switched.slots.length > 0) {
-        await refuseLastCopies(source, [targetAsKeeper(topology, switched, ends, pacing)], signal);
+        await refuseLastCopies(unpaced(signal), {
+          leftovers: leftoversOn(source),
+          keepers: [targetAsKeeper(topology, switched, ends, pacing)],
+        });
       }
       for (const part of await partByReceipt(topology, unswitched, target)) {
-        await refuseLastCopies(target, [sourceAsKeeper(topology, part, ends)], signal);
+        await refuseLastCopies(unpaced(signal), {
+          leftovers: leftoversOn(target),
+          keepers: [sourceAsKeeper(topology, part, ends)],
+        });
       }
     }),
   );
@@ -39,7 +47,8 @@ export async function abortCopy(context: WriteContext, move: Move, force: boolea
 /** With the source down, the copies may be all that is left, so they stay as they do when the target is down. */
 async function cancelCopy(context: WriteContext, move: Move, force: boolean): Promise<void> {
   try {
-    await dropCopies(context, move);
+    await refuseLoss(context, move);
+    await dropCopies(context, move, { isLast: true });
   } catch (error) {
     if (!hasCode(error, 'server-unreachable')) throw error;
     if (!force) {

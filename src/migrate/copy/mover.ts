@@ -1,15 +1,16 @@
+import { takeCensus, totalOver } from '../../live/census.js';
 import { sum } from '../../model/quantities.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
 import { asNumber } from '../../remote/redis.js';
 import type { Mover } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
-import { checkStockPair } from './checks.js';
+import { checkCopyPair } from './checks.js';
 import { unswitchedSlots, withCopy } from './journal.js';
 import { migrateCommand } from './migrate-command.js';
 
-/** Onto a stock Redis or Valkey server: copy while the source serves, then switch. */
-export const stockMover: Mover = {
-  check: checkStockPair,
+/** Copy while the source serves, compare, switch, and purge. */
+export const copyMover: Mover = {
+  check: checkCopyPair,
 
   async sendKey({ remotes, settings }, { source, target }, key, waitMs) {
     const [from, to] = await Promise.all([remotes.server(source.address), remotes.server(target.address)]);
@@ -20,9 +21,12 @@ export const stockMover: Mover = {
     if (Buffer.isBuffer(dump)) await to.call(['RESTORE', key, Math.max(1, asNumber(ttl)), dump, 'REPLACE']);
   },
 
-  // To count would take a scan of its own, so the keys are taken to be spread evenly.
-  async countKeys({ remotes, writer: { topology } }, move) {
-    const { keyspace } = await remotes.info(requireMaster(topology, move.source), 'keyspace');
+  async countKeys(context, move) {
+    const { topology } = context.writer;
+    const { address, keyspace, flavour } = await context.remotes.inspect(requireMaster(topology, move.source));
+    if (flavour === 'codis')
+      return totalOver((await takeCensus(context, address)).keys, unswitchedSlots(topology, move));
+    // To count would take a scan of its own, so the keys are taken to be spread evenly.
     const held = Math.max(move.slots.length, slotsOwnedBy(topology, move.source).length);
     return Math.round((sum(keyspace.values()) * unswitchedSlots(topology, move).length) / held);
   },
@@ -31,7 +35,12 @@ export const stockMover: Mover = {
     // A dashboard queued these, and would break the slots if it began them.
     const queued = slots.filter((slot) => isUnstarted(slotOf(topology, slot)));
     const unqueued = withSlots(topology, queued, (slot) => ({ ...slot, action: {} }));
-    return withCopy(unqueued, { source, target, slots });
+    const returning = queued.filter((slot) => slotOf(topology, slot).action.return_trip);
+    return withCopy(withCopy(unqueued, { source, target, slots: returning, return_trip: true }), {
+      source,
+      target,
+      slots,
+    });
   },
 
   // One scan of a source serves all its targets.
@@ -39,7 +48,7 @@ export const stockMover: Mover = {
     [...new Set(jobs.map(({ source }) => source))].map((group) => jobs.filter(({ source }) => source === group)),
 
   // The copy engine is loaded on use, since every edit loads this file.
-  run: async (context, jobs) => (await import('./move.js')).moveToStockServers(context, jobs),
+  run: async (context, jobs) => (await import('./move.js')).moveByCopy(context, jobs),
 
   checkAbort: async (context, move) => (await import('./abort.js')).refuseUnsafeAbort(context, move),
 

@@ -6,7 +6,7 @@ import { refuseStockReplicas } from './checks.js';
 import { keysIn, readHolding } from './holding.js';
 
 /** Between two codis-servers, which hand keys over themselves while the proxies look for each key on both. */
-export const codisMover: Mover = {
+export const slotsmgrtMover: Mover = {
   check: refuseStockReplicas,
 
   async sendKey({ remotes }, { source, target }, key, waitMs) {

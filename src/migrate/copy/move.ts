@@ -1,0 +1,220 @@
+/**
+ * Moves slots with the engine: copy while the source serves, compare, switch, and purge.
+ * Before `finished` the source is a slot's truth, and any doubt drops the target's copies and starts over.
+ * From `finished` on the target is.
+ */
+import type { WriteContext } from '../../live/context.js';
+import { refuseFailovers } from '../../live/failovers.js';
+import { Meter } from '../../live/meter.js';
+import { describeSlots } from '../../model/change.js';
+import { failed, hasCode, messageOf } from '../../model/errors.js';
+import { slotsOfMoves } from '../../model/moves.js';
+import { counted, sum } from '../../model/quantities.js';
+import { ALL_SLOTS } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
+import { requireMaster, slotsOwnedBy } from '../../model/topology.js';
+import type { Move } from '../../model/topology.js';
+import { systemClock } from '../../transfer/clock.js';
+import { runTransfer } from '../../transfer/engine.js';
+import { ServerSource } from '../../transfer/server-source.js';
+import type { Job } from '../mover.js';
+import { multiKeyCommandsSeen } from '../slotsmgrt/method.js';
+import { cleanUp, cleanUpUnproven, dropCopies } from './clean-up.js';
+import { CrossSlotWrites } from './cross-slot.js';
+import { confirmIsMaster, withEnds } from './ends.js';
+import type { Ends } from './ends.js';
+import { journalledSlots, switchedSlots, unswitchedSlots } from './journal.js';
+import { refuseLoss } from './loss.js';
+import type { ReceiptData } from './receipt.js';
+import { GroupSink } from './sink.js';
+import { Strays } from './strays.js';
+import { WaveSwitch } from './switch.js';
+import { Target } from './target.js';
+
+const MOST_FAILED_PASSES = 3;
+/** Ends after which both servers are sound, and nothing on the target is worth a look. */
+const ORDERLY_STOPS = ['interrupted', 'move-stalled', 'target-full', 'cross-slot'];
+
+/** The jobs must be journalled, and have one source. Two may have the same target. */
+export async function moveByCopy(context: WriteContext, given: readonly Job[]): Promise<void> {
+  const move = new CopyMove(context, mergedByTarget(given), sum(given.map(({ keys }) => keys)));
+  await move.run().catch(async (error: unknown) => {
+    if (hasCode(error, ...ORDERLY_STOPS)) await move.dropCopiesOnCodisServers();
+    throw error;
+  });
+}
+
+class CopyMove {
+  /** By group, each target's receipt as last written. */
+  private readonly receipts = new Map<number, ReceiptData>();
+  private readonly crossSlot: CrossSlotWrites;
+  private readonly owned: ReadonlySet<number>;
+  private readonly isWholeGroup: boolean;
+  private strays: Strays | undefined;
+  private failures = 0;
+
+  constructor(
+    private readonly context: WriteContext,
+    private readonly jobs: readonly Job[],
+    /** The keys that the progress expects of this source. */
+    private expectedKeys: number | undefined,
+  ) {
+    const { topology } = context.writer;
+    const { source } = jobs[0] as Job;
+    const moving = new Set(slotsOfMoves(jobs));
+    this.owned = new Set([...slotsOwnedBy(topology, source), ...moving]);
+    this.isWholeGroup = jobs.length === 1 && this.owned.size === moving.size;
+    this.crossSlot = new CrossSlotWrites(requireMaster(topology, source), this.owned, moving);
+  }
+
+  async run(): Promise<void> {
+    const { context, jobs } = this;
+    const { writer, meter } = context;
+    meter.expectPhases(['copy', 'verify', 'move', 'clean']);
+    meter.enter('copy');
+    meter.addSlots(sum(jobs.map((job) => switchedSlots(writer.topology, job).length)));
+    for (let pass = 1; this.journalled().length > 0; pass++) {
+      for (const move of this.journalled().filter(({ started }) => started || pass > 1)) await this.takeUp(move, pass);
+      const moves = this.journalled();
+      if (moves.length === 0) break;
+      await withEnds(context, moves, (ends) =>
+        this.unswitched().length === 0
+          ? cleanUp(context, ends, false)
+          : this.pass(ends).catch((error) => this.mayRetry(error)),
+      );
+    }
+    const taken = this.strays?.count ?? 0;
+    if (taken === 0) return;
+    const { source, target } = jobs[0] as Job;
+    context.report.note(
+      `copied ${counted(taken, 'key')} of slots that group ${source} did not own to group ${target}, where scripts will look for them`,
+    );
+  }
+
+  /** A dashboard that moved these slots onto a codis-server would bring stale copies to life. */
+  async dropCopiesOnCodisServers(): Promise<void> {
+    const { remotes, report, writer } = this.context;
+    // The run has been told to stop, or is paused, and neither may hold this up.
+    const context = { ...this.context, signal: new AbortController().signal, meter: new Meter({ progress() {} }) };
+    for (const move of this.unswitched().filter(({ target }) => this.receipts.has(target))) {
+      try {
+        if ((await remotes.inspect(requireMaster(writer.topology, move.target))).flavour !== 'codis') continue;
+        await dropCopies(context, move, { issued: this.receipts.get(move.target) });
+      } catch (error) {
+        // With the product's lock in other hands, the next attempt drops them.
+        if (hasCode(error, 'coordinator-lost')) return;
+        report.warn(`group ${move.target} keeps its copies of ${describeSlots(move.slots)}: ${messageOf(error)}`);
+      }
+    }
+  }
+
+  /** Deals with what an earlier run or pass has left on the target. */
+  private async takeUp(move: Job, pass: number): Promise<void> {
+    const { context } = this;
+    await refuseLoss(context, move);
+    const unswitched = { ...move, slots: unswitchedSlots(context.writer.topology, move) };
+    if (unswitched.slots.length === 0) return;
+    await cleanUpUnproven(context, unswitched).catch((error: unknown) => {
+      // A target that is reset under this very run has a code of its own.
+      if (pass === 1 || !hasCode(error, 'last-copy')) throw error;
+      throw failed('target-reset', error.message, { hint: error.hint, cause: error });
+    });
+    await dropCopies(context, unswitched, { issued: this.receipts.get(move.target) });
+  }
+
+  /** One try at all that is left. If any part of it is lost, so is the pass. */
+  private async pass(ends: readonly Ends[]): Promise<void> {
+    const { context, crossSlot, isWholeGroup } = this;
+    const { remotes, writer, meter, signal } = context;
+    const { source: connection, move: first } = ends[0] as Ends;
+    const [{ flavour }, proxies] = await Promise.all([
+      remotes.inspect(connection.address),
+      allEnded(writer.topology.proxies.map((proxy) => remotes.proxy(proxy).stats())),
+    ]);
+    const hasMultiKeyClients = multiKeyCommandsSeen(proxies).length > 0;
+    if (isWholeGroup && (hasMultiKeyClients || crossSlot.hasWrittenStrays) && this.owned.size < ALL_SLOTS.length) {
+      this.strays ??= new Strays(
+        first,
+        ALL_SLOTS.filter((slot) => !this.owned.has(slot)),
+        crossSlot,
+      );
+    }
+    const { strays } = this;
+    const isOwnCopy = strays && ((key: Buffer): boolean => strays.isCopy(key));
+    const targets = await allEnded(ends.map((each) => Target.open(context, each, flavour === 'stock', isOwnCopy)));
+    let source: ServerSource | undefined;
+    try {
+      source = await ServerSource.open(context, {
+        address: connection.address,
+        slots: [...slotsOfMoves(ends.map(({ move }) => move)), ...(strays?.slots ?? [])],
+        sinkRoundTripMs: Math.max(...targets.map((target) => target.traitsFor().roundTripMs)),
+        feed: { wantsDetail: hasMultiKeyClients, onCrossSlot: (keys) => crossSlot.addCommand(keys) },
+        onWrite: (write) => crossSlot.addWrite(write),
+        confirmMaster: () =>
+          allEnded<unknown>([refuseFailovers(remotes, writer.topology, [first.source]), confirmIsMaster(connection)]),
+      });
+      const sink = new GroupSink(context, targets, strays);
+      const listsSlots = flavour === 'codis';
+      const onCounted = (keys: number): void => this.correctEstimate(keys);
+      const plan = { ends, source, sink, listsSlots, isWholeGroup, hasMultiKeyClients, crossSlot, strays, onCounted };
+      await runTransfer({
+        ...{
+          sources: [source],
+          sink,
+          switch: new WaveSwitch(context, plan),
+          clock: systemClock,
+          throttle: meter,
+          signal,
+        },
+        switched: ends.flatMap(({ move }) => switchedSlots(writer.topology, move)),
+        stale: strays?.slots,
+      });
+    } finally {
+      for (const target of targets) this.receipts.set(target.ends.move.target, target.receipt.data);
+      source?.close();
+    }
+  }
+
+  private correctEstimate(keys: number): void {
+    if (this.expectedKeys !== undefined) this.context.meter.expectMoreKeys(keys - this.expectedKeys);
+    this.expectedKeys = undefined;
+  }
+
+  private async mayRetry(error: unknown): Promise<void> {
+    const { remotes, writer, report } = this.context;
+    if (hasCode(error, 'strays-found')) return report.note(`${error.message}; starting the copy again`);
+    if (!hasCode(error, 'server-unreachable', 'server-flushed', 'feed-broken', 'redis-error')) throw error;
+    // Sentinel closes a demoted master's connections, and that is no cause to try it again.
+    await refuseFailovers(
+      remotes,
+      writer.topology,
+      this.jobs.flatMap(({ source, target }) => [source, target]),
+    );
+    if (error.code === 'redis-error' || ++this.failures === MOST_FAILED_PASSES) throw error;
+    report.warn(`${error.message}; starting the copy again`);
+  }
+
+  private journalled(): Job[] {
+    return this.narrowed((move) => {
+      const all = new Set(journalledSlots(this.context.writer.topology, move));
+      return move.slots.filter((slot) => all.has(slot));
+    });
+  }
+
+  private unswitched(): Job[] {
+    return this.narrowed((move) => unswitchedSlots(this.context.writer.topology, move));
+  }
+
+  private narrowed(slotsOf: (move: Move) => number[]): Job[] {
+    return this.jobs.map((job) => ({ ...job, slots: slotsOf(job) })).filter(({ slots }) => slots.length > 0);
+  }
+}
+
+function mergedByTarget(jobs: readonly Job[]): Job[] {
+  const merged = new Map<number, Job>();
+  for (const job of jobs) {
+    const { slots = [], started = false } = merged.get(job.target) ?? {};
+    merged.set(job.target, { ...job, slots: [...slots, ...job.slots], started: started || job.started });
+  }
+  return [...merged.values()];
+}

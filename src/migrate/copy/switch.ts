@@ -1,0 +1,264 @@
+/** Switches a move's slots in waves, so that none is locked for longer than it must be. */
+import type { WriteContext } from '../../live/context.js';
+import { describeSlots } from '../../model/change.js';
+import { failed } from '../../model/errors.js';
+import { nameOf, namesOf } from '../../model/key-name.js';
+import { formatDuration } from '../../model/quantities.js';
+import { slotOfKey, sortedSlots } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
+import { cannotCatchUp } from '../../transfer/engine.js';
+import type { CopyStatus, FailedWave, PurgeEnds, Switch, Wave } from '../../transfer/interfaces.js';
+import type { ServerSource } from '../../transfer/server-source.js';
+import { multiKeyCommandsSeen } from '../slotsmgrt/method.js';
+import { reviveProxies, waveSlots } from '../waves.js';
+import { cleanUp } from './clean-up.js';
+import type { CrossSlotWrites } from './cross-slot.js';
+import type { Ends } from './ends.js';
+import { withSwitched } from './journal.js';
+import type { GroupSink } from './sink.js';
+import type { Strays } from './strays.js';
+import type { Target } from './target.js';
+
+/** For copying under the lock, beyond the round trips. Past it the wave is unlocked, and a smaller one tried. */
+const LOCK_BUDGET_MS = 100;
+/** The barrier, a read and a write, and one to spare. */
+const ROUND_TRIPS_TO_COPY = 4;
+const ROUND_TRIPS_TO_CHECK = 4;
+/** A check can wait for a frozen sentinel, and a busy host should not turn every wave back. */
+const GRACE_MS = 1000;
+
+/** What one pass of a move switches. */
+export interface SwitchPlan {
+  readonly ends: readonly Ends[];
+  readonly source: ServerSource;
+  readonly sink: GroupSink;
+  /** The source can list a slot, so each wave is copied and purged before the next, and the source shrinks meanwhile. */
+  readonly listsSlots: boolean;
+  /** All the slots of the source go to one target. */
+  readonly isWholeGroup: boolean;
+  /** The proxies have seen scripts, or other commands with several keys. */
+  readonly hasMultiKeyClients: boolean;
+  readonly crossSlot: CrossSlotWrites;
+  readonly strays: Strays | undefined;
+  /** Told how many keys there are, where that was only estimated. */
+  readonly onCounted: (keys: number) => void;
+}
+
+export class WaveSwitch implements Switch {
+  private hasMultiKeyClients: boolean;
+  private hasFailedAtOnce = false;
+  private pausePending: boolean;
+  private mostSlots = Infinity;
+  private budgetMs = LOCK_BUDGET_MS;
+  private remaining: readonly number[] = [];
+
+  constructor(
+    private readonly context: WriteContext,
+    private readonly plan: SwitchPlan,
+  ) {
+    this.hasMultiKeyClients = plan.hasMultiKeyClients;
+    this.pausePending = context.meter.totals.slots > 0 && plan.listsSlots;
+  }
+
+  async nextSlots(remaining: readonly number[]): Promise<readonly number[]> {
+    const { context, plan } = this;
+    this.remaining = remaining;
+    await this.rest(context.signal);
+    this.refuseCrossSlot();
+    if (!plan.listsSlots || this.isAtOnce) return remaining;
+    return this.ofOneTarget(remaining).slice(0, waveSlots(context.pacing, plan.source.roundTripMs));
+  }
+
+  async nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | undefined> {
+    const { context, plan } = this;
+    if (status.ready().length === 0) return undefined;
+    if (!plan.listsSlots && status.ready().length === this.remaining.length) plan.onCounted(status.compared());
+    if (last !== undefined) this.giveWay(status, last);
+    await this.rest(signal);
+    const replicaLagMs = await this.checkEnds(status.ready());
+    this.refuseCrossSlot();
+
+    const ready = status.ready();
+    const isAllReady = ready.length === this.remaining.length;
+    // Slots that writes have overrun are compared again first.
+    if (ready.length === 0 || (this.mustBeAtOnce && !isAllReady)) return undefined;
+    const slots = this.isAtOnce && isAllReady ? ready : this.lightest(status, ready);
+    const wholeMs = status.slowestKey(slots)?.wholeMs ?? 0;
+    const { roundTripMs } = plan.source;
+    context.report.detail(
+      `wave: ${describeSlots(this.routed(slots))} to group ${this.targetOf(slots).ends.move.target}`,
+    );
+    return {
+      slots,
+      budgetMs: this.budgetMs + ROUND_TRIPS_TO_COPY * roundTripMs + 2 * (wholeMs + replicaLagMs),
+      graceMs: GRACE_MS + ROUND_TRIPS_TO_CHECK * roundTripMs,
+    };
+  }
+
+  async whileLocked({ slots, budgetMs }: Wave, work: (budgetMs: number) => Promise<void>): Promise<void> {
+    const target = this.targetOf(slots);
+    target.skipMemoryCheck = true;
+    await this.context.router
+      .whileLocked(this.routed(slots), () => work(budgetMs))
+      .finally(() => (target.skipMemoryCheck = false));
+  }
+
+  async prepare(slots: readonly number[]): Promise<string | undefined> {
+    const { router, writer } = this.context;
+    const routed = this.routed(slots);
+    const checks = [
+      router.whoIsUnlocked(routed),
+      this.targetOf(slots).markReceived(routed),
+      writer.confirmLock(),
+    ] as const;
+    await allEnded<unknown>(checks);
+    this.refuseCrossSlot();
+    if (this.mustBeAtOnce && slots.length < this.remaining.length) return 'clients have begun to write across slots';
+    const unlocked = await checks[0];
+    return unlocked && `someone else has unlocked the slots on proxy ${unlocked}`;
+  }
+
+  commit(slots: readonly number[]): Promise<void> {
+    const group = this.targetOf(slots).ends.move.target;
+    return this.context.router.store((topology) => withSwitched(topology, this.routed(slots), group));
+  }
+
+  async confirm(slots: readonly number[]): Promise<void> {
+    const routed = this.routed(slots);
+    this.context.meter.addSlots(routed.length);
+    this.remaining = this.remaining.filter((slot) => !slots.includes(slot));
+    [this.pausePending, this.budgetMs, this.mostSlots] = [true, LOCK_BUDGET_MS, 2 * Math.min(this.mostSlots, 1024)];
+    await this.targetOf(slots).receipt.markSwitched(routed);
+  }
+
+  async reportLateWrites(keys: readonly Buffer[]): Promise<void> {
+    const { context, plan } = this;
+    const slots = sortedSlots(keys.map(slotOfKey));
+    const message = `${plan.source.name} took writes to ${namesOf(keys)} after the switch of ${describeSlots(slots)}`;
+    const strays = `codis-admin key strays --group ${(plan.ends[0] as Ends).move.source}`;
+    if (context.pacing.allowCrossSlot) return context.report.warn(`${message}; those keys stay there: ${strays}`);
+    await allEnded(
+      plan.sink
+        .targetsOf(slots)
+        .map(({ receipt, slots: own }) => receipt.markDisputed(slots.filter((slot) => own.includes(slot)))),
+    );
+    throw failed(
+      'late-write',
+      `${message}, by a script, past the proxies or through a broken lock; both copies are kept`,
+      {
+        hint: `${strays} shows them; put the right value through a proxy, then delete the source's with --drop`,
+      },
+    );
+  }
+
+  release(slots: readonly number[], purge: (ends: PurgeEnds) => Promise<void>): Promise<void> {
+    const switched = new Set(slots);
+    const ends = this.plan.ends
+      .map((each) => ({ ...each, move: { ...each.move, slots: each.move.slots.filter((slot) => switched.has(slot)) } }))
+      .filter(({ move }) => move.slots.length > 0);
+    return cleanUp(this.context, ends, false, purge);
+  }
+
+  /** Any wave but one of all the slots would part the keys of a command. */
+  private get mustBeAtOnce(): boolean {
+    const { crossSlot, isWholeGroup, strays } = this.plan;
+    const isLikely = this.hasMultiKeyClients && !this.isPacedByWaves;
+    return isWholeGroup && (crossSlot.areSeen || isLikely || (strays?.count ?? 0) > 0);
+  }
+
+  /** Such clients may come at any time, so a whole group goes at once wherever that costs only one write. */
+  private get isAtOnce(): boolean {
+    const isFree = this.context.writer.hasTransactions && !this.isPacedByWaves && !this.hasFailedAtOnce;
+    return this.mustBeAtOnce || (this.plan.isWholeGroup && isFree);
+  }
+
+  private get isPacedByWaves(): boolean {
+    const { batch, pauseMs } = this.context.pacing;
+    return batch !== undefined || Boolean(pauseMs);
+  }
+
+  private refuseCrossSlot(): void {
+    const { crossSlot, isWholeGroup, strays, source } = this.plan;
+    if (!isWholeGroup && crossSlot.areSeen && this.context.pacing.allowCrossSlot !== true) throw crossSlot.error();
+    if (!isWholeGroup || !crossSlot.hasWrittenStrays || strays !== undefined) return;
+    throw failed(
+      'strays-found',
+      `clients write keys on ${source.name} in slots that it does not own, which must go along`,
+    );
+  }
+
+  /** After a wave that was given up: a smaller one, or more time for one that cannot be split. */
+  private giveWay(status: CopyStatus, { slots, reason, budgetMs }: FailedWave): void {
+    const { report, settings } = this.context;
+    report.detail(
+      `${describeSlots(this.routed(slots))} did not switch in ${formatDuration(Math.round(budgetMs))}: ${reason}`,
+    );
+    this.hasFailedAtOnce = true;
+    this.mostSlots = Math.ceil(this.routed(slots).length / 4);
+    if (slots.length > 1 && !this.mustBeAtOnce) return;
+    this.budgetMs *= 2;
+    if (this.budgetMs <= Math.max(settings.timeoutMs, LOCK_BUDGET_MS)) return;
+    const slowest = status.slowestKey(slots);
+    const cause = slowest === undefined ? reason : `key ${nameOf(slowest.key)} travels whole, and ${reason}`;
+    throw cannotCatchUp(this.routed(slots), `${cause}; ${status.describeRates()}`);
+  }
+
+  /** A slot whose large value is being written comes last and alone, so that no other waits for that value. */
+  private lightest(status: CopyStatus, ready: readonly number[]): number[] {
+    const { context, plan } = this;
+    const routed = this.routed(ready);
+    const light = routed.filter((slot) => status.slowestKey([slot]) === undefined);
+    const most = light.length === 0 ? 1 : Math.min(this.mostSlots, waveSlots(context.pacing, plan.source.roundTripMs));
+    const slots = this.ofOneTarget(light.length === 0 ? routed : light).slice(0, most);
+    // The slots of strays have no route to switch, and end with the last wave.
+    return slots.length === this.routed(this.remaining).length ? [...ready] : slots;
+  }
+
+  /** Does all that can be done before the lock. Gives how long the replicas take to catch up. */
+  private async checkEnds(slots: readonly number[]): Promise<number> {
+    const { context, plan } = this;
+    const targets = plan.sink.targetsOf(slots);
+    const [lags, proxies] = [allEnded(targets.map((target) => this.measureReplicaLag(target))), reviveProxies(context)];
+    await allEnded<unknown>([
+      plan.source.confirmIntact(),
+      ...targets.flatMap((target) => [target.confirmIntact(), target.memory.admit(0)]),
+      ...[lags, proxies],
+    ]);
+    this.hasMultiKeyClients ||= multiKeyCommandsSeen(await proxies).length > 0;
+    return Math.max(0, ...(await lags));
+  }
+
+  private async measureReplicaLag({ replicas, connection }: Target): Promise<number> {
+    const measure = async (): Promise<number> => {
+      const since = performance.now();
+      if (await replicas.caughtUp(this.context.settings.timeoutMs)) return performance.now() - since;
+      throw failed('move-stalled', `the replicas of ${connection.address} cannot catch up with it`, {
+        hint: 'codis-admin check; if they are only slow, run the command again with a longer --timeout',
+      });
+    };
+    const first = await measure();
+    // The first wait may have been for keys that were still on their way.
+    return first > LOCK_BUDGET_MS ? measure() : first;
+  }
+
+  private async rest(signal: AbortSignal): Promise<void> {
+    const { meter } = this.context;
+    await (this.pausePending ? meter.betweenWaves(signal) : meter.checkpoint(signal));
+    this.pausePending = false;
+  }
+
+  private routed(slots: readonly number[]): readonly number[] {
+    const { strays } = this.plan;
+    return strays === undefined ? slots : slots.filter((slot) => !strays.has(slot));
+  }
+
+  private ofOneTarget(slots: readonly number[]): number[] {
+    const own = new Set(this.targetOf(slots).slots);
+    const routed = slots.filter((slot) => own.has(slot));
+    return routed.length === 0 ? [...slots] : routed;
+  }
+
+  private targetOf(slots: readonly number[]): Target {
+    return this.plan.sink.targetsOf(slots)[0] as Target;
+  }
+}

@@ -1,0 +1,126 @@
+/**
+ * Fingerprints of values, taken on the server, so that two servers can be compared without the values leaving them.
+ * They do not depend on the encoding or the version. Equal digests mean equal values, but for a large key's.
+ */
+import { evalIfAllowed, OWN_SCRIPT, packNames } from './lua.js';
+import { asList, asNumber } from './redis.js';
+import type { RedisConnection } from './redis.js';
+
+export const DIGEST_BYTES = 40;
+/** The first byte of the digest of a key that is not read at once, which stands only for its type and length. */
+export const LARGE_MARK = '?'.charCodeAt(0);
+const UNMATCHABLE_MARK = '!'.charCodeAt(0);
+
+const MOST_VALUE_BYTES = 128 * 1024;
+const MOST_MEMBERS = 1000;
+/** What one script reads, beyond its last key: some milliseconds of a server's time. */
+const SCRIPT_BYTES = 1024 * 1024;
+/** A member costs as much time as this many bytes. */
+const MEMBER_BYTES = 200;
+
+/** Defines `digest(key)`, `ABSENT`, and `room`, which is no longer above 0 once the script should end. */
+export const DIGEST_FUNCTION = `
+local call, pcall, sha = redis.call, redis.pcall, redis.sha1hex
+local ABSENT, room, fieldsMayExpire = string.rep('-', ${DIGEST_BYTES}), ${SCRIPT_BYTES}, true
+local lengthCommands = {hash = 'HLEN', set = 'SCARD', zset = 'ZCARD', list = 'LLEN', stream = 'XLEN'}
+local function large(kind, length) return '?' .. sha(kind .. length):sub(2) end
+-- A few members come first, since any may be large.
+local function readMembers(key, kind, length)
+  local words, bytes, cursor, at, count = {}, 0, '0', 0, 4
+  repeat
+    local page
+    if kind == 'list' then page = call('LRANGE', key, at, at + count - 1)
+    elseif kind == 'zset' then page = call('ZRANGE', key, at, at + count - 1, 'WITHSCORES')
+    else cursor, page = unpack(call(kind == 'set' and 'SSCAN' or 'HSCAN', key, cursor, 'COUNT', count)) end
+    for n = 1, #page do
+      words[#words + 1], bytes, room = page[n], bytes + #page[n], room - #page[n] - ${MEMBER_BYTES}
+    end
+    if bytes > ${MOST_VALUE_BYTES} then return end
+    at = at + count
+    count = math.min(8 * count, math.ceil(${MOST_VALUE_BYTES} * at / (bytes + 1)))
+  until cursor == '0' and (at >= length or kind == 'set' or kind == 'hash')
+  return words
+end
+local function hasExpiringFields(key, fields)
+  local ttls = fieldsMayExpire and pcall('HPTTL', key, 'FIELDS', #fields, unpack(fields))
+  fieldsMayExpire = ttls and not ttls.err
+  for n = 1, fieldsMayExpire and #ttls or 0 do if ttls[n] ~= -1 then return true end end
+end
+local function digestOther(key)
+  local kind = call('TYPE', key).ok
+  local length = lengthCommands[kind] and call(lengthCommands[kind], key) or 0
+  local words = kind ~= 'stream' and length > 0 and length <= ${MOST_MEMBERS} and readMembers(key, kind, length)
+  if not words then return large(kind, length) end
+  if kind == 'hash' then
+    local fields, entries = {}, {}
+    for n = 1, #words, 2 do
+      fields[#fields + 1], entries[#entries + 1] = words[n], #words[n] .. ':' .. words[n] .. words[n + 1]
+    end
+    if hasExpiringFields(key, fields) then return large(kind, length) end
+    words = entries
+  elseif kind == 'zset' then
+    for n = 2, #words, 2 do words[n] = string.format('%.17g', tonumber(words[n]) + 0) end
+  end
+  if kind == 'hash' or kind == 'set' then table.sort(words) end
+  return '#' .. sha(kind .. cmsgpack.pack(words)):sub(2)
+end
+local function digest(key)
+  local value = pcall('GETRANGE', key, '0', '${MOST_VALUE_BYTES}')
+  if type(value) ~= 'string' then return digestOther(key) end
+  room = room - #value
+  if #value > ${MOST_VALUE_BYTES} then return large('string', call('STRLEN', key)) end
+  if value == '' and call('EXISTS', key) == 0 then return ABSENT end
+  return sha(value)
+end`;
+
+/** Takes the packed names, and the database if TTLs are wanted. Gives the digests, and the TTLs unless no key has one. */
+const READ_DIGESTS = `${OWN_SCRIPT}
+${DIGEST_FUNCTION}
+local keys, digests, ttls = cmsgpack.unpack(ARGV[1]), {}, {}
+local keyspace = ARGV[2] and pcall('INFO', 'keyspace')
+local asksTtl = ARGV[2] and not (type(keyspace) == 'string' and keyspace:find('db' .. ARGV[2] .. ':keys=%d+,expires=0,'))
+for n = 1, #keys do
+  digests[n] = digest(keys[n])
+  if asksTtl then ttls[n] = math.min(call('PTTL', keys[n]), ${Number.MAX_SAFE_INTEGER}) end
+  if room <= 0 then break end
+end
+return {table.concat(digests), ttls}`;
+
+export interface PageDigest {
+  /** `DIGEST_BYTES` for each key. */
+  readonly digests: Buffer;
+  /** As PTTL gives them, if they were asked for. A key that has no entry never expires, or does not exist. */
+  readonly ttls: readonly (number | undefined)[];
+}
+
+/** It only reads. Where scripts are not allowed, every key counts as large. */
+export async function readDigests(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+  withTtls = false,
+): Promise<PageDigest> {
+  const [parts, ttls] = [[] as Buffer[], [] as (number | undefined)[]];
+  for (let done = 0; done < keys.length;) {
+    const names = packNames(done === 0 ? keys : keys.slice(done));
+    const reply = await evalIfAllowed(server, database, READ_DIGESTS, names, ...(withTtls ? [database] : []));
+    const digests = (reply?.[0] as Buffer | undefined) ?? Buffer.alloc((keys.length - done) * DIGEST_BYTES, LARGE_MARK);
+    asList(reply?.[1]).forEach((ttl, index) => (ttls[done + index] = asNumber(ttl)));
+    parts.push(digests);
+    done += digests.length / DIGEST_BYTES;
+  }
+  return { digests: parts.length === 1 ? (parts[0] as Buffer) : Buffer.concat(parts), ttls };
+}
+
+/** Whether the digests prove that the key at this position has one value on both servers, or is on neither. */
+export function sameDigest(first: Buffer, second: Buffer, index: number): boolean {
+  const [start, end] = [index * DIGEST_BYTES, (index + 1) * DIGEST_BYTES];
+  return first[start] !== LARGE_MARK && first.compare(second, start, end, start, end) === 0;
+}
+
+/** Changes the digests of large keys so that they equal none, since they prove nothing about another server's. */
+export function unmatchable(digests: Buffer): Buffer {
+  for (let at = digests.indexOf(LARGE_MARK); at >= 0; at = digests.indexOf(LARGE_MARK, at))
+    digests[at] = UNMATCHABLE_MARK;
+  return digests;
+}

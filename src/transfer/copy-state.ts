@@ -1,0 +1,145 @@
+/** What is known of the copies of one source's keys. It does no I/O, and its memory is bounded. */
+import { isOwnKey } from '../model/own-keys.js';
+import { sum } from '../model/quantities.js';
+import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
+import { DirtyKeys } from './dirty-keys.js';
+import type { KeyWrite } from './feeds/feed.js';
+import type { BigKey } from './interfaces.js';
+
+/**
+ * - `new`: the sink has none of its keys.
+ * - `stale`: the sink has copies, and writes have been missed since they were made.
+ * - `copying`, `comparing`, `ready`: its writes are followed. Only a `ready` slot may switch.
+ * - `switching`: the commit has been sent, so no copy may be written unless the slot is locked again.
+ * - `switched`: the sink is known to have had every write.
+ */
+export type SlotState = 'new' | 'stale' | 'copying' | 'comparing' | 'ready' | 'switching' | 'switched';
+
+export interface FollowedKey {
+  readonly big: BigKey;
+  /** Since the sink's feed was last read, so that what the feed says of it may be our own doing. */
+  hasWritten: boolean;
+}
+
+export class CopyState {
+  /** Written on the source since they were copied. */
+  readonly dirty = new DirtyKeys();
+  /** Written on the sink, by anyone, since they were compared. */
+  readonly unverified = new DirtyKeys();
+  /** Written on the source after their slot's commit was sent. */
+  readonly late = new DirtyKeys();
+  /** Every database that has had keys. It only grows, since the copy of a database's last key must be deleted too. */
+  readonly databases = new Set<number>();
+  private readonly states = new Array<SlotState | undefined>(SLOT_COUNT).fill(undefined);
+  private readonly bigKeys = new Map<number, Map<string, FollowedKey[]>>();
+
+  constructor(private readonly mostBytes: number) {}
+
+  of(slot: number): SlotState | undefined {
+    return this.states[slot];
+  }
+
+  set(slots: readonly number[], state: SlotState): void {
+    for (const slot of slots) {
+      this.states[slot] = state;
+      if (this.follows(slot)) continue;
+      this.dirty.take(slot);
+      this.unverified.take(slot);
+      this.bigKeys.delete(slot);
+    }
+  }
+
+  /** Those of the slots that are in one of these states. */
+  among(slots: readonly number[], ...states: SlotState[]): number[] {
+    return slots.filter((slot) => states.includes(this.states[slot] as SlotState));
+  }
+
+  follows(slot: number): boolean {
+    const state = this.states[slot];
+    return state === 'copying' || state === 'comparing' || state === 'ready';
+  }
+
+  /** It is time to work some of them off, well before any slot has to be given up. */
+  get isOverHighWater(): boolean {
+    return Math.max(this.dirty.bytes, this.unverified.bytes, this.late.bytes) > this.mostBytes / 2;
+  }
+
+  /** Keys and parts. Infinity while a big key needs a whole pass. */
+  backlog(slots: readonly number[]): number {
+    return this.dirty.count(slots) + sum(this.bigKeysOf(slots).map(({ big }) => big.backlog));
+  }
+
+  /** Says whether the write was to a slot that is followed. */
+  sourceWrote(write: KeyWrite): boolean {
+    const { key, database } = write;
+    const slot = slotOfKey(key);
+    const state = this.states[slot];
+    if (state === undefined || isOwnKey(key)) return false;
+    // After the switch, a removal is the purge's own or an expiry.
+    if (state === 'switching' || (state === 'switched' && !write.isRemoval)) this.late.add(slot, key);
+    if (!this.follows(slot)) return false;
+    const found = this.findBigKeys(slot, key, database);
+    for (const { big } of found) big.written(write);
+    // Another database may have a small key of the same name.
+    if (found.length === 0 || database === undefined) this.markDirty(key, slot);
+    return true;
+  }
+
+  sinkWrote(key: Buffer, slot = slotOfKey(key)): void {
+    const state = this.states[slot];
+    // A slot that is still being copied will be compared whole.
+    if ((state !== 'comparing' && state !== 'ready' && state !== 'switching') || isOwnKey(key)) return;
+    this.unverified.add(slot, key);
+    if (this.unverified.bytes > this.mostBytes) this.giveUpBusiestSlots(this.unverified);
+  }
+
+  markDirty(key: Buffer, slot = slotOfKey(key)): void {
+    if (!this.follows(slot)) return;
+    this.dirty.add(slot, key);
+    if (this.dirty.bytes > this.mostBytes) this.giveUpBusiestSlots();
+  }
+
+  /** Stops following the slots that have half of these keys. They are compared whole later, and the others go on. */
+  giveUpBusiestSlots(keys = this.dirty): void {
+    const half = keys.bytes / 2;
+    for (const slot of keys.busiestSlots()) {
+      if (keys.bytes > half && this.follows(slot)) this.set([slot], 'stale');
+    }
+  }
+
+  get hasBigKeys(): boolean {
+    return this.bigKeys.size > 0;
+  }
+
+  /** Whether the key goes in parts, so that nothing else may write its copy. */
+  isBig(database: number, key: Buffer): boolean {
+    return this.hasBigKeys && this.findBigKeys(slotOfKey(key), key, database).length > 0;
+  }
+
+  findBigKeys(slot: number, key: Buffer, database?: number): readonly FollowedKey[] {
+    const named = this.bigKeys.get(slot)?.get(key.toString('latin1')) ?? [];
+    return database === undefined ? named : named.filter(({ big }) => big.database === database);
+  }
+
+  bigKeysOf(slots: readonly number[]): FollowedKey[] {
+    return this.hasBigKeys ? slots.flatMap((slot) => [...(this.bigKeys.get(slot)?.values() ?? [])].flat()) : [];
+  }
+
+  addBigKey(big: BigKey): void {
+    const slot = slotOfKey(big.key);
+    // A scan can give a key twice.
+    if (!this.follows(slot) || this.isBig(big.database, big.key)) return;
+    if (this.states[slot] !== 'copying') big.compare();
+    const named = this.bigKeys.get(slot) ?? new Map<string, FollowedKey[]>();
+    named.set(big.key.toString('latin1'), [...this.findBigKeys(slot, big.key), { big, hasWritten: false }]);
+    this.bigKeys.set(slot, named);
+  }
+
+  /** From here on it is copied like any other key. */
+  endBigKey({ big }: FollowedKey): void {
+    const slot = slotOfKey(big.key);
+    const others = this.findBigKeys(slot, big.key).filter((each) => each.big !== big);
+    this.bigKeys.get(slot)?.set(big.key.toString('latin1'), others);
+    this.markDirty(big.key, slot);
+  }
+}

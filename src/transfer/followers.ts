@@ -1,0 +1,219 @@
+/** The followers of all the sources of a transfer. While one does a phase's work, the others keep their copies current. */
+import pLimit from 'p-limit';
+import { sum } from '../model/quantities.js';
+import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
+import { allEnded } from '../model/stop.js';
+import type { SlotState } from './copy-state.js';
+import { Follower } from './follower.js';
+import type { BigKey, CopyStatus, Feed, Source, Transfer } from './interfaces.js';
+import { inPages, Pipeline, widthFor } from './pipeline.js';
+import { slowestKey } from './switch-wave.js';
+
+/** Some 170,000 names for one source. The heap grows to several times this. */
+const DIRTY_BYTES = { ofAllSources: 48 * 1024 * 1024, ofOne: 16 * 1024 * 1024, least: 4 * 1024 * 1024 };
+const HIGH_WATER_POLL_MS = 10;
+
+export class Followers<S extends Source> implements CopyStatus {
+  readonly all: readonly Follower<S>[];
+  /** Its signal also ends the others' work when one fails. */
+  readonly transfer: Transfer<S>;
+  private readonly failure = new AbortController();
+  private readonly bySlot = new Array<Follower<S> | undefined>(SLOT_COUNT).fill(undefined);
+  private sinkFeed: Feed | undefined;
+
+  private constructor(given: Transfer<S>) {
+    const { sources } = given;
+    const { ofAllSources, ofOne, least } = DIRTY_BYTES;
+    const dirtyBytes = given.dirtyBytes ?? Math.min(ofOne, Math.max(least, ofAllSources / sources.length));
+    this.transfer = { ...given, signal: AbortSignal.any([given.signal, this.failure.signal]) };
+    this.all = sources.map((source) => new Follower(this.transfer, source, dirtyBytes));
+    for (const follower of this.all) for (const slot of follower.source.slots) this.bySlot[slot] = follower;
+  }
+
+  static async start<S extends Source>(transfer: Transfer<S>): Promise<Followers<S>> {
+    const followers = new Followers(transfer);
+    await allEnded(followers.all.map((follower) => follower.start())).catch(async (error: unknown) => {
+      await followers.close();
+      throw error;
+    });
+    return followers;
+  }
+
+  remaining(): number[] {
+    return this.slotsThatAre('new', 'stale', 'copying', 'comparing', 'ready');
+  }
+
+  ready(): number[] {
+    return this.slotsThatAre('ready');
+  }
+
+  stale(): number[] {
+    return this.slotsThatAre('stale');
+  }
+
+  areReady(slots: readonly number[]): boolean {
+    return slots.every((slot) => this.bySlot[slot]?.state.of(slot) === 'ready');
+  }
+
+  compared(): number {
+    return sum(this.all.map(({ compared }) => sum(compared)));
+  }
+
+  backlog(slots?: readonly number[]): number {
+    return sum(this.all.map(({ state, source }) => state.backlog(slots ?? source.slots)));
+  }
+
+  slowestKey(slots: readonly number[]): BigKey | undefined {
+    return slowestKey(this.all.map((follower) => ({ follower, slots })));
+  }
+
+  describeRates(): string {
+    const busy = this.all.find(({ state, source }) => state.among(source.slots, 'stale').length > 0) ?? this.all[0];
+    return busy === undefined ? '' : `on ${busy.source.name}, ${busy.backpressure.describe()}`;
+  }
+
+  copy(slots: readonly number[]): Promise<void> {
+    return this.inTurn((follower) => follower.copy(slots));
+  }
+
+  /** Both ways: each key of a source against its copy, and each key of the sink against its source. */
+  async compare(wanted: readonly number[]): Promise<void> {
+    const slots = this.all.flatMap(({ state }) => state.among(wanted, 'stale', 'copying'));
+    const wasStale = new Set(this.stale());
+    if (slots.length === 0) return;
+    await this.inTurn((follower) => follower.compare(slots));
+    await this.followWhile(() => this.findExtras(slots, wasStale));
+    await this.catchUp(slots);
+    for (const { state } of this.all) state.set(state.among(slots, 'comparing'), 'ready');
+  }
+
+  forgetComparison(): void {
+    for (const { state, source } of this.all) state.set(state.among(source.slots, 'ready'), 'copying');
+  }
+
+  catchUp(slots: readonly number[]): Promise<void> {
+    return this.inTurn((follower) => follower.catchUp(follower.own(slots)), Infinity);
+  }
+
+  /** From before the comparison, so that a copy which is changed after it is compared again. */
+  async watchSink(slots: readonly number[]): Promise<void> {
+    this.setSinkFeed(
+      await this.transfer.sink.watch?.(slots, ({ key }) => {
+        const slot = slotOfKey(key);
+        this.bySlot[slot]?.state.sinkWrote(key, slot);
+      }),
+    );
+  }
+
+  async unwatchSink(): Promise<void> {
+    if (this.sinkFeed === undefined) return;
+    this.forgetComparison();
+    await this.sinkFeed.close();
+    this.setSinkFeed(undefined);
+  }
+
+  /** Runs a task that writes no copy. */
+  async followWhile<T>(task: () => Promise<T>): Promise<T> {
+    const result = task();
+    await this.together([
+      result,
+      ...this.all.map((follower) => this.inLane(follower, () => follower.followUntil(result))),
+    ]);
+    return result;
+  }
+
+  async close(): Promise<void> {
+    await Promise.allSettled([this.sinkFeed?.close(), ...this.all.map((follower) => follower.close())]);
+  }
+
+  /** One scan of the sink serves all the sources. */
+  private async findExtras(slots: readonly number[], wasStale: ReadonlySet<number>): Promise<void> {
+    const { sink, clock, throttle, signal } = this.transfer;
+    const width = (): number => widthFor(Math.max(...this.all.map(({ source }) => source.roundTripMs)));
+    const afterEach = async (keys: number, since: number): Promise<void> => {
+      await throttle.paceMembers(keys, since, signal);
+      while (this.all.some(({ state }) => state.isOverHighWater)) {
+        await clock.sleep(HIGH_WATER_POLL_MS);
+        await throttle.checkpoint(signal);
+      }
+    };
+    await Pipeline.run({ clock, width, afterEach }, async (pipeline) => {
+      for await (const { database, keys: found } of sink.scan(slots)) {
+        for (const keys of inPages(found)) {
+          const run = async (): Promise<{ done: number }> => {
+            const shares = [...this.byFollower(keys)];
+            await allEnded(shares.map(([owner, own]) => owner.checkForExtras({ database, keys: own }, wasStale)));
+            return { done: keys.length };
+          };
+          await pipeline.add({ keys, run });
+        }
+        await throttle.checkpoint(signal);
+      }
+    });
+  }
+
+  private byFollower(keys: readonly Buffer[]): Map<Follower<S>, readonly Buffer[]> {
+    if (this.all.length === 1) return new Map([[this.all[0] as Follower<S>, keys]]);
+    const shares = new Map<Follower<S>, Buffer[]>();
+    for (const key of keys) {
+      const follower = this.bySlot[slotOfKey(key)];
+      if (follower !== undefined && !shares.get(follower)?.push(key)) shares.set(follower, [key]);
+    }
+    return shares;
+  }
+
+  /** Each follower does the work once. It follows while it waits for its turn, and for the others. */
+  private async inTurn(work: (follower: Follower<S>) => Promise<void>, most = this.transfer.parallel): Promise<void> {
+    const [only] = this.all;
+    if (this.all.length === 1 && only !== undefined) return work(only);
+    const limit = pLimit(most ?? Infinity);
+    const turns = this.all.map((follower) => {
+      let [begin, end] = [(): void => undefined, (): void => undefined];
+      const [begun, ended] = [new Promise<void>((done) => (begin = done)), new Promise<void>((done) => (end = done))];
+      void limit(() => (begin(), ended));
+      return { follower, begun, ended, end };
+    });
+    const allDone = Promise.all(turns.map(({ ended }) => ended));
+    const take = async ({ follower, begun, end }: (typeof turns)[number]): Promise<void> => {
+      await follower.followUntil(begun);
+      await work(follower);
+      end();
+      await follower.followUntil(allDone);
+    };
+    await this.together(turns.map((turn) => this.inLane(turn.follower, () => take(turn))));
+  }
+
+  /** A run is at rest only when each part of it is, so work beside other work needs a lane of its own. */
+  private async inLane<T>(follower: Follower<S>, work: () => Promise<T>): Promise<T> {
+    const { throttle } = this.transfer;
+    if (this.all.length === 1) return work();
+    try {
+      return await throttle.inLane((lane) => {
+        follower.throttle = lane;
+        return work();
+      });
+    } finally {
+      follower.throttle = throttle;
+    }
+  }
+
+  /** After a failure the others stop at their next safe point. It throws that failure, once all have. */
+  private async together(tasks: readonly Promise<unknown>[]): Promise<void> {
+    const errors: unknown[] = [];
+    const stopOthers = (error: unknown): void => {
+      errors.push(error);
+      this.failure.abort('a failure');
+    };
+    await Promise.all(tasks.map((task) => task.catch(stopOthers)));
+    if (errors.length > 0) throw errors[0];
+  }
+
+  private setSinkFeed(feed: Feed | undefined): void {
+    this.sinkFeed = feed;
+    for (const follower of this.all) follower.sinkFeed = feed;
+  }
+
+  private slotsThatAre(...states: SlotState[]): number[] {
+    return this.all.flatMap(({ state, source }) => state.among(source.slots, ...states));
+  }
+}

@@ -1,0 +1,108 @@
+/** One master, as the source of a transfer. */
+import type { Context } from '../live/context.js';
+import { asText } from '../remote/redis.js';
+import { readInfo } from '../remote/server-info.js';
+import type { KeyWrite } from './feeds/feed.js';
+import type { Feed, Page, Source } from './interfaces.js';
+import { KeyReader } from './key-reader.js';
+import { ServerFeed } from './server-feed.js';
+import type { FeedOptions } from './server-feed.js';
+import { ServerKeyspace } from './server-keyspace.js';
+import { readTraits } from './server-traits.js';
+
+export interface SourceOptions {
+  readonly address: string;
+  readonly slots: readonly number[];
+  /** Only this one; all if absent. */
+  readonly database?: number;
+  /** The longest round trip to a server of the sink. */
+  readonly sinkRoundTripMs: number;
+  readonly feed?: FeedOptions;
+  /** Sees each write, of any slot, before the engine does. */
+  readonly onWrite?: (write: KeyWrite) => void;
+  /** Fails unless the server is still its group's master, and nobody is replacing it. */
+  confirmMaster(): Promise<unknown>;
+}
+
+export class ServerSource implements Source {
+  readonly name: string;
+  readonly slots: readonly number[];
+  readonly roundTripMs: number;
+  readonly keyspace: ServerKeyspace;
+  private feed: ServerFeed | undefined;
+  private hasHadExpiringFields = false;
+
+  private constructor(
+    private readonly context: Context,
+    private readonly options: SourceOptions,
+    readonly reader: KeyReader,
+  ) {
+    this.keyspace = new ServerKeyspace(reader.source);
+    [this.name, this.slots] = [options.address, options.slots];
+    this.roundTripMs = Math.max(reader.traits.roundTripMs, options.sinkRoundTripMs);
+  }
+
+  /** The connection never reconnects, so a restart cannot go unseen. The caller must `close` it. */
+  static async open(context: Context, options: SourceOptions): Promise<ServerSource> {
+    const connection = await context.remotes.connect(options.address, { exactIntegers: true });
+    try {
+      const reader = new KeyReader(connection, await readTraits(connection), context.settings.timeoutMs);
+      return new ServerSource(context, options, reader);
+    } catch (error) {
+      connection.close();
+      throw error;
+    }
+  }
+
+  async databases(): Promise<number[]> {
+    const { keyspace, fields } = await readInfo(this.reader.source, 'keyspace');
+    this.hasHadExpiringFields ||= [...fields.values()].some((counts) =>
+      /(subexpiry|volatile_items)=[1-9]/.test(counts),
+    );
+    return [...keyspace.keys()].filter((database) => database === (this.options.database ?? database));
+  }
+
+  scan(slots: readonly number[]): AsyncIterable<Page> {
+    return this.keyspace.scan(slots, () => this.databases());
+  }
+
+  absent(page: Page): Promise<readonly Buffer[]> {
+    return this.keyspace.absent(page);
+  }
+
+  /** From Redis 7.4 and Valkey 9 a hash also changes when a field of it expires. */
+  async notExpired(page: Page): Promise<readonly Buffer[]> {
+    const absent = new Set(await this.absent(page));
+    const present = page.keys.filter((key) => !absent.has(key));
+    if (!this.hasHadExpiringFields) return present;
+    const types = await Promise.all(present.map((key) => this.reader.source.callIn(page.database, ['TYPE', key])));
+    return present.filter((_, index) => asText(types[index]) !== 'hash');
+  }
+
+  async watch(onWrite: (write: KeyWrite) => void): Promise<Feed> {
+    const { address, feed, database, onWrite: first } = this.options;
+    const report = (write: KeyWrite): void => {
+      first?.(write);
+      if (database === undefined || (write.database ?? database) === database) onWrite(write);
+    };
+    return (this.feed = await ServerFeed.start(this.context, address, report, feed));
+  }
+
+  async confirmIntact(): Promise<void> {
+    await this.options.confirmMaster();
+  }
+
+  /** Call it right after reading them. */
+  foundStreams(keys: readonly Buffer[]): void {
+    this.feed?.foundStreams(keys);
+  }
+
+  /** A big key is being written, so the feed should say how. */
+  wantDetail(key: Buffer): void {
+    this.feed?.wantDetail(key);
+  }
+
+  close(): void {
+    this.reader.source.close();
+  }
+}
