@@ -2,7 +2,6 @@
 import pLimit from 'p-limit';
 import { sum } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
-import { isReplyError } from '../remote/redis.js';
 import { BigKeyCopy, isBigKey } from './big-keys/big-key-copy.js';
 import type { Destination } from './destination.js';
 import type { BigKey, CopyResult, Feed, Page } from './interfaces.js';
@@ -112,7 +111,6 @@ export class Copier {
   private async copyWhole(database: number, keys: readonly SizedKey[], again: boolean): Promise<CopyResult> {
     const { reader, writer } = this;
     const bytes = sum(keys.map((each) => each.bytes));
-    if (bytes > GROUP_BYTES && (await this.migrate(database, keys[0] as SizedKey, again))) return { copied: 1 };
     // A dump is compressed, so it can fit where the string itself does not.
     const asDump = ({ key, type, length }: SizedKey): boolean => type !== 'string' || !writer.fits(key, length);
     const read = await allEnded(keys.map((each) => reader.readValue(database, each, asDump(each))));
@@ -121,24 +119,5 @@ export class Copier {
     const absent = keys.filter((_, index) => read[index] === undefined).map(({ key }) => key);
     await writer.store(database, values, this.readsBack(again), reader.timeoutFor(bytes));
     return { copied: values.length, absent };
-  }
-
-  /** Has the source send a large value itself, so that it never passes through this process. Says whether it could. */
-  private async migrate(database: number, { key, bytes }: SizedKey, again: boolean): Promise<boolean> {
-    const { reader, writer, destination } = this;
-    if (destination.direct?.migrate === undefined) return false;
-    const deadline = await reader.readDeadline(database, key);
-    // MIGRATE sends a time to live, which the target adds to its clock: near the last moment, that overflows.
-    if (typeof deadline === 'bigint' && deadline > Number.MAX_SAFE_INTEGER) return false;
-    await destination.admit?.(bytes);
-    // To replace an older copy would free it in one go.
-    if (again) await destination.deleteKeys(database, [key]);
-    await destination.direct.migrate(database, key, reader.timeoutFor(bytes)).catch((error: unknown) => {
-      throw isReplyError(error, /IOERR|Protocol error/) && !writer.fits(key, bytes)
-        ? writer.tooLarge(key, bytes)
-        : error;
-    });
-    if (typeof deadline === 'bigint') await writer.send(database, [writer.expiryCommand(key, deadline)]);
-    return true;
   }
 }

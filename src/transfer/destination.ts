@@ -3,8 +3,14 @@ import type { Argument, Reply } from '../remote/redis.js';
 import type { PackedStrings } from './packed-strings.js';
 import type { ServerTraits } from './server-traits.js';
 
-/** A command that names one key, as its first argument. */
-export type KeyCommand = readonly [name: string, key: Buffer, ...rest: Argument[]];
+/** A command that names one key, which `keyOf` finds. It may be a read. */
+export type KeyCommand =
+  | readonly [name: string, key: Buffer, ...rest: Argument[]]
+  | readonly [name: 'XGROUP' | 'XINFO', subcommand: string, key: Buffer, ...rest: Argument[]];
+
+export function keyOf(command: KeyCommand): Buffer {
+  return typeof command[1] === 'string' ? (command[2] as Buffer) : command[1];
+}
 
 export type MemberType = 'hash' | 'set' | 'zset';
 
@@ -41,6 +47,4 @@ export interface Destination {
 export interface DirectRoute {
   /** Sends any command. It is pipelined behind earlier calls of `send`. */
   call(database: number, command: readonly Argument[]): Promise<Reply>;
-  /** Makes the source send one key itself. Absent when it cannot. */
-  migrate?(database: number, key: Buffer, waitMs: number): Promise<void>;
 }

@@ -8,6 +8,7 @@ import { shellWord } from '../model/shell.js';
 import { asList, asNumber } from '../remote/redis.js';
 import type { Reply } from '../remote/redis.js';
 import { clockShiftMs, shiftedDeadline } from './deadlines.js';
+import { keyOf } from './destination.js';
 import type { Destination, KeyCommand } from './destination.js';
 import type { KeyValue } from './key-reader.js';
 import { STORE_PACK } from './scripts.js';
@@ -64,8 +65,8 @@ export class KeyWriter {
   send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
     for (const command of commands) {
       for (const part of command) {
-        if (typeof part !== 'object' || this.fits(command[1], part.length)) continue;
-        return Promise.reject(this.tooLarge(command[1], part.length));
+        if (typeof part !== 'object' || this.fits(keyOf(command), part.length)) continue;
+        return Promise.reject(this.tooLarge(keyOf(command), part.length));
       }
     }
     return this.destination.send(database, commands, timeoutMs);

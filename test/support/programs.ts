@@ -23,6 +23,9 @@ export const hasRealCodis = codisBin !== '';
 export const valkeyServer = process.env.VALKEY_SERVER || findOnPath('valkey-server');
 export const hasValkey = valkeyServer !== undefined;
 
+export const redis8Server = process.env.REDIS8_SERVER || undefined;
+export const hasRedis8 = redis8Server !== undefined;
+
 /** The command that runs a Codis program, or its stand-in. */
 export function codisCommand(name: 'codis-server' | 'codis-proxy' | 'codis-dashboard' | 'codis-admin'): string[] {
   if (hasRealCodis) return [resolve(codisBin, name)];

@@ -4,10 +4,10 @@ import type { Redis } from 'ioredis';
 import { tempDir } from './cleanup.js';
 import { type Daemon, startDaemon } from './daemon.js';
 import { HOST, reservePort } from './ports.js';
-import { codisCommand, valkeyServer } from './programs.js';
+import { codisCommand, redis8Server, valkeyServer } from './programs.js';
 import { ask, connectRedis, sharedClients } from './wire.js';
 
-export type ServerKind = 'codis' | 'redis' | 'valkey';
+export type ServerKind = 'codis' | 'redis' | 'redis8' | 'valkey';
 
 export interface ServerOptions {
   /** Sets both `requirepass` and `masterauth`. */
@@ -54,8 +54,12 @@ export function startServer(kind: ServerKind, options: ServerOptions = {}): Prom
   return launch(program, ['save ""', 'repl-diskless-sync-delay 0', ...login], options);
 }
 
-function stockProgram(kind: 'redis' | 'valkey'): string {
+function stockProgram(kind: Exclude<ServerKind, 'codis'>): string {
   if (kind === 'redis') return 'redis-server';
+  if (kind === 'redis8') {
+    if (redis8Server === undefined) throw new Error('Redis 8 is missing: set REDIS8_SERVER, or skip unless hasRedis8');
+    return redis8Server;
+  }
   if (valkeyServer === undefined) throw new Error('Valkey is missing: set VALKEY_SERVER, or skip unless hasValkey');
   return valkeyServer;
 }

@@ -141,7 +141,7 @@ class CopyMove {
     }
     const { strays } = this;
     const isOwnCopy = strays && ((key: Buffer): boolean => strays.isCopy(key));
-    const targets = await allEnded(ends.map((each) => Target.open(context, each, flavour === 'stock', isOwnCopy)));
+    const targets = await allEnded(ends.map((each) => Target.open(context, each, isOwnCopy)));
     let source: ServerSource | undefined;
     try {
       source = await ServerSource.open(context, {

@@ -22,7 +22,6 @@ import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
 import { confirmIsMaster } from './ends.js';
 import type { Ends } from './ends.js';
 import { isReturnTrip, switchedSlots, unswitchedSlots } from './journal.js';
-import { migrateCommand } from './migrate-command.js';
 import { issueReceipt } from './receipt.js';
 import type { Receipt } from './receipt.js';
 
@@ -52,7 +51,6 @@ export class Target implements Destination {
     private readonly context: WriteContext,
     readonly ends: Ends,
     private readonly parts: Parts,
-    sourceCanSend: boolean,
   ) {
     const { target, move } = ends;
     [this.name, this.connection, this.slots] = [`server ${target.address}`, target, move.slots];
@@ -61,16 +59,10 @@ export class Target implements Destination {
     this.memory = new MemoryGuard(target, parts.info, context, isReturnTrip(context.writer.topology, move));
     this.direct = {
       call: (database, command) => this.write(database, command),
-      migrate: sourceCanSend ? (database, key, waitMs) => this.migrate(database, key, waitMs) : undefined,
     };
   }
 
-  static async open(
-    context: WriteContext,
-    ends: Ends,
-    sourceCanSend: boolean,
-    isOwnCopy?: (key: Buffer) => boolean,
-  ): Promise<Target> {
+  static async open(context: WriteContext, ends: Ends, isOwnCopy?: (key: Buffer) => boolean): Promise<Target> {
     const { target } = ends;
     const move = { ...ends.move, slots: unswitchedSlots(context.writer.topology, ends.move) };
     const group = requireGroup(context.writer.topology, move.target);
@@ -85,7 +77,7 @@ export class Target implements Destination {
     ] as const;
     await allEnded<unknown>(opening);
     const [known, traits, permit, replicas, wasFlushed, receipt] = await Promise.all(opening);
-    return new Target(context, ends, { info: known, traits, permit, replicas, receipt, wasFlushed }, sourceCanSend);
+    return new Target(context, ends, { info: known, traits, permit, replicas, receipt, wasFlushed });
   }
 
   send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
@@ -146,17 +138,6 @@ export class Target implements Destination {
 
   private write(database: number, command: readonly Argument[], timeoutMs?: number): Promise<Reply> {
     return this.connection.callIn(database, command, timeoutMs).catch((error) => rethrowIfFull(this.parts.info, error));
-  }
-
-  private async migrate(database: number, key: Buffer, waitMs: number): Promise<void> {
-    const { remotes, settings } = this.context;
-    const { source, target } = this.ends;
-    const command = migrateCommand(target.address, key, { ...settings, database, waitMs });
-    await source.callIn(database, command, 2 * waitMs).catch(async (error: unknown) => {
-      // The source does not say when the cause is that the target is down.
-      await remotes.withConnection(target.address, () => Promise.resolve());
-      rethrowIfFull(this.parts.info, error);
-    });
   }
 }
 
