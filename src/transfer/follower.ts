@@ -110,10 +110,10 @@ export class Follower<S extends Source> {
       followed.big.compare();
       followed.hasWritten = false;
     }
-    let uncounted = 0;
+    let fresh = 0;
     const pace = async (keys: number, since: number): Promise<void> => {
-      const found = uncounted;
-      uncounted = 0;
+      const found = fresh;
+      fresh = 0;
       if (found > 0) await this.count(found, since);
       await this.throttle.paceCompared(keys, since, transfer.signal);
     };
@@ -122,7 +122,7 @@ export class Follower<S extends Source> {
         const seen = (compared[slot] = (compared[slot] ?? 0) + 1);
         if (!stale.has(slot) || seen <= (counted[slot] ?? 0)) return;
         counted[slot] = seen;
-        uncounted++;
+        fresh++;
       },
       step: (page) => this.compareStep(page, stale),
     });
@@ -132,7 +132,8 @@ export class Follower<S extends Source> {
   async checkForExtras({ database, keys }: Page, wasStale: ReadonlySet<number>): Promise<void> {
     const { state } = this;
     state.databases.add(database);
-    for (const key of await this.source.absent({ database, keys })) {
+    const absent = { database, keys: await this.source.absent({ database, keys }) };
+    for (const key of (await this.transfer.sink.copiesAmong?.(absent)) ?? absent.keys) {
       const slot = slotOfKey(key);
       if (wasStale.has(slot)) state.markDirty(key, slot);
       else state.sinkWrote(key, slot);
@@ -218,7 +219,7 @@ export class Follower<S extends Source> {
   /** A key is also gone from a source that has just been flushed, and its copy is then the last. The barrier fails then. */
   async removeCopies(page: Page): Promise<void> {
     await this.barrier();
-    await this.transfer.sink.remove(page);
+    await this.transfer.sink.remove(page, this.source);
   }
 
   /** Gives each key of the slots to a step, unless it waits to be copied again. It advances whatever is written. */
@@ -378,10 +379,10 @@ export class Follower<S extends Source> {
       const found = await transfer.sink.compare(source, page);
       // Nothing is copied meanwhile, so after the barrier a key that was written is dirty.
       if (found.length > 0) await this.barrier([...new Set(found.map(({ key }) => slotOfKey(key)))]);
-      const unexplained: Difference[] = [];
+      const [unexplained, outdated]: [Difference[], Buffer[]] = [[], []];
       for (const difference of found) {
         const slot = slotOfKey(difference.key);
-        if (stale?.has(slot)) state.markDirty(difference.key, slot);
+        if (stale?.has(slot)) outdated.push(difference.key);
         else if (difference.kind === 'evicted') continue;
         else if (state.follows(slot) && !state.dirty.has(slot, difference.key)) unexplained.push(difference);
       }
@@ -389,7 +390,9 @@ export class Follower<S extends Source> {
         await this.repair(page.database, unexplained);
         onDifference?.();
       }
-      return { done: page.keys.length };
+      // Copied here and now. As dirty keys they would count as writes, which the copy cannot catch up with.
+      const next = [...this.pagesOf(outdated, [page.database])].map((some) => uncounted(this.copyStep(some, true)));
+      return { done: page.keys.length, next };
     };
     return { keys: page.keys, run };
   }
@@ -441,4 +444,9 @@ export class Follower<S extends Source> {
     this.pacedKeys += keys;
     return this.throttle.pace(keys, since, this.transfer.signal);
   }
+}
+
+/** For a step on keys that another step has counted. */
+function uncounted(step: Step): Step {
+  return { ...step, run: async () => ({ done: 0, next: (await step.run()).next?.map(uncounted) }) };
 }

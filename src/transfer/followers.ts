@@ -44,7 +44,7 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   ready(): number[] {
-    return this.slotsThatAre('ready');
+    return this.slotsThatAre('ready').filter((slot) => this.areReady([slot]));
   }
 
   stale(): number[] {
@@ -52,7 +52,10 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   areReady(slots: readonly number[]): boolean {
-    return slots.every((slot) => this.bySlot[slot]?.state.of(slot) === 'ready');
+    return slots.every(
+      (slot) =>
+        this.bySlot[slot] !== undefined && this.all.every(({ state }) => (state.of(slot) ?? 'ready') === 'ready'),
+    );
   }
 
   compared(): number {
@@ -78,7 +81,7 @@ export class Followers<S extends Source> implements CopyStatus {
 
   /** Both ways: each key of a source against its copy, and each key of the sink against its source. */
   async compare(wanted: readonly number[]): Promise<void> {
-    const slots = this.all.flatMap(({ state }) => state.among(wanted, 'stale', 'copying'));
+    const slots = [...new Set(this.all.flatMap(({ state }) => state.among(wanted, 'stale', 'copying')))];
     const wasStale = new Set(this.stale());
     if (slots.length === 0) return;
     await this.inTurn((follower) => follower.compare(slots));
@@ -100,7 +103,7 @@ export class Followers<S extends Source> implements CopyStatus {
     this.setSinkFeed(
       await this.transfer.sink.watch?.(slots, ({ key }) => {
         const slot = slotOfKey(key);
-        this.bySlot[slot]?.state.sinkWrote(key, slot);
+        for (const { state } of this.all) state.sinkWrote(key, slot);
       }),
     );
   }
@@ -141,7 +144,7 @@ export class Followers<S extends Source> implements CopyStatus {
       for await (const { database, keys: found } of sink.scan(slots)) {
         for (const keys of inPages(found)) {
           const run = async (): Promise<{ done: number }> => {
-            const shares = [...this.byFollower(keys)];
+            const shares = [...this.byFollower(database, keys)];
             await allEnded(shares.map(([owner, own]) => owner.checkForExtras({ database, keys: own }, wasStale)));
             return { done: keys.length };
           };
@@ -152,11 +155,13 @@ export class Followers<S extends Source> implements CopyStatus {
     });
   }
 
-  private byFollower(keys: readonly Buffer[]): Map<Follower<S>, readonly Buffer[]> {
+  private byFollower(database: number, keys: readonly Buffer[]): Map<Follower<S>, readonly Buffer[]> {
     if (this.all.length === 1) return new Map([[this.all[0] as Follower<S>, keys]]);
+    const { sourceOf } = this.transfer;
+    const bySource = new Map(this.all.map((follower) => [follower.source, follower]));
     const shares = new Map<Follower<S>, Buffer[]>();
     for (const key of keys) {
-      const follower = this.bySlot[slotOfKey(key)];
+      const follower = sourceOf ? bySource.get(sourceOf(database, key)) : this.bySlot[slotOfKey(key)];
       if (follower !== undefined && !shares.get(follower)?.push(key)) shares.set(follower, [key]);
     }
     return shares;
@@ -214,6 +219,6 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   private slotsThatAre(...states: SlotState[]): number[] {
-    return this.all.flatMap(({ state, source }) => state.among(source.slots, ...states));
+    return [...new Set(this.all.flatMap(({ state, source }) => state.among(source.slots, ...states)))];
   }
 }

@@ -38,7 +38,7 @@ export interface Feed {
 
 /** Where the keys are until the switch. Nothing here changes it. */
 export interface Source extends Keyspace {
-  /** Those that are to be transferred. No two sources share one. */
+  /** Those that are to be transferred. Sources that share one need `Transfer.sourceOf`. */
   readonly slots: readonly number[];
   /** To it or to the sink, whichever is farther. */
   readonly roundTripMs: number;
@@ -60,7 +60,9 @@ export interface Sink<S extends Source> extends Keyspace {
   /** By type, value and TTL. A key that is written meanwhile can get any verdict. Others' keys are never `extra`. */
   compare(source: S, page: Page): Promise<readonly Difference[]>;
   /** Deletes copies whose originals are gone. A key may not exist. */
-  remove(page: Page): Promise<void>;
+  remove(page: Page, source: S): Promise<void>;
+  /** For a sink whose scan also lists others' keys: takes keys that the source lacks, and gives those that are copies. */
+  copiesAmong?(page: Page): Promise<readonly Buffer[]>;
   /** Undefined where its writes cannot be seen. It reports the copy's own too. */
   watch?(slots: readonly number[], onWrite: (write: KeyWrite) => void): Promise<Feed | undefined>;
   /** Says whether its replicas have, within `waitMs`, all that it has now of these slots. */
@@ -231,6 +233,8 @@ export interface Transfer<S extends Source> {
   readonly clock: Clock;
   readonly throttle: Throttle;
   readonly signal: AbortSignal;
+  /** Where sources share slots: the one whose key of that name is copied. The sink must take it from no other. */
+  readonly sourceOf?: (database: number, key: Buffer) => S;
   /** Slots of which the sink may have copies already. They are compared first, and only what differs is sent. */
   readonly stale?: readonly number[];
   /** Slots of the sources that an earlier run has switched, and has not purged. */

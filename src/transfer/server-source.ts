@@ -30,6 +30,7 @@ export class ServerSource implements Source {
   readonly roundTripMs: number;
   readonly keyspace: ServerKeyspace;
   private feed: ServerFeed | undefined;
+  private onWrite: ((write: KeyWrite) => void) | undefined;
   private hasHadExpiringFields = false;
 
   private constructor(
@@ -85,7 +86,13 @@ export class ServerSource implements Source {
       first?.(write);
       if (database === undefined || (write.database ?? database) === database) onWrite(write);
     };
+    this.onWrite = onWrite;
     return (this.feed = await ServerFeed.start(this.context, address, report, feed));
+  }
+
+  /** Has the key copied again, as if it had been written. */
+  markWritten(database: number, key: Buffer): void {
+    this.onWrite?.({ key, database });
   }
 
   async confirmIntact(): Promise<void> {
