@@ -3,6 +3,7 @@ import type { TargetAccess } from '../cutover/target/node.js';
 import { normalizeAddress } from '../model/address.js';
 import { usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
+import type { StrayChoice } from '../model/cutover-report.js';
 import type { RunRecord } from '../model/run.js';
 import type { CliCommand } from './command.js';
 import { readInputBytes } from './input-file.js';
@@ -11,6 +12,7 @@ import type { PacingOptions } from './slot-options.js';
 
 export interface TargetOptions {
   readonly database?: number;
+  readonly strays?: StrayChoice;
   readonly tlsCa?: string;
   readonly tlsCert?: string;
   readonly tlsKey?: string;
@@ -38,6 +40,10 @@ export function withTarget(command: CliCommand): CliCommand {
     .option('--database <n>', "only this database of Codis's; on a cluster it becomes 0", (text) =>
       parseWholeNumber(text, '--database', 0, 65_535),
     )
+    .option('--strays <what>', 'copy or leave the keys on a group that does not own their slot', (text) => {
+      if (text === 'copy' || text === 'leave') return text;
+      throw usage('usage', '--strays takes copy or leave', { hint: 'codis-admin key strays lists those keys' });
+    })
     .option('--tls-ca <file>', 'the authority that signed the certificate of a rediss:// target')
     .option('--tls-cert <file>', 'a client certificate')
     .option('--tls-key <file>', "that certificate's key");

@@ -45,7 +45,7 @@ export function define(cutover: CliCommand): void {
   }
   withTarget(cutover.command('verify'))
     .description(
-      'Compare values and TTLs both ways, while writes go on, whoever made the copy. Exit 5 on a difference.',
+      'Compare values and TTLs both ways, while writes go on, whoever made the copy. Exit 5 unless all are equal.',
     )
     .example('cutover verify redis://10.0.1.1:6379')
     .handle(verify);
@@ -73,8 +73,8 @@ function limitHeapGrowth(): void {
 async function check(session: Session, options: RunOptions, url: string): Promise<Result> {
   const { checkCutover } = await import('../cutover/check/index.js');
   const [cluster, access] = [await session.cluster(), await accessTo(session, url, options)];
-  const { database, forward, allowEviction = false } = options;
-  const request = { access, database, forward, allowEviction, allowEmptied: false, purpose: 'report' } as const;
+  const { database, strays, forward, allowEviction = false } = options;
+  const request = { access, database, strays, forward, allowEviction, allowEmptied: false, purpose: 'report' } as const;
   const { findings, keys } = await checkCutover(cluster, await cluster.read(), request);
   const [target, ready] = [formatTargetUrl(access.url), findings.every(({ severity }) => severity !== 'problem')];
   return {
@@ -91,6 +91,7 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
   const request: RunRequest = {
     access: await accessTo(session, url, options),
     database,
+    strays: options.strays,
     forward,
     maxHoldMs: maxHold,
     pacing: chosenPacing(options),
@@ -123,11 +124,11 @@ async function verify(session: Session, options: TargetOptions, url: string): Pr
   limitHeapGrowth();
   const { verifyCopy } = await import('../cutover/verify.js');
   const access = await accessTo(session, url, options);
-  const comparison = await verifyCopy(await session.cluster(), access, options.database);
+  const comparison = await verifyCopy(await session.cluster(), access, options);
   return {
     json: { target: formatTargetUrl(access.url), ...comparison },
     text: (screen) => comparisonView(screen, comparison),
-    exitCode: countDifferences(comparison) > 0 ? 5 : undefined,
+    exitCode: countDifferences(comparison) + comparison.changing > 0 ? 5 : undefined,
   };
 }
 

@@ -3,7 +3,7 @@ import { compareLibraries, copyLibraries, readLibraries } from '../transfer/func
 import type { Context } from '../live/context.js';
 import { allEnded } from '../model/stop.js';
 import type { RedisConnection } from '../remote/redis.js';
-import type { Ends } from './compare/sides.js';
+import type { Ends } from './sides.js';
 
 /** Changes nothing. Gives the sources that have libraries. */
 export async function refuseFunctionConflicts({ remotes }: Context, ends: Ends): Promise<RedisConnection[]> {

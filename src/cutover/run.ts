@@ -34,6 +34,7 @@ export async function runCutover(
   const [purpose, allowEviction] = [request.switches ? 'switch' : 'copy', pacing.allowEviction === true] as const;
   const checked = await checkCutover(cluster, topology, {
     access,
+    strays: request.strays,
     database,
     forward,
     allowEviction,

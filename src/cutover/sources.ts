@@ -1,4 +1,4 @@
-/** Where a cutover reads: each key only from the master of the group that owns its slot. */
+/** Where a cutover reads: the master of each group that owns slots. */
 import { isDeepStrictEqual } from 'node:util';
 import { countFlushes } from '../transfer/feeds/flush-counter.js';
 import { readVerdict, withFailovers } from '../live/failovers.js';
@@ -15,21 +15,21 @@ import type { Remotes } from '../remote/remotes.js';
 import { readInfo } from '../remote/server-info.js';
 import type { ServerInfo } from '../remote/server-info.js';
 
-export interface Source {
+export interface SourceGroup {
   readonly group: number;
   readonly master: string;
   readonly slots: readonly number[];
   /** The master's, as it was when the sources were read. */
   readonly info: ServerInfo;
   /** It changes with whatever can take the master's keys all at once: a restart, a replacement, a flush. */
-  readonly era: string;
+  readonly dataGeneration: string;
 }
 
 export const EMPTIED_HINT =
   'restore the keys on Codis first; if they are meant to be gone, cutover run --allow-emptied deletes their copies too';
 
 /** Fails unless each group that owns slots has a master that answers, and that nobody is replacing. */
-export async function readSources(remotes: Remotes, recorded: Topology): Promise<Source[]> {
+export async function readSources(remotes: Remotes, recorded: Topology): Promise<SourceGroup[]> {
   const [corrupt] = recorded.corrupt;
   if (corrupt !== undefined) {
     throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
@@ -37,31 +37,42 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
   const { failovers, undecided } = await readVerdict(remotes, recorded);
   const topology = withFailovers(recorded, failovers);
   const owners = [...new Set(topology.slots.map(({ group_id }) => group_id))].filter((id) => id !== UNASSIGNED);
-  const readSource = async (group: number): Promise<Source> => {
+  const readSource = async (group: number): Promise<SourceGroup> => {
     const hint = 'codis-admin check';
     if (undecided.has(group) || topology.groups.some(({ id, promoting }) => id === group && promoting.state)) {
       throw failed('failover-in-progress', `the master of group ${group} is being replaced`, { hint });
     }
     const master = requireMaster(topology, group);
     const server = await remotes.server(master);
-    // Counted on both sides of the keys: a flush in between then differs from the era before it and the one after.
+    // Counted on both sides of the keys: a flush in between then differs from the generation before it and the one after.
     const [before, info, after] = await Promise.all([countFlushes(server), readInfo(server), countFlushes(server)]);
     if (!info.isMaster) throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, { hint });
     // Its count of keys is not final.
     if (info.fields.get('loading') === '1') {
       throw failed('server-unreachable', `${master} is still loading its data`, { hint: 'try again when it has' });
     }
-    return { group, master, slots: slotsOwnedBy(topology, group), info, era: `${info.runId}/${before}/${after}` };
+    return {
+      group,
+      master,
+      slots: slotsOwnedBy(topology, group),
+      info,
+      dataGeneration: `${info.runId}/${before}/${after}`,
+    };
   };
   return allEnded(owners.sort((a, b) => a - b).map(readSource));
 }
 
-export function sameSource(a: Source, b: Source): boolean {
-  return a.master === b.master && a.info.runId === b.info.runId && isDeepStrictEqual(a.slots, b.slots);
-}
-
-export function sameSources(a: readonly Source[], b: readonly Source[]): boolean {
-  return a.length === b.length && a.every((source) => b.some((other) => sameSource(source, other)));
+/** Fails unless the same servers, never restarted, serve the same slots. */
+export function confirmSameSources(before: readonly SourceGroup[], now: readonly SourceGroup[]): void {
+  const isSame = (a: SourceGroup, b: SourceGroup): boolean =>
+    a.master === b.master && a.info.runId === b.info.runId && isDeepStrictEqual(a.slots, b.slots);
+  const changed =
+    now.find((source) => !before.some((other) => isSame(source, other))) ??
+    before.find((source) => !now.some((other) => isSame(source, other)));
+  if (changed === undefined) return;
+  throw failed('sources-changed', `the slots or the master of group ${changed.group} have changed`, {
+    hint: 'run the command again',
+  });
 }
 
 /** While a slot moves, its owner may not have all of its keys. Undefined if none does. */
@@ -74,7 +85,7 @@ export function moveInTheWay(topology: Topology): CodisError | undefined {
 }
 
 /** To mirror a master that came back empty, or a slot that has no owner, would delete the copies of their keys. */
-export function refuseEmptiedSources(before: readonly Source[], now: readonly Source[]): void {
+export function refuseEmptiedSources(before: readonly SourceGroup[], now: readonly SourceGroup[]): void {
   const owned = new Set(now.flatMap(({ slots }) => slots));
   const dropped = sortedSlots(before.flatMap(({ slots }) => slots).filter((slot) => !owned.has(slot)));
   if (dropped.length > 0) {
@@ -82,12 +93,17 @@ export function refuseEmptiedSources(before: readonly Source[], now: readonly So
       hint: EMPTIED_HINT,
     });
   }
-  const keysOf = ({ info }: Source): number => sum(info.keyspace.values());
+  const keysOf = ({ info }: SourceGroup): number => sum(info.keyspace.values());
   for (const source of now) {
     const earlier = before.find(
       ({ master, slots }) => master === source.master || isDeepStrictEqual(slots, source.slots),
     );
-    if (earlier === undefined || earlier.era === source.era || keysOf(source) >= keysOf(earlier) / 2) continue;
+    if (
+      earlier === undefined ||
+      earlier.dataGeneration === source.dataGeneration ||
+      keysOf(source) >= keysOf(earlier) / 2
+    )
+      continue;
     const event = earlier.master === source.master ? 'was restarted or flushed' : `has replaced ${earlier.master}`;
     const message = `${source.master} ${event}, and has ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
     throw failed('source-emptied', `${message}; the target still has the copies`, {

@@ -2,15 +2,16 @@
 import type { Cluster } from '../cluster/cluster.js';
 import { Meter } from '../live/meter.js';
 import { cutoverOf, withoutCutover } from '../model/cutover.js';
-import type { Comparison } from '../model/cutover-report.js';
-import { failed, hasCode } from '../model/errors.js';
-import { counted } from '../model/quantities.js';
+import type { Comparison, StrayChoice } from '../model/cutover-report.js';
+import { hasCode } from '../model/errors.js';
+import { counted, sum } from '../model/quantities.js';
 import { Pass } from './compare/pass.js';
-import { patientJudge } from './compare/patient-judge.js';
-import { Sides } from './compare/sides.js';
+import { describeFinding } from './check/findings.js';
+import { Strays } from './strays.js';
+import { Sides } from './sides.js';
 import { Databases } from './databases.js';
-import { moveInTheWay, readSources, sameSources } from './sources.js';
-import type { Source } from './sources.js';
+import { moveInTheWay, readSources, confirmSameSources } from './sources.js';
+import type { SourceGroup } from './sources.js';
 import type { TargetAccess } from './target/node.js';
 import { Target } from './target/target.js';
 
@@ -19,16 +20,23 @@ const MOST_PASSES = 3;
 export interface Verification extends Comparison {
   /** Keys in the databases that a cluster has no place for. They count as missing unless `--database` was given. */
   readonly inOtherDatabases: number;
+  /** Keys on a group that does not own their slot. They are compared like any other, unless they are to be left. */
+  readonly strays: number;
+}
+
+export interface VerifyOptions {
+  readonly database?: number;
+  readonly strays?: StrayChoice;
 }
 
 export async function verifyCopy(
   cluster: Cluster,
   access: TargetAccess,
-  database: number | undefined,
+  options: VerifyOptions,
 ): Promise<Verification> {
   for (let pass = 1; ; pass++) {
     try {
-      return await compareOnce(cluster, access, database);
+      return await compareOnce(cluster, access, options);
     } catch (error) {
       if (pass === MOST_PASSES || !hasCode(error, 'target-changed', 'target-resharded', 'sources-changed')) throw error;
       cluster.report.note(`${error.message}; comparing again`);
@@ -36,12 +44,9 @@ export async function verifyCopy(
   }
 }
 
-async function compareOnce(
-  cluster: Cluster,
-  access: TargetAccess,
-  database: number | undefined,
-): Promise<Verification> {
+async function compareOnce(cluster: Cluster, access: TargetAccess, options: VerifyOptions): Promise<Verification> {
   const { settings, remotes, report, signal } = cluster;
+  const { database } = options;
   const sources = await settledSources(cluster);
   const target = await Target.open(access);
   try {
@@ -51,15 +56,16 @@ async function compareOnce(
     meter.expectPhases(['verify']);
     meter.enter('verify');
     meter.expect(0, databases.countKeys(infos));
-    const found = await Sides.use(cluster, { sources, target, databases }, (sides) =>
-      new Pass({ settings, remotes, report, signal, meter }, sides, patientJudge(sides, signal)).run(),
-    );
+    const found = await Sides.use(cluster, { sources, target, databases }, async (sides) => {
+      const strays = new Strays(sides, options.strays ?? 'copy');
+      const differences = await new Pass({ settings, remotes, report, signal, meter }, sides, strays).run();
+      for (const finding of strays.findings) report.warn(describeFinding(finding));
+      // The target cannot equal two keys of one name.
+      const different = differences.different + sum(strays.problems.map(({ count = 0 }) => count));
+      return { ...differences, different, strays: strays.count };
+    });
     meter.enter('done');
-    if (!sameSources(sources, await settledSources(cluster))) {
-      throw failed('sources-changed', 'a slot or a group changed its master during the comparison', {
-        hint: 'run the command again',
-      });
-    }
+    confirmSameSources(sources, await settledSources(cluster));
     let inOtherDatabases = 0;
     for (const [other, keys] of databases.leftBehind(infos)) {
       report.warn(
@@ -73,7 +79,7 @@ async function compareOnce(
   }
 }
 
-async function settledSources(cluster: Cluster): Promise<Source[]> {
+async function settledSources(cluster: Cluster): Promise<SourceGroup[]> {
   const topology = await cluster.read();
   const cutover = cutoverOf(topology);
   if (cutover !== undefined) {

@@ -133,6 +133,12 @@ export class Router {
     );
   }
 
+  /** The last look before a commit: gives why the slots' lock or the product's cannot be relied on. */
+  async whyNotCommit(slots: readonly number[]): Promise<string | undefined> {
+    const [unlocked] = await Promise.all([this.whoIsUnlocked(slots), this.writer.confirmLock()]);
+    return unlocked && `someone else has unlocked the slots on proxy ${unlocked}`;
+  }
+
   /** Reads the routes back, and gives the address of a proxy that serves any of these slots. */
   async whoIsUnlocked(slots: readonly number[]): Promise<string | undefined> {
     const { proxies } = this.writer.topology;

@@ -1,6 +1,9 @@
 /** What the `cutover` commands find and do, as their JSON has it. */
 import type { KeyFields } from './key-name.js';
 
+/** What becomes of keys on a group that does not own their slot. */
+export type StrayChoice = 'copy' | 'leave';
+
 export interface CutoverFinding {
   /** Pipelines match on it, so none is ever renamed. */
   readonly code: string;
@@ -29,7 +32,7 @@ export interface Comparison {
   readonly missing: number;
   readonly extra: number;
   readonly different: number;
-  /** Keys whose copies follow, but that were written too often to be seen equal. */
+  /** Keys that both sides changed too often to be seen equal. They are not verified. */
   readonly changing: number;
   readonly examples: readonly Difference[];
 }
@@ -46,6 +49,10 @@ export interface SwitchResult {
   readonly verified: Comparison | null;
   /** Keys that the target evicted during the run; more than 0 only under `--allow-eviction`. */
   readonly evicted?: number;
+  /** Copies that someone changed on the target before the switch, and that got Codis's value again. */
+  readonly repaired?: { readonly count: number; readonly examples: readonly string[] };
+  /** Keys on a group that does not own their slot, copied or left as `--strays` said. */
+  readonly strays?: number;
 }
 
 export function countDifferences({ missing, extra, different }: Comparison): number {

@@ -52,7 +52,8 @@ export function comparisonView(screen: Screen, comparison: Comparison): string {
     truncate(quoteKey(Buffer.from(keyHex, 'hex')), LONGEST_KEY),
   ];
   const counts = `${formatNumber(missing)} missing, ${formatNumber(extra)} extra, ${formatNumber(different)} different`;
-  const verdict = countDifferences(comparison) === 0 ? style.green('no difference') : style.red(counts);
+  const otherwise = changing > 0 ? style.red('not verified') : style.green('no difference');
+  const verdict = countDifferences(comparison) > 0 ? style.red(counts) : otherwise;
   const busy = changing > 0 ? ` ${counted(changing, 'key')} changed on both sides too often to be compared.` : '';
   return joinParagraphs(
     examples.length === 0 ? '' : table(screen, ['DIFFERENCE', 'DB', 'KEY'], examples.map(row)),

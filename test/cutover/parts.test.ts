@@ -2,7 +2,7 @@ import fc from 'fast-check';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { PackedStrings } from '../../src/transfer/packed-strings.js';
 import { packNames } from '../../src/transfer/scripts.js';
-import { Setbacks } from '../../src/cutover/follow/setbacks.js';
+import { RetryBudget } from '../../src/cutover/follow/retry-budget.js';
 import { Frames } from '../../src/cutover/target/frames.js';
 import { hashSlotOf, tagOf } from '../../src/cutover/target/hash-slots.js';
 import { Pipeline } from '../../src/cutover/target/pipeline.js';
@@ -90,13 +90,37 @@ describe('beside a real server', () => {
   });
 });
 
-it('a run rides out a lost server, but not a conflict, and an overflow only after a pause', () => {
-  const setbacks = new Setbacks(5000);
-  expect(() => setbacks.tolerate(failed('server-unreachable', 'down'))).not.toThrow();
-  for (const code of ['key-conflict', 'move-stalled'])
-    expect(() => setbacks.tolerate(failed(code, code))).toThrow(code);
-  setbacks.wasPaused = true;
-  expect(() => setbacks.tolerate(failed('move-stalled', 'full'))).not.toThrow();
+describe('a run', () => {
+  const down = failed('server-unreachable', 'down');
+
+  it('rides out a lost server, but not a conflict, and a write that it cannot read only once', () => {
+    const budget = new RetryBudget(5000);
+    budget.spendRestart(down);
+    expect(() => budget.spendRestart(failed('key-conflict', 'theirs'))).toThrow('theirs');
+    budget.spendRestart(failed('unknown-write', 'first'));
+    expect(() => budget.spendRestart(failed('unknown-write', 'second'))).toThrow('second');
+  });
+
+  it('starts again only so often, though each copy is verified, unless one has lasted', () => {
+    let now = 0;
+    const budget = new RetryBudget(5000, () => now);
+    const restartAfter = (ms: number) => {
+      budget.endOutage();
+      budget.noteVerified();
+      now += ms;
+      budget.spendRestart(down);
+    };
+    for (let n = 0; n < 30; n++) restartAfter(3_600_000);
+    for (let n = 0; n < 9; n++) restartAfter(1000);
+    expect(() => restartAfter(1000)).toThrow('down');
+  });
+
+  it('waits for a server only so long', () => {
+    let now = 0;
+    const budget = new RetryBudget(5000, () => now);
+    for (; now <= 120_000; now += 500) budget.spendWait(down);
+    expect(() => budget.spendWait(down)).toThrow('down');
+  });
 });
 
 it('a product goes to a single server, and comes back', async () => {

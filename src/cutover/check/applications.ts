@@ -6,8 +6,8 @@ import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import { scanDatabase } from '../../remote/scan.js';
-import type { Sides } from '../compare/sides.js';
-import type { Source } from '../sources.js';
+import type { Sides } from '../sides.js';
+import type { SourceGroup } from '../sources.js';
 import { hasEmptyTag } from '../target/hash-slots.js';
 import { KeyCount, problem, warning } from './findings.js';
 
@@ -76,7 +76,7 @@ export async function checkDatabases(sides: Sides): Promise<CutoverFinding[]> {
 export async function checkTags({ signal }: Context, sides: Sides): Promise<CutoverFinding[]> {
   if (!sides.target.isCluster) return [];
   const found = new KeyCount();
-  const scan = async (source: Source): Promise<void> => {
+  const scan = async (source: SourceGroup): Promise<void> => {
     for await (const page of scanDatabase(sides.connection(source), sides.databases.only ?? 0, 2)) {
       throwIfStopped(signal);
       found.add(page.filter((key) => hasEmptyTag(key) && sides.ownerOf(key) === source && !isOwnKey(key)));

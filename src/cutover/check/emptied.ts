@@ -1,14 +1,14 @@
 /** Whether a group has lost its keys since an earlier run copied them. A new run would delete the last copies. */
 import type { CutoverFinding } from '../../model/cutover-report.js';
 import { counted, formatNumber } from '../../model/quantities.js';
-import type { Sides } from '../compare/sides.js';
+import type { Sides } from '../sides.js';
 import { EMPTIED_HINT } from '../sources.js';
-import type { Source } from '../sources.js';
-import { findFollowed } from '../target/eras.js';
+import type { SourceGroup } from '../sources.js';
+import { findFollowed } from '../target/generations.js';
 import { KeyCount, problem } from './findings.js';
 
 interface Tally {
-  readonly source: Source | undefined;
+  readonly source: SourceGroup | undefined;
   readonly database: number;
   copies: number;
   readonly lacking: KeyCount;
@@ -20,7 +20,7 @@ export class EmptiedSources {
   private constructor(
     private readonly sides: Sides,
     /** What these lack, clients have deleted. */
-    private readonly followed: readonly (Source | undefined)[],
+    private readonly followed: readonly (SourceGroup | undefined)[],
   ) {}
 
   static async start(sides: Sides): Promise<EmptiedSources> {

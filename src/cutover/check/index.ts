@@ -2,15 +2,17 @@
 import type { Cluster } from '../../cluster/cluster.js';
 import { describeSlots } from '../../model/change.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
-import type { CutoverFinding } from '../../model/cutover-report.js';
+import type { CutoverFinding, StrayChoice } from '../../model/cutover-report.js';
 import { allEnded } from '../../model/stop.js';
 import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { Sides } from '../compare/sides.js';
+import { Sides } from '../sides.js';
+import { whyUnfollowable } from '../../transfer/server-feed.js';
+import { Strays } from '../strays.js';
 import { Databases } from '../databases.js';
 import { refuseFunctionConflicts } from '../functions.js';
 import { moveInTheWay, readSources } from '../sources.js';
-import type { Source } from '../sources.js';
+import type { SourceGroup } from '../sources.js';
 import type { TargetAccess } from '../target/node.js';
 import { Target } from '../target/target.js';
 import { checkCommands, checkDatabases, checkTags } from './applications.js';
@@ -23,6 +25,7 @@ export interface CheckRequest {
   readonly access: TargetAccess;
   readonly database: number | undefined;
   readonly forward: string | undefined;
+  readonly strays: StrayChoice | undefined;
   readonly allowEviction: boolean;
   readonly allowEmptied: boolean;
   /** `report` is the command, which also scans every name on Codis. `copy` leaves the switch for later. */
@@ -36,7 +39,7 @@ export interface CheckResult {
   /** No earlier run has left copies on the target. */
   readonly isFirstCopy: boolean;
   /** As they were checked. */
-  readonly sources: readonly Source[];
+  readonly sources: readonly SourceGroup[];
 }
 
 export async function checkCutover(cluster: Cluster, topology: Topology, request: CheckRequest): Promise<CheckResult> {
@@ -64,7 +67,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
   }
 }
 
-function checkSlots(topology: Topology, sources: readonly Source[] = []): CutoverFinding[] {
+function checkSlots(topology: Topology, sources: readonly SourceGroup[] = []): CutoverFinding[] {
   const move = moveInTheWay(topology);
   const findings = move === undefined ? [] : [asProblem(move)];
   for (const { master } of sources.filter(({ info }) => info.fields.has('pika_version'))) {
@@ -79,6 +82,12 @@ function checkSlots(topology: Topology, sources: readonly Source[] = []): Cutove
   return [...findings, finding('slots-unassigned', message, 'codis-admin check --deep', { count: unassigned.length })];
 }
 
+async function checkFeeds(cluster: Cluster, sources: readonly SourceGroup[]): Promise<CutoverFinding[]> {
+  const reasons = await allEnded(sources.map(({ master }) => whyUnfollowable(cluster, master)));
+  const hint = 'allow that command on the server, or promote a replica that has it';
+  return reasons.flatMap((reason) => (reason === undefined ? [] : [problem('feed-refused', reason, hint)]));
+}
+
 async function checkBoth(
   cluster: Cluster,
   topology: Topology,
@@ -87,9 +96,12 @@ async function checkBoth(
 ): Promise<CheckResult> {
   const { purpose, forward, allowEviction } = request;
   let isFirstCopy = false;
+  const strays = new Strays(sides, request.strays);
   const checks = [
     checkDatabases(sides),
     checkWrites(sides),
+    checkFeeds(cluster, sides.sources),
+    strays.scan(cluster.signal).then(() => strays.findings),
     checkKeysThere(cluster, sides, request).then(async ({ findings, copies }) => {
       isFirstCopy = copies === 0;
       return [...findings, ...(await checkMemory(sides, copies, allowEviction))];

@@ -13,8 +13,8 @@ import { ALL_SLOTS } from '../../model/slots.js';
 import { findServer } from '../../model/topology.js';
 import type { Proxy, Topology } from '../../model/topology.js';
 import { RedisConnection } from '../../remote/redis.js';
-import type { Ends } from '../compare/sides.js';
-import type { Source } from '../sources.js';
+import type { Ends } from '../sides.js';
+import type { SourceGroup } from '../sources.js';
 import { asProblem, problem } from './findings.js';
 import { PROBE_LIFETIME_MS, withProbeKeys } from './probe.js';
 
@@ -37,7 +37,7 @@ export async function checkDashboard({ store, settings }: Cluster, product: stri
 export async function checkProxies(
   { remotes, store }: Cluster,
   topology: Topology,
-  sources: readonly Source[],
+  sources: readonly SourceGroup[],
 ): Promise<CutoverFinding[]> {
   const masters = new Map(sources.flatMap(({ master, slots }) => slots.map((slot) => [slot, master])));
   const check = async (proxy: Proxy): Promise<CutoverFinding[]> => {

@@ -5,10 +5,14 @@ import { counted, formatBytes, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import type { Sides } from '../compare/sides.js';
+import type { Sides } from '../sides.js';
 import { HASH_SLOT_COUNT } from '../target/hash-slots.js';
 import { Ledger } from '../target/ledger.js';
-import { scanNode } from '../target/reading.js';
+import { systemClock } from '../../transfer/clock.js';
+import type { Page } from '../../transfer/interfaces.js';
+import { Pipeline } from '../../transfer/pipeline.js';
+import type { StepResult } from '../../transfer/pipeline.js';
+import { scanTarget } from '../target/reading.js';
 import { readMigratingSlots } from '../target/slot-map.js';
 import type { Target } from '../target/target.js';
 import { EmptiedSources } from './emptied.js';
@@ -17,6 +21,7 @@ import { KeyCount, problem, warning } from './findings.js';
 /** What a server that cannot tell uses with no keys. */
 const EMPTY_SERVER_BYTES = 3 * 1024 * 1024;
 const LEDGER_BYTES_PER_KEY = 10;
+const PAGES_AT_ONCE = 3;
 
 /** A problem here makes the other checks pointless. */
 export async function checkNodes({ remotes }: Context, topology: Topology, target: Target): Promise<CutoverFinding[]> {
@@ -69,36 +74,32 @@ export async function checkKeysThere(
   sides: Sides,
   { allowEviction, allowEmptied }: { readonly allowEviction: boolean; readonly allowEmptied: boolean },
 ): Promise<{ findings: CutoverFinding[]; copies: number }> {
-  const { sources, target, databases } = sides;
+  const { target, databases } = sides;
   const [foreign, conflicting] = [new KeyCount(), new KeyCount()];
   let copies = 0;
   const emptied = await EmptiedSources.start(sides);
-  const masters = await target.masters();
-  for (const database of databases.inUse(
-    sources.map(({ info }) => info),
-    masters.map(({ info }) => info),
-  )) {
-    const ledger = new Ledger(target, databases.onTarget(database));
-    const scan = async (keys: Buffer[]): Promise<void> => {
+  const ledgers = new Map<number, Ledger>();
+  const look = async ({ database, keys }: Page): Promise<StepResult> => {
+    const ledger = ledgers.get(database) ?? new Ledger(target, databases.onTarget(database));
+    ledgers.set(database, ledger);
+    const claimed = new Set(await ledger.claimed(keys));
+    copies += claimed.size;
+    await emptied.addCopies(database, [...claimed]);
+    const unclaimed = keys.filter((key) => !claimed.has(key));
+    for (const batch of sides.byOwner(database, unclaimed)) {
+      const absent = new Set(await sides.absent(batch));
+      foreign.add([...absent]);
+      conflicting.add(batch.keys.filter((key) => !absent.has(key)));
+    }
+    return { done: keys.length };
+  };
+  await Pipeline.run({ clock: systemClock, width: () => PAGES_AT_ONCE }, async (pipeline) => {
+    for await (const page of scanTarget(target, databases)) {
       throwIfStopped(signal);
-      const claimed = new Set(await ledger.claimed(keys));
-      copies += claimed.size;
-      await emptied.addCopies(database, [...claimed]);
-      for (const batch of sides.byOwner(
-        database,
-        keys.filter((key) => !claimed.has(key)),
-      )) {
-        const absent = new Set(await sides.absent(batch));
-        foreign.add([...absent]);
-        conflicting.add(batch.keys.filter((key) => !absent.has(key)));
-      }
-    };
-    await allEnded(
-      masters.map(async (node) => {
-        for await (const keys of scanNode(node, ledger.database)) await scan(keys);
-      }),
-    );
-  }
+      await pipeline.add({ keys: page.keys, run: () => look(page) });
+    }
+  });
+
   const findings = allowEmptied ? emptied.findings.map(asAccepted) : emptied.findings;
   if (conflicting.count > 0) {
     const message = `the target has ${counted(conflicting.count, 'key')} of the same name as on Codis, which no cutover under way put there`;

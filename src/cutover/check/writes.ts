@@ -5,8 +5,8 @@ import type { CutoverFinding } from '../../model/cutover-report.js';
 import { allEnded } from '../../model/stop.js';
 import { asList, asText, isReplyError } from '../../remote/redis.js';
 import type { Argument, Reply } from '../../remote/redis.js';
-import type { Sides } from '../compare/sides.js';
-import type { Source } from '../sources.js';
+import type { Sides } from '../sides.js';
+import type { SourceGroup } from '../sources.js';
 import { problem } from './findings.js';
 import { PROBE_LIFETIME_MS, withProbeKeys } from './probe.js';
 
@@ -54,7 +54,7 @@ export async function checkWrites(sides: Sides): Promise<CutoverFinding[]> {
 }
 
 /** Of any small key, so that nothing is written to Codis. Undefined if none is found at once. */
-async function smallDump(sides: Sides, source: Source, databases: readonly number[]): Promise<Buffer | undefined> {
+async function smallDump(sides: Sides, source: SourceGroup, databases: readonly number[]): Promise<Buffer | undefined> {
   const database = databases.find((each) => source.info.keyspace.has(each));
   if (database === undefined) return undefined;
   const call = (...command: Argument[]): Promise<Reply> => sides.connection(source).callIn(database, command);

@@ -2,7 +2,7 @@
 import type { Verdict } from '../../transfer/values/comparer.js';
 import type { Comparison, Difference } from '../../model/cutover-report.js';
 import { keyFields } from '../../model/key-name.js';
-import type { KeyBatch, Sides } from './sides.js';
+import type { KeyBatch, Sides } from '../sides.js';
 
 export type Unequal = Exclude<Verdict, 'same' | 'gone'>;
 
@@ -21,7 +21,7 @@ export class Differences implements Comparison {
   changing = 0;
   readonly examples: Difference[] = [];
 
-  add({ database, keys, verdicts }: Suspects): void {
+  add({ database, keys, verdicts }: Omit<Suspects, 'source'>): void {
     verdicts.forEach((verdict, index) => {
       const isOnBoth = verdict !== 'only-first' && verdict !== 'only-second';
       const kind = isOnBoth ? 'different' : verdict === 'only-first' ? 'missing' : 'extra';
@@ -40,7 +40,7 @@ export async function findSuspects(sides: Sides, batch: KeyBatch): Promise<Suspe
   return { source, database, keys: keys.filter((_, index) => differs(all[index])), verdicts: all.filter(differs) };
 }
 
-export function asExtra(batch: KeyBatch): Suspects {
+function asExtra(batch: KeyBatch): Suspects {
   return { ...batch, verdicts: batch.keys.map(() => 'only-second') };
 }
 

@@ -17,10 +17,14 @@ import { recordsOf } from '../records.js';
 const RECOVERY_TIMEOUTS = 12;
 const MOST_RECOVERIES = 10;
 
-export async function withProductLock<T>(cluster: Cluster, work: (writer: Writer) => Promise<T>): Promise<T> {
+export async function takeProductLock(cluster: Cluster): Promise<Writer> {
   const product = cluster.requireProduct();
   refuseProblems(await checkDashboard(cluster, product));
-  const writer = await takeLock(cluster, cluster.requireStore(), product);
+  return takeLock(cluster, cluster.requireStore(), product);
+}
+
+export async function withProductLock<T>(cluster: Cluster, work: (writer: Writer) => Promise<T>): Promise<T> {
+  const writer = await takeProductLock(cluster);
   try {
     return await work(writer);
   } finally {
@@ -28,14 +32,17 @@ export async function withProductLock<T>(cluster: Cluster, work: (writer: Writer
   }
 }
 
-/** Runs the step again after a lost coordinator: a proxy's lock never expires, so to give up could leave an outage. */
+/** Runs the step again after a lost coordinator: a proxy's lock never expires, so to give up could leave an outage.
+ * With `lost`, that has happened already. */
 export async function withRouter<T>(
   cluster: Cluster,
   writer: Writer,
   step: (router: Router) => Promise<T>,
+  lost?: Error,
 ): Promise<T> {
   for (let recoveries = 0; ; recoveries++) {
     try {
+      if (lost !== undefined && recoveries === 0) throw lost;
       // A new one each time: while the lock was not ours, someone else may have pushed.
       return await step(new Router(cluster, writer));
     } catch (error) {

@@ -1,204 +1,259 @@
 /**
- * The switch: hold every client, copy the last keys, store the result, and let the clients go. Storing the result is
- * the point of no return. Before it, any push reopens Codis, which has lost nothing; after it, no push can.
+ * The switch of a cutover: it waits for a request, and then takes all the slots at once. Storing the result is the
+ * point of no return. Before it, any push reopens Codis, which has lost nothing; after it, no push can.
  */
-import { setTimeout } from 'node:timers/promises';
 import type { Cluster } from '../../cluster/cluster.js';
-import type { Router } from '../../live/router.js';
-import { cutoverOf, refuseIfCutOver, withSlotsCutOver } from '../../model/cutover.js';
-import { failed, hasCode } from '../../model/errors.js';
+import { Router } from '../../live/router.js';
+import type { Run } from '../../live/run.js';
+import { cutoverOf, withSlotsCutOver } from '../../model/cutover.js';
+import { CodisError, failed, hasCode } from '../../model/errors.js';
+import { nameOf, namesOf } from '../../model/key-name.js';
 import { formatDuration } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { pause, throwIfStopped } from '../../model/stop.js';
+import { allEnded, pause } from '../../model/stop.js';
 import { findGroup, MAX_GROUP_ID, withJournal } from '../../model/topology.js';
-import type { Cutover, Topology } from '../../model/topology.js';
+import type { Cutover } from '../../model/topology.js';
+import type { CopyStatus, FailedWave, Switch, Wave } from '../../transfer/interfaces.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
-import { checkForward, checkProxies } from '../check/switch.js';
-import { Sides } from '../compare/sides.js';
-import type { Mirror } from '../follow/mirror.js';
-import type { CopyContext } from '../follow/source-copy.js';
+import { isPassing } from '../follow/retry-budget.js';
+import type { PendingSwitch, SwitchRequests } from '../follow/switch-requests.js';
 import { copyFunctionsToTarget } from '../functions.js';
-import { moveInTheWay } from '../sources.js';
-import { confirmSources, copyLastKeys } from './last-keys.js';
-import { finishSwitch, withProductLock, withRouter } from './routes.js';
+import type { Sides } from '../sides.js';
+import type { Strays } from '../strays.js';
+import type { TargetSink } from '../target/sink.js';
+import { checkSwitch, confirmSources, waitForReplicas } from './checks.js';
+import { finishSwitch, takeProductLock, withRouter } from './routes.js';
 
-export interface SwitchOptions {
-  readonly forward: string | undefined;
-  readonly maxHoldMs: number;
-}
-
-export interface SwitchContext extends CopyContext {
+export interface SwitchPlan {
   readonly cluster: Cluster;
-  /** Asked just before each lock. */
-  isWanted(): boolean;
+  readonly run: Run;
+  readonly requests: SwitchRequests;
+  readonly sides: Sides;
+  readonly sink: TargetSink;
+  readonly strays: Strays;
+  /** Every key has been compared since the transfer began, or since the last request. */
+  onVerified(status: CopyStatus): void;
 }
 
+/** The product's lock, held from the first try at a request to the last. */
+interface Held {
+  readonly writer: Writer;
+  readonly router: Router;
+  readonly request: PendingSwitch;
+}
+
+const REQUEST_POLL_MS = 50;
 const MOST_TRIES = 10;
 const BETWEEN_TRIES_MS = 300;
-/** Of the longest hold, what the last keys may take at least and at most. The rest is for the store and the push. */
-const LAST_KEYS_SHARE = { least: 0.3, most: 0.7 };
-/** Of the longest hold, how long the proxies that are locked wait for one that is not yet. */
-const LOCK_SHARE = 0.5;
-/** Longer than a cluster takes to agree that a replica has failed. */
-const REPLICA_WAIT_TIMEOUTS = 6;
-const REPLICA_POLL_MS = 500;
+/** Shares of the longest hold. The rest is for the store and the pushes. */
+const SHARE = { lock: 0.5, leastForKeys: 0.2, mostForKeys: 0.5, checks: 0.25 };
 
-/** Gives how long clients were held, or undefined if the switch is no longer wanted. The copy must be verified. */
-export async function switchOver(
-  context: SwitchContext,
-  mirror: Mirror,
-  options: SwitchOptions,
-): Promise<{ cutover: Cutover; heldMs: number } | undefined> {
-  const { cluster, report, signal } = context;
-  await waitForReplicas(context, mirror);
-  return withProductLock(cluster, async (writer) => {
-    await checkSwitch(cluster, writer.topology, mirror, options);
-    await copyFunctionsToTarget(context, mirror);
-    return Sides.use(context, mirror, async (sides) => {
-      for (let tries = 1; ; tries++) {
-        const attempt = new Attempt(context, mirror, sides, writer, options);
-        await withRouter(cluster, writer, (router) => attempt.goOn(router));
-        const { cutover, heldMs, obstacle } = attempt;
-        if (cutover !== undefined) return { cutover, heldMs };
-        if (!context.isWanted()) return undefined;
-        if (tries === MOST_TRIES) throw tooSlow(obstacle, options);
-        report.note(`not switched yet: ${obstacle}; Codis serves as before`);
-        await pause(BETWEEN_TRIES_MS * tries, signal);
-      }
-    });
-  });
-}
-
-async function checkSwitch(
-  cluster: Cluster,
-  topology: Topology,
-  mirror: Mirror,
-  { forward }: SwitchOptions,
-): Promise<void> {
-  refuseIfCutOver(topology, 'switch');
-  const move = moveInTheWay(topology);
-  if (move !== undefined) throw failed('sources-changed', move.message);
-  await confirmSources(cluster, topology, mirror);
-  refuseProblems(await checkProxies(cluster, topology, mirror.sources));
-  if (forward !== undefined) refuseProblems(await checkForward(cluster, topology, mirror, forward));
-}
-
-class Attempt {
-  /** Set once the switch is stored and finished. */
+export class CutoverSwitch implements Switch {
+  /** Set once the switch is stored. */
   cutover: Cutover | undefined;
-  obstacle = 'the coordinator was lost';
+  /** From the first lock to the last new route. */
   heldMs = 0;
-  private hasBegun = false;
+  /** From when the commit is sent, until it is known not to be stored. */
+  maySwitch = false;
+  private held: Held | undefined;
+  private comparedAt: number | undefined;
+  /** What has ended the last try before its commit. */
+  private failure: Error | undefined;
 
-  constructor(
-    private readonly context: SwitchContext,
-    private readonly mirror: Mirror,
-    private readonly sides: Sides,
-    private readonly writer: Writer,
-    private readonly options: SwitchOptions,
-  ) {}
+  constructor(private readonly plan: SwitchPlan) {}
 
-  /** Called again after a lost coordinator. Someone may have freed the clients by then, so only what is stored counts. */
-  async goOn(router: Router): Promise<void> {
-    const { mirror, writer } = this;
-    const isRepeat = this.hasBegun;
-    let hasPushed = false;
-    this.hasBegun = true;
-    try {
-      if (isRepeat) await router.push(ALL_SLOTS);
-      else await mirror.whileHeld(() => this.underLock(router));
-      hasPushed = true;
-    } catch (error) {
-      if (hasCode(error, 'coordinator-lost', 'metadata-changed')) throw error;
-      if (cutoverOf(writer.topology) === undefined) {
-        mirror.unseal();
-        throw error;
-      }
-    }
-    if (cutoverOf(writer.topology) === undefined) {
-      mirror.unseal();
-      if (isRepeat) await checkSwitch(this.context.cluster, writer.topology, mirror, this.options);
-      return;
-    }
-    await finishSwitch(this.context.cluster, writer, router, hasPushed);
-    this.cutover = cutoverOf(writer.topology);
+  get holdsLock(): boolean {
+    return this.held !== undefined;
   }
 
-  private async underLock(router: Router): Promise<void> {
-    const { context, mirror, sides, writer, options } = this;
-    throwIfStopped(context.signal);
-    if (!context.isWanted()) return;
+  nextSlots(remaining: readonly number[]): Promise<readonly number[]> {
+    return Promise.resolve(remaining);
+  }
+
+  async nextWave(
+    status: CopyStatus,
+    signal: AbortSignal,
+    last?: FailedWave,
+  ): Promise<Wave | 'compare-again' | undefined> {
+    const { plan } = this;
+    const isReady = (): boolean => status.ready().length === ALL_SLOTS.length;
+    if (last !== undefined) await this.forRequest(this.held?.request, () => this.afterFailure(status, last, signal));
+    // Slots that writes have overrun are compared again first.
+    for (; isReady(); await pause(REQUEST_POLL_MS, signal)) {
+      if (this.comparedAt === undefined) plan.onVerified(status);
+      this.comparedAt ??= performance.now();
+      const request = this.wanted;
+      if (request !== this.held?.request) await this.releaseLock();
+      if (request === undefined) plan.run.meter.enter('follow');
+      else if (this.comparedAt < request.madeAt) {
+        plan.run.meter.enter('follow');
+        plan.sink.forgetComparison();
+        this.comparedAt = undefined;
+        return 'compare-again';
+      } else if (await this.forRequest(request, () => this.getReady(request, signal))) {
+        const { maxHoldMs } = request;
+        return { slots: ALL_SLOTS, budgetMs: maxHoldMs * SHARE.mostForKeys, graceMs: maxHoldMs * SHARE.checks };
+      }
+    }
+    await this.releaseLock();
+    return undefined;
+  }
+
+  async whileLocked({ budgetMs }: Wave, work: (budgetMs: number) => Promise<void>): Promise<void> {
+    const { held } = this;
+    if (held === undefined || held.request !== this.wanted) return this.releaseLock();
+    const { maxHoldMs } = held.request;
     const since = performance.now();
-    let copying: Promise<string | undefined> | undefined;
-    try {
-      const wasLocked = await router.ifLockedWithin(ALL_SLOTS, options.maxHoldMs * LOCK_SHARE, async () => {
+    let failure: Error | undefined;
+    await held.router
+      .ifLockedWithin(ALL_SLOTS, maxHoldMs * SHARE.lock, () => {
         // The unlock is likely to take as long as the lock did.
         const pushesMs = 2 * (performance.now() - since);
-        const { least, most } = LAST_KEYS_SHARE;
-        const budgetMs = Math.max(options.maxHoldMs * least, options.maxHoldMs * most - pushesMs);
-        copying = copyLastKeys(context, writer.topology, mirror, sides, performance.now() + budgetMs);
-        const late = setTimeout(budgetMs, 'a server did not answer in time', { ref: false });
-        const obstacle = await Promise.race([copying, late]);
-        if (obstacle !== undefined) return void (this.obstacle = obstacle);
-        // From here a recopy could overwrite what a client has written to the target.
-        mirror.isSealed = true;
-        await storeSwitch(writer, cutoverFor(writer.topology, mirror, options));
-      });
-      if (!wasLocked) this.obstacle = 'a proxy did not lock its slots in time';
-    } finally {
-      this.heldMs = Math.round(performance.now() - since);
-      await Promise.allSettled([copying]);
-    }
-    await copying;
+        return work(Math.max(maxHoldMs * SHARE.leastForKeys, budgetMs - pushesMs));
+      })
+      .catch((error: unknown) => (failure = error as Error));
+    this.heldMs = Math.round(performance.now() - since);
+    await this.finishTry(held.writer, failure);
   }
-}
 
-/**
- * A dashboard reads only the slots' records, so they change with the journal where one transaction can hold both.
- * Elsewhere 1024 writes would keep the clients waiting for seconds, and `finishSwitch` makes them after the unlock.
- */
-function storeSwitch(writer: Writer, cutover: Cutover): Promise<void> {
-  return writer.update((topology) => {
-    const stored = withJournal(topology, { cutover });
-    return writer.hasTransactions ? withSlotsCutOver(stored, cutover) : stored;
-  });
-}
+  /** Whatever fails here is found again, and thrown, by the checks before the next try. */
+  async prepare(): Promise<string | undefined> {
+    const { cluster, sides, strays } = this.plan;
+    const { router, writer } = this.held as Held;
+    try {
+      const objection = router.whyNotCommit(ALL_SLOTS);
+      await allEnded<unknown>([objection, confirmSources(cluster, writer.topology, sides)]);
+      refuseProblems(strays.problems);
+      return await objection;
+    } catch (error) {
+      if (error instanceof CodisError && error.code !== 'coordinator-lost') return error.message;
+      throw error;
+    }
+  }
 
-function cutoverFor(topology: Topology, { target, sources }: Mirror, { forward }: SwitchOptions): Cutover {
-  // Far from the ids that people use: a sentinel may still watch a removed group, and a proxy would follow it there.
-  let group = MAX_GROUP_ID;
-  while (findGroup(topology, group) !== undefined) group--;
-  return {
-    target: target.name,
-    switched_at: new Date().toISOString(),
-    ...(forward !== undefined && { forward: { group, address: forward } }),
-    owners: sources.map(({ group: id, slots }) => ({ group: id, slots })),
-    unfinished: true,
-  };
-}
+  /**
+   * A dashboard reads only the slots' records, so they change with the journal where one transaction can hold both.
+   * Elsewhere 1024 writes would keep the clients waiting for seconds, and `finishSwitch` makes them after the unlock.
+   */
+  commit(): Promise<void> {
+    const { writer, router, request } = this.held as Held;
+    const { target, sources } = this.plan.sides;
+    // Far from the ids that people use: a sentinel may still watch a removed group, and a proxy would follow it there.
+    let group = MAX_GROUP_ID;
+    while (findGroup(writer.topology, group) !== undefined) group--;
+    const cutover: Cutover = {
+      target: target.name,
+      switched_at: new Date().toISOString(),
+      ...(request.forward !== undefined && { forward: { group, address: request.forward } }),
+      owners: sources.map(({ group: id, slots }) => ({ group: id, slots })),
+      unfinished: true,
+    };
+    this.maySwitch = true;
+    return router.store((topology) => {
+      const stored = withJournal(topology, { cutover });
+      return writer.hasTransactions ? withSlotsCutOver(stored, cutover) : stored;
+    });
+  }
 
-/** Before any client is held, so that under the lock only the last keys are waited for. */
-async function waitForReplicas({ settings, report, signal }: SwitchContext, mirror: Mirror): Promise<void> {
-  const { watch, destination, databases } = mirror;
-  const deadline = performance.now() + settings.timeoutMs * REPLICA_WAIT_TIMEOUTS;
-  for (;;) {
-    await watch.confirmIntact();
-    const master = await watch.laggingMaster(destination.ledgerOf(databases.only ?? 0), REPLICA_POLL_MS);
-    if (master === undefined) return;
-    if (performance.now() > deadline) {
-      throw failed('target-replica-behind', `a replica of the target's master ${master} does not catch up`, {
-        hint: 'mend or remove that replica, then switch again',
+  confirm(): Promise<void> {
+    return this.releaseLock();
+  }
+
+  reportLateWrites(keys: readonly Buffer[]): Promise<void> {
+    const message = `the cutover has switched, but Codis took writes to ${namesOf(keys)} that the target lacks`;
+    throw failed('late-write', `${message}, past the proxies or through a broken lock`, {
+      hint: "Codis's servers still have those values: write the right ones to the target",
+    });
+  }
+
+  async releaseLock(): Promise<void> {
+    const { held } = this;
+    this.held = undefined;
+    await held?.writer.release();
+  }
+
+  private get wanted(): PendingSwitch | undefined {
+    const { run, requests } = this.plan;
+    return run.steering.heldFor === undefined ? requests.current : undefined;
+  }
+
+  /** Does all that can be done before any client is held. */
+  private async getReady(request: PendingSwitch, signal: AbortSignal): Promise<void> {
+    const { cluster, run, sides, sink, strays } = this.plan;
+    run.meter.enter('move');
+    await waitForReplicas(cluster, sink, signal);
+    if (this.held === undefined) {
+      const writer = await takeProductLock(cluster);
+      this.held = { writer, router: new Router(cluster, writer), request };
+    }
+    await checkSwitch(cluster, this.held.writer.topology, sides, request.forward);
+    if (strays.problems.length > 0) await strays.refresh();
+    refuseProblems(strays.problems);
+    await copyFunctionsToTarget(cluster, sides);
+  }
+
+  private async afterFailure(status: CopyStatus, { reason }: FailedWave, signal: AbortSignal): Promise<void> {
+    const { failure, held } = this;
+    this.failure = undefined;
+    const isLost = hasCode(failure, 'coordinator-lost');
+    if (failure !== undefined && !isLost) throw failure;
+    if (held === undefined) return;
+    const { obstacles, maxHoldMs } = held.request;
+    const slowest = status.slowestKey(ALL_SLOTS);
+    const isNamed = slowest === undefined || reason.includes(nameOf(slowest.key));
+    const obstacle = isLost
+      ? 'the coordinator was lost'
+      : isNamed
+        ? reason
+        : `key ${nameOf(slowest.key)} travels whole, and ${reason}`;
+    if (obstacles.push(obstacle) >= MOST_TRIES) {
+      const message = `no switch in ${MOST_TRIES} tries of ${formatDuration(maxHoldMs)}: ${obstacle}; Codis serves as before`;
+      throw failed('switch-too-slow', message, {
+        hint: 'switch at a quieter time, or let clients wait longer, as with --max-hold 2s',
       });
     }
-    report.note(`waiting for the replicas of ${master}`);
-    await pause(REPLICA_POLL_MS / 5, signal);
+    this.plan.cluster.report.note(`not switched yet: ${obstacle}; Codis serves as before`);
+    // Someone else may have had the product's lock meanwhile.
+    if (isLost) await this.releaseLock();
+    await pause(BETWEEN_TRIES_MS * obstacles.length, signal);
   }
-}
 
-function tooSlow(obstacle: string, { maxHoldMs }: SwitchOptions): Error {
-  const message = `no switch in ${MOST_TRIES} tries of ${formatDuration(maxHoldMs)}: ${obstacle}; Codis serves as before`;
-  return failed('switch-too-slow', message, {
-    hint: 'switch at a quieter time, or let clients wait longer, as with --max-hold 2s',
-  });
+  /** After a lost coordinator someone may have freed the clients, so only what is stored counts. */
+  private async finishTry(writer: Writer, failure: Error | undefined): Promise<void> {
+    const { cluster } = this.plan;
+    if (hasCode(failure, 'metadata-changed')) throw failure;
+    const isLost = hasCode(failure, 'coordinator-lost');
+    let hasPushed = failure === undefined;
+    const finish = async (router: Router): Promise<void> => {
+      const isCurrent = hasPushed;
+      hasPushed = false;
+      this.cutover = this.maySwitch ? cutoverOf(writer.topology) : undefined;
+      if (this.cutover !== undefined) await finishSwitch(cluster, writer, router, isCurrent);
+      else if (isLost) await router.push(ALL_SLOTS);
+    };
+    await withRouter(cluster, writer, finish, isLost ? failure : undefined);
+    if (this.cutover !== undefined) return;
+    this.failure = failure;
+    if (!this.maySwitch) return;
+    // The transfer has stopped following, since the commit might have been stored.
+    this.maySwitch = false;
+    throw isLost
+      ? failed('switch-not-stored', 'the coordinator was lost before it stored the switch')
+      : (failure as Error);
+  }
+
+  /** What stands in the way of a `cutover switch` is its answer, and the run goes on. Says whether nothing did. */
+  private async forRequest(request: PendingSwitch | undefined, step: () => Promise<void>): Promise<boolean> {
+    try {
+      await step();
+      return true;
+    } catch (error) {
+      await this.releaseLock();
+      const isOfRun = isPassing(error) || hasCode(error, 'interrupted', 'target-evicts', 'cut-over');
+      if (request?.id === undefined || isOfRun) throw error;
+      this.plan.requests.reject(request, error);
+      return false;
+    }
+  }
 }

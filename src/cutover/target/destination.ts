@@ -10,8 +10,6 @@ import type { Target } from './target.js';
 
 /** Every database here is one of Codis's. */
 export class TargetDestination implements Destination {
-  /** While set, it is told of each key that is replaced whole or deleted. */
-  onReplaced: ((database: number, key: Buffer) => void) | undefined;
   private readonly writers = new Map<number, CopyWriter>();
 
   constructor(
@@ -32,14 +30,10 @@ export class TargetDestination implements Destination {
   }
 
   send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
-    if (this.onReplaced !== undefined) {
-      for (const [name, key] of commands) if (name === 'SET' || name === 'RESTORE') this.onReplaced(database, key);
-    }
     return this.writerOf(database).send(commands, { expectNew: this.expectNew, timeoutMs });
   }
 
   deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
-    for (const key of keys) this.onReplaced?.(database, key);
     return this.writerOf(database).deleteKeys(keys);
   }
 

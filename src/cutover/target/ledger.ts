@@ -61,7 +61,7 @@ export class Ledger implements TargetDatabase {
 }
 
 export async function eraseLedgers(target: Target): Promise<void> {
-  const databases = new Set((await target.masters()).flatMap(({ info }) => [...info.keyspace.keys()]));
+  const databases = new Set((await Promise.all((await target.masters()).map((node) => node.databases()))).flat());
   for (const database of databases) await new Ledger(target, database).erase();
 }
 

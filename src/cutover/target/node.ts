@@ -30,6 +30,8 @@ export interface TargetAccess {
 }
 
 const KEEP_ALIVE_MS = 10_000;
+/** Servers have 16 by default, and each costs a round trip. */
+const MOST_DATABASES = 256;
 
 export class TargetNode {
   /** Those that were attached when it was last asked. */
@@ -92,6 +94,23 @@ export class TargetNode {
       pipeline.close();
       throw replyError(this.address, greeting[refusal] ?? [], answers[refusal]);
     });
+  }
+
+  /** Those that have keys. Some services leave that out of INFO, and each is then asked for its size. */
+  async databases(): Promise<number[]> {
+    const { keyspace } = await readInfo(this.control, 'keyspace');
+    if (keyspace.size > 0) return [...keyspace.keys()];
+    const [connection, found] = [await this.connect(), [] as number[]];
+    try {
+      for (let database = 0; database < MOST_DATABASES; database++) {
+        if (Number(await connection.callIn(database, ['DBSIZE'])) > 0) found.push(database);
+      }
+    } catch (error) {
+      if (!isReplyError(error, /DB index|SELECT|cluster mode/i)) throw error;
+    } finally {
+      connection.close();
+    }
+    return found;
   }
 
   /** Gives the milliseconds of one round trip. */

@@ -1,11 +1,14 @@
 /** Reads the keys of a target. */
 import { keyOfRead } from '../../transfer/values/side.js';
 import type { ValueSide } from '../../transfer/values/side.js';
+import type { Page } from '../../transfer/interfaces.js';
+import { failed } from '../../model/errors.js';
+import type { CodisError } from '../../model/errors.js';
 import { isOwnKey } from '../../model/own-keys.js';
 import { isReplyError } from '../../remote/redis.js';
 import { scanDatabase } from '../../remote/scan.js';
 import { readInfo } from '../../remote/server-info.js';
-import type { TargetNode } from './node.js';
+import type { Databases } from '../databases.js';
 import type { Target } from './target.js';
 
 export function targetSide(target: Target, database: number): ValueSide {
@@ -16,17 +19,26 @@ export function targetSide(target: Target, database: number): ValueSide {
   };
 }
 
-/** The keys of one master but for this tool's own, a page at a time; a key can come twice. */
-export async function* scanNode(node: TargetNode, database: number): AsyncGenerator<Buffer[]> {
-  if (!(await readInfo(node.control, 'keyspace')).keyspace.has(database)) return;
-  const connection = await node.connect();
-  try {
-    for await (const page of scanDatabase(connection, database, node.traits.roundTripMs)) {
-      yield page.filter((key) => !isOwnKey(key));
+/** Its keys but for this tool's own, under the numbers of Codis's databases. A key can come twice. */
+export async function* scanTarget(target: Target, databases: Databases): AsyncGenerator<Page> {
+  for (const node of await target.masters()) {
+    const connection = await node.connect();
+    try {
+      for (const database of databases.only === undefined ? await node.databases() : [databases.only]) {
+        for await (const keys of scanDatabase(connection, databases.onTarget(database), node.traits.roundTripMs)) {
+          yield { database, keys: keys.filter((key) => !isOwnKey(key)) };
+        }
+      }
+    } finally {
+      connection.close();
     }
-  } finally {
-    connection.close();
   }
+}
+
+export function targetResharded({ name }: Target): CodisError {
+  return failed('target-resharded', `the target ${name} was resharded during the comparison`, {
+    hint: 'run the command again when the reshard has ended',
+  });
 }
 
 /** It changes whenever a reshard moves a key, which a scan of one master after another can then miss. */

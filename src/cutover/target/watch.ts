@@ -16,7 +16,7 @@ export class TargetWatch {
   /** Since the target was opened. */
   evictedKeys = 0;
   private readonly marks: { readonly ledger: Ledger; readonly name: Buffer; readonly mark: number }[] = [];
-  private readonly marked = new Set<Ledger>();
+  private readonly marked = new Map<Ledger, Promise<void>>();
   private lastMark = -Date.now() * 1000;
 
   constructor(
@@ -27,12 +27,16 @@ export class TargetWatch {
   /** Call it before a database's copies are compared: a flush from then on is noticed. */
   async mark(ledger: Ledger): Promise<void> {
     // A target that evicts may take a mark at any time.
-    if (this.marked.has(ledger) || this.allowEviction) return;
+    if (this.allowEviction) return;
+    if (!this.marked.has(ledger)) this.marked.set(ledger, this.addMarks(ledger));
+    await this.marked.get(ledger);
+  }
+
+  private async addMarks(ledger: Ledger): Promise<void> {
     const mark = --this.lastMark;
     const names = (await this.target.masters()).flatMap((node) => this.ledgerKeyOn(node, ledger) ?? []);
     await ledger.call(names.map((name) => ['SADD', name, mark]));
     this.marks.push(...names.map((name) => ({ ledger, name, mark })));
-    this.marked.add(ledger);
   }
 
   /** Fails with `target-changed` after a failover, a restart or a flush, and with `target-evicts`. Gives the INFO. */

@@ -1,5 +1,5 @@
 /**
- * Judges suspects from outside, where whatever follows the writes may lag: it compares them again after longer and
+ * Rechecks keys that differ from outside a run, where whatever follows the writes may lag: it compares them again after longer and
  * longer waits. A key that never matches is different, unless both sides keep changing it.
  */
 import { createHash } from 'node:crypto';
@@ -13,11 +13,11 @@ import { countDifferences } from '../../model/cutover-report.js';
 import { allEnded, pause } from '../../model/stop.js';
 import { asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { Reply } from '../../remote/redis.js';
-import type { Source } from '../sources.js';
+import type { SourceGroup } from '../sources.js';
 import { findSuspects, keepSuspects } from './differences.js';
 import type { Differences, Suspects } from './differences.js';
-import type { Judge } from './pass.js';
-import type { KeyBatch, Sides } from './sides.js';
+
+import type { KeyBatch, Sides } from '../sides.js';
 
 const QUICK_WAITS_MS = [100, 300];
 const WATCHED_WAITS_MS = [600, 1500];
@@ -38,8 +38,15 @@ interface Watched {
   members?: { readonly of: Collection; readonly seen: Map<Buffer, Seen> };
 }
 
-export function patientJudge(sides: Sides, signal: AbortSignal): Judge {
-  const judge = async (batch: KeyBatch, found: Differences, isPatient: boolean): Promise<void> => {
+/** Counts in `found` those of the keys that do differ, and those that could not be compared. */
+export async function recheckWithBackoff(
+  sides: Sides,
+  batches: readonly KeyBatch[],
+  found: Differences,
+  signal: AbortSignal,
+): Promise<void> {
+  const isPatient = countDifferences(found) < PLAINLY_DIFFERENT;
+  const recheck = async (batch: KeyBatch): Promise<void> => {
     let suspects = await findSuspects(sides, batch);
     const { source } = batch;
     if (!isPatient || source === undefined) return found.add(suspects);
@@ -50,15 +57,12 @@ export function patientJudge(sides: Sides, signal: AbortSignal): Judge {
     }
     await watch(sides, source, suspects, found, signal);
   };
-  return async (batches, found) => {
-    const isPatient = countDifferences(found) < PLAINLY_DIFFERENT;
-    await allEnded(batches.map((batch) => judge(batch, found, isPatient)));
-  };
+  await allEnded(batches.map(recheck));
 }
 
 async function watch(
   sides: Sides,
-  source: Source,
+  source: SourceGroup,
   first: Suspects,
   found: Differences,
   signal: AbortSignal,
@@ -76,6 +80,11 @@ async function watch(
       suspects.keys.map((key) => limit(() => look(comparer, calls, watched.get(key) as Watched).catch(unlessReplaced))),
     );
   }
+  // A big key is equal once each of its members has been seen equal.
+  suspects = keepSuspects(
+    suspects,
+    (key, verdict) => verdict !== 'value' || watched.get(key)?.members?.seen.size !== 0,
+  );
   const different = keepSuspects(suspects, (key, verdict) => {
     const { seen, members } = watched.get(key) as Watched;
     const parts = members !== undefined && verdict === 'value' ? [...members.seen.values()] : [seen];

@@ -1,0 +1,142 @@
+/** The target, as the sink of a cutover's transfer. It lasts as long as the target keeps all that it acknowledged. */
+import type { Context } from '../../live/context.js';
+import type { Comparison } from '../../model/cutover-report.js';
+import { sum } from '../../model/quantities.js';
+import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
+import { pause } from '../../model/stop.js';
+import { Copier } from '../../transfer/copier.js';
+import type { CopyResult, Difference, Page, Sink } from '../../transfer/interfaces.js';
+import type { ServerSource } from '../../transfer/server-source.js';
+import { Differences } from '../compare/differences.js';
+import { PageComparer } from '../compare/page.js';
+import type { Sides } from '../sides.js';
+import type { Strays } from '../strays.js';
+import { TargetDestination } from './destination.js';
+import type { LostClaims } from './lost-claims.js';
+import { readReshardState, scanTarget, targetResharded } from './reading.js';
+import { TargetWatch } from './watch.js';
+
+export interface SinkOptions {
+  readonly mayEvict: boolean;
+  readonly lostClaims: LostClaims;
+  readonly isFirstCopy: boolean;
+}
+
+const RESHARD_PAUSE_MS = 500;
+
+export class TargetSink implements Sink<ServerSource> {
+  readonly name: string;
+
+  readonly evidence: TargetWatch;
+  private readonly destination: TargetDestination;
+  private readonly pages: PageComparer;
+  private readonly copiers = new Map<ServerSource, Copier>();
+  /** By slot, the target's own keys that the last scan found. */
+  private readonly ownKeys = new Uint32Array(SLOT_COUNT);
+  /** Examples of those, and the copies that a cache has evicted. */
+  private found = new Differences();
+
+  constructor(
+    private readonly context: Context,
+    private readonly sides: Sides,
+    private readonly strays: Strays,
+    { mayEvict, lostClaims, isFirstCopy }: SinkOptions,
+  ) {
+    this.destination = new TargetDestination(sides.target, sides.databases, mayEvict, lostClaims, isFirstCopy);
+    this.name = this.destination.name;
+    this.evidence = new TargetWatch(sides.target, mayEvict);
+    this.pages = new PageComparer(sides);
+  }
+
+  /** What the last comparison has left different, on purpose. */
+  get comparison(): Omit<Comparison, 'compared'> {
+    const { missing, examples } = this.found;
+    return { missing, extra: sum(this.ownKeys), different: 0, changing: 0, examples };
+  }
+
+  forgetComparison(): void {
+    this.found = new Differences();
+  }
+
+  /** A key that moves between two masters can be missed by both their scans, so a reshard makes it start again. */
+  async *scan(slots: readonly number[]): AsyncGenerator<Page> {
+    const { target, databases } = this.sides;
+    const wanted = slots.length === SLOT_COUNT ? undefined : new Set(slots);
+    for (;;) {
+      for (const slot of slots) this.ownKeys[slot] = 0;
+      const before = await readReshardState(target);
+      for await (const { database, keys } of scanTarget(target, databases)) {
+        yield { database, keys: wanted === undefined ? keys : keys.filter((key) => wanted.has(slotOfKey(key))) };
+      }
+      if ((await readReshardState(target)) === before) return;
+      this.context.report.note(`${targetResharded(target).message}; scanning it again`);
+      await pause(RESHARD_PAUSE_MS, this.context.signal);
+    }
+  }
+
+  async copiesAmong({ database, keys }: Page): Promise<readonly Buffer[]> {
+    const copies = new Set(await this.destination.ledgerOf(database).claimed(keys));
+    // A copy and its claim may both have been deleted since the scan.
+    const others = keys.filter((key) => !copies.has(key));
+    const exists = await this.destination.ledgerOf(database).call(others.map((key) => ['EXISTS', key]));
+    for (const key of others.filter((_, index) => exists[index] === 1)) {
+      this.ownKeys[slotOfKey(key)] = (this.ownKeys[slotOfKey(key)] ?? 0) + 1;
+      this.found.add({ database, keys: [key], verdicts: ['only-second'] });
+    }
+    return [...copies];
+  }
+
+  async copy(source: ServerSource, page: Page, mayExist: boolean): Promise<CopyResult> {
+    const selected = await this.select(source, page);
+    if (selected.keys.length === 0) return { copied: 0 };
+    const copier = this.copiers.get(source) ?? new Copier(source, this.destination);
+    this.copiers.set(source, copier);
+    return copier.copy(selected, mayExist);
+  }
+
+  async compare(source: ServerSource, page: Page): Promise<Difference[]> {
+    const { destination, evidence } = this;
+    const { database } = page;
+    // Every key has had its first copy.
+    destination.expectNew = false;
+    const found = await this.pages.compare(this.sides.groupOf(source), await this.select(source, page));
+    const keysOf = (wanted: Difference['kind']): Buffer[] =>
+      found.flatMap(({ key, kind }) => (kind === wanted ? [key] : []));
+    const [missing, copies] = [
+      keysOf('missing'),
+      new Set(await destination.ledgerOf(database).claimed(keysOf('extra'))),
+    ];
+    if (destination.mayEvict && missing.length > 0 && evidence.evictedKeys === 0) await evidence.confirmIntact();
+    const hasEvicted = evidence.evictedKeys > 0;
+    if (hasEvicted) this.found.add({ database, keys: missing, verdicts: missing.map(() => 'only-first') });
+    return found
+      .filter(({ key, kind }) => kind !== 'extra' || copies.has(key))
+      .map((each) => (hasEvicted && each.kind === 'missing' ? { ...each, kind: 'evicted' } : each));
+  }
+
+  remove({ database, keys }: Page, source: ServerSource): Promise<void> {
+    const group = this.sides.groupOf(source);
+    // Another group may have got a key of that name since this one was read.
+    const gone = keys.filter((key) => this.strays.sourceOf(database, key) === group);
+    this.strays.copiesRemoved(group, { database, keys: gone });
+    return this.destination.deleteKeys(database, gone);
+  }
+
+  async awaitReplicas(_: readonly number[], waitMs: number): Promise<boolean> {
+    return (await this.laggingMaster(waitMs)) === undefined;
+  }
+
+  /** The first master whose replicas do not have, within `waitMs`, all that it has now. */
+  laggingMaster(waitMs: number): Promise<string | undefined> {
+    return this.evidence.laggingMaster(this.destination.ledgerOf(this.sides.databases.only ?? 0), waitMs);
+  }
+
+  async confirmIntact(): Promise<void> {
+    await this.evidence.confirmIntact();
+  }
+
+  private async select(source: ServerSource, page: Page): Promise<Page> {
+    await this.evidence.mark(this.destination.ledgerOf(page.database));
+    return this.strays.select(this.sides.groupOf(source), page);
+  }
+}
