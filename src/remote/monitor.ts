@@ -44,6 +44,13 @@ export async function monitor(
   await Promise.race([until, refusal, streaming]).finally(() => connection.close());
 }
 
+/** The words of a line as the RESP reader gives it, if a script ran that command. */
+export function scriptCommandOf(line: Buffer): { database: number; words: Buffer[] } | undefined {
+  const text = line.toString('latin1');
+  const [, database, script] = HEADER.exec(`+${text}`) ?? [];
+  return script === undefined ? undefined : { database: Number(database), words: wordsOf(text).map(argumentBytes) };
+}
+
 export function argumentBytes(word: string): Buffer {
   const text = word.replace(/\\(?:x(..)|(.))/g, (_, hex: string | undefined, character: string) =>
     hex === undefined ? (ESCAPES[character] ?? character) : String.fromCharCode(parseInt(hex, 16)),

@@ -31,6 +31,8 @@ const KEEP_ALIVE_MS = 400;
 const LONG_COMMAND = 32;
 const ACL_HINT = "the server's ACL forbids it; name a user that has +@all ~* &* with --user or CODIS_USER";
 
+const scriptsByAddress = new Map<string, number>();
+
 /**
  * One connection, which never reconnects: a command sent twice can corrupt data, and a mover must notice a restart.
  * A reply that is an error fails with code `redis-error`. Anything else fails with `server-unreachable` and ends the
@@ -95,6 +97,7 @@ export class RedisConnection {
   /** Calls made without waiting are pipelined, in order. */
   call(args: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
     const name = String(args[0]);
+    if (name.startsWith('EVAL')) scriptsByAddress.set(this.address, scriptsSentTo(this.address) + 1);
     return this.bounded(name, timeoutMs, () => {
       if (args.length < LONG_COMMAND) return this.client.callBuffer(name, args.slice(1)) as Promise<Reply>;
       const command = Object.assign(new this.commandClass(name), { toWritable: () => encodeCommand(args) });
@@ -252,6 +255,11 @@ export class RedisConnection {
     for (const fail of this.waiting) fail(this.failure);
     this.client.disconnect();
   }
+}
+
+/** By this process. The server's own count has those of applications too. */
+export function scriptsSentTo(address: string): number {
+  return scriptsByAddress.get(address) ?? 0;
 }
 
 /** Loading blocks the process, so do it before any short deadline starts to run. */

@@ -1,11 +1,13 @@
 /** Picks the write feed of a server: tracking while that is enough, since it costs the server least. */
 import { failed, hasCode, messageOf } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
+import { isOwnKey } from '../model/own-keys.js';
 import { slotOfKey } from '../model/slots.js';
 import { isReplyError } from '../remote/redis.js';
 import type { FeedContext } from './feeds/backlog.js';
 import type { FeedListener, KeyWrite, WriteFeed } from './feeds/feed.js';
 import { startReplicationFeed, whyNoReplicationFeed } from './feeds/replication.js';
+import { rejoinSinkFeed, startSinkFeed } from './feeds/sink.js';
 import { canTrack, startTrackingFeed } from './feeds/tracking.js';
 import type { Feed, Marker } from './interfaces.js';
 
@@ -39,7 +41,7 @@ export class ServerFeed implements Feed {
   ) {
     this.listener = {
       written: (write) => {
-        if (this.isClosed) return;
+        if (this.isClosed || isOwnKey(write.key)) return;
         this.reporting = write.key;
         onWrite(write);
         this.reporting = undefined;
@@ -57,10 +59,14 @@ export class ServerFeed implements Feed {
     options: FeedOptions = {},
   ): Promise<ServerFeed> {
     const chosen = new ServerFeed(context, address, onWrite, options);
-    chosen.feed = await startTrackingFeed(context, address, chosen.listener).catch((error: unknown) => {
-      if (!isReplyError(error)) throw error;
-      return startReplicationFeed(context, address, chosen.listener);
-    });
+    const { listener } = chosen;
+    const isSink = options.role === 'sink';
+    chosen.feed =
+      (isSink ? await rejoinSinkFeed(context, address, listener) : undefined) ??
+      (await startTrackingFeed(context, address, listener, { isSink }).catch((error: unknown) => {
+        if (!isReplyError(error)) throw error;
+        return (isSink ? startSinkFeed : startReplicationFeed)(context, address, listener);
+      }));
     if (options.wantsDetail) await chosen.becomeDetailed();
     return chosen;
   }

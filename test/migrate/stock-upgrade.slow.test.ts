@@ -9,7 +9,7 @@ it('upgrades a cluster slot by slot, by slot-migrate, rebalance and group drain'
   const { cluster, source, proxy } = await startPair('codis', 'redis', { auth: 'secret' });
   await loadMixedKeys(proxy, 3000);
   const before = await snapshot(cluster);
-  expect(succeeded(await migrate(cluster, '0-127', '--dry-run')).stderr).toMatch(/no way back[^]*fork once/);
+  expect(succeeded(await migrate(cluster, '0-127', '--dry-run')).stderr).toMatch(/no way back/);
   const traffic = startTraffic(cluster.proxies, { scripts: true });
   await traffic.progress();
   succeeded(await migrate(cluster, '0-127'));

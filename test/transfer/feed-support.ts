@@ -1,6 +1,7 @@
 import type { KeyWrite } from '../../src/transfer/feeds/feed.js';
 import { Remotes } from '../../src/remote/remotes.js';
-import { hasValkey, onCleanup, type ServerKind } from '../support/index.js';
+import { type FeedOptions, ServerFeed } from '../../src/transfer/server-feed.js';
+import { hasValkey, onCleanup, type Server, type ServerKind } from '../support/index.js';
 
 export const KINDS: ServerKind[] = hasValkey ? ['codis', 'redis', 'valkey'] : ['codis', 'redis'];
 
@@ -16,13 +17,45 @@ export function feedContext(timeoutMs = 30_000) {
 /** A listener that keeps what it is told, as text. */
 export function recorder() {
   const heard = {
-    writes: [] as { key: string; database?: number; members?: string[]; removedRange?: KeyWrite['removedRange'] }[],
+    writes: [] as (Omit<KeyWrite, 'key' | 'members' | 'command'> & {
+      key: string;
+      members?: string[];
+      command?: string;
+    })[],
+    crossings: [] as string[][],
     flushes: 0,
     keys: () => heard.writes.map(({ key }) => key),
-    clear: () => Object.assign(heard, { writes: [], flushes: 0 }),
-    written: ({ key, members, ...rest }: KeyWrite) =>
-      void heard.writes.push({ key: key.toString('latin1'), members: members?.map(String), ...rest }),
+    /** Each write's command, or else its key. */
+    lines: () => heard.writes.map(({ key, command }) => command ?? key),
+    clear: () => Object.assign(heard, { writes: [], crossings: [], flushes: 0 }),
+    written: ({ key, members, command, ...rest }: KeyWrite) =>
+      void heard.writes.push({
+        key: key.toString('latin1'),
+        members: members?.map(String),
+        command: command?.join(' '),
+        ...rest,
+      }),
     flushed: () => void heard.flushes++,
+    crossedSlots: (keys: Buffer[]) => void heard.crossings.push(keys.map(String)),
   };
   return heard;
+}
+
+/** Follows a server with the feed that has commands, unless the options say otherwise. */
+export async function follow(address: string, options: FeedOptions = { wantsDetail: true }, context = feedContext()) {
+  const heard = recorder();
+  const feed = await ServerFeed.start(context, address, heard.written, { onCrossSlot: heard.crossedSlots, ...options });
+  onCleanup(() => feed.close());
+  return { context, heard, feed };
+}
+
+export async function stat(server: Server, name: string) {
+  return Number(new RegExp(`^${name}:(\\d+)`, 'm').exec(await server.client().info())?.[1]);
+}
+
+export async function settingsOf(server: Server) {
+  const patterns = ['notify-keyspace-events', 'repl-*', 'client-output-buffer-limit'];
+  const replies = await Promise.all(patterns.map((pattern) => server.client().config('GET', pattern)));
+  const words = (replies as string[][]).flat();
+  return Object.fromEntries(words.flatMap((word, index) => (index % 2 === 0 ? [[word, words[index + 1]!]] : [])));
 }

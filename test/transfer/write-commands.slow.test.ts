@@ -117,6 +117,14 @@ describe.each(KINDS.filter((kind) => kind !== 'codis' || hasRealCodis))('on %s',
       // PFDEBUG changes only the encoding of a count.
       const isExempt = feed === 'tracking' && (OF_STREAM_GROUPS.includes(what) || what.startsWith('PFDEBUG'));
       if (flushes > 0 || isExempt) continue;
+      if (feed === 'replication') {
+        // A key that is gone needs no further pass.
+        const twice = writes.filter(
+          ({ key, command }) =>
+            !command && after.has(`0 ${key}`) && writes.some((other) => other.key === key && other.command),
+        );
+        expect.soft(twice, `${what} is not reported again without its command`).toEqual([]);
+      }
       for (const name of changed) {
         const [database, key] = name.split(' ');
         const notices = writes.filter((write) => write.key === key && (write.database ?? +database!) === +database!);
@@ -167,7 +175,9 @@ describe.each(KINDS.filter((kind) => kind !== 'codis' || hasRealCodis))('on %s',
       await Promise.all(feeds.map((feed) => feed.barrier()));
       await waitFor(async () => !(await client.exists('h')));
     });
-    expect(heard.replication.writes).toContainEqual({ key: 'h', database: 0, members: undefined });
+    expect(heard.replication.writes).toContainEqual(
+      expect.objectContaining({ key: 'h', database: 0, isRemoval: true }),
+    );
     await expectNoticed('a blocked BRPOPLPUSH', async () => {
       const blocked = run('BRPOPLPUSH empty l2 0', server.connect());
       await waitFor(async () => (await client.info('clients')).includes('blocked_clients:1'));

@@ -1,5 +1,4 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
-import { isFollowed } from '../../transfer/feeds/script-effects.js';
 import { multiKeyCommandsSeen, refusesWhenFull } from '../../migrate/slotsmgrt/method.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
@@ -140,8 +139,6 @@ async function checkMethod(context: CheckContext, moves: readonly Move[]): Promi
   );
   const seen = multiKeyCommandsSeen(proxies).join(', ');
   const prefix = `dashboard ${api.peer.address} moves keys in semi-async, in which`;
-  // That needs a script, and one that a proxy has counted is refused below.
-  if (sources.some(isFollowed)) report.warn(`${prefix} a cutover's feed can make replicas run a script twice`);
   if (seen === '' && !sources.some(refusesWhenFull)) return;
   const message = `${prefix} ${seen === '' ? 'a source that is full answers reads with OOM' : `clients' ${seen} can lose writes`}`;
   const allQueued = slotBySlot(moves).every((move) => isQueued(topology, move));

@@ -7,7 +7,6 @@ import { replicatingMembers } from '../../migrate/slotsmgrt/failover-watch.js';
 import { keysIn, readHolding, within } from '../../migrate/slotsmgrt/holding.js';
 import type { Holding } from '../../migrate/slotsmgrt/holding.js';
 import { absentFrom, copyKeys, findSuccessor, surplusOf } from '../../migrate/slotsmgrt/successor.js';
-import { isFollowed, setScriptEffects } from '../../transfer/feeds/script-effects.js';
 import { failed, messageOf } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
@@ -50,8 +49,6 @@ export class PairWatch {
         server,
         slots.filter((slot) => this.move.slots.includes(slot)),
       );
-      // A write feed that was killed leaves them on, and semi-async then replicates a script twice.
-      if (!isFollowed(holding.info)) await setScriptEffects(server, false);
       const expiries = new Expiries(context, server);
       await expiries.sweep(holding, () => context.meter.checkpoint(context.signal));
       this.ownScripts += expiries.scripts;

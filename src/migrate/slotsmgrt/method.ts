@@ -1,4 +1,3 @@
-import { isFollowed } from '../../transfer/feeds/script-effects.js';
 import type { ForwardMethod, Pacing } from '../../model/settings.js';
 import type { ProxyStats } from '../../remote/proxy.js';
 import type { ServerInfo } from '../../remote/server-info.js';
@@ -33,8 +32,6 @@ function harmOfSemiAsync(proxies: readonly ProxyStats[], source?: ServerInfo): s
   const seen = multiKeyCommandsSeen(proxies).join(', ');
   if (seen !== '') return `clients use ${seen}, which can lose writes in semi-async`;
   if (source && refusesWhenFull(source)) return 'the source is full, and would answer reads with OOM in semi-async';
-  if (source && isFollowed(source))
-    return "a cutover or a move follows the source's writes, and semi-async would make its replicas run a script twice";
   return undefined;
 }
 

@@ -1,5 +1,4 @@
 /** Takes slots that have not started through one wave after another, each by the method that is safe just then. */
-import { isFollowed, setScriptEffects } from '../../transfer/feeds/script-effects.js';
 import type { WriteContext } from '../../live/context.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import type { ForwardMethod } from '../../model/settings.js';
@@ -23,17 +22,13 @@ import { finishWave, splitWave } from './wave.js';
 export class AsyncBatchFailure extends Error {}
 
 export async function moveInWaves(transit: Transit, slots: readonly number[]): Promise<void> {
-  const { context, link, start, roundTripMs } = transit;
+  const { context, link, roundTripMs } = transit;
   const lastSlot = slots.at(-1);
   if (lastSlot === undefined) return;
   // A borrower of the lock may push another method. Only a loan replaces a proxy's record, by reading it again.
   const [proxyAsRead] = context.writer.topology.proxies;
   const hasLent = (): boolean => context.writer.topology.proxies[0] !== proxyAsRead;
-  const [methodInPlace] = await Promise.all([
-    readMethodInPlace(context, slots),
-    // A write feed that was killed leaves them on, and semi-async then replicates a script twice.
-    isFollowed(start.source.info) || setScriptEffects(link.source, false),
-  ]);
+  const methodInPlace = await readMethodInPlace(context, slots);
   for (let rest = slots; rest.length > 0;) {
     await restBeforeWave(context);
     const [proxies, source, target] = await Promise.all([

@@ -1,5 +1,8 @@
-/** A write feed says which keys of one master change. It names keys and never carries values: copy their state again. */
+/** A write feed says which keys of one master change. Copy their state again, and never replay a command. */
 import type { Argument } from '../../remote/redis.js';
+
+/** A command's name, then its arguments. */
+export type Words = readonly Buffer[];
 
 /** The buffers share memory with the feed's input, so keep a copy of one (a latin1 string, say) and not the buffer. */
 export interface KeyWrite {
@@ -47,7 +50,7 @@ export interface Marker {
  * - `tracking` needs Redis 6, and costs the server least. It names neither databases nor members. It is silent when
  *   only a stream's groups or last id change (XACK, XAUTOCLAIM, XCLAIM, XGROUP, XREADGROUP, XSETID), so its user must
  *   compare streams itself.
- * - `replication` works on every server, and misses only what a script hides from replicas with `redis.set_repl`.
+ * - `replication` works on every server, and has the commands. It changes settings while it runs.
  */
 export type FeedKind = 'tracking' | 'replication';
 
@@ -57,7 +60,7 @@ export interface WriteFeed {
   /**
    * Once this returns, the listener has been told of every write that the server acknowledged before the call. It
    * takes one round trip, and calls may overlap. If a write may have been missed it fails, and so does every later call:
-   * - `feed-broken`: the replication stream was cut and could not resume, as after a restart or a failover;
+   * - `feed-broken`: the stream was cut, the server is no longer a master, or notifications were switched off;
    * - `unknown-write`: the server ran a command whose keys cannot be told;
    * - `server-unreachable`.
    */

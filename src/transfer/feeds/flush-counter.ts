@@ -5,6 +5,9 @@ import { readInfo } from '../../remote/server-info.js';
 
 export const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
 
+/** How often the server has run a command, by its name in small letters. */
+export type Calls = (command: string) => number;
+
 /**
  * Gives a function that says whether a flush has run since it was last called. It misses one that CONFIG RESETSTAT
  * follows before the next call.
@@ -15,10 +18,17 @@ export async function startFlushCounter(connection: RedisConnection): Promise<()
     const now = await readCalls(connection);
     const before = last;
     last = now;
-    // Each reading is itself a call of INFO, so that count stops growing only through a reset.
-    const wasReset = now('info') <= before('info');
-    return FLUSHES.some((name) => now(name) > 0 && (wasReset || now(name) !== before(name)));
+    return hasFlushed(before, now);
   };
+}
+
+export function hasFlushed(before: Calls, now: Calls): boolean {
+  return FLUSHES.some((name) => now(name) > 0 && (wereReset(before, now) || now(name) !== before(name)));
+}
+
+/** Each reading is itself a call of INFO, so that count stops growing only through a reset. */
+export function wereReset(before: Calls, now: Calls): boolean {
+  return now('info') <= before('info');
 }
 
 /** Since the server started, or its counts were reset. */
@@ -26,7 +36,7 @@ export async function countFlushes(connection: RedisConnection): Promise<number>
   return sum(FLUSHES.map(await readCalls(connection)));
 }
 
-async function readCalls(connection: RedisConnection): Promise<(command: string) => number> {
+export async function readCalls(connection: RedisConnection): Promise<Calls> {
   const { fields } = await readInfo(connection, 'commandstats');
   return (command) => Number(/^calls=(\d+)/.exec(fields.get(`cmdstat_${command}`) ?? '')?.[1] ?? 0);
 }

@@ -1,7 +1,5 @@
 /** Asks a master for its replication stream, as a replica does. */
 import { failed } from '../../model/errors.js';
-import type { CodisError } from '../../model/errors.js';
-import { isReplyError } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 
 /**
@@ -18,20 +16,20 @@ export interface StreamRequest {
   readonly ended: Promise<never>;
 }
 
-/** `position` is the arguments of PSYNC. `onBytes` gets whatever follows the answer, and only after `continue`. */
-export async function requestStream(
-  connection: RedisConnection,
-  position: string,
-  onBytes: (bytes: Buffer) => void,
-): Promise<StreamRequest> {
+export async function announceFeed(connection: RedisConnection): Promise<void> {
   await Promise.all([
     // The name only helps an operator, and CLIENT may be forbidden.
     connection.call(['CLIENT', 'SETNAME', CLIENT_NAME]).catch(() => undefined),
     connection.call(['REPLCONF', 'listening-port', FEED_PORT, 'capa', 'eof']),
-  ]).catch((error: unknown) => {
-    throw isReplyError(error) ? refusal(connection, String((error as CodisError).cause)) : error;
-  });
+  ]);
+}
 
+/** `position` is the arguments of PSYNC. `onBytes` gets whatever follows the answer, and only after `continue`. */
+export function requestStream(
+  connection: RedisConnection,
+  position: string,
+  onBytes: (bytes: Buffer) => void,
+): StreamRequest {
   let head = Buffer.alloc(0);
   let receive: (bytes: Buffer) => void;
   const answered = new Promise<'continue' | 'full-sync'>((resolve, reject) => {
@@ -43,21 +41,20 @@ export async function requestStream(
       const line = head.toString('latin1', 0, end).trim();
       receive = () => undefined;
       if (line.startsWith('+FULLRESYNC')) return resolve('full-sync');
-      if (!line.startsWith('+CONTINUE')) return reject(refusal(connection, line.slice(1)));
+      if (!line.startsWith('+CONTINUE')) return reject(refusal(connection, 'PSYNC', line.slice(1)));
       resolve('continue');
       receive = onBytes;
       onBytes(head.subarray(end + 2));
     };
   });
-  const ended = connection.stream(`PSYNC ${position}`, (bytes) => receive(bytes));
+  const ended = connection.stream(`PSYNC ${position}`, (bytes) => connection.isOpen && receive(bytes));
   const answer = Promise.race([answered, ended]);
   answer.catch(() => undefined);
   return { answer, ended };
 }
 
-function refusal({ address }: RedisConnection, reply: string): CodisError {
+/** The error that a call would have given. */
+export function refusal({ address }: RedisConnection, command: string, reply: string): Error {
   const cause = reply.replace(/,? with args beginning with.*/s, '');
-  return failed('feed-refused', `server ${address} refused its replication stream: ${cause}`, {
-    hint: 'it must allow PSYNC and REPLCONF; for an ACL user, add +psync +replconf',
-  });
+  return failed('redis-error', `server ${address} refused ${command}: ${cause}`, { cause });
 }

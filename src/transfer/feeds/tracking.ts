@@ -2,18 +2,23 @@
 import type { Context } from '../../live/context.js';
 import { isReplyError } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
+import { readInfo } from '../../remote/server-info.js';
 import type { FeedListener, WriteFeed } from './feed.js';
 import { startFlushCounter } from './flush-counter.js';
+import { HeldSettings, settingsLeft, subscriberLimit } from './settings.js';
 
 /** It also counts flushes, since tracking says nothing of SWAPDB. */
 export async function startTrackingFeed(
-  { remotes }: Pick<Context, 'remotes'>,
+  { remotes, report }: Pick<Context, 'remotes' | 'report'>,
   address: string,
   listener: FeedListener,
+  { isSink = false } = {},
 ): Promise<WriteFeed> {
   const opening = [remotes.connect(address), remotes.connect(address)] as const;
+  let settings: HeldSettings | undefined;
   const close = async (): Promise<void> => {
     await Promise.allSettled(opening.map(async (connection) => (await connection).close()));
+    await settings?.release().catch((error: unknown) => report.warn(settingsLeft(error)));
   };
   try {
     const [subscriber, control] = await Promise.all(opening);
@@ -22,7 +27,14 @@ export async function startTrackingFeed(
       if (!Array.isArray(keys)) return listener.flushed();
       for (const key of keys as Buffer[]) listener.written({ key, database: undefined });
     });
-    const [wasFlushed] = await Promise.all([startFlushCounter(control), track(subscriber)]);
+    const [wasFlushed, server] = await Promise.all([startFlushCounter(control), readInfo(control), track(subscriber)]);
+    if (!isSink && server.maxMemory > 0) {
+      settings = new HeldSettings(remotes, server);
+      // Tracking is complete without it, and many hosted servers have no CONFIG.
+      await settings.hold(control, subscriberLimit(server)).catch((error: unknown) => {
+        if (!isReplyError(error)) throw error;
+      });
+    }
     const barrier = async (): Promise<void> => {
       // A server sends a write's notice before its reply, so the notices are ahead of the answer to this PING.
       await Promise.all([subscriber.call(['PING']), wasFlushed().then((flushed) => flushed && listener.flushed())]);

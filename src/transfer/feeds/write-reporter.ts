@@ -1,0 +1,193 @@
+/** Reports each write once: by its command where the replication stream has it, and else by its keyspace event. */
+import { failed } from '../../model/errors.js';
+import type { CodisError } from '../../model/errors.js';
+import { quoteKey } from '../../model/key-name.js';
+import { isOwnKey, OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../model/own-keys.js';
+import type { CommandTable } from '../../remote/command-table.js';
+import { CrossSlotWrites, declaredKeys } from './cross-slot.js';
+import type { FeedListener, KeyWrite, Words } from './feed.js';
+import { ALWAYS_NOTIFY, EventTally } from './notifications.js';
+import type { KeyEvent } from './notifications.js';
+import { writesOf } from './replicated-commands.js';
+import { NOTIFICATIONS } from './settings.js';
+
+/**
+ * How events are placed among the commands.
+ * - `inline`: they come in the stream itself, each before its command.
+ * - `beside`: they come on another connection, so only those between two markers belong together.
+ * - `none`: there are none, and a script's declared keys count as written.
+ */
+export type Events = 'inline' | 'beside' | 'none';
+
+/** A stream has both in the server's order. */
+export type StreamItem = Words | KeyEvent;
+
+/** Redis 3.2 sends no event for these. */
+export const SILENT_COMMANDS = ['PERSIST', 'RESTORE', 'MOVE'];
+
+const CHANGES_NO_KEY = new Set('PING REPLCONF SPUBLISH SCRIPT FUNCTION'.split(' '));
+const FLUSHES = new Set('FLUSHALL FLUSHDB SWAPDB SLOTSDEL'.split(' '));
+const SCRIPTS = new Set('EVAL EVALSHA FCALL'.split(' '));
+const LONGEST_NAME_SHOWN = 64;
+
+export class WriteReporter {
+  /** A master names it only when it changes. A feed begins at its own message, which it sends in database 0. */
+  private database = 0;
+  private isInTransaction = false;
+  /** The transaction that is open, or comes next, is that of one of this tool's scripts. */
+  private isOwnScript = false;
+  /** Inline events whose command has yet to come. */
+  private waiting: KeyEvent[] = [];
+  private readonly crossSlot: CrossSlotWrites | undefined;
+  /** How many of `SILENT_COMMANDS` the stream has had, of those that the server counts under their own names. */
+  silentCommands = 0;
+  /** An application's script has written. */
+  hasSeenScripts = false;
+
+  constructor(
+    private readonly address: string,
+    private readonly table: CommandTable,
+    private readonly events: Events,
+    private readonly listener: FeedListener,
+    /** Gets each key that a script has written by an unknown command, once that has been reported. */
+    private readonly onScriptWrite: (key: Buffer) => void,
+  ) {
+    this.crossSlot = listener.crossedSlots && new CrossSlotWrites(listener.crossedSlots);
+  }
+
+  /** Something waits for the next marker. */
+  get isWaiting(): boolean {
+    return this.waiting.length > 0 || this.crossSlot?.isUndecided === true;
+  }
+
+  /** Takes each item of a stream whose events are `inline` or `none`. */
+  add(item: StreamItem): void {
+    if ('kind' in item) return void this.waiting.push(item);
+    const name = nameOf(item);
+    if (this.waiting.length === 0 || this.leavesEventsWaiting(name, item)) return this.report([], [item], name);
+    this.report(this.waiting.splice(0), [item], name);
+  }
+
+  /** Takes the commands between two markers, and the events between the same two. */
+  addBetweenMarkers(events: readonly KeyEvent[], commands: readonly Words[]): void {
+    this.report(events, commands);
+  }
+
+  /** No script is running at a marker, so the events before it have no command to wait for. */
+  passMarker(): void {
+    if (this.waiting.length > 0) this.report(this.waiting.splice(0), []);
+    this.crossSlot?.decide();
+  }
+
+  /** For a command that only MONITOR has seen. */
+  addScriptCommand(words: Words, database: number): void {
+    for (const write of writesOf(this.table, nameOf(words), words, database)) this.listener.written(write);
+  }
+
+  /** SELECT comes between a command and its events, and an expiry can come in the middle of a script. */
+  private leavesEventsWaiting(name: string, [, key]: Words): boolean {
+    if (name === 'SELECT') return true;
+    return name === 'DEL' && key !== undefined && this.isExpiry(key);
+  }
+
+  /** A client's DEL has sent an event for one of its keys just before. */
+  private isExpiry(key: Buffer): boolean {
+    return this.waiting.at(-1)?.kind !== 'del' && !this.waiting.some((event) => event.key.equals(key));
+  }
+
+  private report(events: readonly KeyEvent[], commands: readonly Words[], knownName?: string): void {
+    const tally = events.length > 0 ? new EventTally(events, this.events === 'inline') : undefined;
+    const writes: KeyWrite[] = [];
+    let [script, unknown]: (Words | undefined)[] = [];
+    for (const words of commands) {
+      const name = knownName ?? nameOf(words);
+      if (SCRIPTS.has(name)) script = this.readScript(words, writes);
+      else if (!this.readControl(name, words) && !this.readWrite(name, words, tally, writes)) unknown = words;
+    }
+    const rest = tally?.rest() ?? [];
+    // A command that was renamed is known by its events.
+    if (unknown !== undefined && rest.length === 0) throw unknownCommand(this.address, unknown);
+    if (rest.length > 0 && unknown === undefined) this.attribute(rest, script);
+    this.reportEvents(rest);
+    for (const write of writes) this.listener.written(write);
+  }
+
+  /** Gives the script, unless it is this tool's own. */
+  private readScript(words: Words, writes: KeyWrite[]): Words | undefined {
+    if (words[1]?.toString('latin1', 0, OWN_SCRIPT.length) === OWN_SCRIPT) return undefined;
+    this.hasSeenScripts = true;
+    if (this.events === 'none') for (const key of declaredKeys(words)) writes.push({ key, database: undefined });
+    return words;
+  }
+
+  /** False for a command that writes keys. */
+  private readControl(name: string, words: Words): boolean {
+    if (name === 'SELECT') this.database = Number(words[1]);
+    else if (name === 'PUBLISH') this.isOwnScript ||= String(words[1]) === OWN_SCRIPT_CHANNEL;
+    else if (name === 'MULTI') {
+      this.isInTransaction = true;
+      this.crossSlot?.begin();
+    } else if (name === 'EXEC') {
+      this.isInTransaction = this.isOwnScript = false;
+      this.crossSlot?.commit();
+    } else if (FLUSHES.has(name)) this.listener.flushed();
+    else return CHANGES_NO_KEY.has(name);
+    return true;
+  }
+
+  /** False if its keys cannot be told. */
+  private readWrite(name: string, words: Words, tally: EventTally | undefined, writes: KeyWrite[]): boolean {
+    // A script that wrote nothing has no transaction.
+    this.isOwnScript &&= this.isInTransaction || name === 'DEL';
+    if (SILENT_COMMANDS.includes(name) && (this.isOwnScript || !this.isInTransaction)) this.silentCommands++;
+    const found = writesOf(this.table, name, words, this.database);
+    for (const write of found) {
+      writes.push(write);
+      const hasEvent = tally?.take(name, write.key) === true;
+      if (!hasEvent && this.events !== 'none' && ALWAYS_NOTIFY.has(name)) throw notificationsOff(this.address);
+      const isExpiry = write.isRemoval === true && !hasEvent;
+      if (!isExpiry && !this.isOwnScript) this.crossSlot?.written(name, words, write);
+    }
+    return found.length > 0;
+  }
+
+  private attribute(events: readonly KeyEvent[], script: Words | undefined): void {
+    if (this.events !== 'inline') return;
+    if (script !== undefined)
+      return this.crossSlot?.script(
+        script,
+        events.map(({ key }) => key),
+      );
+    // A command that stores an empty result sends only a `del`.
+    if (!events.some(({ kind, key }) => kind !== 'del' && !isOwnKey(key))) return;
+    this.hasSeenScripts = true;
+    this.crossSlot?.foundHiddenWrite();
+  }
+
+  private reportEvents(events: readonly KeyEvent[]): void {
+    let reported: Words | undefined;
+    for (const { key, database, kind, command } of events) {
+      if (command === undefined) {
+        this.listener.written({ key, database, isRemoval: kind === 'del' });
+        if (kind !== 'del') this.onScriptWrite(key);
+      } else if (command !== reported) this.addScriptCommand((reported = command), database);
+    }
+  }
+}
+
+function nameOf(words: Words): string {
+  return words[0]?.toString('latin1').toUpperCase() ?? '';
+}
+
+export function notificationsOff(address: string): CodisError {
+  return failed('feed-broken', `cannot follow the writes of server ${address}: its ${NOTIFICATIONS} was changed`, {
+    hint: 'leave that setting alone while keys are copied',
+  });
+}
+
+function unknownCommand(address: string, [name = Buffer.alloc(0)]: Words): CodisError {
+  const shown = quoteKey(name.subarray(0, LONGEST_NAME_SHOWN));
+  return failed('unknown-write', `server ${address} ran ${shown}, and which keys that changes cannot be told`, {
+    hint: 'stop the clients that send this renamed or module command, then try again',
+  });
+}
