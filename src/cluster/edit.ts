@@ -19,6 +19,7 @@ import { existing } from './cluster.js';
 import type { Cluster } from './cluster.js';
 import { planRun, startRun, type RunPlan } from './edit-run.js';
 import { withHistory } from './history.js';
+import { restoreLeftSettings } from './left-settings.js';
 import { findOtherRun } from './other-run.js';
 
 export { afterChanges } from './carry-out.js';
@@ -74,7 +75,9 @@ export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome
   let isDone = false;
   try {
     if (edit.pacing !== undefined && !editor.isBorrowing) await editor.freeLockedSlots?.();
-    const { plan, runPlan } = await checkedPlan(cluster, backend, edit, await editor.read(), editor);
+    const found = await editor.read();
+    if (!edit.urgent) await restoreLeftSettings(cluster, found);
+    const { plan, runPlan } = await checkedPlan(cluster, backend, edit, found, editor);
     if (plan.changes.length === 0) return plan;
     await edit.confirm?.(plan);
     run = runPlan && startRun(cluster, editor, runPlan, caller);

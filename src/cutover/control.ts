@@ -1,6 +1,7 @@
 /** `cutover switch` and `cutover abort`, which act on a run from outside, or on what a dead one left. */
 import type { Cluster } from '../cluster/cluster.js';
 import { withHistory } from '../cluster/history.js';
+import { restoreLeftSettings } from '../cluster/left-settings.js';
 import { askRun } from '../live/ask-run.js';
 import { readPromptTables } from '../live/proxy-tables.js';
 import { cutoverOf, refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
@@ -124,6 +125,7 @@ export async function abortCutover(cluster: Cluster, dryRun: boolean): Promise<{
   refuseIfCutOver(topology, 'abort the cutover');
   const [run] = runs;
   if (dryRun) return { run, changed: false };
+  await restoreLeftSettings(cluster, topology);
   if (run === undefined) return { changed: await freeProxies(cluster, topology) };
   await withHistory(cluster, ['abort the cutover'], async () => {
     for (const live of runs.filter(isLive)) {

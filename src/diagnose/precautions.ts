@@ -28,7 +28,7 @@ function noReplica({ topology }: Observation, { id, servers }: Group): Precautio
 
 function serverPrecautions({ id, servers }: Group, address: string, facts: ServerFacts | undefined): Precaution[] {
   if (facts === undefined) return [];
-  const { config, evictedKeys, failedSave } = facts;
+  const { config, evictedKeys, failedSave, leftSettings = [] } = facts;
   const isMaster = address === servers[0]?.server;
   const name = `${address}, ${isMaster ? 'the master' : 'a replica'} of group ${id},`;
   const found: Precaution[] = [];
@@ -51,6 +51,13 @@ function serverPrecautions({ id, servers }: Group, address: string, facts: Serve
       code: 'save-failed',
       message: `${name} failed to save its ${failedSave}, so a restart would lose data, and it may refuse writes`,
       hint: `read its log and see to its disk, then send it ${failedSave === 'snapshot' ? 'BGSAVE' : 'BGREWRITEAOF'}`,
+    });
+  }
+  if (leftSettings.length > 0) {
+    found.push({
+      code: 'settings-changed',
+      message: `${name} still has the ${leftSettings.join(', ')} that a move or cutover gave it`,
+      hint: 'codis-admin check --fix',
     });
   }
   return found.map((each) => ({ ...each, address }));

@@ -40,6 +40,7 @@ export const FINDING_CODES = [
   'no-persistence',
   'keys-evicted',
   'save-failed',
+  'settings-changed',
   'cut-over',
   'cutover-unfinished',
 ] as const;

@@ -37,6 +37,8 @@ export interface ServerFacts {
   readonly failedSave?: 'snapshot' | 'AOF';
   /** Only where the look asked for it, the group has a replica, and CONFIG is allowed. */
   readonly config?: { readonly persists: boolean; readonly databases: number };
+  /** The settings that a run which is gone has left changed. Only where the look asked for its config. */
+  readonly leftSettings?: readonly string[];
   /** How far it is in the replication stream; null on Pika. */
   readonly offset: number | null;
   /** Absent on a master. `master` is spelled as in the metadata, if it is in the same group. */

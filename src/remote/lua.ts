@@ -5,8 +5,14 @@ import type { Argument, RedisConnection, Reply } from './redis.js';
 /** Their first line, by which a feed tells them from a client's. */
 export const OWN_SCRIPT = '-- codis-admin';
 
-/** For a script that writes. Redis 3.2 would else replicate its text, and replicas would expire its keys differently. */
-export const REPLICATE_EFFECTS = 'if redis.replicate_commands then redis.replicate_commands() end';
+export const OWN_SCRIPT_CHANNEL = 'codis-admin:script';
+
+/**
+ * For a script that writes. Redis 3.2 would else replicate its text, and replicas would expire its keys differently.
+ * A feed then has only its writes, and knows them by the message before them.
+ */
+export const REPLICATE_EFFECTS = `if redis.replicate_commands then redis.replicate_commands() end
+redis.pcall('PUBLISH', '${OWN_SCRIPT_CHANNEL}', '')`;
 
 const lacksScripts = new WeakSet<RedisConnection>();
 

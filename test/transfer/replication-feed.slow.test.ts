@@ -1,7 +1,8 @@
 import { readdirSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
-import { OWN_WRITING_SCRIPT, SETTINGS_KEY } from '../../src/model/own-keys.js';
+import { SETTINGS_KEY } from '../../src/model/own-keys.js';
 import { slotOfKey } from '../../src/model/slots.js';
+import { REPLICATE_EFFECTS } from '../../src/remote/lua.js';
 import { readInfo } from '../../src/remote/server-info.js';
 import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
 import { restoreSettings } from '../../src/transfer/feeds/settings.js';
@@ -177,7 +178,7 @@ describe.each(KINDS)('on %s', (kind) => {
     await client.eval(both, 2, '{a}1', '{a}2');
     await client.mset('a', 1, 'b', 2, 'c', 3, 'd', 4);
     await client.del('a', 'b');
-    await client.eval(`${OWN_WRITING_SCRIPT} redis.call('DEL', 'c') redis.call('DEL', 'd')`, 0);
+    await client.eval(`${REPLICATE_EFFECTS} redis.call('DEL', 'c') redis.call('DEL', 'd')`, 0);
     await client.psetex('brief', 1, 1);
     await client.wait(1, 5);
     await client.eval(

@@ -2,6 +2,7 @@
 import { receiptKey } from '../../migrate/copy/receipt.js';
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import type { SentinelFacts, ServerFacts, Answer, Silence } from '../../model/observation.js';
+import { SETTINGS_KEY } from '../../model/own-keys.js';
 import { findGroup } from '../../model/topology.js';
 import type { Group, Topology } from '../../model/topology.js';
 import { BusyProxyError } from '../../remote/busy-proxy.js';
@@ -10,6 +11,7 @@ import type { Remotes, Server } from '../../remote/remotes.js';
 import { matchAddress } from '../../remote/resolve.js';
 import { readWatchedMasters } from '../../remote/sentinel.js';
 import { canLoad } from '../../remote/compatibility.js';
+import { readLeftSettings } from '../../transfer/feeds/settings.js';
 import { follows, hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
 import { readConfig } from '../replication/server-config.js';
 
@@ -72,6 +74,7 @@ async function askServer(
     evictedKeys,
     failedSave: failedSaveOf(server),
     config: withConfig && group.servers.length > 1 ? await askConfig(remotes, server) : undefined,
+    leftSettings: withConfig ? await askLeftSettings(remotes, server) : undefined,
     offset: offset === undefined ? null : Number(offset),
     upstream:
       server.masterAddress === undefined
@@ -80,7 +83,7 @@ async function askServer(
   };
 }
 
-/** A move keeps a key of its own on its target. A server that cannot say, as while it loads, has none. */
+/** A move keeps a key of its own on each of its servers. A server that cannot say, as while it loads, has none. */
 async function countReceipts(
   remotes: Remotes,
   { product, journal }: Topology,
@@ -88,8 +91,8 @@ async function countReceipts(
   server: Server,
 ): Promise<number> {
   const sources = new Set(journal.copies.filter(({ target }) => target === group.id).map(({ source }) => source));
-  if (sources.size === 0 || !server.keyspace.has(0)) return 0;
-  const keys = [...sources].map((source) => receiptKey(product, { source }));
+  if (journal.copies.length === 0 || !server.keyspace.has(0)) return 0;
+  const keys = [SETTINGS_KEY, ...[...sources].map((source) => receiptKey(product, { source }))];
   return (await remotes.server(server.address)).call(['EXISTS', ...keys]).then(asNumber, () => 0);
 }
 
@@ -104,6 +107,11 @@ function failedSaveOf({ fields }: Server): ServerFacts['failedSave'] {
   const failed = (name: string): boolean => fields.get(`${name}_status`) === 'err';
   if (failed('rdb_last_bgsave')) return 'snapshot';
   return failed('aof_last_write') || failed('aof_last_bgrewrite') ? 'AOF' : undefined;
+}
+
+/** A server that cannot say, as while it loads, has none. */
+async function askLeftSettings(remotes: Remotes, { address, runId }: Server): Promise<string[]> {
+  return readLeftSettings(await remotes.server(address), runId).catch(() => []);
 }
 
 async function askConfig(remotes: Remotes, { address, flavour, fields }: Server): Promise<ServerFacts['config']> {

@@ -10,6 +10,7 @@ import { hasLiveMove } from '../../diagnose/fixes.js';
 import { diagnose } from '../../diagnose/index.js';
 import type { Cluster } from '../cluster.js';
 import { afterChanges, checkPlanned, editCluster } from '../edit.js';
+import { restoreLeftSettings } from '../left-settings.js';
 import { observeOnce } from '../observe/observer.js';
 import { awaitSentinels } from './demotions.js';
 
@@ -68,8 +69,10 @@ export async function repair(cluster: Cluster, request: RepairRequest): Promise<
     return result;
   }
 
-  if (!request.dryRun)
+  if (!request.dryRun) {
     await run({ timeoutMs: Math.min(GLANCE_TIMEOUT_MS, cluster.settings.timeoutMs), fixesOf: urgentUnlocks });
+    await restoreLeftSettings(cluster, await (await cluster.backend()).read());
+  }
   const fixesLeft = (seen: Observation): Change[] => fixesOf(seen).filter((fix) => !includes(done, fix));
   for (let awaitsSentinels = !request.dryRun; ; awaitsSentinels = false) {
     const { changes, skipped } = await run({ awaitsSentinels, fixesOf: fixesLeft });

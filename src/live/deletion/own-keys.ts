@@ -1,4 +1,5 @@
-import { isOwnKey, OWN_SCRIPT, SETTINGS_KEY } from '../../model/own-keys.js';
+import { isOwnKey, SETTINGS_KEY } from '../../model/own-keys.js';
+import { OWN_SCRIPT } from '../../remote/lua.js';
 import type { RedisConnection } from '../../remote/redis.js';
 
 /** Deletes one of this tool's own keys, which are all in database 0. It needs no permit, and refuses any other key. */

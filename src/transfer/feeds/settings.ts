@@ -102,13 +102,14 @@ export class HeldSettings {
   }
 }
 
-/** What a server's record says. `left` are the settings that were changed for a feed which is gone. */
-export async function readChangedSettings(control: RedisConnection): Promise<{ hasRecord: boolean; left: string[] }> {
-  const recorded = await readRecord(control);
-  if (recorded.length === 0) return { hasRecord: false, left: [] };
-  const { runId } = await readInfo(control, 'server');
-  const left = await stillChanged(control, runId, await unheld(control, recorded));
-  return { hasRecord: true, left: left.map(({ name }) => name) };
+export async function hasSettingsRecord(control: RedisConnection): Promise<boolean> {
+  return (await readRecord(control)).length > 0;
+}
+
+/** The names of the settings that were changed for a feed which is gone. */
+export async function readLeftSettings(control: RedisConnection, runId: string): Promise<string[]> {
+  const left = await stillChanged(control, runId, await unheld(control, await readRecord(control)));
+  return left.map(({ name }) => name);
 }
 
 /** Puts back what feeds that are gone have changed on a server, and gives the names of those settings. */

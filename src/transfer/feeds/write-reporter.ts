@@ -2,8 +2,9 @@
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';
-import { isOwnKey, OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../model/own-keys.js';
+import { isOwnKey } from '../../model/own-keys.js';
 import type { CommandTable } from '../../remote/command-table.js';
+import { OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../remote/lua.js';
 import { CrossSlotWrites, declaredKeys } from './cross-slot.js';
 import type { FeedListener, KeyWrite, Words } from './feed.js';
 import { ALWAYS_NOTIFY, EventTally } from './notifications.js';
