@@ -5,10 +5,10 @@ import { follow, settingsOf, stat } from './feed-support.js';
 test.each([
   ['check', '--fix', '--yes'],
   ['cutover', 'abort', '--yes'],
-  ['group', 'create', '7'],
+  ['group', 'add', '7'],
 ])('check reports the settings of a killed run, and %s %s puts them back', async (...command) => {
   const cluster = await startCluster({ servers: 'redis', groups: 1 });
-  const server = cluster.groups[0]!.master;
+  const server = cluster.servers[0]!;
   const before = await settingsOf(server);
   const reported = async () => (await cluster.cli('check', '--json')).stdout.includes('settings-changed');
   const { context, feed } = await follow(server.address);
