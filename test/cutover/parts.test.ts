@@ -1,7 +1,7 @@
 import fc from 'fast-check';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { PackedStrings } from '../../src/transfer/packed-strings.js';
-import { packNames } from '../../src/transfer/scripts.js';
+import { packNames } from '../../src/remote/lua.js';
 import { RetryBudget } from '../../src/cutover/follow/retry-budget.js';
 import { Frames } from '../../src/cutover/target/frames.js';
 import { hashSlotOf, tagOf } from '../../src/cutover/target/hash-slots.js';

@@ -1,5 +1,6 @@
 /** Writes copies to one database of the target, and never onto a key that someone else put there. */
 import { exists, hasFlag } from '@ioredis/commands';
+import { keyOf } from '../../transfer/destination.js';
 import type { KeyCommand, MemberType } from '../../transfer/destination.js';
 import type { PackedStrings } from '../../transfer/packed-strings.js';
 import { deleteMembersOfCopy } from '../../live/deletion/target-copies.js';
@@ -40,14 +41,14 @@ export class CopyWriter {
   }
 
   send(commands: readonly KeyCommand[], { expectNew, timeoutMs }: WriteOptions): Promise<Reply[]> {
-    const fingerprints = commands.map(([, key]) => fingerprintOf(key));
+    const fingerprints = commands.map((command) => fingerprintOf(keyOf(command)));
     return this.inOrder(fingerprints, async () => {
       const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
       const openings = openingsOf(commands, fingerprints);
       try {
         await this.claim(expectNew ? openings : await this.unclaimed(openings), replies, timeoutMs);
       } catch (error) {
-        const keys = openings.map(({ command }) => command[1]);
+        const keys = openings.map(({ command }) => keyOf(command));
         if (!hasCode(error, 'key-conflict') || !(await this.claimAgain(keys))) throw error;
       }
       const rest = commands.filter((_, index) => replies[index] === undefined);
@@ -94,11 +95,11 @@ export class CopyWriter {
   private async unclaimed(openings: readonly Opening[]): Promise<Opening[]> {
     const { ledger } = this;
     const claims = await ledger.call(
-      openings.map(({ command, fingerprint }) => ledger.entry('SISMEMBER', command[1], fingerprint)),
+      openings.map(({ command, fingerprint }) => ledger.entry('SISMEMBER', keyOf(command), fingerprint)),
     );
     const unclaimed = openings.filter((_, index) => claims[index] === 0);
-    const found = await ledger.call(unclaimed.map(({ command }) => ['EXISTS', command[1]]));
-    this.refuseForeign(unclaimed.filter((_, index) => found[index] === 1).map(({ command }) => command[1]));
+    const found = await ledger.call(unclaimed.map(({ command }) => ['EXISTS', keyOf(command)]));
+    this.refuseForeign(unclaimed.filter((_, index) => found[index] === 1).map(({ command }) => keyOf(command)));
     return unclaimed;
   }
 
@@ -107,7 +108,7 @@ export class CopyWriter {
     const { ledger, target } = this;
     const batch: KeyCommand[] = [];
     for (const { command, fingerprint } of openings) {
-      batch.push(ledger.entry('SADD', command[1], fingerprint), ifAbsent(command));
+      batch.push(ledger.entry('SADD', keyOf(command), fingerprint), ifAbsent(command));
     }
     const answers = await target.send(ledger.database, batch, timeoutMs);
     const foreign: Buffer[] = [];
@@ -116,7 +117,7 @@ export class CopyWriter {
       if (Buffer.isBuffer(answer)) replies[index] = answer;
       if (!foundKey(answer)) return;
       answers[2 * position + 1] = null;
-      if (claim === 1) foreign.push(command[1]);
+      if (claim === 1) foreign.push(keyOf(command));
     });
     await ledger.withdraw(foreign);
     this.refuseForeign(foreign);
@@ -169,7 +170,8 @@ function openingsOf(commands: readonly KeyCommand[], fingerprints: readonly numb
 
 /** The form of a write that leaves an existing key alone; where there is none, the question whether it exists. */
 function ifAbsent(command: KeyCommand): KeyCommand {
-  const [name, key, first = '', second = ''] = command;
+  const key = keyOf(command);
+  const [name, , first = '', second = ''] = command;
   if (name === 'SET' && command.length === 3) return [name, key, first, 'NX'];
   if (name === 'RESTORE' && command.length === 5 && command[4] === 'REPLACE') return [name, key, first, second];
   return ['EXISTS', key];

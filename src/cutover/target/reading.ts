@@ -1,5 +1,5 @@
 /** Reads the keys of a target. */
-import { keyOfRead } from '../../transfer/values/side.js';
+
 import type { ValueSide } from '../../transfer/values/side.js';
 import type { Page } from '../../transfer/interfaces.js';
 import { failed } from '../../model/errors.js';
@@ -15,7 +15,7 @@ export function targetSide(target: Target, database: number): ValueSide {
   return {
     name: `the target ${target.name}`,
     isOneServer: !target.isCluster,
-    send: (commands) => target.send(database, commands, undefined, keyOfRead),
+    send: (commands) => target.send(database, commands),
   };
 }
 

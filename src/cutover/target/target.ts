@@ -125,7 +125,7 @@ export class Target {
   }
 
   /** Sends each command to the node that has its key. Those on one key run in order, and some may run twice. */
-  async send(database: number, commands: readonly Command[], timeoutMs?: number, keyOf = firstKey): Promise<Answer[]> {
+  async send(database: number, commands: readonly Command[], timeoutMs?: number): Promise<Answer[]> {
     const answers = new Array<Answer>(commands.length);
     const deadline = performance.now() + (timeoutMs ?? this.access.timeoutMs);
     let routes = new Map<string, number[]>();
@@ -187,8 +187,9 @@ export class Target {
   }
 }
 
-function firstKey(command: Command): Buffer {
-  return command[1] as Buffer;
+/** It comes first, or behind a subcommand. */
+function keyOf([, first, second]: Command): Buffer {
+  return (typeof first === 'string' ? second : first) as Buffer;
 }
 
 function append(routes: Map<string, number[]>, address: string, index: number): void {
