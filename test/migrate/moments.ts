@@ -58,6 +58,10 @@ export const storesKeys = (args: readonly Argument[]) =>
 
 export const locks = (slot: number) => (routes: readonly Route[]) => routes.find(({ id }) => id === slot)?.locked;
 
+/** The push that sends a slot's clients to group 2. */
+export const unlocks = (slot: number) => (routes: readonly Route[]) =>
+  routes.some(({ id, locked, backend_addr_group_id }) => id === slot && !locked && backend_addr_group_id === 2);
+
 /** Every push from now on, in order. */
 export function recordPushes(): (readonly Route[])[] {
   const pushes: (readonly Route[])[] = [];
