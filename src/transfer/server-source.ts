@@ -32,6 +32,7 @@ export class ServerSource implements Source {
   private feed: ServerFeed | undefined;
   private onWrite: ((write: KeyWrite) => void) | undefined;
   private hasHadExpiringFields = false;
+  private readonly databasesSeen = new Set<number>();
 
   private constructor(
     private readonly context: Context,
@@ -60,6 +61,9 @@ export class ServerSource implements Source {
     this.hasHadExpiringFields ||= [...fields.values()].some((counts) =>
       /(subexpiry|volatile_items)=[1-9]/.test(counts),
     );
+    for (const database of keyspace.keys()) this.databasesSeen.add(database);
+    // Tracking names no database, so a removal in one would pass for a write to the same name in another.
+    if (this.databasesSeen.size > 1) await this.feed?.becomeDetailed();
     return [...keyspace.keys()].filter((database) => database === (this.options.database ?? database));
   }
 
@@ -73,7 +77,8 @@ export class ServerSource implements Source {
 
   /** From Redis 7.4 and Valkey 9 a hash also changes when a field of it expires. */
   async notExpired(page: Page): Promise<readonly Buffer[]> {
-    const absent = new Set(await this.absent(page));
+    const databases = this.feed?.isDetailed ? [page.database] : [...new Set([page.database, ...this.databasesSeen])];
+    const absent = new Set((await Promise.all(databases.map((database) => this.absent({ ...page, database })))).flat());
     const present = page.keys.filter((key) => !absent.has(key));
     if (!this.hasHadExpiringFields) return present;
     const types = await Promise.all(present.map((key) => this.reader.source.callIn(page.database, ['TYPE', key])));
