@@ -4,6 +4,7 @@ import type { Run } from '../live/run.js';
 import { movesSlots, type Change } from '../model/change.js';
 import { CodisError } from '../model/errors.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
+import { addTotals } from '../model/progress.js';
 import type { MoveTotals } from '../model/progress.js';
 import { counted } from '../model/quantities.js';
 import type { Backend, Editor } from './backend.js';
@@ -69,10 +70,4 @@ async function checkRest(place: Workplace, change: Change): Promise<void> {
   const topology = existing(await place.editor.read(), place.backend.product);
   const moves = groupByPair(unfinishedSlots(topology).filter(({ slot }) => slots.has(slot)));
   if (moves.length > 0) await checkNow(place, { ...change, moves });
-}
-
-function addTotals(a: MoveTotals | undefined, b: MoveTotals): MoveTotals {
-  if (a === undefined) return b;
-  const evicted = (a.evicted ?? b.evicted) === undefined ? {} : { evicted: (a.evicted ?? 0) + (b.evicted ?? 0) };
-  return { slots: a.slots + b.slots, keys: a.keys + b.keys, elapsedMs: a.elapsedMs + b.elapsedMs, ...evicted };
 }

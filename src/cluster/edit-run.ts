@@ -41,8 +41,9 @@ export async function planRun(
   const records = await backend.records();
   // A run that cannot keep its record says so itself.
   const runs = ((await records?.readRuns().catch(() => undefined)) ?? []).filter((run) => run.kind !== 'cutover');
-  // A dashboard cannot keep to the pace of a move that was made without it.
-  const continued = runsContinuedBy(runs, topology, moves).find((run) => kind === 'move' || run.kind === kind);
+  // A dashboard that moves the keys itself cannot keep to the pace of a move that was made without it.
+  const canKeepPace = kind === 'move' || topology.journal.copies.length > 0;
+  const continued = runsContinuedBy(runs, topology, moves).find((run) => canKeepPace || run.kind === kind);
   const kept = keptPace(continued?.pace ?? {}, given);
   if (describePace(kept) !== '') {
     report.note(`keeping this move's pace, ${describePace(kept)}; to change it: codis-admin move pace`);

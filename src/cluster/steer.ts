@@ -98,9 +98,11 @@ export async function confirmRunning(cluster: Cluster, run: RunRecord): Promise<
 }
 
 /** A run that was killed while it kept its dashboard waiting has left it so. */
-export async function releaseDashboard(cluster: Cluster, { kind, progress }: RunRecord): Promise<void> {
-  const wasHeld = progress.waiting === 'paused' || progress.waiting === 'lending';
-  if (kind === 'dashboard-move' && wasHeld) await (await cluster.backend()).endPause?.();
+export async function releaseDashboard(cluster: Cluster, run: RunRecord): Promise<void> {
+  const wasHeld = run.progress.waiting === 'paused' || run.progress.waiting === 'lending';
+  if (run.kind !== 'dashboard-move' || !wasHeld) return;
+  // A copy is paused without the dashboard.
+  if ((await cluster.read()).journal.copies.length === 0) await (await cluster.backend()).endPause?.();
 }
 
 /** The slots that ended runs were to give a dashboard, and never did. Only their records know of them. */

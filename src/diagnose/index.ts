@@ -6,7 +6,7 @@ import { cutoverFindings } from './cutover.js';
 import { withSafeFixes } from './fixes.js';
 import { strayKeys } from './keys.js';
 import { corruptNodes, groupRecords, loopbackAddresses, staleLock, unservedSlots } from './metadata.js';
-import { moveFindings } from './moves.js';
+import { leftCopies, moveFindings } from './moves.js';
 import { jodisFindings, proxyFindings } from './proxies.js';
 import { sentinelFindings } from './sentinels.js';
 import { duplicateServers, serverFindings, unrecordedFailovers } from './servers.js';
@@ -21,6 +21,7 @@ const EXAMINATIONS = [
   proxyFindings,
   groupRecords,
   moveFindings,
+  leftCopies,
   jodisFindings,
   sentinelFindings,
   strayKeys,

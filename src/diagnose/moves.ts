@@ -1,13 +1,15 @@
 /** Moves that have begun and not ended: who is at work on each, and whether anything may resume it. */
-import { describeMove } from '../model/change.js';
+import { describeMove, describeSlots } from '../model/change.js';
 import type { Finding } from '../model/finding.js';
 import { movesLeftBy } from '../model/move-status.js';
-import { slotsOfMoves, unfinishedMoves } from '../model/moves.js';
-import { hasLiveWriter } from '../model/observation.js';
+import { groupByPair, slotsOfMoves, unfinishedMoves, unfinishedSlots } from '../model/moves.js';
+import { factsOf, hasLiveWriter } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
+import { isSplit } from '../model/routes.js';
 import { CTRL_C, describeCaller, isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import { formatSlots } from '../model/slots.js';
+import { masterOf, slotOf } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
 
 export function moveFindings(seen: Observation): Finding[] {
@@ -32,6 +34,40 @@ export function moveFindings(seen: Observation): Finding[] {
   });
 }
 
+/** A killed run leaves its copies on the target. A dashboard would not replace those that clients have deleted since. */
+export function leftCopies(seen: Observation): Finding[] {
+  return idleCopies(seen).flatMap(({ address, move }): Finding[] => {
+    const counts = seen.keyCounts.get(address);
+    const databases = counts?.state === 'up' ? [...counts.byDatabase.values()] : [];
+    const slots = move.slots.filter((slot) => databases.some((keys) => keys[slot] !== 0));
+    if (slots.length === 0) return [];
+    const holding = `${address} holds copies of ${describeSlots(slots)} from an unfinished move`;
+    const message = `${holding}; if a dashboard moved those slots, deleted keys would come back`;
+    const hint = 'codis-admin slot-migrate --resume, or --abort';
+    return [
+      {
+        code: 'copies-left',
+        severity: 'problem',
+        group: move.target,
+        address,
+        slots: formatSlots(slots),
+        message,
+        hint,
+      },
+    ];
+  });
+}
+
+/** The unswitched slots of copies to codis-servers that nobody is at work on, each with its target's master. */
+export function idleCopies(seen: Observation): { address: string; move: Move }[] {
+  const copying = unfinishedSlots(seen.recorded).filter(({ state }) => state === 'copying');
+  return groupByPair(copying.filter(({ slot }) => !isSplit(slotOf(seen.recorded, slot)))).flatMap((move) => {
+    const address = masterOf(seen.topology, move.target);
+    const isIdle = moverOf(seen, move, runOf(seen, move)) === undefined;
+    return isIdle && address !== undefined && factsOf(seen, address)?.flavour === 'codis' ? [{ address, move }] : [];
+  });
+}
+
 /** A live run if there is one, and else the newest that left some of these slots unfinished. */
 export function runOf({ runs, recorded }: Pick<Observation, 'runs' | 'recorded'>, move: Move): RunRecord | undefined {
   const slots = new Set(move.slots);
@@ -42,7 +78,7 @@ export function runOf({ runs, recorded }: Pick<Observation, 'runs' | 'recorded'>
 function moverOf(seen: Observation, { slots }: Move, run: RunRecord | undefined): string | undefined {
   if (run !== undefined && isLive(run)) return describeCaller(run);
   if (seen.lock?.kind === 'dashboard' && hasLiveWriter(seen)) {
-    // A dashboard knows nothing of a copy between stock servers.
+    // A dashboard knows nothing of a copy.
     const isCopy = seen.recorded.journal.copies.some((copy) => copy.slots.some((slot) => slots.includes(slot)));
     return isCopy ? undefined : 'the dashboard';
   }

@@ -1,7 +1,7 @@
 import type { Reporter } from '../model/progress.js';
 import type { Pacing, Settings } from '../model/settings.js';
 import type { Remotes } from '../remote/remotes.js';
-import type { Writer } from '../zk-store/store.js';
+import type { LiveWriter } from '../zk-store/store.js';
 import type { Meter } from './meter.js';
 import type { Router } from './router.js';
 
@@ -15,7 +15,7 @@ export interface Context {
 
 /** The same, for the holder of the product's lock. */
 export interface WriteContext extends Context {
-  readonly writer: Writer;
+  readonly writer: LiveWriter;
   readonly router: Router;
   readonly pacing: Pacing;
   readonly meter: Meter;

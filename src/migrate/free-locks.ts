@@ -4,6 +4,7 @@ import { readPromptTables } from '../live/proxy-tables.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import { slotOf } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { forgetOvertaken } from './copy/overtaken.js';
 import { unlockLeftovers } from './move.js';
 import { refuseStaleJournal } from './preflight/stale-journal.js';
 import { overruledBy } from './rejoin.js';
@@ -13,8 +14,9 @@ import { overruledBy } from './rejoin.js';
  * the command first saw it, which is older if it has lost the lock and taken it again.
  */
 export async function freeLockedSlots(context: WriteContext, known: Topology): Promise<void> {
-  const { topology } = context.writer;
   await failIfEndedMeanwhile(context, known);
+  await forgetOvertaken(context);
+  const { topology } = context.writer;
   const started = unfinishedSlots(topology).filter(({ state }) => state !== 'pending');
   if (started.length === 0 || topology.corrupt.length > 0) return;
   const tables = await readPromptTables(context.remotes, topology);

@@ -11,6 +11,7 @@ import { allEnded } from '../model/stop.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import type { Server } from '../remote/remotes.js';
+import { forgetOvertaken } from './copy/overtaken.js';
 import { endTransfersAndUnlock } from './slotsmgrt/in-flight.js';
 import { copyFunctions } from '../transfer/functions.js';
 import type { Job, Mover } from './mover.js';
@@ -25,6 +26,7 @@ interface AssignedJob extends Job {
 export async function moveSlots(context: WriteContext, moves: readonly Move[]): Promise<MoveTotals> {
   const { writer, router, meter, pacing, signal } = context;
   await withRemainder(context, moves, async () => {
+    await forgetOvertaken(context);
     const remaining = moves.map((move) => remainderOf(writer.topology, move)).filter(({ slots }) => slots.length > 0);
     await unlockLeftovers(context, remaining);
     const owned = remaining.filter(({ source }) => source !== UNASSIGNED);

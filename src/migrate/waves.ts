@@ -14,8 +14,8 @@ const FAR_MS = 5;
 const FAR_WAVE_SLOTS = 256;
 
 /** Of a move that copies. */
-export function waveSlots({ batch, pauseMs }: Pacing, roundTripMs: number): number {
-  return batch ?? (roundTripMs >= FAR_MS && !pauseMs ? FAR_WAVE_SLOTS : DEFAULT_WAVE_SLOTS);
+export function waveSlots({ batch, pauseMs }: Pacing, roundTripMs: number, slotsPerSwitch = Infinity): number {
+  return batch ?? Math.min(slotsPerSwitch, roundTripMs >= FAR_MS && !pauseMs ? FAR_WAVE_SLOTS : DEFAULT_WAVE_SLOTS);
 }
 
 /** Pauses as asked. */

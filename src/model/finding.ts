@@ -7,6 +7,7 @@ export const FINDING_CODES = [
   'slots-unassigned',
   'slots-orphaned',
   'move-unfinished',
+  'copies-left',
   'promotion-unfinished',
   'group-out-of-sync',
   'failover-unrecorded',

@@ -52,7 +52,8 @@ export function runsContinuedBy(runs: readonly RunRecord[], topology: Topology, 
 /** `lockOwner` may keep no record, and yet be at work on the unfinished slots: a dashboard, or an earlier release. */
 export function moveStatus(runs: readonly RunRecord[], topology: Topology, lockOwner?: LockOwner): MoveStatus {
   const unfinished = unfinishedSlots(topology).length;
-  const hasMover = lockOwner !== undefined && lockOwner.alive !== false && lockOwner.command === undefined;
+  const canMove = lockOwner?.kind !== 'dashboard' || topology.slots.some(({ action }) => action.state !== undefined);
+  const hasMover = lockOwner !== undefined && lockOwner.alive !== false && lockOwner.command === undefined && canMove;
   // Neither of those two knows that a move was stopped.
   const isOverruled = (run: RunRecord): boolean => run.kind === 'cutover' || (hasMover && run.kind === 'move');
   const [run] = currentRuns(runs, topology).filter((each) => isLive(each) || !unfinished || !isOverruled(each));

@@ -59,3 +59,9 @@ export interface MoveTotals {
   /** Keys that the targets evicted meanwhile. Only under `--allow-eviction`. */
   readonly evicted?: number;
 }
+
+export function addTotals(a: MoveTotals | undefined, b: MoveTotals): MoveTotals {
+  if (a === undefined) return b;
+  const evicted = (a.evicted ?? b.evicted) === undefined ? {} : { evicted: (a.evicted ?? 0) + (b.evicted ?? 0) };
+  return { slots: a.slots + b.slots, keys: a.keys + b.keys, elapsedMs: a.elapsedMs + b.elapsedMs, ...evicted };
+}

@@ -1,14 +1,14 @@
 import { hasCode } from '../model/errors.js';
+import type { LockOwner } from '../model/lock-owner.js';
 import type { CoordinatorSettings } from '../model/settings.js';
 import type { Client } from './client.js';
 import { connectorFor } from './connector.js';
 import { readJsonTree, readSiblings } from './foreign-nodes.js';
 import { readJodis } from './jodis.js';
-import { updateJournal } from './journal.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
-import { codis2Path, lockPath, ROOT } from './paths.js';
+import { codis2Path, journalLockPath, lockPath, ROOT } from './paths.js';
 import { Records } from './records.js';
-import type { Store } from './store.js';
+import type { Store, Writer } from './store.js';
 import { readGroups, readTree } from './tree.js';
 import { LockedProduct } from './writer.js';
 
@@ -44,37 +44,34 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
     }
   }
 
+  function readOwner(path: string): Promise<LockOwner | undefined> {
+    return reading(async (client) => {
+      const node = await client.read(path);
+      return node && parseLockNode(node.data, client.locksLapse);
+    });
+  }
+
   return {
     listProducts: () => reading(async (client) => ((await client.list(ROOT)) ?? []).sort()),
-    async load(product) {
-      const { topology, exists } = await reading((client) => readTree(client, product));
+    async load(product, onlySlots) {
+      const { topology, exists } = await reading((client) => readTree(client, product, onlySlots));
       return exists ? topology : undefined;
     },
     readSiblings: (product) => reading((client) => readSiblings(client, product)),
     loadCodis2: (product) => reading((client) => readJsonTree(client, codis2Path(product))),
     readGroups: (product) => reading((client) => readGroups(client, product)),
     readJodis: (product) => reading((client) => readJodis(client, product)),
-    readLock: (product) =>
-      reading(async (client) => {
-        const node = await client.read(lockPath(product));
-        return node && parseLockNode(node.data, client.locksLapse);
-      }),
+    readLock: (product) => readOwner(lockPath(product)),
+    readJournalLock: (product) => readOwner(journalLockPath(product)),
     async removeLock(product, owner) {
       const client = await connect();
       const node = await client.read(lockPath(product));
       if (node === undefined || !sameOwner(parseLockNode(node.data, client.locksLapse), owner)) return false;
       return client.removeLock(lockPath(product), node.data);
     },
-    async tryLock(product, caller) {
-      const writer = new LockedProduct(connect, product, caller);
-      try {
-        return (await writer.recover()) ? writer : undefined;
-      } catch (error) {
-        await writer.release();
-        throw error;
-      }
-    },
-    updateJournal: async (product, edit) => updateJournal(await connect(), product, edit),
+    tryLock: (product, caller) => tryToLock(new LockedProduct(connect, product, caller)),
+    tryLockJournal: (product, caller) =>
+      tryToLock(new LockedProduct(connect, product, caller, journalLockPath(product))),
     records: (product) => new Records(reading, product),
     async close() {
       const last = connection;
@@ -82,4 +79,13 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
       await last?.then((client) => client.close()).catch(() => {});
     },
   };
+}
+
+async function tryToLock(writer: Writer): Promise<Writer | undefined> {
+  try {
+    return (await writer.recover()) ? writer : undefined;
+  } catch (error) {
+    await writer.release();
+    throw error;
+  }
 }

@@ -10,6 +10,11 @@ export function lockPath(product: string): string {
   return `${productPath(product)}/${LOCK_NAME}`;
 }
 
+/** Beside a dashboard, which has the product's lock, runs of this tool take turns by this one. */
+export function journalLockPath(product: string): string {
+  return `${productPath(product)}/codis-admin-lock`;
+}
+
 /** Not Codis's: see `Records`. */
 export function recordsPath(product: string): string {
   return `/codis-admin/${product}`;

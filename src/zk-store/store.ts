@@ -1,7 +1,7 @@
 /** The contract of the metadata store. One test suite holds every coordinator to it. */
 import type { LockOwner } from '../model/lock-owner.js';
 import type { Caller } from '../model/run.js';
-import type { Group, Journal, Topology } from '../model/topology.js';
+import type { Group, Topology } from '../model/topology.js';
 import type { Records } from './records.js';
 
 /** A proxy that advertises itself to Jodis clients. */
@@ -18,8 +18,11 @@ export interface JodisEntry {
  */
 export interface Store {
   listProducts(): Promise<string[]>;
-  /** Undefined when the product has no metadata. Unreadable nodes are listed in `corrupt`, never thrown. */
-  load(product: string): Promise<Topology | undefined>;
+  /**
+   * Undefined when the product has no metadata. Unreadable nodes are listed in `corrupt`, never thrown. With
+   * `onlySlots`, which costs far less, the other slots read as unassigned.
+   */
+  load(product: string, onlySlots?: readonly number[]): Promise<Topology | undefined>;
   /** The leaves below the product that Codis does not define, by their path from it. */
   readSiblings(product: string): Promise<Map<string, Buffer>>;
   /** A Codis 2 product's nodes as nested objects, with null for an empty node. Undefined if there is none. */
@@ -36,8 +39,12 @@ export interface Store {
    * tool left is taken over; a dashboard's never is.
    */
   tryLock(product: string, caller?: Caller): Promise<Writer | undefined>;
-  /** Only while a dashboard holds the product's lock: it never touches the journal, so the two cannot collide. */
-  updateJournal(product: string, edit: (journal: Journal) => Journal): Promise<void>;
+  /**
+   * As `tryLock`, for while a dashboard holds the product's lock. The holder may change only the journal, which a
+   * dashboard never touches.
+   */
+  tryLockJournal(product: string, caller?: Caller): Promise<Writer | undefined>;
+  readJournalLock(product: string): Promise<LockOwner | undefined>;
   /** Runs, requests to them, and the history. */
   records(product: string): Records;
   /** Never throws, and leaves nothing that keeps the process alive. */
@@ -79,4 +86,15 @@ export interface Writer {
   recover(): Promise<boolean>;
   /** Never throws, and `recover` may take the lock again. Leaves no trace of a product that was locked but never created. */
   release(): Promise<void>;
+}
+
+/** What work on a live cluster needs of a writer. A copy beside a dashboard has no more than this. */
+export interface LiveWriter extends Pick<
+  Writer,
+  'topology' | 'hasTransactions' | 'update' | 'rewriteSlots' | 'confirmLock'
+> {
+  /** The most slots to switch at once by default, where clients wait longer for each. */
+  readonly slotsPerSwitch?: number;
+  /** Where others can write too: fails if they have queued or assigned these slots, or changed their groups' masters. */
+  confirmSlots?(slots: readonly number[]): Promise<void>;
 }

@@ -2,7 +2,7 @@
 import { formatCodisJson, parseCodisJson } from '../model/codis-json.js';
 import { messageOf, refused } from '../model/errors.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../model/records.js';
-import { emptyTopology, slotOf } from '../model/topology.js';
+import { emptyTopology, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { CorruptNode, Group, Proxy, Slot, Topology } from '../model/topology.js';
 import type { Client, StoredNode, Write } from './client.js';
 import { LOCK_NAME, productPath } from './paths.js';
@@ -28,11 +28,12 @@ export interface Tree {
   readonly exists: boolean;
 }
 
-export async function readTree(client: Client, product: string): Promise<Tree> {
+/** With `onlySlots`, the other slots read as unassigned. */
+export async function readTree(client: Client, product: string, onlySlots?: readonly number[]): Promise<Tree> {
   const root = productPath(product);
   const [names = [], slotNodes, groupNodes, proxyNodes, sentinelNode, journalNode] = await Promise.all([
     client.list(root),
-    client.readChildren(`${root}/${SLOTS.directory}`),
+    readSlotNodes(client, `${root}/${SLOTS.directory}`, onlySlots),
     client.readChildren(`${root}/${GROUPS.directory}`),
     client.readChildren(`${root}/${PROXIES.directory}`),
     client.read(`${root}/${SENTINEL_NAME}`),
@@ -81,6 +82,17 @@ export async function readTree(client: Client, product: string): Promise<Tree> {
     corrupt: corrupt.sort((a, b) => (a.path < b.path ? -1 : 1)),
   };
   return { topology, nodes, exists: names.some((name) => name !== LOCK_NAME) };
+}
+
+async function readSlotNodes(
+  client: Client,
+  directory: string,
+  ids: readonly number[] | undefined,
+): Promise<Map<string, StoredNode>> {
+  if (ids === undefined) return client.readChildren(directory);
+  const names = ids.map((id) => SLOTS.nameOf({ id, group_id: UNASSIGNED, action: {} }));
+  const nodes = await Promise.all(names.map((name) => client.read(`${directory}/${name}`)));
+  return new Map(names.flatMap((name, index) => (nodes[index] ? [[name, nodes[index]] as const] : [])));
 }
 
 export async function readGroups(client: Client, product: string): Promise<Group[]> {

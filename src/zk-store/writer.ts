@@ -25,9 +25,10 @@ export class LockedProduct implements Writer {
     private readonly connect: () => Promise<Client>,
     private readonly product: string,
     private readonly caller?: Caller,
+    private readonly path = lockPath(product),
   ) {
     this.tree = { topology: emptyTopology(product), nodes: new Map(), exists: false };
-    this.lost = lockLost(lockPath(product));
+    this.lost = lockLost(path);
   }
 
   get topology(): Topology {
@@ -113,7 +114,7 @@ export class LockedProduct implements Writer {
       const nodes = this.ownNodes.splice(0);
       if (nodes.length === 0) return;
       const client = await this.connect();
-      for (const data of nodes) await client.removeLock(lockPath(this.product), data);
+      for (const data of nodes) await client.removeLock(this.path, data);
       for (const directory of [productPath(this.product), ROOT]) {
         if (this.temporary.has(directory)) await client.removeEmptyDirectory(directory);
       }
@@ -122,7 +123,7 @@ export class LockedProduct implements Writer {
   }
 
   private async takeLock(client: Client): Promise<HeldLock | undefined> {
-    const path = lockPath(this.product);
+    const { path } = this;
     const found = (await client.read(path))?.data;
     if (found === undefined) {
       for (const directory of [productPath(this.product), ROOT]) {

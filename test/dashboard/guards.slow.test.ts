@@ -16,7 +16,7 @@ async function startMove() {
   const replica = await addReplica(cluster, 'codis', 2);
   // The pause between slots keeps the move going until the fault has come.
   await cluster.original('--slot-action --interval=100000');
-  const move = cluster.cli('slot-migrate', '--slots', '0-511', '--target', 2, '--json');
+  const move = cluster.cli('slot-migrate', '--slots', '0-511', '--target', 2, '--method', 'semi-async', '--json');
   await waitFor(async () => (await replica.client().dbsize()) > 10);
   return { cluster, replica, move, target: cluster.servers[1] };
 }
@@ -41,7 +41,9 @@ test('an expiry that would overflow on the target is brought forward first', asy
   const cluster = await startBesideDashboard();
   const key = keyInSlot(5);
   await cluster.servers[0].client().multi().set(key, 'v').pexpireat(key, '9223372036854775807').exec();
-  expect(succeeded(await cluster.cli('slot-migrate', '--slots', 5, '--target', 2)).stderr).toContain('overflow');
+  expect(
+    succeeded(await cluster.cli('slot-migrate', '--slots', 5, '--target', 2, '--method', 'semi-async')).stderr,
+  ).toContain('overflow');
   const expiry = Number(await cluster.servers[1].client().pttl(key)) + Date.now();
   expect([expiry > 9.2e18, 2 ** 63 - expiry > 1e11]).toEqual([true, true]);
 });

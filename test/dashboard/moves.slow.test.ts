@@ -11,6 +11,8 @@ import {
 } from '../support/index.js';
 import { type DashboardCluster, fillSlot, ownersOf, queuedSlots, startBesideDashboard } from './support.js';
 
+const BY_DASHBOARD = ['--method', 'semi-async'];
+
 describe('a semi-async dashboard', () => {
   let cluster: DashboardCluster;
   beforeAll(async () => {
@@ -19,11 +21,13 @@ describe('a semi-async dashboard', () => {
   });
   afterAll(() => cluster.stop());
 
-  test('moves slots under traffic, with no change to the command line', async () => {
+  test('moves slots under traffic', async () => {
     const before = await snapshot(cluster);
     const traffic = startTraffic(cluster.proxies, { slots: slotRange(0, 19) });
     await traffic.progress();
-    const { stderr, json } = succeeded(await cluster.cli('slot-migrate', '--slots', '0-19', '--target', 2, '--json'));
+    const { stderr, json } = succeeded(
+      await cluster.cli('slot-migrate', '--slots', '0-19', '--target', 2, ...BY_DASHBOARD, '--json'),
+    );
     expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
     expect(stderr).toContain(`through the dashboard at ${cluster.dashboard.address}`);
     expect(json).toMatchObject({ changed: true, moved: { slots: 20 } });
@@ -35,7 +39,7 @@ describe('a semi-async dashboard', () => {
   });
 
   test('is given one wave at a time, and a signal in a pause leaves nothing queued', async () => {
-    const move = ['slot-migrate', '--slots', '30-35', '--target', 2, '--batch', 2];
+    const move = ['slot-migrate', '--slots', '30-35', '--target', 2, '--batch', 2, ...BY_DASHBOARD];
     const run = cluster.spawn(...move, '--pause', '1h');
     await waitFor(async () => (await ownersOf(cluster, 30, 31)).join() === '2');
     run.kill('SIGINT');
@@ -46,8 +50,8 @@ describe('a semi-async dashboard', () => {
   });
 
   test.each([
-    ['--rate 100', 'cannot keep to --rate'],
-    ['--rate 100 --dry-run', 'cannot keep to --rate'],
+    ['--method semi-async --rate 100', 'cannot keep to --rate'],
+    ['--method semi-async --rate 100 --dry-run', 'cannot keep to --rate'],
     ['--method sync', 'moves keys in semi-async, not sync'],
   ])('cannot honour %s', async (pacing, cause) => {
     const result = await cluster.cli('slot-migrate', '--slots', 40, '--target', 2, ...pacing.split(' '));
@@ -57,7 +61,7 @@ describe('a semi-async dashboard', () => {
 
   test('with actions disabled, refuses a move but cancels a queue', async () => {
     await cluster.original('--slot-action --disabled=1');
-    const result = await cluster.cli('slot-migrate', '--slots', 50, '--target', 2);
+    const result = await cluster.cli('slot-migrate', '--slots', 50, '--target', 2, ...BY_DASHBOARD);
     expect(result).toMatchObject({ code: 3, stderr: expect.stringContaining('--slot-action --disabled=0') });
     await cluster.original('--slot-action --create-range --beg=50 --end=59 --gid=2');
     expect((await cluster.cli('slot-migrate', '--resume', '--batch', 3)).code).toBe(2);
@@ -66,12 +70,13 @@ describe('a semi-async dashboard', () => {
     expect([await queuedSlots(cluster), await ownersOf(cluster, 50, 59)]).toEqual([[], [1]]);
   });
 
-  test('is not given a move once clients use scripts, unless the operator insists', async () => {
+  test('once clients use scripts, moves slots only when asked to, and with a warning', async () => {
     await cluster.proxies[0]!.client().eval('return 1', 1, keyInSlot(60));
     await waitFor(async () => (await cluster.proxies[0]!.stats()).ops.cmd.some(({ opstr }: any) => opstr === 'EVAL'));
-    const move = ['slot-migrate', '--slots', 60, '--target', 2];
-    expect(await cluster.cli(...move)).toMatchObject({ code: 3, stderr: expect.stringContaining('EVAL can lose') });
-    expect(succeeded(await cluster.cli(...move, '--method', 'semi-async')).stderr).toContain('EVAL can lose');
+    const move = (slot: number, ...more: string[]) =>
+      cluster.cli('slot-migrate', '--slots', slot, '--target', 2, ...more);
+    expect(succeeded(await move(60)).stderr).not.toContain('EVAL can lose');
+    expect(succeeded(await move(61, ...BY_DASHBOARD)).stderr).toContain('EVAL can lose');
   });
 });
 
@@ -86,7 +91,7 @@ describe('in the middle of a slot', () => {
     await fillSlot(cluster.servers[0]!, 1, 5);
     const before = await snapshot(cluster);
     await cluster.original('--slot-action --interval=1000000');
-    const run = cluster.spawn('slot-migrate', '--slots', '0-3', '--target', 2);
+    const run = cluster.spawn('slot-migrate', '--slots', '0-3', '--target', 2, '--method', 'sync');
     // More than the probe key, which passes through before anything is queued.
     await waitFor(async () => (await cluster.servers[1]!.client().dbsize()) > 1);
     return { run, before };

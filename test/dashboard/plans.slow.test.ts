@@ -16,7 +16,6 @@ import { type DashboardCluster, startBesideDashboard } from './support.js';
 let cluster: DashboardCluster;
 let before: Snapshot;
 
-// Nearly even, since a dashboard moves one slot at a time.
 beforeAll(async () => {
   cluster = await startBesideDashboard({ assign: { 1: '0-531', 2: '532-1023' } });
   await loadMixedKeys(cluster.proxies[0]!, 3000);
@@ -51,8 +50,7 @@ test('apply adds a group with a replica, and fills it', async () => {
 });
 
 test('a drain mark is kept in the coordinator, until the group is given slots', async () => {
-  expect(succeeded(await cluster.viaFlag('group', 'drain', 3, '--dry-run')).stderr).toContain('cannot be marked');
-  succeeded(await cluster.cli('group', 'drain', 3, '--yes'));
+  succeeded(await cluster.viaFlag('group', 'drain', 3, '--yes'));
   expect(await slotCounts()).toEqual([512, 512, 0]);
   expect((await cluster.cli('rebalance', '--yes', '--json')).json).toMatchObject({ changed: false });
   succeeded(await cluster.cli('slot-migrate', '--slots', 0, '--target', 3));

@@ -1,5 +1,8 @@
+import { expect } from 'vitest';
 import type { ForwardMethod } from '../../src/model/settings.js';
 import {
+  type Chunk,
+  type CliArgs,
   type Cluster,
   type ClusterOptions,
   type Dashboard,
@@ -9,7 +12,9 @@ import {
   runInProcess,
   startCluster,
   startDashboard,
+  startRelay,
   succeeded,
+  type Verdict,
 } from '../support/index.js';
 
 export interface DashboardCluster extends Cluster {
@@ -38,6 +43,44 @@ export async function startBesideDashboard({
     stats: async () => (await httpCall('GET', dashboard.address, '/topom/stats')).json,
     stop: () => dashboard.kill().then(cluster.stop),
   };
+}
+
+/** A cluster whose commands reach the dashboard through a relay, so that a test can act at each call to it. */
+export async function startRelayed(options: Parameters<typeof startBesideDashboard>[0] = {}) {
+  const cluster = await startBesideDashboard(options);
+  const relay = await startRelay(cluster.dashboard.address);
+  const move = (slots: string, ...more: CliArgs): CliArgs => [
+    ...['--dashboard', relay.address, 'slot-migrate', '--slots', slots, '--target', 2, '--json', ...more],
+  ];
+  /** Judges the first assignment, and says whether there has been one. */
+  function atAssignment(judge: (call: Chunk) => Verdict | Promise<Verdict>): () => boolean {
+    let hasFired = false;
+    relay.intercept((chunk) => {
+      if (hasFired || !chunk.text.includes('/slots/assign/')) return 'pass';
+      hasFired = true;
+      return judge(chunk);
+    });
+    return () => hasFired;
+  }
+  return { cluster, relay, move, atAssignment };
+}
+
+/** Has the dashboard push a group's slots, which ends any lock that it does not know of. */
+export function resyncGroup(cluster: DashboardCluster, group: number): Promise<void> {
+  return cluster.original(`--resync-group --gid=${group}`);
+}
+
+export async function lockedSlots({ proxies }: Cluster): Promise<number[]> {
+  const routes = (await Promise.all(proxies.map((proxy) => proxy.routes()))).flat();
+  return [...new Set(routes.filter(({ locked }) => locked).map(({ id }) => id))];
+}
+
+/** Nothing is journalled, queued, locked or marked, and `check --deep` finds no problem. */
+export async function expectAtRest(cluster: Cluster): Promise<void> {
+  const { journal, groups } = await cluster.topology();
+  expect([journal.copies, await queuedSlots(cluster), await lockedSlots(cluster)]).toEqual([[], [], []]);
+  expect(groups.filter(({ out_of_sync }) => out_of_sync)).toEqual([]);
+  succeeded(await cluster.cli('check', '--deep'));
 }
 
 export async function ownersOf(cluster: Cluster, from: number, to: number): Promise<number[]> {

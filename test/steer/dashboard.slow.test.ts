@@ -21,7 +21,17 @@ const hurry = () => cluster.original('--slot-action --interval=0');
 async function startSlowMove(slots: string) {
   await cluster.original('--slot-action --interval=1000000');
   const keys = await keysOnTarget();
-  const move = cluster.spawn('--dashboard', cluster.dashboard.address, 'slot-migrate', '--slots', slots, '--target', 2);
+  const move = cluster.spawn(
+    '--dashboard',
+    cluster.dashboard.address,
+    'slot-migrate',
+    '--slots',
+    slots,
+    '--target',
+    2,
+    '--method',
+    'sync',
+  );
   await waitFor(async () => (await keysOnTarget()) > keys + 1);
   return move;
 }

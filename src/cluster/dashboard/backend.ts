@@ -3,7 +3,6 @@ import pLimit from 'p-limit';
 import { Meter } from '../../live/meter.js';
 import type { Change, ChangeOf } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
-import type { MoveTotals } from '../../model/progress.js';
 import { withPaceChange } from '../../model/run.js';
 import type { ForwardMethod } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
@@ -15,9 +14,11 @@ import type { Backend, Work } from '../backend.js';
 import type { Cluster } from '../cluster.js';
 import { checkDashboardCan, refuseKeyLimits } from './checks.js';
 import type { DashboardContext, Steps } from './context.js';
+import { freeCopiedSlots } from './copy.js';
 import { groupSteps } from './group.js';
-import { keepDrainMarks, storeBehind } from './journal.js';
+import { JournalLock, storeBehind } from './journal.js';
 import { moveSteps } from './move.js';
+import type { MoveState } from './move.js';
 import { proxySteps } from './proxy.js';
 import { setSlotActions } from './queue.js';
 import { sentinelSteps } from './sentinel.js';
@@ -28,7 +29,7 @@ import { askToStandBy, standBy } from './standing-by.js';
 
 const nothing = (): Promise<void> => Promise.resolve();
 
-const STEPS: Steps<Change['kind']> = {
+const STEPS: Steps<Exclude<Change['kind'], 'move-slots' | 'abort-moves'>> = {
   // A dashboard's product exists, and the checks refuse to remove or restore it.
   'create-product': nothing,
   'remove-product': nothing,
@@ -40,7 +41,6 @@ const STEPS: Steps<Change['kind']> = {
   ...serverSteps,
   ...promoteSteps,
   ...slotSteps,
-  ...moveSteps,
   ...proxySteps,
   ...sentinelSteps,
 };
@@ -55,7 +55,8 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     });
   }
   report.note(`working through the dashboard at ${address}`);
-  const store = await storeBehind(context, api, named);
+  const given = await storeBehind(context, api, named);
+  const findStore = async (): Promise<Store | undefined> => (named ? given : context.storeOfDashboard(api));
   let method: Promise<ForwardMethod> | undefined;
 
   let toldToStop = false;
@@ -67,21 +68,13 @@ export async function dashboardBackend(context: Cluster, address: string, named:
   }
 
   async function read(): Promise<Topology> {
-    const [{ topology }, stored] = await Promise.all([readDashboardState(api), store?.load(product)]);
+    const reading = findStore().then((store) => store?.load(product));
+    const [{ topology }, stored] = await Promise.all([readDashboardState(api), reading]);
     return stored === undefined ? topology : { ...topology, journal: stored.journal, corrupt: stored.corrupt };
   }
 
   async function records(): Promise<Records | undefined> {
-    return (store ?? (named ? undefined : await context.storeOfDashboard(api)))?.records(product);
-  }
-
-  async function carryOut<Kind extends Change['kind']>(
-    change: ChangeOf<Kind> & { kind: Kind },
-    work: Work,
-  ): Promise<MoveTotals | void> {
-    // First, since the dashboard may finish a move after this run has ended.
-    if (store !== undefined) await keepDrainMarks(store, product, change);
-    return STEPS[change.kind](await contextFor(work), change);
+    return (await findStore())?.records(product);
   }
 
   return {
@@ -91,35 +84,50 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     records,
     async check(change, topology, pacing) {
       if (api.model.owner === SERVE_OWNER) refuseUnlessHook(address, change);
-      if (change.kind === 'set-drained' && change.drained && store === undefined) {
+      const hasJournal = (await findStore()) !== undefined;
+      if (change.kind === 'set-drained' && change.drained && !hasJournal) {
         report.warn(
           `without its coordinator, group ${change.group} cannot be marked as drained, so a rebalance would refill it: ` +
             `remove the group, or give it --weight ${change.group}=0`,
         );
       }
       await checkDashboardCan(
-        { ...(await contextFor({ pacing, signal, meter: new Meter(report) })), topology },
+        { ...(await contextFor({ pacing, signal, meter: new Meter(report) })), topology, hasJournal },
         change,
       );
     },
     endPause: () => setSlotActions(api, 'on'),
     // The dashboard is the one writer.
     async edit({ caller, urgent }) {
-      const found = urgent ? await records() : undefined;
-      const letMoveGoOn = found && (await askToStandBy(context, found, caller));
+      const store = await findStore();
+      const letMoveGoOn = urgent && store ? await askToStandBy(context, store.records(product), caller) : undefined;
+      const journal = store && new JournalLock(context, store, product, caller);
+      const state: MoveState = { journal, isDashboardMoving: false, timesStoodBy: 0 };
       const inTurn = pLimit(1);
       return {
-        ...{ read, carryOut, isBorrowing: false, hasLent: false },
+        ...{ read, isBorrowing: false, hasLent: false },
         get writes() {
-          return api.acceptedCalls;
+          return api.acceptedCalls + (journal?.writes ?? 0);
+        },
+        async freeLockedSlots() {
+          if (journal === undefined) return;
+          await freeCopiedSlots(await contextFor({ pacing: {}, signal, meter: new Meter(report) }), journal);
+        },
+        async carryOut<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, work: Work) {
+          // First, since the dashboard may finish a move after this run has ended.
+          await journal?.record(change);
+          const step: Steps<Change['kind']> = { ...STEPS, ...moveSteps(state, work.checkAgain) };
+          return step[change.kind](await contextFor(work), change);
         },
         async onRequest(posted, run) {
           const { request } = posted;
           toldToStop ||= request.action === 'stop';
-          if (request.action === 'pace') refuseKeyLimits(withPaceChange({}, request.pace));
-          if (request.action === 'lend') await inTurn(standBy, context, posted, run);
+          if (request.action === 'pace' && state.isDashboardMoving) refuseKeyLimits(withPaceChange({}, request.pace));
+          if (request.action !== 'lend') return;
+          state.timesStoodBy++;
+          await inTurn(standBy, context, posted, run);
         },
-        release: async () => letMoveGoOn?.(),
+        release: async () => void (await Promise.all([letMoveGoOn?.(), journal?.release()])),
       };
     },
   };

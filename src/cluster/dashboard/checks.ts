@@ -1,25 +1,30 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
+import { readPromptTables } from '../../live/proxy-tables.js';
+import { refuseStaleJournal } from '../../migrate/preflight/stale-journal.js';
 import { multiKeyCommandsSeen, refusesWhenFull } from '../../migrate/slotsmgrt/method.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';
 import { CodisError, refused, usage } from '../../model/errors.js';
-import { unfinishedSlots } from '../../model/moves.js';
+import { slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { shellWord } from '../../model/shell.js';
 import { allEnded } from '../../model/stop.js';
-import { findServer, masterOf, requireGroup, slotOf } from '../../model/topology.js';
+import { findServer, masterOf, requireGroup, requireMaster, slotOf } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import { pathSegment } from '../../remote/admin-api.js';
 import { readDashboardState } from '../../remote/dashboard.js';
 import type { DashboardContext } from './context.js';
+import { onlyCopies, partByJournal, partMoves } from './movers.js';
 import { slotActionsCommand } from './queue.js';
 import { fitsOneWave, isQueued, slotBySlot } from './waves.js';
 
 interface CheckContext extends DashboardContext {
   /** As the plan's earlier changes will leave it. */
   readonly topology: Topology;
+  /** The coordinator can be reached. */
+  readonly hasJournal: boolean;
 }
 
 const WITHOUT_DASHBOARD = 'stop the dashboard, and run the command on its coordinator';
@@ -67,9 +72,10 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
   'resync-group': ({ remotes, topology }, { group }) => refuseFailovers(remotes, topology, [group]),
   'set-replica-reads': ({ remotes, topology }, { group }) => refuseFailovers(remotes, topology, [group]),
 
-  'assign-slots': ({ topology }, { slots }) => refuseCopies(topology, slots),
-
-  async 'move-slots'(context, { moves }) {
+  async 'move-slots'(context, change) {
+    const { copied, byDashboard: moves } = await partMoves(context, context.topology, change.moves);
+    await checkCopies(context, copied);
+    if (moves.length === 0) return;
     checkPacing(context);
     const queued = slotBySlot(moves).filter((move) => isQueued(context.topology, move));
     if (!fitsOneWave(queued, context.pacing)) {
@@ -83,9 +89,11 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
   },
 
   async 'abort-moves'(context, { moves }) {
+    const { copied, byDashboard } = partByJournal(context.topology, moves);
+    if (copied.length > 0) await refuseStaleCopies(context);
+    if (byDashboard.length === 0) return;
     checkPacing(context);
-    const slots = slotBySlot(moves).map(({ slot }) => slot);
-    refuseCopies(context.topology, slots);
+    const slots = slotsOfMoves(byDashboard);
     if (slots.some((slot) => slotOf(context.topology, slot).action.state !== 'pending')) {
       await refuseDisabledActions(context);
     }
@@ -108,14 +116,14 @@ function refuseAnyFailover({ remotes, topology }: CheckContext): Promise<void> {
 export function refuseKeyLimits({ rate, maxLatencyMs }: Pacing): void {
   if (rate === undefined && maxLatencyMs === undefined) return;
   throw usage('dashboard-cannot', `a dashboard cannot keep to ${rate === undefined ? '--max-latency' : '--rate'}`, {
-    hint: 'pace it with --batch and --pause',
+    hint: 'pace it with --batch and --pause; only a copy can be held to a rate',
   });
 }
 
 function checkPacing({ api, pacing, settings }: CheckContext): void {
   const { method = 'auto' } = pacing;
   refuseKeyLimits(pacing);
-  if (method === 'auto' || method === settings.migration.method) return;
+  if (method === 'auto' || method === 'copy' || method === settings.migration.method) return;
   const message = `dashboard ${api.peer.address} moves keys in ${settings.migration.method}, not ${method}`;
   throw usage('dashboard-cannot', message, {
     hint: 'change its migration_method and restart it, or leave out --method',
@@ -148,11 +156,29 @@ async function checkMethod(context: CheckContext, moves: readonly Move[]): Promi
   });
 }
 
-/** A move between stock servers is in our journal alone, where the dashboard can neither finish nor undo it. */
-function refuseCopies({ journal }: Topology, slots: readonly number[]): void {
-  const copied = journal.copies.flatMap((copy) => copy.slots).filter((slot) => slots.includes(slot));
-  if (copied.length === 0) return;
-  throw refused('dashboard-cannot', `the copy of ${describeSlots(copied)} to a stock server is unfinished`, {
-    hint: WITHOUT_DASHBOARD,
-  });
+async function checkCopies(context: CheckContext, moves: readonly Move[]): Promise<void> {
+  const { api, pacing, remotes, settings, topology } = context;
+  if (moves.length === 0) return;
+  if (!context.hasJournal) {
+    const message = `a copy needs the coordinator of dashboard ${api.peer.address} for its journal, and it is out of reach`;
+    throw refused('no-coordinator', message, {
+      hint:
+        'give it with --zookeeper, --etcd or --filesystem, and its password if it has one; ' +
+        `or have the dashboard move the keys, which can lose writes of scripts: --method ${settings.migration.method}`,
+    });
+  }
+  const { copied: begun } = partByJournal(topology, moves);
+  if (begun.length > 0) await refuseStaleCopies(context);
+  if (pacing.method !== 'sync' && pacing.method !== 'semi-async') return;
+  for (const { target, slots } of begun) {
+    if ((await remotes.inspect(requireMaster(topology, target))).flavour !== 'codis') continue;
+    const message = `the copy of ${describeSlots(slots)} to group ${target} is unfinished`;
+    throw refused('move-unfinished', `${message}, and a dashboard that moved them would bring old copies to life`, {
+      hint: 'codis-admin slot-migrate --resume --method copy, or --abort',
+    });
+  }
+}
+
+async function refuseStaleCopies({ remotes, topology }: CheckContext): Promise<void> {
+  refuseStaleJournal(onlyCopies(topology), await readPromptTables(remotes, topology));
 }

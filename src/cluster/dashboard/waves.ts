@@ -6,6 +6,9 @@ import { SLOT_COUNT } from '../../model/slots.js';
 import { slotOf } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 
+/** Of a copy. A dashboard stores them one by one while their clients wait, which takes some 2.4 ms each on ZooKeeper. */
+export const SLOTS_PER_ASSIGNMENT = 16;
+
 export function slotBySlot(moves: readonly Move[]): SlotMove[] {
   return moves.flatMap(({ source, target, slots }) => slots.map((slot) => ({ slot, source, target })));
 }

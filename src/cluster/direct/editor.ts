@@ -18,7 +18,7 @@ import type { Editor, Work } from '../backend.js';
 import { Lender } from '../lock/lender.js';
 import { takeOrBorrowLock } from '../lock/take.js';
 import type { LockRequest } from '../lock/take.js';
-import type { Steps } from './context.js';
+import type { StepContext, Steps } from './context.js';
 import { groupSteps } from './group.js';
 import { productSteps } from './product.js';
 import { promotionSteps } from './promotion.js';
@@ -99,7 +99,7 @@ async function carryOut<Kind extends Change['kind']>(
   let known: Topology | undefined;
   for (let recoveries = 0, isAfterLoan = false, owesWait = false; ;) {
     const spoilt = lender.beginAttempt(groupsOf(change));
-    const attempt: WriteContext = {
+    const attempt: StepContext = {
       ...{ settings, remotes, report, writer, pacing, meter },
       // A new router each time: while the lock was not ours, someone else may have pushed.
       router: new Router(context, writer),
@@ -134,7 +134,12 @@ async function carryOut<Kind extends Change['kind']>(
 }
 
 /** Throws any error but a lost coordinator. */
-async function reconnectAfter(context: Context, writer: Writer, error: unknown, recoveries: number): Promise<void> {
+export async function reconnectAfter(
+  context: Context,
+  writer: Writer,
+  error: unknown,
+  recoveries: number,
+): Promise<void> {
   if (!hasCode(error, 'coordinator-lost') || recoveries === MOST_RECOVERIES) throw error;
   context.report.warn(`${error.message}; reconnecting`);
   await recover(writer, context.settings.timeoutMs * RECOVERY_TIMEOUTS);

@@ -1,7 +1,6 @@
-import type { WriteContext } from '../../live/context.js';
 import type { ChangeOf } from '../../model/change.js';
 import { withJournal } from '../../model/topology.js';
-import { storeChange, type Steps } from './context.js';
+import { storeChange, type StepContext, type Steps } from './context.js';
 
 export const productSteps: Steps<'create-product' | 'remove-product' | 'restore-metadata' | 'rebuild-metadata'> = {
   'create-product': ({ writer }) => writer.create(),
@@ -11,7 +10,7 @@ export const productSteps: Steps<'create-product' | 'remove-product' | 'restore-
 };
 
 async function replaceMetadata(
-  context: WriteContext,
+  context: StepContext,
   change: ChangeOf<'restore-metadata' | 'rebuild-metadata'>,
 ): Promise<void> {
   const { writer } = context;

@@ -1,5 +1,6 @@
 /** Looks at a whole product at once, for `status` and `check`. It takes no lock and writes nothing. */
 import { isDeepStrictEqual } from 'node:util';
+import { idleCopies } from '../../diagnose/moves.js';
 import { takeCensus } from '../../live/census.js';
 import { findFailovers, withFailovers } from '../../live/failovers.js';
 import { readProxyTable, staleSlots } from '../../live/proxy-tables.js';
@@ -139,12 +140,13 @@ export class Observer {
   private async countKeys(seen: Observation): Promise<Map<string, Answer<KeyCounts>>> {
     const masters = seen.deep ? seen.topology.groups.flatMap(({ servers }) => servers[0]?.server ?? []) : [];
     const suspects = seen.proxies.flatMap((proxy) => [...misdirectedWrites(seen, proxy).keys()]);
+    const copyTargets = idleCopies(seen).map(({ address }) => address);
     const count = async (address: string): Promise<KeyCounts> => {
       if ((await this.remotes.inspect(address)).flavour === 'pika')
         throw new Error('Pika can report a full slot as empty');
       return { byDatabase: (await takeCensus(this.cluster, address)).keysByDatabase };
     };
-    const counting = [...new Set([...masters, ...suspects])].map(
+    const counting = [...new Set([...masters, ...suspects, ...copyTargets])].map(
       async (address) => [address, await answerOf(count(address))] as const,
     );
     return new Map(await Promise.all(counting));

@@ -12,13 +12,14 @@ import type { Move } from '../../model/topology.js';
 import type { ProxyStats } from '../../remote/proxy.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import type { Backend } from '../backend.js';
-import { nextWave as nextDashboardWave, slotBySlot } from '../dashboard/waves.js';
+import { nextWave as nextDashboardWave, slotBySlot, SLOTS_PER_ASSIGNMENT } from '../dashboard/waves.js';
 
 export interface WeighedMove extends Move {
   /** Of its source. */
   readonly census: Pick<Census, 'keys' | 'bytes'>;
   readonly sourceInfo: ServerInfo | undefined;
-  readonly isBetweenCodisServers: boolean;
+  /** Otherwise its servers send the keys with SLOTSMGRT. */
+  readonly isCopied: boolean;
   readonly roundTripMs: number;
 }
 
@@ -44,6 +45,7 @@ const ROUND_TRIPS_PER_WAVE = 20;
 const KEYS_PER_ROUND_TRIP = 1000;
 /** A dashboard takes a slot at a time, and sleeps in between. */
 const DASHBOARD_SLOT_MS = 20;
+const ASSIGNMENT_SLOT_MS = 2.4;
 
 export function forecastDuration(
   context: Context,
@@ -60,8 +62,15 @@ export function forecastDuration(
       sum(costs.map(figure)) / parallel,
       ...groups.map((id) => sum(costs.filter(({ move }) => [move.source, move.target].includes(id)).map(figure))),
     );
-  const waves = via === 'dashboard' ? dashboardWaves(moves, pacing) : sum(costs.map((cost) => cost.waves));
-  const pauses = (via === 'dashboard' ? waves : Math.ceil(longest((cost) => cost.waves))) - 1;
+  const queuedWaves =
+    via === 'dashboard'
+      ? dashboardWaves(
+          moves.filter(({ isCopied }) => !isCopied),
+          pacing,
+        )
+      : 0;
+  const waves = queuedWaves + sum(costs.map((cost) => cost.waves));
+  const pauses = queuedWaves + Math.ceil(longest((cost) => cost.waves)) - 1;
   const atRateMs = (1000 * sum(costs.map(({ keys }) => keys))) / rate;
   const workMs = Math.max(
     atRateMs,
@@ -91,21 +100,20 @@ function costOf(
 ): Cost {
   const { census, slots, roundTripMs } = move;
   const keys = totalOver(census.keys, slots);
-  const way = move.isBetweenCodisServers
-    ? chooseMethod(pacing.method, migration.method, proxies, move.sourceInfo).method
-    : 'copy';
-  let waves = Math.ceil(slots.length / waveSlots(pacing, roundTripMs));
-  if (move.isBetweenCodisServers) {
+  const isByDashboard = via === 'dashboard' && !move.isCopied;
+  const way = move.isCopied ? 'copy' : chooseMethod(pacing.method, migration.method, proxies, move.sourceInfo).method;
+  const slotsPerSwitch = via === 'dashboard' ? SLOTS_PER_ASSIGNMENT : undefined;
+  let waves = isByDashboard ? 0 : Math.ceil(slots.length / waveSlots(pacing, roundTripMs, slotsPerSwitch));
+  if (!move.isCopied && !isByDashboard) {
     const stride = chooseStride(pacing, migration, proxies, roundTripMs);
     const counts = slots.map((slot) => ({ slot, keys: census.keys[slot] ?? 0 }));
     waves = 0;
     for (let done = 0; done < slots.length; waves++) done += nextWave(slots.slice(done), counts, stride).length;
   }
   const transferMs = 1000 * (keys / KEYS_PER_SECOND[way] + totalOver(census.bytes, slots) / BYTES_PER_SECOND);
-  const waitingMs =
-    via === 'dashboard'
-      ? slots.length * DASHBOARD_SLOT_MS
-      : waves * WAVE_MS + roundTripMs * (waves * ROUND_TRIPS_PER_WAVE + keys / KEYS_PER_ROUND_TRIP);
+  const slotMs = via === 'dashboard' ? (isByDashboard ? DASHBOARD_SLOT_MS : ASSIGNMENT_SLOT_MS) : 0;
+  const roundTrips = isByDashboard ? 0 : waves * ROUND_TRIPS_PER_WAVE + keys / KEYS_PER_ROUND_TRIP;
+  const waitingMs = slots.length * slotMs + waves * WAVE_MS + roundTrips * roundTripMs;
   return { move, keys, keysPerSecond: KEYS_PER_SECOND[way], waves, workMs: transferMs + waitingMs };
 }
 

@@ -2,6 +2,9 @@
 import { takeCensus, totalOver } from '../../live/census.js';
 import type { Census } from '../../live/census.js';
 import type { Context } from '../../live/context.js';
+import { copyMover } from '../../migrate/copy/mover.js';
+import type { PairCheck } from '../../migrate/mover.js';
+import { chooseMovers } from '../../migrate/movers.js';
 import type { Change } from '../../model/change.js';
 import type { Forecast, GroupMemory } from '../../model/forecast.js';
 import type { BigKey } from '../../model/inspection.js';
@@ -41,6 +44,7 @@ export async function estimateChanges(
   plan: Plan,
   { via, pacing }: Omit<Circumstances, 'proxies'>,
 ): Promise<Forecast | undefined> {
+  const { settings, remotes, report, signal } = context;
   const moves = plan.changes.flatMap((change) => movesOf(change, plan.before));
   if (moves.length === 0) return undefined;
   const groups = [...new Set(moves.flatMap(({ source, target }) => [source, target]))].sort((a, b) => a - b);
@@ -52,16 +56,8 @@ export async function estimateChanges(
       if (address !== undefined) masters.set(group, await readMaster(context, address, leaving));
     }),
   );
-  const weighed = moves.map((move): WeighedMove => {
-    const [source, target] = [masters.get(move.source), masters.get(move.target)];
-    return {
-      ...move,
-      census: source?.census ?? { keys: [], bytes: [] },
-      sourceInfo: source?.server,
-      isBetweenCodisServers: target?.server.flavour === 'codis',
-      roundTripMs: Math.max(source?.roundTripMs ?? 0, target?.roundTripMs ?? 0),
-    };
-  });
+  const check = { settings, remotes, report, signal, topology: plan.before, pacing, viaDashboard: via === 'dashboard' };
+  const weighed = (await allEnded(moves.map((move) => weigh(check, move, masters)))).flat();
   const answers = await Promise.allSettled(plan.before.proxies.map((proxy) => context.remotes.proxy(proxy).stats()));
   const proxies = answers.flatMap((answer) => (answer.status === 'fulfilled' ? [answer.value] : []));
   const { waves, durationMs, basis } = forecastDuration(context, weighed, { via, pacing, proxies });
@@ -79,6 +75,22 @@ export async function estimateChanges(
     biggestKeys: biggestOf(masters),
     basis: [describeMeasuring(keys, keysMeasured, isEstimated), basis],
   };
+}
+
+/** One for each way in which its slots go. */
+async function weigh(context: PairCheck, whole: Move, masters: ReadonlyMap<number, Master>): Promise<WeighedMove[]> {
+  const [source, target] = [masters.get(whole.source), masters.get(whole.target)];
+  const parts =
+    source && target
+      ? await chooseMovers(context, { move: whole, source: source.server, target: target.server })
+      : [{ move: whole, mover: undefined }];
+  return parts.map(({ move, mover }) => ({
+    ...move,
+    census: source?.census ?? { keys: [], bytes: [] },
+    sourceInfo: source?.server,
+    isCopied: mover === copyMover,
+    roundTripMs: Math.max(source?.roundTripMs ?? 0, target?.roundTripMs ?? 0),
+  }));
 }
 
 /** A server that the plan adds to a group gets its keys only then, and a master that the plan replaces may be dead. */

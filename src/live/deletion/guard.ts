@@ -17,7 +17,7 @@ import type { Topology } from '../../model/topology.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import type { Writer } from '../../zk-store/store.js';
+import type { LiveWriter } from '../../zk-store/store.js';
 import type { Context } from '../context.js';
 import { refuseFailovers } from '../failovers.js';
 import { readProxyTable } from '../proxy-tables.js';
@@ -26,7 +26,7 @@ import { removeIfEqual, removeKeys, removeMembers, removeWatchedKeys } from './c
 import type { MemberType } from './commands.js';
 
 export interface DeletionContext extends Context {
-  readonly writer: Pick<Writer, 'topology' | 'confirmLock'>;
+  readonly writer: Pick<LiveWriter, 'topology' | 'confirmLock' | 'confirmSlots'>;
 }
 
 export interface DeletionRequest {
@@ -62,26 +62,28 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
   refuseIfCutOver(context.writer.topology, 'delete keys');
   const permitted = new Set(slots);
   const replicas = new Map<number, GroupReplicas>();
-  const requirePermitted = (keys: readonly Buffer[]): void => {
+  const requirePermitted = (keys: readonly Buffer[]): Promise<void> | undefined => {
     const touched = [...new Set(keys.filter((key) => !request.isOwnCopy?.(key)).map(slotOfKey))];
     if (!touched.every((slot) => permitted.has(slot))) throw new RangeError('a key is outside the permit to delete');
     refuseServed(context.writer.topology, server.address, touched);
+    // A dashboard that has begun to move a slot makes live keys of these.
+    return context.writer.confirmSlots?.(touched);
   };
   const permit: DeletionPermit = {
     async deleteKeys(database, keys) {
-      requirePermitted(keys);
+      await requirePermitted(keys);
       await removeKeys(server, database, keys);
     },
     async deleteIfEqual(database, keys, digests) {
-      requirePermitted(keys);
+      await requirePermitted(keys);
       return removeIfEqual(server, database, keys, digests);
     },
     async deleteWatchedKeys(keys) {
-      requirePermitted(keys);
+      await requirePermitted(keys);
       return removeWatchedKeys(server, keys);
     },
     async deleteMembers(database, key, type, members) {
-      requirePermitted([key]);
+      await requirePermitted([key]);
       await removeMembers(server, database, key, type, members);
     },
     async renew(some = slots) {

@@ -28,9 +28,10 @@ export async function checkCopyPair(context: PairCheck, pair: Pair): Promise<voi
 
 function refuseUnfit({ topology, viaDashboard }: PairCheck, { move, source, target }: Pair): void {
   if (target.flavour === 'codis') return;
-  if (viaDashboard) {
+  const isQueued = (slot: number): boolean => slotOf(topology, slot).action.state === 'pending';
+  if (viaDashboard && move.slots.some(isQueued)) {
     throw refused('stock-needs-no-dashboard', `a dashboard cannot move slots to ${target.address}, a stock server`, {
-      hint: 'stop the dashboard, then run the command again with the coordinator',
+      hint: 'take them out of its queue, then run the command again: codis-admin slot-migrate --abort',
     });
   }
   const old = [source, target].find(

@@ -12,7 +12,7 @@ import { slotsOfMoves } from '../../model/moves.js';
 import { counted, sum } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { requireMaster, slotsOwnedBy } from '../../model/topology.js';
+import { requireMaster, slotOf, slotsOwnedBy } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import { systemClock } from '../../transfer/clock.js';
 import { runTransfer } from '../../transfer/engine.js';
@@ -25,6 +25,7 @@ import { confirmIsMaster, withEnds } from './ends.js';
 import type { Ends } from './ends.js';
 import { journalledSlots, switchedSlots, unswitchedSlots } from './journal.js';
 import { refuseLoss } from './loss.js';
+import { forgetMovedByDashboard } from './overtaken.js';
 import type { ReceiptData } from './receipt.js';
 import { GroupSink } from './sink.js';
 import { Strays } from './strays.js';
@@ -33,7 +34,15 @@ import { Target } from './target.js';
 
 const MOST_FAILED_PASSES = 3;
 /** Ends after which both servers are sound, and nothing on the target is worth a look. */
-const ORDERLY_STOPS = ['interrupted', 'move-stalled', 'target-full', 'cross-slot'];
+const ORDERLY_STOPS = [
+  'interrupted',
+  'move-stalled',
+  'target-full',
+  'cross-slot',
+  'concurrent-change',
+  'dashboard-unreachable',
+  'dashboard-error',
+];
 
 /** The jobs must be journalled, and have one source. Two may have the same target. */
 export async function moveByCopy(context: WriteContext, given: readonly Job[]): Promise<void> {
@@ -96,7 +105,12 @@ class CopyMove {
     const { remotes, report, writer } = this.context;
     // The run has been told to stop, or is paused, and neither may hold this up.
     const context = { ...this.context, signal: new AbortController().signal, meter: new Meter({ progress() {} }) };
-    for (const move of this.unswitched().filter(({ target }) => this.receipts.has(target))) {
+    const untouched = this.narrowed(({ source, slots }) =>
+      slots.filter(
+        (id) => slotOf(writer.topology, id).group_id === source && !slotOf(writer.topology, id).action.state,
+      ),
+    );
+    for (const move of untouched.filter(({ target }) => this.receipts.has(target))) {
       try {
         if ((await remotes.inspect(requireMaster(writer.topology, move.target))).flavour !== 'codis') continue;
         await dropCopies(context, move, { issued: this.receipts.get(move.target) });
@@ -112,6 +126,7 @@ class CopyMove {
   private async takeUp(move: Job, pass: number): Promise<void> {
     const { context } = this;
     await refuseLoss(context, move);
+    await forgetMovedByDashboard(context, move);
     const unswitched = { ...move, slots: unswitchedSlots(context.writer.topology, move) };
     if (unswitched.slots.length === 0) return;
     await cleanUpUnproven(context, unswitched).catch((error: unknown) => {

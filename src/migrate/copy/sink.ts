@@ -51,6 +51,8 @@ export class GroupSink implements Sink<ServerSource> {
   }
 
   async copy(source: ServerSource, page: Page, mayExist: boolean): Promise<CopyResult> {
+    // A dashboard that has begun to move a slot lets clients write its keys on the target.
+    await this.context.writer.confirmSlots?.([...new Set(page.keys.map(slotOfKey))]);
     const results = await this.onEach(source, page, (member, share) =>
       (member.copier ??= new Copier(source, member.target)).copy(share, mayExist),
     );

@@ -66,7 +66,7 @@ export class WaveSwitch implements Switch {
     await this.rest(context.signal);
     this.refuseCrossSlot();
     if (!plan.listsSlots || this.isAtOnce) return remaining;
-    return this.ofOneTarget(remaining).slice(0, waveSlots(context.pacing, plan.source.roundTripMs));
+    return this.ofOneTarget(remaining).slice(0, this.waveSlots);
   }
 
   async nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | undefined> {
@@ -172,6 +172,11 @@ export class WaveSwitch implements Switch {
     return this.mustBeAtOnce || (this.plan.isWholeGroup && isFree);
   }
 
+  private get waveSlots(): number {
+    const { pacing, writer } = this.context;
+    return waveSlots(pacing, this.plan.source.roundTripMs, writer.slotsPerSwitch);
+  }
+
   private get isPacedByWaves(): boolean {
     const { batch, pauseMs } = this.context.pacing;
     return batch !== undefined || Boolean(pauseMs);
@@ -205,10 +210,9 @@ export class WaveSwitch implements Switch {
 
   /** A slot whose large value is being written comes last and alone, so that no other waits for that value. */
   private lightest(status: CopyStatus, ready: readonly number[]): number[] {
-    const { context, plan } = this;
     const routed = this.routed(ready);
     const light = routed.filter((slot) => status.slowestKey([slot]) === undefined);
-    const most = light.length === 0 ? 1 : Math.min(this.mostSlots, waveSlots(context.pacing, plan.source.roundTripMs));
+    const most = light.length === 0 ? 1 : Math.min(this.mostSlots, this.waveSlots);
     const slots = this.ofOneTarget(light.length === 0 ? routed : light).slice(0, most);
     // The slots of strays have no route to switch, and end with the last wave.
     return slots.length === this.routed(this.remaining).length ? [...ready] : slots;

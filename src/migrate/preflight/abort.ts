@@ -32,7 +32,8 @@ export async function checkAbort(context: PairCheck, moves: readonly Move[], for
     try {
       for (const part of moversInJournal(topology, move)) await part.mover.checkAbort?.(context, part.move);
       const obstacle = await whyNoReturn(context, returnTripOf(context, move));
-      if (obstacle !== undefined && (!force || viaDashboard)) throw obstacle;
+      const isDashboards = viaDashboard && move.slots.some((slot) => slotOf(topology, slot).action.state !== undefined);
+      if (obstacle !== undefined && (!force || isDashboards)) throw obstacle;
       if (obstacle !== undefined) report.warn(obstacle.message);
     } catch (error) {
       // An abort must be able to unlock and cancel while one of the servers is down.
