@@ -148,6 +148,24 @@ describe.each(KINDS)('on %s', (kind) => {
     await expect(feed.barrier()).rejects.toMatchObject({ code: 'server-flushed' });
   });
 
+  test('commands that send more or fewer events than one are reported once', async () => {
+    const server = await startServer(kind);
+    const client = server.client();
+    await client.sadd('set', ...'abcdefghij');
+    const { heard, feed } = await follow(server.address);
+    await client
+      .pipeline()
+      .spop('set', 3)
+      .sadd('set', 'k')
+      .setex('s', 1000, 1)
+      .rpush('l', 1, 2)
+      .rpoplpush('l', 'l')
+      .exec();
+    await feed.barrier();
+    expect(new Set(heard.keys())).toEqual(new Set(['set', 's', 'l']));
+    expect(heard.writes.filter(({ command }) => command === undefined)).toEqual([]);
+  });
+
   test('a marker is seen at its place among the writes', async () => {
     const server = await startServer(kind);
     const { heard, feed } = await follow(server.address);
@@ -305,6 +323,13 @@ describe.each(KINDS)('on %s', (kind) => {
     await feed.barrier();
     expect(heard.lines()).toEqual(['lpop queue', 'RPUSH queue "\n', 'rpush queue b', 'RPUSH queue "\n']);
     expect(context.warnings).toEqual([expect.stringContaining('MONITOR')]);
+
+    await client.del('queue');
+    await waitFor(async () => !/flags=\w*O/.test(String(await client.call('CLIENT', 'LIST'))));
+    heard.clear();
+    await push('small');
+    await feed.barrier();
+    expect(heard.lines().at(-1)).toBe('small');
   });
 
   test.runIf(isRedis32)("a script's PERSIST breaks it, and the next feed sees such writes", async () => {

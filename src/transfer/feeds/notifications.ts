@@ -56,15 +56,18 @@ export function withFeedFlags(server: ServerInfo, value: string): string {
 /** Gives a function that takes a message's channel and text. Undefined for a message that tells of no new write. */
 export function eventReader(): (channel: Buffer, key: Buffer) => KeyEvent | undefined {
   const channels = new Map<string, Omit<KeyEvent, 'key'> | null>();
-  return (channel, key) => {
-    const name = channel.toString('latin1');
-    let known = channels.get(name);
-    if (known === undefined) {
+  let lastChannel: Buffer | undefined;
+  let known: Omit<KeyEvent, 'key'> | null = null;
+  const lookUp = (name: string): typeof known => {
+    if (!channels.has(name)) {
       const [, database, event = ''] = /^__keyevent@(\d+)__:(.*)$/s.exec(name) ?? [];
       const kind = KIND_OF_EVENT.get(event) ?? 'value';
-      known = database === undefined || kind === 'none' ? null : { database: Number(database), kind };
-      channels.set(name, known);
+      channels.set(name, database === undefined || kind === 'none' ? null : { database: Number(database), kind });
     }
+    return channels.get(name) ?? null;
+  };
+  return (channel, key) => {
+    if (!sameBytes(lastChannel, channel)) [lastChannel, known] = [channel, lookUp(channel.toString('latin1'))];
     return known === null ? undefined : { key, database: known.database, kind: known.kind, command: undefined };
   };
 }
@@ -73,47 +76,81 @@ export function eventReader(): (channel: Buffer, key: Buffer) => KeyEvent | unde
 export class EventTally {
   /** In the order of the events, with a gap for each that was taken. */
   private readonly left: (KeyEvent | undefined)[];
-  /** By kind and key. */
-  private readonly places = new Map<string, number[]>();
+  /** All before this place have been taken. */
+  private first = 0;
+  /** By kind and key, the last first. Events mostly come in their commands' order, and then this is never needed. */
+  private places: Map<string, number[]> | undefined;
+  private keys: Set<string> | undefined;
 
-  /** `isOneCommand` says that they came just before one command, whose own are then the last. */
+  /** `isOneCommand` says that they came just before one command. */
   constructor(
-    events: readonly KeyEvent[],
+    private readonly events: readonly KeyEvent[],
     private readonly isOneCommand: boolean,
   ) {
     this.left = [...events];
-    events.forEach(({ kind, key }, place) => {
-      const name = `${kind} ${key.toString('latin1')}`;
-      if (this.places.get(name)?.push(place) === undefined) this.places.set(name, [place]);
-    });
   }
 
   /** Takes the events that a command sends for one of its keys, and says whether there was one. */
   take(command: string, key: Buffer): boolean {
-    const name = key.toString('latin1');
+    // A command that removes a key's last member sends two, and a master may replicate it as DEL.
+    if (this.isOneCommand && command === 'DEL' && this.isAt(this.first, 'value', key)) {
+      if (this.isAt(this.first + 1, 'del', key)) this.takeAt(this.first);
+    }
     let last = -1;
     for (const kind of KINDS_OF_COMMAND.get(command) ?? USUAL_KINDS) {
-      last = Math.max(last, this.takeLast(`${kind} ${name}`, -1));
+      const place = this.find(kind, key);
+      if (place !== undefined) last = Math.max(last, this.takeAt(place));
     }
-    if (!this.isOneCommand || last < 0 || this.left.length === 1) return last >= 0;
-    // A command that removes a key's last member sends two, and a master may replicate it as DEL.
-    if (command === 'DEL') this.takeLast(`value ${name}`, -1);
-    else this.takeLast(`del ${name}`, last);
-    return true;
+    if (this.isOneCommand && last >= 0 && command !== 'DEL' && this.isAt(last + 1, 'del', key)) this.takeAt(last + 1);
+    return last >= 0;
+  }
+
+  /** Taken events count too. */
+  mentions(key: Buffer): boolean {
+    this.keys ??= new Set(this.events.map((event) => event.key.toString('latin1')));
+    return this.keys.has(key.toString('latin1'));
   }
 
   rest(): KeyEvent[] {
-    return this.left.filter((event) => event !== undefined);
+    return this.first === this.left.length ? [] : this.left.filter((event) => event !== undefined);
   }
 
-  private takeLast(name: string, after: number): number {
-    const places = this.places.get(name);
-    const place = places?.at(-1) ?? -1;
-    if (place <= after) return -1;
-    places?.pop();
-    this.left[place] = undefined;
+  private find(kind: Kind, key: Buffer): number | undefined {
+    if (this.first === this.left.length) return undefined;
+    if (this.isAt(this.first, kind, key)) return this.first;
+    const places = (this.places ??= this.index()).get(`${kind} ${key.toString('latin1')}`) ?? [];
+    let place = places.pop();
+    while (place !== undefined && this.left[place] === undefined) place = places.pop();
     return place;
   }
+
+  private index(): Map<string, number[]> {
+    const places = new Map<string, number[]>();
+    for (let place = this.left.length - 1; place >= this.first; place--) {
+      const event = this.left[place];
+      const name = event && `${event.kind} ${event.key.toString('latin1')}`;
+      if (name !== undefined && places.get(name)?.push(place) === undefined) places.set(name, [place]);
+    }
+    return places;
+  }
+
+  private isAt(place: number, kind: Kind, key: Buffer): boolean {
+    const event = this.left[place];
+    return event?.kind === kind && sameBytes(event.key, key);
+  }
+
+  private takeAt(place: number): number {
+    this.left[place] = undefined;
+    while (this.first < this.left.length && this.left[this.first] === undefined) this.first++;
+    return place;
+  }
+}
+
+/** For short buffers this is several times as fast as `equals`. */
+export function sameBytes(one: Buffer | undefined, other: Buffer): boolean {
+  if (one?.length !== other.length) return false;
+  for (let at = other.length - 1; at >= 0; at--) if (one[at] !== other[at]) return false;
+  return true;
 }
 
 function byName<T>(table: Record<string, T>): Map<string, T> {

@@ -5,7 +5,7 @@
  */
 import { randomUUID } from 'node:crypto';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
-import { formatDuration, sum } from '../../model/quantities.js';
+import { formatDuration } from '../../model/quantities.js';
 import { readCommandTable } from '../../remote/command-table.js';
 import type { CommandTable } from '../../remote/command-table.js';
 import { asList, isReplyError, scriptsSentTo } from '../../remote/redis.js';
@@ -18,11 +18,12 @@ import type { FeedContext } from './backlog.js';
 import type { FeedListener, Marker, Words, WriteFeed } from './feed.js';
 import { hasFlushed, readCalls, wereReset } from './flush-counter.js';
 import type { Calls } from './flush-counter.js';
-import { EVENT_PATTERN, eventReader, withFeedFlags } from './notifications.js';
+import { EVENT_PATTERN, eventReader, sameBytes, withFeedFlags } from './notifications.js';
+import type { KeyEvent } from './notifications.js';
 import { HeldSettings, NOTIFICATIONS, readSettings, settingsLeft, subscriberLimit } from './settings.js';
 import { MARKER_CHANNEL, SideChannel } from './side-channel.js';
 import type { SideWindow } from './side-channel.js';
-import { notificationsOff, SILENT_COMMANDS, WriteReporter } from './write-reporter.js';
+import { notificationsOff, WriteReporter } from './write-reporter.js';
 import type { Events, StreamItem } from './write-reporter.js';
 
 export interface ReplicationOptions {
@@ -106,13 +107,14 @@ export class ReplicationFeed implements WriteFeed {
   private onSubscribed: (() => void) | undefined;
 
   private side: SideChannel | undefined;
-  private monitoring: 'off' | 'tried' | 'on' = 'off';
+  /** `starting` is also where it stays if the server refuses MONITOR. */
+  private monitoring: 'off' | 'starting' | 'on' = 'off';
   private startingMonitor: Promise<void> | undefined;
-  /** Undefined stands for any key. */
+  /** The big keys whose commands are wanted. Undefined stands for any key. */
   private readonly wantedKeys = new Set<string | undefined>();
+  /** Those of them that scripts write, with their databases. */
+  private readonly monitoredKeys = new Map<string, number>();
   private calls!: Calls;
-  /** The counts from which `requireSilentCommandsSeen` starts. */
-  private baseline = { silentCommands: 0, scripts: 0 };
 
   constructor(
     private readonly context: FeedContext,
@@ -125,7 +127,7 @@ export class ReplicationFeed implements WriteFeed {
   ) {
     this.connections = [control];
     this.settings = new HeldSettings(context.remotes, server);
-    this.reporter = new WriteReporter(server.address, table, events, listener, (key) => this.scriptWrote(key));
+    this.reporter = new WriteReporter(server.address, table, events, listener, (event) => this.scriptWrote(event));
   }
 
   get isOpen(): boolean {
@@ -151,10 +153,11 @@ export class ReplicationFeed implements WriteFeed {
     if (needsMonitor) this.monitoring = 'on';
     const ownScripts = scriptsSentTo(server.address);
     this.calls = await readCalls(control);
-    this.baseline = this.unexplained(this.calls, ownScripts);
+    this.reporter.silent.startFrom(this.calls, ownScripts);
     await this.barrierAt(this.firstMarker);
     if (events === 'none') return;
     this.every(HEARTBEAT_MS, () => this.requireNotifications());
+    this.every(HEARTBEAT_MS, () => this.reviewMonitor());
     this.every(MARKER_INTERVAL_MS, () => (this.reporter.isWaiting || this.side?.isWaiting) && this.publish());
   }
 
@@ -172,7 +175,7 @@ export class ReplicationFeed implements WriteFeed {
   }
 
   wantScriptCommands(key: Buffer | undefined): void {
-    if (this.events === 'inline' && this.monitoring === 'off') this.wantedKeys.add(key?.toString('latin1'));
+    if (this.events === 'inline') this.wantedKeys.add(key?.toString('latin1'));
   }
 
   async close(): Promise<void> {
@@ -181,15 +184,14 @@ export class ReplicationFeed implements WriteFeed {
   }
 
   private async barrierAt(marker: string): Promise<void> {
-    const { control, server } = this;
     try {
-      const [, calls] = await Promise.all([
+      const [calls] = await Promise.all([
+        readCalls(this.control).then((now) => this.takeCalls(now)),
         this.publish(marker),
-        readCalls(control).then((now) => this.takeCalls(now)),
         this.requireMaster(),
         this.events !== 'none' && this.requireNotifications(),
       ]);
-      this.requireSilentCommandsSeen(calls, scriptsSentTo(server.address));
+      this.requireSilentCommandsSeen(calls);
     } catch (error) {
       this.fail(error);
     }
@@ -221,14 +223,14 @@ export class ReplicationFeed implements WriteFeed {
   private receive(reply: Reply | Error): void {
     if (!Array.isArray(reply)) throw reply instanceof Error ? reply : new Error('a reply that is no command');
     const words = reply as Words;
-    if (words.length === 4 && isWord(words[0], PMESSAGE)) {
+    if (words.length === 4 && sameBytes(words[0], PMESSAGE)) {
       const event = this.readEvent(words[2] as Buffer, words[3] as Buffer);
       return event && this.receiveItem(event);
     }
-    if (words.length === 3 && isWord(words[1], MARKERS) && /^publish$/i.test(String(words[0]))) {
+    if (words.length === 3 && sameBytes(words[1], MARKERS) && /^publish$/i.test(String(words[0]))) {
       return this.receiveMarker(String(words[2]));
     }
-    if (words.length === 3 && isWord(words[0], PSUBSCRIBE)) return this.onSubscribed?.();
+    if (words.length === 3 && sameBytes(words[0], PSUBSCRIBE)) return this.onSubscribed?.();
     this.receiveItem(words);
   }
 
@@ -283,11 +285,14 @@ export class ReplicationFeed implements WriteFeed {
     context.report.warn(`server ${server.address} is slower while MONITOR shows what its scripts write`);
   }
 
-  private scriptWrote(key: Buffer): void {
+  private scriptWrote({ key, database }: KeyEvent): void {
     const { wantedKeys } = this;
-    if (wantedKeys.size === 0 || !(wantedKeys.has(undefined) || wantedKeys.has(key.toString('latin1')))) return;
-    wantedKeys.clear();
-    this.monitoring = 'tried';
+    if (wantedKeys.size === 0) return;
+    const name = key.toString('latin1');
+    if (!wantedKeys.has(name) && !wantedKeys.has(undefined)) return;
+    if (wantedKeys.has(name)) this.monitoredKeys.set(name, database);
+    if (this.monitoring !== 'off') return;
+    this.monitoring = 'starting';
     this.startingMonitor = this.startMonitor().catch((error: unknown) => {
       if (!this.isOpen) return;
       this.context.report.warn(`${messageOf(error)}; a big key is copied again after each script that writes it`);
@@ -301,30 +306,48 @@ export class ReplicationFeed implements WriteFeed {
     this.monitoring = 'on';
   }
 
+  /** MONITOR ends when its keys have left the server, as they do after their wave. */
+  private async reviewMonitor(): Promise<void> {
+    const { control, monitoredKeys, server, reporter } = this;
+    if (this.monitoring !== 'on' || needMonitor.has(server.runId) || this.wantedKeys.has(undefined)) return;
+    for (const [name, database] of monitoredKeys) {
+      // The record of settings is in database 0, so the connection must not stay in another.
+      const [, exists] = await Promise.all([
+        control.call(['SELECT', database]),
+        control.call(['EXISTS', Buffer.from(name, 'latin1')]),
+        control.call(['SELECT', 0]),
+      ]);
+      if (exists === 1) return;
+      monitoredKeys.delete(name);
+    }
+    // The counts take over from a moment up to which MONITOR's lines have been read.
+    const ownScripts = scriptsSentTo(server.address);
+    const calls = await readCalls(control);
+    await this.publish();
+    if (monitoredKeys.size > 0) return;
+    reporter.silent.startFrom(calls, ownScripts);
+    const { side } = this;
+    [this.side, this.monitoring] = [undefined, 'off'];
+    side?.end(
+      (item) => reporter.add(item),
+      (marker) => this.passMarker(marker),
+    );
+  }
+
   private takeCalls(now: Calls): Calls {
     const before = this.calls;
     this.calls = now;
     // A script can hide a flush from replicas too.
     if (hasFlushed(before, now)) this.listener.flushed();
-    if (wereReset(before, now)) this.baseline = this.unexplained(() => 0, scriptsSentTo(this.server.address));
+    if (wereReset(before, now)) this.reporter.silent.startFrom(() => 0, scriptsSentTo(this.server.address));
     return now;
   }
 
-  /** A server also counts a PERSIST that changes nothing, so an unexplained one matters only where scripts run. */
-  private requireSilentCommandsSeen(calls: Calls, ownScripts: number): void {
-    if (this.events !== 'inline' || this.monitoring === 'on') return;
-    const { silentCommands, scripts } = this.unexplained(calls, ownScripts);
-    if (silentCommands <= this.baseline.silentCommands) return;
-    if (scripts <= this.baseline.scripts && !this.reporter.hasSeenScripts) return;
+  private requireSilentCommandsSeen(calls: Calls): void {
+    const unseen = this.events === 'inline' && this.monitoring !== 'on' && this.reporter.silent.findUnseen(calls);
+    if (!unseen) return;
     needMonitor.add(this.server.runId);
-    throw this.broken(`a script may have run ${SILENT_COMMANDS.join(' or ')}, which only MONITOR shows`);
-  }
-
-  private unexplained(calls: Calls, ownScripts: number): ReplicationFeed['baseline'] {
-    return {
-      silentCommands: sum(SILENT_COMMANDS.map((name) => calls(name.toLowerCase()))) - this.reporter.silentCommands,
-      scripts: calls('eval') + calls('evalsha') - ownScripts,
-    };
+    throw this.broken(`a script may have run ${unseen}, which only MONITOR shows`);
   }
 
   private async requireNotifications(): Promise<void> {
@@ -399,8 +422,4 @@ function feedRefused(message: string): CodisError {
   return failed('feed-refused', message, {
     hint: `it must allow COMMAND, ${NEEDED_COMMANDS.join(', ')}; for an ACL user, add +psync +replconf +config +@pubsub &*`,
   });
-}
-
-function isWord(word: Buffer | undefined, expected: Buffer): boolean {
-  return word?.length === expected.length && word.equals(expected);
 }

@@ -9,7 +9,7 @@ import type { Words } from './feed.js';
 import { EVENT_PATTERN, eventReader } from './notifications.js';
 import type { KeyEvent } from './notifications.js';
 import { refusal } from './replica-handshake.js';
-import { SILENT_COMMANDS } from './write-reporter.js';
+import { SILENT_COMMANDS } from './silent-commands.js';
 import type { StreamItem } from './write-reporter.js';
 
 export const MARKER_CHANNEL = 'codis-admin:feed';
@@ -31,7 +31,7 @@ const SILENT_IN_SCRIPT = new RegExp(`^[\\d.]+ \\[\\d+ lua\\] "(${SILENT_COMMANDS
 const LINE_START_BYTES = 48;
 
 export class SideChannel {
-  private isSubscribed = false;
+  private subscribed: RedisConnection | undefined;
   private items: StreamItem[] | undefined;
   private side: SideWindow | undefined;
   private readonly closedItems: [StreamItem[], string][] = [];
@@ -71,10 +71,22 @@ export class SideChannel {
       };
       connection.stream(commands.join('\r\n'), onBytes).catch((error: Error) => {
         reject(error);
-        if (this.isSubscribed) this.listener.failed(error);
+        if (this.subscribed !== undefined) this.listener.failed(error);
       });
     });
-    this.isSubscribed = true;
+    this.subscribed = connection;
+  }
+
+  /** Hangs up, and passes on what it holds of the replication stream without waiting for the events. */
+  end(onItem: (item: StreamItem) => void, onMarker: (marker: string) => void): void {
+    const { subscribed } = this;
+    this.subscribed = undefined;
+    subscribed?.close();
+    for (const [items, marker] of this.closedItems.splice(0)) {
+      items.forEach(onItem);
+      onMarker(marker);
+    }
+    this.items?.forEach(onItem);
   }
 
   /** False before the first marker. */

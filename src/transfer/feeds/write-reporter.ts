@@ -7,10 +7,11 @@ import type { CommandTable } from '../../remote/command-table.js';
 import { OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../remote/lua.js';
 import { CrossSlotWrites, declaredKeys } from './cross-slot.js';
 import type { FeedListener, KeyWrite, Words } from './feed.js';
-import { ALWAYS_NOTIFY, EventTally } from './notifications.js';
+import { ALWAYS_NOTIFY, EventTally, sameBytes } from './notifications.js';
 import type { KeyEvent } from './notifications.js';
 import { writesOf } from './replicated-commands.js';
 import { NOTIFICATIONS } from './settings.js';
+import { SilentCommands } from './silent-commands.js';
 
 /**
  * How events are placed among the commands.
@@ -22,9 +23,6 @@ export type Events = 'inline' | 'beside' | 'none';
 
 /** A stream has both in the server's order. */
 export type StreamItem = Words | KeyEvent;
-
-/** Redis 3.2 sends no event for these. */
-export const SILENT_COMMANDS = ['PERSIST', 'RESTORE', 'MOVE'];
 
 const CHANGES_NO_KEY = new Set('PING REPLCONF SPUBLISH SCRIPT FUNCTION'.split(' '));
 const FLUSHES = new Set('FLUSHALL FLUSHDB SWAPDB SLOTSDEL'.split(' '));
@@ -40,19 +38,17 @@ export class WriteReporter {
   /** Inline events whose command has yet to come. */
   private waiting: KeyEvent[] = [];
   private readonly crossSlot: CrossSlotWrites | undefined;
-  /** How many of `SILENT_COMMANDS` the stream has had, of those that the server counts under their own names. */
-  silentCommands = 0;
-  /** An application's script has written. */
-  hasSeenScripts = false;
+  readonly silent: SilentCommands;
 
   constructor(
     private readonly address: string,
     private readonly table: CommandTable,
     private readonly events: Events,
     private readonly listener: FeedListener,
-    /** Gets each key that a script has written by an unknown command, once that has been reported. */
-    private readonly onScriptWrite: (key: Buffer) => void,
+    /** Gets each write that the stream had no command for, once it has been reported. */
+    private readonly onScriptWrite: (event: KeyEvent) => void,
   ) {
+    this.silent = new SilentCommands(address);
     this.crossSlot = listener.crossedSlots && new CrossSlotWrites(listener.crossedSlots);
   }
 
@@ -86,14 +82,9 @@ export class WriteReporter {
   }
 
   /** SELECT comes between a command and its events, and an expiry can come in the middle of a script. */
-  private leavesEventsWaiting(name: string, [, key]: Words): boolean {
-    if (name === 'SELECT') return true;
-    return name === 'DEL' && key !== undefined && this.isExpiry(key);
-  }
-
-  /** A client's DEL has sent an event for one of its keys just before. */
-  private isExpiry(key: Buffer): boolean {
-    return this.waiting.at(-1)?.kind !== 'del' && !this.waiting.some((event) => event.key.equals(key));
+  private leavesEventsWaiting(name: string, [, key, otherKey]: Words): boolean {
+    if (name !== 'DEL' || key === undefined || otherKey !== undefined) return name === 'SELECT';
+    return this.waiting.findLast((event) => sameBytes(event.key, key)) === undefined;
   }
 
   private report(events: readonly KeyEvent[], commands: readonly Words[], knownName?: string): void {
@@ -116,7 +107,7 @@ export class WriteReporter {
   /** Gives the script, unless it is this tool's own. */
   private readScript(words: Words, writes: KeyWrite[]): Words | undefined {
     if (words[1]?.toString('latin1', 0, OWN_SCRIPT.length) === OWN_SCRIPT) return undefined;
-    this.hasSeenScripts = true;
+    this.silent.hasSeenScripts = true;
     if (this.events === 'none') for (const key of declaredKeys(words)) writes.push({ key, database: undefined });
     return words;
   }
@@ -140,13 +131,17 @@ export class WriteReporter {
   private readWrite(name: string, words: Words, tally: EventTally | undefined, writes: KeyWrite[]): boolean {
     // A script that wrote nothing has no transaction.
     this.isOwnScript &&= this.isInTransaction || name === 'DEL';
-    if (SILENT_COMMANDS.includes(name) && (this.isOwnScript || !this.isInTransaction)) this.silentCommands++;
+    // Redis 3.2 counts a client's transaction as EXEC.
+    if (this.isOwnScript || !this.isInTransaction) this.silent.replicated(name);
     const found = writesOf(this.table, name, words, this.database);
     for (const write of found) {
       writes.push(write);
       const hasEvent = tally?.take(name, write.key) === true;
-      if (!hasEvent && this.events !== 'none' && ALWAYS_NOTIFY.has(name)) throw notificationsOff(this.address);
-      const isExpiry = write.isRemoval === true && !hasEvent;
+      // An earlier command may have taken its event: SPOP sends one, and is replicated as many.
+      if (!hasEvent && this.events !== 'none' && ALWAYS_NOTIFY.has(name) && !tally?.mentions(write.key)) {
+        throw notificationsOff(this.address);
+      }
+      const isExpiry = !hasEvent && (write.isRemoval === true || name === 'HDEL');
       if (!isExpiry && !this.isOwnScript) this.crossSlot?.written(name, words, write);
     }
     return found.length > 0;
@@ -161,17 +156,17 @@ export class WriteReporter {
       );
     // A command that stores an empty result sends only a `del`.
     if (!events.some(({ kind, key }) => kind !== 'del' && !isOwnKey(key))) return;
-    this.hasSeenScripts = true;
+    this.silent.hasSeenScripts = true;
     this.crossSlot?.foundHiddenWrite();
   }
 
   private reportEvents(events: readonly KeyEvent[]): void {
     let reported: Words | undefined;
-    for (const { key, database, kind, command } of events) {
-      if (command === undefined) {
-        this.listener.written({ key, database, isRemoval: kind === 'del' });
-        if (kind !== 'del') this.onScriptWrite(key);
-      } else if (command !== reported) this.addScriptCommand((reported = command), database);
+    for (const event of events) {
+      const { key, database, kind, command } = event;
+      if (command === undefined) this.listener.written({ key, database, isRemoval: kind === 'del' });
+      else if (command !== reported) this.addScriptCommand((reported = command), database);
+      if (kind !== 'del') this.onScriptWrite(event);
     }
   }
 }
