@@ -69,6 +69,12 @@ export class CopyState {
     return this.dirty.count(slots) + sum(this.bigKeysOf(slots).map(({ big }) => big.backlog));
   }
 
+  /** Without the written values that can only go whole, which wait for the lock. */
+  backlogBeforeLock(slots: readonly number[]): number {
+    const due = this.bigKeysOf(slots).filter(({ big }) => big.wholeMs === 0 || big.backlog === Infinity);
+    return this.dirty.count(slots) + sum(due.map(({ big }) => big.backlog));
+  }
+
   /** Says whether the write was to a slot that is followed. */
   sourceWrote(write: KeyWrite): boolean {
     const { key, database } = write;

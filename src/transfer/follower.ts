@@ -25,6 +25,8 @@ const KEYS_PER_TURN = 10_000;
 const TURN_MS = 250;
 /** A backlog of this size takes one step, so another round would gain nothing. */
 const SMALL_BACKLOG = 250;
+/** Rounds of one catch-up after which a big key needs a whole pass. Clients can make new ones for ever. */
+const MOST_RESTARTS = 5;
 const FOLLOW_INTERVAL_MS = 50;
 /** Only a barrier shows that an idle feed has broken. */
 const BARRIER_INTERVAL_MS = 500;
@@ -154,7 +156,7 @@ export class Follower<S extends Source> {
         barrierAt = clock.now();
       }
       await this.round();
-      isBehind = this.state.backlog(this.source.slots) > SMALL_BACKLOG;
+      isBehind = this.state.backlogBeforeLock(this.source.slots) > SMALL_BACKLOG;
     }
   }
 
@@ -162,12 +164,13 @@ export class Follower<S extends Source> {
   async catchUp(slots: readonly number[]): Promise<void> {
     const { state } = this;
     await this.barrier();
-    for (let before = Infinity; ;) {
+    for (let before = Infinity, restarts = 0; restarts < MOST_RESTARTS;) {
       await this.finishPasses();
       await this.recopy(slots, {});
       await this.verify(slots, {});
-      const left = state.backlog(slots);
-      if (left <= SMALL_BACKLOG || (left < Infinity && left >= before * 0.8)) return;
+      const left = state.backlogBeforeLock(slots);
+      if (left === Infinity) restarts++;
+      else if (left <= SMALL_BACKLOG || left >= before * 0.8) return;
       before = left;
     }
   }
@@ -270,9 +273,13 @@ export class Follower<S extends Source> {
     if (isOver && this.backpressure.isStarvedAfter(transfer.clock.now() - since)) state.giveUpBusiestSlots();
   }
 
+  /** Only those that are due now, since others can keep coming. */
   private async finishPasses(): Promise<void> {
-    const { state } = this;
-    while (state.backlog(this.source.slots) === Infinity) await this.round(state.isOverHighWater ? KEYS_PER_TURN : 0);
+    const { state, source } = this;
+    const inPass = (): FollowedKey[] => state.bigKeysOf(source.slots).filter(({ big }) => big.backlog === Infinity);
+    for (let due = new Set(inPass()); due.size > 0; due = new Set(inPass().filter((key) => due.has(key)))) {
+      await this.round(state.isOverHighWater ? KEYS_PER_TURN : 0);
+    }
   }
 
   /** One turn for the big keys, and one for about `mostKeys` others, from the busiest slots. */
