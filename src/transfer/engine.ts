@@ -35,7 +35,15 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
   const enter = (phase: keyof typeof SHOWN_AS): void => throttle.enter(SHOWN_AS[phase]);
   const unpurged = [...(transfer.switched ?? [])];
 
+  const purgeSwitched = async (): Promise<void> => {
+    if (routes.release === undefined || unpurged.length === 0) return;
+    enter('purge');
+    const witnesses = followers.all.map(({ witness }) => witness);
+    await routes.release(unpurged.splice(0), (ends) => purge(transfer, ends, witnesses));
+  };
+
   try {
+    if (followers.remaining().length === 0) await purgeSwitched();
     for (let fruitless = 0; followers.remaining().length > 0;) {
       const slots = await followers.followWhile(() => routes.nextSlots(followers.remaining()));
       const before = followers.remaining().length;
@@ -65,11 +73,7 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
       }
       await followers.unwatchSink();
 
-      if (routes.release !== undefined && unpurged.length > 0) {
-        enter('purge');
-        const witnesses = followers.all.map(({ witness }) => witness);
-        await routes.release(unpurged.splice(0), (ends) => purge(transfer, ends, witnesses));
-      }
+      await purgeSwitched();
 
       fruitless = hasKeptUp || followers.remaining().length < before ? 0 : fruitless + 1;
       if (fruitless === MOST_FRUITLESS_ROUNDS) throw cannotCatchUp(followers.stale(), followers.describeRates());
