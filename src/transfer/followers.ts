@@ -101,9 +101,12 @@ export class Followers<S extends Source> implements CopyStatus {
   /** From before the comparison, so that a copy which is changed after it is compared again. */
   async watchSink(slots: readonly number[]): Promise<void> {
     this.setSinkFeed(
-      await this.transfer.sink.watch?.(slots, ({ key }) => {
+      await this.transfer.sink.watch?.(slots, ({ key, database }) => {
         const slot = slotOfKey(key);
-        for (const { state } of this.all) state.sinkWrote(key, slot);
+        for (const { state } of this.all) {
+          if (database !== undefined) state.databases.add(database);
+          state.sinkWrote(key, slot);
+        }
       }),
     );
   }
