@@ -31,6 +31,8 @@ export class CopyState {
   /** Every database that has had keys. It only grows, since the copy of a database's last key must be deleted too. */
   readonly databases = new Set<number>();
   private readonly states = new Array<SlotState | undefined>(SLOT_COUNT).fill(undefined);
+  /** Slots that have been stale, and not ready since. */
+  private readonly outdated = new Set<number>();
   private readonly bigKeys = new Map<number, Map<string, FollowedKey[]>>();
 
   constructor(private readonly mostBytes: number) {}
@@ -42,11 +44,19 @@ export class CopyState {
   set(slots: readonly number[], state: SlotState): void {
     for (const slot of slots) {
       this.states[slot] = state;
+      if (state === 'stale') this.outdated.add(slot);
+      else if (state === 'ready') this.outdated.delete(slot);
       if (this.follows(slot)) continue;
       this.dirty.take(slot);
       this.unverified.take(slot);
       this.bigKeys.delete(slot);
     }
+  }
+
+  /** Keys that are still dirty were written under the lock, or have expired. The witness tells which. */
+  beginSwitch(slots: readonly number[]): void {
+    this.dirty.moveTo(this.late, slots);
+    this.set(slots, 'switching');
   }
 
   /** Those of the slots that are in one of these states. */
@@ -57,6 +67,11 @@ export class CopyState {
   follows(slot: number): boolean {
     const state = this.states[slot];
     return state === 'copying' || state === 'comparing' || state === 'ready';
+  }
+
+  /** Whether missed writes can explain a difference in the slot. */
+  isOutdated(slot: number): boolean {
+    return this.outdated.has(slot);
   }
 
   /** It is time to work some of them off, well before any slot has to be given up. */
@@ -82,26 +97,27 @@ export class CopyState {
     const state = this.states[slot];
     if (state === undefined || isOwnKey(key)) return false;
     // After the switch, a removal is the purge's own or an expiry.
-    if (state === 'switching' || (state === 'switched' && !write.isRemoval)) this.late.add(slot, key);
+    if (state === 'switching' || (state === 'switched' && !write.isRemoval)) this.late.add(slot, key, database);
     if (!this.follows(slot)) return false;
     const found = this.findBigKeys(slot, key, database);
     for (const { big } of found) big.written(write);
     // Another database may have a small key of the same name.
-    if (found.length === 0 || database === undefined) this.markDirty(key, slot);
+    if (found.length === 0 || database === undefined) this.markDirty(key, slot, database);
     return true;
   }
 
-  sinkWrote(key: Buffer, slot = slotOfKey(key)): void {
+  sinkWrote(key: Buffer, slot = slotOfKey(key), database?: number): void {
     const state = this.states[slot];
     // A slot that is still being copied will be compared whole.
     if ((state !== 'comparing' && state !== 'ready' && state !== 'switching') || isOwnKey(key)) return;
-    this.unverified.add(slot, key);
+    if (database !== undefined) this.databases.add(database);
+    this.unverified.add(slot, key, database);
     if (this.unverified.bytes > this.mostBytes) this.giveUpBusiestSlots(this.unverified);
   }
 
-  markDirty(key: Buffer, slot = slotOfKey(key)): void {
+  markDirty(key: Buffer, slot = slotOfKey(key), database?: number): void {
     if (!this.follows(slot)) return;
-    this.dirty.add(slot, key);
+    this.dirty.add(slot, key, database);
     if (this.dirty.bytes > this.mostBytes) this.giveUpBusiestSlots();
   }
 

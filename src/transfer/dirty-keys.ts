@@ -1,28 +1,35 @@
-/** What the runtime spends on an entry of a set, beyond the name's bytes. */
+/** What the runtime spends on an entry of a map, beyond the name's bytes. */
 const ENTRY_BYTES = 80;
 
 interface SlotKeys {
-  readonly names: Set<string>;
+  /** With the database in which each was written; undefined if that may be any. */
+  readonly names: Map<string, number | undefined>;
   bytes: number;
 }
 
-/** Names of written keys, by slot. They are kept as latin1 strings, which hold any bytes and can be compared in a set. */
+/** Names of written keys, by slot. They are kept as latin1 strings, which hold any bytes and can be looked up. */
 export class DirtyKeys {
   private readonly bySlot = new Map<number, SlotKeys>();
   /** The memory that it takes. */
   bytes = 0;
 
-  add(slot: number, key: Buffer): void {
+  add(slot: number, key: Buffer, database?: number): void {
     let keys = this.bySlot.get(slot);
-    if (keys === undefined) this.bySlot.set(slot, (keys = { names: new Set(), bytes: 0 }));
-    const before = keys.names.size;
-    if (keys.names.add(key.toString('latin1')).size === before) return;
+    if (keys === undefined) this.bySlot.set(slot, (keys = { names: new Map(), bytes: 0 }));
+    const name = key.toString('latin1');
+    const isKnown = keys.names.has(name);
+    keys.names.set(name, isKnown && keys.names.get(name) !== database ? undefined : database);
+    if (isKnown) return;
     keys.bytes += key.length + ENTRY_BYTES;
     this.bytes += key.length + ENTRY_BYTES;
   }
 
-  has(slot: number, key: Buffer): boolean {
-    return this.bySlot.get(slot)?.names.has(key.toString('latin1')) ?? false;
+  /** With a database: whether it may have been written in that one. */
+  has(slot: number, key: Buffer, database?: number): boolean {
+    const names = this.bySlot.get(slot)?.names;
+    if (names === undefined) return false;
+    const name = key.toString('latin1');
+    return names.has(name) && (database === undefined || (names.get(name) ?? database) === database);
   }
 
   count(slots: Iterable<number>): number {
@@ -36,16 +43,28 @@ export class DirtyKeys {
     return [...this.bySlot].sort(([, a], [, b]) => b.bytes - a.bytes).map(([slot]) => slot);
   }
 
-  list(slot: number): Buffer[] {
-    return Array.from(this.bySlot.get(slot)?.names ?? [], (name) => Buffer.from(name, 'latin1'));
+  /** Those that may have been written in that database. */
+  list(slots: readonly number[], database: number): Buffer[] {
+    const entries = slots.flatMap((slot) => [...(this.bySlot.get(slot)?.names ?? [])]);
+    return entries.filter(([, where = database]) => where === database).map(([name]) => Buffer.from(name, 'latin1'));
+  }
+
+  /** Empties these slots into another set. */
+  moveTo(other: DirtyKeys, slots: readonly number[]): void {
+    for (const slot of slots) {
+      for (const [name, database] of this.bySlot.get(slot)?.names ?? []) {
+        other.add(slot, Buffer.from(name, 'latin1'), database);
+      }
+      this.take(slot);
+    }
   }
 
   /** Empties a slot. */
   take(slot: number): Iterable<string> {
-    const { names = [], bytes = 0 } = this.bySlot.get(slot) ?? {};
+    const { names, bytes = 0 } = this.bySlot.get(slot) ?? {};
     this.bytes -= bytes;
     this.bySlot.delete(slot);
-    return names;
+    return names?.keys() ?? [];
   }
 
   /** Empties each slot when its turn comes. Names become buffers `most` at a time, since those take far more memory. */

@@ -79,7 +79,7 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
       if (fruitless === MOST_FRUITLESS_ROUNDS) throw cannotCatchUp(followers.stale(), followers.describeRates());
     }
   } finally {
-    await followers.close();
+    await followers.checkWitnesses().finally(() => followers.close());
   }
 }
 

@@ -12,6 +12,7 @@ import { allEnded, throwIfStopped } from '../model/stop.js';
 import { Backpressure } from './backpressure.js';
 import { CopyState } from './copy-state.js';
 import type { FollowedKey } from './copy-state.js';
+import type { DirtyKeys } from './dirty-keys.js';
 import type { CopyResult, Difference, Feed, Page, Source, Throttle, Transfer } from './interfaces.js';
 import { inPages, PAGE_KEYS, Pipeline, widthFor } from './pipeline.js';
 import type { PipelineOptions, Step, StepResult } from './pipeline.js';
@@ -104,7 +105,6 @@ export class Follower<S extends Source> {
   /** Compares each key of the source with its copy. In a stale slot differences are expected, and are copied. */
   async compare(wanted: readonly number[]): Promise<void> {
     const { state, compared, counted, transfer } = this;
-    const stale = new Set(state.among(wanted, 'stale'));
     const slots = state.among(wanted, 'stale', 'copying');
     state.set(slots, 'comparing');
     for (const slot of slots) compared[slot] = 0;
@@ -122,22 +122,22 @@ export class Follower<S extends Source> {
     await this.scan(slots, pace, {
       found(slot) {
         const seen = (compared[slot] = (compared[slot] ?? 0) + 1);
-        if (!stale.has(slot) || seen <= (counted[slot] ?? 0)) return;
+        if (!state.isOutdated(slot) || seen <= (counted[slot] ?? 0)) return;
         counted[slot] = seen;
         fresh++;
       },
-      step: (page) => this.compareStep(page, stale),
+      step: (page) => this.compareStep(page),
     });
   }
 
   /** Takes keys that the sink has. It only reads, so it may be called beside any other method. */
-  async checkForExtras({ database, keys }: Page, wasStale: ReadonlySet<number>): Promise<void> {
+  async checkForExtras({ database, keys }: Page): Promise<void> {
     const { state } = this;
     state.databases.add(database);
     const absent = { database, keys: await this.source.absent({ database, keys }) };
     for (const key of (await this.transfer.sink.copiesAmong?.(absent)) ?? absent.keys) {
       const slot = slotOfKey(key);
-      if (wasStale.has(slot)) state.markDirty(key, slot);
+      if (state.isOutdated(slot)) state.markDirty(key, slot);
       else state.sinkWrote(key, slot);
     }
   }
@@ -194,7 +194,7 @@ export class Follower<S extends Source> {
           if (!hasWritten) big.compare();
         }
         for (const page of this.pagesOf(keys, state.databases)) {
-          await pipeline.add(this.compareStep(page, undefined, () => (isEqual = false)));
+          await pipeline.add(this.compareStep(page, () => (isEqual = false)));
         }
       }
     });
@@ -209,6 +209,13 @@ export class Follower<S extends Source> {
       const small = this.state.hasBigKeys ? keys.filter((key) => !this.state.isBig(database, key)) : keys;
       for (const some of inPages(small)) yield { database, keys: some };
     }
+  }
+
+  /** The keys of these slots, each in the databases in which it may have been written. */
+  pagesOfWritten(written: DirtyKeys, slots: readonly number[]): Page[] {
+    return [...this.state.databases].flatMap((database) => [
+      ...this.pagesOf(written.list(slots, database), [database]),
+    ]);
   }
 
   /** A feed may not name the database of a write. Gives the databases that were not known before. */
@@ -379,8 +386,7 @@ export class Follower<S extends Source> {
     return stepOf(page.keys, () => transfer.sink.copy(source, page, mayExist));
   }
 
-  /** `stale` are the slots in which differences are expected. */
-  private compareStep(page: Page, stale?: ReadonlySet<number>, onDifference?: () => void): Step {
+  private compareStep(page: Page, onDifference?: () => void): Step {
     const { state, source, transfer } = this;
     const run = async (): Promise<StepResult> => {
       const found = await transfer.sink.compare(source, page);
@@ -389,7 +395,7 @@ export class Follower<S extends Source> {
       const [unexplained, outdated]: [Difference[], Buffer[]] = [[], []];
       for (const difference of found) {
         const slot = slotOfKey(difference.key);
-        if (stale?.has(slot)) outdated.push(difference.key);
+        if (state.isOutdated(slot)) outdated.push(difference.key);
         else if (difference.kind === 'evicted') continue;
         else if (state.follows(slot) && !state.dirty.has(slot, difference.key)) unexplained.push(difference);
       }

@@ -1,5 +1,6 @@
 /** The followers of all the sources of a transfer. While one does a phase's work, the others keep their copies current. */
 import pLimit from 'p-limit';
+import { hasCode } from '../model/errors.js';
 import { sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
@@ -82,10 +83,9 @@ export class Followers<S extends Source> implements CopyStatus {
   /** Both ways: each key of a source against its copy, and each key of the sink against its source. */
   async compare(wanted: readonly number[]): Promise<void> {
     const slots = [...new Set(this.all.flatMap(({ state }) => state.among(wanted, 'stale', 'copying')))];
-    const wasStale = new Set(this.stale());
     if (slots.length === 0) return;
     await this.inTurn((follower) => follower.compare(slots));
-    await this.followWhile(() => this.findExtras(slots, wasStale));
+    await this.followWhile(() => this.findExtras(slots));
     await this.catchUp(slots);
     for (const { state } of this.all) state.set(state.among(slots, 'comparing'), 'ready');
   }
@@ -101,12 +101,9 @@ export class Followers<S extends Source> implements CopyStatus {
   /** From before the comparison, so that a copy which is changed after it is compared again. */
   async watchSink(slots: readonly number[]): Promise<void> {
     this.setSinkFeed(
-      await this.transfer.sink.watch?.(slots, ({ key, database }) => {
+      await this.transfer.sink.watch?.([...new Set([...slots, ...this.ready()])], ({ key, database }) => {
         const slot = slotOfKey(key);
-        for (const { state } of this.all) {
-          if (database !== undefined) state.databases.add(database);
-          state.sinkWrote(key, slot);
-        }
+        for (const { state } of this.all) state.sinkWrote(key, slot, database);
       }),
     );
   }
@@ -128,12 +125,19 @@ export class Followers<S extends Source> implements CopyStatus {
     return result;
   }
 
+  /** Throws only to report a late write, which matters more than whatever else has ended the transfer. */
+  async checkWitnesses(): Promise<void> {
+    for (const check of await Promise.allSettled(this.all.map(({ witness }) => witness.checkLastTime()))) {
+      if (check.status === 'rejected' && hasCode(check.reason, 'late-write')) throw check.reason;
+    }
+  }
+
   async close(): Promise<void> {
     await Promise.allSettled([this.sinkFeed?.close(), ...this.all.map((follower) => follower.close())]);
   }
 
   /** One scan of the sink serves all the sources. */
-  private async findExtras(slots: readonly number[], wasStale: ReadonlySet<number>): Promise<void> {
+  private async findExtras(slots: readonly number[]): Promise<void> {
     const { sink, clock, throttle, signal } = this.transfer;
     const width = (): number => widthFor(Math.max(...this.all.map(({ source }) => source.roundTripMs)));
     const afterEach = async (keys: number, since: number): Promise<void> => {
@@ -148,7 +152,7 @@ export class Followers<S extends Source> implements CopyStatus {
         for (const keys of inPages(found)) {
           const run = async (): Promise<{ done: number }> => {
             const shares = [...this.byFollower(database, keys)];
-            await allEnded(shares.map(([owner, own]) => owner.checkForExtras({ database, keys: own }, wasStale)));
+            await allEnded(shares.map(([owner, own]) => owner.checkForExtras({ database, keys: own })));
             return { done: keys.length };
           };
           await pipeline.add({ keys, run });

@@ -155,7 +155,7 @@ export interface Switch {
   commit(slots: readonly number[]): Promise<void>;
   /** After the unlock, once the feed has shown that the sink has every write which the source took for these slots. */
   confirm(slots: readonly number[]): Promise<void>;
-  /** These were written on the source after their slots had switched. No purge deletes them. It throws to stop. */
+  /** These were written on the source after their slots had switched. No purge deletes them. To stop, it throws `late-write`. */
   reportLateWrites(keys: readonly Buffer[]): Promise<void>;
   /** Absent where the source keeps its keys. It gives `purge` the two ends, and afterwards ends the slots' move. */
   release?(slots: readonly number[], purge: (ends: PurgeEnds) => Promise<void>): Promise<void>;

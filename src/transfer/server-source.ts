@@ -92,7 +92,9 @@ export class ServerSource implements Source {
       if (database === undefined || (write.database ?? database) === database) onWrite(write);
     };
     this.onWrite = onWrite;
-    return (this.feed = await ServerFeed.start(this.context, address, report, feed));
+    // Unless the feed names databases, an expiry in one looks like a write to the key of that name in another.
+    const wantsDetail = feed?.wantsDetail === true || (await this.databases()).length > 1;
+    return (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsDetail }));
   }
 
   /** Has the key copied again, as if it had been written. */

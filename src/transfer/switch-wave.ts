@@ -35,11 +35,7 @@ export async function switchWave<S extends Source>(
       obstacle = await Promise.race([work, late]).finally(() => timeUp.abort());
       if (obstacle !== undefined) return;
       // Before the commit is sent: from then on a copy could overwrite what a client has written to the sink.
-      for (const { follower, slots } of shares) {
-        const unseen = slots.flatMap((slot) => follower.state.dirty.list(slot).map((key) => [slot, key] as const));
-        follower.state.set(slots, 'switching');
-        for (const [slot, key] of unseen) follower.state.late.add(slot, key);
-      }
+      for (const { follower, slots } of shares) follower.state.beginSwitch(slots);
       await routes.commit(wave.slots);
     });
   } finally {
@@ -88,8 +84,7 @@ async function makeEqual<S extends Source>(
 async function wasNotWritten<S extends Source>({ follower, slots }: Share<S>): Promise<boolean> {
   const { state, source } = follower;
   await follower.barrier();
-  const keys = slots.flatMap((slot) => state.dirty.list(slot));
-  const written = await allEnded([...follower.pagesOf(keys, state.databases)].map((page) => source.notExpired(page)));
+  const written = await allEnded(follower.pagesOfWritten(state.dirty, slots).map((page) => source.notExpired(page)));
   return written.flat().length === 0;
 }
 
@@ -99,16 +94,19 @@ async function settle<S extends Source>(
   shares: readonly Share<S>[],
   wave: Wave,
 ): Promise<void> {
-  let late = await allEnded(shares.map(({ follower, slots }) => follower.witness.findLateWrites(slots)));
-  const canCarryOver = shares.every(({ follower }) => follower.sinkFeed !== undefined);
-  if (late.flat().length > 0 && canCarryOver) {
-    await routes.whileLocked(wave, async () => {
-      await allEnded(shares.map(({ follower, slots }) => follower.witness.carryOver(slots)));
-      late = [];
-    });
+  const witnesses = shares.map(({ follower }) => follower.witness);
+  await allEnded(shares.map(({ follower, slots }) => follower.witness.findLateWrites(slots)));
+  const isCarried = witnesses.some((witness) => witness.canCarryOver);
+  if (isCarried) {
+    await routes.whileLocked(wave, async () => void (await allEnded(witnesses.map((witness) => witness.carryOver()))));
+    const isReplicated = await sink.awaitReplicas(wave.slots, wave.budgetMs + wave.graceMs);
     await sink.confirmIntact(wave.slots);
+    if (isReplicated) for (const witness of witnesses) witness.forgetCarried();
   }
-  await allEnded(shares.map(({ follower, slots }, index) => follower.witness.settle(slots, late[index] ?? [])));
+  for (const { follower, slots } of shares) follower.state.set(slots, 'switched');
+  await allEnded(witnesses.map((witness) => witness.report()));
+  // The sink can lose keys between the last check and the commit. A purge would find that out.
+  if (routes.release === undefined && !isCarried) await sink.confirmIntact(wave.slots);
   await routes.confirm(wave.slots);
 }
 

@@ -8,11 +8,12 @@ import { DirtyKeys } from './dirty-keys.js';
 import type { Follower } from './follower.js';
 import type { CopyResult, Page, Source, Transfer } from './interfaces.js';
 
-const BATCH_KEYS = 20_000;
-
 export class Witness<S extends Source> {
   /** Reported, and so never purged. */
   private readonly kept = new DirtyKeys();
+  /** Late writes that the sink lacks, and those of them that it still lacked after `carryOver`. */
+  private unreported: Page[] = [];
+  private notCarried: Page[] | undefined;
 
   constructor(
     private readonly transfer: Transfer<S>,
@@ -35,72 +36,83 @@ export class Witness<S extends Source> {
     return this.follower.state.isOverHighWater;
   }
 
+  /** Only a feed on the sink shows that no client has written the same keys there. */
+  get canCarryOver(): boolean {
+    return this.unreported.length > 0 && this.follower.sinkFeed !== undefined;
+  }
+
   /** Reports the writes to switched slots. No deletion of the purge may be under way. */
   async check(): Promise<void> {
     const { state, source } = this.follower;
     if (state.late.bytes === 0) return;
-    for (const keys of state.late.takeInBatches(state.among(source.slots, 'switched'), BATCH_KEYS)) {
-      const written = await this.inEachDatabase(keys, async (page) =>
-        this.differing({ ...page, keys: await source.notExpired(page) }),
-      );
-      await this.report(written.flatMap((page) => page.keys));
-    }
+    await this.sift(state.among(source.slots, 'switched'), async (page) => {
+      const keys = page.keys.filter((key) => !this.kept.has(slotOfKey(key), key));
+      return keys.length === 0 ? [] : this.differing({ ...page, keys: await source.notExpired({ ...page, keys }) });
+    });
+    await this.report();
   }
 
-  /** The keys of slots that have just switched in which the source took a write that the sink lacks. */
-  async findLateWrites(slots: readonly number[]): Promise<Page[]> {
+  /** However the transfer ends: no later run can know of these writes, and it would purge their keys. */
+  async checkLastTime(): Promise<void> {
     const { state, source } = this.follower;
+    if (state.among(source.slots, 'switched').length > 0) {
+      // What a broken feed has reported is still true.
+      await this.barrier().catch(() => undefined);
+    }
+    await this.check().finally(() => this.report());
+  }
+
+  /** For slots that have just switched: notes the keys in which the source took a write that the sink lacks. */
+  async findLateWrites(slots: readonly number[]): Promise<void> {
+    const { source, sinkFeed } = this.follower;
     await this.barrier();
-    const keys = slots.flatMap((slot) => state.late.list(slot));
-    return this.inEachDatabase(keys, async (page) => {
+    await this.sift(slots, async (page) => {
       const differing = await this.differing(page);
       if (differing.length === 0) return differing;
-      const [live] = await Promise.all([
-        source.notExpired({ ...page, keys: differing }),
-        this.follower.sinkFeed?.barrier(),
-      ]);
+      const [live] = await Promise.all([source.notExpired({ ...page, keys: differing }), sinkFeed?.barrier()]);
       // A key that has expired on the source may have been written anew on the sink.
       const written = new Set(live);
-      return differing.filter((key) => written.has(key) || this.isUntouchedOnSink(key));
+      return differing.filter((key) => written.has(key) || this.isUntouchedOnSink(page, key));
     });
   }
 
   /** With the slots locked again: copies the late writes that no write on the sink contradicts. */
-  async carryOver(slots: readonly number[]): Promise<void> {
-    const { source } = this.follower;
-    const { sink } = this.transfer;
+  async carryOver(): Promise<void> {
+    const { source, sinkFeed } = this.follower;
     const copyAll = async (database: number, { absent = [], rest = [] }: CopyResult): Promise<void> => {
       if (absent.length > 0) await this.follower.removeCopies({ database, keys: absent });
       for (const more of rest) await copyAll(database, await more.copy());
     };
-    const pages = await this.findLateWrites(slots);
+    await sinkFeed?.barrier();
     // Chosen before the first is copied, which the sink's feed reports too.
-    const safe = pages.map((page) => ({ ...page, keys: page.keys.filter((key) => this.isUntouchedOnSink(key)) }));
+    const safe = this.unreported.map((page) => ({
+      ...page,
+      keys: page.keys.filter((key) => this.isUntouchedOnSink(page, key)),
+    }));
     for (const page of safe.filter(({ keys }) => keys.length > 0)) {
-      await copyAll(page.database, await sink.copy(source, page, true));
+      await copyAll(page.database, await this.transfer.sink.copy(source, page, true));
     }
-    const left = await allEnded(pages.map((page) => this.differing(page)));
-    const { late } = this.follower.state;
-    for (const slot of slots) late.take(slot);
-    for (const key of left.flat()) this.kept.add(slotOfKey(key), key);
+    this.notCarried = await allEnded(
+      this.unreported.map(async (page) => ({ ...page, keys: await this.differing(page) })),
+    );
   }
 
-  /** Ends the switch of these slots. `late` is what `findLateWrites` gave, unless it has been carried over since. */
-  async settle(slots: readonly number[], late: readonly Page[]): Promise<void> {
-    const { state } = this.follower;
-    state.set(slots, 'switched');
-    await this.report([...slots.flatMap((slot) => this.kept.list(slot)), ...late.flatMap(({ keys }) => keys)]);
+  /** Once the sink is known to hold what was carried over. */
+  forgetCarried(): void {
+    this.unreported = this.notCarried ?? this.unreported;
+  }
+
+  async report(): Promise<void> {
+    const keys = this.unreported.flatMap((page) => page.keys);
+    [this.unreported, this.notCarried] = [[], undefined];
+    for (const key of keys) this.kept.add(slotOfKey(key), key);
+    if (keys.length > 0) await this.transfer.switch.reportLateWrites(keys);
   }
 
   /** Without a feed on the sink, nothing shows that. */
-  private isUntouchedOnSink(key: Buffer): boolean {
+  private isUntouchedOnSink({ database }: Page, key: Buffer): boolean {
     const { sinkFeed, state } = this.follower;
-    return sinkFeed !== undefined && !state.unverified.has(slotOfKey(key), key);
-  }
-
-  private async report(keys: readonly Buffer[]): Promise<void> {
-    for (const key of keys) this.kept.add(slotOfKey(key), key);
-    if (keys.length > 0) await this.transfer.switch.reportLateWrites(keys);
+    return sinkFeed !== undefined && !state.unverified.has(slotOfKey(key), key, database);
   }
 
   private async differing(page: Page): Promise<readonly Buffer[]> {
@@ -108,18 +120,17 @@ export class Witness<S extends Source> {
     return (await this.transfer.sink.compare(this.follower.source, page)).map(({ key }) => key);
   }
 
-  /** Gives the pages in which `pick` has picked any key. */
-  private async inEachDatabase(
-    keys: readonly Buffer[],
-    pick: (page: Page) => Promise<readonly Buffer[]>,
-  ): Promise<Page[]> {
+  /** Notes those of the slots' written keys that `pick` gives. They are taken first, so that a later write stays. */
+  private async sift(slots: readonly number[], pick: (page: Page) => Promise<readonly Buffer[]>): Promise<void> {
     const { follower } = this;
-    if (keys.length === 0) return [];
+    const taken = new DirtyKeys();
+    follower.state.late.moveTo(taken, slots);
+    if (taken.bytes === 0) return;
     await follower.findDatabases();
-    const picked = [...follower.pagesOf(keys, follower.state.databases)].map(async (page) => ({
-      database: page.database,
-      keys: await pick(page),
-    }));
-    return (await allEnded(picked)).filter((page) => page.keys.length > 0);
+    const note = async (page: Page): Promise<void> => {
+      const keys = await pick(page);
+      if (keys.length > 0) this.unreported.push({ ...page, keys });
+    };
+    await allEnded(follower.pagesOfWritten(taken, slots).map(note));
   }
 }
