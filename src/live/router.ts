@@ -14,10 +14,13 @@ import { tellOfSentinels } from './failover-end.js';
 import { findFailovers, withFailovers } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
 import { PushQueue } from './push-queue.js';
+import type { PushWriter } from './push-queue.js';
 
 /** The share of `--timeout` for which locked proxies wait on one that has not answered. */
 const LOCK_PATIENCE = 0.2;
 const LEAST_LOCK_PATIENCE_MS = 500;
+/** How long locked slots wait for the coordinator before a commit. Well within the lease, which then unlocks them. */
+const COMMIT_PATIENCE_MS = 1000;
 
 /**
  * The only way routes reach proxies. Each push is derived, as it goes out, from the metadata as last stored, the
@@ -30,7 +33,7 @@ export class Router {
 
   constructor(
     private readonly context: Context,
-    private readonly writer: Pick<Writer, 'topology' | 'confirmLock'> & Partial<Pick<Writer, 'update'>>,
+    private readonly writer: PushWriter & Partial<Pick<Writer, 'update' | 'writes'>>,
   ) {
     this.queue = new PushQueue(context.remotes, writer);
   }
@@ -52,7 +55,7 @@ export class Router {
 
   /**
    * Runs `work` with the slots locked, then pushes their routes as the metadata then has them, even if it failed.
-   * Only a lost coordinator or another writer leaves them locked: what is stored is then unknown, until it is read.
+   * Only a write that is in doubt, or another writer, leaves them locked: what is stored is then unknown, until it is read.
    */
   async whileLocked<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
     const patienceMs = Math.max(LEAST_LOCK_PATIENCE_MS, this.context.settings.timeoutMs * LOCK_PATIENCE);
@@ -67,14 +70,21 @@ export class Router {
     return isLocked;
   }
 
+  /** For routes that are known to be the stored ones. Clients need not wait for the coordinator to say so. */
+  private async unlock(slots: readonly number[]): Promise<void> {
+    for (const slot of slots) this.locked.delete(slot);
+    await allEnded(this.fillEach(slots, this.writer.topology.proxies, true));
+  }
+
   private async workThenUnlock<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
-    const unlock = (): Promise<void> => this.push(slots).catch((error: unknown) => this.failUnlocked(slots, error));
+    const { writes } = this.writer;
+    const unlock = (): Promise<void> => this.unlock(slots).catch((error: unknown) => this.failUnlocked(slots, error));
     const result = await work().catch(async (error: unknown) => {
       if (hasCode(error, 'metadata-changed')) {
         const message = `${error.message}; the proxies hold ${describeSlots(slots)} locked`;
         throw failed(error.code, message, { hint: error.hint, cause: error });
       }
-      if (!hasCode(error, 'coordinator-lost')) await unlock();
+      if (!hasCode(error, 'coordinator-lost') || this.writer.writes === writes) await unlock();
       throw error;
     });
     await unlock();
@@ -135,7 +145,14 @@ export class Router {
 
   /** The last look before a commit: gives why the slots' lock or the product's cannot be relied on. */
   async whyNotCommit(slots: readonly number[]): Promise<string | undefined> {
-    const [unlocked] = await Promise.all([this.whoIsUnlocked(slots), this.writer.confirmLock()]);
+    const confirming = this.queue.confirmLock();
+    const [unlocked, hasAnswered] = await Promise.all([
+      this.whoIsUnlocked(slots),
+      endsWithin(confirming, COMMIT_PATIENCE_MS),
+    ]);
+    // A commit that got no answer would leave the clients waiting until the coordinator is back.
+    if (!hasAnswered) return 'the coordinator did not answer in time';
+    await confirming;
     return unlocked && `someone else has unlocked the slots on proxy ${unlocked}`;
   }
 
@@ -176,14 +193,17 @@ export class Router {
     await Promise.race([Promise.any(fills), locking]).catch(() => undefined);
     const isPrompt = await endsWithin(locking, patienceMs);
     // Each proxy takes this as soon as it has answered the lock. One that fails here fails the lock too.
-    if (!isPrompt) this.push(slots).catch(() => undefined);
+    if (!isPrompt) this.unlock(slots).catch(() => undefined);
     await locking.catch((error: unknown) => this.failUnlocked(slots, error));
     return isPrompt;
   }
 
-  private fillEach(slots: readonly number[], proxies = this.writer.topology.proxies): Promise<void>[] {
-    return this.queue.send(proxies, slots, (proxy, topology, some) =>
-      this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, some)),
+  private fillEach(slots: readonly number[], proxies = this.writer.topology.proxies, onLease = false): Promise<void>[] {
+    return this.queue.send(
+      proxies,
+      slots,
+      (proxy, topology, some) => this.context.remotes.proxy(proxy).fill(this.routes(topology, proxy, some)),
+      onLease,
     );
   }
 

@@ -1,5 +1,5 @@
 /** What the store needs of a coordinator. */
-import { failed, type CodisError } from '../model/errors.js';
+import { hasCode, failed, type CodisError } from '../model/errors.js';
 
 export interface StoredNode {
   /** Empty for a directory. */
@@ -39,6 +39,9 @@ export interface Client {
   readonly locksLapse: boolean;
   /** Whether a commit is stored whole or not at all. */
   readonly hasTransactions: boolean;
+  /** Whether a commit can still land after its lock has gone to someone else, unless its nodes have been written since. */
+  readonly needsFencing: boolean;
+
   /** Names of the children. Undefined if there is no such node, and empty for a leaf. */
   list(path: string): Promise<string[] | undefined>;
   read(path: string): Promise<StoredNode | undefined>;
@@ -60,6 +63,7 @@ export interface Client {
 
 /** How long the lock of a run that has stopped answering lasts. */
 export const LOCK_LIFETIME_MS = 10_000;
+const LOCK_GONE = 'the lock is gone';
 
 export function coordinatorLost(coordinator: string, cause: string): CodisError {
   return failed('coordinator-lost', `${coordinator}: ${cause}`, {
@@ -68,7 +72,13 @@ export function coordinatorLost(coordinator: string, cause: string): CodisError 
 }
 
 export function lockLost(path: string): CodisError {
-  return failed('coordinator-lost', `the lock ${path} has lapsed or was removed`, { hint: 'codis-admin lock show' });
+  const message = `the lock ${path} has lapsed or was removed`;
+  return failed('coordinator-lost', message, { hint: 'codis-admin lock show', cause: LOCK_GONE });
+}
+
+/** Whether the coordinator has said so. One that is merely out of reach keeps the lock until it lapses. */
+export function isLockLost(error: unknown): boolean {
+  return hasCode(error, 'coordinator-lost') && error.cause === LOCK_GONE;
 }
 
 export function metadataChanged(path: string): CodisError {

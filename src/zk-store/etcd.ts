@@ -75,6 +75,7 @@ export function openEtcd(options: EtcdOptions): Client {
     ended: false,
     locksLapse: true,
     hasTransactions: false,
+    needsFencing: true,
     list: async (path) => (await request('GET', path))?.nodes.map(({ key }) => posix.basename(key)),
     async read(path) {
       const node = await request('GET', path);

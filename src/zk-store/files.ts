@@ -19,8 +19,9 @@ export async function withDrafts<T>(
   directory: string,
   contents: readonly Buffer[],
   use: (drafts: string[]) => T,
+  prefix = '',
 ): Promise<T> {
-  const drafts = contents.map((data) => ({ file: join(directory, randomUUID()), data }));
+  const drafts = contents.map((data) => ({ file: join(directory, prefix + randomUUID()), data }));
   const limit = pLimit(SYNCS_AT_ONCE);
   try {
     makeDirectory(directory);

@@ -55,16 +55,24 @@ export function openFilesystem(directory: string): Client {
 
   async function createLock(path: string, data: Buffer): Promise<HeldLock | undefined> {
     if (!(await createExclusively(fileOf(path), data))) return undefined;
+    // An earlier holder may have stalled between its check and its renames. Without its drafts, those fail.
+    const prefix = `commit-${createHash('sha256').update(path).digest('hex')}-`;
+    for (const name of list(temp) ?? []) if (name.startsWith(prefix)) fs.rmSync(join(temp, name), { force: true });
+
     function confirm(): void {
       if (!read(fileOf(path))?.data.equals(data)) throw lockLost(path);
     }
     async function commit(stages: readonly (readonly Write[])[]): Promise<Map<string, StoredNode>> {
-      await apply(stages, () => {
+      const check = (): void => {
         confirm();
         for (const { path, expected } of stages.flat()) {
           const found = read(fileOf(path));
           if (found && expected ? !found.data.equals(expected.data) : found !== expected) throw metadataChanged(path);
         }
+      };
+      await apply(stages, check, prefix).catch((error: unknown) => {
+        if (hasErrno(error, 'ENOENT')) confirm();
+        throw error;
       });
       return new Map(stages.flat().flatMap(({ path, data }) => (data ? [[path, { data, version: 0 }]] : [])));
     }
@@ -72,20 +80,29 @@ export function openFilesystem(directory: string): Client {
   }
 
   /** Each stage is on the disk before the next begins, so that a power cut cannot change their order. */
-  function apply(stages: readonly (readonly Pick<Write, 'path' | 'data'>[])[], check?: () => void): Promise<void> {
+  function apply(
+    stages: readonly (readonly Pick<Write, 'path' | 'data'>[])[],
+    check?: () => void,
+    prefix = '',
+  ): Promise<void> {
     const contents = stages.flat().flatMap(({ data }) => data ?? []);
-    return withDrafts(temp, contents, (drafts) => {
-      check?.();
-      for (const stage of stages) {
-        const parents = new Set(stage.map(({ path }) => dirname(fileOf(path))));
-        parents.forEach(makeDirectory);
-        for (const { path, data } of stage) {
-          if (data === undefined) fs.rmSync(fileOf(path), { force: true });
-          else fs.renameSync(drafts.shift() ?? '', fileOf(path));
+    return withDrafts(
+      temp,
+      contents,
+      (drafts) => {
+        check?.();
+        for (const stage of stages) {
+          const parents = new Set(stage.map(({ path }) => dirname(fileOf(path))));
+          parents.forEach(makeDirectory);
+          for (const { path, data } of stage) {
+            if (data === undefined) fs.rmSync(fileOf(path), { force: true });
+            else fs.renameSync(drafts.shift() ?? '', fileOf(path));
+          }
+          parents.forEach(syncDirectory);
         }
-        parents.forEach(syncDirectory);
-      }
-    });
+      },
+      prefix,
+    );
   }
 
   function removeTree(path: string): void {
@@ -116,6 +133,7 @@ export function openFilesystem(directory: string): Client {
     ended: false,
     locksLapse: false,
     hasTransactions: false,
+    needsFencing: false,
     list: guarded((path) => list(fileOf(path))),
     read: guarded((path) => read(fileOf(path))),
     readChildren: guarded(readChildren),

@@ -71,6 +71,15 @@ export interface Writer {
   update(edit: (topology: Topology) => Topology): Promise<void>;
   /** Writes these slots' nodes again as they are, so that a write still on its way from an earlier holder fails. */
   rewriteSlots(slots: readonly number[]): Promise<void>;
+  /**
+   * Call it before routes are pushed. An earlier holder may have locked these slots, confirmed its lock and stalled, and
+   * its commit must not land once clients write again. It costs nothing where a commit itself tests the lock.
+   */
+  fenceEarlierHolders(slots: readonly number[]): Promise<void>;
+
+  /** Before a journal write that will be made under locked slots: only the write of a node that exists can be fenced. */
+  reserveJournal(): Promise<void>;
+
   /** Writes those of the nodes that are missing. Their paths are as `readSiblings` gives them. */
   addSiblings(texts: Readonly<Record<string, string>>): Promise<void>;
   /** Deletes the nodes that could not be read, or of those only the journal, which `update` never overwrites. */

@@ -1,5 +1,6 @@
 /** Maps a product's nodes to a topology, and a changed topology to writes. */
 import { formatCodisJson, parseCodisJson } from '../model/codis-json.js';
+import { unfinishedSlots } from '../model/moves.js';
 import { messageOf, refused } from '../model/errors.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../model/records.js';
 import { emptyTopology, slotOf, UNASSIGNED } from '../model/topology.js';
@@ -115,7 +116,7 @@ export function missingSlotWrites({ topology, nodes }: Tree): Write[] {
 
 export function corruptNodeRemovals({ topology, nodes }: Tree, which: 'journal' | 'all'): Write[] {
   return topology.corrupt
-    .filter(({ path }) => which === 'all' || path === `${productPath(topology.product)}/${JOURNAL_NAME}`)
+    .filter(({ path }) => which === 'all' || path === journalPathOf(topology))
     .map(({ path }) => ({ path, data: undefined, expected: nodes.get(path) }));
 }
 
@@ -144,7 +145,7 @@ export function changeWrites({ topology: before, nodes }: Tree, after: Topology)
   }
 
   const root = productPath(before.product);
-  const journalPath = `${root}/${JOURNAL_NAME}`;
+  const journalPath = journalPathOf(before);
   const journal = writeOf(journalPath, before.journal, after.journal, toStoredJournal);
   if (journal.length > 0 && corrupt.has(journalPath)) {
     // It may be the only record of an unfinished move.
@@ -168,6 +169,27 @@ export function sameSlotWrites({ topology, nodes }: Tree, slots: readonly number
     const expected = nodes.get(path);
     return expected === undefined ? [] : { path, data: expected.data, expected };
   });
+}
+
+/** The nodes that an earlier holder writes while it has slots locked: the journal, and the slots that are moving. */
+export function nodesToFence({ topology, nodes }: Tree): Map<string, number | 'journal'> {
+  const moving = unfinishedSlots(topology).filter(({ state }) => state !== 'pending');
+  const paths = moving.map(({ slot }) => [pathOf(topology, SLOTS, slotOf(topology, slot)), slot] as const);
+  return new Map(
+    [...paths, [journalPathOf(topology), 'journal'] as const].filter(([path]) => nodes.has(path)) as [
+      string,
+      number | 'journal',
+    ][],
+  );
+}
+
+export function missingJournalWrites({ topology, nodes }: Tree): Write[] {
+  const path = journalPathOf(topology);
+  return nodes.has(path) ? [] : [{ path, data: encode(topology.journal), expected: undefined }];
+}
+
+function journalPathOf({ product }: Topology): string {
+  return `${productPath(product)}/${JOURNAL_NAME}`;
 }
 
 function pathOf<T>({ product }: Topology, kind: Collection<T>, record: T): string {

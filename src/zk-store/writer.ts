@@ -7,7 +7,16 @@ import { coordinatorLost, LOCK_LIFETIME_MS, lockLost, type Client, type HeldLock
 import { newLockNode, parseLockNode } from './lock-node.js';
 import { LOCK_NAME, lockPath, productPath, ROOT } from './paths.js';
 import type { Writer } from './store.js';
-import { changeWrites, corruptNodeRemovals, missingSlotWrites, readTree, sameSlotWrites, type Tree } from './tree.js';
+import {
+  changeWrites,
+  corruptNodeRemovals,
+  missingJournalWrites,
+  missingSlotWrites,
+  nodesToFence,
+  readTree,
+  sameSlotWrites,
+  type Tree,
+} from './tree.js';
 
 export class LockedProduct implements Writer {
   writes = 0;
@@ -19,6 +28,8 @@ export class LockedProduct implements Writer {
   private ownNodes: Buffer[] = [];
   /** Directories to remove on release, if they are empty then. */
   private readonly temporary = new Set<string>();
+  /** By path, the nodes on which an earlier holder's write could still land. */
+  private unfenced = new Map<string, number | 'journal'>();
   private readonly inTurn = pLimit(1);
 
   constructor(
@@ -58,6 +69,27 @@ export class LockedProduct implements Writer {
     return this.underLock((_, lock) => this.commit(lock, [sameSlotWrites(this.tree, slots)], this.topology));
   }
 
+  fenceEarlierHolders(slots: readonly number[]): Promise<void> {
+    const wanted = new Set<number | 'journal'>(this.unfenced.size === 0 ? [] : ['journal', ...slots]);
+    const due = (): string[] => [...this.unfenced].filter(([, what]) => wanted.has(what)).map(([path]) => path);
+    // It does not wait its turn for nothing, since the coordinator may be frozen.
+    if (due().length === 0) return Promise.resolve();
+    return this.underLock(async (_, lock) => {
+      const { nodes, topology } = this.tree;
+      const paths = due().filter((path) => !topology.corrupt.some((node) => node.path === path));
+      const writes = paths.map((path) => ({ path, data: nodes.get(path)?.data, expected: nodes.get(path) }));
+      // Nothing changes, so it is no write to count.
+      for (const [path, node] of await lock.commit([writes])) nodes.set(path, node);
+      for (const path of due()) this.unfenced.delete(path);
+    });
+  }
+
+  reserveJournal(): Promise<void> {
+    return this.underLock((client, lock) =>
+      this.commit(lock, [client.needsFencing ? missingJournalWrites(this.tree) : []], this.topology),
+    );
+  }
+
   addSiblings(texts: Readonly<Record<string, string>>): Promise<void> {
     return this.underLock(async (client, lock) => {
       for (const [name, text] of Object.entries(texts)) {
@@ -83,6 +115,7 @@ export class LockedProduct implements Writer {
         await client.removeTree(`${root}/${name}`);
       }
       this.temporary.add(root);
+      this.unfenced.clear();
       this.tree = { topology: emptyTopology(this.product), nodes: new Map(), exists: false };
     });
   }
@@ -103,6 +136,7 @@ export class LockedProduct implements Writer {
       const lock = await this.takeLock(client);
       if (lock === undefined) return false;
       this.tree = await readTree(client, this.product);
+      this.unfenced = client.needsFencing ? nodesToFence(this.tree) : new Map<string, number | 'journal'>();
       this.held = { client, lock };
       return true;
     });
@@ -150,7 +184,10 @@ export class LockedProduct implements Writer {
     const { nodes, exists, topology } = this.tree;
     this.writes += paths.size;
     const written = paths.size === 0 ? [] : await lock.commit(stages).catch((error: unknown) => this.reread(error));
-    for (const path of paths) nodes.delete(path);
+    for (const path of paths) {
+      nodes.delete(path);
+      this.unfenced.delete(path);
+    }
     for (const [path, node] of written) nodes.set(path, node);
     const corrupt = topology.corrupt.filter(({ path }) => !paths.has(path));
     const [groups, proxies] = [inOrder(edited.groups), inOrder(edited.proxies)];

@@ -39,6 +39,7 @@ export async function connectZooKeeper(hosts: readonly Address[], options: ZooKe
     },
     locksLapse: true,
     hasTransactions: true,
+    needsFencing: false,
     list: (path) => session.children(path),
     read: (path) => session.read(path),
     readChildren,

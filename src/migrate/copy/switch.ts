@@ -104,18 +104,12 @@ export class WaveSwitch implements Switch {
   }
 
   async prepare(slots: readonly number[]): Promise<string | undefined> {
-    const { router, writer } = this.context;
     const routed = this.routed(slots);
-    const checks = [
-      router.whoIsUnlocked(routed),
-      this.targetOf(slots).markReceived(routed),
-      writer.confirmLock(),
-    ] as const;
+    const checks = [this.context.router.whyNotCommit(routed), this.targetOf(slots).markReceived(routed)] as const;
     await allEnded<unknown>(checks);
     this.refuseCrossSlot();
     if (this.mustBeAtOnce && slots.length < this.remaining.length) return 'clients have begun to write across slots';
-    const unlocked = await checks[0];
-    return unlocked && `someone else has unlocked the slots on proxy ${unlocked}`;
+    return checks[0];
   }
 
   commit(slots: readonly number[]): Promise<void> {
