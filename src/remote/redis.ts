@@ -4,6 +4,8 @@ import type { Command, Redis } from 'ioredis';
 import { parseAddress } from '../model/address.js';
 import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
+import { BulkReplies } from './bulk.js';
+import type { Answer, Exchange } from './bulk.js';
 import { socketCause } from './http.js';
 import { encodeCommand } from './long-command.js';
 
@@ -46,6 +48,9 @@ export class RedisConnection {
   private readonly waiting = new Set<(error: CodisError) => void>();
   private readonly keepAlive: NodeJS.Timeout;
   private pinging = false;
+  private bulk: BulkReplies | undefined;
+  /** The deadlines of the calls in bulk. */
+  private readonly bulkDeadlines = new Set<NodeJS.Timeout>();
 
   private constructor(
     readonly address: string,
@@ -161,6 +166,26 @@ export class RedisConnection {
     return new Promise((_, reject) => (this.failure ? reject(this.failure) : this.waiting.add(reject)));
   }
 
+  /** From here on it takes only `callInBulk`, which reads the replies itself, and it sends no keep-alive. */
+  async startBulk(): Promise<void> {
+    // The last call, behind any PING of the keep-alive, so that no reply is still due.
+    clearInterval(this.keepAlive);
+    await this.call(['PING']);
+    const bulk = (this.bulk = new BulkReplies((cause) => this.end(cause)));
+    this.client.stream.removeAllListeners('data').on('data', (chunk: Buffer) => bulk.read(chunk));
+  }
+
+  /** An error reply is one of the answers. There may be none if all were as expected. */
+  callInBulk(exchange: Exchange, timeoutMs = this.options.timeoutMs): Promise<Answer[]> {
+    const send = async (): Promise<Answer[]> => {
+      if (exchange.size === 0) return [];
+      const answers = (this.bulk as BulkReplies).expect(exchange);
+      this.client.stream.write(exchange.frames);
+      return answers;
+    };
+    return this.bounded('commands in bulk', timeoutMs, send, this.bulkDeadlines);
+  }
+
   /** Sends a command that has no reply, on a connection that streams. */
   send(command: string): void {
     if (this.isOpen) this.client.stream.write(`${command}\r\n`);
@@ -208,12 +233,21 @@ export class RedisConnection {
     return `${this.options.role ?? 'server'} ${this.address}`;
   }
 
-  private bounded<T>(command: string, timeoutMs: number, send: () => Promise<T>): Promise<T> {
+  /** The end of a call starts the other deadlines of its `queue` afresh: time spent behind it is not silence. */
+  private bounded<T>(
+    command: string,
+    timeoutMs: number,
+    send: () => Promise<T>,
+    queue?: Set<NodeJS.Timeout>,
+  ): Promise<T> {
     if (this.failure !== undefined) return Promise.reject(this.failure);
     return new Promise<T>((resolve, reject) => {
       const deadline = setTimeout(() => this.end(`no answer in ${formatDuration(timeoutMs)}`), timeoutMs);
+      queue?.add(deadline);
       const forget = (): void => {
         clearTimeout(deadline);
+        queue?.delete(deadline);
+        queue?.forEach((later) => later.refresh());
         this.waiting.delete(fail);
       };
       const fail = (error: CodisError): void => {

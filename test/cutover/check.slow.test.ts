@@ -125,7 +125,7 @@ describe('cutover verify', () => {
     });
   });
 
-  it('tells a copy that lags from one that has stopped following', async () => {
+  it('tells a key that both sides keep changing from one that has stopped following, and passes neither', async () => {
     const [product, copy] = await Promise.all([startProduct({ servers: 'redis', proxies: 0 }), startRedis()]);
     const [source, key] = [product.servers[0]!.client(), keyInSlot(0)];
     let [isWriting, isFollowing] = [true, true];
@@ -137,10 +137,12 @@ describe('cutover verify', () => {
         await new Promise((resolve) => setTimeout(resolve, 5));
       }
     })();
-    const compare = async () => (await product.cli('cutover', 'verify', copy.address, '--json')).json;
-    expect(await compare()).toMatchObject({ different: 0, changing: 1 });
+    const compare = () => product.cli('cutover', 'verify', copy.address, '--json');
+
+    // What could not be compared is not verified.
+    expect(await compare()).toMatchObject({ code: 5, json: { different: 0, changing: 1 } });
     isFollowing = false;
-    expect(await compare()).toMatchObject({ different: 1, changing: 0 });
+    expect(await compare()).toMatchObject({ code: 5, json: { different: 1, changing: 0 } });
     isWriting = false;
     await writer;
   });

@@ -95,7 +95,10 @@ describe('cutover run', () => {
     await target.client().set('key:6', 'tampered');
     await target.client().del('key:8');
     expect(succeeded(await cluster.cli('cutover', 'switch', '--dry-run', '--json')).json.changed).toBe(false);
-    expect(succeeded(await cluster.cli('cutover', 'switch', '--json')).json).toMatchObject({ changed: true });
+    expect(succeeded(await cluster.cli('cutover', 'switch', '--json')).json).toMatchObject({
+      changed: true,
+      repaired: { count: 2, examples: expect.arrayContaining(['key:6', 'key:8']) },
+    });
     expect(succeeded(await run.done).stderr).not.toContain('trying again');
     await expectSwitched();
   });
@@ -152,12 +155,12 @@ describe('cutover run', () => {
   it('notices a slot that changes owner, and takes no stray copy of it', async () => {
     const [key, stray] = [keyInSlot(7, 'moved'), keyInSlot(7, 'stray')];
     await codis().set(key, 'before');
-    const run = await follow(cluster, target.url);
+    const run = await follow(cluster, target.url, '--strays', 'leave');
     succeeded(await cluster.cli('slot-migrate', '--slots', '0-15', '--target', 2));
     await codis().set(key, 'after');
     await cluster.servers[0]!.client().set(stray, 'stray');
     succeeded(await cluster.cli('cutover', 'switch'));
-    expect(succeeded(await run.done).stderr).toContain('again, from');
+    expect(succeeded(await run.done).stderr).toMatch(/slots.*trying again/);
     await cluster.servers[0]!.client().del(stray);
     await expectSwitched();
     expect(await target.client().get(key)).toBe('after');

@@ -3,9 +3,10 @@ import { beforeAll, describe, expect, it } from 'vitest';
 import { PackedStrings } from '../../src/transfer/packed-strings.js';
 import { packNames } from '../../src/remote/lua.js';
 import { RetryBudget } from '../../src/cutover/follow/retry-budget.js';
-import { Frames } from '../../src/cutover/target/frames.js';
+import { Frames } from '../../src/remote/frames.js';
 import { hashSlotOf, tagOf } from '../../src/cutover/target/hash-slots.js';
-import { Pipeline } from '../../src/cutover/target/pipeline.js';
+import { exchangeOf } from '../../src/remote/bulk.js';
+import { RedisConnection } from '../../src/remote/redis.js';
 import { formatTargetUrl, parseTargetUrl } from '../../src/cutover/target/url.js';
 import { failed } from '../../src/model/errors.js';
 import { type Server, reservePort, startRedis, startRelay, succeeded } from '../support/index.js';
@@ -52,23 +53,28 @@ describe('beside a real server', () => {
       expect(await server.client().call('CLUSTER', 'KEYSLOT', `{${tagOf(slot)}}`)).toBe(slot);
   });
 
-  it('a pipeline parses only the replies that are not as expected, however they are cut up', async () => {
+  it('a call in bulk parses only the replies that are not as expected, however they are cut up', async () => {
     const relay = await startRelay(server.address);
-    const pipeline = new Pipeline(relay.address, { timeoutMs: 60_000 });
+    const connection = await RedisConnection.open(relay.address, { auth: '', timeoutMs: 60_000 });
+    await connection.startBulk();
     const echo = (said: string, expected: string) => {
       const [request, reply] = [new Frames(said.length + 100), new Frames(expected.length + 100)];
       request.command(2);
       request.text('ECHO');
       request.word(Buffer.from(said));
       reply.word(Buffer.from(expected));
-      return pipeline.exchange({ frames: request.bytes, size: 1, expected: reply.bytes });
+      return connection.callInBulk({ frames: request.bytes, size: 1, expected: reply.bytes });
     };
     const long = 'x'.repeat(300_000);
     expect(await Promise.all([echo('a', 'a'), echo(long, long), echo('', '')])).toEqual([[], [], []]);
-    const mixed = await Promise.all([echo(`${long}a`, `${long}b`), pipeline.send([['PING']]), echo('c', 'd')]);
+    const mixed = await Promise.all([
+      echo(`${long}a`, `${long}b`),
+      connection.callInBulk(exchangeOf([['PING']])),
+      echo('c', 'd'),
+    ]);
     expect(mixed.map(String)).toEqual([`${long}a`, 'PONG', 'c']);
     expect(await echo('e', 'e')).toEqual([]);
-    pipeline.close();
+    connection.close();
   });
 
   it('packed strings are read as a script packs them', async () => {

@@ -65,7 +65,8 @@ it.skipIf(!hasValkey)(
     const run = runInProcess(['cutover', 'run', url, ...tls, ...PATIENT], { env });
     await waitFor(async () => (await cluster.cli('move', 'status', '--json')).json.phase === 'follow');
     await stock.client().xack(stream, 'readers', '1-1');
-    expect(succeeded(await runInProcess(['cutover', 'verify', url, ...tls, '--json'], { env })).json.different).toBe(0);
+    const verified = await runInProcess(['cutover', 'verify', url, ...tls, '--json'], { env });
+    expect(verified).toMatchObject({ code: verified.json.changing > 0 ? 5 : 0, json: { missing: 0, different: 0 } });
     succeeded(await cluster.cli('cutover', 'switch'));
     succeeded(await run);
     writing = false;

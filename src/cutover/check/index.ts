@@ -7,7 +7,6 @@ import { allEnded } from '../../model/stop.js';
 import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import { Sides } from '../sides.js';
-import { whyUnfollowable } from '../../transfer/server-feed.js';
 import { Strays } from '../strays.js';
 import { Databases } from '../databases.js';
 import { refuseFunctionConflicts } from '../functions.js';
@@ -16,6 +15,7 @@ import type { SourceGroup } from '../sources.js';
 import type { TargetAccess } from '../target/node.js';
 import { Target } from '../target/target.js';
 import { checkCommands, checkDatabases, checkTags } from './applications.js';
+import { checkServerCommands } from './commands.js';
 import { asProblem, asWarning, problem, warning } from './findings.js';
 import { checkDashboard, checkForward, checkProxies } from './switch.js';
 import { checkKeysThere, checkLayout, checkMemory, checkNodes } from './target.js';
@@ -82,12 +82,6 @@ function checkSlots(topology: Topology, sources: readonly SourceGroup[] = []): C
   return [...findings, finding('slots-unassigned', message, 'codis-admin check --deep', { count: unassigned.length })];
 }
 
-async function checkFeeds(cluster: Cluster, sources: readonly SourceGroup[]): Promise<CutoverFinding[]> {
-  const reasons = await allEnded(sources.map(({ master }) => whyUnfollowable(cluster, master)));
-  const hint = 'allow that command on the server, or promote a replica that has it';
-  return reasons.flatMap((reason) => (reason === undefined ? [] : [problem('feed-refused', reason, hint)]));
-}
-
 async function checkBoth(
   cluster: Cluster,
   topology: Topology,
@@ -100,7 +94,7 @@ async function checkBoth(
   const checks = [
     checkDatabases(sides),
     checkWrites(sides),
-    checkFeeds(cluster, sides.sources),
+    checkServerCommands(cluster, sides),
     strays.scan(cluster.signal).then(() => strays.findings),
     checkKeysThere(cluster, sides, request).then(async ({ findings, copies }) => {
       isFirstCopy = copies === 0;

@@ -12,11 +12,12 @@ import { systemClock } from '../../transfer/clock.js';
 import type { Page } from '../../transfer/interfaces.js';
 import { Pipeline } from '../../transfer/pipeline.js';
 import type { StepResult } from '../../transfer/pipeline.js';
+import { Successors } from '../target/successors.js';
 import { scanTarget } from '../target/reading.js';
 import { readMigratingSlots } from '../target/slot-map.js';
 import type { Target } from '../target/target.js';
 import { EmptiedSources } from './emptied.js';
-import { KeyCount, problem, warning } from './findings.js';
+import { asProblem, KeyCount, problem, warning } from './findings.js';
 
 /** What a server that cannot tell uses with no keys. */
 const EMPTY_SERVER_BYTES = 3 * 1024 * 1024;
@@ -49,6 +50,10 @@ export async function checkNodes({ remotes }: Context, topology: Topology, targe
         ),
       );
     }
+  }
+  if (!target.isCluster && findings.length === 0) {
+    const asking = masters.map(({ info }) => new Successors(target.access).confirmWithSentinels(info));
+    await allEnded(asking).catch((error: unknown) => findings.push(asProblem(error)));
   }
   const count = target.owners.filter((owner) => owner === undefined).length;
   if (count === 0) return findings;

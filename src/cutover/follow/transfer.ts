@@ -14,6 +14,7 @@ import { counted, sum } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { pause } from '../../model/stop.js';
+import type { ServerInfo } from '../../remote/server-info.js';
 import { systemClock } from '../../transfer/clock.js';
 import { runTransfer } from '../../transfer/engine.js';
 import type { CopyStatus } from '../../transfer/interfaces.js';
@@ -31,6 +32,7 @@ import { markFollowed } from '../target/generations.js';
 import { LostClaims } from '../target/lost-claims.js';
 import type { TargetAccess } from '../target/node.js';
 import { TargetSink } from '../target/sink.js';
+import { Successors } from '../target/successors.js';
 import { Target } from '../target/target.js';
 import { RetryBudget } from './retry-budget.js';
 import type { SwitchRequests } from './switch-requests.js';
@@ -64,6 +66,7 @@ export class CutoverTransfer {
   private readonly context: Context;
   private readonly budget: RetryBudget;
   private readonly lostClaims: LostClaims;
+  private readonly successors: Successors;
   /** As last read, with their counts of keys. */
   private sources: readonly SourceGroup[];
   private isFirstCopy: boolean;
@@ -80,6 +83,7 @@ export class CutoverTransfer {
   ) {
     const { settings, remotes, report } = cluster;
     this.context = { settings, remotes, report, signal: run.signal };
+    this.successors = new Successors(options.access);
     this.budget = new RetryBudget(settings.timeoutMs);
     this.lostClaims = new LostClaims(options.pacing.allowEviction === true);
     ({ sources: this.sources, isFirstCopy: this.isFirstCopy } = checked);
@@ -143,7 +147,8 @@ export class CutoverTransfer {
     const { access, database } = this.options;
     const target = await Target.open({ ...access, takesOver: true }, this.knownNodes);
     try {
-      await target.confirmUnchanged();
+      const [info] = await target.confirmUnchanged();
+      if (!target.isCluster) await this.successors.confirmWithSentinels(info as ServerInfo);
       this.knownNodes = target.addresses;
       const ends = { sources, target, databases: new Databases(database, target.isCluster) };
       await markFollowed(ends);
@@ -155,12 +160,17 @@ export class CutoverTransfer {
   }
 
   private async runEngine(sides: Sides): Promise<SwitchResult> {
-    const { cluster, run, requests, options, lostClaims, isFirstCopy } = this;
+    const { cluster, run, requests, options, lostClaims, successors, isFirstCopy } = this;
     const ended = new AbortController();
     const signal = AbortSignal.any([run.signal, ended.signal]);
     const strays = new Strays(sides, options.strays);
     const mayEvict = options.pacing.allowEviction === true;
-    const sink = new TargetSink({ ...this.context, signal }, sides, strays, { mayEvict, lostClaims, isFirstCopy });
+    const sink = new TargetSink({ ...this.context, signal }, sides, strays, {
+      mayEvict,
+      lostClaims,
+      successors,
+      isFirstCopy,
+    });
     const onVerified = (status: CopyStatus): void => this.noteVerified(current, status);
     const routes = new CutoverSwitch({ cluster, run, requests, sides, sink, strays, onVerified });
     const current: Current = { sides, sink, strays, routes };

@@ -127,7 +127,7 @@ export class CutoverSwitch implements Switch {
       refuseProblems(strays.problems);
       return await objection;
     } catch (error) {
-      if (error instanceof CodisError && error.code !== 'coordinator-lost') return error.message;
+      if (error instanceof CodisError) return error.message;
       throw error;
     }
   }
@@ -182,15 +182,18 @@ export class CutoverSwitch implements Switch {
   private async getReady(request: PendingSwitch, signal: AbortSignal): Promise<void> {
     const { cluster, run, sides, sink, strays } = this.plan;
     run.meter.enter('move');
+    await sink.evidence.confirmStillMaster();
     await waitForReplicas(cluster, sink, signal);
     if (this.held === undefined) {
       const writer = await takeProductLock(cluster);
       this.held = { writer, router: new Router(cluster, writer), request };
     }
-    await checkSwitch(cluster, this.held.writer.topology, sides, request.forward);
+    const { writer } = this.held;
+    await checkSwitch(cluster, writer.topology, sides, request.forward);
     if (strays.problems.length > 0) await strays.refresh();
     refuseProblems(strays.problems);
     await copyFunctionsToTarget(cluster, sides);
+    await writer.reserveJournal();
   }
 
   private async afterFailure(status: CopyStatus, { reason }: FailedWave, signal: AbortSignal): Promise<void> {
@@ -220,9 +223,10 @@ export class CutoverSwitch implements Switch {
   }
 
   /** After a lost coordinator someone may have freed the clients, so only what is stored counts. */
-  private async finishTry(writer: Writer, failure: Error | undefined): Promise<void> {
+  private async finishTry(writer: Writer, error: Error | undefined): Promise<void> {
     const { cluster } = this.plan;
-    if (hasCode(failure, 'metadata-changed')) throw failure;
+    // A commit that the next holder of the lock has fenced finds the metadata changed.
+    const failure = hasCode(error, 'metadata-changed') ? failed('coordinator-lost', error.message) : error;
     const isLost = hasCode(failure, 'coordinator-lost');
     let hasPushed = failure === undefined;
     const finish = async (router: Router): Promise<void> => {

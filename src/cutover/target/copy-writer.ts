@@ -10,7 +10,7 @@ import type { Reply } from '../../remote/redis.js';
 import { fingerprintOf, Ledger } from './ledger.js';
 import type { LostClaims } from './lost-claims.js';
 import { repliesOf } from './node.js';
-import type { Answer } from './pipeline.js';
+import type { Answer } from '../../remote/bulk.js';
 import { createStrings } from './strings.js';
 import type { Target } from './target.js';
 

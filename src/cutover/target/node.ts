@@ -13,8 +13,8 @@ import { asText, isReplyError, RedisConnection } from '../../remote/redis.js';
 import type { RedisOptions, Reply } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { Pipeline } from './pipeline.js';
-import type { Answer, Command } from './pipeline.js';
+import { exchangeOf } from '../../remote/bulk.js';
+import type { Answer, Command } from '../../remote/bulk.js';
 import type { TargetUrl } from './url.js';
 
 export interface TargetAccess {
@@ -36,7 +36,7 @@ const MOST_DATABASES = 256;
 export class TargetNode {
   /** Those that were attached when it was last asked. */
   replicaCount: number;
-  private readonly writers = new Map<number, Promise<Pipeline>>();
+  private readonly writers = new Map<number, Promise<RedisConnection>>();
   private readonly writerName: string;
   private earlierWritersClosed: Promise<void> | undefined;
   private closed = false;
@@ -77,22 +77,22 @@ export class TargetNode {
     return connectToTarget(this.access, this.address);
   }
 
-  /** One for each database: behind a SELECT that failed, a pipeline would write into the wrong one. */
-  writer(database: number): Promise<Pipeline> {
+  /** One for each database: behind a SELECT that failed, commands in bulk would write into the wrong one. */
+  writer(database: number): Promise<RedisConnection> {
     return this.openOnce(database, async () => {
       if (this.access.takesOver) await (this.earlierWritersClosed ??= this.closeEarlierWriters());
-      const options = connectionOptions(this.access, this.address);
-      const login = options.user === undefined ? [options.auth] : [options.user, options.auth];
-      const greeting: Command[] = [
-        ...(login.join('') === '' ? [] : [['AUTH', ...login.map((word) => Buffer.from(word))]]),
-        ...(database === 0 ? [] : [['SELECT', database]]),
-      ];
-      const pipeline = new Pipeline(this.address, options);
-      const answers = await pipeline.send([...greeting, ['CLIENT', 'SETNAME', this.writerName]]);
-      const refusal = greeting.findIndex((_, index) => answers[index] instanceof Error);
-      if (refusal < 0) return pipeline;
-      pipeline.close();
-      throw replyError(this.address, greeting[refusal] ?? [], answers[refusal]);
+      const connection = await this.connect();
+      try {
+        await connection.select(database);
+        await connection.call(['CLIENT', 'SETNAME', this.writerName]).catch((error: unknown) => {
+          if (!isReplyError(error)) throw error;
+        });
+        await connection.startBulk();
+        return connection;
+      } catch (error) {
+        connection.close();
+        throw error;
+      }
     });
   }
 
@@ -122,7 +122,7 @@ export class TargetNode {
 
   /** Fails unless it is still the master that took our writes. It also keeps the idle connections open. */
   async confirmUnchanged(): Promise<ServerInfo> {
-    const pings = [...this.writers.values()].map(async (writer) => (await writer).send([['PING']]));
+    const pings = [...this.writers.values()].map(async (writer) => (await writer).callInBulk(exchangeOf([['PING']])));
     const [info] = await Promise.all([readInfo(this.control), allEnded(pings)]);
     this.replicaCount = info.onlineReplicas;
     // The id changes with each promotion, so this also shows a failover there and back.
@@ -156,7 +156,7 @@ export class TargetNode {
     }
   }
 
-  private openOnce(database: number, open: () => Promise<Pipeline>): Promise<Pipeline> {
+  private openOnce(database: number, open: () => Promise<RedisConnection>): Promise<RedisConnection> {
     if (this.closed) return Promise.reject(failed('target-changed', `the connection to ${this.address} was closed`));
     const opening = this.writers.get(database) ?? open();
     this.writers.set(database, opening);

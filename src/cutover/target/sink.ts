@@ -14,11 +14,13 @@ import type { Strays } from '../strays.js';
 import { TargetDestination } from './destination.js';
 import type { LostClaims } from './lost-claims.js';
 import { readReshardState, scanTarget, targetResharded } from './reading.js';
+import type { Successors } from './successors.js';
 import { TargetWatch } from './watch.js';
 
 export interface SinkOptions {
   readonly mayEvict: boolean;
   readonly lostClaims: LostClaims;
+  readonly successors: Successors;
   readonly isFirstCopy: boolean;
 }
 
@@ -40,11 +42,11 @@ export class TargetSink implements Sink<ServerSource> {
     private readonly context: Context,
     private readonly sides: Sides,
     private readonly strays: Strays,
-    { mayEvict, lostClaims, isFirstCopy }: SinkOptions,
+    { mayEvict, lostClaims, successors, isFirstCopy }: SinkOptions,
   ) {
     this.destination = new TargetDestination(sides.target, sides.databases, mayEvict, lostClaims, isFirstCopy);
     this.name = this.destination.name;
-    this.evidence = new TargetWatch(sides.target, mayEvict);
+    this.evidence = new TargetWatch(sides.target, mayEvict, successors);
     this.pages = new PageComparer(sides);
   }
 

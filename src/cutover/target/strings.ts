@@ -4,11 +4,11 @@
  */
 import type { PackedStrings } from '../../transfer/packed-strings.js';
 import { allEnded } from '../../model/stop.js';
-import { FRAME_BYTES, Frames } from './frames.js';
+import { FRAME_BYTES, Frames } from '../../remote/frames.js';
 import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
 import { fingerprintOf } from './ledger.js';
 import type { Ledger } from './ledger.js';
-import type { Answer, Exchange } from './pipeline.js';
+import type { Answer, Exchange } from '../../remote/bulk.js';
 import type { Target } from './target.js';
 
 /** For two commands, beyond their keys and the value. */
@@ -125,7 +125,7 @@ async function onEachMaster(
   const left = [...shares].map(async ([master, { indexes, dataBytes }]) => {
     if (master === undefined) return indexes;
     const writer = await (await target.node(master)).writer(database);
-    const answers = await writer.exchange(write(indexes, hashSlots, dataBytes));
+    const answers = await writer.callInBulk(write(indexes, hashSlots, dataBytes));
     return answers.length === 0 ? [] : read(indexes, answers);
   });
   return (await allEnded(left)).flat();

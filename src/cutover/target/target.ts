@@ -10,7 +10,9 @@ import type { ServerInfo } from '../../remote/server-info.js';
 import { hashSlotOf } from './hash-slots.js';
 import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
 import type { TargetAccess } from './node.js';
-import type { Answer, Command } from './pipeline.js';
+import { keyOf } from '../../transfer/destination.js';
+import { exchangeOf } from '../../remote/bulk.js';
+import type { Answer, Command } from '../../remote/bulk.js';
 import { parseRedirection, readSlotMap, singleServerMap } from './slot-map.js';
 import type { Redirection, SlotMap } from './slot-map.js';
 import { formatTargetUrl } from './url.js';
@@ -129,7 +131,7 @@ export class Target {
     const answers = new Array<Answer>(commands.length);
     const deadline = performance.now() + (timeoutMs ?? this.access.timeoutMs);
     let routes = new Map<string, number[]>();
-    commands.forEach((command, index) => append(routes, this.ownerOf(keyOf(command)), index));
+    commands.forEach((command, index) => append(routes, this.ownerOf(keyOf(command as KeyCommand)), index));
     for (let round = 0, asking = new Set<number>(); routes.size > 0; round++) {
       if (round > 1) await setTimeout(RETRY_MS);
       const [nextRoutes, nextAsking] = [new Map<string, number[]>(), new Set<number>()];
@@ -140,7 +142,9 @@ export class Target {
             if (asking.has(index)) batch.push(ASKING);
             batch.push(commands[index] as Command);
           }
-          const received = await (await (await this.node(address)).writer(database)).send(batch, timeoutMs);
+          const received = await (
+            await (await this.node(address)).writer(database)
+          ).callInBulk(exchangeOf(batch), timeoutMs);
           // Once a command is turned away, the later ones on its key go with it, or it would land on top of them.
           const redirected = new Map<string, Redirection>();
           let position = 0;
@@ -149,7 +153,7 @@ export class Target {
             const answer = (answers[index] = received[position++] ?? null);
             if (redirected.size === 0 && !(answer instanceof Error)) continue;
             const command = commands[index] as Command;
-            const key = keyOf(command);
+            const key = keyOf(command as KeyCommand);
             const name = key.toString('latin1');
             const redirection = redirected.get(name) ?? (await this.followRedirection(address, key, answer));
             if (redirection === undefined) continue;
@@ -185,11 +189,6 @@ export class Target {
     }
     return redirection;
   }
-}
-
-/** It comes first, or behind a subcommand. */
-function keyOf([, first, second]: Command): Buffer {
-  return (typeof first === 'string' ? second : first) as Buffer;
 }
 
 function append(routes: Map<string, number[]>, address: string, index: number): void {

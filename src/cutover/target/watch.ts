@@ -5,11 +5,13 @@
 import { failed } from '../../model/errors.js';
 import { counted, sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
+import { exchangeOf } from '../../remote/bulk.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import type { Ledger } from './ledger.js';
 import { repliesOf } from './node.js';
 import type { TargetNode } from './node.js';
+import type { Successors } from './successors.js';
 import type { Target } from './target.js';
 
 export class TargetWatch {
@@ -22,6 +24,7 @@ export class TargetWatch {
   constructor(
     private readonly target: Target,
     private readonly allowEviction: boolean,
+    private readonly successors: Successors,
   ) {}
 
   /** Call it before a database's copies are compared: a flush from then on is noticed. */
@@ -44,6 +47,7 @@ export class TargetWatch {
     const { target } = this;
     const asked = this.marks.map(({ ledger, name, mark }) => ledger.call([['SISMEMBER', name, mark]]));
     const [infos, found] = await Promise.all([target.confirmUnchanged(), allEnded(asked)]);
+    if (!target.isCluster) await this.successors.confirmNoneIsPromoted(infos[0] as ServerInfo);
     const before = new Map((await target.masters()).map(({ info }) => [info.address, info.evictedKeys]));
     this.evictedKeys = sum(infos.map(({ address, evictedKeys }) => evictedKeys - (before.get(address) ?? 0)));
     if (this.evictedKeys > 0 && !this.allowEviction) {
@@ -53,6 +57,12 @@ export class TargetWatch {
     }
     if (found.some(([reply]) => reply !== 1)) throw failed('target-changed', `the target ${target.name} was flushed`);
     return infos;
+  }
+
+  /** As `confirmIntact`, and it also waits to hear from any Sentinels, so no client may be held. */
+  async confirmStillMaster(): Promise<void> {
+    const [info] = await this.confirmIntact();
+    if (!this.target.isCluster) await this.successors.confirmWithSentinels(info as ServerInfo);
   }
 
   /** The first master whose replicas do not have, within `waitMs`, all that it has now. Undefined if there is none. */
@@ -72,7 +82,7 @@ export class TargetWatch {
     const writer = await node.writer(ledger.database);
     // WAIT covers only its own connection's last write.
     const commands = [['SADD', name, --this.lastMark] as const, ['WAIT', wanted, wait] as const];
-    const [, acknowledged] = await writer.send(commands, wait + target.access.timeoutMs);
+    const [, acknowledged] = await writer.callInBulk(exchangeOf(commands), wait + target.access.timeoutMs);
     if (!(acknowledged instanceof Error)) return Number(acknowledged) >= wanted;
     if (!/^(NOPERM|ERR unknown command)/.test(acknowledged.message))
       repliesOf(node.address, [['WAIT']], [acknowledged]);

@@ -11,12 +11,8 @@ export interface ValueSide {
   readonly name: string;
   /** True for a single server, where one script can read any keys. */
   readonly isOneServer: boolean;
-  /** Pipelines the commands. An error reply is given as an `Error`. On a cluster, route each by `keyOfRead`. */
+  /** Pipelines the commands. An error reply is given as an `Error`.  */
   send(commands: readonly ReadCommand[]): Promise<(Reply | Error)[]>;
-}
-
-export function keyOfRead(command: ReadCommand): Buffer {
-  return command[command[0] === 'XINFO' ? 2 : 1] as Buffer;
 }
 
 /** It selects the database, so the connection must not be a shared one. */

@@ -1,0 +1,42 @@
+/** What heavy writes and large values do to a cutover, and what it does to Codis. */
+import { afterEach, expect, it } from 'vitest';
+import { keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
+import { follow, PATIENT, startProduct } from './support.js';
+
+afterEach(stopAll);
+
+it('catches up with a burst on one group that overflows its memory for names, and leaves the other group alone', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
+  const [busy, quiet] = cluster.servers.map((server) => server.client());
+  await quiet!.set(keyInSlot(600), 'quiet');
+  const run = await follow(cluster, target.address);
+  succeeded(await cluster.cli('move', 'pause'));
+  await quiet!.config('RESETSTAT');
+
+  // 20 MB of names.
+  const burst = "for n = 1, 5000 do redis.call('SET', ARGV[1] .. string.rep('x', 2000) .. n, n) end";
+  for (const slot of [1, 2]) await busy!.eval(burst, 0, `{${keyInSlot(slot)}}`);
+  succeeded(await cluster.cli('move', 'resume'));
+  await waitFor(async () => (await target.client().keys('{*')).length === 10_000);
+
+  expect(await quiet!.info('commandstats')).not.toMatch(/cmdstat_(scan|eval):/);
+  succeeded(await cluster.cli('cutover', 'switch'));
+  expect(succeeded(await run.done).stderr).not.toContain('trying again');
+  expect(await target.client().dbsize()).toBe(10_001);
+});
+
+it('sends only what differs when it is run again', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
+  const codis = cluster.proxies[0]!.client();
+  await codis.mset(Array.from({ length: 500 }, (_, n) => [`key:${n}`, n]).flat());
+  const run = await follow(cluster, target.address);
+  run.kill('SIGKILL');
+  await run.done;
+  await codis.set('key:7', 'changed');
+  await target.client().config('RESETSTAT');
+
+  const { json } = succeeded(await cluster.cli('cutover', 'run', target.address, '--switch', '--json', ...PATIENT));
+  expect([json.repaired.count, await target.client().get('key:7')]).toEqual([0, 'changed']);
+  // The check writes a probe key too.
+  expect(Number(/cmdstat_set:calls=(\d+)/.exec(await target.client().info('commandstats'))![1])).toBeLessThan(5);
+});
