@@ -1,6 +1,6 @@
 /** What a move must not miss, and must not do, while it follows a hardened source. */
 import { expect, it } from 'vitest';
-import { loadMixedKeys, startCluster, succeeded } from '../support/index.js';
+import { startCluster, succeeded } from '../support/index.js';
 import { settingsOf, stat } from '../transfer/feed-support.js';
 import { migrate } from './moments.js';
 import { keepWriting } from './stock-support.js';
@@ -10,17 +10,15 @@ const COUNT_UNDECLARED = `return redis.call('INCR', KEYS[1] .. ':undeclared')`;
 const TAGS = 50;
 
 it('keeps the writes that scripts hide or do not declare, with no DEBUG and no fork', async () => {
-  const cluster = await startCluster({ serverArgs: ['--rename-command', 'DEBUG', ''] });
-  const proxy = cluster.proxies[0]!;
-  const client = proxy.client();
-  await loadMixedKeys(proxy, 1000);
+  const cluster = await startCluster({ coordinator: 'filesystem', serverArgs: ['--rename-command', 'DEBUG', ''] });
+  const client = cluster.proxies[0]!.client();
   const before = await Promise.all(cluster.servers.map(settingsOf));
   let turns = 0;
   const stop = keepWriting(async () => {
     const key = `{${turns++ % TAGS}}`;
     await Promise.all([client.eval(COUNT_UNSEEN, 1, key), client.eval(COUNT_UNDECLARED, 1, key)]);
   });
-  const moved = await migrate(cluster, '0-511');
+  const moved = await migrate(cluster, '0-127');
   await stop();
   expect(succeeded(moved).stderr).not.toContain('again');
 

@@ -7,7 +7,7 @@ test.each([
   ['cutover', 'abort', '--yes'],
   ['group', 'add', '7'],
 ])('check reports the settings of a killed run, and %s %s puts them back', async (...command) => {
-  const cluster = await startCluster({ servers: 'redis', groups: 1 });
+  const cluster = await startCluster({ coordinator: 'filesystem', servers: 'redis', groups: 1 });
   const server = cluster.servers[0]!;
   const before = await settingsOf(server);
   const reported = async () => (await cluster.cli('check', '--json')).stdout.includes('settings-changed');

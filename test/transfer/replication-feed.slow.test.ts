@@ -208,6 +208,16 @@ describe.each(KINDS)('on %s', (kind) => {
     expect(heard.crossings).toEqual([]);
     expect(heard.writes.filter(({ isRemoval }) => isRemoval).map(({ key }) => key)).toEqual([...'abcd', 'brief']);
 
+    // An expiry inside a script, and a client's deletion of the same key right behind it.
+    const readExpired = "redis.call('GET', 'brief') redis.call('SET', KEYS[1], 1)";
+    await client
+      .pipeline()
+      .psetex('brief', 1, 1)
+      .wait(1, 3)
+      .eval(readExpired, 1, '{a}1')
+      .set('brief', 1)
+      .del('brief')
+      .exec();
     await client.rpoplpush('{a}list', 'b');
     await client.zunionstore('c', 1, '{a}scores');
     await client.eval(both, 2, 'a', 'd');
@@ -227,7 +237,7 @@ describe.each(KINDS)('on %s', (kind) => {
       const server = await startServer(kind, { args: ['--notify-keyspace-events', 'Kx'] });
       const before = await settingsOf(server);
       const [first, second] = [await follow(server.address), await follow(server.address)];
-      expect((await settingsOf(server))['notify-keyspace-events']).toMatch(/x.*K|K.*x/);
+      expect((await settingsOf(server))['notify-keyspace-events']).toMatch(/[xA].*K/);
       await first.feed.close();
       expect(await restoreSettings(first.context.remotes, server.address)).toEqual([]);
       await server.client().eval(`${HIDDEN} redis.call('INCR', 'hidden')`, 0);

@@ -15,18 +15,20 @@ export interface KeyEvent {
   readonly key: Buffer;
   readonly database: number;
   readonly kind: Kind;
+  /** A `del` that the server made itself, by an expiry or an eviction. */
+  readonly isExpiry: boolean;
   /** The command by which a script caused it, where MONITOR has told. */
   command?: Words | undefined;
 }
 
 const KIND_OF_EVENT = byName<Kind | 'none'>({
-  del: 'del',
+  'del expired evicted': 'del',
   'expire persist': 'ttl',
   'hexpire hpersist': 'field-ttl',
   xtrim: 'trim',
   'xgroup-create xgroup-createconsumer xgroup-delconsumer xgroup-destroy xgroup-setid': 'group',
-  // A script cannot hide an expiry or an eviction. The others repeat another event, or are no write.
-  'expired evicted hexpired new overwritten type_changed keymiss': 'none',
+  // A script cannot hide a field's expiry. The others repeat another event, or are no write.
+  'hexpired new overwritten type_changed keymiss': 'none',
 });
 
 const KINDS_OF_COMMAND = byName<readonly Kind[]>({
@@ -42,6 +44,8 @@ const KINDS_OF_COMMAND = byName<readonly Kind[]>({
 });
 const USUAL_KINDS: readonly Kind[] = ['value'];
 
+export const DELETIONS = new Set('DEL UNLINK'.split(' '));
+
 /** A master that replicates one of these has sent an event, unless notifications were off. */
 export const ALWAYS_NOTIFY = new Set('SET INCR INCRBY DECR HSET HMSET HINCRBY LPUSH RPUSH SADD ZADD'.split(' '));
 
@@ -49,12 +53,15 @@ export const ALWAYS_NOTIFY = new Set('SET INCR INCRBY DECR HSET HMSET HINCRBY LP
 export function withFeedFlags(server: ServerInfo, value: string): string {
   const major = parseInt(server.version);
   const present = eventFlags(value);
-  const needed = [...'Eg$lshz', ...(major >= 5 ? 't' : ''), ...(major >= 7 ? 'd' : '')];
+  const needed = [...'Eg$lshz', ...(major >= 4 ? 'xe' : ''), ...(major >= 5 ? 't' : ''), ...(major >= 7 ? 'd' : '')];
   return value + needed.filter((flag) => !present.has(flag)).join('');
 }
 
-/** Gives a function that takes a message's channel and text. Undefined for a message that tells of no new write. */
-export function eventReader(): (channel: Buffer, key: Buffer) => KeyEvent | undefined {
+/**
+ * Gives a function that takes a message's channel and text. Undefined for a message that tells of no new write.
+ * Redis 3.2 sends an expiry's event after its DEL, so where order matters those are left out.
+ */
+export function eventReader(withExpiries: boolean): (channel: Buffer, key: Buffer) => KeyEvent | undefined {
   const channels = new Map<string, Omit<KeyEvent, 'key'> | null>();
   let lastChannel: Buffer | undefined;
   let known: Omit<KeyEvent, 'key'> | null = null;
@@ -62,13 +69,17 @@ export function eventReader(): (channel: Buffer, key: Buffer) => KeyEvent | unde
     if (!channels.has(name)) {
       const [, database, event = ''] = /^__keyevent@(\d+)__:(.*)$/s.exec(name) ?? [];
       const kind = KIND_OF_EVENT.get(event) ?? 'value';
-      channels.set(name, database === undefined || kind === 'none' ? null : { database: Number(database), kind });
+      const isExpiry = kind === 'del' && event !== 'del';
+      const isLeftOut = database === undefined || kind === 'none' || (isExpiry && !withExpiries);
+      channels.set(name, isLeftOut ? null : { database: Number(database), kind, isExpiry });
     }
     return channels.get(name) ?? null;
   };
   return (channel, key) => {
     if (!sameBytes(lastChannel, channel)) [lastChannel, known] = [channel, lookUp(channel.toString('latin1'))];
-    return known === null ? undefined : { key, database: known.database, kind: known.kind, command: undefined };
+    return known === null
+      ? undefined
+      : { key, database: known.database, kind: known.kind, isExpiry: known.isExpiry, command: undefined };
   };
 }
 
@@ -90,10 +101,11 @@ export class EventTally {
     this.left = [...events];
   }
 
-  /** Takes the events that a command sends for one of its keys, and says whether there was one. */
-  take(command: string, key: Buffer): boolean {
+  /** Takes the events that a command sends for one of its keys, and gives the last. */
+  take(command: string, key: Buffer): KeyEvent | undefined {
+    const isDeletion = DELETIONS.has(command);
     // A command that removes a key's last member sends two, and a master may replicate it as DEL.
-    if (this.isOneCommand && command === 'DEL' && this.isAt(this.first, 'value', key)) {
+    if (this.isOneCommand && isDeletion && this.isAt(this.first, 'value', key)) {
       if (this.isAt(this.first + 1, 'del', key)) this.takeAt(this.first);
     }
     let last = -1;
@@ -101,8 +113,8 @@ export class EventTally {
       const place = this.find(kind, key);
       if (place !== undefined) last = Math.max(last, this.takeAt(place));
     }
-    if (this.isOneCommand && last >= 0 && command !== 'DEL' && this.isAt(last + 1, 'del', key)) this.takeAt(last + 1);
-    return last >= 0;
+    if (this.isOneCommand && last >= 0 && !isDeletion && this.isAt(last + 1, 'del', key)) this.takeAt(last + 1);
+    return last < 0 ? undefined : this.events[last];
   }
 
   /** Taken events count too. */

@@ -92,7 +92,7 @@ export class ReplicationFeed implements WriteFeed {
   private readonly connections: RedisConnection[];
   private readonly timers: NodeJS.Timeout[] = [];
   private readonly reporter: WriteReporter;
-  private readonly readEvent = eventReader();
+  private readonly readEvent = eventReader(false);
   private failure: Error | undefined;
   private closing: Promise<void> | undefined;
 
@@ -271,12 +271,12 @@ export class ReplicationFeed implements WriteFeed {
     const { context, control, server } = this;
     await this.settings.hold(control, subscriberLimit(await readInfo(control)));
     const connection = await context.remotes.connect(server.address);
-    const side = new SideChannel(firstMarker, {
+    const side = new SideChannel(firstMarker, this.events === 'inline', {
       between: (items, window, marker) => this.reportBetween(items, window, marker),
       failed: (error) => this.fail(hasCode(error, 'server-unreachable') ? this.cut() : error),
     });
     this.connections.push(connection);
-    await side.subscribe(connection, this.events === 'inline').catch((error: unknown) => {
+    await side.subscribe(connection).catch((error: unknown) => {
       connection.close();
       throw error;
     });

@@ -36,24 +36,27 @@ export class SideChannel {
   private side: SideWindow | undefined;
   private readonly closedItems: [StreamItem[], string][] = [];
   private readonly closedSides: SideWindow[] = [];
-  private readonly readEvent = eventReader();
+  private readonly readEvent: ReturnType<typeof eventReader>;
   /** MONITOR shows a command before it runs, so the events that follow its line are its own. */
   private lastLine: Buffer | undefined;
   private lastCommand: Words | undefined;
 
-  /** It begins at the marker `first`. */
+  /** It begins at the marker `first`. A monitor also gets the command behind each event, which slows the server. */
   constructor(
     private readonly first: string,
+    private readonly isMonitor: boolean,
     private readonly listener: SideListener,
-  ) {}
+  ) {
+    this.readEvent = eventReader(!isMonitor);
+  }
 
   get isWaiting(): boolean {
     const { items = [], side } = this;
     return items.length > 0 || (side !== undefined && side.events.length + side.silent.length > 0);
   }
 
-  /** With `isMonitor`, it also gets the command behind each event of a script, which slows the server down. */
-  async subscribe(connection: RedisConnection, isMonitor: boolean): Promise<void> {
+  async subscribe(connection: RedisConnection): Promise<void> {
+    const { isMonitor } = this;
     // Also a monitor, since the server then limits its buffer as a subscriber's.
     const commands = [...(isMonitor ? ['MONITOR'] : []), `PSUBSCRIBE ${EVENT_PATTERN}`, `SUBSCRIBE ${MARKER_CHANNEL}`];
     await new Promise<void>((resolve, reject) => {

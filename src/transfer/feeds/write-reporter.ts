@@ -7,7 +7,7 @@ import type { CommandTable } from '../../remote/command-table.js';
 import { OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../remote/lua.js';
 import { CrossSlotWrites, declaredKeys } from './cross-slot.js';
 import type { FeedListener, KeyWrite, Words } from './feed.js';
-import { ALWAYS_NOTIFY, EventTally, sameBytes } from './notifications.js';
+import { ALWAYS_NOTIFY, DELETIONS, EventTally, sameBytes } from './notifications.js';
 import type { KeyEvent } from './notifications.js';
 import { writesOf } from './replicated-commands.js';
 import { NOTIFICATIONS } from './settings.js';
@@ -26,6 +26,8 @@ export type StreamItem = Words | KeyEvent;
 
 const CHANGES_NO_KEY = new Set('PING REPLCONF SPUBLISH SCRIPT FUNCTION'.split(' '));
 const FLUSHES = new Set('FLUSHALL FLUSHDB SWAPDB SLOTSDEL'.split(' '));
+/** What a master replicates when a key or a field of a hash expires. */
+const EXPIRIES = new Set('DEL UNLINK HDEL'.split(' '));
 const SCRIPTS = new Set('EVAL EVALSHA FCALL'.split(' '));
 const LONGEST_NAME_SHOWN = 64;
 
@@ -83,7 +85,7 @@ export class WriteReporter {
 
   /** SELECT comes between a command and its events, and an expiry can come in the middle of a script. */
   private leavesEventsWaiting(name: string, [, key, otherKey]: Words): boolean {
-    if (name !== 'DEL' || key === undefined || otherKey !== undefined) return name === 'SELECT';
+    if (!DELETIONS.has(name) || key === undefined || otherKey !== undefined) return name === 'SELECT';
     return this.waiting.findLast((event) => sameBytes(event.key, key)) === undefined;
   }
 
@@ -130,18 +132,18 @@ export class WriteReporter {
   /** False if its keys cannot be told. */
   private readWrite(name: string, words: Words, tally: EventTally | undefined, writes: KeyWrite[]): boolean {
     // A script that wrote nothing has no transaction.
-    this.isOwnScript &&= this.isInTransaction || name === 'DEL';
+    this.isOwnScript &&= this.isInTransaction || DELETIONS.has(name);
     // Redis 3.2 counts a client's transaction as EXEC.
     if (this.isOwnScript || !this.isInTransaction) this.silent.replicated(name);
     const found = writesOf(this.table, name, words, this.database);
     for (const write of found) {
       writes.push(write);
-      const hasEvent = tally?.take(name, write.key) === true;
+      const event = tally?.take(name, write.key);
       // An earlier command may have taken its event: SPOP sends one, and is replicated as many.
-      if (!hasEvent && this.events !== 'none' && ALWAYS_NOTIFY.has(name) && !tally?.mentions(write.key)) {
+      if (!event && this.events !== 'none' && ALWAYS_NOTIFY.has(name) && !tally?.mentions(write.key)) {
         throw notificationsOff(this.address);
       }
-      const isExpiry = !hasEvent && (write.isRemoval === true || name === 'HDEL');
+      const isExpiry = event?.isExpiry ?? EXPIRIES.has(name);
       if (!isExpiry && !this.isOwnScript) this.crossSlot?.written(name, words, write);
     }
     return found.length > 0;
