@@ -34,7 +34,6 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
   const { switch: routes, throttle } = transfer;
   const enter = (phase: keyof typeof SHOWN_AS): void => throttle.enter(SHOWN_AS[phase]);
   const unpurged = [...(transfer.switched ?? [])];
-
   const purgeSwitched = async (): Promise<void> => {
     if (routes.release === undefined || unpurged.length === 0) return;
     enter('purge');
@@ -54,7 +53,7 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
       enter('compare');
       await followers.watchSink(slots);
       await followers.compare(slots);
-      const hasKeptUp = followers.areReady(slots);
+      let hasKeptUp = followers.areReady(slots);
 
       // Where slots switch in waves, following is a part of the switch.
       enter(routes.release === undefined ? 'follow' : 'switch');
@@ -65,14 +64,12 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
 
         enter('switch');
         await followers.catchUp(wave.slots);
-        const reason = followers.areReady(wave.slots)
-          ? await switchWave(transfer, followers.all, wave)
-          : 'the writes outran the copy';
+        hasKeptUp = followers.areReady(wave.slots);
+        const reason = hasKeptUp ? await switchWave(transfer, followers.all, wave) : 'the writes outran the copy';
         last = reason === undefined ? undefined : { ...wave, reason };
         if (reason === undefined) unpurged.push(...wave.slots);
       }
       await followers.unwatchSink();
-
       await purgeSwitched();
 
       fruitless = hasKeptUp || followers.remaining().length < before ? 0 : fruitless + 1;
