@@ -11,7 +11,7 @@ import type { BigKey } from './interfaces.js';
  * - `stale`: the sink has copies, and writes have been missed since they were made.
  * - `copying`, `comparing`, `ready`: its writes are followed. Only a `ready` slot may switch.
  * - `switching`: the commit has been sent, so no copy may be written unless the slot is locked again.
- * - `switched`: the sink is known to have had every write.
+ * - `switched`: the sink serves it, and each write that its source still takes is reported.
  */
 export type SlotState = 'new' | 'stale' | 'copying' | 'comparing' | 'ready' | 'switching' | 'switched';
 

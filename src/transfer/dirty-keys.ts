@@ -52,8 +52,13 @@ export class DirtyKeys {
   /** Empties these slots into another set. */
   moveTo(other: DirtyKeys, slots: readonly number[]): void {
     for (const slot of slots) {
-      for (const [name, database] of this.bySlot.get(slot)?.names ?? []) {
-        other.add(slot, Buffer.from(name, 'latin1'), database);
+      const keys = this.bySlot.get(slot);
+      if (keys === undefined) continue;
+      if (other.bySlot.has(slot)) {
+        for (const [name, database] of keys.names) other.add(slot, Buffer.from(name, 'latin1'), database);
+      } else {
+        other.bySlot.set(slot, keys);
+        other.bytes += keys.bytes;
       }
       this.take(slot);
     }

@@ -25,6 +25,7 @@ export async function switchWave<S extends Source>(
     .filter(({ slots }) => slots.length > 0);
   let obstacle: string | undefined = 'a proxy did not lock its slots in time';
   let work: Promise<string | undefined> | undefined;
+  let isCommitted = false;
 
   throwIfStopped(transfer.signal);
   try {
@@ -37,14 +38,17 @@ export async function switchWave<S extends Source>(
       // Before the commit is sent: from then on a copy could overwrite what a client has written to the sink.
       for (const { follower, slots } of shares) follower.state.beginSwitch(slots);
       await routes.commit(wave.slots);
+      isCommitted = true;
     });
+    await work;
+    if (isCommitted) await settle(transfer, shares, wave);
+    return obstacle;
   } finally {
     // Clients do not wait for work that ran out of time, but nothing else may be copied beside it.
     await Promise.allSettled([work]);
+    // After a failure too, so that the witness has its last look at them.
+    if (isCommitted) for (const { follower, slots } of shares) follower.state.set(slots, 'switched');
   }
-  await work;
-  if (obstacle === undefined) await settle(transfer, shares, wave);
-  return obstacle;
 }
 
 /** With the slots locked: copies the last keys, compares them, and checks that both ends and the lock are sound. */
@@ -103,7 +107,6 @@ async function settle<S extends Source>(
     await sink.confirmIntact(wave.slots);
     if (isReplicated) for (const witness of witnesses) witness.forgetCarried();
   }
-  for (const { follower, slots } of shares) follower.state.set(slots, 'switched');
   await allEnded(witnesses.map((witness) => witness.report()));
   // The sink can lose keys between the last check and the commit. A purge would find that out.
   if (routes.release === undefined && !isCarried) await sink.confirmIntact(wave.slots);
