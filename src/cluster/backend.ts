@@ -6,6 +6,7 @@ import type { PostedRequest } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
 import type { Records } from '../zk-store/records.js';
+import type { Store } from '../zk-store/store.js';
 import type { LockRequest } from './lock/take.js';
 
 /** Where a product's metadata is read and changed: in the coordinator, or through a running dashboard. */
@@ -15,6 +16,8 @@ export interface Backend {
   /** Undefined when the product does not exist. */
   read(): Promise<Topology | undefined>;
   records(): Promise<Records | undefined>;
+  /** Undefined when a dashboard's coordinator is out of reach. */
+  findStore(): Promise<Store | undefined>;
   /** Throws for a change, or a pace, that this backend cannot carry out. `topology` is as the plan leaves it so far. */
   check?(change: Change, topology: Topology, pacing: Pacing): Promise<void>;
   /** Ends a pause that outlived its run. Only a dashboard has one: the run pauses it by disabling its slot actions. */

@@ -66,10 +66,11 @@ export function startRun(cluster: Cluster, editor: Editor, plan: RunPlan, caller
     cluster.report.note("without the dashboard's coordinator, other commands cannot see or steer this move");
   }
   const groups = moves.flatMap(({ source, target }) => [source, target]);
+  const isJournalled = kind === 'dashboard-move' && pacing.method !== 'sync' && pacing.method !== 'semi-async';
   const run: Run = Run.start(cluster, {
     ...{ kind, moves, caller, pacing, records, replaces },
     earlier: plan.earlier ?? { slotsDone: 0, slotsTotal: slotsOfMoves(moves).length, keysDone: 0, keysTotal: 0 },
-    detail: () => (isAbort ? { abort: true } : {}),
+    detail: () => ({ ...(isAbort && { abort: true }), ...(isJournalled && { journalled: true }) }),
     onRequest: (posted) => editor.onRequest(posted, run),
     async pings() {
       const topology = await editor.read();

@@ -31,13 +31,16 @@ export function currentRuns(runs: readonly RunRecord[], topology: Topology): Run
     .sort((a, b) => rank(a) - rank(b));
 }
 
-/** A dashboard is handed a wave at a time, so only the record knows of the slots that it was never given. */
-export function movesLeftBy({ kind, moves }: RunRecord, topology: Topology): Move[] {
+/**
+ * A dashboard is handed a wave at a time, so only the record knows of the slots that it was never given. A copy beside
+ * it is journalled whole.
+ */
+export function movesLeftBy({ kind, moves, detail }: RunRecord, topology: Topology): Move[] {
   const unfinished = new Map(unfinishedSlots(topology).map(({ slot, source, target }) => [slot, [source, target]]));
   const isLeft = ({ source, target }: Move, slot: number): boolean =>
     // Either way round, since an abort sends slots back.
     unfinished.get(slot)?.every((group) => group === source || group === target) ??
-    (kind === 'dashboard-move' && slotOf(topology, slot).group_id === source);
+    (kind === 'dashboard-move' && detail.journalled !== true && slotOf(topology, slot).group_id === source);
   return moves
     .map((move) => ({ ...move, slots: move.slots.filter((slot) => isLeft(move, slot)) }))
     .filter(({ slots }) => slots.length > 0);

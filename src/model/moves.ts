@@ -32,6 +32,11 @@ export function unfinishedSlots(topology: Topology): UnfinishedSlot[] {
   return [...found.values()].sort((a, b) => a.slot - b.slot);
 }
 
+/** The slots whose own records have an action. A dashboard knows of no other move. */
+export function queuedSlots({ slots }: Topology): number[] {
+  return slots.filter(({ action }) => action.state !== undefined).map(({ id }) => id);
+}
+
 /** Whether the target has become the truth for a slot that is copied to it. */
 export function hasSwitched(slot: Slot, target: number): boolean {
   return slot.group_id === target || (slot.action.state === 'finished' && slot.action.target_id === target);

@@ -139,9 +139,13 @@ describe('on one cluster', () => {
     const { first, last, slots, ids } = freshSlots();
     await fillSlot(cluster.servers[0], first, 5);
     const before = await snapshot(cluster);
+    // This marks the source as out of sync, and a resync of it would end the lock.
+    await httpCall('PUT', cluster.dashboard.address, `/api/topom/slots/assign/${cluster.dashboard.xauth}`, [
+      { id: 1000, group_id: 1 },
+    ]);
     let calls = 0;
     relay.intercept(({ text }) => (!text.includes('/slots/assign/') ? 'pass' : ++calls === 1 ? 'hold' : 'cut'));
-    expect(failure(await cluster.cli(...move(slots, '--timeout', '1s')))).toEqual([1, 'switch-unconfirmed']);
+    expect(failure(await cluster.cli(...move(slots, '--timeout', '3s')))).toEqual([1, 'switch-unconfirmed']);
     expect([await lockedSlots(cluster), await ownersOf(cluster, first, last)]).toEqual([ids, [1]]);
 
     relay.release();

@@ -82,6 +82,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     product,
     read,
     records,
+    findStore,
     async check(change, topology, pacing) {
       if (api.model.owner === SERVE_OWNER) refuseUnlessHook(address, change);
       const hasJournal = (await findStore()) !== undefined;
@@ -102,7 +103,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
       const store = await findStore();
       const letMoveGoOn = urgent && store ? await askToStandBy(context, store.records(product), caller) : undefined;
       const journal = store && new JournalLock(context, store, product, caller);
-      const state: MoveState = { journal, isDashboardMoving: false, timesStoodBy: 0 };
+      const state: MoveState = { journal, isDashboardMoving: false, standByEvents: 0 };
       const inTurn = pLimit(1);
       return {
         ...{ read, isBorrowing: false, hasLent: false },
@@ -124,8 +125,8 @@ export async function dashboardBackend(context: Cluster, address: string, named:
           toldToStop ||= request.action === 'stop';
           if (request.action === 'pace' && state.isDashboardMoving) refuseKeyLimits(withPaceChange({}, request.pace));
           if (request.action !== 'lend') return;
-          state.timesStoodBy++;
-          await inTurn(standBy, context, posted, run);
+          state.standByEvents++;
+          await inTurn(standBy, context, posted, run).finally(() => state.standByEvents++);
         },
         release: async () => void (await Promise.all([letMoveGoOn?.(), journal?.release()])),
       };

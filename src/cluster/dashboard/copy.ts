@@ -34,7 +34,8 @@ interface CopyContext extends WriteContext {
 
 /** How a move that has stood by for urgent work finds out whether it may go on. */
 interface UrgentWork {
-  timesStoodBy(): number;
+  /** Goes up as each request to stand by begins and ends. */
+  standByEvents(): number;
   checkAgain(): Promise<void>;
 }
 
@@ -49,13 +50,14 @@ export async function carryOutCopy(
   urgent: UrgentWork,
 ): Promise<MoveTotals | void> {
   const groups = [...new Set(change.moves.flatMap(({ source, target }) => [source, target]))];
+  let attempt: CopyContext | undefined;
   let known: Topology | undefined;
   let isAfterPromotion = false;
   try {
     for (let recoveries = 0; ;) {
-      const timesStoodBy = urgent.timesStoodBy();
-      let attempt: CopyContext | undefined;
+      const standByEvents = urgent.standByEvents();
       try {
+        if (isAfterPromotion) await context.meter.checkpoint(context.signal);
         attempt = await openCopyContext(context, journal);
         if (known !== undefined) await rejoin(attempt, change, known);
         if (isAfterPromotion) await withRemainder(attempt, change.moves, () => urgent.checkAgain());
@@ -63,7 +65,7 @@ export async function carryOutCopy(
         return await abortMoves(attempt, change.moves, change.force);
       } catch (error) {
         known = attempt?.writer.topology ?? known;
-        const mayBePromoted = urgent.timesStoodBy() > timesStoodBy && !hasCode(error, ...FINAL_ERRORS);
+        const mayBePromoted = urgent.standByEvents() > standByEvents && !hasCode(error, ...FINAL_ERRORS);
         isAfterPromotion = mayBePromoted && (await attempt?.writer.haveGroupsChanged(groups)) === true;
         if (isAfterPromotion) continue;
         const hinted = known === undefined ? error : withPromotionHint(error, known);
@@ -71,7 +73,8 @@ export async function carryOutCopy(
       }
     }
   } finally {
-    await clearOutOfSync(context, groups);
+    // A resync would unlock the slots that the dashboard may yet switch.
+    if (attempt?.writer.slotsInDoubt.size === 0) await clearOutOfSync(context, groups);
   }
 }
 

@@ -16,7 +16,7 @@ export interface MoveState {
   /** Undefined when the coordinator is out of reach. */
   readonly journal: JournalLock | undefined;
   isDashboardMoving: boolean;
-  timesStoodBy: number;
+  standByEvents: number;
 }
 
 export function moveSteps(state: MoveState, checkAgain: () => Promise<void>): Steps<'move-slots' | 'abort-moves'> {
@@ -37,7 +37,7 @@ export function moveSteps(state: MoveState, checkAgain: () => Promise<void>): St
     if (!hasCopies) return first;
     if (journal === undefined) throw failed('no-coordinator', 'a copy needs the coordinator for its journal');
     if (first) context.meter.restarted();
-    const second = await carryOutCopy(context, journal, copy, { timesStoodBy: () => state.timesStoodBy, checkAgain });
+    const second = await carryOutCopy(context, journal, copy, { standByEvents: () => state.standByEvents, checkAgain });
     return second ? addTotals(first ?? undefined, second) : first;
   }
 

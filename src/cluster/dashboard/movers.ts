@@ -1,7 +1,7 @@
 /** Which slots this tool copies, and which the dashboard moves. */
 import { copyMover } from '../../migrate/copy/mover.js';
 import { chooseMovers } from '../../migrate/movers.js';
-import { groupByPair, slotsOfMoves, withoutCopies } from '../../model/moves.js';
+import { groupByPair, queuedSlots, slotsOfMoves, withoutCopies } from '../../model/moves.js';
 import type { SlotMove } from '../../model/moves.js';
 import { allEnded } from '../../model/stop.js';
 import { requireMaster, UNASSIGNED, withSlots } from '../../model/topology.js';
@@ -38,7 +38,7 @@ export function partByJournal({ journal }: Topology, moves: readonly Move[]): Pa
 
 /** The metadata with no unfinished move but the copies. A dashboard goes on with its own while they are looked at. */
 export function onlyCopies(topology: Topology): Topology {
-  const queued = topology.slots.filter(({ action }) => action.state !== undefined).map(({ id }) => id);
+  const queued = queuedSlots(topology);
   return withoutCopies(
     withSlots(topology, queued, (slot) => ({ ...slot, action: {} })),
     queued,

@@ -9,6 +9,7 @@ export function directBackend(context: Context, store: Store, product: string): 
     product,
     read: () => store.load(product),
     records: () => Promise.resolve(store.records(product)),
+    findStore: () => Promise.resolve(store),
     edit: async (request) => (await import('./editor.js')).openEditor(context, store, product, request),
   };
 }

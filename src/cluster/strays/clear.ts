@@ -6,16 +6,19 @@ import { Meter } from '../../live/meter.js';
 import { Steering } from '../../live/steering.js';
 import { MemoryGuard } from '../../migrate/memory-guard.js';
 import { describeSlots } from '../../model/change.js';
+import { queuedSlots, unfinishedSlots } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import type { StrayAction, StrayReport, StrayWork } from '../../model/strays.js';
 import type { Topology } from '../../model/topology.js';
 import { readInfo } from '../../remote/server-info.js';
+import type { Writer } from '../../zk-store/store.js';
+import type { Backend } from '../backend.js';
 import type { Cluster } from '../cluster.js';
 import { afterChanges } from '../edit.js';
 import { withHistory } from '../history.js';
 import { StrayEnds } from './ends.js';
-import { describeStrays, listStrays, mayBeMoving } from './list.js';
+import { describeStrays, listStrays, slotsInMotion } from './list.js';
 import type { StrayRequest } from './list.js';
 import { findStrayServers, visitStrays } from './lots.js';
 import type { Lot, StrayServer } from './lots.js';
@@ -52,35 +55,46 @@ const NOTE_INTERVAL_MS = 10_000;
 /** Makes the checks of `clearStrays`, and gives the strays. */
 export async function previewClearing(cluster: Cluster, request: ClearRequest): Promise<StrayReport> {
   const topology = await cluster.read();
-  const found = await findStrayServers(cluster, topology, request, await mayBeMoving(cluster, topology));
+  const found = await findStrayServers(cluster, topology, request, await slotsInMotion(cluster, topology));
   await prepareJobs(clearingOf(cluster, request, topology), found.answers);
   return describeStrays(cluster, topology, found, request.limit);
 }
 
 /** Gives what was done, and the strays that a new search still finds. */
 export async function clearStrays(cluster: Cluster, request: ClearRequest): Promise<StrayWork & StrayReport> {
-  const { via, product } = await cluster.backend();
+  const backend = await cluster.backend();
+  const { via, product } = backend;
   const lock = via === 'coordinator' ? await LockInTurns.take(cluster, product) : undefined;
+  const journalLock = lock === undefined ? await lockCopies(cluster, backend) : undefined;
+  const release = async (): Promise<void> => (lock ?? journalLock)?.release();
   try {
     const topology = lock?.topology ?? (await cluster.read());
+    const unlocked = journalLock ? queuedSlots(topology) : unfinishedSlots(topology).map(({ slot }) => slot);
     const clearing = clearingOf(cluster, request, topology, lock);
     const { work, meter } = clearing;
-    const found = await findStrayServers(cluster, topology, request, lock === undefined);
+    const found = await findStrayServers(cluster, topology, request, lock === undefined ? unlocked : []);
     const jobs = await prepareJobs(clearing, found.answers);
     if (jobs.size === 0) return { ...work, ...(await describeStrays(cluster, topology, found, request.limit)) };
     await request.confirm?.(await describeStrays(cluster, topology, found, request.limit));
     return await withHistory(cluster, describeJobs(request.action, found.answers), async () => {
       try {
         for (const server of found.answers) await clearServer(clearing, server, jobs);
-        await lock?.release();
+        await release();
         return { ...work, evicted: meter.totals.evicted, ...(await listStrays(cluster, request)) };
       } catch (error) {
         throw afterChanges(error, describeWork(work));
       }
     });
   } finally {
-    await lock?.release();
+    await release();
   }
+}
+
+/** Beside a dashboard, keeps an unfinished copy from being resumed meanwhile. Undefined if one is running. */
+async function lockCopies({ caller }: Cluster, backend: Backend): Promise<Writer | undefined> {
+  const store = await backend.findStore();
+  const hasCopies = Boolean((await store?.load(backend.product, []))?.journal.copies.length);
+  return hasCopies ? store?.tryLockJournal(backend.product, caller) : undefined;
 }
 
 function clearingOf(cluster: Cluster, request: ClearRequest, topology: Topology, lock?: LockInTurns): Clearing {

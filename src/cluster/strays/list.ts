@@ -3,6 +3,7 @@ import type { Context } from '../../live/context.js';
 import { readProxyTable } from '../../live/proxy-tables.js';
 import { describeSlots } from '../../model/change.js';
 import { keyFields } from '../../model/key-name.js';
+import { queuedSlots, unfinishedSlots } from '../../model/moves.js';
 import { sum } from '../../model/quantities.js';
 import { formatSlots, slotOfKey } from '../../model/slots.js';
 import type { Stray, StrayCounts, StrayReport, StrayState, StrayTally } from '../../model/strays.js';
@@ -25,16 +26,21 @@ const STATES: readonly StrayState[] = ['conflicting', 'absent', 'equal'];
 
 export async function listStrays(cluster: Cluster, request: StrayRequest): Promise<StrayReport> {
   const topology = await readLiveTopology(cluster);
-  const found = await findStrayServers(cluster, topology, request, await mayBeMoving(cluster, topology));
+  const found = await findStrayServers(cluster, topology, request, await slotsInMotion(cluster, topology));
   await warnOfRoutedStrays(cluster, topology, found.answers);
   return describeStrays(cluster, topology, found, request.limit);
 }
 
-/** Whether a dashboard or a live run holds the lock. */
-export async function mayBeMoving({ store, settings }: Cluster, { product }: Topology): Promise<boolean> {
-  if (store === undefined) return true;
-  const owner = await inspectLock(store, product, settings.timeoutMs);
-  return owner !== undefined && owner.alive !== false;
+/** The unfinished slots that a dashboard or a live run may be at work on. */
+export async function slotsInMotion(cluster: Cluster, topology: Topology): Promise<number[]> {
+  const unfinished = unfinishedSlots(topology).map(({ slot }) => slot);
+  if (unfinished.length === 0) return [];
+  const store = await (await cluster.backend()).findStore();
+  if (store === undefined) return unfinished;
+  const owner = await inspectLock(store, topology.product, cluster.settings.timeoutMs);
+  if (owner === undefined || owner.alive === false) return [];
+  const copier = owner.kind === 'dashboard' ? await store.readJournalLock(topology.product) : owner;
+  return copier === undefined || copier.alive === false ? queuedSlots(topology) : unfinished;
 }
 
 export async function describeStrays(

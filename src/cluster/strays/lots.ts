@@ -35,12 +35,12 @@ export interface StrayServer {
 
 const PAGE_KEYS = 1000;
 
-/** While something is moving slots, what it has yet to finish is left out: there the holders change as we look. */
+/** `moving` are the slots that something may be at work on. They are left out: their holders change as we look. */
 export async function findStrayServers(
   context: Context,
   topology: Topology,
   scope: Scope,
-  isMoving: boolean,
+  moving: readonly number[],
 ): Promise<Survey<StrayServer>> {
   refuseIfCutOver(topology, 'look for stray keys');
   const [corrupt] = topology.corrupt;
@@ -50,11 +50,13 @@ export async function findStrayServers(
   }
   const asked = scope.slots ?? ALL_SLOTS;
   const moves = new Map(unfinishedSlots(topology).map((move) => [move.slot, move]));
-  const left = new Set(isMoving ? moves.keys() : await slotsLeftToMoves(context, topology, asked));
+  const inMotion = new Set(moving);
+  const atRest = asked.filter((slot) => !inMotion.has(slot));
+  const left = new Set([...moving, ...(await slotsLeftToMoves(context, topology, atRest))]);
   const isLeftOut = (slot: number, group: number): boolean =>
-    left.has(slot) && (isMoving || [moves.get(slot)?.source, moves.get(slot)?.target].includes(group));
+    inMotion.has(slot) || (left.has(slot) && [moves.get(slot)?.source, moves.get(slot)?.target].includes(group));
   if (asked.some((slot) => left.has(slot))) {
-    const advice = isMoving ? '' : ', which has lost nothing: codis-admin slot-migrate --resume, or --abort';
+    const advice = moving.length > 0 ? '' : ', which has lost nothing: codis-admin slot-migrate --resume, or --abort';
     context.report.note(
       `Leaving ${describeSlots(asked.filter((slot) => left.has(slot)))} to an unfinished move${advice}`,
     );
