@@ -71,7 +71,7 @@ export class Router {
   }
 
   /** For routes that are known to be the stored ones. Clients need not wait for the coordinator to say so. */
-  private async unlock(slots: readonly number[]): Promise<void> {
+  protected async unlock(slots: readonly number[]): Promise<void> {
     for (const slot of slots) this.locked.delete(slot);
     await allEnded(this.fillEach(slots, this.writer.topology.proxies, true));
   }

@@ -3,11 +3,16 @@ import pLimit from 'p-limit';
 import { Router } from '../../live/router.js';
 import { hasCode } from '../../model/errors.js';
 import { hasSwitched } from '../../model/moves.js';
-import { allEnded } from '../../model/stop.js';
+import { allEnded, endsWithin } from '../../model/stop.js';
 import { slotOf } from '../../model/topology.js';
 import type { Proxy } from '../../model/topology.js';
 import type { DashboardContext } from './context.js';
 import type { DashboardWriter } from './copy-writer.js';
+
+type Send = (slots: readonly number[]) => Promise<void>;
+
+/** How long clients of locked slots wait for the coordinator. */
+const READ_PATIENCE_MS = 1000;
 
 export class DashboardRouter extends Router {
   /** A dashboard takes one call at a time, so a second locked wave would only wait for the first. */
@@ -40,9 +45,14 @@ export class DashboardRouter extends Router {
   }
 
   override push(slots: readonly number[]): Promise<void> {
-    const pushing = this.pushAsStored(slots);
-    this.lastPush = Promise.allSettled([this.lastPush, pushing]).then(() => undefined);
-    return pushing;
+    return this.pushAsStored(slots, this.metadata.read(slots), (some) => super.push(some));
+  }
+
+  /** While the coordinator is silent a dashboard stores nothing, so what was read before the lock still holds. */
+  protected override unlock(slots: readonly number[]): Promise<void> {
+    return this.pushAsStored(slots, endsWithin(this.metadata.read(slots), READ_PATIENCE_MS), (some) =>
+      super.unlock(some),
+    );
   }
 
   /** The last look before the commit, so it finds a proxy that has joined, and a dashboard that has hung. */
@@ -62,23 +72,23 @@ export class DashboardRouter extends Router {
     return this.oneLockAtATime(async () => void (await this.dashboard.api.put('proxy/reinit', [token])));
   }
 
-  /** A slot that the dashboard has begun to move has its route from the dashboard. */
-  private async pushAsStored(wanted: readonly number[]): Promise<void> {
-    const { metadata } = this;
-    const slots = wanted.filter((slot) => !metadata.slotsInDoubt.has(slot));
-    if (slots.length === 0) return;
-    await metadata.read(slots);
-    await allEnded([super.push(this.inState(slots, undefined)), this.pushQueued(this.inState(slots, 'pending'))]);
+  /** Every push goes through here. A slot that the dashboard has begun to move, or may yet switch, gets none. */
+  private pushAsStored(slots: readonly number[], reading: Promise<unknown>, send: Send): Promise<void> {
+    const pushing = reading.then(async () => {
+      await allEnded([send(this.inState(slots, undefined)), this.pushQueued(this.inState(slots, 'pending'), send)]);
+    });
+    this.lastPush = Promise.allSettled([this.lastPush, pushing]).then(() => undefined);
+    return pushing;
   }
 
   /** The dashboard may begin these at any moment, so only its own push is sure to be in order. */
-  private async pushQueued(slots: readonly number[]): Promise<void> {
+  private async pushQueued(slots: readonly number[], send: Send): Promise<void> {
     const groups = new Set(slots.map((slot) => slotOf(this.metadata.topology, slot).group_id));
     try {
       for (const group of groups) await this.dashboard.api.put('group/resync', [group]);
     } catch (error) {
       if (!hasCode(error, 'dashboard-unreachable')) throw error;
-      await super.push(slots);
+      await send(slots);
     }
   }
 
