@@ -3,8 +3,10 @@
  * They do not depend on the encoding or the version. Equal digests mean equal values, but for a large key's.
  */
 import { evalIfAllowed, OWN_SCRIPT, packNames } from './lua.js';
+import { MEMBERS_PER_CALL } from './measure.js';
 import { asList, asNumber } from './redis.js';
 import type { RedisConnection } from './redis.js';
+import { roomOf } from './room.js';
 
 export const DIGEST_BYTES = 40;
 /** The first byte of the digest of a key that is not read at once, which stands only for its type and length. */
@@ -17,6 +19,8 @@ const MOST_MEMBERS = 1000;
 const SCRIPT_BYTES = 1024 * 1024;
 /** A member costs as much time as this many bytes. */
 const MEMBER_BYTES = 200;
+/** What a key takes in a server's buffers: its name, its digest and its TTL. */
+const KEY_BYTES = 128;
 
 /** Defines `digest(key)`, `ABSENT`, and `room`, which is no longer above 0 once the script should end. */
 export const DIGEST_FUNCTION = `
@@ -37,7 +41,7 @@ local function readMembers(key, kind, length)
     end
     if bytes > ${MOST_VALUE_BYTES} then return end
     at = at + count
-    count = math.min(8 * count, math.ceil(${MOST_VALUE_BYTES} * at / (bytes + 1)))
+    count = math.min(2 * count, ${MEMBERS_PER_CALL}, math.ceil(${MOST_VALUE_BYTES} * at / (bytes + 1)))
   until cursor == '0' and (at >= length or kind == 'set' or kind == 'hash')
   return words
 end
@@ -50,7 +54,7 @@ local function digestOther(key)
   local kind = call('TYPE', key).ok
   local length = lengthCommands[kind] and call(lengthCommands[kind], key) or 0
   local words = kind ~= 'stream' and length > 0 and length <= ${MOST_MEMBERS} and readMembers(key, kind, length)
-  if not words then return large(kind, length) end
+  if not words or #words == 0 then return large(kind, length) end
   if kind == 'hash' then
     local fields, entries = {}, {}
     for n = 1, #words, 2 do
@@ -102,8 +106,10 @@ export async function readDigests(
 ): Promise<PageDigest> {
   const [parts, ttls] = [[] as Buffer[], [] as (number | undefined)[]];
   for (let done = 0; done < keys.length;) {
-    const names = packNames(done === 0 ? keys : keys.slice(done));
-    const reply = await evalIfAllowed(server, database, READ_DIGESTS, names, ...(withTtls ? [database] : []));
+    const reply = await roomOf(server).use((keys.length - done) * KEY_BYTES, (bytes) => {
+      const names = packNames(keys.slice(done, done + Math.floor(bytes / KEY_BYTES)));
+      return evalIfAllowed(server, database, READ_DIGESTS, names, ...(withTtls ? [database] : []));
+    });
     const digests = (reply?.[0] as Buffer | undefined) ?? Buffer.alloc((keys.length - done) * DIGEST_BYTES, LARGE_MARK);
     asList(reply?.[1]).forEach((ttl, index) => (ttls[done + index] = asNumber(ttl)));
     parts.push(digests);

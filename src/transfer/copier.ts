@@ -2,24 +2,32 @@
 import pLimit from 'p-limit';
 import { sum } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
-import { BigKeyCopy, isBigKey } from './big-keys/big-key-copy.js';
+import { isBig } from '../remote/measure.js';
+import { BigKeyCopy } from './big-keys/big-key-copy.js';
+import { KeyEnds } from './big-keys/key-ends.js';
+import { PassBudget } from './big-keys/pass-budget.js';
 import type { Destination } from './destination.js';
-import type { BigKey, CopyResult, Feed, Page } from './interfaces.js';
+import type { BigKey, CopyResult, Page } from './interfaces.js';
 import type { KeyReader, SizedKey } from './key-reader.js';
 import { KeyWriter } from './key-writer.js';
 import type { ServerSource } from './server-source.js';
 
-/** Values that a script left unread are fetched in groups of this size. A larger one travels alone. */
+/** Values that a script left unread are fetched in groups of this size. */
 const GROUP_BYTES = 2 * 1024 * 1024;
-/** About what two servers manage with one large value. */
+/** However full the source is, a value of this size is not worth reading in parts. */
+const ALWAYS_WHOLE_BYTES = 128 * 1024;
+/** About what two servers manage with large values. */
 const USUAL_BYTES_PER_MS = 50_000;
-/** Memory belongs to the process, so these limits are shared by every copy in it. */
+const MOST_BUDGETS = 10_000;
+
+/** Memory belongs to the process, so this limit is shared by every copy in it. */
 const fewGroupsAtOnce = pLimit(4);
-const oneLargeValueAtOnce = pLimit(1);
 
 export class Copier {
   private readonly reader: KeyReader;
   private readonly writer: KeyWriter;
+  /** By database and name. A key that keeps being deleted and built again does not get a new budget each time. */
+  private readonly budgets = new Map<string, PassBudget>();
 
   constructor(
     private readonly source: ServerSource,
@@ -34,28 +42,39 @@ export class Copier {
     const { reader, writer } = this;
     const { storeStrings } = this.destination;
     const packing = writer.takesPacks ? 'all' : storeStrings && !again ? 'strings' : 'nothing';
-    const { values, strings, valueCount, absent, unread, streams } = await reader.readBatch(database, keys, packing);
-    this.source.foundStreams(streams);
+    const batch = await reader.readBatch(database, keys, packing, this.destination.room?.limit);
+    const { values, strings, valueCount, absent, unread, unvisited } = batch;
+    this.source.foundStreams(batch.streams);
     const writes: Promise<void>[] = [];
-    const readBack = this.readsBack(again);
-    if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values, readBack));
-    else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount, readBack));
+    if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values));
+    else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount));
     if (strings && storeStrings) writes.push(storeStrings(database, strings));
     await allEnded(writes);
-    const big = unread.filter(isBigKey).map(({ key }) => this.inParts(database, Buffer.from(key)));
+    const big = unread.filter((size) => this.isBig(size)).map((size) => this.inParts(database, size));
     const rest = this.inGroups(
       database,
-      unread.filter((each) => !isBigKey(each)),
-      again,
+      unread.filter((size) => !this.isBig(size)),
     );
+    if (unvisited.length > 0) {
+      rest.push({ keys: unvisited, expectedMs: 0, copy: () => this.copy({ database, keys: unvisited }, again) });
+    }
     return { copied: valueCount, absent, big, rest };
   }
 
-  private inGroups(database: number, unread: readonly SizedKey[], again: boolean): CopyResult['rest'] {
+  private get roomBytes(): number {
+    return Math.min(this.reader.room.limit, this.destination.room?.limit ?? Infinity);
+  }
+
+  private isBig(size: SizedKey): boolean {
+    return isBig(size) || size.bytes > Math.max(ALWAYS_WHOLE_BYTES, this.roomBytes);
+  }
+
+  private inGroups(database: number, unread: readonly SizedKey[]): NonNullable<CopyResult['rest']>[number][] {
     const groups: { members: SizedKey[]; bytes: number }[] = [];
+    const mostBytes = Math.min(GROUP_BYTES, this.roomBytes);
     for (const each of unread) {
       const last = groups.at(-1);
-      if (last === undefined || last.bytes + each.bytes > GROUP_BYTES)
+      if (last === undefined || last.bytes + each.bytes > mostBytes)
         groups.push({ members: [each], bytes: each.bytes });
       else {
         last.members.push(each);
@@ -65,59 +84,31 @@ export class Copier {
     return groups.map(({ members, bytes }) => ({
       keys: members.map(({ key }) => key),
       expectedMs: bytes / USUAL_BYTES_PER_MS,
-      copy: () =>
-        (bytes > GROUP_BYTES ? oneLargeValueAtOnce : fewGroupsAtOnce)(() => this.copyWhole(database, members, again)),
+      copy: () => fewGroupsAtOnce(() => this.copyWhole(database, members)),
     }));
   }
 
-  private inParts(database: number, key: Buffer): BigKey {
-    const { source, reader, writer, destination } = this;
-    let feed: Pick<Feed, 'barrier'>;
-    const barrier = (): Promise<void> => feed.barrier();
-    const copy = new BigKeyCopy(key, {
-      source: { call: (command) => reader.source.callIn(database, command), traits: reader.traits },
-      target: { send: (commands) => writer.send(database, commands), traits: destination.traitsFor(key) },
-      deleter: {
-        deleteKeys: (keys) => barrier().then(() => destination.deleteKeys(database, keys)),
-        deleteMembers: (_, type, members) =>
-          barrier().then(() => destination.deleteMembers(database, key, type, members)),
-      },
-      barrier,
-    });
-    return {
-      ...{ database, key, wholeMs: 0 },
-      get backlog() {
-        return copy.backlog;
-      },
-      get hasEnded() {
-        return copy.isOtherType;
-      },
-      written(write) {
-        source.wantDetail(key);
-        copy.written(write);
-      },
-      compare: () => undefined,
-      async step(given) {
-        feed = given;
-        return { parts: (await copy.step()).members, hasWritten: true };
-      },
-    };
+  private inParts(database: number, size: SizedKey): BigKey {
+    const { source, writer, budgets } = this;
+    // A key is a view that would keep its whole page alive.
+    const key = Buffer.from(size.key);
+    const name = `${database} ${key.toString('latin1')}`;
+    const budget = budgets.get(name) ?? new PassBudget();
+    if (budgets.size === MOST_BUDGETS) budgets.clear();
+    budgets.set(name, budget);
+    const ends = new KeyEnds(database, key, source, writer);
+    return new BigKeyCopy(ends, { ...size, key }, budget, (now) => this.isBig(now));
   }
 
-  private readsBack(again: boolean): boolean {
-    return again && !this.destination.mayEvict;
-  }
-
-  private async copyWhole(database: number, keys: readonly SizedKey[], again: boolean): Promise<CopyResult> {
+  private async copyWhole(database: number, keys: readonly SizedKey[]): Promise<CopyResult> {
     const { reader, writer } = this;
-    const bytes = sum(keys.map((each) => each.bytes));
     // A dump is compressed, so it can fit where the string itself does not.
     const asDump = ({ key, type, length }: SizedKey): boolean => type !== 'string' || !writer.fits(key, length);
     const read = await allEnded(keys.map((each) => reader.readValue(database, each, asDump(each))));
     const values = read.filter((value) => value !== undefined);
     // A key that has just expired is not copied again under a lock, and its older copy may have no TTL.
     const absent = keys.filter((_, index) => read[index] === undefined).map(({ key }) => key);
-    await writer.store(database, values, this.readsBack(again), reader.timeoutFor(bytes));
+    await writer.store(database, values, reader.timeoutFor(sum(keys.map(({ bytes }) => bytes))));
     return { copied: values.length, absent };
   }
 }

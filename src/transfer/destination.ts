@@ -1,5 +1,6 @@
 /** Where a copy puts its keys: one server, or a cluster of them. */
 import type { Argument, Reply } from '../remote/redis.js';
+import type { Room } from '../remote/room.js';
 import type { PackedStrings } from './packed-strings.js';
 import type { ServerTraits } from './server-traits.js';
 
@@ -34,6 +35,8 @@ export interface Destination {
   /** Called before a batch is stored. Throws if there is no room for it. */
   admit?(bytes: number): Promise<void>;
 
+  /** That of a single server, so that no command or reply is larger than it has room for. */
+  readonly room?: Room;
   /** A faster way than `send` for a first copy of strings that never expire, where there is no `direct`. */
   readonly storeStrings?: (database: number, strings: PackedStrings) => Promise<void>;
 

@@ -1,17 +1,21 @@
 /** Reads keys from the source of a copy. It changes nothing there. */
+import { packNames } from '../remote/lua.js';
+import { LENGTH_COMMANDS, WHOLE_BYTES, WHOLE_MEMBERS } from '../remote/measure.js';
 import { asList, asNumber, asText, isReplyError } from '../remote/redis.js';
-import type { RedisConnection, Reply } from '../remote/redis.js';
+import type { Argument, RedisConnection, Reply } from '../remote/redis.js';
+import { roomOf } from '../remote/room.js';
+import type { Room } from '../remote/room.js';
 import { readDeadline } from './deadlines.js';
 import type { Deadline } from './deadlines.js';
-import { packNames } from '../remote/lua.js';
+import { COMMANDS, isMemberType, SCAN_START } from './member-reader.js';
 import { PackedStrings } from './packed-strings.js';
-import { LENGTH_COMMANDS, READ_KEYS } from './scripts.js';
+import { bytesIn, PageReader } from './page-reader.js';
+import { PAGE_BYTES, PageSize } from './page-size.js';
+import { DUMP_KEY, MEASURE_KEY, READ_KEYS } from './scripts.js';
 import type { ServerTraits } from './server-traits.js';
 
-/** For a key whose size a server cannot tell. */
-const GUESSED_MEMBER_BYTES = 200;
-/** One huge key does not make each unmeasured key of its batch travel alone. */
-const MOST_GUESSED_KEY_BYTES = 256 * 1024;
+/** A value that has grown by more since it was measured is not read. */
+const GROWTH_BYTES = 64 * 1024;
 /** Far below any real rate, so that a large value is given time in proportion and never a false timeout. */
 const SLOWEST_BYTES_PER_MS = 2000;
 
@@ -28,7 +32,7 @@ export interface SizedKey {
   readonly type: string;
   /** Members, or the bytes of a string. */
   readonly length: number;
-  /** May be a guess. */
+  /** An estimate, for a big value. */
   readonly bytes: number;
 }
 
@@ -45,6 +49,8 @@ export interface Batch {
   /** The keys that exist and have yet to be read. */
   readonly unread: SizedKey[];
   readonly streams: Buffer[];
+  /** The last keys, which did not fit into the batch. */
+  readonly unvisited: Buffer[];
 }
 
 export class KeyReader {
@@ -55,38 +61,67 @@ export class KeyReader {
     private readonly timeoutMs: number,
   ) {}
 
-  /** Reads those of the keys that are small, in bounded memory, and measures the others. */
-  async readBatch(database: number, keys: readonly Buffer[], packing: Packing): Promise<Batch> {
+  get room(): Room {
+    return roomOf(this.source);
+  }
+
+  /** Reads those of the keys that are small, up to about `mostBytes`, and measures the others. */
+  async readBatch(database: number, keys: readonly Buffer[], packing: Packing, mostBytes = PAGE_BYTES): Promise<Batch> {
     const { hasScripts, hasMemoryUsage, hasExpireTime } = this.traits;
-    if (!hasScripts) return this.measure(database, keys);
+    if (!hasScripts) return this.measureAll(database, keys);
     const flags = [hasMemoryUsage, hasExpireTime, PACKINGS.indexOf(packing)].map(Number);
-    const reply = await this.source.callIn(database, ['EVAL', READ_KEYS, 0, packNames(keys), database, ...flags]);
-    const [count, values, absent, unread, streams] = asList(reply);
+    const reply = await this.room.use(Math.min(PAGE_BYTES, mostBytes), (bytes) =>
+      this.source.callIn(database, ['EVAL', READ_KEYS, 0, packNames(keys), database, ...flags, bytes]),
+    );
+    const [count, values, absent, unread, streams, visited] = asList(reply);
     const [lasting] = asList(values);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
-    const left = asList(unread).map(asList);
-    // A few members can be large too, so a key that was not measured is taken to be like the largest that was.
-    const measured = left.map(([, type, , bytes]) => (asText(type) === 'string' ? 0 : asNumber(bytes)));
-    const leastGuess = Math.min(MOST_GUESSED_KEY_BYTES, Math.max(0, ...measured));
     return {
       values: Buffer.isBuffer(values) ? values : listValues(asList(values)),
       strings: Buffer.isBuffer(lasting) ? new PackedStrings(lasting) : undefined,
       valueCount: asNumber(count),
       absent: asList(absent).map(keyAt),
-      unread: left.map(([position, type, length, bytes]) =>
-        sized(keyAt(position), asText(type), length, bytes, leastGuess),
-      ),
+      unread: asList(unread).map((facts) => sized(keyAt(asList(facts)[0]), asList(facts).slice(1))),
+      unvisited: keys.slice(asNumber(visited)),
       streams: asList(streams).map(keyAt),
     };
   }
 
-  /** Undefined if the key is gone or no longer a string. That took a write, so it will be copied again. */
-  async readValue(database: number, { key, bytes }: SizedKey, isDump: boolean): Promise<KeyValue | undefined> {
-    const [value, deadline] = await Promise.all([
-      this.source.callIn(database, [isDump ? 'DUMP' : 'GET', key], this.timeoutFor(bytes)).catch(unlessRetyped),
-      this.readDeadline(database, key, bytes),
-    ]);
-    return Buffer.isBuffer(value) && deadline !== undefined ? { key, value, isDump, deadline } : undefined;
+  /** Undefined if the key is gone, has grown much, or is no longer a string. That took a write, so it is copied again. */
+  readValue(database: number, { key, bytes }: SizedKey, isDump: boolean): Promise<KeyValue | undefined> {
+    const { hasScripts, hasMemoryUsage } = this.traits;
+    const mostBytes = bytes + GROWTH_BYTES;
+    // A script would hold a second copy of a big dump.
+    const isGuarded = hasScripts && bytes <= WHOLE_BYTES;
+    const dump = isGuarded
+      ? ['EVAL', DUMP_KEY, 1, key, Number(hasMemoryUsage), WHOLE_BYTES + GROWTH_BYTES]
+      : ['DUMP', key];
+    const command = isDump ? dump : ['GETRANGE', key, 0, mostBytes];
+    return this.room.use(bytes, async () => {
+      const [value, deadline] = await Promise.all([
+        this.source.callIn(database, command, this.timeoutFor(bytes)).catch(unlessRetyped),
+        this.readDeadline(database, key, bytes),
+      ]);
+      if (!Buffer.isBuffer(value) || deadline === undefined) return undefined;
+      // GETRANGE also answers for a key that does not exist.
+      const isWhole = isDump || (value.length <= mostBytes && (value.length > 0 || bytes === 0));
+      return isWhole ? { key, value, isDump, deadline } : undefined;
+    });
+  }
+
+  /** The type is `none` for a key that does not exist. */
+  async measure(database: number, key: Buffer): Promise<SizedKey> {
+    const { hasScripts, hasMemoryUsage } = this.traits;
+    const call = (...command: Argument[]): Promise<Reply> => this.source.callIn(database, command);
+    if (hasScripts) return sized(key, asList(await call('EVAL', MEASURE_KEY, 1, key, Number(hasMemoryUsage))));
+    const type = asText(await call('TYPE', key));
+    const lengthCommand = LENGTH_COMMANDS[type];
+    const length = lengthCommand === undefined ? 0 : asNumber(await call(lengthCommand, key).catch(unlessRetyped));
+    if (type === 'string' || type === 'none') return { key, type, length, bytes: length };
+    const bytes = hasMemoryUsage
+      ? await call('MEMORY', 'USAGE', key, 'SAMPLES', length > WHOLE_MEMBERS ? 16 : 0)
+      : await this.addUpMembers(database, { key, type, length }).catch(unlessRetyped);
+    return { key, type, length, bytes: asNumber(bytes) };
   }
 
   readDeadline(database: number, key: Buffer, behindBytes = 0): Promise<Deadline | undefined> {
@@ -101,34 +136,34 @@ export class KeyReader {
     return this.timeoutMs + Math.round(bytes / SLOWEST_BYTES_PER_MS);
   }
 
-  private async measure(database: number, keys: readonly Buffer[]): Promise<Batch> {
-    const measured = await Promise.all(keys.map((key) => this.measureKey(database, key)));
+  private async measureAll(database: number, keys: readonly Buffer[]): Promise<Batch> {
+    const measured = await Promise.all(keys.map((key) => this.measure(database, key)));
     const unread = measured.filter(({ type }) => type !== 'none');
     const namesOf = (wanted: string): Buffer[] => measured.filter(({ type }) => type === wanted).map(({ key }) => key);
-    return { values: [], valueCount: 0, absent: namesOf('none'), unread, streams: namesOf('stream') };
+    return { values: [], valueCount: 0, absent: namesOf('none'), unread, streams: namesOf('stream'), unvisited: [] };
   }
 
-  private async measureKey(database: number, key: Buffer): Promise<SizedKey> {
-    const type = asText(await this.source.callIn(database, ['TYPE', key]));
-    const lengthCommand = LENGTH_COMMANDS[type];
-    const asksUsage = this.traits.hasMemoryUsage && type !== 'string' && type !== 'none';
-    const [length, bytes] = await Promise.all([
-      lengthCommand === undefined ? 0 : this.source.callIn(database, [lengthCommand, key]).catch(unlessRetyped),
-      asksUsage ? this.source.callIn(database, ['MEMORY', 'USAGE', key]) : -1,
-    ]);
-    return sized(key, type, length, type === 'string' ? length : bytes);
+  /** What the script does, for a server that has neither scripts nor MEMORY USAGE. */
+  private async addUpMembers(database: number, { key, type, length }: Omit<SizedKey, 'bytes'>): Promise<number> {
+    if (type !== 'list' && !isMemberType(type)) return 0;
+    const reader = new PageReader((command) => this.source.callIn(database, command), {
+      room: this.room,
+      hasScripts: false,
+    });
+    const [command, size] = [type === 'list' ? 'LRANGE' : COMMANDS[type].scan, new PageSize()] as const;
+    for (let bytes = 0, seen = 0, cursor = SCAN_START; ;) {
+      const page = await reader.read({ command, key, from: type === 'list' ? seen : cursor }, size);
+      bytes += bytesIn(page.elements);
+      seen += page.elements.length / (type === 'hash' || type === 'zset' ? 2 : 1);
+      cursor = page.cursor;
+      const isKnown = page.isLast || bytes > WHOLE_BYTES || length > WHOLE_MEMBERS;
+      if (isKnown) return Math.ceil(bytes * Math.max(1, length / Math.max(1, seen)));
+    }
   }
 }
 
-function sized(
-  key: Buffer,
-  type: string,
-  lengthReply: Reply | undefined,
-  bytesReply: Reply | undefined,
-  leastGuess = 0,
-): SizedKey {
-  const [length, bytes] = [asNumber(lengthReply), asNumber(bytesReply)];
-  return { key, type, length, bytes: bytes < 0 ? Math.max(leastGuess, length * GUESSED_MEMBER_BYTES) : bytes };
+function sized(key: Buffer, [type, length, bytes]: Reply[]): SizedKey {
+  return { key, type: asText(type), length: asNumber(length), bytes: asNumber(bytes) };
 }
 
 function listValues([lastingReply, restReply]: Reply[]): KeyValue[] {

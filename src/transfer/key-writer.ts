@@ -1,11 +1,10 @@
 /** Stores keys on a destination, with their deadlines by its clock. */
 import { parseAddress } from '../model/address.js';
-import { failed } from '../model/errors.js';
+import { failed, messageOf } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import { nameOf } from '../model/key-name.js';
 import { formatBytes, sum } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
-import { asList, asNumber } from '../remote/redis.js';
 import type { Reply } from '../remote/redis.js';
 import { clockShiftMs, shiftedDeadline } from './deadlines.js';
 import { keyOf } from './destination.js';
@@ -18,8 +17,6 @@ import type { Clock, ServerTraits } from './server-traits.js';
 const KEY_OVERHEAD_BYTES = 100;
 /** No server can be set to refuse a value of this size. */
 const ALWAYS_FITS_BYTES = 1_000_000;
-/** A key this close to its deadline may be gone by the time it is read back. */
-const ABOUT_TO_EXPIRE_MS = 2000;
 const ANY_KEY = Buffer.alloc(0);
 
 export class KeyWriter {
@@ -32,15 +29,12 @@ export class KeyWriter {
     return this.destination.direct !== undefined && this.destination.traitsFor(ANY_KEY).hasScripts;
   }
 
-  /** With `readBack` it also makes sure that the keys exist, since a server can answer OK and store nothing. */
-  async storePack(database: number, pack: Buffer, count: number, readBack: boolean): Promise<void> {
+  async storePack(database: number, pack: Buffer, count: number): Promise<void> {
     await this.destination.admit?.(pack.length + count * KEY_OVERHEAD_BYTES);
-    const command = ['EVAL', STORE_PACK, 0, pack, this.shiftFor(ANY_KEY), Number(readBack)];
-    const [missing] = asList(await this.destination.direct?.call(database, command));
-    if (Buffer.isBuffer(missing)) throw this.notKept(missing);
+    await this.destination.direct?.call(database, ['EVAL', STORE_PACK, 0, pack, this.shiftFor(ANY_KEY)]);
   }
 
-  async store(database: number, values: readonly KeyValue[], readBack: boolean, timeoutMs?: number): Promise<void> {
+  async store(database: number, values: readonly KeyValue[], timeoutMs?: number): Promise<void> {
     if (values.length === 0) return;
     await this.destination.admit?.(sum(values.map(({ key, value }) => key.length + value.length + KEY_OVERHEAD_BYTES)));
     const commands: KeyCommand[] = [];
@@ -48,13 +42,7 @@ export class KeyWriter {
       commands.push(isDump ? ['RESTORE', key, 0, value, 'REPLACE'] : ['SET', key, value]);
       if (deadline !== 'never') commands.push(this.expiryCommand(key, deadline));
     }
-    const readings = readBack ? values.map(({ key }): KeyCommand => ['EXISTS', key]) : [];
-    const replies = (await this.send(database, commands.concat(readings), timeoutMs)).slice(commands.length);
-    // The time is read now, since the destination may have taken long.
-    const soon = Date.now() + this.sourceClock.aheadMs + ABOUT_TO_EXPIRE_MS;
-    const isLasting = ({ deadline }: KeyValue): boolean => deadline === 'never' || deadline > soon;
-    const missing = values.find((value, index) => readBack && asNumber(replies[index]) === 0 && isLasting(value));
-    if (missing !== undefined) throw this.notKept(missing.key);
+    await this.send(database, commands, timeoutMs);
   }
 
   expiryCommand(key: Buffer, deadline: bigint): KeyCommand {
@@ -62,14 +50,32 @@ export class KeyWriter {
   }
 
   /** A server answers a value over its limit by closing the connection, which names nothing. So none is sent. */
-  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+  async send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    let largest: { key: Buffer; bytes: number } | undefined;
     for (const command of commands) {
       for (const part of command) {
-        if (typeof part !== 'object' || this.fits(keyOf(command), part.length)) continue;
-        return Promise.reject(this.tooLarge(keyOf(command), part.length));
+        if (typeof part !== 'object' || part.length <= (largest?.bytes ?? ALWAYS_FITS_BYTES)) continue;
+        largest = { key: keyOf(command), bytes: part.length };
+        if (!this.fits(largest.key, largest.bytes)) throw this.tooLarge(largest.key, largest.bytes);
       }
     }
-    return this.destination.send(database, commands, timeoutMs);
+    try {
+      return await this.destination.send(database, commands, timeoutMs);
+    } catch (error) {
+      // A server without CONFIG does not tell its limit.
+      const isRefused = /invalid bulk length|closed|reset|EPIPE|ECONNRESET/i.test(messageOf(error));
+      if (largest === undefined || !isRefused) throw error;
+      if (this.destination.traitsFor(largest.key).sizeLimit.isKnown) throw error;
+      throw this.refusedSize(largest.key, largest.bytes, error);
+    }
+  }
+
+  refusedSize(key: Buffer, bytes: number, cause: unknown): CodisError {
+    const refusal = `${this.destination.name} did not take it: ${messageOf(cause)}`;
+    return failed('key-too-large', `key ${nameOf(key)} has a value of ${formatBytes(bytes)}, and ${refusal}`, {
+      hint: `raise proto-max-bulk-len and client-query-buffer-limit there to ${2 * bytes}`,
+      cause,
+    });
   }
 
   fits(key: Buffer, bytes: number): boolean {
@@ -80,14 +86,8 @@ export class KeyWriter {
     return keyTooLarge(this.destination.traitsFor(key), key, bytes);
   }
 
-  private shiftFor(key: Buffer): number {
+  shiftFor(key: Buffer): number {
     return clockShiftMs(this.sourceClock, this.destination.traitsFor(key).clock);
-  }
-
-  private notKept(key: Buffer): CodisError {
-    return failed('copy-differs', `${this.destination.name} accepted key ${nameOf(key)}, but does not have it`, {
-      hint: 'the source is intact; find out what deletes keys on the target',
-    });
   }
 }
 

@@ -1,12 +1,12 @@
 /** Reads hashes, sets and sorted sets a few members at a time, on a server of any version. */
-import { sum } from '../model/quantities.js';
-import { asList, asNumber, asText, isReplyError } from '../remote/redis.js';
-import type { Argument, Reply } from '../remote/redis.js';
+import { asList, asNumber, isReplyError } from '../remote/redis.js';
+import type { Reply } from '../remote/redis.js';
 import type { MemberType } from './destination.js';
-import type { PageSize } from './page-size.js';
+import { PageReader } from './page-reader.js';
+import type { Call } from './page-reader.js';
+import { PageSize } from './page-size.js';
 
-/** Sends a command to one database. Calls made without waiting are pipelined, in order. */
-export type Call = (command: readonly Argument[]) => Promise<Reply>;
+export type { Call };
 
 export interface Collection {
   readonly key: Buffer;
@@ -20,9 +20,9 @@ export interface Member {
 }
 
 export const COMMANDS = {
-  hash: { length: 'HLEN', scan: 'HSCAN', lookUpMany: 'HMGET', lookUpOne: 'HGET' },
-  set: { length: 'SCARD', scan: 'SSCAN', lookUpMany: 'SMISMEMBER', lookUpOne: 'SISMEMBER' },
-  zset: { length: 'ZCARD', scan: 'ZSCAN', lookUpMany: 'ZMSCORE', lookUpOne: 'ZSCORE' },
+  hash: { length: 'HLEN', scan: 'HSCAN', lookUp: 'HGET' },
+  set: { length: 'SCARD', scan: 'SSCAN', lookUp: 'SISMEMBER' },
+  zset: { length: 'ZCARD', scan: 'ZSCAN', lookUp: 'ZSCORE' },
 } as const;
 
 export const SCAN_START = '0';
@@ -32,10 +32,8 @@ export function isMemberType(type: string): type is MemberType {
   return Object.hasOwn(COMMANDS, type);
 }
 
-export class MemberReader {
-  private readonly unknownCommands = new Set<string>();
-
-  constructor(readonly call: Call) {}
+export class MemberReader extends PageReader {
+  private hasFieldTtls = true;
 
   async length({ key, type }: Collection): Promise<number> {
     return asNumber(await this.call([COMMANDS[type].length, key]));
@@ -43,27 +41,26 @@ export class MemberReader {
 
   /** The cursor is `SCAN_START` again after the last page. A member can come twice. */
   async scan({ key, type }: Collection, from: string, size: PageSize): Promise<{ cursor: string; members: Member[] }> {
-    const [cursor, page] = asList(await this.call([COMMANDS[type].scan, key, from, 'COUNT', size.count]));
-    const words = asList(page) as Buffer[];
+    const { cursor, elements } = await this.read({ command: COMMANDS[type].scan, key, from }, size);
+    const words = elements as Buffer[];
     const members: Member[] = [];
     for (let at = 0; at < words.length; at += type === 'set' ? 1 : 2) {
       members.push({ name: words[at] as Buffer, value: type === 'set' ? NO_VALUE : words[at + 1] });
     }
-    size.adjust(members.length, bytesOf(members));
-    return { cursor: asText(cursor), members };
+    return { cursor, members };
   }
 
-  async lookUp({ key, type }: Collection, names: readonly Buffer[]): Promise<Member[]> {
-    if (names.length === 0) return [];
-    const { lookUpMany, lookUpOne } = COMMANDS[type];
-    const replies =
-      (await this.callIfKnown(lookUpMany, [key, ...names])) ??
-      (await Promise.all(names.map((name) => this.call([lookUpOne, key, name]))));
-    return names.map((name, index) => {
-      const reply = replies[index];
-      if (type === 'set') return { name, value: asNumber(reply) === 1 ? NO_VALUE : undefined };
-      return { name, value: Buffer.isBuffer(reply) ? reply : undefined };
-    });
+  /** The named members in order, a page at a time. */
+  async *pagesOf({ key, type }: Collection, names: readonly Buffer[], size = new PageSize()): AsyncGenerator<Member[]> {
+    const valueOf = (reply: Reply): Buffer | undefined => {
+      if (type === 'set') return asNumber(reply) === 1 ? NO_VALUE : undefined;
+      return Buffer.isBuffer(reply) ? reply : undefined;
+    };
+    for (let left = names; left.length > 0;) {
+      const replies = await this.lookUp(COMMANDS[type].lookUp, key, left, size);
+      yield replies.map((reply, at) => ({ name: left[at] as Buffer, value: valueOf(reply) }));
+      left = left.slice(replies.length);
+    }
   }
 
   /** For each member, -1 if it never expires and -2 if it is gone. Only fields expire, from Redis 7.4 and Valkey 9. */
@@ -72,25 +69,15 @@ export class MemberReader {
     members: readonly Member[],
     command: 'HPTTL' | 'HPEXPIRETIME',
   ): Promise<number[]> {
-    const mayExpire = type === 'hash' && members.length > 0 && !this.unknownCommands.has(command);
-    const replies = mayExpire
-      ? await this.callIfKnown(command, [key, 'FIELDS', members.length, ...members.map(({ name }) => name)])
-      : undefined;
-    return members.map((_, index) => asNumber(replies?.[index] ?? -1));
-  }
-
-  private async callIfKnown(name: string, args: readonly Argument[]): Promise<Reply[] | undefined> {
-    if (this.unknownCommands.has(name)) return undefined;
+    let replies: Reply[] = [];
     try {
-      return asList(await this.call([name, ...args]));
+      if (type === 'hash' && members.length > 0 && this.hasFieldTtls) {
+        replies = asList(await this.call([command, key, 'FIELDS', members.length, ...members.map(({ name }) => name)]));
+      }
     } catch (error) {
       if (!isReplyError(error, /unknown command/i)) throw error;
-      this.unknownCommands.add(name);
-      return undefined;
+      this.hasFieldTtls = false;
     }
+    return members.map((_, index) => asNumber(replies[index] ?? -1));
   }
-}
-
-export function bytesOf(members: readonly Member[]): number {
-  return sum(members.map(({ name, value }) => name.length + (value?.length ?? 0)));
 }

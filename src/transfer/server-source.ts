@@ -111,9 +111,11 @@ export class ServerSource implements Source {
     this.feed?.foundStreams(keys);
   }
 
-  /** A big key is being written, so the feed should say how. */
-  wantDetail(key: Buffer): void {
+  /** A big key is being written, so the feed should say how. Says whether it can, once that is known. Never fails. */
+  async wantDetail(key: Buffer): Promise<boolean> {
     this.feed?.wantDetail(key);
+    await this.feed?.becomeDetailed();
+    return this.feed?.isDetailed ?? false;
   }
 
   close(): void {

@@ -24,7 +24,13 @@ export interface ServerTraits {
   readonly roundTripMs: number;
   readonly clock: Clock;
   /** The setting that limits a value most. */
-  readonly sizeLimit: { readonly setting: string; readonly bytes: number; readonly largestValue: number };
+  readonly sizeLimit: {
+    readonly setting: string;
+    readonly bytes: number;
+    readonly largestValue: number;
+    /** False where the server does not tell, and the usual limits are assumed. */
+    readonly isKnown?: boolean;
+  };
   readonly hasScripts: boolean;
   readonly hasMemoryUsage: boolean;
   readonly hasExpireTime: boolean;
@@ -52,8 +58,9 @@ export async function readTraits(connection: RedisConnection): Promise<ServerTra
 export async function readSizeLimit(connection: RedisConnection): Promise<ServerTraits['sizeLimit']> {
   const limits = await Promise.all(
     SIZE_LIMITS.map(async ({ setting, usual, margin }) => {
-      const bytes = asNumber(asFields(await attempt(connection, ['CONFIG', 'GET', setting])).get(setting)) || usual;
-      return { setting, bytes, largestValue: bytes - margin };
+      const reply = await attempt(connection, ['CONFIG', 'GET', setting]);
+      const bytes = asNumber(asFields(reply).get(setting)) || usual;
+      return { setting, bytes, largestValue: bytes - margin, isKnown: reply !== undefined };
     }),
   );
   return limits.reduce((lowest, limit) => (limit.largestValue < lowest.largestValue ? limit : lowest));

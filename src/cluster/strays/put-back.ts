@@ -4,7 +4,7 @@
  */
 import { randomUUID } from 'node:crypto';
 import pLimit from 'p-limit';
-import { isBigKey } from '../../transfer/big-keys/big-key-copy.js';
+import { isMemberType } from '../../transfer/member-reader.js';
 import { clockShiftMs, shiftedDeadline } from '../../transfer/deadlines.js';
 import type { Deadline } from '../../transfer/deadlines.js';
 import { KeyReader } from '../../transfer/key-reader.js';
@@ -23,12 +23,13 @@ import type { End } from './ends.js';
 type Command = readonly Argument[];
 
 const MOST_BYTES_AT_ONCE = 4 * 1024 * 1024;
+const MOST_MEMBERS_AT_ONCE = 10_000;
 const KEYS_IN_PARTS_AT_ONCE = 16;
 const MOST_WARNINGS = 10;
 
 /** Whether to read, store or free the key in one go would hold a server up. */
 export function isLarge(size: KeySize): boolean {
-  return isBigKey(size) || size.bytes > MOST_BYTES_AT_ONCE;
+  return (isMemberType(size.type) && size.length > MOST_MEMBERS_AT_ONCE) || size.bytes > MOST_BYTES_AT_ONCE;
 }
 
 export class PutBack {
@@ -70,7 +71,7 @@ export class PutBack {
 
   private async *read(database: number, keys: readonly Buffer[]): AsyncGenerator<KeyValue[]> {
     if (keys.length === 0) return;
-    const { values, unread } = await this.reader.readBatch(database, keys, 'nothing');
+    const { values, unread, unvisited } = await this.reader.readBatch(database, keys, 'nothing');
     yield values as KeyValue[];
     while (unread.length > 0) {
       let bytes = 0;
@@ -79,6 +80,7 @@ export class PutBack {
       const read = await Promise.all(some.map((each) => this.reader.readValue(database, each, each.type !== 'string')));
       yield read.filter((value) => value !== undefined);
     }
+    yield* this.read(database, unvisited);
   }
 
   private commandsFor({ key, value, isDump, deadline }: KeyValue): Command[] {

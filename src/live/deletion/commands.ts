@@ -1,29 +1,61 @@
 /** The commands that delete. Only this folder may call them, and the linter holds that. */
+import { sum } from '../../model/quantities.js';
 import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK } from '../../remote/digest.js';
 import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../remote/lua.js';
+import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, MEMBERS_PER_CALL } from '../../remote/measure.js';
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { RedisConnection, Reply } from '../../remote/redis.js';
+import { roomOf } from '../../remote/room.js';
 
 export type MemberType = 'hash' | 'set' | 'zset';
 
 const BY_TYPE = {
-  hash: { length: 'HLEN', scan: 'HSCAN', remove: 'HDEL', step: 2 },
-  set: { length: 'SCARD', scan: 'SSCAN', remove: 'SREM', step: 1 },
-  zset: { length: 'ZCARD', scan: 'ZSCAN', remove: 'ZREM', step: 2 },
+  hash: { scan: 'HSCAN', remove: 'HDEL', step: 2 },
+  set: { scan: 'SSCAN', remove: 'SREM', step: 1 },
+  zset: { scan: 'ZSCAN', remove: 'ZREM', step: 2 },
 } as const;
 
-/** About a millisecond of freeing. */
+/** What one command or script frees: some milliseconds of a server's time. */
 const MEMBERS_AT_ONCE = 2000;
-const KEYS_AT_ONCE = 5000;
+const BYTES_AT_ONCE = 4 * 1024 * 1024;
+const KEYS_AT_ONCE = 1000;
+/** Of a reply, or of the names that go to replicas. */
+const PAGE_BYTES = 512 * 1024;
+/** A list is freed by nodes, each of which holds many items. */
+const ITEMS_AT_ONCE = 50_000;
 
-/** Gives the position, type and length of each hash, set and sorted set among its arguments. */
-const FIND_COLLECTIONS = `${OWN_SCRIPT}
-local lengths, found = {hash = 'HLEN', set = 'SCARD', zset = 'ZCARD'}, {}
-for index, key in ipairs(ARGV) do
-  local kind = redis.call('TYPE', key).ok
-  if lengths[kind] then found[#found + 1] = {index - 1, kind, redis.call(lengths[kind], key)} end
+/**
+ * Takes the packed names. Gives how many it looked at, which can be freed at once but for the big collections among
+ * them, and the position, type, length and bytes of each collection.
+ */
+const MEASURE_KEYS = `${OWN_SCRIPT}
+${MEASURE_FUNCTION}
+local keys, found, done, members, allBytes = cmsgpack.unpack(ARGV[1]), {}, 0, 0, 0
+while done < #keys and members < ${5 * MEMBERS_AT_ONCE} and allBytes < ${BYTES_AT_ONCE} do
+  done = done + 1
+  local kind = redis.call('TYPE', keys[done]).ok
+  local length, bytes = measure(keys[done], kind, false)
+  allBytes = allBytes + bytes
+  if kind == 'list' or scanCommands[kind] then
+    found[#found + 1], members = {done - 1, kind, length, bytes}, members + length
+  end
 end
-return found`;
+return {done, found}`;
+
+/** Takes the commands that scan and remove, the words for each member, a cursor, and the most bytes of names. */
+const REMOVE_MEMBERS = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}
+local cursor, step, count, members, bytes, nameBytes = ARGV[4], tonumber(ARGV[3]), 4, 0, 0, 0
+repeat
+  local page
+  cursor, page = unpack(redis.call(ARGV[1], KEYS[1], cursor, 'COUNT', count))
+  local names = {}
+  for n = 1, #page, step do names[#names + 1], nameBytes = page[n], nameBytes + #page[n] end
+  for n = 1, #page do bytes = bytes + #page[n] end
+  for n = 1, #names, 1000 do redis.call(ARGV[2], KEYS[1], unpack(names, n, math.min(#names, n + 999))) end
+  members, count = members + count, math.min(2 * count, ${MEMBERS_PER_CALL})
+until cursor == '0' or members >= ${MEMBERS_AT_ONCE} or bytes >= ${BYTES_AT_ONCE} or nameBytes >= tonumber(ARGV[5])
+return cursor`;
 
 /**
  * Takes the packed names and their digests. Gives how many keys it looked at, the positions of those that differ, and
@@ -58,15 +90,23 @@ export async function removeKeys(server: RedisConnection, database: number, keys
     }
   }
   // Redis 3.2 frees what a command deletes in one go, and serves nobody meanwhile.
-  const collections = await findCollections(server, database, keys);
-  let [group, members] = [[] as Buffer[], 0];
-  for (const [index, key] of keys.entries()) {
-    const { type, length = 0 } = collections.get(index) ?? {};
-    if (type !== undefined && length > MEMBERS_AT_ONCE) await shrink(server, database, key, type);
-    else members += length;
-    if (group.push(key) < KEYS_AT_ONCE && members < MEMBERS_AT_ONCE * 5 && index < keys.length - 1) continue;
-    await server.callIn(database, ['DEL', ...group]);
-    [group, members] = [[], 0];
+  for (let start = 0; start < keys.length;) {
+    const some = keys.slice(start, start + KEYS_AT_ONCE);
+    const measured = await evalIfAllowed(server, database, MEASURE_KEYS, packNames(some));
+    const [count, collections] = measured ?? (await measureOneByOne(server, database, some));
+    for (const [at, kind, members, size] of asList(collections).map(asList)) {
+      const [key, type, length, bytes] = [
+        some[asNumber(at)] as Buffer,
+        asText(kind),
+        asNumber(members),
+        asNumber(size),
+      ];
+      if (!isBig({ type, length, bytes })) continue;
+      if (type === 'list') await shrinkList(server, database, key, length, bytes);
+      else await shrink(server, database, key, type as MemberType, measured !== undefined);
+    }
+    await server.callIn(database, ['DEL', ...some.slice(0, asNumber(count))]);
+    start += asNumber(count);
   }
 }
 
@@ -118,38 +158,48 @@ export async function removeMembers(
   if (members.length > 0) await server.callIn(database, [BY_TYPE[type].remove, key, ...members]);
 }
 
-/** By position among the keys. */
-async function findCollections(
-  server: RedisConnection,
-  database: number,
-  keys: readonly Buffer[],
-): Promise<Map<number, { type: MemberType; length: number }>> {
-  const askOneByOne = async (key: Buffer, index: number): Promise<Reply[]> => {
+/** Gives what `MEASURE_KEYS` does, but for the bytes. */
+async function measureOneByOne(server: RedisConnection, database: number, keys: readonly Buffer[]): Promise<Reply[]> {
+  const measure = async (key: Buffer, index: number): Promise<Reply[]> => {
     const type = await server.callIn(database, ['TYPE', key]);
-    if (!Object.hasOwn(BY_TYPE, asText(type))) return [];
-    return [[index, type, await server.callIn(database, [BY_TYPE[asText(type) as MemberType].length, key])]];
+    if (asText(type) !== 'list' && !Object.hasOwn(BY_TYPE, asText(type))) return [];
+    return [[index, type, await server.callIn(database, [LENGTH_COMMANDS[asText(type)] as string, key]), 0]];
   };
-  const found = await server.callIn(database, ['EVAL', FIND_COLLECTIONS, 0, ...keys]).catch(async (error: unknown) => {
-    if (!isReplyError(error)) throw error;
-    return (await Promise.all(keys.map(askOneByOne))).flat();
-  });
-  return new Map(
-    asList(found)
-      .map(asList)
-      .map(([index, type, length]) => [
-        asNumber(index),
-        { type: asText(type) as MemberType, length: asNumber(length) },
-      ]),
-  );
+  const some = keys.slice(0, KEYS_AT_ONCE / 10);
+  return [some.length, (await Promise.all(some.map(measure))).flat()];
 }
 
-async function shrink(server: RedisConnection, database: number, key: Buffer, type: MemberType): Promise<void> {
-  const { scan, step } = BY_TYPE[type];
-  let cursor = '0';
-  do {
-    const [next, page] = asList(await server.callIn(database, [scan, key, cursor, 'COUNT', MEMBERS_AT_ONCE]));
-    cursor = asText(next);
-    const members = (asList(page) as Buffer[]).filter((_, index) => index % step === 0);
+async function shrinkList(
+  server: RedisConnection,
+  database: number,
+  key: Buffer,
+  length: number,
+  bytes: number,
+): Promise<void> {
+  const step = Math.min(ITEMS_AT_ONCE, Math.ceil((length * BYTES_AT_ONCE) / bytes));
+  for (let left = length; left > step; left -= step) await server.callIn(database, ['LTRIM', key, step, -1]);
+}
+
+/** A script's members never reach a reply, which would count against `maxmemory`. */
+async function shrink(
+  server: RedisConnection,
+  database: number,
+  key: Buffer,
+  type: MemberType,
+  hasScripts: boolean,
+): Promise<void> {
+  const { scan, remove, step } = BY_TYPE[type];
+  let [cursor, count] = ['0', 4];
+  const removePage = async (bytes: number): Promise<Reply | undefined> => {
+    if (hasScripts) return server.callIn(database, ['EVAL', REMOVE_MEMBERS, 1, key, scan, remove, step, cursor, bytes]);
+    const [next, page] = asList(await server.callIn(database, [scan, key, cursor, 'COUNT', count]));
+    const words = asList(page) as Buffer[];
+    const fitting = Math.floor((count * bytes) / (1 + sum(words.map(({ length }) => length))));
+    count = Math.max(1, Math.min(fitting, 8 * count, MEMBERS_AT_ONCE));
+    const members = words.filter((_, index) => index % step === 0);
     await removeMembers(server, database, key, type, members);
-  } while (cursor !== '0');
+    return next;
+  };
+  do cursor = asText(await roomOf(server).use(PAGE_BYTES, removePage));
+  while (cursor !== '0');
 }

@@ -1,6 +1,6 @@
 /** Looks for a key that the target would refuse for its size, before the move has begun. */
 import { PAGE_KEYS } from '../../transfer/pipeline.js';
-import { isBigKey } from '../../transfer/big-keys/big-key-copy.js';
+import { MOST_DUMPED_STRING_BYTES, mustGoWhole } from '../../transfer/big-keys/whole-copier.js';
 import { KeyReader } from '../../transfer/key-reader.js';
 import type { SizedKey } from '../../transfer/key-reader.js';
 import { keyTooLarge } from '../../transfer/key-writer.js';
@@ -9,9 +9,6 @@ import type { Context } from '../../live/context.js';
 import { scanSlots } from '../../live/slot-scan.js';
 import { refused } from '../../model/errors.js';
 import type { Pair } from '../mover.js';
-
-/** To dump this much holds a server for some tens of milliseconds. */
-const MOST_DUMPED_BYTES = 8 * 1024 * 1024;
 
 /** It takes a scan, so it is done only for a target whose limit has been lowered. Otherwise the copy names the key. */
 export async function refuseLargeKeys(context: Context, { move, source, target }: Pair): Promise<void> {
@@ -23,15 +20,17 @@ export async function refuseLargeKeys(context: Context, { move, source, target }
     const reader = new KeyReader(connection, await readTraits(connection), settings.timeoutMs);
     // A dump is compressed, so it can fit where the value itself does not.
     const sentBytes = async (database: number, sized: SizedKey): Promise<number> =>
-      sized.bytes > MOST_DUMPED_BYTES
+      sized.bytes > Math.min(MOST_DUMPED_STRING_BYTES, reader.room.largestReply)
         ? sized.bytes
         : ((await reader.readValue(database, sized, true))?.value.length ?? 0);
     for (const database of source.keyspace.keys()) {
       await connection.select(database);
       for await (const page of scanSlots(connection, move.slots, signal)) {
-        for (let at = 0; at < page.length; at += PAGE_KEYS) {
-          const { unread } = await reader.readBatch(database, page.slice(at, at + PAGE_KEYS), 'all');
-          for (const sized of unread.filter((each) => each.bytes > largestValue && !isBigKey(each))) {
+        for (let at = 0; at < page.length;) {
+          const keys = page.slice(at, at + PAGE_KEYS);
+          const { unread, unvisited } = await reader.readBatch(database, keys, 'all');
+          at += keys.length - unvisited.length;
+          for (const sized of unread.filter((each) => each.bytes > largestValue && mustGoWhole(each, sizeLimit))) {
             const bytes = await sentBytes(database, sized);
             if (bytes <= largestValue) continue;
             const { code, message, hint } = keyTooLarge({ address: target.address, sizeLimit }, sized.key, bytes);

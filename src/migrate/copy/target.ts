@@ -16,6 +16,8 @@ import { allEnded } from '../../model/stop.js';
 import { requireGroup } from '../../model/topology.js';
 import { isReplyError } from '../../remote/redis.js';
 import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
+import { roomOf } from '../../remote/room.js';
+import type { Room } from '../../remote/room.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
@@ -97,6 +99,10 @@ export class Target implements Destination {
     return this.parts.permit.deleteMembers(database, key, type, members);
   }
 
+  get room(): Room {
+    return roomOf(this.connection);
+  }
+
   traitsFor(): ServerTraits {
     return this.parts.traits;
   }
@@ -105,7 +111,10 @@ export class Target implements Destination {
     if (this.skipMemoryCheck) return;
     // The batches that are still waiting for their answer will be stored first.
     this.bytesAwaitingRoom += bytes;
-    await this.memory.admit(this.bytesAwaitingRoom).finally(() => (this.bytesAwaitingRoom -= bytes));
+    await Promise.all([
+      this.memory.admit(this.bytesAwaitingRoom).finally(() => (this.bytesAwaitingRoom -= bytes)),
+      this.room.refresh(),
+    ]);
   }
 
   /** A slot must never switch to a server that has lost keys, has stopped being its group's master, or is about to. */

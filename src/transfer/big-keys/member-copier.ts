@@ -1,104 +1,127 @@
-/** Makes members of a key's copy equal to those on the source. Call one method at a time, lest an older value land last. */
+/** Copies a hash, set or sorted set by a scan. A write names members, which are read again, or removes a range. */
 import { allEnded } from '../../model/stop.js';
-import { asNumber } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
-import { clockShiftMs, readDeadline, shiftedDeadline } from '../deadlines.js';
-import type { KeyCommand, MemberType } from '../destination.js';
-import { bytesOf, COMMANDS, SCAN_START } from '../member-reader.js';
-import type { Call, Collection, Member, MemberReader } from '../member-reader.js';
-import { PageSize } from '../page-size.js';
-import type { ServerTraits } from '../server-traits.js';
-
-/** Each is bound to the key's database. */
-export interface BigKeyEnds {
-  /** `call` must give exact integers. */
-  readonly source: { readonly call: Call; readonly traits: ServerTraits };
-  /** `send` runs the commands in order, and fails on an error reply. */
-  readonly target: {
-    readonly send: (commands: readonly KeyCommand[]) => Promise<Reply[]>;
-    readonly traits: ServerTraits;
-  };
-  /** Deletes on the target, without blocking it. */
-  readonly deleter: {
-    deleteKeys(keys: readonly Buffer[]): Promise<void>;
-    deleteMembers(key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
-  };
-  /** The barrier of the feed that reports the key's writes. */
-  readonly barrier: () => Promise<void>;
-}
-
-export interface Lengths {
-  readonly length: number;
-  /** How many more members the copy has than the source. */
-  readonly surplus: number;
-}
+import type { KeyCommand } from '../destination.js';
+import { SCAN_START } from '../member-reader.js';
+import type { Collection, Member } from '../member-reader.js';
+import { PAGE_ELEMENTS, PageSize } from '../page-size.js';
+import { compareMembers, sameValue } from '../values/collections.js';
+import { isEnding, toleranceSince } from '../values/ttl.js';
+import { CopyInvalid } from './key-ends.js';
+import type { KeyEnds, PartCopier, StepFeed, Words } from './key-ends.js';
+import { guessRemovedMembers } from './removed-members.js';
+import { WrittenMembers } from './written-members.js';
 
 const PAGES_AT_ONCE = 4;
 const ADD = { hash: 'HMSET', set: 'SADD', zset: 'ZADD' } as const;
 
-export class MemberCopier {
-  readonly pageSize = new PageSize();
-  isScanned = false;
+/** `copy` and `compare` go through the source. `sweep` goes through the copy, for members that only it has. */
+type Scan = { readonly kind: 'copy' | 'compare' | 'sweep'; readonly cursor: string };
+
+export class MemberCopier implements PartCopier {
+  hasSameLength = true;
+  /** The first is under way. */
+  private scans: Scan[] = [{ kind: 'copy', cursor: SCAN_START }];
+  private readonly members = new WrittenMembers();
+  private readonly pageSize = new PageSize();
   /** Fields that expire leave each server at its own time, so the two lengths prove nothing. */
-  hasExpiringFields = false;
-  private cursor = SCAN_START;
-  private copyExpires = false;
-  private readonly shiftMs: number;
+  private hasExpiringFields = false;
+  /** How many members the copy still has of those that range removals took. */
+  private unfound = 0;
 
-  /** The target must not have the key. */
   constructor(
-    readonly collection: Collection,
-    private readonly reader: MemberReader,
-    private readonly ends: BigKeyEnds,
-  ) {
-    this.shiftMs = clockShiftMs(ends.source.traits.clock, ends.target.traits.clock);
+    private readonly ends: KeyEnds,
+    private readonly collection: Collection,
+  ) {}
+
+  get backlog(): number {
+    return this.scans.length > 0 ? Infinity : this.members.count + this.unfound;
   }
 
-  /** Reads each page while it stores the one before. Gives how many members it copied. */
-  async copyPages(): Promise<number> {
-    let [copied, commands] = [0, [] as KeyCommand[]];
-    const readPage = async (): Promise<void> => {
-      const { cursor, members } = await this.reader.scan(this.collection, this.cursor, this.pageSize);
-      commands = (await this.changesFor(members)).additions;
-      [this.cursor, this.isScanned, copied] = [cursor, cursor === SCAN_START, copied + members.length];
+  written(name: string, words: Words): boolean {
+    return this.members.add(name, words);
+  }
+
+  compare(): void {
+    this.scans = [...this.scans.filter(({ kind }) => kind === 'copy'), { kind: 'compare', cursor: SCAN_START }];
+  }
+
+  async step(feed: StepFeed): Promise<number> {
+    const { members, ends } = this;
+    let parts = await this.scan(feed);
+    if (this.scans.length > 0 && members.count < PAGE_ELEMENTS) return parts;
+    const names = members.take(PAGE_ELEMENTS, ends.source.pageBytes);
+    await this.copyMembers(feed, names);
+    if (this.scans.length === 0) parts += await this.settleLengths(feed, names.length === 0);
+    return Math.max(1, parts + names.length);
+  }
+
+  private async scan(feed: StepFeed): Promise<number> {
+    const { ends, collection, pageSize } = this;
+    const [scan] = this.scans;
+    if (scan === undefined) return 0;
+    const { kind } = scan;
+    const [from, to] = kind === 'sweep' ? [ends.target, ends.source] : [ends.source, ends.target];
+    const handle = async (members: readonly Member[]): Promise<void> => {
+      if (kind === 'copy') return this.store(feed, members);
+      const { differing, hasExpiringFields } = await compareMembers([from, to], collection, members, pageSize);
+      this.hasExpiringFields ||= hasExpiringFields;
+      await this.copyMembers(feed, differing);
     };
-    const store = async (): Promise<void> => void (commands.length > 0 && (await this.ends.target.send(commands)));
-    for (let page = 0; page < PAGES_AT_ONCE && !this.isScanned; page++) await allEnded([store(), readPage()]);
-    await store();
-    return copied;
+    let page = await from.scan(collection, scan.cursor, pageSize);
+    let parts = page.members.length;
+    // Each page is read while the one before is handled.
+    for (let pages = 1; pages < PAGES_AT_ONCE && page.cursor !== SCAN_START; pages++) {
+      const next = from.scan(collection, page.cursor, pageSize);
+      await allEnded<unknown>([handle(page.members), next]);
+      page = await next;
+      parts += page.members.length;
+    }
+    await handle(page.members);
+    this.scans.shift();
+    if (page.cursor !== SCAN_START) this.scans.unshift({ kind, cursor: page.cursor });
+    else if (kind === 'compare' && (this.hasExpiringFields || (await this.lengths()).surplus > 0)) {
+      this.scans.push({ kind: 'sweep', cursor: SCAN_START });
+    }
+    return parts;
   }
 
-  /** Copies these members, and after the scan the key's TTL. Gives undefined if the key or its copy has expired. */
-  async copyMembers(names: readonly Buffer[]): Promise<Lengths | undefined> {
-    const { collection, reader } = this;
-    const { source, target, deleter } = this.ends;
+  /** Gives how many removed members it found. */
+  private async settleLengths(feed: StepFeed, wasIdle: boolean): Promise<number> {
+    const { ends, members } = this;
+    let lengths = await this.lengths();
+    let found = 0;
+    if (members.hasRemovedRanges && lengths.surplus > 0) {
+      const guesses = await guessRemovedMembers(ends, lengths, this.pageSize.count);
+      const gone: Buffer[] = [];
+      for await (const page of ends.source.pagesOf(this.collection, guesses, this.pageSize)) {
+        gone.push(...page.filter(({ value }) => value === undefined).map(({ name }) => name));
+      }
+      await ends.deleteMembers(feed, 'zset', gone);
+      [found, lengths] = [gone.length, await this.lengths()];
+    }
+    // Where a search of its own finds nothing, it is the lengths that must decide.
+    const isWorthSearching = members.hasRemovedRanges && (found > 0 || !wasIdle);
+    this.unfound = isWorthSearching ? Math.max(0, lengths.surplus) : 0;
+    this.hasSameLength = lengths.surplus === 0 || this.hasExpiringFields;
+    return found;
+  }
+
+  private async lengths(): Promise<{ length: number; surplus: number }> {
+    const { source, target } = this.ends;
+    const [original, length] = await Promise.all([source.length(this.collection), target.length(this.collection)]);
+    return { length, surplus: length - original };
+  }
+
+  private async copyMembers(feed: StepFeed, names: readonly Buffer[]): Promise<void> {
+    for await (const page of this.ends.source.pagesOf(this.collection, names, this.pageSize))
+      await this.store(feed, page);
+  }
+
+  /** Makes these members of the copy what they were on the source. */
+  private async store(feed: StepFeed, members: readonly Member[]): Promise<void> {
+    const { ends, collection } = this;
     const { key, type } = collection;
-    const [members, sourceLength, deadline] = await Promise.all([
-      reader.lookUp(collection, names),
-      reader.length(collection),
-      readDeadline(source.call, source.traits, key),
-    ]);
-    // The key went between those two answers. Its copy would else pass for exact, and lose its TTL.
-    if (deadline === undefined && sourceLength > 0) return undefined;
-    const present = members.filter(({ value }) => value !== undefined);
-    this.pageSize.adjust(present.length, bytesOf(present));
-    const { additions, gone } = await this.changesFor(members);
-    if (gone.length > 0) await deleter.deleteMembers(key, type, gone);
-
-    // The copy can expire before it hears that the key's life was extended. PERSIST then answers 0.
-    const commands: KeyCommand[] = this.copyExpires ? [['PERSIST', key], ...additions] : additions;
-    const expires = this.isScanned && typeof deadline === 'bigint';
-    if (expires) commands.push(['PEXPIREAT', key, shiftedDeadline(deadline, this.shiftMs)]);
-    const replies = await target.send([...commands, [COMMANDS[type].length, key]]);
-    if (this.copyExpires && asNumber(replies[0]) === 0) return undefined;
-    this.copyExpires = expires;
-    const length = asNumber(replies.at(-1));
-    return { length, surplus: length - sourceLength };
-  }
-
-  private async changesFor(members: readonly Member[]): Promise<{ additions: KeyCommand[]; gone: Buffer[] }> {
-    const { key, type } = this.collection;
-    const deadlines = await this.reader.expiries(this.collection, members, 'HPEXPIRETIME');
+    const deadlines = await ends.source.expiries(collection, members, 'HPEXPIRETIME');
     const [words, expiries, gone] = [[] as Buffer[], [] as KeyCommand[], [] as Buffer[]];
     members.forEach(({ name, value }, index) => {
       const deadline = deadlines[index] ?? -1;
@@ -106,9 +129,33 @@ export class MemberCopier {
       if (type === 'set') words.push(name);
       else if (type === 'hash') words.push(name, value);
       else words.push(value, name);
-      if (deadline >= 0) expiries.push(['HPEXPIREAT', key, deadline + this.shiftMs, 'FIELDS', 1, name]);
+      if (deadline >= 0) expiries.push(['HPEXPIREAT', key, deadline + ends.writer.shiftFor(key), 'FIELDS', 1, name]);
     });
-    this.hasExpiringFields ||= expiries.length > 0;
-    return { additions: words.length === 0 ? [] : [[ADD[type], key, ...words], ...expiries], gone };
+    this.hasExpiringFields ||=
+      expiries.length > 0 || deadlines.some((deadline, at) => deadline === -2 && members[at]?.value);
+    // Added first, so that the copy does not lose its TTL with its last member.
+    if (words.length > 0) await ends.write([[ADD[type], key, ...words], ...expiries]);
+    await ends.deleteMembers(feed, type, gone);
+    if (ends.readsBack) await this.readBack(members, deadlines);
+  }
+
+  private async readBack(members: readonly Member[], deadlines: readonly number[]): Promise<void> {
+    const { ends, collection } = this;
+    const names = members.map(({ name }) => name);
+    let at = 0;
+    for await (const page of ends.target.pagesOf(collection, names, this.pageSize)) {
+      for (const { value } of page) {
+        const [deadline = -1, expected] = [deadlines[at], members[at++]?.value];
+        const hasExpired = deadline >= 0 && value === undefined && this.isDue(deadline);
+        if (!hasExpired && !sameValue(collection, deadline === -2 ? undefined : expected, value)) {
+          throw new CopyInvalid('differs');
+        }
+      }
+    }
+  }
+
+  private isDue(deadline: number): boolean {
+    const ttl = deadline - Date.now() - this.ends.server.reader.traits.clock.aheadMs;
+    return isEnding(Math.max(0, ttl), toleranceSince(performance.now()));
   }
 }

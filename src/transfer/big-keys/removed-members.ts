@@ -1,55 +1,91 @@
 /**
- * Finds the members that a range removal took from a sorted set, which its copy still has. These are only guesses: each
- * is looked up on the source before it is deleted, and the two lengths show whether any is left.
+ * Finds the members that range removals took from a sorted set, which its copy still has. A member's rank is higher in
+ * the copy by the number of removed members before it. So this probes some ranks, and narrows to the stretches over
+ * which that number grows. These are only guesses: each is looked up on the source before it is deleted.
  */
 import { asList, asNumber } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
-import type { KeyCommand } from '../destination.js';
-import type { ScoreRange } from '../feeds/feed.js';
-import type { Call } from '../member-reader.js';
+import { PageSize } from '../page-size.js';
+import type { KeyEnds } from './key-ends.js';
 
-type Send = (commands: readonly KeyCommand[]) => Promise<Reply[]>;
+/** A rank of the copy. `removedBefore` is undefined if its member is itself gone. */
+interface Probe {
+  readonly rank: number;
+  readonly removedBefore: number | undefined;
+}
+type Stretch = readonly [low: Probe, high: Probe];
 
-const MOST_GUESSES = 2000;
-const PROBES = 64;
+/** A stretch of this length is listed. */
+const LISTED_RANKS = 64;
+const PROBES_OF_A_STRETCH = 32;
+const PAGES_OF_GUESSES = 4;
 
-export async function membersInRanges(target: Send, key: Buffer, ranges: readonly ScoreRange[]): Promise<Buffer[]> {
-  if (ranges.length === 0) return [];
-  const each = Math.ceil(MOST_GUESSES / ranges.length);
-  const pages = await target(ranges.map(({ min, max }) => ['ZRANGEBYSCORE', key, min, max, 'LIMIT', 0, each]));
-  return pages.flatMap(asList) as Buffer[];
+/** `pageCount` is how many members fill a page. */
+export async function guessRemovedMembers(
+  ends: KeyEnds,
+  { length, surplus }: { readonly length: number; readonly surplus: number },
+  pageCount: number,
+): Promise<Buffer[]> {
+  const listed = Math.min(LISTED_RANKS, pageCount);
+  const mostStretches = Math.ceil((PAGES_OF_GUESSES * pageCount) / listed);
+  const isShort = ([low, high]: Stretch): boolean => high.rank - low.rank <= listed;
+  let stretches: Stretch[] = [
+    [
+      { rank: -1, removedBefore: 0 },
+      { rank: length, removedBefore: surplus },
+    ],
+  ];
+  while (!stretches.every(isShort)) {
+    const ranks = stretches.map(([low, high]) => {
+      const parts = Math.min(PROBES_OF_A_STRETCH, Math.ceil((high.rank - low.rank) / listed));
+      return Array.from(
+        { length: parts - 1 },
+        (_, n) => low.rank + Math.round(((n + 1) * (high.rank - low.rank)) / parts),
+      );
+    });
+    const probes = await probe(ends, ranks.flat(), pageCount);
+    stretches = stretches
+      .flatMap(([low, high], index) => {
+        const points = [low, ...probes.splice(0, ranks[index]?.length), high];
+        return points.slice(1).map((point, at): Stretch => [points[at] as Probe, point]);
+      })
+      .filter(([low, high]) => (high.removedBefore ?? Infinity) > (low.removedBefore ?? -Infinity))
+      .slice(0, mostStretches);
+  }
+  const ranges = stretches.map(([low, high]) => [low.rank + 1, high.rank] as const);
+  return (await list(ends, ranges, Math.floor(pageCount / listed))).flat();
 }
 
-/**
- * A member's rank is higher in the copy by the number of removed members before it. So this probes some ranks, and
- * narrows to the stretch over which that number grows most, until a probe hits a removed member or the stretch is short.
- */
-export async function membersByRank(
-  source: Call,
-  target: Send,
-  key: Buffer,
-  { length, surplus }: { readonly length: number; readonly surplus: number },
-): Promise<Buffer[]> {
-  const reach = Math.min(surplus + PROBES, MOST_GUESSES / 2);
-  const list = async (first: number, last: number): Promise<Buffer[]> =>
-    asList((await target([['ZRANGE', key, Math.max(0, first), last]]))[0]) as Buffer[];
-  let [low, high] = [
-    { rank: -1, removedBefore: 0 },
-    { rank: length, removedBefore: surplus },
-  ];
-  while (high.rank - low.rank > 2 * reach) {
-    const stride = (high.rank - low.rank - 2) / (PROBES - 1);
-    const ranks = Array.from({ length: PROBES }, (_, index) => low.rank + 1 + Math.round(index * stride));
-    const probes = await target(ranks.map((rank) => ['ZRANGE', key, rank, rank]));
-    const sourceRanks = await Promise.all(
-      probes.map((probe) => source(['ZRANK', key, (asList(probe)[0] as Buffer | undefined) ?? ''])),
+async function probe(ends: KeyEnds, ranks: readonly number[], pageCount: number): Promise<Probe[]> {
+  const probes: Probe[] = [];
+  const size = new PageSize();
+  while (probes.length < ranks.length) {
+    const some = ranks.slice(probes.length, probes.length + pageCount);
+    const found = await list(
+      ends,
+      some.map((rank) => [rank, rank]),
+      pageCount,
     );
-    const removed = ranks[sourceRanks.indexOf(null)];
-    if (removed !== undefined) return list(removed - reach, removed + reach);
-    const points = [low, ...ranks.map((rank, at) => ({ rank, removedBefore: rank - asNumber(sourceRanks[at]) })), high];
-    const growths = points.slice(1).map((point, at) => point.removedBefore - (points[at]?.removedBefore ?? 0));
-    const steepest = growths.indexOf(Math.max(...growths));
-    [low = low, high = high] = points.slice(steepest);
+    for (let names = found.map(([name]) => name ?? Buffer.alloc(0)); names.length > 0;) {
+      const replies = await ends.source.lookUp('ZRANK', ends.key, names, size);
+      for (const reply of replies) {
+        const rank = ranks[probes.length] as number;
+        probes.push({ rank, removedBefore: reply === null ? undefined : rank - asNumber(reply) });
+      }
+      names = names.slice(replies.length);
+    }
   }
-  return list(low.rank, high.rank);
+  return probes;
+}
+
+async function list(
+  { target, key }: KeyEnds,
+  ranges: readonly (readonly [number, number])[],
+  atOnce: number,
+): Promise<Buffer[][]> {
+  const members: Buffer[][] = [];
+  while (members.length < ranges.length) {
+    const commands = ranges.slice(members.length, members.length + atOnce).map((range) => ['ZRANGE', key, ...range]);
+    members.push(...((await target.callAll(target.pageBytes, commands)).map(asList) as Buffer[][]));
+  }
+  return members;
 }

@@ -6,13 +6,14 @@ import pLimit from 'p-limit';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import { asText, isReplyError } from '../../remote/redis.js';
 import { isMemberType, MemberReader } from '../member-reader.js';
-import type { Collection } from '../member-reader.js';
-import { differing, sameMembers, unmatchedMembers } from './collections.js';
+import type { Call, Collection } from '../member-reader.js';
+import { compareMembers, comparePages, sameMembers } from './collections.js';
 import type { Readers } from './collections.js';
-import { HEAD_BYTES, readHeads } from './heads.js';
+import { isEndingHash } from './expiring-fields.js';
+import { HEAD_BYTES, readHeads, sameStart } from './heads.js';
 import type { Head } from './heads.js';
-import { sameDump, sameList, sameStream, sameString } from './sequences.js';
-import type { CallBoth } from './sequences.js';
+import { sameModuleValue } from './modules.js';
+import { callBoth, sameList, sameStream, sameString } from './sequences.js';
 import { batchedCall } from './side.js';
 import type { ValueSide } from './side.js';
 import { isEnding, sameTtl, toleranceSince } from './ttl.js';
@@ -35,10 +36,11 @@ export class ValueComparer {
   ) {
     const readerOf = (side: ValueSide): MemberReader => {
       const call = batchedCall(side);
-      return new MemberReader(async (command) => {
+      const read: Call = async (command) => {
         if (signal !== undefined) throwIfStopped(signal);
         return call(command);
-      });
+      };
+      return new MemberReader(read, { name: side.name, room: side.room });
     };
     this.readers = [readerOf(first), readerOf(second)];
   }
@@ -54,26 +56,34 @@ export class ValueComparer {
 
   /** For a big key that is never still: the members that differ, page by page. Look again with `compareMembers`. */
   async *differingMembers(collection: Collection): AsyncGenerator<Buffer[]> {
-    yield* unmatchedMembers(this.readers, collection);
-    yield* unmatchedMembers([this.readers[1], this.readers[0]], collection);
+    for (const readers of [this.readers, [this.readers[1], this.readers[0]] as const]) {
+      for await (const { differing } of comparePages(readers, collection)) yield differing;
+    }
   }
 
-  /** Gives those of the members that differ. Pass a page of them at most. */
+  /** Gives those of the members that differ. */
   async compareMembers(collection: Collection, names: readonly Buffer[]): Promise<Buffer[]> {
-    const members = await Promise.all(this.readers.map((reader) => reader.lookUp(collection, names)));
-    return differing(this.readers, collection, members);
+    const found: Buffer[] = [];
+    for await (const members of this.readers[0].pagesOf(collection, names)) {
+      found.push(...(await compareMembers(this.readers, collection, members)).differing);
+    }
+    return found;
   }
 
   private async compareBatch(keys: readonly Buffer[]): Promise<Verdict[]> {
     const start = performance.now();
-    const [firsts, seconds] = await Promise.all([readHeads(this.first, keys), readHeads(this.second, keys)]);
+    const [firsts, seconds] = await Promise.all([
+      readHeads(this.first, this.readers[0], keys),
+      readHeads(this.second, this.readers[1], keys),
+    ]);
     const toleranceMs = toleranceSince(start);
     const deeper: Promise<void>[] = [];
     const verdicts = keys.map((key, index): Verdict => {
       const [first, second] = [firsts[index] as Head, seconds[index] as Head];
       const verdict = compareHeads(first, second, toleranceMs);
       const isWhole = first.start !== undefined && first.start.length < HEAD_BYTES;
-      if (!isWhole && (verdict === 'same' || verdict === 'ttl')) {
+      const mayBeHash = (verdict === 'only-first' && !first.start) || (verdict === 'only-second' && !second.start);
+      if (mayBeHash || (!isWhole && (verdict === 'same' || verdict === 'ttl'))) {
         deeper.push(this.inTurn(async () => void (verdicts[index] = (await this.findDifference(key)) ?? verdict)));
       }
       return verdict;
@@ -83,12 +93,17 @@ export class ValueComparer {
   }
 
   private async findDifference(key: Buffer): Promise<Verdict | undefined> {
-    const both: CallBoth = (command) => Promise.all([this.readers[0].call(command), this.readers[1].call(command)]);
-    const [type = '', otherType] = (await both(['TYPE', key])).map(asText);
-    if (type === 'none') return otherType === 'none' ? 'gone' : 'only-second';
-    if (type !== otherType) return otherType === 'none' ? 'only-first' : 'type';
+    const start = performance.now();
+    const [type = '', otherType] = (await callBoth(this.readers, ['TYPE', key])).map(asText);
+    if (type === 'none' || otherType === 'none') {
+      const [reader, left] = type === 'none' ? [this.readers[1], otherType] : [this.readers[0], type];
+      if (left === 'none' || (left === 'hash' && (await isEndingHash(reader, key, toleranceSince(start)))))
+        return 'gone';
+      return type === 'none' ? 'only-second' : 'only-first';
+    }
+    if (type !== otherType) return 'type';
     try {
-      return (await this.sameValue(both, key, type)) ? undefined : 'value';
+      return (await this.sameValue(key, type)) ? undefined : 'value';
     } catch (error) {
       // The key was replaced while it was read.
       if (isReplyError(error, /WRONGTYPE|NOGROUP|no such key/)) return 'value';
@@ -96,11 +111,11 @@ export class ValueComparer {
     }
   }
 
-  private sameValue(both: CallBoth, key: Buffer, type: string): Promise<boolean> {
+  private sameValue(key: Buffer, type: string): Promise<boolean> {
     if (isMemberType(type)) return sameMembers(this.readers, { key, type });
-    if (type === 'string') return sameString(both, key);
-    if (type === 'list') return sameList(both, key);
-    return type === 'stream' ? sameStream(both, key) : sameDump(both, key);
+    if (type === 'string') return sameString(this.readers, key, HEAD_BYTES);
+    if (type === 'list') return sameList(this.readers, key);
+    return type === 'stream' ? sameStream(this.readers, key) : sameModuleValue(this.readers, key, type);
   }
 }
 
@@ -109,6 +124,6 @@ function compareHeads(first: Head, second: Head, toleranceMs: number): Verdict {
   if (second.ttl === -2) return isEnding(first.ttl, toleranceMs) ? 'gone' : 'only-first';
   if (first.start === undefined || second.start === undefined) {
     if (first.start !== second.start) return 'type';
-  } else if (!first.start.equals(second.start)) return 'value';
+  } else if (!sameStart(first.start, second.start)) return 'value';
   return sameTtl(first.ttl, second.ttl, toleranceMs) ? 'same' : 'ttl';
 }

@@ -2,6 +2,8 @@
 import { failed, messageOf } from '../../model/errors.js';
 import { isReplyError } from '../../remote/redis.js';
 import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
+import { roomOf } from '../../remote/room.js';
+import type { Room } from '../../remote/room.js';
 import type { Call } from '../member-reader.js';
 
 export type ReadCommand = readonly Argument[];
@@ -11,7 +13,9 @@ export interface ValueSide {
   readonly name: string;
   /** True for a single server, where one script can read any keys. */
   readonly isOneServer: boolean;
-  /** Pipelines the commands. An error reply is given as an `Error`.  */
+  /** Absent for a cluster. */
+  readonly room?: Room;
+  /** Pipelines the commands. An error reply is given as an `Error`. */
   send(commands: readonly ReadCommand[]): Promise<(Reply | Error)[]>;
 }
 
@@ -25,6 +29,7 @@ export function serverSide(connection: RedisConnection, database: number): Value
   return {
     name: `server ${connection.address}`,
     isOneServer: true,
+    room: roomOf(connection),
     send: (commands) => Promise.all(commands.map(answer)),
   };
 }

@@ -1,0 +1,95 @@
+/**
+ * A server counts its replies and query buffers against `maxmemory`. So reads that are under way together must fit into
+ * what it has free, or it evicts keys, or refuses its clients' writes.
+ */
+import { isReplyError } from './redis.js';
+import type { RedisConnection } from './redis.js';
+import { readInfo } from './server-info.js';
+
+/** Also bounds this process's memory. */
+const MOST_BYTES = 8 * 1024 * 1024;
+/** A cache is always full, and must be read all the same. A connection's own buffers are about this large. */
+const LEAST_BYTES = 32 * 1024;
+/** A reply takes up to twice its bytes, the tool has several connections, and clients need room too. */
+const SHARE_OF_FREE = 1 / 8;
+/** One member cannot be read in parts. Up to this size, it is read even from a server that is full. */
+const ALWAYS_READ_BYTES = 1024 * 1024;
+/** Clients do not fill this much within `ROOMY_LIFE_MS`. */
+const ROOMY_BYTES = 256 * 1024 * 1024;
+const LIFE_MS = 50;
+const ROOMY_LIFE_MS = 1000;
+
+export class Room {
+  private free = Infinity;
+  private readAt = -Infinity;
+  private reading: Promise<void> | undefined;
+  private inFlight = 0;
+  private readonly waiting: { bytes: number; start(): void }[] = [];
+
+  /** Without `readFree`, the server is taken to have no limit. */
+  constructor(private readonly readFree?: () => Promise<number>) {}
+
+  /** The most bytes in flight, as of the last look. */
+  get limit(): number {
+    return Math.floor(Math.min(MOST_BYTES, Math.max(LEAST_BYTES, this.free * SHARE_OF_FREE)));
+  }
+
+  /** The largest reply that may be asked for, where there is no smaller one. */
+  get largestReply(): number {
+    return Math.floor(Math.min(Number.MAX_SAFE_INTEGER, Math.max(ALWAYS_READ_BYTES, this.free / 2)));
+  }
+
+  /** Waits until the bytes fit; more than the limit go alone. `read` is told how many of them it should use. */
+  async use<T>(wanted: number, read: (bytes: number) => Promise<T>): Promise<T> {
+    await this.refresh();
+    await new Promise<void>((start) => {
+      this.waiting.push({ bytes: wanted, start });
+      this.startWaiting();
+    });
+    try {
+      return await read(Math.min(wanted, this.limit));
+    } finally {
+      this.inFlight -= wanted;
+      this.startWaiting();
+    }
+  }
+
+  /** Looks at the server again, if the last look is old. */
+  async refresh(): Promise<void> {
+    const ageMs = performance.now() - this.readAt;
+    if (this.readFree === undefined || ageMs < LIFE_MS) return;
+    this.reading ??= this.readFree()
+      .then((free) => void ([this.free, this.readAt] = [free, performance.now()]))
+      .finally(() => (this.reading = undefined));
+    if (this.free < ROOMY_BYTES || ageMs > ROOMY_LIFE_MS) return this.reading;
+    // The read that follows fails for the same reason.
+    this.reading.catch(() => undefined);
+  }
+
+  private startWaiting(): void {
+    for (let [next] = this.waiting; next !== undefined; [next] = this.waiting) {
+      if (this.inFlight > 0 && this.inFlight + next.bytes > this.limit) return;
+      this.inFlight += next.bytes;
+      this.waiting.shift();
+      next.start();
+    }
+  }
+}
+
+const rooms = new WeakMap<RedisConnection, Room>();
+
+export function roomOf(server: RedisConnection): Room {
+  const room = rooms.get(server) ?? new Room(() => readFree(server));
+  rooms.set(server, room);
+  return room;
+}
+
+async function readFree(server: RedisConnection): Promise<number> {
+  try {
+    const { maxMemory, usedMemory, fields } = await readInfo(server, 'memory');
+    return maxMemory === 0 ? Infinity : maxMemory - usedMemory + Number(fields.get('mem_not_counted_for_evict') ?? 0);
+  } catch (error) {
+    if (isReplyError(error)) return 0;
+    throw error;
+  }
+}

@@ -1,0 +1,104 @@
+/** One big key on its source, and its copy. */
+import { sum } from '../../model/quantities.js';
+import type { Argument, Reply } from '../../remote/redis.js';
+import type { KeyCommand, MemberType } from '../destination.js';
+import type { Feed } from '../interfaces.js';
+import type { KeyWriter } from '../key-writer.js';
+import { MemberReader } from '../member-reader.js';
+import type { Call } from '../member-reader.js';
+import { bytesIn } from '../page-reader.js';
+import type { ServerSource } from '../server-source.js';
+
+/** A command's name, then its arguments. They share memory with the feed's input. */
+export type Words = readonly Buffer[];
+export type StepFeed = Omit<Feed, 'close'>;
+
+/** Copies a value of one type onto a key that does not exist, and keeps it equal. The TTL is not its concern. */
+export interface PartCopier {
+  /** About how many parts are left; Infinity until it has been through the value, to copy or to compare it. */
+  readonly backlog: number;
+  /** False if it cannot tell what the command has changed. `name` is in capitals. */
+  written(name: string, words: Words): boolean;
+  /** Called between steps. It then goes through all that it has copied. */
+  compare(): void;
+  /** Gives how many parts it did. */
+  step(feed: StepFeed): Promise<number>;
+  /** Whether the copy's length was the source's in the last step. It counts only if nothing was written meanwhile. */
+  readonly hasSameLength: boolean;
+}
+
+/** The copy must be made again. */
+export class CopyInvalid extends Error {
+  /** `outrun`: the writes came faster than they could be placed. `differs`: no write explains what the copy holds. */
+  constructor(readonly reason: 'outrun' | 'differs') {
+    super(`the copy of a big key is invalid: ${reason}`);
+  }
+}
+
+export class KeyEnds {
+  readonly source: MemberReader;
+  readonly target: MemberReader;
+  /** Whatever is written must be read back. */
+  readsBack = false;
+  /** Set by each write to the copy. */
+  hasWritten = false;
+
+  constructor(
+    readonly database: number,
+    readonly key: Buffer,
+    readonly server: Pick<ServerSource, 'name' | 'reader' | 'roundTripMs' | 'wantDetail'>,
+    readonly writer: KeyWriter,
+  ) {
+    const { reader } = server;
+    const { destination } = writer;
+    const { direct, room } = destination;
+    this.source = new MemberReader((command) => reader.source.callIn(database, command), {
+      name: `server ${server.name}`,
+      room: reader.room,
+      targetRoom: room,
+      hasScripts: reader.traits.hasScripts,
+    });
+    const read: Call = direct ? (command) => direct.call(database, command) : this.batchedRead();
+    this.target = new MemberReader(read, { name: destination.name, room, hasScripts: writer.takesPacks });
+  }
+
+  /** Runs them in order, and reads may be among them. `bytes` is by how much the copy may grow. */
+  async write(commands: readonly KeyCommand[], bytes = sum(commands.map(bytesIn))): Promise<Reply[]> {
+    if (commands.length === 0) return [];
+    if (bytes > 0) await this.writer.destination.admit?.(bytes);
+    this.hasWritten = true;
+    return this.writer.send(this.database, commands);
+  }
+
+  /** A key is also gone from a source that has just been flushed, and its copy is then the last. The barrier fails then. */
+  async deleteCopy(feed: StepFeed): Promise<void> {
+    const [exists] = await Promise.all([this.target.call(['EXISTS', this.key]), feed.barrier()]);
+    if (String(exists) === '0') return;
+    this.hasWritten = true;
+    await this.writer.destination.deleteKeys(this.database, [this.key]);
+  }
+
+  async deleteMembers(feed: StepFeed, type: MemberType, members: readonly Buffer[]): Promise<void> {
+    if (members.length === 0) return;
+    await feed.barrier();
+    this.hasWritten = true;
+    await this.writer.destination.deleteMembers(this.database, this.key, type, members);
+  }
+
+  /** A cluster takes one batch for a key at a time, so the reads of one turn go together. */
+  private batchedRead(): Call {
+    let batch: { commands: (readonly Argument[])[]; replies: Promise<Reply[]> } | undefined;
+    return async (command) => {
+      if (batch === undefined) {
+        const commands: (readonly Argument[])[] = [];
+        const replies = Promise.resolve().then(() => {
+          batch = undefined;
+          return this.writer.destination.send(this.database, commands as KeyCommand[]);
+        });
+        batch = { commands, replies };
+      }
+      const index = batch.commands.push(command) - 1;
+      return (await batch.replies)[index] ?? null;
+    };
+  }
+}

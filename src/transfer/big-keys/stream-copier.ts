@@ -1,0 +1,259 @@
+/**
+ * Copies a stream by ids. Entries never change, so new ones show in its last id, and trimming in its first. Any other
+ * write names ids or a group. An entry can be pending after it was deleted, but can be claimed only while it exists.
+ * So the copy gets its pending entries before it loses an entry, and a stand-in for one that it never had.
+ */
+import { allEnded } from '../../model/stop.js';
+import { asFields, asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
+import type { Reply } from '../../remote/redis.js';
+import type { KeyCommand } from '../destination.js';
+import { PAGE_ELEMENTS, PageSize } from '../page-size.js';
+import { callBoth, sameElements, sameFields } from '../values/sequences.js';
+import { byId, formatId, idOf, parseId } from '../values/stream-ids.js';
+import type { StreamId } from '../values/stream-ids.js';
+import { CopyInvalid } from './key-ends.js';
+import type { KeyEnds, PartCopier, StepFeed, Words } from './key-ends.js';
+import { StreamGroups } from './stream-groups.js';
+import type { IdRange } from './stream-groups.js';
+
+const MOST_WRITTEN_IDS = 300_000;
+const COUNTER_FIELDS = ['last-generated-id', 'entries-added', 'max-deleted-entry-id'];
+const STAND_IN = [Buffer.from('deleted'), Buffer.alloc(0)];
+/** Only a group can create a stream that has no entries. */
+const FIRST_GROUP = 'codis-admin';
+const ID = /^\d+(-\d+)?$/;
+
+export class StreamCopier implements PartCopier {
+  hasSameLength = true;
+  private readonly groups: StreamGroups;
+  private readonly pageSize = new PageSize();
+  /** The last id of the stream when the pass began, and as last read. */
+  private passEnd: StreamId | undefined;
+  private lastId = 0n;
+  /** Every entry up to this id has been copied, and every entry before `firstId` trimmed. */
+  private copied = 0n;
+  private firstId = 0n;
+  private uncompared: IdRange | undefined;
+  /** Ids that may be gone from the stream. */
+  private readonly deleted = new Set<StreamId>();
+  /** By group, the ids whose pending entries were written, or `all`. */
+  private readonly pending = new Map<string, Set<StreamId> | 'all'>();
+  private pendingCount = 0;
+
+  constructor(private readonly ends: KeyEnds) {
+    this.groups = new StreamGroups(ends);
+  }
+
+  get backlog(): number {
+    if (this.passEnd === undefined || this.copied < this.passEnd || this.uncompared !== undefined) return Infinity;
+    const uncopied = this.copied < this.lastId ? PAGE_ELEMENTS : 0;
+    return uncopied + this.deleted.size + this.pendingCount + this.pending.size;
+  }
+
+  written(name: string, words: Words): boolean {
+    const [, , second, third] = words;
+    const idsFrom = (at: number): StreamId[] => {
+      const texts = words.slice(at).map(String);
+      const end = texts.findIndex((text) => !ID.test(text));
+      return texts.slice(0, end < 0 ? undefined : end).map((text) => parseId(Buffer.from(text)));
+    };
+    if (name === 'XDEL') for (const id of idsFrom(2)) this.deleted.add(id);
+    else if (name === 'XACK') this.addPending(second, idsFrom(3));
+    else if (name === 'XCLAIM') this.addPending(second, idsFrom(5));
+    else if (name === 'XGROUP') this.addPending(third, /^(DESTROY|DELCONSUMER)$/i.test(String(words[1])) ? 'all' : []);
+    else if (name === 'XDELEX' || name === 'XACKDEL') {
+      const ids = idsFrom(words.findLastIndex((word) => /^IDS$/i.test(String(word))) + 2);
+      for (const id of ids) this.deleted.add(id);
+      for (const group of this.groups.names) this.addPending(group, ids);
+    } else if (name !== 'XADD' && name !== 'XTRIM') return false;
+    return this.deleted.size + this.pendingCount <= MOST_WRITTEN_IDS;
+  }
+
+  compare(): void {
+    this.uncompared = { from: 0n, to: this.copied };
+    for (const group of this.groups.names) this.addPending(group, []);
+  }
+
+  async step(feed: StepFeed): Promise<number> {
+    const { ends, groups } = this;
+    const { key } = ends;
+    if (this.passEnd === undefined) {
+      await ends.write([
+        ['XGROUP', 'CREATE', key, FIRST_GROUP, 0, 'MKSTREAM'],
+        ['XGROUP', 'DESTROY', key, FIRST_GROUP],
+      ]);
+    }
+    // Taken first, so that all that is read below is newer than these writes.
+    const [written, deleted] = [new Map(this.pending), [...this.deleted].slice(0, PAGE_ELEMENTS)];
+    let parts = this.pendingCount + written.size + deleted.length;
+    this.pending.clear();
+    this.pendingCount = 0;
+    for (const id of deleted) this.deleted.delete(id);
+
+    const [summary, added] = await Promise.all([ends.source.call(['XINFO', 'STREAM', key]), groups.copyGroups()]);
+    for (const group of added) written.set(group.toString('latin1'), 'all');
+    this.lastId = parseId(asFields(summary).get('last-generated-id'));
+    this.passEnd ??= this.lastId;
+    if (this.lastId < this.copied) throw new CopyInvalid('outrun');
+    const touched = groups.names.filter((group) => written.has(group.toString('latin1')));
+    await allEnded(touched.map((group) => this.copyWrittenPending(group, written.get(group.toString('latin1')))));
+    if (this.copied < this.lastId) parts += await this.copyEntries();
+    await this.removeEntries(feed, deleted);
+    if (this.uncompared !== undefined) parts += await this.comparePage(this.uncompared);
+    await allEnded(touched.map((group) => groups.copyConsumers(group)));
+    if (this.copied === this.lastId && this.deleted.size === 0) await this.copyCounters(summary);
+    return Math.max(1, parts);
+  }
+
+  private addPending(group: Buffer | undefined, ids: readonly StreamId[] | 'all'): void {
+    const name = group?.toString('latin1') ?? '';
+    const known = this.pending.get(name) ?? new Set();
+    this.pending.set(name, ids === 'all' ? ids : known);
+    if (ids === 'all' || known === 'all') return;
+    for (const id of ids) known.add(id);
+    this.pendingCount += ids.length;
+  }
+
+  /** Those of later ids are copied with their entries. */
+  private copyWrittenPending(group: Buffer, ids: Set<StreamId> | 'all' = 'all'): Promise<void> {
+    if (ids === 'all') return this.groups.copyPending(group, { from: 0n, to: this.copied });
+    const copied = [...ids].filter((id) => id <= this.copied);
+    return this.groups.copyPendingIds(group, copied);
+  }
+
+  /** A page of entries, and the pending entries of the same ids. */
+  private async copyEntries(): Promise<number> {
+    const { ends, groups } = this;
+    const from = this.copied + 1n;
+    const page = await this.readEntries('source', { from, to: this.lastId });
+    // Read after the entries, so that each id which is pending then is in the page, or is gone for good.
+    const count = groups.pageCount;
+    const pending = await Promise.all(
+      groups.names.map((group) => groups.readPending('source', group, page.range, count)),
+    );
+    const [to = page.range.to] = pending.flatMap((entries) => entries[count - 1]?.id ?? []).sort(byId);
+    const fields = new Map(page.entries.map((entry) => [idOf(entry), asList(asList(entry)[1]) as Buffer[]]));
+    for (const { id } of pending.flat()) {
+      if (id > to || fields.has(id)) continue;
+      fields.set(id, STAND_IN);
+      this.deleted.add(id);
+    }
+    const ids = [...fields.keys()].filter((id) => id <= to).sort(byId);
+    const writes = ids.map((id): KeyCommand => ['XADD', ends.key, formatId(id), ...(fields.get(id) ?? [])]);
+    const isReadBack = ends.readsBack && ids.length > 0;
+    const reads: KeyCommand[] = isReadBack ? [['XRANGE', ends.key, formatId(from), '+', 'COUNT', ids.length + 1]] : [];
+    const stored = (await ends.write([...writes, ...reads])).at(-1);
+    const expected = (): Reply[] => ids.map((id) => [Buffer.from(formatId(id)), fields.get(id) ?? []]);
+    if (isReadBack && !sameElements(expected(), stored)) throw new CopyInvalid('differs');
+    const within = pending.map((entries) => entries.filter(({ id }) => id <= to));
+    await allEnded(groups.names.map((group, at) => groups.storePending(group, { from, to }, within[at] ?? [])));
+    this.copied = to;
+    return ids.length;
+  }
+
+  /** Deletes those of the ids that are gone, and trims the copy as far as the stream. */
+  private async removeEntries(feed: StepFeed, named: readonly StreamId[]): Promise<void> {
+    const { ends, groups } = this;
+    const { key, source } = ends;
+    const gone: StreamId[] = [];
+    const ids = named.filter((id) => id <= this.copied);
+    for (let at = 0, count = this.pageSize.count; at < ids.length; at += count) {
+      const some = ids.slice(at, at + count);
+      const reads = some.map((id) => ['XRANGE', key, formatId(id), formatId(id)]);
+      const replies = await source.callAll(source.pageBytes, reads);
+      gone.push(...some.filter((_, index) => asList(replies[index]).length === 0));
+    }
+    // Read last: XDEL raises the highest deleted id and trimming does not, so a trimmed entry must be trimmed here too.
+    const summary = asFields(await source.call(['XINFO', 'STREAM', key]));
+    const firstEntry = summary.get('first-entry');
+    const first = Array.isArray(firstEntry) ? idOf(firstEntry) : parseId(summary.get('last-generated-id')) + 1n;
+    const firstId = first <= this.copied ? first : this.copied + 1n;
+    const deleted = gone.filter((id) => id >= firstId);
+    const trimmed = { from: this.firstId, to: firstId - 1n };
+    const mustTrim = trimmed.from <= trimmed.to && (await this.hasEntries(trimmed));
+    if (mustTrim || deleted.length > 0) {
+      await allEnded<unknown>([
+        feed.barrier(),
+        ...groups.names.map(async (group) => {
+          await groups.copyPendingIds(group, deleted);
+          if (mustTrim) await groups.copyPending(group, trimmed);
+        }),
+      ]);
+    }
+    if (deleted.length > 0) await ends.write([['XDEL', key, ...deleted.map(formatId)]], 0);
+    if (mustTrim) await this.trim(trimmed);
+    this.firstId = firstId;
+  }
+
+  private async hasEntries({ from, to }: IdRange): Promise<boolean> {
+    const { target, key } = this.ends;
+    return asList(await target.call(['XRANGE', key, formatId(from), formatId(to), 'COUNT', 1])).length > 0;
+  }
+
+  private async trim(range: IdRange): Promise<void> {
+    const { ends } = this;
+    try {
+      await ends.write([['XTRIM', ends.key, 'MINID', formatId(range.to + 1n)]], 0);
+    } catch (error) {
+      // Redis 6.0 trims only by length.
+      if (!isReplyError(error, /syntax error/i)) throw error;
+      for (let page; (page = await this.readEntries('target', range)).entries.length > 0;) {
+        await ends.write([['XDEL', ends.key, ...page.entries.map((entry) => formatId(idOf(entry)))]], 0);
+      }
+    }
+  }
+
+  /** The copy is read first, so that it has each entry which the stream still has afterwards. */
+  private async comparePage(range: IdRange): Promise<number> {
+    const { groups } = this;
+    const theirs = await this.readEntries('target', range);
+    const ours = await this.readEntries('source', theirs.range);
+    const copies = new Map(theirs.entries.map((entry) => [idOf(entry), entry]));
+    for (const entry of ours.entries) {
+      if (!sameElements(entry, copies.get(idOf(entry)))) throw new CopyInvalid('differs');
+      copies.delete(idOf(entry));
+    }
+    const { to } = ours.range;
+    for (const id of copies.keys()) if (id <= to && id >= this.firstId) this.deleted.add(id);
+    await allEnded(groups.names.map((group) => groups.copyPending(group, ours.range)));
+    this.uncompared = to < range.to ? { from: to + 1n, to: range.to } : undefined;
+    return ours.entries.length;
+  }
+
+  /** `range` is the part of the given one that the page covers. */
+  private async readEntries(side: 'source' | 'target', range: IdRange): Promise<{ entries: Reply[]; range: IdRange }> {
+    const request = {
+      command: 'XRANGE',
+      key: this.ends.key,
+      from: formatId(range.from),
+      to: formatId(range.to),
+    } as const;
+    const { elements, isLast } = await this.ends[side].read(request, this.pageSize);
+    return { entries: elements, range: { from: range.from, to: isLast ? range.to : idOf(elements.at(-1)) } };
+  }
+
+  /** `summary` is XINFO's from when the stream's last id was the one that has been copied. */
+  private async copyCounters(summary: Reply): Promise<void> {
+    const { ends } = this;
+    const { key, source, target } = ends;
+    const [now, theirs] = await callBoth([source, target], ['XINFO', 'STREAM', key]);
+    const [fields, copy] = [asFields(summary), asFields(theirs)];
+    this.hasSameLength = asNumber(asFields(now).get('length')) === asNumber(copy.get('length'));
+    if (!sameFields([summary, theirs], COUNTER_FIELDS)) {
+      const [lastId, added, deletedId] = COUNTER_FIELDS.map((name) => asText(fields.get(name))) as [
+        string,
+        string,
+        string,
+      ];
+      const isCounted = fields.has('entries-added') && copy.has('entries-added');
+      const counters = isCounted ? ['ENTRIESADDED', added, 'MAXDELETEDID', deletedId] : [];
+      const [, stored = null] = await ends.write([
+        ['XSETID', key, lastId, ...counters],
+        ['XINFO', 'STREAM', key],
+      ]);
+      // An entry that was deleted since the summary has raised the highest deleted id.
+      this.hasSameLength &&= sameFields([summary, stored], COUNTER_FIELDS);
+    }
+    await this.groups.copyPositions();
+  }
+}

@@ -1,0 +1,160 @@
+/** Copies a string by ranges. A string only grows, so APPEND shows in its length, and any other write names a range. */
+import { sum } from '../../model/quantities.js';
+import { asNumber, isReplyError } from '../../remote/redis.js';
+import type { Reply } from '../../remote/redis.js';
+import type { KeyCommand } from '../destination.js';
+import { CopyInvalid } from './key-ends.js';
+import type { KeyEnds, PartCopier, Words } from './key-ends.js';
+
+interface Range {
+  readonly start: number;
+  /** Exclusive. */
+  readonly end: number;
+}
+
+/** A written byte has its whole block copied again. */
+const BLOCK_BYTES = 512;
+const BLOCKS_AT_ONCE = 1000;
+/** Some 20 MB of this process's memory. */
+const MOST_WRITTEN_BLOCKS = 500_000;
+const ZERO = Buffer.alloc(1);
+
+export class StringCopier implements PartCopier {
+  hasSameLength = true;
+  /** The source's, as last read. */
+  private length = 0;
+  /** Undefined until the first step. */
+  private passEnd: number | undefined;
+  /** A read has been sent for every byte before this. */
+  private copied = 0;
+  private uncompared: Range = { start: 0, end: 0 };
+  private readonly blocks = new Set<number>();
+
+  constructor(private readonly ends: KeyEnds) {}
+
+  get backlog(): number {
+    if (this.copied < (this.passEnd ?? Infinity) || this.uncompared.start < this.uncompared.end) return Infinity;
+    return this.blocks.size + blocksIn(this.length - this.copied);
+  }
+
+  written(name: string, words: Words): boolean {
+    const ranges = rangesOf(name, words);
+    for (const { start, end } of ranges ?? []) {
+      const last = Math.min(end, this.copied);
+      for (let block = Math.floor(start / BLOCK_BYTES); block * BLOCK_BYTES < last; block++) this.blocks.add(block);
+    }
+    return ranges !== undefined && this.blocks.size <= MOST_WRITTEN_BLOCKS;
+  }
+
+  compare(): void {
+    this.uncompared = { start: 0, end: this.copied };
+  }
+
+  async step(): Promise<number> {
+    const { key, source, target } = this.ends;
+    const length = asNumber(await source.call(['STRLEN', key]));
+    if (length < this.length) throw new CopyInvalid('outrun');
+    this.length = length;
+    if (this.passEnd === undefined) await this.allocate();
+    const isInPass = this.backlog === Infinity;
+    let parts = !isInPass || this.blocks.size >= BLOCKS_AT_ONCE ? await this.copy(this.takeBlocks()) : 0;
+    if (this.copied < length) {
+      const range = { start: this.copied, end: Math.min(length, this.copied + source.pageBytes) };
+      this.copied = range.end;
+      parts += await this.copy([range]);
+    }
+    if (this.uncompared.start < this.uncompared.end) parts += await this.comparePage();
+    if (this.backlog === 0) this.hasSameLength = asNumber(await target.call(['STRLEN', key])) === length;
+    return Math.max(1, parts);
+  }
+
+  /** A string that grew part by part would be moved in memory again and again, and hold the target each time. */
+  private async allocate(): Promise<void> {
+    if (this.length === 0) throw new CopyInvalid('outrun');
+    await this.write([['SETRANGE', this.ends.key, this.length - 1, ZERO]], this.length);
+    this.passEnd = this.length;
+  }
+
+  /** Neighbours are joined. */
+  private takeBlocks(): Range[] {
+    const most = Math.min(BLOCKS_AT_ONCE, this.ends.source.pageBytes / BLOCK_BYTES);
+    const ranges: Range[] = [];
+    let taken = 0;
+    for (const block of this.blocks) {
+      if (taken++ >= most) break;
+      this.blocks.delete(block);
+      const [start, end] = [block * BLOCK_BYTES, Math.min(this.copied, (block + 1) * BLOCK_BYTES)];
+      ranges.push({ start: ranges.at(-1)?.end === start ? (ranges.pop() as Range).start : start, end });
+    }
+    return ranges;
+  }
+
+  private async copy(ranges: readonly Range[]): Promise<number> {
+    if (ranges.length === 0) return 0;
+    await this.store(ranges, await this.read('source', ranges));
+    return sum(ranges.map(({ start, end }) => blocksIn(end - start)));
+  }
+
+  /** A block that differs because it has been written is repaired like any other. */
+  private async comparePage(): Promise<number> {
+    const { start, end } = this.uncompared;
+    const page = { start, end: Math.min(end, start + this.ends.source.pageBytes) };
+    const [ours, theirs] = (await Promise.all([this.read('source', [page]), this.read('target', [page])])).flat();
+    const [ranges, values] = [[] as Range[], [] as Buffer[]];
+    for (let at = 0; ours && theirs && at < ours.length; at += BLOCK_BYTES) {
+      const value = ours.subarray(at, at + BLOCK_BYTES);
+      if (value.equals(theirs.subarray(at, at + BLOCK_BYTES))) continue;
+      ranges.push({ start: start + at, end: start + at + value.length });
+      values.push(value);
+    }
+    await this.store(ranges, values);
+    this.uncompared = { start: page.end, end };
+    return blocksIn(page.end - start);
+  }
+
+  private async read(side: 'source' | 'target', ranges: readonly Range[]): Promise<Buffer[]> {
+    const bytes = sum(ranges.map(({ start, end }) => end - start));
+    const commands = ranges.map(({ start, end }) => ['GETRANGE', this.ends.key, start, end - 1]);
+    return (await this.ends[side].callAll(bytes, commands)) as Buffer[];
+  }
+
+  private async store(ranges: readonly Range[], values: readonly Buffer[]): Promise<void> {
+    const { key, readsBack } = this.ends;
+    const isShort = ranges.some(({ start, end }, index) => values[index]?.length !== end - start);
+    if (isShort) throw new CopyInvalid('outrun');
+    const writes = ranges.map(({ start }, index): KeyCommand => ['SETRANGE', key, start, values[index] as Buffer]);
+    const reads = readsBack ? ranges.map(({ start, end }): KeyCommand => ['GETRANGE', key, start, end - 1]) : [];
+    const growth = sum(ranges.map(({ start, end }) => Math.max(0, end - Math.max(start, this.passEnd ?? 0))));
+    const stored = (await this.write([...writes, ...reads], growth)).slice(writes.length) as Buffer[];
+    if (stored.some((value, index) => !value.equals(values[index] as Buffer))) throw new CopyInvalid('differs');
+  }
+
+  private write(commands: readonly KeyCommand[], growth: number): Promise<Reply[]> {
+    const { ends } = this;
+    return ends.write(commands, growth).catch((error: unknown) => {
+      throw isReplyError(error, /maximum allowed size/) ? ends.writer.refusedSize(ends.key, this.length, error) : error;
+    });
+  }
+}
+
+function blocksIn(bytes: number): number {
+  return Math.ceil(bytes / BLOCK_BYTES);
+}
+
+/** Undefined for a command that may have changed anything. */
+function rangesOf(name: string, words: Words): Range[] | undefined {
+  const number = (at: number): number => Number(String(words[at]));
+  if (name === 'APPEND') return [];
+  if (name === 'SETRANGE') return [{ start: number(2), end: number(2) + (words[3]?.length ?? 0) }];
+  if (name === 'SETBIT') return [rangeOfBits(number(2), 1)];
+  if (name !== 'BITFIELD') return undefined;
+  return words.flatMap((word, at) => {
+    if (at < 2 || !/^(SET|INCRBY)$/i.test(String(word))) return [];
+    const [bits, offset] = [Number(String(words[at + 1]).slice(1)), String(words[at + 2])];
+    return rangeOfBits(offset.startsWith('#') ? Number(offset.slice(1)) * bits : Number(offset), bits);
+  });
+}
+
+function rangeOfBits(first: number, count: number): Range {
+  return { start: Math.floor(first / 8), end: Math.ceil((first + count) / 8) };
+}
