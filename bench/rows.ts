@@ -42,13 +42,8 @@ function distanceRow(servers: Workload['servers']): Row {
   return { ...row, contenders: { ...row.contenders, '5 ms away': far } };
 }
 
-function bigKeyRow(type: 'hash' | 'set' | 'zset'): Row {
-  return moveRow(`redis-big-${type}`, {
-    servers: 'redis',
-    keys: 20_000,
-    clients: true,
-    bigKey: { type, members: 500_000 },
-  });
+function bigKeyRow(name: string, servers: Workload['servers'], bigKey: Workload['bigKey']): Row {
+  return moveRow(`${servers}-${name}`, { servers, keys: 20_000, clients: true, bigKey });
 }
 
 const drain = (targets: number) => (scale: number) =>
@@ -78,7 +73,14 @@ export const ROWS: readonly Row[] = [
   distanceRow('redis'),
   distanceRow('codis'),
   moveRow('redis-busy-far', { servers: 'redis', keys: 1_000_000, writesPerSecond: 5000, distanceMs: 20 }),
-  ...(['hash', 'set', 'zset'] as const).map(bigKeyRow),
+  ...(['hash', 'set', 'zset'] as const).map((type) => bigKeyRow(`big-${type}`, 'redis', { type, members: 500_000 })),
+  bigKeyRow('hot-stream', 'redis', { type: 'stream', members: 500_000 }),
+  ...(['codis', 'redis'] as const).flatMap((servers) => [
+    bigKeyRow('hot-list', servers, { type: 'list', members: 1_000_000 }),
+    bigKeyRow('hot-bitmap', servers, { type: 'string', members: 1000, memberBytes: 100_000 }),
+    bigKeyRow('wide-hash', servers, { type: 'hash', members: 6000, memberBytes: 50_000, isIdle: true }),
+    bigKeyRow('400mb-string', servers, { type: 'string', members: 4000, memberBytes: 100_000, isIdle: true }),
+  ]),
   { name: 'redis-five-targets', needsCodis: false, contenders: { 'five targets': drain(5), 'one target': drain(1) } },
   cutoverRow('cutover-1m', { keys: 1_000_000 }, cutoverPeer),
   cutoverRow('cutover-clients', { keys: 1_000_000, clients: true }),

@@ -58,10 +58,13 @@ export class Room {
   async refresh(): Promise<void> {
     const ageMs = performance.now() - this.readAt;
     if (this.readFree === undefined || ageMs < LIFE_MS) return;
+    const isFirst = this.reading === undefined;
     this.reading ??= this.readFree()
       .then((free) => void ([this.free, this.readAt] = [free, performance.now()]))
       .finally(() => (this.reading = undefined));
-    if (this.free < ROOMY_BYTES || ageMs > ROOMY_LIFE_MS) return this.reading;
+    // One read need not wait for a server that had much room, which saves a round trip under a lock.
+    const mayGoOn = this.free >= ROOMY_BYTES && (ageMs < ROOMY_LIFE_MS || (isFirst && ageMs < Infinity));
+    if (!mayGoOn) return this.reading;
     // The read that follows fails for the same reason.
     this.reading.catch(() => undefined);
   }

@@ -44,7 +44,7 @@ async function unrestricted<T>(work: () => Promise<T>): Promise<T> {
 beforeAll(async () => {
   cluster = await startCluster({ servers: 'redis', auth: AUTH, coordinator: 'filesystem' });
   await loadMixedKeys(cluster.proxies[0]!, 500, { streams: true });
-  // Large enough for its source to send it with MIGRATE.
+  // Large enough to go in parts.
   await cluster.proxies[0]!.client().set(keyInSlot(7, 'large'), 'x'.repeat(3_000_000));
   await Promise.all(cluster.servers.map(restrict));
 });
@@ -59,14 +59,11 @@ test('without the user, or with a wrong one, nothing moves and the hint says why
   expect(wrong.stderr).not.toContain('hunter2');
 });
 
-test('slots move, and MIGRATE logs in as the user', async () => {
+test('slots move as the user, with a value that goes in parts', async () => {
   const before = await unrestricted(() => snapshot(cluster));
   succeeded(await asUser('slot-migrate', '--slots', '0-511', '--target', 2, '--yes'));
   await unrestricted(() => expectKeysInPlace(cluster, before));
-  const sent = /cmdstat_migrate:calls=(\d+).*failed_calls=0/.exec(
-    await admins.get(cluster.servers[0]!)!.info('commandstats'),
-  );
-  expect(Number(sent?.[1])).toBeGreaterThan(1);
+  expect(await admins.get(cluster.servers[1]!)!.info('commandstats')).toContain('cmdstat_setrange');
 });
 
 test.for([

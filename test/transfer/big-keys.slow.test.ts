@@ -1,161 +1,218 @@
+/** One big key, copied in parts between real servers while it is written. */
 import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, test, vi } from 'vitest';
+import type { Argument } from '../../src/remote/redis.js';
 import { BigKeyCopy } from '../../src/transfer/big-keys/big-key-copy.js';
-import type { WriteFeed } from '../../src/transfer/feeds/feed.js';
-import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
+import { Copier } from '../../src/transfer/copier.js';
+import type { Destination } from '../../src/transfer/destination.js';
+import type { Feed } from '../../src/transfer/interfaces.js';
+import { ServerSource } from '../../src/transfer/server-source.js';
 import { readTraits } from '../../src/transfer/server-traits.js';
-import type { Argument, RedisConnection } from '../../src/remote/redis.js';
-import { type ServerKind, startServer, waitFor } from '../support/index.js';
-import { feedContext, KINDS } from './feed-support.js';
+import { hasRedis8, hasValkey, onCleanup, seededRandom, startServer, waitFor } from '../support/index.js';
+import type { ServerKind } from '../support/index.js';
+import { type BigType, contents, fill, type Line, MEMBERS, randomWrite } from './big-values.js';
+import { feedContext } from './feed-support.js';
 
-const MEMBERS = 20_000;
 const REMOVALS = { hash: 'HDEL', set: 'SREM', zset: 'ZREM' };
-type Type = keyof typeof REMOVALS;
+const SEEDS = Number(process.env.BIG_KEY_SEEDS ?? 2);
 
-function seeded(seed: number) {
-  return (below: number) => (seed = (seed * 48_271) % 2_147_483_647) % below;
+interface Setup {
+  from: ServerKind;
+  to: ServerKind;
+  /** The target is reached only by commands that name a key, as a cluster is. */
+  byKey?: boolean;
+  sourceArgs?: string[];
 }
 
-async function fill(client: Redis, key: string, type: Type, count = MEMBERS) {
-  const words = Array.from(
-    { length: count },
-    (_, n) => ({ hash: [`m${n}`, n], set: [`m${n}`], zset: [n, `m${n}`] })[type],
-  );
-  await client.call({ hash: 'HMSET', set: 'SADD', zset: 'ZADD' }[type], [key, ...words.flat()]);
-}
-
-async function contents(client: Redis, key: string) {
-  const type = await client.type(key);
-  if (type === 'hash')
-    return Object.entries(await client.hgetall(key))
-      .sort()
-      .join();
-  if (type === 'set') return (await client.smembers(key)).sort().join();
-  if (type !== 'zset') return type;
-  const words = (await client.call('ZRANGE', key, 0, -1, 'WITHSCORES')) as string[];
-  return words.map((word, index) => (index % 2 ? Number(word) : word)).join();
-}
-
-describe.each(KINDS)('from %s', (kind: ServerKind) => {
-  const copies = new Map<string, BigKeyCopy>();
-  let source: Redis, target: Redis, feed: WriteFeed, from: RedisConnection, to: RedisConnection;
-
-  beforeAll(async () => {
-    const servers = await Promise.all([startServer(kind), startServer(kind === 'codis' ? 'redis' : kind)]);
-    const context = feedContext();
-    [source, target] = [servers[0].client(), servers[1].client()];
-    from = await context.remotes.connect(servers[0].address, { exactIntegers: true });
-    to = await context.remotes.connect(servers[1].address);
-    feed = await startReplicationFeed(context, servers[0].address, {
-      written: (write) => copies.get(String(write.key))?.written(write),
-      flushed: () => {},
-    });
+async function startEnds({ from, to, byKey, sourceArgs }: Setup, wantsDetail = true) {
+  const servers = await Promise.all([startServer(from, { args: sourceArgs }), startServer(to)]);
+  const context = { ...feedContext(), settings: { timeoutMs: 30_000 } };
+  const [source, target] = [servers[0].client(), servers[1].client()];
+  const connection = await context.remotes.connect(servers[1].address);
+  const traits = await readTraits(connection);
+  const sent = { bytes: 0, longest: 0 };
+  const send = (command: readonly Argument[]) => {
+    const isWrite = !/^(EVAL|EXISTS|PTTL|.*LEN|.CARD|.*RANGE|XINFO|XPENDING)$/.test(String(command[0]));
+    const bytes = command.reduce<number>((total, word) => total + String(word).length, 0);
+    if (isWrite || command[0] === 'SETRANGE') sent.bytes += bytes;
+    sent.longest = Math.max(sent.longest, bytes);
+    return connection.call(command);
+  };
+  const destination: Destination = {
+    name: 'the target',
+    send: (_, commands) => Promise.all(commands.map(send)),
+    deleteKeys: async (_, keys) => void (await send(['DEL', ...keys])),
+    deleteMembers: async (_, key, type, members) => void (await send([REMOVALS[type], key, ...members])),
+    traitsFor: () => traits,
+    direct: byKey ? undefined : { call: (_, command) => send(command) },
+  };
+  const server = await ServerSource.open(context as any, {
+    ...{ address: servers[0].address, slots: [], sinkRoundTripMs: 0, feed: { wantsDetail } },
+    confirmMaster: async () => {},
   });
+  const copies = new Map<string, BigKeyCopy>();
+  const feed: Feed = await server.watch((write) => copies.get(String(write.key))?.written(write));
+  onCleanup(() => feed.close());
 
   async function startCopy(key: string) {
-    const sent = { words: 0, longest: 0 };
-    const send = (command: readonly Argument[]) => {
-      sent.words += command.length;
-      sent.longest = Math.max(sent.longest, command.length);
-      return to.call(command);
-    };
-    const copy = new BigKeyCopy(Buffer.from(key), {
-      source: { call: (command) => from.call(command), traits: await readTraits(from) },
-      target: { send: (commands) => Promise.all(commands.map(send)), traits: await readTraits(to) },
-      deleter: {
-        deleteKeys: async (keys) => void (await send(['UNLINK', ...keys])),
-        deleteMembers: async (name, type, members) => void (await send([REMOVALS[type], name, ...members])),
-      },
-      barrier: () => feed.barrier(),
-    });
+    await feed.barrier();
+    const { big } = await new Copier(server, destination).copy({ database: 0, keys: [Buffer.from(key)] }, true);
+    const copy = big![0] as BigKeyCopy;
     copies.set(key, copy);
-    /** Gives how many steps it took. */
+    Object.assign(sent, { bytes: 0, longest: 0 });
+    /** Gives how many steps it took, and whether any wrote. */
     async function catchUp() {
+      const result = { steps: 0, hasWritten: false };
       await feed.barrier();
-      let steps = 0;
-      for (; copy.backlog > 0 && steps < 200; steps++) await copy.step();
+      for (; copy.backlog > 0 && result.steps < 300; result.steps++) {
+        if ((await copy.step(feed)).hasWritten) result.hasWritten = true;
+      }
       expect(copy.backlog).toBe(0);
-      if (!copy.isOtherType) expect((await contents(target, key)) === (await contents(source, key))).toBe(true);
-      return steps;
+      if (!copy.hasEnded) expect(await contents(target, key)).toEqual(await contents(source, key));
+      return result;
     }
-    return { copy, sent, catchUp };
+    return { copy, catchUp, step: () => copy.step(feed) };
   }
+  return { source, target, feed, sent, startCopy, server };
+}
 
-  const WRITES: Record<Type, (member: string, n: number) => (string | number)[][]> = {
-    hash: (member, n) => [
-      ['HINCRBY', member, n],
-      ['HDEL', member],
-      ['HMSET', member, n, `new${n}`, 1],
-    ],
-    set: (member, n) => [['SADD', `new${n}`], ['SREM', member], ['SPOP']],
-    zset: (member, n) => [
-      ['ZINCRBY', 0.1, member],
-      ['ZADD', n, `new${n}`],
-      ['ZREM', member],
-      ['ZREMRANGEBYSCORE', n, n + 1],
-      ['ZREMRANGEBYRANK', 0, 1],
-    ],
-  };
-
-  test.each(['hash', 'set', 'zset'] as const)('a %s under constant writes is copied once', async (type) => {
-    await Promise.all([fill(source, type, type), target.set(type, 'stale')]);
-    const { copy, sent, catchUp } = await startCopy(type);
-    const random = seeded(7);
-    const write = () => {
-      const choices = WRITES[type](`m${random(MEMBERS)}`, random(MEMBERS));
-      const [name, ...words] = choices[random(choices.length)]!;
-      return source.call(String(name), type, ...words);
-    };
-    for (let rounds = 0; rounds < 10; rounds += Number(copy.backlog < Infinity)) {
-      await Promise.all([copy.step(), ...Array.from({ length: 40 }, write)]);
-    }
-    expect(await catchUp()).toBeLessThan(10);
-    expect(copy.passes).toBe(1);
-    expect(sent.longest).toBeLessThan(MEMBERS / 2);
+const run = (client: Redis, [name, ...words]: Line) =>
+  client.call(String(name), ...words).catch((error: Error) => {
+    if (!/out of range|NOGROUP|BUSYGROUP|requires the key/.test(error.message)) throw error;
   });
 
-  test('a range removal anywhere costs no new pass', async () => {
-    await fill(source, 'ranges', 'zset');
+describe.each<Setup>([
+  { from: 'codis', to: 'codis' },
+  { from: 'redis', to: 'redis', byKey: true },
+  ...(hasValkey ? [{ from: 'valkey', to: 'valkey' } as const] : []),
+  ...(hasRedis8 ? [{ from: 'redis8', to: 'redis8' } as const] : []),
+])('from $from to $to', (setup) => {
+  const types: BigType[] = [
+    'hash',
+    'set',
+    'zset',
+    'string',
+    'list',
+    ...(setup.from === 'codis' ? [] : ['stream' as const]),
+  ];
+  let ends: Awaited<ReturnType<typeof startEnds>>;
+  beforeAll(async () => void (ends = await startEnds(setup)));
+
+  describe.each(types)('a %s', (type) => {
+    test('ends equal under any sequence of writes, and is copied once', async () => {
+      const { source, target, startCopy, sent } = ends;
+      for (let seed = 1; seed <= SEEDS; seed++) {
+        const [key, random] = [`${type}:${seed}`, seededRandom(seed)];
+        await Promise.all([fill(source, key, type), target.set(key, 'stale')]);
+        const { copy, catchUp, step } = await startCopy(key);
+        // Some edits of a list cannot be placed, and cost a pass.
+        const isWild = type === 'list' && seed % 2 === 0;
+        const write = () => run(source, randomWrite(key, type, random, isWild));
+        for (const phase of ['copy', 'compare']) {
+          if (phase === 'compare') copy.compare();
+          for (let rounds = 0; rounds < 6; rounds += Number(copy.backlog < Infinity)) {
+            await Promise.all([step(), ...Array.from({ length: 20 }, write)]);
+          }
+          await catchUp();
+        }
+        if (!isWild) expect(copy.passes, `seed ${seed}`).toBe(1);
+        expect(sent.longest).toBeLessThan(600_000);
+      }
+    });
+
+    test('costs what a write changed, and nothing to compare while it is equal', async () => {
+      const { source, startCopy, sent } = ends;
+      const [key, random] = [`cost:${type}`, seededRandom(3)];
+      await fill(source, key, type);
+      const { copy, catchUp } = await startCopy(key);
+      await catchUp();
+      copy.compare();
+      expect(copy.backlog).toBe(Infinity);
+      expect((await catchUp()).hasWritten).toBe(false);
+      sent.bytes = 0;
+      for (let turn = 0; turn < 10; turn++) await run(source, randomWrite(key, type, random));
+      expect((await catchUp()).hasWritten).toBe(true);
+      expect([copy.passes, sent.bytes < 20_000]).toEqual([1, true]);
+    });
+
+    test('is repaired by its comparison, whatever was changed on the target', async () => {
+      const { source, target, startCopy } = ends;
+      const key = `changed:${type}`;
+      await fill(source, key, type);
+      await source.expire(key, 9000);
+      const { copy, catchUp } = await startCopy(key);
+      await catchUp();
+      const changes: Record<BigType, Line[]> = {
+        hash: [
+          ['HSET', key, 'm77', 'wrong'],
+          ['HSET', key, 'extra', 1],
+        ],
+        set: [['EVAL', "redis.call('SREM', KEYS[1], 'm77') redis.call('SADD', KEYS[1], 'extra')", 1, key]],
+        zset: [['ZADD', key, -5, 'm77']],
+        string: [
+          ['SETRANGE', key, 1_000_000, 'wrong'],
+          ['APPEND', key, 'extra'],
+        ],
+        list: [['LSET', key, 4000, 'wrong']],
+        stream: [
+          ['XDEL', key, '77-1'],
+          ['XACK', key, 'readers', '5-1'],
+          ['XGROUP', 'SETID', key, 'readers', '9-1'],
+        ],
+      };
+      for (const change of [...changes[type], ['EXPIRE', key, 100], ['PERSIST', key]]) {
+        await run(target, change);
+        // Comparisons in quick succession would leave the key for the lock.
+        vi.spyOn(performance, 'now').mockImplementation(later(60_000));
+        copy.compare();
+        expect((await catchUp()).hasWritten, String(change)).toBe(true);
+        expect(await target.ttl(key)).toBeGreaterThan(8000);
+      }
+    });
+  });
+
+  test('a range removal anywhere in a sorted set costs a few steps, however many there are', async () => {
+    const { source, startCopy } = ends;
+    await fill(source, 'ranges', 'zset', 30_000);
     const { copy, catchUp } = await startCopy('ranges');
     await catchUp();
-    for (const [first, last] of [
-      [0, 0],
-      [-3, -1],
-      [9000, 9000],
-      [4000, 9000],
-      [123, 130],
-    ]) {
-      await source.zremrangebyrank('ranges', first!, last!);
-      // The lengths are now equal, though the members are not.
-      if (first === last) await source.zadd('ranges', 77, `added${first}`);
-      expect(await catchUp()).toBeLessThan(8);
+    const scattered = Array.from({ length: 100 }, (_, n) => [200 * n + 50, 200 * n + 51]);
+    for (const ranges of [[[0, 0]], [[-3, -1]], [[9000, 9000]], [[4000, 9000]], [[123, 130]], scattered]) {
+      for (const [first, last] of ranges) await source.zremrangebyrank('ranges', first!, last!);
+      // The lengths can now be equal, though the members are not.
+      await source.zadd('ranges', 77, `added${ranges[0]}`);
+      expect((await catchUp()).steps).toBeLessThan(4);
     }
     await source.zremrangebyscore('ranges', '(15000', 15_010);
-    expect(await catchUp()).toBe(1);
-    expect(copy.passes).toBe(1);
+    expect([(await catchUp()).steps, copy.passes]).toEqual([1, 1]);
   });
 
-  test('a key that is replaced, deleted or given another type is followed', async () => {
-    await Promise.all([fill(source, 'replaced', 'hash'), fill(source, 'next', 'set', 50)]);
+  test('a key that is replaced is followed, and ends once it is small or gone', async () => {
+    const { source, target, startCopy } = ends;
+    await Promise.all([
+      fill(source, 'replaced', 'hash'),
+      fill(source, 'next', 'list'),
+      fill(source, 'emptied', 'list'),
+    ]);
     const { copy, catchUp } = await startCopy('replaced');
-    await copy.step();
-    expect(copy.backlog).toBe(Infinity);
+    await catchUp();
     await source.rename('next', 'replaced');
     await catchUp();
-    await source.srem('replaced', await source.smembers('replaced'));
-    await source.zadd('replaced', 1, 'm1');
-    await catchUp();
-    await source.del('replaced');
-    await catchUp();
-    await source.eval("redis.call('HSET', 'replaced', 'by', 'script')", 0);
-    await catchUp();
+    expect(copy.hasEnded).toBe(false);
     await source.set('replaced', 'text');
     await catchUp();
-    expect([copy.isOtherType, await target.exists('replaced')]).toEqual([true, 0]);
+    expect([copy.hasEnded, await target.exists('replaced')]).toEqual([true, 0]);
+
+    const emptied = await startCopy('emptied');
+    await emptied.catchUp();
+    await source.ltrim('emptied', 1, 0);
+    await emptied.catchUp();
+    expect([emptied.copy.hasEnded, await target.exists('emptied')]).toEqual([true, 0]);
   });
 
-  test('the TTL is kept, and a copy that expires or is changed behind its back is made again', async () => {
-    await fill(source, 'expiring', 'hash', 500);
+  test('the TTL is kept, and a copy that expires is made again', async () => {
+    const { source, target, startCopy } = ends;
+    await fill(source, 'expiring', 'hash');
     await source.expire('expiring', 9000);
     const { copy, catchUp } = await startCopy('expiring');
     await catchUp();
@@ -178,33 +235,77 @@ describe.each(KINDS)('from %s', (kind: ServerKind) => {
   });
 
   test('a key that expires in the midst of a round leaves no copy that lasts', async () => {
-    await fill(source, 'ending', 'hash', 500);
-    await source.expire('ending', 9000);
-    const { copy, catchUp } = await startCopy('ending');
+    const { source, target, startCopy, server, feed } = ends;
+    await fill(source, 'ending', 'hash');
+    const { copy, catchUp, step } = await startCopy('ending');
     await catchUp();
     await source.expire('ending', 8000);
     await feed.barrier();
-    // The notice of its end comes too late for this round.
-    copies.delete('ending');
-    const call = from.call.bind(from);
-    const spy = vi.spyOn(from, 'call').mockImplementation((command) => {
+    const connection = server.reader.source;
+    const call = connection.call.bind(connection);
+    const spy = vi.spyOn(connection, 'call').mockImplementation((command) => {
       if (command[0] === 'PTTL' || command[0] === 'PEXPIRETIME') void call(['PEXPIREAT', 'ending', 1]);
       return call(command);
     });
-    await copy.step().finally(() => spy.mockRestore());
-    await catchUp();
-    expect([await source.exists('ending'), await target.exists('ending')]).toEqual([0, 0]);
+    await step().finally(() => spy.mockRestore());
+    expect([copy.hasEnded, await source.exists('ending'), await target.exists('ending')]).toEqual([true, 0, 0]);
   });
 
-  test.runIf(kind === 'valkey')('the TTLs of fields are kept', async () => {
-    await fill(source, 'fields', 'hash', 2000);
+  test.runIf(setup.from === 'valkey' || setup.from === 'redis8')('the TTLs of fields are kept', async () => {
+    const { source, target, startCopy } = ends;
+    await fill(source, 'fields', 'hash');
     await source.call('HEXPIREAT', 'fields', 4e9, 'FIELDS', 2, 'm1', 'm2');
-    const { catchUp } = await startCopy('fields');
+    const { copy, catchUp } = await startCopy('fields');
     await catchUp();
+    copy.compare();
     await source.call('HPERSIST', 'fields', 'FIELDS', 1, 'm2');
     await source.call('HEXPIREAT', 'fields', 5e9, 'FIELDS', 1, 'm3');
+    await source.call('HSETEX', 'fields', 'EXAT', 6e9, 'FIELDS', 1, 'm4', 'new');
     await catchUp();
-    const deadlines = (await target.call('HEXPIRETIME', 'fields', 'FIELDS', 3, 'm1', 'm2', 'm3')) as number[];
-    expect(deadlines.map((deadline) => Math.round(deadline / 1000) || deadline)).toEqual([4e6, -1, 5e6]);
+    const deadlines = (await target.call('HEXPIRETIME', 'fields', 'FIELDS', 4, 'm1', 'm2', 'm3', 'm4')) as number[];
+    expect(deadlines.map((deadline) => Math.round(deadline / 1000) || deadline)).toEqual([4e6, -1, 5e6, 6e6]);
+    expect(copy.passes).toBe(1);
   });
 });
+
+test.each(['hash', 'list', 'string', 'stream'] as const)(
+  'a written %s waits for the lock where the feed has no commands, and then goes in one step of small reads',
+  async (type) => {
+    const sourceArgs = ['EVAL', 'PSYNC'].flatMap((name) => ['--rename-command', name, '']);
+    const { source, startCopy, sent, feed } = await startEnds({ from: 'redis', to: 'redis', sourceArgs }, false);
+    await fill(source, type, type);
+    const { copy, catchUp } = await startCopy(type);
+    await catchUp();
+    await run(source, type === 'stream' ? ['XADD', type, '*', 'f', 1] : randomWrite(type, type, () => 0));
+    await feed.barrier();
+    await waitFor(() => copy.wholeMs > 0);
+    copy.compare();
+    expect(copy.backlog).toBe(1);
+    expect(await catchUp()).toEqual({ steps: 1, hasWritten: true });
+    expect(sent.longest).toBeLessThan(600_000);
+    expect(await source.info('commandstats')).not.toContain('cmdstat_dump');
+  },
+);
+
+test('a key that is rewritten during each pass waits for the lock, until it has come to rest', async () => {
+  const { source, startCopy, feed } = await startEnds({ from: 'redis', to: 'redis' });
+  await fill(source, 'rewritten', 'set', 3 * MEMBERS);
+  const { copy, catchUp, step } = await startCopy('rewritten');
+  while (copy.wholeMs === 0) {
+    await step();
+    await source.sunionstore('rewritten', 'rewritten');
+    await feed.barrier();
+  }
+  expect(copy.backlog).toBe(1);
+  vi.spyOn(performance, 'now').mockImplementation(later(60_000));
+  expect([copy.wholeMs, copy.backlog]).toEqual([0, Infinity]);
+  await catchUp();
+});
+
+let skippedMs = 0;
+
+/** A clock that has jumped ahead. */
+function later(milliseconds: number): () => number {
+  skippedMs += milliseconds;
+  return () => Number(process.hrtime.bigint()) / 1e6 + skippedMs;
+}

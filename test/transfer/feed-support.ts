@@ -1,3 +1,4 @@
+import { WrittenMembers } from '../../src/transfer/big-keys/written-members.js';
 import type { KeyWrite } from '../../src/transfer/feeds/feed.js';
 import { Remotes } from '../../src/remote/remotes.js';
 import { type FeedOptions, ServerFeed } from '../../src/transfer/server-feed.js';
@@ -14,12 +15,20 @@ export function feedContext(timeoutMs = 30_000) {
   return { remotes, report, warnings, signal: new AbortController().signal };
 }
 
+function membersOf(command: KeyWrite['command']) {
+  const written = new WrittenMembers();
+  if (command === undefined || !written.add(String(command[0]).toUpperCase(), command)) return {};
+  return { members: written.take(Infinity, Infinity).map(String), removesRange: written.hasRemovedRanges };
+}
+
 /** A listener that keeps what it is told, as text. */
 export function recorder() {
   const heard = {
-    writes: [] as (Omit<KeyWrite, 'key' | 'members' | 'command'> & {
+    writes: [] as (Omit<KeyWrite, 'key' | 'command'> & {
       key: string;
+      /** As the copy of a big key would read the command. Absent if anything may have changed. */
       members?: string[];
+      removesRange?: boolean;
       command?: string;
     })[],
     crossings: [] as string[][],
@@ -28,10 +37,10 @@ export function recorder() {
     /** Each write's command, or else its key. */
     lines: () => heard.writes.map(({ key, command }) => command ?? key),
     clear: () => Object.assign(heard, { writes: [], crossings: [], flushes: 0 }),
-    written: ({ key, members, command, ...rest }: KeyWrite) =>
+    written: ({ key, command, ...rest }: KeyWrite) =>
       void heard.writes.push({
         key: key.toString('latin1'),
-        members: members?.map(String),
+        ...membersOf(command),
         command: command?.join(' '),
         ...rest,
       }),

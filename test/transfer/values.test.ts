@@ -2,7 +2,7 @@ import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, test } from 'vitest';
 import { ValueComparer, type Verdict } from '../../src/transfer/values/comparer.js';
 import { serverSide, type ValueSide } from '../../src/transfer/values/side.js';
-import { hasValkey, type Server, type ServerKind, startServer } from '../support/index.js';
+import { hasRedis8, hasValkey, type Server, type ServerKind, startServer } from '../support/index.js';
 import { feedContext } from './feed-support.js';
 
 const DATABASE = 2;
@@ -53,6 +53,10 @@ const CASES: Case[] = [
   ['value', `RPUSH K ${numbers(3000)}`, 'LSET K -1 x'],
   ['value', `RPUSH K ${numbers(32)}`, 'RPUSH K x'],
   ['value', 'RPUSH K a b', 'RPOPLPUSH K K'],
+  ['same', 'PFADD K a b c', 'PFCOUNT K'],
+  ['same', `PFADD K ${numbers(5000)}`, 'PFCOUNT K'],
+  ['value', 'PFADD K a b c', 'PFADD K d; PFCOUNT K'],
+  ['value', 'SET K HYLLHYLL12345678', 'SETRANGE K 9 x'],
 ];
 const entries = numbers(70).replace(/(\d+) ?/g, 'XADD K 1-$1 f v; ');
 const STREAM = `${entries}XGROUP CREATE K g 0; XREADGROUP GROUP g one COUNT 60 STREAMS K >`;
@@ -71,6 +75,15 @@ const STREAM_CASES: Case[] = [
 const FIELD_CASES: Case[] = [
   ['same', 'HSETEX K EX 9000 FIELDS 1 f v'],
   ['value', 'HSETEX K EX 9000 FIELDS 1 f v', 'HPERSIST K FIELDS 1 f'],
+  ['value', 'HSET K a 1; HSETEX K EX 9000 FIELDS 1 f v', 'HDEL K f'],
+  ['value', 'HSET K a 1; HSETEX K EX 9000 FIELDS 1 f v', 'HSET K b 1'],
+];
+
+const VECTORS = numbers(700).replace(/(\d+) ?/g, 'VADD K VALUES 2 $1 1 e$1; ');
+const VECTOR_CASES: Case[] = [
+  ['same', VECTORS],
+  ['value', VECTORS, 'VREM K e650; VADD K VALUES 2 1 1 e650'],
+  ['value', 'VADD K VALUES 2 1 1 e SETATTR {}', 'VSETATTR K e {"n":1}'],
 ];
 
 function run(client: Redis, key: Buffer, script = '') {
@@ -86,6 +99,7 @@ describe.each<[ServerKind, ServerKind, Case[]]>([
   ['redis', 'codis', CASES],
   ['redis', NEWEST, [...CASES, ...STREAM_CASES]],
   ...(hasValkey ? [['valkey', 'valkey', FIELD_CASES] as [ServerKind, ServerKind, Case[]]] : []),
+  ...(hasRedis8 ? [['redis8', 'redis8', [...FIELD_CASES, ...VECTOR_CASES]] as [ServerKind, ServerKind, Case[]]] : []),
 ])('%s against %s', (firstKind, secondKind, cases) => {
   const keys = cases.map((_, index) => Buffer.from(`\xfe key ${index}`, 'latin1'));
   let servers: Server[], sides: [ValueSide, ValueSide];
@@ -111,6 +125,14 @@ describe.each<[ServerKind, ServerKind, Case[]]>([
     expect(verdicts.map(label)).toEqual(cases.map(([verdict], index) => label(verdict, index)));
   });
 
+  test.runIf(firstKind === secondKind)('a field that is about to expire need not be on both', async () => {
+    const [some, all] = [Buffer.from('some'), Buffer.from('all')];
+    for (const server of servers) await run(server.client(DATABASE), some, 'HSET K a 1');
+    for (const key of [some, all]) await run(servers[0]!.client(DATABASE), key, 'HSETEX K PX 900 FIELDS 1 f v');
+    expect(await new ValueComparer(...sides).compare([some, all])).toEqual(['same', 'gone']);
+    expect(await new ValueComparer(sides[1], sides[0]).compare([some, all])).toEqual(['same', 'gone']);
+  });
+
   test('small strings take one round trip, and a big key is read in pages', async () => {
     const sent: string[] = [];
     const counted: ValueSide = {
@@ -129,7 +151,7 @@ describe.each<[ServerKind, ServerKind, Case[]]>([
     const differing: Buffer[] = [];
     for await (const page of comparer.differingMembers({ key, type: 'hash' })) differing.push(...page);
     expect(differing.map(String)).toEqual(['7', 'extra']);
-    expect(sent.filter((name) => name === 'HSCAN').length).toBeGreaterThan(2);
+    expect(sent.filter((name) => name === 'EVAL').length).toBeGreaterThan(4);
     await run(servers[1]!.client(DATABASE), key, 'HSET K 7 7');
     expect((await comparer.compareMembers({ key, type: 'hash' }, differing)).map(String)).toEqual(['extra']);
   });

@@ -129,12 +129,12 @@ describe.each(KINDS.filter((kind) => kind !== 'codis' || hasRealCodis))('on %s',
         const [database, key] = name.split(' ');
         const notices = writes.filter((write) => write.key === key && (write.database ?? +database!) === +database!);
         expect.soft(notices, `${feed} tells of ${key} after ${what}`).not.toEqual([]);
-        if (notices.some(({ members, removedRange }) => !members && !removedRange)) continue;
+        if (notices.some(({ members }) => !members)) continue;
         const [old, now] = [before, after].map((keys) => keys.get(name)?.members ?? new Map<string, string>());
         const unnamed = [...old!.keys(), ...now!.keys()]
           .filter((member) => old!.get(member) !== now!.get(member))
           .filter(
-            (member) => !notices.some((n) => n.members?.includes(member) || (n.removedRange && !now!.has(member))),
+            (member) => !notices.some((n) => n.members?.includes(member) || (n.removesRange && !now!.has(member))),
           );
         expect.soft(unnamed, `${feed} names the members of ${what}`).toEqual([]);
       }

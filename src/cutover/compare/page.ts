@@ -22,7 +22,7 @@ export class PageComparer {
     if (keys.length === 0) return [];
     const { target, databases } = this.sides;
     const [server, onTarget] = [this.sides.server(group), databases.onTarget(database)];
-    const [{ strings, values, absent, unread, streams }, noneExpire] = await Promise.all([
+    const [{ strings, values, absent, unread, streams, unvisited }, noneExpire] = await Promise.all([
       server.reader.readBatch(database, keys, 'strings'),
       keys.length >= MANY_KEYS && this.noneExpire(onTarget),
     ]);
@@ -46,7 +46,7 @@ export class PageComparer {
     const found: Difference[] = [];
     for (const some of batches)
       found.push(...differencesOf(some, await this.sides.comparer(group, database).compare(some)));
-    return found;
+    return found.concat(await this.compare(group, { database, keys: unvisited }));
   }
 
   /** Whether the target says that no key of the database has a TTL. A field that it leaves out says nothing. */

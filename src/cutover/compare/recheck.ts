@@ -106,10 +106,18 @@ async function look(comparer: ValueComparer, calls: readonly [Call, Call], watch
   const { of, seen } = watched.members;
   const names = [...seen.keys()];
   const differing = new Set(await comparer.compareMembers(of, names));
-  const values = await Promise.all(calls.map((call) => new MemberReader(call).lookUp(of, names)));
+  const values = await Promise.all(
+    calls.map(async (call) => {
+      const digests: string[] = [];
+      for await (const page of new MemberReader(call).pagesOf(of, names)) {
+        digests.push(...page.map(({ value }) => digest(value ?? null)));
+      }
+      return digests;
+    }),
+  );
   names.forEach((name, index) => {
     if (!differing.has(name)) seen.delete(name);
-    seen.get(name)?.forEach((states, side) => states.add(digest(values[side]?.[index]?.value ?? null)));
+    seen.get(name)?.forEach((states, side) => states.add(values[side]?.[index] ?? ''));
   });
 }
 

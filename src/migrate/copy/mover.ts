@@ -6,17 +6,13 @@ import type { Mover } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
 import { checkCopyPair } from './checks.js';
 import { unswitchedSlots, withCopy } from './journal.js';
-import { migrateCommand } from './migrate-command.js';
 
 /** Copy while the source serves, compare, switch, and purge. */
 export const copyMover: Mover = {
   check: checkCopyPair,
 
-  async sendKey({ remotes, settings }, { source, target }, key, waitMs) {
+  async sendKey({ remotes }, { source, target }, key) {
     const [from, to] = await Promise.all([remotes.server(source.address), remotes.server(target.address)]);
-    if (source.flavour === 'stock') {
-      return void (await from.call(migrateCommand(target.address, key, { ...settings, database: 0, waitMs })));
-    }
     const [dump, ttl] = await Promise.all([from.call(['DUMP', key]), from.call(['PTTL', key])]);
     if (Buffer.isBuffer(dump)) await to.call(['RESTORE', key, Math.max(1, asNumber(ttl)), dump, 'REPLACE']);
   },

@@ -2,6 +2,7 @@
 import { sum } from '../../model/quantities.js';
 import type { Argument, Reply } from '../../remote/redis.js';
 import type { KeyCommand, MemberType } from '../destination.js';
+import type { Words } from '../feeds/feed.js';
 import type { Feed } from '../interfaces.js';
 import type { KeyWriter } from '../key-writer.js';
 import { MemberReader } from '../member-reader.js';
@@ -9,8 +10,7 @@ import type { Call } from '../member-reader.js';
 import { bytesIn } from '../page-reader.js';
 import type { ServerSource } from '../server-source.js';
 
-/** A command's name, then its arguments. They share memory with the feed's input. */
-export type Words = readonly Buffer[];
+export type { Words };
 export type StepFeed = Omit<Feed, 'close'>;
 
 /** Copies a value of one type onto a key that does not exist, and keeps it equal. The TTL is not its concern. */

@@ -9,23 +9,10 @@ export interface KeyWrite {
   readonly key: Buffer;
   /** Undefined where the feed cannot tell: the key may then have changed in any database. */
   readonly database: number | undefined;
-  /**
-   * When given, nothing changed but these members of a hash, set or sorted set, and the key's TTL. The key may have
-   * come or gone with them. When not given, anything may have changed, the type too.
-   */
-  readonly members?: readonly Buffer[];
-  /** The write names no members, but did no more than remove a range from a sorted set. */
-  readonly removedRange?: ScoreRange | 'other';
   /** The command that made the write, name first, where the feed has it. */
   readonly command?: readonly Buffer[];
   /** The write did no more than delete the whole key, as an expiry does. */
   readonly isRemoval?: boolean;
-}
-
-/** As ZRANGEBYSCORE takes it. */
-export interface ScoreRange {
-  readonly min: string;
-  readonly max: string;
 }
 
 /** Called in the server's order, for keys of every slot. A key that did not change may be reported too. */
