@@ -9,8 +9,9 @@ export type KeyCommand =
   | readonly [name: string, key: Buffer, ...rest: Argument[]]
   | readonly [name: 'XGROUP' | 'XINFO', subcommand: string, key: Buffer, ...rest: Argument[]];
 
+/** Any other word before the key is text or a number. */
 export function keyOf(command: KeyCommand): Buffer {
-  return typeof command[1] === 'string' ? (command[2] as Buffer) : command[1];
+  return typeof command[1] === 'object' ? command[1] : (command.find((word) => typeof word === 'object') as Buffer);
 }
 
 export type MemberType = 'hash' | 'set' | 'zset';

@@ -8,7 +8,7 @@ import { beforeCommand, fillSlots, interruptAt, migrate } from './moments.js';
 const list = keyInSlot(5);
 
 async function start(servers: 'codis' | 'redis') {
-  // Too large for the stock mover to carry by itself, so that the source sends it.
+  // On stock servers it is large enough to go in parts.
   const items = Array.from({ length: 300 }, (_, index) => `${index}`.padEnd(servers === 'redis' ? 10_000 : 0));
   const cluster = await startCluster({ groups: 1, servers });
   const target = await startServer(servers);
@@ -32,7 +32,7 @@ async function start(servers: 'codis' | 'redis') {
       relay.intercept(({ from, text, connection }) => {
         if (from === 'server') return 'pass';
         if (delayed !== undefined) return afterwards(text);
-        if (!/RESTORE/i.test(text)) return 'pass';
+        if (!/RESTORE|RPUSH/i.test(text)) return 'pass';
         delayed = connection;
         return 'hold';
       }),
@@ -98,19 +98,10 @@ describe('a transfer that arrives late overwrites nothing', () => {
     await expectLaterWriteToSurvive();
   });
 
-  it.for(['used', 'new'])('after a MIGRATE on a %s connection timed out, and the move was resumed', async (age) => {
-    const { cluster, target, delayNextTransfer, expectLaterWriteToSurvive } = await start('redis');
-    beforeCommand(
-      (args) => args[0] === 'MIGRATE' && String(args.at(-1)) === list,
-      async () => {
-        const [, used] = /^id=(\d+) .* cmd=restore /m.exec(await target.client().client('LIST'));
-        if (age === 'new') await target.client().client('KILL', 'ID', used);
-        await sleep(50);
-        delayNextTransfer();
-      },
-    );
-    expect(await migrate(cluster, '5', '--timeout', '2s')).toMatchObject({ code: 1 });
-    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+  it('after a part of a big list timed out, and the copy was begun again', async () => {
+    const { cluster, delayNextTransfer, expectLaterWriteToSurvive } = await start('redis');
+    beforeCommand(([name]) => name === 'RPUSH', delayNextTransfer);
+    expect(succeeded(await migrate(cluster, '5', '--timeout', '2s')).stderr).toContain('starting the copy again');
     await expectLaterWriteToSurvive();
   });
 });

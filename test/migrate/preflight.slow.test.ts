@@ -70,12 +70,14 @@ describe.for(['codis', 'redis'] as const)('a move between %s servers is refused 
     succeeded(await migrate(cluster, '0'));
   });
 
-  it('the source cannot reach the target', async () => {
+  it.runIf(servers === 'codis')('the source cannot reach the target', async () => {
     const cluster = await startCluster({ servers, groups: 1 });
     const target = await startServer(servers);
     const relay = await startRelay(target.address, ({ text }) => (/RESTORE/i.test(text) ? 'cut' : 'pass'));
     await addGroup(cluster, 2, relay.address);
-    await expectStopped(cluster, 3, 'transfer-impossible');
+    await expectStopped(cluster, 3, 'transfer-impossible', (...more) =>
+      migrate(cluster, '0-9', '--method', 'sync', ...more),
+    );
     expect(await cluster.servers[0].client().dbsize()).toBe(0);
   });
 

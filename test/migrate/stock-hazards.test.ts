@@ -174,15 +174,12 @@ describe.for(hasValkey ? (['redis', 'valkey'] as const) : (['redis'] as const))(
   });
 });
 
-it('gives a large value time in proportion to its size', async () => {
+it('copies a long string in parts, each of which fits into the timeout', async () => {
   const cluster = await startCluster({ servers: 'redis' });
   const [source, target] = cluster.servers;
   const key = keyInSlot(5);
   await source.client().setrange(key, 30_000_000, 'x');
-  beforeCommand(
-    (args) => args[0] === 'MIGRATE' && String(args.at(-1)) === key,
-    () => target.client().call('CLIENT', 'PAUSE', 3000),
-  );
   expect(succeeded(await migrate(cluster, '5', '--timeout', '2s')).stderr).not.toContain('warning');
   expect(await target.client().strlen(key)).toBe(30_000_001);
+  expect(await target.client().info('commandstats')).toMatch(/cmdstat_setrange:calls=\d\d,/);
 });

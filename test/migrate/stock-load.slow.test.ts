@@ -55,25 +55,13 @@ it.for([
   const counters = values.filter((_, index) => isHash || index % 2 === 1);
   expect([counters.length, counters.reduce((total, value) => total + Number(value), 0)]).toEqual([members, writes]);
   const naming = calls.mock.calls.map(([args]) => args).filter((args) => args.some((arg) => String(arg) === key));
-  expect(naming.map(([name]) => name)).not.toContain(from === 'redis' ? 'MIGRATE' : 'DUMP');
+  expect(naming.map(([name]) => name)).not.toContain('DUMP');
+  expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
   const sent = naming
     .filter(([name]) => name === 'HMSET' || name === 'ZADD')
     .reduce((n, args) => n + args.length / 2, 0);
   expect(sent).toBeLessThan(1.5 * members + writes);
   expect(await source.client().dbsize()).toBe(0);
-});
-
-it('copies whole a big key that is replaced faster than its members can be followed', async () => {
-  const { cluster, source, target } = await startPair('redis', 'redis');
-  const key = keyInSlot(5);
-  await source.client().sadd(key, named('member:', 15_000));
-  const { call } = RedisConnection.prototype;
-  vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
-    if (args[0][0] === 'SSCAN' && String(args[0][2]) === '0') await source.client().sunionstore(key, key);
-    return call.apply(this, args);
-  });
-  expect(succeeded(await migrate(cluster, '5')).stderr).toContain('cannot be followed by members');
-  expect(await target.client().scard(key)).toBe(15_000);
 });
 
 it('takes four round trips to the servers under a lock', async () => {

@@ -70,18 +70,27 @@ test.runIf(hasValkey)('a full source with newer dumps is refused, though it take
   expect(failure(await migrate(cluster, '0', '--dry-run'))).toEqual([3, 'dump-incompatible']);
 });
 
-test.for(['codis', 'redis'] as const)('%s dry runs in both directions at once all pass', async (servers) => {
-  const cluster = await startCluster({ servers, coordinator: 'filesystem', assign: { 1: '0-3', 2: '4-7' } });
+test('dry runs in both directions at once all pass', async () => {
+  const cluster = await startCluster({ coordinator: 'filesystem', assign: { 1: '0-3', 2: '4-7' } });
   const call = vi.spyOn(RedisConnection.prototype, 'call');
   const dryRun = (slots: string, target: number) =>
-    cluster.cli('slot-migrate', '--slots', slots, '--target', target, '--dry-run', '--timeout', '60s');
+    cluster.cli(
+      'slot-migrate',
+      '--slots',
+      slots,
+      '--target',
+      target,
+      '--method',
+      'sync',
+      '--dry-run',
+      '--timeout',
+      '60s',
+    );
   for (let round = 0; round < 4; round++) {
     (await Promise.all([dryRun('0-3', 2), dryRun('4-7', 1), dryRun('0-3', 2), dryRun('4-7', 1)])).forEach(succeeded);
   }
   // A source serves nobody while it waits for the target.
-  const waits = call.mock.calls.flatMap(([args]) =>
-    args[0] === 'MIGRATE' ? [args[5]] : args[0] === 'SLOTSMGRTONE' ? [args[3]] : [],
-  );
+  const waits = call.mock.calls.flatMap(([args]) => (args[0] === 'SLOTSMGRTONE' ? [args[3]] : []));
   expect(waits.length).toBeGreaterThanOrEqual(16);
   expect(Math.min(...waits.map(Number))).toBeLessThan(50);
   expect(await snapshot(cluster)).toEqual(new Map());

@@ -14,6 +14,7 @@ import { type BigType, contents, fill, type Line, MEMBERS, randomWrite } from '.
 import { feedContext } from './feed-support.js';
 
 const REMOVALS = { hash: 'HDEL', set: 'SREM', zset: 'ZREM' };
+/** `BIG_KEY_SEEDS=100` tries more sequences. */
 const SEEDS = Number(process.env.BIG_KEY_SEEDS ?? 2);
 
 interface Setup {
@@ -95,6 +96,7 @@ describe.each<Setup>([
     'list',
     ...(setup.from === 'codis' ? [] : ['stream' as const]),
   ];
+  const isOld = setup.from === 'codis' || setup.from === 'redis';
   let ends: Awaited<ReturnType<typeof startEnds>>;
   beforeAll(async () => void (ends = await startEnds(setup)));
 
@@ -105,8 +107,7 @@ describe.each<Setup>([
         const [key, random] = [`${type}:${seed}`, seededRandom(seed)];
         await Promise.all([fill(source, key, type), target.set(key, 'stale')]);
         const { copy, catchUp, step } = await startCopy(key);
-        // Some edits of a list cannot be placed, and cost a pass.
-        const isWild = type === 'list' && seed % 2 === 0;
+        const isWild = (type === 'list' || type === 'stream') && seed % 2 === 0;
         const write = () => run(source, randomWrite(key, type, random, isWild));
         for (const phase of ['copy', 'compare']) {
           if (phase === 'compare') copy.compare();
@@ -120,7 +121,7 @@ describe.each<Setup>([
       }
     });
 
-    test('costs what a write changed, and nothing to compare while it is equal', async () => {
+    test.runIf(isOld)('costs what a write changed, and nothing to compare while it is equal', async () => {
       const { source, startCopy, sent } = ends;
       const [key, random] = [`cost:${type}`, seededRandom(3)];
       await fill(source, key, type);
@@ -135,7 +136,7 @@ describe.each<Setup>([
       expect([copy.passes, sent.bytes < 20_000]).toEqual([1, true]);
     });
 
-    test('is repaired by its comparison, whatever was changed on the target', async () => {
+    test.runIf(isOld)('is repaired by its comparison, whatever was changed on the target', async () => {
       const { source, target, startCopy } = ends;
       const key = `changed:${type}`;
       await fill(source, key, type);

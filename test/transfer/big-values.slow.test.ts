@@ -6,7 +6,7 @@ import { beforeCommand, migrate } from '../migrate/moments.js';
 import { callsOf, expectError, keepWriting, startPair } from '../migrate/stock-support.js';
 import { hasRealCodis, hasRedis8, keyInSlot, seededRandom, succeeded } from '../support/index.js';
 import type { Server, ServerKind } from '../support/index.js';
-import { contents, fill } from './big-values.js';
+import { contents, fill, MEMBERS } from './big-values.js';
 import { stat } from './feed-support.js';
 
 const MB = 1024 * 1024;
@@ -48,7 +48,7 @@ describe.each(['codis', 'redis'] as const)('between %s servers', (kind) => {
     const items = [...named('', writes).reverse(), ...named('m', 60_001).slice(1)].slice(0, 60_000);
     expect((await copy.lrange(list, 0, -1)).join() === items.join()).toBe(true);
     expect([await copy.bitcount(bitmap), await copy.zcard(zset)]).toEqual([bits.size, 30_000]);
-    if (hasStreams) expect(await copy.xlen(stream)).toBe(8996 + writes);
+    if (hasStreams) expect(await copy.xlen(stream)).toBe(MEMBERS - 4 + writes);
     expect(stderr).not.toContain('whole');
     // Only the trial before the move dumps a key. A feed that must first ask for commands costs the start of one pass.
     expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
@@ -107,7 +107,6 @@ it.runIf(process.platform === 'linux')('the tool never holds a long string in it
   }, 20);
   succeeded(await move.done.finally(() => clearInterval(watcher)));
   expect(await target.client().strlen(key)).toBe(300 * MB + 1);
-  console.log('PEAK', peakKb);
   expect(peakKb).toBeGreaterThan(0);
   expect(peakKb / 1024).toBeLessThan(300);
 });

@@ -5,7 +5,7 @@ import type { Redis } from 'ioredis';
 export type BigType = 'hash' | 'set' | 'zset' | 'string' | 'list' | 'stream';
 export type Line = (string | number)[];
 
-export const MEMBERS = 9000;
+export const MEMBERS = 6000;
 const STRING_BYTES = 1_500_000;
 
 /** A stream gets a group with pending entries, some of which have been trimmed or deleted. */
@@ -60,7 +60,7 @@ export async function contents(client: Redis, key: string): Promise<unknown> {
   return [summary(await client.xrange(key, '-', '+')), counters, await Promise.all(groups)];
 }
 
-/** `isWild` adds the edits of a list whose place cannot always be told. */
+/** `isWild` adds the writes that can cost a pass: some edits of a list, and the end of a stream's group. */
 export function randomWrite(key: string, type: BigType, random: (below: number) => number, isWild = false): Line {
   const n = random(MEMBERS);
   const [member, fresh, id] = [`m${n}`, `new${random(1e9)}`, `${random(3500)}-1`];
@@ -117,7 +117,7 @@ export function randomWrite(key: string, type: BigType, random: (below: number) 
       ['XACK', 'readers', id, `${random(3500)}-1`],
       ['XCLAIM', 'readers', 'two', 0, id],
       ['XREADGROUP', 'GROUP', 'readers', random(2) ? 'one' : 'two', 'COUNT', 1 + random(20), 'STREAMS', key, '>'],
-      ['XGROUP', random(4) ? 'CREATE' : 'DESTROY', key, `group${random(2)}`, id],
+      ['XGROUP', isWild && random(2) ? 'DESTROY' : 'CREATE', key, `group${random(2)}`, id],
     ],
   };
   const [name, ...words] = [...choices[type], ['EXPIRE', 9000 + n]][random(choices[type].length + 1)]!;

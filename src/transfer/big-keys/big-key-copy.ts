@@ -77,14 +77,16 @@ export class BigKeyCopy implements BigKey {
     return waitsForLock || this.isInOneStep ? this.budget.passMs : 0;
   }
 
-  written({ command }: KeyWrite): void {
+  written({ command, changedOnly }: KeyWrite): void {
     const { copier, budget } = this;
     this.needsRound = true;
     if (command === undefined) {
       const asked = this.ends.server.wantDetail(this.key);
       this.hasCommands ??= asked;
       void asked.then((hasCommands) => hasCommands || budget.spend());
-      return this.invalidate();
+      if (changedOnly === 'group') copier?.groupsWritten?.();
+      // The next round reads the TTL, and the lengths show whether anything was trimmed.
+      return changedOnly === undefined ? this.invalidate() : undefined;
     }
     const name = String(command[0]).toUpperCase();
     if (TTL_COMMANDS.has(name)) return;

@@ -19,6 +19,8 @@ export interface PartCopier {
   readonly backlog: number;
   /** False if it cannot tell what the command has changed. `name` is in capitals. */
   written(name: string, words: Words): boolean;
+  /** Some group of a stream has changed. */
+  groupsWritten?(): void;
   /** Called between steps. It then goes through all that it has copied. */
   compare(): void;
   /** Gives how many parts it did. */

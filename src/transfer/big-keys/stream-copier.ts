@@ -69,6 +69,10 @@ export class StreamCopier implements PartCopier {
     return this.deleted.size + this.pendingCount <= MOST_WRITTEN_IDS;
   }
 
+  groupsWritten(): void {
+    for (const group of this.groups.names) this.addPending(group, 'all');
+  }
+
   compare(): void {
     this.uncompared = { from: 0n, to: this.copied };
     for (const group of this.groups.names) this.addPending(group, []);

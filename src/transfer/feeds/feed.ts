@@ -11,6 +11,11 @@ export interface KeyWrite {
   readonly database: number | undefined;
   /** The command that made the write, name first, where the feed has it. */
   readonly command?: readonly Buffer[];
+  /**
+   * All that a write without a command can have changed. A master replicates neither an LTRIM that removes nothing nor
+   * every new consumer of a stream.
+   */
+  readonly changedOnly?: 'ttl' | 'trim' | 'group';
   /** The write did no more than delete the whole key, as an expiry does. */
   readonly isRemoval?: boolean;
 }

@@ -25,7 +25,7 @@ const KIND_OF_EVENT = byName<Kind | 'none'>({
   'del expired evicted': 'del',
   'expire persist': 'ttl',
   'hexpire hpersist': 'field-ttl',
-  xtrim: 'trim',
+  'xtrim ltrim': 'trim',
   'xgroup-create xgroup-createconsumer xgroup-delconsumer xgroup-destroy xgroup-setid': 'group',
   // A script cannot hide a field's expiry. The others repeat another event, or are no write.
   'hexpired new overwritten type_changed keymiss': 'none',
@@ -38,7 +38,7 @@ const KINDS_OF_COMMAND = byName<readonly Kind[]>({
   'HEXPIRE HPEXPIRE HEXPIREAT HPEXPIREAT HPERSIST': ['field-ttl'],
   'HSETEX HGETEX': ['value', 'field-ttl'],
   XADD: ['value', 'trim'],
-  XTRIM: ['trim'],
+  'XTRIM LTRIM': ['trim'],
   'XGROUP XCLAIM': ['group'],
   'XACK PFCOUNT': [],
 });

@@ -166,7 +166,8 @@ export class WriteReporter {
     let reported: Words | undefined;
     for (const event of events) {
       const { key, database, kind, command } = event;
-      if (command === undefined) this.listener.written({ key, database, isRemoval: kind === 'del' });
+      const changedOnly = kind === 'ttl' || kind === 'trim' || kind === 'group' ? kind : undefined;
+      if (command === undefined) this.listener.written({ key, database, isRemoval: kind === 'del', changedOnly });
       else if (command !== reported) this.addScriptCommand((reported = command), database);
       if (kind !== 'del') this.onScriptWrite(event);
     }
