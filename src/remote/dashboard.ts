@@ -1,7 +1,8 @@
 /** What a running dashboard says of its product. */
 import { failed, messageOf, refused } from '../model/errors.js';
 import { toGroup, toProxy, toSentinels, toSlot } from '../model/records.js';
-import type { ForwardMethod } from '../model/settings.js';
+import { parseLongDuration } from '../model/quantities.js';
+import type { ForwardMethod, SentinelSettings } from '../model/settings.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Group, Proxy, Sentinels, Slot, Topology } from '../model/topology.js';
@@ -66,4 +67,27 @@ export async function readDashboardState(api: AdminApi): Promise<DashboardState>
 export async function readDashboardMethod(api: AdminApi): Promise<ForwardMethod> {
   const { config } = await readOverview<{ config?: { migration_method?: string } }>(api.peer);
   return config?.migration_method?.toLowerCase() === 'semi-async' ? 'semi-async' : 'sync';
+}
+
+interface SentinelConfig {
+  readonly sentinel_quorum: number;
+  readonly sentinel_parallel_syncs: number;
+  readonly sentinel_down_after: string;
+  readonly sentinel_failover_timeout: string;
+  readonly sentinel_notification_script: string;
+  readonly sentinel_client_reconfig_script: string;
+}
+
+/** What the dashboard gives the sentinels. Undefined from `codis-admin serve`, and from any other that does not say. */
+export async function readDashboardSentinelSettings(api: AdminApi): Promise<SentinelSettings | undefined> {
+  const { config } = await readOverview<{ config?: SentinelConfig }>(api.peer);
+  if (config?.sentinel_quorum === undefined) return undefined;
+  return {
+    quorum: config.sentinel_quorum,
+    parallelSyncs: config.sentinel_parallel_syncs,
+    downAfterMs: parseLongDuration(config.sentinel_down_after),
+    failoverTimeoutMs: parseLongDuration(config.sentinel_failover_timeout),
+    notificationScript: config.sentinel_notification_script,
+    clientReconfigScript: config.sentinel_client_reconfig_script,
+  };
 }

@@ -1,3 +1,5 @@
+import { setTimeout } from 'node:timers/promises';
+import { hasCode } from '../model/errors.js';
 import type { Proxy } from '../model/topology.js';
 import type { OnProxyWait } from './busy-proxy.js';
 import { ProxyClient } from './proxy.js';
@@ -9,6 +11,17 @@ import type { Flavour, ServerInfo } from './server-info.js';
 export interface Server extends ServerInfo {
   readonly flavour: Flavour;
 }
+
+const MOST_TRIES = 5;
+const RETRY_MS = 10;
+/** A dashboard answers with an error when a connection of its own was cut. */
+const CUT = [
+  'server-unreachable',
+  'sentinel-unreachable',
+  'proxy-unreachable',
+  'dashboard-unreachable',
+  'dashboard-error',
+];
 
 /** Hands out clients for the servers, proxies and sentinels of one product, and closes them all at the end. */
 export class Remotes {
@@ -44,6 +57,20 @@ export class Remotes {
       return await work();
     } finally {
       this.onProxyWait = before;
+    }
+  }
+
+  /** Repeats idempotent work whose connection was cut. A timeout is not repeated, since that would multiply the wait. */
+  async retrying<T>(work: (isRetry: boolean) => Promise<T>): Promise<T> {
+    for (let tries = 1; ; tries++) {
+      const startedAt = performance.now();
+      try {
+        return await work(tries > 1);
+      } catch (error) {
+        const isTimeout = performance.now() - startedAt > this.timeoutMs * 0.9;
+        if (tries === MOST_TRIES || isTimeout || !hasCode(error, ...CUT)) throw error;
+      }
+      await setTimeout(RETRY_MS);
     }
   }
 

@@ -12,7 +12,7 @@ import { shellWord } from '../../model/shell.js';
 import { allEnded } from '../../model/stop.js';
 import { requireGroup, requireMaster, slotsOwnedBy } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { receivesWrites } from '../replication/catch-up.js';
+import { hasAllKeys, receivesWrites } from '../replication/catch-up.js';
 import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import { follows, hasSkippedWrites, infoIfAlive, isLoading, keyCount, numberField } from '../replication/links.js';
 import { outwaitingProxies } from '../replication/hung-master.js';
@@ -104,8 +104,12 @@ async function checkSwitchover(
   force: boolean,
 ): Promise<void> {
   const { address } = candidate;
-  // The roles were swapped by hand, and only the metadata and the routes are behind.
-  if (candidate.isMaster && (await follows(cluster, master, address))) return;
+  if (await follows(cluster, master, address)) {
+    // The roles were swapped, and only the metadata and the routes are behind.
+    if (candidate.isMaster) return;
+    // A promotion beside a dashboard was killed between its two commands, so each follows the other.
+    if ((await follows(cluster, candidate, master.address)) && hasAllKeys(candidate, master)) return;
+  }
   const hint = `codis-admin server sync ${shellWord(address)}`;
   if (!(await receivesWrites(cluster, candidate, master))) {
     const message = `${address} is not replicating ${master.address}, so promoting it would lose writes`;

@@ -2,6 +2,7 @@ import type { Context } from '../../live/context.js';
 import type { Meter } from '../../live/meter.js';
 import { Router } from '../../live/router.js';
 import type { Change, Handlers } from '../../model/change.js';
+import { failed } from '../../model/errors.js';
 import type { MoveTotals } from '../../model/progress.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
@@ -23,8 +24,26 @@ export interface DashboardContext extends Context {
  */
 export type Steps<Kind extends Change['kind']> = Handlers<DashboardContext, Kind, Promise<MoveTotals | void>>;
 
-export async function readTopology({ api }: DashboardContext): Promise<Topology> {
-  return (await readDashboardState(api)).topology;
+export async function readTopology({ api, remotes }: DashboardContext): Promise<Topology> {
+  return (await remotes.retrying(() => readDashboardState(api))).topology;
+}
+
+/**
+ * Has the dashboard change its metadata, unless `isDone` already, and gives the metadata as it is read back. A call
+ * that failed may have been applied, so it is sent again only after another look.
+ */
+export async function editMetadata(
+  context: DashboardContext,
+  isDone: (topology: Topology) => boolean,
+  call: () => Promise<unknown>,
+): Promise<Topology> {
+  await context.remotes.retrying(async () => {
+    if (!isDone((await readDashboardState(context.api)).topology)) await call();
+  });
+  const topology = await readTopology(context);
+  if (isDone(topology)) return topology;
+  const message = `dashboard ${context.api.peer.address} accepted the change, but its metadata does not show it`;
+  throw failed('metadata-changed', message, { hint: 'see who else is using it, then run the command again' });
 }
 
 /** For what the API lacks: holding slots locked, and reading routes back. It pushes what the dashboard itself would. */

@@ -1,6 +1,7 @@
 /** Holds slots locked on the proxies up to a call to the dashboard, which has no way to wait under a lock itself. */
 import { describeSlots } from '../../model/change.js';
 import { failed, messageOf } from '../../model/errors.js';
+import { allEnded } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import { routerFor } from './context.js';
 import type { DashboardContext } from './context.js';
@@ -10,6 +11,24 @@ interface LockedWork {
   prepare(): Promise<void>;
   /** Must have the dashboard push these slots, which ends the lock. */
   call(): Promise<unknown>;
+}
+
+/** Any push of the dashboard's ends our lock, and nothing of its own locks again. So what is locked now has been throughout. */
+export async function confirmLocked(
+  { remotes }: DashboardContext,
+  { proxies }: Topology,
+  slots: readonly number[],
+): Promise<void> {
+  await allEnded(
+    proxies.map(async (proxy) => {
+      const routes = await remotes.retrying(() => remotes.proxy(proxy).routes());
+      const open = slots.filter((slot) => routes[slot]?.backend_addr !== undefined && routes[slot].locked !== true);
+      if (open.length === 0) return;
+      throw failed('lock-broken', `someone else has unlocked ${describeSlots(open)} on proxy ${proxy.admin_addr}`, {
+        hint: 'run the command again, and make no other change through the dashboard meanwhile',
+      });
+    }),
+  );
 }
 
 export async function whileLocked(

@@ -4,7 +4,7 @@ import { readProxyModel } from '../../remote/proxy.js';
 import { hasExited } from '../planners/proxies.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
-import { slotsAtRest } from './group.js';
+import { slotsAtRest } from './routes.js';
 
 export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = {
   async 'add-proxy'(context, { address }) {

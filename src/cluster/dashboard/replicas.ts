@@ -5,9 +5,9 @@ import { pause } from '../../model/stop.js';
 import { findServer } from '../../model/topology.js';
 import { replicate } from '../replication/role.js';
 import type { SyncOrder } from '../replication/role.js';
-import { readTopology } from './context.js';
+import { editMetadata, readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
-import { resyncGroup } from './group.js';
+import { resyncGroup } from './routes.js';
 
 const POLL_MS = 100;
 
@@ -17,8 +17,22 @@ export async function setReplicaReads(
   server: string,
   enabled: boolean,
 ): Promise<void> {
-  await context.api.put('group/replica-groups', [group, server, enabled]);
+  await recordReplicaReads(context, group, server, enabled);
   await resyncGroup(context, group);
+}
+
+/** Pushes nothing. */
+export async function recordReplicaReads(
+  context: DashboardContext,
+  group: number,
+  server: string,
+  enabled: boolean,
+): Promise<void> {
+  await editMetadata(
+    context,
+    (topology) => findServer(topology, server)?.member.replica_group === enabled,
+    () => context.api.put('group/replica-groups', [group, server, enabled]),
+  );
 }
 
 /**

@@ -7,7 +7,7 @@ import { detachLeaver } from '../replication/role.js';
 import type { SyncOrder } from '../replication/role.js';
 import { readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
-import { resyncGroup } from './group.js';
+import { resyncGroup } from './routes.js';
 import { setReplicaReads, startSync } from './replicas.js';
 import { updateSentinels } from './sentinel.js';
 
@@ -16,7 +16,7 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
     const topology = await readTopology(context);
     if (findServer(topology, server) !== undefined) return;
     await context.api.put('group/add', datacenter === '' ? [group, server] : [group, server, datacenter]);
-    await updateSentinels(context);
+    await updateSentinels(context, 'warn');
     const isReplica = requireGroup(topology, group).servers.length > 0 && !detached;
     if (isReplica) await sync(context, { group, server, mayErase: force }, wait);
   },
@@ -26,7 +26,7 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
     if (found === undefined) return;
     if (found.index > 0) await releaseReplica(context, change);
     await context.api.put('group/del', [change.group, change.server]);
-    await updateSentinels(context);
+    await updateSentinels(context, change.force ? 'warn' : 'fail');
   },
 
   'sync-server': (context, { group, server, force, wait }) =>

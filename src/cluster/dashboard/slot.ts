@@ -2,7 +2,7 @@ import { refuseStrandedKeys } from '../../migrate/assign.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import { readTopology, routerFor } from './context.js';
 import type { Steps } from './context.js';
-import { resyncGroup, slotsAtRest } from './group.js';
+import { resyncGroup, slotsAtRest } from './routes.js';
 import { whileLocked } from './locking.js';
 
 export const slotSteps: Steps<'assign-slots'> = {

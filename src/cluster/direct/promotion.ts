@@ -19,7 +19,7 @@ import { approachMaster, catchUp, catchUpIfBack } from '../replication/catch-up.
 import { outwaitingProxies } from '../replication/hung-master.js';
 import { infoIfAlive } from '../replication/links.js';
 import { detach } from '../replication/role.js';
-import { onEachSentinel, sentinelsOf, unwatchGroup } from '../replication/sentinels.js';
+import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
 import { saveConfig } from '../replication/server-config.js';
 import { mustCatchUp, successionOf } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
@@ -150,16 +150,11 @@ async function restoreGroup(context: WriteContext, group: number, succession: Su
   await awaitReplicas(context, group, attached);
 }
 
-/** A sentinel that still watched would take the new master for a stray replica, and attach it to the old one. */
-async function stopSentinels(context: WriteContext, { group, force }: Promotion): Promise<void> {
+async function stopSentinels(context: WriteContext, change: Promotion): Promise<void> {
   const { topology } = context.writer;
   if (sentinelsOf(topology).length === 0) return;
   await markSentinelsBehind(context);
-  const missed = await onEachSentinel(topology, (address) => unwatchGroup(context, address, topology.product, group));
-  for (const { code, message } of missed) {
-    if (!force) throw failed(code, message, { hint: 'make sure that it stays stopped, and add --force' });
-    context.report.warn(`${message}; clear its config file before it starts again, or it will undo the promotion`);
-  }
+  await unwatchForPromotion(context, topology, change);
   await tellProxies(context);
 }
 

@@ -9,7 +9,7 @@ import {
   onEachSentinel,
   planWatches,
   sentinelsOf,
-  unwatchAll,
+  unwatch,
   watchMasters,
 } from '../replication/sentinels.js';
 import { storeChange } from './context.js';
@@ -34,7 +34,7 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
     const { writer, report } = context;
     const { product } = writer.topology;
     await storeOutOfSync(context, true);
-    await unwatchAll(context, change.address, product).catch((error: unknown) => {
+    await unwatch(context, change.address, product).catch((error: unknown) => {
       if (!change.force || !hasCode(error, 'sentinel-unreachable')) throw error;
       report.warn(`${error.message}; keep it stopped, or clear its config file: it still watches the groups`);
     });

@@ -75,6 +75,11 @@ export async function receivesWrites(context: Context, replica: ServerInfo, mast
   );
 }
 
+/** As far as counts can tell. */
+export function hasAllKeys(replica: ServerInfo, master: ServerInfo): boolean {
+  return lastingKeys(replica) >= lastingKeys(master);
+}
+
 /** An offset also counts the commands that a replica skipped, and says nothing of keys that it dropped. */
 function requireSameKeys(replica: ServerInfo, master: ServerInfo): void {
   const missing = lastingKeys(master) - lastingKeys(replica);

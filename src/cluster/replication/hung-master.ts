@@ -9,17 +9,6 @@ export function outwaitingProxies<T>(context: Context, master: string, work: () 
   return context.remotes.withProxyPatience((_, waitedMs) => noteWait(context, master, waitedMs), work);
 }
 
-/** For one call that waits for the proxies out of our sight, as a dashboard's does. */
-export async function notingWait<T>(context: Context, master: string, call: Promise<T>): Promise<T> {
-  const startedAt = performance.now();
-  const timer = setInterval(() => noteWait(context, master, performance.now() - startedAt), NOTE_EVERY_MS / 2);
-  try {
-    return await call;
-  } finally {
-    clearInterval(timer);
-  }
-}
-
 /** The reporter drops a line that it has said, so the time is rounded. */
 function noteWait({ report }: Context, master: string, waitedMs: number): void {
   const rounded = waitedMs - (waitedMs % NOTE_EVERY_MS);

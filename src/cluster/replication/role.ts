@@ -51,6 +51,16 @@ export async function replicate(context: Context, topology: Topology, order: Syn
   await saveConfig(context, address);
 }
 
+/**
+ * Makes a master the replica of its own replica, which must have every write. From then on it acknowledges no write,
+ * whoever routes one to it. It keeps its data until the successor is a master and has sent a whole copy.
+ */
+export async function demote(context: Context, master: string, successor: string): Promise<void> {
+  const { host, port } = parseAddress(successor);
+  await setMasterLogin(context, master, successor);
+  await send(await context.remotes.server(master), [host, port]);
+}
+
 /** Keeps the data and, unlike a dashboard, the clients: a proxy would pass a closed connection on as an error. */
 export async function detach({ remotes }: Context, address: string): Promise<void> {
   if (!(await remotes.info(address, 'replication')).isMaster) await send(await remotes.server(address), ['NO', 'ONE']);

@@ -3,7 +3,7 @@ import { isIPv4 } from 'node:net';
 import type { Context } from '../../live/context.js';
 import { readVerdict, withFailovers } from '../../live/failovers.js';
 import { parseAddress } from '../../model/address.js';
-import type { Change } from '../../model/change.js';
+import type { Change, ChangeOf } from '../../model/change.js';
 import { CodisError, failed, hasCode } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
@@ -79,23 +79,29 @@ export async function watchMasters(
   plan: WatchPlan,
   reconfigure = false,
 ): Promise<void> {
+  const { remotes, report } = context;
   const { product } = topology;
-  const sentinel = await context.remotes.sentinel(address);
-  const kept = new Set(plan.failingOver);
-  for (const watched of await readWatchedMasters(sentinel, product)) {
-    const { group } = watched;
-    if ((await isWanted(context, watched, plan)) || (await isOvertaken(context, topology, plan, group)))
-      kept.add(group);
-    else await endWatch(sentinel, { product, group });
-  }
-  for (const [group, master] of plan.masters) {
-    if (plan.failingOver.has(group) || (kept.has(group) && !reconfigure)) continue;
-    const [watch, options] = [{ product, group }, await watchOptions(context, master)];
-    const declined = kept.has(group)
-      ? await configureWatch(sentinel, watch, options)
-      : await startWatch(sentinel, watch, await ipOf(context, master), options);
-    for (const line of declined) context.report.warn(line);
-  }
+  // A watch that was started over a connection that was then cut may lack its password.
+  const started = new Set<number>();
+  await remotes.retrying(async () => {
+    const sentinel = await remotes.sentinel(address);
+    const kept = new Set(plan.failingOver);
+    for (const watched of await readWatchedMasters(sentinel, product)) {
+      const { group } = watched;
+      if ((await isWanted(context, watched, plan)) || (await isOvertaken(context, topology, plan, group)))
+        kept.add(group);
+      else await endWatch(sentinel, { product, group });
+    }
+    for (const [group, master] of plan.masters) {
+      if (plan.failingOver.has(group) || (kept.has(group) && !reconfigure && !started.has(group))) continue;
+      const [watch, options] = [{ product, group }, await watchOptions(context, master)];
+      started.add(group);
+      const declined = kept.has(group)
+        ? await configureWatch(sentinel, watch, options)
+        : await startWatch(sentinel, watch, await ipOf(context, master), options);
+      for (const line of declined) report.warn(line);
+    }
+  });
 }
 
 /** A watch that differs from the plan may be the first to know of a failover that began after the plan was made. */
@@ -112,24 +118,44 @@ async function watchOptions({ remotes, settings }: Context, master: string): Pro
   return { auth, user: server?.flavour === 'codis' ? undefined : user, settings: sentinel };
 }
 
-export async function unwatchAll(context: Context, address: string, product: string): Promise<void> {
-  for (const { group } of await watchedBy(context, address, product)) {
-    await endWatch(await context.remotes.sentinel(address), { product, group });
-  }
+/** Ends a sentinel's watch of one group, or of every group, and reads that back. */
+export async function unwatch(context: Context, address: string, product: string, only?: number): Promise<void> {
+  const { remotes } = context;
+  const isMeant = ({ group }: WatchedMaster): boolean => group === (only ?? group);
+  await remotes.retrying(async () => {
+    const sentinel = await remotes.sentinel(address);
+    for (const { group } of (await readWatchedMasters(sentinel, product)).filter(isMeant)) {
+      await endWatch(sentinel, { product, group });
+    }
+  });
+  const left = (await watchedBy(context, address, product)).find(isMeant);
+  if (left === undefined) return;
+  throw failed('sentinel-stale', `sentinel ${address} still watches group ${left.group}, after SENTINEL REMOVE`, {
+    hint: 'make sure that nobody else is resyncing the sentinels, then run the command again',
+  });
 }
 
-export async function unwatchGroup(context: Context, address: string, product: string, group: number): Promise<void> {
-  if (!(await watchedBy(context, address, product)).some((master) => master.group === group)) return;
-  await endWatch(await context.remotes.sentinel(address), { product, group });
+/** A sentinel that still watched would take the new master for a stray replica, and attach it to the old one. */
+export async function unwatchForPromotion(
+  context: Context,
+  topology: Topology,
+  { group, force }: ChangeOf<'promote-server'>,
+): Promise<void> {
+  const missed = await onEachSentinel(topology, (address) => unwatch(context, address, topology.product, group));
+  for (const { code, message } of missed) {
+    if (!force) throw failed(code, message, { hint: 'make sure that it stays stopped, and add --force' });
+    context.report.warn(`${message}; clear its config file before it starts again, or it will undo the promotion`);
+  }
 }
 
 /** Makes a sentinel forget the replicas and sentinels that have left one group, or every group. */
 export async function forgetDeparted(context: Context, address: string, product: string, only?: number): Promise<void> {
+  const { remotes } = context;
   for (const { group, flags } of await watchedBy(context, address, product)) {
     // It learns of replicas from the master, so with the master down it would be left with none to promote.
     const inTrouble = flags.includes('s_down') || flags.includes('failover_in_progress');
     if (group === (only ?? group) && !inTrouble) {
-      await resetWatch(await context.remotes.sentinel(address), { product, group });
+      await remotes.retrying(async () => resetWatch(await remotes.sentinel(address), { product, group }));
     }
   }
 }
@@ -152,7 +178,7 @@ export async function onEachSentinel(
 }
 
 export async function watchedBy({ remotes }: Context, address: string, product: string): Promise<WatchedMaster[]> {
-  return readWatchedMasters(await remotes.sentinel(address), product);
+  return remotes.retrying(async () => readWatchedMasters(await remotes.sentinel(address), product));
 }
 
 async function isWanted(context: Context, watched: WatchedMaster, plan: WatchPlan): Promise<boolean> {
