@@ -16,7 +16,7 @@ interface ForceOption {
   readonly force?: boolean;
 }
 
-const FORCE_PUSH = 'even if the proxies all route otherwise than the metadata, so that keys go out of view';
+const FORCE_PUSH = 'even if the proxies or the keys contradict the metadata, so that keys go out of view';
 
 export function define(proxy: CliCommand): void {
   proxy.description('Proxies learn routes only from pushes, so every one must be registered.').example('proxy list');

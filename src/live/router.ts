@@ -14,6 +14,7 @@ import { tellOfSentinels } from './failover-end.js';
 import { findFailovers, withFailovers } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
 import { PushQueue } from './push-queue.js';
+import { checkRoutesOf } from './route-check.js';
 
 /** The share of `--timeout` for which locked proxies wait on one that has not answered. */
 const LOCK_PATIENCE = 0.2;
@@ -105,8 +106,10 @@ export class Router {
     }
   }
 
-  /** The whole table comes first, so that the proxy never serves without it. */
-  async bringOnline(proxy: Proxy): Promise<void> {
+  /** The whole table comes first, so that the proxy never serves without it. `force` goes on if keys contradict it. */
+  async bringOnline(proxy: Proxy, force = false): Promise<void> {
+    const { topology } = this.writer;
+    await checkRoutesOf(this.context, proxy, { topology, force, readAgain: () => this.writer.topology });
     const client = this.context.remotes.proxy(proxy);
     await allEnded(this.fillEach(ALL_SLOTS, [proxy]));
     await client.start();

@@ -35,8 +35,8 @@ export type Change = Readonly<
   | { kind: 'assign-slots'; group: number; slots: readonly number[]; force: boolean }
   | { kind: 'move-slots'; moves: readonly Move[] }
   | { kind: 'abort-moves'; moves: readonly Move[]; force: boolean }
-  | { kind: 'add-proxy'; address: string }
-  | { kind: 'resync-proxy'; address: string; token: string }
+  | { kind: 'add-proxy'; address: string; force?: true }
+  | { kind: 'resync-proxy'; address: string; token: string; force?: true }
   | { kind: 'remove-proxy'; address: string; token: string; force: boolean; unreachable?: true }
   | { kind: 'add-sentinel'; address: string }
   | { kind: 'remove-sentinel'; address: string; force: boolean }

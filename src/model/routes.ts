@@ -18,7 +18,7 @@ export interface Route {
 }
 
 /** Where a proxy runs, which decides the order of its replicas. */
-type ProxyPlace = Pick<Proxy, 'admin_addr' | 'datacenter'>;
+export type ProxyPlace = Pick<Proxy, 'admin_addr' | 'datacenter'>;
 
 export interface RouteOptions {
   readonly locked?: boolean;

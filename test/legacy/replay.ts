@@ -13,8 +13,10 @@ export interface Recording {
 /** Given the same replies, this tool must send the same edits, print the same bytes and exit alike. */
 export async function expectSameAsRecorded({ args, exchanges, stdout, code }: Recording): Promise<void> {
   const peer = await playBack(exchanges);
-  // The check for stranded keys asks the servers, which no recording has.
-  const force = args.includes('--slots-assign') ? ['--force'] : [];
+  // The checks for stranded and hidden keys ask the servers, which no recording has.
+  const isChecked =
+    args.includes('--slots-assign') || exchanges.some(({ path }) => /proxy\/(create|online|reinit|start)\//.test(path));
+  const force = isChecked && !args.includes('--force') ? ['--force'] : [];
   const result = await runInProcess([...args.map((word) => word.replace('{peer}', peer.address)), ...force]);
   expect({ code: result.code, stdout: result.stdout }, result.stderr).toEqual({ code, stdout });
   expect(edits(peer.exchanges)).toEqual(edits(exchanges));

@@ -1,12 +1,16 @@
+import { isDeepStrictEqual } from 'node:util';
+import { checkRoutesOf } from '../../live/route-check.js';
 import { checkProxy } from '../../migrate/preflight/proxies.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
+import { ALL_SLOTS } from '../../model/slots.js';
 import type { Proxy } from '../../model/topology.js';
 import { readProxyModel } from '../../remote/proxy.js';
-import type { Checks } from './context.js';
+import type { CheckContext, Checks } from './context.js';
 
-export const proxyChecks: Checks<'add-proxy' | 'remove-proxy'> = {
-  async 'add-proxy'({ cluster, topology }, { address }) {
+export const proxyChecks: Checks<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = {
+  async 'add-proxy'(context, { address, force }) {
+    const { cluster, topology } = context;
     const proxy = await readProxyModel(address, cluster.settings.timeoutMs);
     if (proxy.product_name !== topology.product) {
       const message = `proxy ${address} serves product ${proxy.product_name}, not ${topology.product}`;
@@ -17,6 +21,12 @@ export const proxyChecks: Checks<'add-proxy' | 'remove-proxy'> = {
       if (!hasCode(error, 'proxy-unreachable') || proxy.admin_addr === address) throw error;
       throw await misadvertised(address, proxy, error, cluster.settings.timeoutMs);
     });
+    await checkBringingOnline(context, proxy, force);
+  },
+
+  async 'resync-proxy'(context, { token, force }) {
+    const proxy = context.topology.proxies.find((each) => each.token === token);
+    if (proxy !== undefined) await checkBringingOnline(context, proxy, force);
   },
 
   async 'remove-proxy'({ cluster, topology }, { address, token, force, unreachable }) {
@@ -34,6 +44,16 @@ export const proxyChecks: Checks<'add-proxy' | 'remove-proxy'> = {
     }
   },
 };
+
+/** The keys of slots that the plan changes first are not yet where they will be. */
+export function checkBringingOnline(
+  { cluster, topology, actual }: CheckContext,
+  proxy: Proxy,
+  force = false,
+): Promise<void> {
+  const slots = ALL_SLOTS.filter((id) => isDeepStrictEqual(topology.slots[id], actual.slots[id]));
+  return checkRoutesOf(cluster, proxy, { topology, slots, force, readAgain: () => cluster.read() });
+}
 
 /** For a proxy that answered at `address`, and does not at the admin address that it advertises. */
 async function misadvertised(address: string, proxy: Proxy, cause: CodisError, timeoutMs: number): Promise<CodisError> {

@@ -10,9 +10,13 @@ import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Checks } from './context.js';
+import { checkBringingOnline } from './proxy.js';
 
 export const slotChecks: Checks<'assign-slots' | 'move-slots' | 'abort-moves'> = {
-  async 'move-slots'({ cluster, topology, actual, via, pacing }, { moves }) {
+  async 'move-slots'(context, { moves }) {
+    const { cluster, topology, actual, via, pacing } = context;
+    // A move brings restarted proxies online.
+    for (const proxy of topology.proxies) await checkBringingOnline(context, proxy);
     const advertised = (await cluster.store?.readJodis(topology.product)) ?? [];
     const isOutdated = async (): Promise<boolean> =>
       !isDeepStrictEqual(unfinishedSlots(await cluster.read()), unfinishedSlots(actual));

@@ -1,14 +1,16 @@
-/** What the original's command lines need: the admin APIs as they are, and the one check that is added to them. */
+/** What the original's command lines need: the admin APIs as they are, and the checks that are added to them. */
 import { refuseStrandedKeys } from '../../migrate/assign.js';
 import type { Assignment } from '../../migrate/assign.js';
 import type { Context } from '../../live/context.js';
+import { checkRoutesOf, checkTableOf } from '../../live/route-check.js';
 import { describeSlots } from '../../model/change.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { servingGroup } from '../../model/routes.js';
+import type { Route } from '../../model/routes.js';
 import { masterOf, slotOf, UNASSIGNED } from '../../model/topology.js';
-import type { Group } from '../../model/topology.js';
+import type { Group, Topology } from '../../model/topology.js';
 import type { AdminApi } from '../../remote/admin-api.js';
-import { readDashboardState } from '../../remote/dashboard.js';
+import { readDashboardState, SERVE_OWNER } from '../../remote/dashboard.js';
 
 export { AdminApi, readOverview } from '../../remote/admin-api.js';
 export type { Segment } from '../../remote/admin-api.js';
@@ -46,6 +48,22 @@ export async function refuseStrandingAssignment(
     if (!hasCode(error, 'slots-have-keys')) throw error;
     throw new CodisError(error.kind, error.code, error.message, { hint: `${error.hint}, ${FORCE_HINT}` });
   }
+}
+
+/** Before a dashboard brings a proxy online, which goes by its admin address or its token. */
+export async function refuseOldRoutes(context: Context, api: AdminApi, name: string): Promise<void> {
+  // `serve` makes the same check, and has the password.
+  if (api.model.owner === SERVE_OWNER) return;
+  const readAgain = async (): Promise<Topology> => (await readDashboardState(api)).topology;
+  const topology = await readAgain();
+  const proxy = topology.proxies.find(({ token }) => token === name) ?? { admin_addr: name, datacenter: '' };
+  await checkRoutesOf(context, proxy, { topology, readAgain });
+}
+
+/** Before a proxy is started with the table that it has. */
+export async function refuseOldTable(context: Context, api: AdminApi): Promise<void> {
+  if ((await api.get<{ online?: boolean }>('stats')).online) return;
+  await checkTableOf(context, api.peer.address, await api.get<Route[]>('slots'));
 }
 
 async function isKnownEmpty(api: AdminApi, { servers: [master] }: Group): Promise<boolean> {

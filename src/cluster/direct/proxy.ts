@@ -8,14 +8,14 @@ import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 
 export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = {
-  async 'add-proxy'(context, { address }) {
+  async 'add-proxy'(context, { address, force }) {
     const proxy = await readProxyModel(address, context.settings.timeoutMs);
     // Registered before it serves, so that no later move can overlook it.
     await context.writer.update((topology) => withProxy(topology, proxy));
-    await resync(context, proxy.token);
+    await resync(context, proxy.token, force);
   },
 
-  'resync-proxy': (context, { token }) => resync(context, token),
+  'resync-proxy': (context, { token, force }) => resync(context, token, force),
 
   async 'remove-proxy'(context, change) {
     const proxy = findProxy(context, change.token);
@@ -32,10 +32,10 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
   },
 };
 
-async function resync(context: WriteContext, token: string): Promise<void> {
+async function resync(context: WriteContext, token: string, force = false): Promise<void> {
   const proxy = findProxy(context, token);
   if (proxy === undefined) return;
-  await context.router.bringOnline(proxy);
+  await context.router.bringOnline(proxy, force);
   await context.router.verify(ALL_SLOTS, [proxy]);
 }
 

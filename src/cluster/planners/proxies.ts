@@ -13,8 +13,8 @@ import { matchAddress } from '../../remote/resolve.js';
 import { refuseHidingKeys } from '../checks/stale-metadata.js';
 import type { Cluster } from '../cluster.js';
 
-function resyncProxy({ admin_addr, token }: Proxy): Change {
-  return { kind: 'resync-proxy', address: admin_addr, token };
+function resyncProxy({ admin_addr, token }: Proxy, force: boolean): Change {
+  return { kind: 'resync-proxy', address: admin_addr, token, ...(force && { force }) };
 }
 
 /**
@@ -33,7 +33,7 @@ export async function planResyncs(
   const tables = await allEnded(proxies.map((proxy) => readProxyTable(remotes, topology, proxy)));
   const behind = tables.filter((table) => !table.stats.online || staleSlots(topology, table, slots).length > 0);
   if (behind.length > 0) await refuseHidingKeys(cluster, recorded, { force });
-  return behind.map((table) => resyncProxy(table.proxy));
+  return behind.map((table) => resyncProxy(table.proxy, force));
 }
 
 export async function planProxyAdd(
@@ -51,7 +51,7 @@ export async function planProxyAdd(
   // It may be serving already, from a table that is newer than the metadata.
   const proxies = [...topology.proxies.filter(({ admin_addr }) => admin_addr !== model.admin_addr), model];
   if (model.product_name === topology.product) await refuseHidingKeys(cluster, { ...topology, proxies }, { force });
-  return [{ kind: 'add-proxy', address }];
+  return [{ kind: 'add-proxy', address, ...(force && { force }) }];
 }
 
 /** Proxies that answer come first, so that a dead or hung one does not keep the others locked. */
@@ -68,7 +68,9 @@ export async function planProxyResync(
   const tables = await readPromptTables(cluster.remotes, topology);
   await refuseHidingKeys(cluster, topology, { tables, force });
   const isLate = (proxy: Proxy): number => Number(!tables.some((table) => table.proxy === proxy));
-  return (named ? [named] : topology.proxies.toSorted((a, b) => isLate(a) - isLate(b))).map(resyncProxy);
+  return (named ? [named] : topology.proxies.toSorted((a, b) => isLate(a) - isLate(b))).map((proxy) =>
+    resyncProxy(proxy, force),
+  );
 }
 
 export async function planProxyRemove(

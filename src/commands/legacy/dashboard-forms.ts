@@ -1,10 +1,11 @@
 /** The lines with `--dashboard`. Each makes the original's calls, so one that only queues returns at once. */
-import { readOverview } from '../../cluster/dashboard/unchecked.js';
+import { readOverview, refuseOldRoutes } from '../../cluster/dashboard/unchecked.js';
 import type { AdminApi, DashboardStats, Segment } from '../../cluster/dashboard/unchecked.js';
 import { failed } from '../../model/errors.js';
 import { logLevel, openApi } from './admin-calls.js';
 import type { Form, Line } from './line.js';
 import { groupStatus, printJson, printLines, proxyStatus, rebalancePlan } from './output.js';
+import { withLineSession } from './session.js';
 import { assignSlots } from './slots-assign.js';
 import { OVERVIEW_PARTS } from './words.js';
 
@@ -20,10 +21,10 @@ export const dashboardForms: readonly Form[] = [
   form('slots-assign beg end gid|offline', assignSlots, 'confirm force auth'),
   form('slots-status', async (line, api) => printJson(line, await api.get('slots'))),
   form('list-proxy', list('proxy')),
-  form('create-proxy addr', call('proxy/create', 'addr')),
-  form('online-proxy addr', call('proxy/online', 'addr')),
+  form('create-proxy addr', (line, api) => bringOnline(line, api, 'proxy/create', line.text('addr')), 'force auth'),
+  form('online-proxy addr', (line, api) => bringOnline(line, api, 'proxy/online', line.text('addr')), 'force auth'),
   form('remove-proxy addr|token|pid', removeProxies, 'force'),
-  form('reinit-proxy addr|token|pid|all', reinitProxies, 'force'),
+  form('reinit-proxy addr|token|pid|all', reinitProxies, 'force auth'),
   form('proxy-status', async (line, api) => printLines(line, proxyStatus(await readStats(api)))),
   form('list-group', list('group')),
   form('create-group gid', call('group/create', 'gid')),
@@ -109,14 +110,21 @@ async function removeProxies(line: Line, api: AdminApi): Promise<void> {
   for (const token of await chosenTokens(line, api)) await api.put('proxy/remove', [token, line.has('force')]);
 }
 
+async function bringOnline(line: Line, api: AdminApi, verb: string, proxy: string): Promise<void> {
+  if (!line.has('force')) {
+    await withLineSession(line, async (session) => refuseOldRoutes(await session.cluster(), api, proxy));
+  }
+  await api.put(verb, [proxy]);
+}
+
 async function reinitProxies(line: Line, api: AdminApi): Promise<void> {
   if (!line.has('all')) {
-    for (const token of await chosenTokens(line, api)) await api.put('proxy/reinit', [token]);
+    for (const token of await chosenTokens(line, api)) await bringOnline(line, api, 'proxy/reinit', token);
     return;
   }
   for (const proxy of (await readStats(api)).proxy.models) {
     printJson(line, proxy, 'reinit proxy: ');
-    await api.put('proxy/reinit', [proxy.token]);
+    await bringOnline(line, api, 'proxy/reinit', proxy.token);
   }
 }
 

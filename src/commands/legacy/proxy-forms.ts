@@ -1,6 +1,6 @@
 /** The lines with `--proxy`. */
 import * as v from 'valibot';
-import { readOverview } from '../../cluster/dashboard/unchecked.js';
+import { readOverview, refuseOldTable } from '../../cluster/dashboard/unchecked.js';
 import type { Segment } from '../../cluster/dashboard/unchecked.js';
 import { usage } from '../../model/errors.js';
 import type { Route } from '../../model/routes.js';
@@ -9,6 +9,7 @@ import { readInputFile } from '../input-file.js';
 import { logLevel, openApi, peerOf } from './admin-calls.js';
 import type { Form, Line } from './line.js';
 import { printJson } from './output.js';
+import { withLineSession } from './session.js';
 
 const integer = v.pipe(v.number(), v.safeInteger());
 const unset = <Schema extends v.GenericSchema>(schema: Schema): v.GenericSchema => v.nullish(schema);
@@ -29,7 +30,7 @@ const Routes = v.array(
 
 export const proxyForms: readonly Form[] = [
   { needs: 'proxy', allows: 'auth', parts: ['config', 'model', 'stats', 'slots'], run: showOverview },
-  call('start', 'start'),
+  { needs: 'proxy start', allows: 'auth force', run: start },
   { needs: 'proxy shutdown', allows: 'auth', run: async (line) => (await openApi(line, 'proxy')).shutDown() },
   call('log-level', 'loglevel', (line) => [logLevel(line)]),
   { needs: 'proxy fillslots', allows: 'auth locked', run: fillSlots },
@@ -48,6 +49,12 @@ function call(option: string, verb: string, segments: (line: Line) => Segment[] 
 async function showOverview(line: Line): Promise<void> {
   const overview = await readOverview<Record<string, unknown>>(peerOf(line, 'proxy'));
   printJson(line, line.part === undefined ? overview : overview[line.part]);
+}
+
+async function start(line: Line): Promise<void> {
+  const api = await openApi(line, 'proxy');
+  if (!line.has('force')) await withLineSession(line, async (session) => refuseOldTable(await session.cluster(), api));
+  await api.put('start');
 }
 
 async function fillSlots(line: Line): Promise<void> {

@@ -8,8 +8,8 @@ import { Line } from './line.js';
 import type { Form } from './line.js';
 import { readWords } from './words.js';
 
-/** The one refusal that the original does not have. */
-const STRANDED_KEYS = ['slots-have-keys', 'target-has-keys', 'slots-unverified', 'move-unfinished'];
+/** The refusals that the original does not have. */
+const STRANDED_KEYS = ['slots-have-keys', 'target-has-keys', 'slots-unverified', 'move-unfinished', 'metadata-stale'];
 
 export async function runOriginalLine(io: Io): Promise<number> {
   const words = readWords(io.argv);

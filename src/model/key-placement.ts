@@ -1,0 +1,112 @@
+/**
+ * Whether the servers' keys contradict a set of routes.
+ *
+ * A key on another server than its slot's is no proof: a script leaves its untagged keys with its first one, and a move
+ * keeps copies. But those lie beside the owner's keys. An outdated route shows as keys that the owner lacks.
+ *
+ * Names that count upwards, such as `user:1`, fall into clusters of slots until there are thousands. So an empty slot
+ * means something only where nearly all the others are in use.
+ */
+import { sum } from './quantities.js';
+import type { Route } from './routes.js';
+
+/** Each array has one figure for each of the 1024 slots. */
+export interface KeysBySlot {
+  /** The keys that were counted. */
+  readonly seen: readonly number[];
+  /** The keys that they stand for, which are more if the count is of a sample. */
+  readonly keys: readonly number[];
+}
+
+export interface Contradiction {
+  /** Where the routes send the slots. */
+  readonly owner: string;
+  readonly slots: readonly number[];
+  /** Where their keys are. Absent if no server that was counted has them. */
+  readonly holder?: string;
+}
+
+/** An owner lacks keys if another server has this many times as many. */
+const FAR_MORE = 4;
+/** Fewer keys than this can be strays that fell side by side. */
+const LEAST_KEYS = 16;
+/** Other strays raise that limit, since they come in clusters, up to this. */
+const MOST_CLUSTERED_KEYS = 200;
+const NEARLY_ALL = 0.9;
+const UNLIKELY = 1e-6;
+/** No key bears a gap out, so it must be wide, and so must the slots in use beside it. */
+const LEAST_GAP_SLOTS = 32;
+const LEAST_SLOTS_IN_USE = 128;
+
+/** `servers` is by address. Nothing is concluded of the slots of a server that is not in it. */
+export function findContradiction(
+  routes: readonly Route[],
+  servers: ReadonlyMap<string, KeysBySlot>,
+): Contradiction | undefined {
+  const owners = [...servers].map(([owner, own]) => {
+    const slots = routes.filter(({ backend_addr }) => backend_addr === owner).map(({ id }) => id);
+    return { owner, own, slots };
+  });
+  for (const { owner, own, slots } of owners) {
+    for (const [holder, held] of servers) {
+      if (holder === owner) continue;
+      const found = scatteredElsewhere(slots, own, held) ?? rangeElsewhere(slots, own, held);
+      if (found !== undefined) return { owner, slots: found, holder };
+    }
+  }
+  if (sum(owners.map(({ own, slots }) => inUse(slots, own).length)) < LEAST_SLOTS_IN_USE) return undefined;
+  for (const { owner, own, slots } of owners) {
+    const gap = longestGap(slots, own);
+    if (gap.length >= LEAST_GAP_SLOTS && areOddlyEmpty(gap, slots, own)) return { owner, slots: gap };
+  }
+  return undefined;
+}
+
+/** The range in which the other server outweighs the owner most, if that is by more than a few keys. */
+function rangeElsewhere(slots: readonly number[], own: KeysBySlot, held: KeysBySlot): number[] | undefined {
+  const seen = sum(slots.map((slot) => held.seen[slot] ?? 0));
+  if (seen < LEAST_KEYS) return undefined;
+  // In keys that were seen, so that one stray in a sample does not pass for thousands.
+  const weight = sum(slots.map((slot) => held.keys[slot] ?? 0)) / seen;
+  let best = { start: 0, end: 0, excess: 0 };
+  let [start, excess] = [0, 0];
+  for (const [index, slot] of slots.entries()) {
+    if (excess <= 0) [start, excess] = [index, 0];
+    excess += ((held.keys[slot] ?? 0) - FAR_MORE * (own.keys[slot] ?? 0)) / weight;
+    if (excess > best.excess) best = { start, end: index + 1, excess };
+  }
+  const range = slots.slice(best.start, best.end);
+  const strays = seen - sum(range.map((slot) => held.seen[slot] ?? 0));
+  return best.excess >= Math.max(LEAST_KEYS, Math.min(strays, MOST_CLUSTERED_KEYS)) ? range : undefined;
+}
+
+/** Slots with a few keys each, if the other server has keys in just those in which the owner has none. */
+function scatteredElsewhere(slots: readonly number[], own: KeysBySlot, held: KeysBySlot): number[] | undefined {
+  const elsewhere = inUse(slots, held);
+  const lacking = elsewhere.filter((slot) => !own.seen[slot]);
+  return lacking.length > NEARLY_ALL * elsewhere.length && areOddlyEmpty(lacking, slots, own) ? lacking : undefined;
+}
+
+/** Keys spread evenly, so a gap among slots in use has gone to a server that the routes do not know of. */
+function longestGap(slots: readonly number[], own: KeysBySlot): number[] {
+  let best = { start: 0, end: 0 };
+  let start = 0;
+  for (const [index, slot] of slots.entries()) {
+    if (slots[index - 1] !== slot - 1) start = index;
+    if (own.seen[slot]) start = index + 1;
+    else if (index + 1 - start > best.end - best.start) best = { start, end: index + 1 };
+  }
+  return slots.slice(best.start, best.end);
+}
+
+function inUse(slots: readonly number[], { seen }: KeysBySlot): number[] {
+  return slots.filter((slot) => seen[slot]);
+}
+
+/** Whether nearly all the owner's other slots are in use, and so many that chance would not have left these empty. */
+function areOddlyEmpty(empty: readonly number[], slots: readonly number[], own: KeysBySlot): boolean {
+  const used = inUse(slots, own).length;
+  let chance = 1;
+  for (const index of empty.keys()) chance *= (slots.length - used - index) / (slots.length - index);
+  return used >= NEARLY_ALL * (slots.length - empty.length) && chance < UNLIKELY;
+}
