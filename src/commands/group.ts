@@ -1,3 +1,4 @@
+import { planRemovalResync } from '../cluster/replication/sentinels.js';
 import { formatSlots } from '../model/slots.js';
 import { findGroup, parseGroupId, parseGroupIds, requireGroup, slotsOwnedBy } from '../model/topology.js';
 import { planGroupRemoval } from '../plan/difference.js';
@@ -70,9 +71,9 @@ function remove(session: Session, { force = false }: { force?: boolean }, group:
   return session.edit({
     ask: true,
     unchanged: `group ${group} does not exist`,
-    plan(topology) {
+    async plan(topology) {
       const found = findGroup(topology, group);
-      return found === undefined ? [] : planGroupRemoval(found, force);
+      return found ? planGroupRemoval(found, force) : planRemovalResync(await session.cluster(), topology, force);
     },
   });
 }

@@ -28,11 +28,17 @@ export function sentinelFindings(seen: Observation): Finding[] {
 function differences({ topology, sentinels, proxies }: Observation): string[] {
   if (topology.corrupt.some(({ path }) => path.endsWith('/sentinel'))) return [];
   const groups = topology.groups.filter(({ servers, promoting }) => servers.length > 0 && !promoting.state);
+  const hasCorruptGroup = topology.corrupt.some(({ path }) => path.includes('/group/'));
   const watching = sentinels.flatMap((sentinel) => {
     if (sentinel.state !== 'up' || sentinel.failingOver) return [];
-    return groups
+    const missing = groups
       .filter(({ id, servers }) => sentinel.masters.get(id) !== servers[0]?.server)
       .map(({ id }) => `sentinel ${sentinel.address} does not watch the master of group ${id}`);
+    // It would keep the former servers attached to each other, whatever they are used for next.
+    const leftOver = [...sentinel.masters]
+      .filter(([id]) => masterOf(topology, id) === undefined && !hasCorruptGroup)
+      .map(([id, master]) => `sentinel ${sentinel.address} still watches ${master}, which has left group ${id}`);
+    return [...missing, ...leftOver];
   });
   const wanted = (topology.sentinels.servers ?? []).toSorted().join();
   const following = proxies

@@ -22,6 +22,8 @@ export interface ProxyOptions {
   readonly datacenter?: string;
   /** The ZooKeeper in which it advertises itself once it is online. */
   readonly jodis?: { readonly address: string; readonly compatible?: boolean };
+  /** Of its admin address, for a relay that must know it first. Default: a free one. */
+  readonly adminPort?: number;
   /** More keys of proxy.toml. */
   readonly config?: TomlSettings;
   /** More of its command line, such as `--dashboard=ADDR`. The stand-in ignores them. */
@@ -96,8 +98,9 @@ async function launch(
   settings: TomlSettings,
   isReady: (address: string) => Promise<boolean>,
   flags: readonly string[] = [],
+  adminPort?: number,
 ): Promise<Daemon & { configFile: string }> {
-  const port = await reservePort();
+  const port = adminPort ?? (await reservePort());
   const address = `${HOST}:${port}`;
   const dir = tempDir();
   const configFile = join(dir, `${name}.toml`);
@@ -120,7 +123,13 @@ export async function startProxy(options: ProxyOptions): Promise<Proxy> {
     ...(jodis && { jodis_name: 'zookeeper', jodis_addr: jodis.address, jodis_compatible: jodis.compatible ?? false }),
     ...config,
   };
-  const daemon = await launch('codis-proxy', settings, (address) => callApi('GET', address, '/proxy/model'), flags);
+  const daemon = await launch(
+    'codis-proxy',
+    settings,
+    (address) => callApi('GET', address, '/proxy/model'),
+    flags,
+    options.adminPort,
+  );
   const get = (page: string): Promise<any> => callApi('GET', daemon.address, `/proxy/${page}`);
   const { token } = await get('model');
   const xauth = xauthOf(product, auth, token);

@@ -3,8 +3,9 @@ import { describeSlots } from '../../model/change.js';
 import { failed, messageOf } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
-import { routerFor } from './context.js';
+import { readTopology, routerFor } from './context.js';
 import type { DashboardContext } from './context.js';
+import { confirmRoutes } from './routes.js';
 
 interface LockedWork {
   /** Runs once no request on the slots is in flight. */
@@ -42,21 +43,25 @@ export async function whileLocked(
   try {
     await work.prepare();
     // Found dead here, the dashboard has changed nothing, and the old routes are still right.
-    await context.api.ping();
+    await confirmLocked(context, await readTopology(context), slots);
   } catch (error) {
-    await router.push(slots);
+    // Someone else may have changed them, though.
+    await routerFor(context, await readTopology(context).catch(() => topology)).push(slots);
     throw error;
   }
   try {
     await work.call();
   } catch (error) {
     if (slots.length === 0) throw error;
-    // The call may have been applied, or may yet be. Only the dashboard knows which routes are right now.
-    const pushes = topology.proxies.map(({ token }) => context.api.put('proxy/reinit', [token]));
-    if ((await Promise.allSettled(pushes)).every(({ status }) => status === 'fulfilled')) throw error;
-    throw failed('proxy-unconfirmed', `${messageOf(error)}; proxies may hold ${describeSlots(slots)} locked`, {
-      hint: 'once the dashboard and every proxy answer, run the command again, then codis-admin proxy resync',
-      cause: error,
-    });
+    // The call may have been applied, in whole or in part. Only the dashboard knows which routes are right now.
+    await readTopology(context)
+      .then((now) => confirmRoutes(context, now, slots))
+      .catch(() => {
+        throw failed('proxy-unconfirmed', `${messageOf(error)}; proxies may hold ${describeSlots(slots)} locked`, {
+          hint: 'once the dashboard and every proxy answer, run the command again, then codis-admin proxy resync',
+          cause: error,
+        });
+      });
+    throw error;
   }
 }

@@ -6,6 +6,7 @@ import { findServer, requireGroup, requireMaster } from '../../model/topology.js
 import type { Topology } from '../../model/topology.js';
 import { follows, infoIfAlive, waitForSync } from '../replication/links.js';
 import { detach, replicate } from '../replication/role.js';
+import type { IfUnreachable } from '../replication/sentinels.js';
 import { saveConfig } from '../replication/server-config.js';
 import { reasonNotToAttach, successionOf } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
@@ -14,7 +15,6 @@ import type { DashboardContext, Steps } from './context.js';
 import { recordReplicaReads } from './replicas.js';
 import { resyncGroup } from './routes.js';
 import { updateSentinels } from './sentinel.js';
-import type { IfUnreachable } from './sentinel.js';
 import { recordMaster, switchOver } from './switchover.js';
 
 interface NewMaster {

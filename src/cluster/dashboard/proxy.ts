@@ -1,45 +1,83 @@
-import { hasCode, messageOf } from '../../model/errors.js';
+import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
+import type { Proxy, Topology } from '../../model/topology.js';
+import { SERVE_OWNER } from '../../remote/dashboard.js';
 import { readProxyModel } from '../../remote/proxy.js';
-import { hasExited } from '../planners/proxies.js';
-import { readTopology, routerFor } from './context.js';
+import { hasExited, proxyState } from '../planners/proxies.js';
+import { editMetadata, readTopology, routerFor } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
-import { slotsAtRest } from './routes.js';
+import { confirmRoutes, failureOf, slotsAtRest } from './routes.js';
+import { confirmFollows } from './sentinel.js';
 
 export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = {
   async 'add-proxy'(context, { address }) {
-    const { token, admin_addr } = await readProxyModel(address, context.settings.timeoutMs);
+    const { api, remotes, settings } = context;
+    const { token, admin_addr } = await remotes.retrying(() => readProxyModel(address, settings.timeoutMs));
     // Unlike `create`, this also takes a proxy that has restarted.
-    await context.api.put('proxy/online', [admin_addr]);
+    const failure = await failureOf(context, () => api.put('proxy/online', [admin_addr]));
+    await confirmServing(context, token, failure);
     // A record with another token at this address is of a proxy that is gone, and would fail every push.
     for (const old of (await readTopology(context)).proxies) {
-      if (old.admin_addr === admin_addr && old.token !== token)
-        await context.api.put('proxy/remove', [old.token, true]);
+      if (old.admin_addr === admin_addr && old.token !== token) await forget(context, old.token, true);
     }
-    await verifyProxy(context, token);
   },
 
   async 'resync-proxy'(context, { token }) {
-    await context.api.put('proxy/reinit', [token]);
-    await verifyProxy(context, token);
+    await confirmServing(context, token, await failureOf(context, () => context.api.put('proxy/reinit', [token])));
   },
 
-  async 'remove-proxy'(context, { token, force }) {
-    const { api, report, settings } = context;
-    const proxy = (await readTopology(context)).proxies.find((each) => each.token === token);
+  async 'remove-proxy'(context, { token, force, unreachable }) {
+    const { remotes, report, settings } = context;
+    const proxy = findProxy(await readTopology(context), token);
     if (proxy === undefined) return;
-    try {
-      await api.put('proxy/remove', [token, force]);
-    } catch (error) {
-      if (!hasCode(error, 'dashboard-error') || !(await hasExited(proxy, settings.timeoutMs))) throw error;
-      report.detail(messageOf(error));
-      await api.put('proxy/remove', [token, true]);
+    // Forced, a dashboard forgets a proxy that it could not stop, and that would serve its last routes for ever.
+    if (!unreachable) {
+      try {
+        await forget(context, token, false);
+        if ((await proxyState(context, proxy)) !== 'online') return;
+      } catch (error) {
+        if (!hasCode(error, 'dashboard-error')) throw error;
+        report.detail(messageOf(error));
+      }
+      await remotes
+        .retrying(() => remotes.proxy(proxy).shutDown())
+        .catch(async (error: unknown) => {
+          if (await hasExited(proxy, settings.timeoutMs)) return;
+          if (!force) throw error;
+          report.warn(`${messageOf(error)}; if it still runs, stop it: its routes will go stale`);
+        });
     }
+    await forget(context, token, true);
   },
 };
 
-async function verifyProxy(context: DashboardContext, token: string): Promise<void> {
+function findProxy({ proxies }: Topology, token: string): Proxy | undefined {
+  return proxies.find((proxy) => proxy.token === token);
+}
+
+async function forget(context: DashboardContext, token: string, force: boolean): Promise<void> {
+  const isGone = (topology: Topology): boolean => findProxy(topology, token) === undefined;
+  await editMetadata(context, isGone, () => context.api.put('proxy/remove', [token, force]));
+}
+
+/** Reads back that the proxy is online, with its routes and its sentinels. `failure` is the dashboard's, if it had one. */
+async function confirmServing(context: DashboardContext, token: string, failure: string | undefined): Promise<void> {
+  const { api, remotes, report } = context;
   const topology = await readTopology(context);
-  const proxies = topology.proxies.filter((proxy) => proxy.token === token);
-  await routerFor(context, topology).verify(slotsAtRest(topology, ALL_SLOTS), proxies);
+  const proxy = findProxy(topology, token);
+  const error = failed('dashboard-error', failure ?? `dashboard ${api.peer.address} has not brought the proxy online`, {
+    hint: 'once the dashboard reaches the proxy, run the command again',
+  });
+  if (proxy === undefined) throw error;
+  const isOnline = async (): Promise<boolean> => (await remotes.retrying(() => remotes.proxy(proxy).stats())).online;
+  // Only the dashboard can route a slot that it is moving, and `serve` pushes only under the product's lock.
+  const isOursToPush = slotsAtRest(topology, ALL_SLOTS).length === ALL_SLOTS.length && api.model.owner !== SERVE_OWNER;
+  if (failure !== undefined && !isOursToPush) throw error;
+  if (!(await isOnline())) {
+    if (isOursToPush) await remotes.retrying(() => routerFor(context, topology).bringOnline(proxy));
+    if (!(await isOnline())) throw error;
+  }
+  await confirmRoutes(context, await readTopology(context), ALL_SLOTS, [proxy]);
+  await confirmFollows(context, topology, proxy);
+  if (failure !== undefined) report.warn(`${failure}; proxy ${proxy.admin_addr} was set up directly`);
 }

@@ -2,7 +2,8 @@
 import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { pause } from '../../model/stop.js';
-import { findServer } from '../../model/topology.js';
+import { findServer, requireMaster } from '../../model/topology.js';
+import { follows } from '../replication/links.js';
 import { replicate } from '../replication/role.js';
 import type { SyncOrder } from '../replication/role.js';
 import { editMetadata, readTopology } from './context.js';
@@ -40,12 +41,14 @@ export async function recordReplicaReads(
  * What it records says little: `synced` comes before any data, and `synced_failed` for want of a config file.
  */
 export async function startSync(context: DashboardContext, order: SyncOrder): Promise<void> {
-  const { api, signal } = context;
+  const { api, remotes, signal } = context;
   const { server } = order;
   const stateNow = async (): Promise<string | undefined> =>
     findServer(await readTopology(context), server)?.member.action.state;
   await replicate(context, await readTopology(context), order);
-  if ((await stateNow()) !== 'pending') await api.put('group/action/create', [server]);
+  await remotes.retrying(async () => {
+    if ((await stateNow()) !== 'pending') await api.put('group/action/create', [server]);
+  });
   const patienceMs = api.patient.peer.timeoutMs;
   const deadline = Date.now() + patienceMs;
   while (['pending', 'syncing'].includes((await stateNow()) ?? '')) {
@@ -55,4 +58,10 @@ export async function startSync(context: DashboardContext, order: SyncOrder): Pr
     }
     await pause(POLL_MS, signal);
   }
+  // The action has closed the server's clients, ours included.
+  const master = requireMaster(await readTopology(context), order.group);
+  if (await follows(context, await remotes.retrying(() => remotes.info(server)), master)) return;
+  throw failed('replica-not-synced', `${server} does not replicate ${master} after the dashboard's sync`, {
+    hint: 'codis-admin check',
+  });
 }

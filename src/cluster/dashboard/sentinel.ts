@@ -14,14 +14,13 @@ import {
   onEachSentinel,
   planWatches,
   sentinelsOf,
+  UNREACHABLE_SENTINEL_HINT,
   unwatch,
   watchMasters,
 } from '../replication/sentinels.js';
+import type { IfUnreachable } from '../replication/sentinels.js';
 import { editMetadata, readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
-
-/** What follows when a sentinel cannot be read back. */
-export type IfUnreachable = 'warn' | 'fail';
 
 export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-sentinels'> = {
   async 'add-sentinel'(context, { address }) {
@@ -121,7 +120,7 @@ export async function confirmWatches(
       watchMasters(asDashboard, address, topology, plan, reconfigure && theirs !== undefined),
     );
     const [first] = missed;
-    if (first !== undefined && ifUnreachable === 'fail') throw first.withHint(UNREACHABLE_HINT);
+    if (first !== undefined && ifUnreachable === 'fail') throw first.withHint(UNREACHABLE_SENTINEL_HINT);
     views = await observeSentinels(context, topology);
   }
   await allEnded(topology.proxies.map((proxy) => confirmFollows(context, topology, proxy)));
@@ -133,14 +132,11 @@ export async function confirmWatches(
     }
     if (state !== 'unreachable') continue;
     const message = `sentinel ${address} is unreachable, so it may watch the wrong masters`;
-    if (ifUnreachable === 'fail') throw failed('sentinel-unreachable', message, { hint: UNREACHABLE_HINT });
+    if (ifUnreachable === 'fail') throw failed('sentinel-unreachable', message, { hint: UNREACHABLE_SENTINEL_HINT });
     report.warn(`${message}; once it is back, run codis-admin sentinel resync`);
   }
   return views.every(({ state }) => state === 'ok');
 }
-
-const UNREACHABLE_HINT =
-  'bring it back and run codis-admin sentinel resync, or: codis-admin sentinel remove ADDR --force';
 
 /** A proxy that does not follow the sentinels would go on writing to a master that they have replaced. */
 export async function confirmFollows(context: DashboardContext, topology: Topology, proxy: Proxy): Promise<void> {

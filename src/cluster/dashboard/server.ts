@@ -1,31 +1,38 @@
 import type { ChangeOf } from '../../model/change.js';
-import { messageOf } from '../../model/errors.js';
+import { failed, messageOf } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
-import { findServer, requireGroup, requireMaster } from '../../model/topology.js';
+import { findServer, requireGroup, requireMaster, slotsInvolving } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
 import { waitForSync } from '../replication/links.js';
 import { detachLeaver } from '../replication/role.js';
 import type { SyncOrder } from '../replication/role.js';
-import { readTopology } from './context.js';
+import { forgetDeparted, onEachSentinel } from '../replication/sentinels.js';
+import { editMetadata, readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 import { resyncGroup } from './routes.js';
-import { setReplicaReads, startSync } from './replicas.js';
+import { recordReplicaReads, setReplicaReads, startSync } from './replicas.js';
 import { updateSentinels } from './sentinel.js';
 
 export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' | 'set-replica-reads'> = {
   async 'add-server'(context, { group, server, datacenter, wait, force, detached }) {
     const topology = await readTopology(context);
     if (findServer(topology, server) !== undefined) return;
-    await context.api.put('group/add', datacenter === '' ? [group, server] : [group, server, datacenter]);
+    const segments = datacenter === '' ? [group, server] : [group, server, datacenter];
+    const isListed = (now: Topology): boolean => findServer(now, server)?.group.id === group;
+    await editMetadata(context, isListed, () => context.api.put('group/add', segments));
     await updateSentinels(context, 'warn');
     const isReplica = requireGroup(topology, group).servers.length > 0 && !detached;
     if (isReplica) await sync(context, { group, server, mayErase: force }, wait);
+    // A dashboard pushes nothing when a group that has slots gets its first server.
+    else if (!detached && slotsInvolving(topology, group).length > 0) await resyncGroup(context, group);
   },
 
   async 'remove-server'(context, change) {
     const found = findServer(await readTopology(context), change.server);
     if (found === undefined) return;
     if (found.index > 0) await releaseReplica(context, change);
-    await context.api.put('group/del', [change.group, change.server]);
+    const isGone = (topology: Topology): boolean => findServer(topology, change.server) === undefined;
+    await editMetadata(context, isGone, () => context.api.put('group/del', [change.group, change.server]));
     await updateSentinels(context, change.force ? 'warn' : 'fail');
   },
 
@@ -34,9 +41,8 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
 
   async 'set-replica-reads'(context, { group, server, enabled }) {
     // A run with --no-wait left this mark before the dashboard started, and only a sync action clears it.
-    if (findServer(await readTopology(context), server)?.member.action.state === 'syncing') {
-      await context.api.put('group/action/remove', [server]);
-    }
+    const isUnmarked = (topology: Topology): boolean => findServer(topology, server)?.member.action.state !== 'syncing';
+    await editMetadata(context, isUnmarked, () => context.api.put('group/action/remove', [server]));
     await setReplicaReads(context, group, server, enabled);
   },
 };
@@ -65,7 +71,7 @@ async function releaseReplica(context: DashboardContext, change: ChangeOf<'remov
   const { servers, out_of_sync } = requireGroup(topology, id);
   // A master that is left alone takes its reads as a master.
   const readers = servers.filter((each) => each.replica_group && (each.server === server || servers.length === 2));
-  for (const reader of readers) await context.api.put('group/replica-groups', [id, reader.server, false]);
+  for (const reader of readers) await recordReplicaReads(context, id, reader.server, false);
   if (readers.length > 0 || out_of_sync) {
     await resyncGroup(context, id).catch((error: unknown) => {
       if (!force) throw error;
@@ -73,4 +79,12 @@ async function releaseReplica(context: DashboardContext, change: ChangeOf<'remov
     });
   }
   await detachLeaver(context, server, requireMaster(topology, id));
+  // A sentinel that remembered it would attach it again, and the dashboard's resync may not get through.
+  const [missed] = await onEachSentinel(topology, (address) => forgetDeparted(context, address, topology.product, id));
+  if (missed === undefined) return;
+  const message = `${missed.message}; it may take ${server} back into group ${id}`;
+  if (force) return context.report.warn(message);
+  throw failed(missed.code, message, {
+    hint: 'bring it back and run the command again; or make sure that it stays stopped, and add --force',
+  });
 }

@@ -9,9 +9,11 @@ import {
   onEachSentinel,
   planWatches,
   sentinelsOf,
+  UNREACHABLE_SENTINEL_HINT,
   unwatch,
   watchMasters,
 } from '../replication/sentinels.js';
+import type { IfUnreachable } from '../replication/sentinels.js';
 import { storeChange } from './context.js';
 import type { Steps } from './context.js';
 
@@ -50,7 +52,7 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
     const [missed] = await resync(context, true);
     if (missed === undefined) return;
     throw failed(missed.code, `${missed.message}; the other sentinels and the proxies are up to date`, {
-      hint: 'bring it back and run codis-admin sentinel resync, or: codis-admin sentinel remove ADDR --force',
+      hint: UNREACHABLE_SENTINEL_HINT,
     });
   },
 };
@@ -60,12 +62,13 @@ export async function markSentinelsBehind(context: WriteContext): Promise<void> 
   if (sentinelsOf(context.writer.topology).length > 0) await storeOutOfSync(context, true);
 }
 
-/** The resync that ends another change, which one unreachable sentinel does not fail. */
-export async function updateSentinels(context: WriteContext): Promise<void> {
+/** The resync that ends another change. */
+export async function updateSentinels(context: WriteContext, ifUnreachable: IfUnreachable = 'warn'): Promise<void> {
   const { topology } = context.writer;
   if (sentinelsOf(topology).length === 0 && !topology.sentinels.out_of_sync) return;
-  for (const { message } of await resync(context, false)) {
-    context.report.warn(`${message}; once it is back, run codis-admin sentinel resync`);
+  for (const error of await resync(context, false)) {
+    if (ifUnreachable === 'fail') throw error.withHint(UNREACHABLE_SENTINEL_HINT);
+    context.report.warn(`${error.message}; once it is back, run codis-admin sentinel resync`);
   }
 }
 

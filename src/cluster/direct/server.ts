@@ -30,7 +30,7 @@ export const serverSteps: Steps<'add-server' | 'remove-server' | 'sync-server' |
     if (found?.index === 0) await markSentinelsBehind(context);
     else if (found !== undefined) await releaseReplica(context, change);
     await storeChange(context, change);
-    if (context.writer.topology.sentinels.out_of_sync) await updateSentinels(context);
+    if (context.writer.topology.sentinels.out_of_sync) await updateSentinels(context, change.force ? 'warn' : 'fail');
   },
 
   'sync-server': (context, { group, server, force, wait }) =>

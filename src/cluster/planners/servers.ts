@@ -13,7 +13,7 @@ import { findSurvivor, withLostMasterHint } from '../checks/lost-master.js';
 import type { Cluster } from '../cluster.js';
 import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from '../replication/links.js';
-import { planSentinelResync } from '../replication/sentinels.js';
+import { planRemovalResync, planSentinelResync } from '../replication/sentinels.js';
 import { describeOwnData } from '../replication/succession.js';
 
 export interface SyncRequest {
@@ -94,7 +94,7 @@ export async function planServerRemove(
   force: boolean,
 ): Promise<Change[]> {
   const found = await findMember(context, topology, name);
-  if (found === undefined) return planSentinelResync(context, topology);
+  if (found === undefined) return planRemovalResync(context, topology, force);
   return [{ kind: 'remove-server', group: found.group.id, server: found.member.server, force }];
 }
 

@@ -19,6 +19,12 @@ export interface SentinelView {
   readonly masters: readonly WatchedMaster[];
 }
 
+/** What follows when a sentinel cannot be told of a change. */
+export type IfUnreachable = 'warn' | 'fail';
+
+export const UNREACHABLE_SENTINEL_HINT =
+  'bring it back and run codis-admin sentinel resync, or: codis-admin sentinel remove ADDR --force';
+
 export function sentinelsOf({ sentinels }: Topology): readonly string[] {
   return sentinels.servers ?? [];
 }
@@ -50,6 +56,13 @@ export async function planSentinelResync(context: Context, topology: Topology): 
   const states = (await observeSentinels(context, topology)).map(({ state }) => state);
   const unfinished = topology.sentinels.out_of_sync && !states.includes('unreachable');
   return unfinished || states.includes('out-of-sync') ? [{ kind: 'resync-sentinels' }] : [];
+}
+
+/** For a removal that is run again. It is not done while a sentinel may still watch what was removed. */
+export async function planRemovalResync(context: Context, topology: Topology, force: boolean): Promise<Change[]> {
+  return topology.sentinels.out_of_sync && !force
+    ? [{ kind: 'resync-sentinels' }]
+    : planSentinelResync(context, topology);
 }
 
 export interface WatchPlan {
