@@ -5,7 +5,7 @@ import type { Observation, ServerFacts } from '../model/observation.js';
 import { counted } from '../model/quantities.js';
 import { masterOf } from '../model/topology.js';
 import type { Group, GroupServer } from '../model/topology.js';
-import { command } from './advice.js';
+import { command, keepKeysHint } from './advice.js';
 import { conditionOf } from './server-condition.js';
 
 interface Pair {
@@ -28,7 +28,8 @@ export function replicaFindings(seen: Observation, group: Group, member: GroupSe
   if (condition === 'ok') return replica.skippedWrites ? [diverged(pair)] : lacking;
   if (!replica.canLoadMaster) return [incompatible(pair), ...(member.replica_group ? [staleReads(pair)] : [])];
   if (condition === 'syncing') return [syncing(pair), ...lacking];
-  return [condition === 'link-down' ? linkDown(pair) : astray(seen, pair), ...lacking];
+  // The cure for too few databases erases it, so that waits until it follows its master.
+  return [condition === 'link-down' ? linkDown(pair) : astray(seen, pair)];
 }
 
 /** A replica applies the writes of a database that it lacks to whichever it last selected. */
@@ -45,17 +46,18 @@ function diverged({ address, masterAddress }: Pair): Finding {
   return { code: 'replica-diverged', severity: 'problem', message, hint: command`server sync ${address}` };
 }
 
-function incompatible({ group, address, replica, master }: Pair): Finding {
+function incompatible({ group, address, replica, masterAddress, master }: Pair): Finding {
   const cause = `${address} (${replica.software}) cannot load the data of group ${group}'s master (${master.software})`;
   const remove = command`server remove ${address}`;
-  if (replica.upstream !== undefined) {
+  const followed = replica.upstream?.master;
+  if (followed === masterAddress) {
     const message = `${cause}, and is emptied each time it tries`;
     return { code: 'replica-incompatible', severity: 'problem', message, hint: remove };
   }
   return {
     code: 'replica-incompatible',
     severity: 'warning',
-    message: `${cause}, so it is left detached with its old data`,
+    message: `${cause}, so it is left ${followed === undefined ? 'detached' : `as a replica of ${followed},`} with its old data`,
     hint: `do not reattach it, which would empty it; once you need no way back: ${remove}`,
   };
 }
@@ -82,7 +84,13 @@ function linkDown({ group, address, replica, masterAddress, master }: Pair): Fin
   const about = { code: 'replica-link-down', severity: 'problem' } as const;
   const message = `replica ${address} of group ${group} has no link to ${masterAddress}`;
   if (!hasFarFewerKeys(master.keys ?? Infinity, replica.keys ?? 0)) {
-    return { ...about, message, hint: command`server sync ${address}` };
+    if (!replica.upstream?.hasRestarted || replica.keys === 0)
+      return { ...about, message, hint: command`server sync ${address}` };
+    return {
+      ...about,
+      message: `${message}, which has restarted since, perhaps from an old snapshot`,
+      hint: keepKeysHint(address),
+    };
   }
   return {
     ...about,
@@ -102,7 +110,7 @@ function astray(seen: Observation, { group, address, replica, masterAddress }: P
     code: upstream ? 'replica-misdirected' : 'replica-detached',
     severity: 'problem',
     message: `replica ${address} of group ${group} ${state}${holding}`,
-    hint: empty ? command`server sync ${address}` : `to erase its keys: ${command`server sync ${address}`}`,
+    hint: empty ? command`server sync ${address}` : keepKeysHint(address),
     fix: safe ? { kind: 'sync-server', group, server: address, wait: true, force: false } : undefined,
   };
 }

@@ -94,12 +94,12 @@ export function unrecordedFailovers(seen: Observation): Finding[] {
     // Only a person can say whether such a server's own writes may go.
     const holdout = group.servers.slice(1).find(({ server }) => hasOwnData(factsOf(seen, server), group));
     if (holdout === undefined) return [{ ...finding, fix: { kind: 'adopt-master', group: group.id, server: address } }];
-    return [
-      {
-        ...finding,
-        hint: `codis-admin check --fix, if Sentinel is about to demote it; else save what only ${holdout.server} holds, then: ${command`server promote ${address}`}`,
-      },
-    ];
+    const adopt = `save what only ${holdout.server} holds before Sentinel demotes it, then: ${command`server promote ${address}`}`;
+    // A promotion through a dashboard leaves this mark, and can leave a sentinel watching the old master.
+    if (!seen.recorded.sentinels.out_of_sync || holdout.server !== recorded) return [{ ...finding, hint: adopt }];
+    const unwatch = `send each sentinel SENTINEL REMOVE ${seen.recorded.product}-${group.id} at once`;
+    const keep = `if ${recorded} was just promoted, a sentinel missed that and is about to erase it: ${unwatch}, then: codis-admin check`;
+    return [{ ...finding, hint: `${keep}. Otherwise ${adopt}` }];
   });
 }
 

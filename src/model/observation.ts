@@ -40,7 +40,12 @@ export interface ServerFacts {
   /** How far it is in the replication stream; null on Pika. */
   readonly offset: number | null;
   /** Absent on a master. `master` is spelled as in the metadata, if it is in the same group. */
-  readonly upstream?: { readonly master: string; readonly link: 'up' | 'syncing' | 'down' };
+  readonly upstream?: {
+    readonly master: string;
+    readonly link: 'up' | 'syncing' | 'down';
+    /** The group's master has started since the link fell, so it may lack writes that the replica has. */
+    readonly hasRestarted?: boolean;
+  };
 }
 
 export interface ProxyFacts {

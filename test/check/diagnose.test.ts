@@ -109,6 +109,29 @@ describe('a replica', () => {
     expect(summary(observed(base, { servers: { [replica]: facts } }))).toEqual([expected]);
   });
 
+  test.each([
+    { upstream: undefined },
+    { upstream: undefined, keys: null },
+    { upstream: undefined, keys: 0, loading: true },
+    { upstream: undefined, config: { persists: true, databases: 1 } },
+    upstream(two, 'down'),
+    { upstream: { master: one, link: 'down', hasRestarted: true } },
+  ] as const)('that says %j may have the newest writes, so no hint erases it', (facts) => {
+    const servers = { [one]: { config: { persists: true, databases: 16 } }, [replica]: facts };
+    const hints = diagnose(observed(base, { servers })).map(({ hint }) => hint);
+    expect(hints).toEqual([expect.stringContaining(`server remove ${replica}`)]);
+    expect(hints[0]).not.toContain('server sync');
+  });
+
+  test('that is too old for its master is emptied only if it follows that master', () => {
+    const findings = (master: string) =>
+      diagnose(observed(base, { servers: { [replica]: { ...upstream(master, 'down'), canLoadMaster: false } } }));
+    expect(findings(one)).toMatchObject([{ severity: 'problem', message: expect.stringContaining('is emptied') }]);
+    expect(findings(two)).toMatchObject([
+      { severity: 'warning', message: expect.stringContaining(`replica of ${two}`) },
+    ]);
+  });
+
   test('is left alone while its master is dead or a replica itself', () => {
     const detached = { [replica]: { upstream: undefined, keys: 0 } };
     expect(summary(observed(base, { servers: { ...detached, [one]: 'unreachable' } }))).toEqual(['server-unreachable']);
@@ -148,6 +171,14 @@ describe('after a failover', () => {
     const findings = diagnose(observed(topology, { recorded, sentinels, servers: { [one]: { upstream: undefined } } }));
     expect(findings.filter(({ fix }) => fix)).toEqual([]);
     expect(findings[0]?.hint).toContain(`save what only ${one} holds`);
+    expect(findings[0]?.hint).toContain('SENTINEL REMOVE orders-1');
+  });
+
+  test('a watch of a group that is gone is a problem', () => {
+    const synced = { ...topology, sentinels: { ...recorded.sentinels, out_of_sync: false } };
+    expect(summary(observed(synced, { sentinels }))).toEqual([]);
+    const stale = [{ ...sentinels[0]!, masters: new Map([...masters, [9, 'redis9.example:6379']]) }];
+    expect(summary(observed(synced, { sentinels: stale }))).toEqual(['sentinels-out-of-sync>resync-sentinels']);
   });
 });
 

@@ -82,6 +82,15 @@ test('roles that were swapped by hand are recorded', async () => {
   expect((await cluster.proxies[0]!.routes())[0]!.backend_addr).toBe(replica.address);
 });
 
+test('a rerun leaves a detached server that has writes of its own', async () => {
+  const [master, replica] = await startPair();
+  await master.client().set('shared', 1);
+  await replica.connect().slaveof('NO', 'ONE');
+  await replica.connect().set('newest', 1);
+  const { stderr } = succeeded(await cluster.cli('server', 'promote', master.address, '--yes'));
+  expect([stderr, await replica.connect().get('newest')]).toEqual([expect.stringContaining('not reattached'), '1']);
+});
+
 test('a dead master is replaced only with --force', async () => {
   const [master, replica] = await startPair();
   await cluster.proxies[0]!.client().set(keyInSlot(0), 'kept');

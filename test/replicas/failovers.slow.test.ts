@@ -38,7 +38,8 @@ test('an old master that has writes of its own keeps them until it is synced by 
   for (let run = 0; run < 2; run++) {
     const { stderr } = succeeded(await cluster.cli('server', 'promote', replica.address));
     expect((await infoOf(master)).role).toBe('master');
-    expect(stderr).toContain(`server sync ${master.address}`);
+    expect(stderr).toContain(`server remove ${master.address}`);
+    expect(stderr).not.toContain('server sync');
   }
   await expectServing(cluster, replica);
   expect(await master.client().get('only here')).toBe('1');

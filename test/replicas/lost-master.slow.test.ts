@@ -119,7 +119,9 @@ test('a promotion that could not finish is refused before its first step', async
   await other.client().config('SET', 'requirepass', 'another');
   await expectRefused('auth-failed');
 
-  expect(succeeded(await promote('--force')).stderr).toContain(`server sync ${other.address}`);
+  expect(succeeded(await promote('--force')).stderr).toMatch(
+    new RegExp(`${other.address} .* not reattached.*codis-admin check`),
+  );
   await expectServing(cluster, chosen);
   await expectReplicating(master, chosen);
 });
@@ -140,6 +142,32 @@ test('a sync never mends the link to a master that came back empty, nor empties 
   await proxy.put('fillslots', [{ id: 7, backend_addr: replica.address }]);
   expect(failure(await sync('--force'))).toEqual([3, 'server-in-use']);
   expect(await replica.client().get('kept')).toBe('1');
+});
+
+test('a promotion leaves a third server that has writes of its own, and suggests no sync', async () => {
+  const cluster = await startCluster({ servers: 'redis', ...FOLDER });
+  const [chosen, other] = [await addReplica(cluster, 'redis'), await addReplica(cluster, 'redis')];
+  await other.client().slaveof('NO', 'ONE');
+  await other.client().set('newest', 1);
+  const refusal = await cluster.cli('server', 'promote', other.address);
+  const promotion = succeeded(await cluster.cli('server', 'promote', chosen.address));
+  const check = await cluster.cli('check');
+  expect([refusal.code, check.code, await other.client().get('newest')]).toEqual([3, 5, '1']);
+  for (const { stdout, stderr } of [refusal, promotion, check]) expect(stdout + stderr).not.toMatch(/server\s+sync/);
+});
+
+test('check suggests no sync with a master that has restarted from an old snapshot', async () => {
+  const cluster = await startCluster({ servers: 'redis', ...FOLDER });
+  const master = cluster.servers[0]!;
+  await master.client().set('counter', 1);
+  const replica = await addReplica(cluster, 'redis');
+  await master.client().save();
+  await master.client().set('counter', 2);
+  await expect.poll(() => replica.client().get('counter')).toBe('2');
+  await replica.client().config('SET', 'masterauth', 'wrong');
+  await master.restart();
+  expect(await master.client().get('counter')).toBe('1');
+  expect((await cluster.cli('check', '--json')).json.error.hint).toContain(`server remove ${replica.address}`);
 });
 
 test('--force asks on a terminal, and nowhere else', async () => {

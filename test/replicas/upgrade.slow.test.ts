@@ -65,6 +65,29 @@ test('the old server takes no replica reads, and is the way back once the new on
   await expectKeysInPlace(cluster, before);
 });
 
+test('the dry run and check say what becomes of the old servers', async () => {
+  const cluster = await startCluster({ groups: 1 });
+  const [old, oldReplica] = [cluster.servers[0]!, await addReplica(cluster, 'codis')];
+  await cluster.proxies[0]!.client().set('kept', 1);
+  const fresh = await addReplica(cluster, hasValkey ? 'valkey' : 'redis');
+  const { stderr } = succeeded(await cluster.cli('server', 'promote', fresh.address, '--dry-run'));
+  for (const { address } of [old, oldReplica]) {
+    expect(stderr.replaceAll(/\s+/g, ' ')).toMatch(
+      new RegExp(`${address} \\(Redis 3.2.11\\) cannot load [^,]*, so it cannot follow`),
+    );
+  }
+
+  succeeded(await cluster.cli('server', 'promote', fresh.address));
+  const { findings } = succeeded(await cluster.cli('check', '--json')).json;
+  expect(findings).toContainEqual(
+    expect.objectContaining({
+      address: oldReplica.address,
+      message: expect.stringContaining(`left as a replica of ${old.address}`),
+    }),
+  );
+  expect(await oldReplica.client().get('kept')).toBe('1');
+});
+
 test('slots do not move into a codis-server that has a stock replica', async () => {
   const cluster = await startCluster({ proxies: 0 });
   await addReplica(cluster, 'redis', 2);

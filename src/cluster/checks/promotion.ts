@@ -14,7 +14,15 @@ import { requireGroup, requireMaster, slotsOwnedBy } from '../../model/topology.
 import type { ServerInfo } from '../../remote/server-info.js';
 import { hasAllKeys, receivesWrites } from '../replication/catch-up.js';
 import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
-import { follows, hasSkippedWrites, infoIfAlive, isLoading, keyCount, numberField } from '../replication/links.js';
+import {
+  follows,
+  hasSkippedWrites,
+  infoIfAlive,
+  isLoading,
+  keyCount,
+  numberField,
+  syncHint,
+} from '../replication/links.js';
 import { outwaitingProxies } from '../replication/hung-master.js';
 import { refuseFixedRole } from '../replication/role.js';
 import { readConfig } from '../replication/server-config.js';
@@ -42,7 +50,7 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
     const candidate = await cluster.remotes.info(server);
     const others = servers.map((member) => member.server).filter((other) => other !== server);
     // Together, so that several hung servers cost one timeout.
-    const [old] = await Promise.all([infoIfAlive(cluster, master), checkOthers(context, change, others)]);
+    const [old] = await Promise.all([infoIfAlive(cluster, master), checkOthers(context, change, candidate, others)]);
     if (old === undefined) await checkTakeover(context, change, candidate);
     else await checkSwitchover(context, candidate, old, force);
     if (!candidate.isMaster) await refuseFixedRole(cluster, server);
@@ -83,10 +91,21 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
 };
 
 /** The servers that are to follow the new master. One that is down is left behind, and with `--force` so is any other. */
-async function checkOthers({ cluster }: CheckContext, { force }: Promotion, others: readonly string[]): Promise<void> {
+async function checkOthers(
+  { cluster }: CheckContext,
+  { force }: Promotion,
+  candidate: ServerInfo,
+  others: readonly string[],
+): Promise<void> {
   const check = async (server: string): Promise<void> => {
     try {
-      if (await infoIfAlive(cluster, server)) await refuseFixedRole(cluster, server);
+      const info = await infoIfAlive(cluster, server);
+      if (info === undefined) return;
+      if (!canLoad(info, candidate)) {
+        const loss = 'it will keep its old data and get no new writes';
+        cluster.report.warn(`${describeCannotLoad(info, candidate)}, so it cannot follow the new master: ${loss}`);
+      }
+      await refuseFixedRole(cluster, server);
     } catch (error) {
       if (!hasCode(error, 'auth-failed', 'role-fixed')) throw error;
       if (force) return;
@@ -110,10 +129,9 @@ async function checkSwitchover(
     // A promotion beside a dashboard was killed between its two commands, so each follows the other.
     if ((await follows(cluster, candidate, master.address)) && hasAllKeys(candidate, master)) return;
   }
-  const hint = `codis-admin server sync ${shellWord(address)}`;
   if (!(await receivesWrites(cluster, candidate, master))) {
     const message = `${address} is not replicating ${master.address}, so promoting it would lose writes`;
-    if (canLoad(candidate, master)) throw refused('replica-not-synced', message, { hint });
+    if (canLoad(candidate, master)) throw refused('replica-not-synced', message, { hint: syncHint(candidate) });
     throw refused('replica-not-synced', `${describeCannotLoad(candidate, master)}, so promoting it would lose writes`, {
       hint: `to give them up, stop ${master.address} and add --force`,
     });
@@ -121,7 +139,7 @@ async function checkSwitchover(
   await refuseFewerDatabases(cluster, candidate, master, 'all');
   if (hasSkippedWrites(candidate)) {
     const message = `${address} could not run some commands of ${master.address}, as happens when slots move in`;
-    if (!force) throw refused('replica-diverged', message, { hint });
+    if (!force) throw refused('replica-diverged', message, { hint: `codis-admin server sync ${shellWord(address)}` });
     cluster.report.warn(`${message}; what they wrote is lost`);
   }
 }

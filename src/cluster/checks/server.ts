@@ -11,7 +11,7 @@ import { ALL_SLOTS } from '../../model/slots.js';
 import { findServer, requireGroup, requireMaster, slotOf, slotsInvolving, slotsOwnedBy } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
 import type { Server } from '../../remote/remotes.js';
-import { follows, infoIfAlive, isInSync, keyCount } from '../replication/links.js';
+import { follows, infoIfAlive, isInSync, keyCount, syncHint } from '../replication/links.js';
 import { refuseFixedRole } from '../replication/role.js';
 import {
   refuseFewerDatabases,
@@ -82,9 +82,10 @@ export const serverChecks: Checks<'add-server' | 'remove-server' | 'sync-server'
     // A server that this plan adds is synced by then.
     if (!enabled || server === master || findServer(actual, server) === undefined) return;
     await refuseFailovers(cluster.remotes, topology, [group]);
-    if (await isInSync(cluster, await cluster.remotes.info(server), master)) return;
+    const replica = await cluster.remotes.info(server);
+    if (await isInSync(cluster, replica, master)) return;
     throw refused('replica-not-synced', `${server} is not in sync with ${master}, so its reads would be stale`, {
-      hint: `codis-admin server sync ${shellWord(server)}`,
+      hint: syncHint(replica),
     });
   },
 };

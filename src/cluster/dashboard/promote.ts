@@ -8,7 +8,7 @@ import { follows, infoIfAlive, waitForSync } from '../replication/links.js';
 import { detach, replicate } from '../replication/role.js';
 import type { IfUnreachable } from '../replication/sentinels.js';
 import { saveConfig } from '../replication/server-config.js';
-import { reasonNotToAttach, successionOf } from '../replication/succession.js';
+import { followersOf, reasonNotToAttach, successionOf } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
 import { editMetadata, readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
@@ -101,8 +101,9 @@ async function reattachReplicas(
 ): Promise<string[]> {
   const master = await context.remotes.info(requireMaster(topology, group));
   const attached: string[] = [];
-  for (const { server } of requireGroup(topology, group).servers.slice(1)) {
-    const reason = await reasonNotToAttach(context, server, master, succession);
+  for (const follower of followersOf(requireGroup(topology, group))) {
+    const { server } = follower;
+    const reason = await reasonNotToAttach(context, follower, master, succession);
     if (reason === undefined) {
       await replicate(context, topology, { group, server, mayErase: succession === 'caught-up' });
       attached.push(server);

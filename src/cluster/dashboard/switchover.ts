@@ -116,9 +116,8 @@ class Switchover {
     const { context, master, change } = this;
     // Found dead here, the dashboard has changed nothing. It may also have added a proxy.
     const now = await readTopology(context);
-    if (
-      (await reasonNotToAttach(context, master, await context.remotes.info(change.server), 'caught-up')) === undefined
-    ) {
+    const successor = await context.remotes.info(change.server);
+    if (!(await reasonNotToAttach(context, { server: master, isOldMaster: true }, successor, 'caught-up'))) {
       this.isDemoted = true;
       await demote(context, master, change.server);
     }

@@ -17,7 +17,7 @@ import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../mo
 import type { Group, Topology } from '../../model/topology.js';
 import { approachMaster, catchUp, catchUpIfBack } from '../replication/catch-up.js';
 import { outwaitingProxies } from '../replication/hung-master.js';
-import { infoIfAlive } from '../replication/links.js';
+import { infoIfAlive, keyCount } from '../replication/links.js';
 import { detach } from '../replication/role.js';
 import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
 import { saveConfig } from '../replication/server-config.js';
@@ -48,10 +48,12 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
   async 'adopt-master'(context, { group, server }) {
     const alive = (await infoIfAlive(context, server)) !== undefined;
     const isNew = server !== requireMaster(context.writer.topology, group);
+    const members = requireGroup(context.writer.topology, group).servers.map((member) => member.server);
+    const holdouts = await withOwnData(context, members);
     await context.writer.update((topology) => {
       const adopted = withFailovers(topology, new Map([[group, server]]));
       // A replica that is marked as syncing may be emptied, which a dead master's must not be.
-      const marked = alive ? withNewMaster(adopted, group) : adopted;
+      const marked = alive ? withNewMaster(adopted, group, holdouts) : adopted;
       return withGroup(marked, group, (record) => ({ ...record, out_of_sync: true }));
     });
     if (alive && isNew) await endTransfersOfLostMaster(context, group);
@@ -168,10 +170,24 @@ function storePromoting({ writer }: WriteContext, id: number, promoting: Group['
   return writer.update((topology) => withGroup(topology, id, (group) => ({ ...group, promoting })));
 }
 
-/** Marks the replicas in the same write that changes their master, so that none takes a read until it is in sync. */
-function withNewMaster(topology: Topology, id: number): Topology {
+/** The servers that have keys and follow no master. */
+async function withOwnData(context: WriteContext, servers: readonly string[]): Promise<string[]> {
+  const infos = await Promise.all(servers.map((server) => infoIfAlive(context, server).catch(() => undefined)));
+  return infos.flatMap((info) => (info?.isMaster && keyCount(info) > 0 ? [info.address] : []));
+}
+
+/**
+ * Marks the replicas in the same write that changes their master, so that none takes a read until it is in sync. A
+ * rerun may empty a server that is marked as syncing, so `holdouts` are marked as left behind.
+ */
+function withNewMaster(topology: Topology, id: number, holdouts: readonly string[] = []): Topology {
   return withGroup(topology, id, (group) => ({
     ...group,
-    servers: group.servers.map((member, index) => ({ ...member, action: index === 0 ? {} : { state: 'syncing' } })),
+    servers: group.servers.map((member, index) => {
+      if (index === 0) return { ...member, action: {} };
+      return holdouts.includes(member.server)
+        ? { ...member, action: { state: 'synced_failed' }, replica_group: false }
+        : { ...member, action: { state: 'syncing' } };
+    }),
   }));
 }

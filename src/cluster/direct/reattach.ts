@@ -3,7 +3,7 @@ import type { WriteContext } from '../../live/context.js';
 import { CodisError } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
-import { reasonNotToAttach } from '../replication/succession.js';
+import { followersOf, reasonNotToAttach } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
 import { editMember, finishSync, startSync } from './replicas.js';
 
@@ -15,8 +15,9 @@ export async function reattachReplicas(context: WriteContext, id: number, succes
   const { writer, remotes, report } = context;
   const master = await remotes.info(requireMaster(writer.topology, id));
   const attached: string[] = [];
-  for (const { server } of requireGroup(writer.topology, id).servers.slice(1)) {
-    const reason = await reasonNotToAttach(context, server, master, succession);
+  for (const follower of followersOf(requireGroup(writer.topology, id))) {
+    const { server } = follower;
+    const reason = await reasonNotToAttach(context, follower, master, succession);
     if (reason === undefined) {
       await startSync(context, { group: id, server, mayErase: succession === 'caught-up' });
       attached.push(server);

@@ -10,7 +10,7 @@ import type { Remotes, Server } from '../../remote/remotes.js';
 import { matchAddress } from '../../remote/resolve.js';
 import { readWatchedMasters } from '../../remote/sentinel.js';
 import { canLoad } from '../../remote/compatibility.js';
-import { follows, hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
+import { follows, hasRestartedSinceLinkFell, hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
 import { readConfig } from '../replication/server-config.js';
 
 /** A component that fails is a fact about the cluster, not a failure of ours. */
@@ -76,7 +76,11 @@ async function askServer(
     upstream:
       server.masterAddress === undefined
         ? undefined
-        : { master: await upstreamOf(remotes, group, server, master), link },
+        : {
+            master: await upstreamOf(remotes, group, server, master),
+            link,
+            ...(hasRestartedSinceLinkFell(server, master) && { hasRestarted: true }),
+          },
   };
 }
 

@@ -1,10 +1,10 @@
 /** Finds a product's servers, and plans the commands on them. */
+import { keepKeysHint } from '../../diagnose/advice.js';
 import type { Context } from '../../live/context.js';
 import { awaitFailovers, withFailovers } from '../../live/failovers.js';
 import type { Change } from '../../model/change.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
-import { shellWord } from '../../model/shell.js';
 import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { Group, GroupServer, Membership, Topology } from '../../model/topology.js';
 import { matchAddress } from '../../remote/resolve.js';
@@ -82,7 +82,7 @@ async function planUnfinishedAdd(
   }
   if (keyCount(info) > 0 && !begun && !force) {
     const message = `${server} is in group ${group.id} but detached, and a sync would erase its ${counted(keyCount(info), 'key')}`;
-    throw refused('server-has-data', message, { hint: `codis-admin server sync ${shellWord(server)}` });
+    throw refused('server-has-data', message, { hint: keepKeysHint(server) });
   }
   return [{ kind: 'sync-server', group: group.id, server, wait, force }];
 }
@@ -149,8 +149,8 @@ export async function planPromotion(
       context.report.warn(`${error.message}, so it is left as it is`);
     });
     if (info === undefined || !canLoad(info, master) || !(await needsSync(context, replica, master.address))) continue;
-    // The run that left it detached did so on purpose.
-    if (replica.action.state === 'synced_failed' && info.isMaster && keyCount(info) > 0) {
+    // Only the mark of an unfinished promotion shows that the master has these keys too.
+    if (replica.action.state !== 'syncing' && info.isMaster && keyCount(info) > 0) {
       context.report.warn(describeOwnData(info));
       continue;
     }

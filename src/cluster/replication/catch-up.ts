@@ -6,7 +6,7 @@ import { counted, formatBytes, formatDuration, sum } from '../../model/quantitie
 import { shellWord } from '../../model/shell.js';
 import { throwIfStopped } from '../../model/stop.js';
 import type { ServerInfo } from '../../remote/server-info.js';
-import { follows, infoIfAlive, isLinked, numberField, waitForSync } from './links.js';
+import { follows, infoIfAlive, isLinked, numberField, syncHint, waitForSync } from './links.js';
 
 /** A replica that trails by less than this is close enough to lock for. */
 const CLOSE_MS = 200;
@@ -34,7 +34,7 @@ export async function catchUp(context: Context, address: string, masterAddress: 
     const replica = await remotes.info(address);
     if (!(await receivesWrites(context, replica, master))) {
       throw failed('replica-not-synced', `${address} is not replicating ${masterAddress}`, {
-        hint: `codis-admin server sync ${shellWord(address)}`,
+        hint: syncHint(replica),
       });
     }
     const behind = goal - numberField(replica, 'slave_repl_offset');

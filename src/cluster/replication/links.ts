@@ -1,4 +1,5 @@
 /** Replication between two servers: what state it is in, and waiting for it. */
+import { command } from '../../diagnose/advice.js';
 import type { Context } from '../../live/context.js';
 import { failed, hasCode } from '../../model/errors.js';
 import { hasFarFewerKeys } from '../../model/observation.js';
@@ -79,6 +80,19 @@ export async function isInSync(context: Context, replica: ServerInfo, master: st
  */
 export function hasSkippedWrites(replica: ServerInfo): boolean {
   return numberField(replica, 'unexpected_error_replies') > 0;
+}
+
+export function hasRestartedSinceLinkFell(replica: ServerInfo, master: ServerInfo): boolean {
+  const downFor = Number(replica.fields.get('master_link_down_since_seconds') ?? -1);
+  // A link that was never up gives -1, or on Redis 3.2 the time since 1970. Each figure is rounded to a second.
+  const wasUp = downFor >= 0 && downFor <= numberField(replica, 'uptime_in_seconds') + 1;
+  return wasUp && numberField(master, 'uptime_in_seconds') <= downFor + 1;
+}
+
+/** For a replica that does not copy its master. If it has keys, it takes `check` to tell whether a sync is safe. */
+export function syncHint(server: ServerInfo): string {
+  const isSafe = keyCount(server) === 0 && !isLoading(server);
+  return isSafe ? command`server sync ${server.address}` : 'codis-admin check';
 }
 
 /** Whether a sync would trade a server's data for far less, as when its master has restarted empty. */

@@ -1,9 +1,11 @@
 /** What a new master is known to hold, and so which of its group's other servers may be emptied to follow it. */
+import { keepKeysHint } from '../../diagnose/advice.js';
 import type { Context } from '../../live/context.js';
 import type { ChangeOf } from '../../model/change.js';
 import { hasCode } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
+import type { Group } from '../../model/topology.js';
 import type { ServerInfo } from '../../remote/server-info.js';
 import { canLoad, describeCannotLoad } from '../../remote/compatibility.js';
 import { follows, infoIfAlive, isLoading, keyCount, wouldLoseData } from './links.js';
@@ -36,30 +38,41 @@ export async function successionOf({ remotes }: Context, master: string, caughtU
   return caughtUpRun === (await remotes.info(master, 'server')).runId ? 'caught-up' : 'unproven';
 }
 
+interface Follower {
+  readonly server: string;
+  /** Only its writes were fetched, or given up. A promotion lists it last. */
+  readonly isOldMaster: boolean;
+}
+
+/** The servers that are to follow a group's new master. */
+export function followersOf({ servers }: Group): Follower[] {
+  return servers.slice(1).map(({ server }) => ({ server, isOldMaster: server === servers.at(-1)?.server }));
+}
+
 /** Why a server must not be pointed at its group's new master, if there is a reason. */
 export async function reasonNotToAttach(
   context: Context,
-  server: string,
+  follower: Follower,
   master: ServerInfo,
   succession: Succession,
 ): Promise<string | undefined> {
   try {
-    return await reasonInItsData(context, server, master, succession);
+    return await reasonInItsData(context, follower, master, succession);
   } catch (error) {
     if (!hasCode(error, 'auth-failed', 'incompatible-replica', 'role-fixed')) throw error;
-    return `${error.message}, so ${LEFT}; once that is mended: codis-admin server sync ${shellWord(server)}`;
+    return `${error.message}, so ${LEFT}; once that is mended: codis-admin check`;
   }
 }
 
 async function reasonInItsData(
   context: Context,
-  server: string,
+  { server, isOldMaster }: Follower,
   master: ServerInfo,
   succession: Succession,
 ): Promise<string | undefined> {
   const info = await infoIfAlive(context, server);
-  const sync = `codis-admin server sync ${shellWord(server)}`;
-  if (info === undefined) return `${server} is unreachable, so ${LEFT}; once it is back: ${sync}`;
+  const isSuperseded = isOldMaster && succession !== 'failover';
+  if (info === undefined) return `${server} is unreachable, so ${LEFT}; once it is back: codis-admin check`;
   if (!canLoad(info, master)) {
     const remove = `codis-admin server remove ${shellWord(server)}`;
     return `${describeCannotLoad(info, master)}, so ${LEFT}; it keeps its data as the way back, until: ${remove}`;
@@ -67,15 +80,15 @@ async function reasonInItsData(
   if (await follows(context, info, master.address)) return undefined;
   await refuseFewerDatabases(context, info, master, 'in-use');
   await refuseFixedRole(context, server);
-  if (succession === 'caught-up') return undefined;
-  if (isLoading(info)) return `${server} is still loading its data, so ${LEFT}; once it has: ${sync}`;
-  if (succession === 'failover' && info.isMaster && keyCount(info) > 0) return describeOwnData(info);
+  if (succession === 'caught-up' && (isOldMaster || !info.isMaster)) return undefined;
+  if (isLoading(info)) return `${server} is still loading its data, so ${LEFT}; once it has: codis-admin check`;
+  if (!isSuperseded && info.isMaster && keyCount(info) > 0) return describeOwnData(info);
   if (!wouldLoseData(info, master)) return undefined;
   const counts = `${server} holds ${counted(keyCount(info), 'key')} and the new master only ${keyCount(master)}`;
-  return `${counts}, so ${LEFT}; to erase them: ${sync} --force`;
+  return `${counts}, so ${LEFT}; ${keepKeysHint(server)}`;
 }
 
 export function describeOwnData(server: ServerInfo): string {
   const holding = `${server.address} follows no master, and its ${counted(keyCount(server), 'key')} may be nowhere else`;
-  return `${holding}, so it is not reattached; to erase them: codis-admin server sync ${shellWord(server.address)}`;
+  return `${holding}, so it is not reattached; ${keepKeysHint(server.address)}`;
 }
