@@ -14,10 +14,15 @@ interface Verdict {
   readonly title: string;
 }
 
+const UNKNOWN: Verdict = { tone: 'unknown', title: 'Health unknown' };
+const NO_QUORUM: Verdict = { tone: 'bad', title: 'The coordinator has no quorum' };
+
 /** Old data gives no verdict: it would go on saying "Healthy" through an outage. */
-export function showHealth({ product, failure, cluster }: PageView, isCurrent: boolean): void {
+export function showHealth({ product, failure, cluster, coordinator }: PageView, isCurrent: boolean): void {
   const last = cluster && verdictOf(cluster);
-  const { tone, title }: Verdict = isCurrent && last ? last : { tone: 'unknown', title: 'Health unknown' };
+  const hasLostQuorum =
+    coordinator?.quorum === false && coordinator.members.some(({ state }) => state === 'not-serving');
+  const { tone, title } = isCurrent && last ? last : hasLostQuorum ? NO_QUORUM : UNKNOWN;
   const summary = cluster && last && (isCurrent ? inventory(cluster) : `When last seen: ${last.title.toLowerCase()}`);
   document.title = `${SIGNS[tone]} ${product}: ${title}`;
   const section = byId('health');

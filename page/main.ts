@@ -1,6 +1,7 @@
 /** Asks `serve` for its last observation every second, and never lets an old one pass for the present. */
 import type { PageView, Trends } from '../src/model/page.js';
 import { ask } from './api.js';
+import { showCoordinator } from './coordinator.js';
 import { byId, element, update } from './dom.js';
 import { duration } from './format.js';
 import { showGroups } from './groups.js';
@@ -15,8 +16,8 @@ import { SlotMap } from './slot-map.js';
 
 const VIEW_INTERVAL_MS = 1000;
 const TRENDS_INTERVAL_MS = 5000;
-/** An observation that waits out a dead server or two is still current. */
-const OLD_AFTER_MS = 10_000;
+/** Beyond the interval. An observation that waits out a dead server or two is still current. */
+const LATE_AFTER_MS = 10_000;
 
 const slotMap = new SlotMap();
 const keyBox = new KeyBox((slot) => slotMap.choose(slot));
@@ -63,13 +64,17 @@ function showFreshness(): void {
   const age = view?.cluster && element('span', { 'aria-hidden': 'true' }, ` What you see is ${duration(ageMs)} old.`);
   update(banner, element('strong', {}, trouble), age);
   update(byId('freshness'), trouble === undefined ? state('good', 'Live') : state('warn', 'Not live'));
-  if (view !== undefined) showHealth(view, trouble === undefined);
+  if (view === undefined) return;
+  // A failed observation still has the coordinator's members.
+  const areMembersCurrent = trouble === undefined || (isConnected && view.failure !== null);
+  showHealth(areMembersCurrent ? view : { ...view, coordinator: null }, trouble === undefined);
+  showCoordinator(view, areMembersCurrent);
 }
 
 function troubleOf(ageMs: number): string | undefined {
   if (!isConnected) return 'The connection to codis-admin serve is lost. Trying again.';
   if (view?.failure) return 'The cluster cannot be observed.';
-  return ageMs > OLD_AFTER_MS ? 'No new observation has come.' : undefined;
+  return ageMs > (view?.intervalMs ?? 0) + LATE_AFTER_MS ? 'No new observation has come.' : undefined;
 }
 
 function repeat(task: () => Promise<void>, intervalMs: number): void {

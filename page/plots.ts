@@ -23,7 +23,7 @@ const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
 const SUBJECTS: readonly Subject[] = [
   { name: 'commands', title: 'Commands/s', format: whole },
   { name: 'latency', title: 'Mean latency', format: (value) => (value === null ? '–' : `${short(value)} ms`) },
-  { name: 'errors', title: 'Failures/s', format: short },
+  { name: 'errors', title: 'Errors/s', format: short },
   { name: 'clients', title: 'Clients', format: whole },
   { name: 'keys', title: 'Keys', format: whole },
   { name: 'memory', title: 'Memory', format: bytes, formatTick: bytes, steps: POWERS_OF_TWO },

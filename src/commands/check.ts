@@ -1,6 +1,8 @@
 import type { Cluster } from '../cluster/cluster.js';
 import { observeOnce } from '../cluster/observe/observer.js';
+import { quorumLossOf } from '../diagnose/coordinator.js';
 import type { Change } from '../model/change.js';
+import { hasCode, messageOf } from '../model/errors.js';
 import { problemsOf } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
 import { diagnose } from '../diagnose/index.js';
@@ -32,13 +34,28 @@ export function define(command: CliCommand): void {
 
 async function run(session: Session, { deep = false, fix = false }: Options): Promise<Result> {
   const cluster = await session.cluster();
-  return toResult(await (fix ? fixAndCheck(session, cluster, deep) : check(cluster, deep)));
+  if (!fix) return toResult(await check(cluster, deep));
+  try {
+    return toResult(await fixAndCheck(session, cluster, deep));
+  } catch (error) {
+    const report = hasCode(error, 'coordinator-lost') ? await check(cluster, false).catch(() => undefined) : undefined;
+    if (report?.coordinator?.quorum !== false) throw error;
+    cluster.report.warn(messageOf(error));
+    return toResult(report);
+  }
 }
 
 async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
-  const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'suspects', config: true });
-  throwIfStopped(cluster.signal);
-  return { product: seen.recorded.product, deep, findings: [...diagnose(seen), ...precautions(seen)] };
+  try {
+    const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'suspects', config: true, coordinator: true });
+    throwIfStopped(cluster.signal);
+    const findings = [...diagnose(seen), ...precautions(seen)];
+    return { product: seen.recorded.product, deep, findings, coordinator: seen.coordinator ?? null };
+  } catch (error) {
+    const loss = quorumLossOf(error);
+    if (loss === undefined) throw error;
+    return { product: cluster.settings.product ?? 'the product', deep: false, ...loss };
+  }
 }
 
 async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): Promise<CheckReport> {

@@ -1,9 +1,10 @@
 import { Option } from 'commander';
 import { Observer } from '../cluster/observe/observer.js';
+import { quorumLossOf } from '../diagnose/coordinator.js';
 import { CodisError, usage } from '../model/errors.js';
 import { summarize } from '../diagnose/status.js';
 import type { Frame } from '../terminal/live.js';
-import { statusView } from '../terminal/status/index.js';
+import { noQuorumView, statusView } from '../terminal/status/index.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { DEFAULT_INTERVAL_MS, observationTimeoutMs, parseInterval } from './observing.js';
@@ -38,8 +39,12 @@ export function define(command: CliCommand): void {
 async function run(session: Session, options: Options): Promise<Result> {
   const observer = new Observer(await session.cluster(), observationTimeoutMs(session));
   const look = async (): Promise<Frame> => {
-    const status = summarize(await observer.observe({ keys: 'none' }));
-    return { json: { ...status }, text: (screen, height) => statusView(screen, status, height) };
+    try {
+      const status = summarize(await observer.observe({ keys: 'none', coordinator: true }));
+      return { json: { ...status }, text: (screen, height) => statusView(screen, status, height) };
+    } catch (error) {
+      return noQuorumFrame(session, error);
+    }
   };
   try {
     if (options.prometheus) return await metrics(session, observer);
@@ -47,6 +52,16 @@ async function run(session: Session, options: Options): Promise<Result> {
   } finally {
     observer.close();
   }
+}
+
+/** Throws any other failure. */
+function noQuorumFrame({ settings }: Session, failure: unknown): Frame {
+  const loss = quorumLossOf(failure);
+  const problem = loss?.findings[0];
+  if (loss === undefined || problem === undefined) throw failure;
+  const error = { code: 'coordinator-lost', message: problem.message, hint: problem.hint };
+  const status = { product: settings.product ?? 'the product', verdict: 'degraded', ...loss };
+  return { json: { ok: false, error, ...status }, text: (screen) => noQuorumView(screen, status), exitCode: 1 };
 }
 
 async function metrics({ terminal, options }: Session, observer: Observer): Promise<Result> {
@@ -57,11 +72,11 @@ async function metrics({ terminal, options }: Session, observer: Observer): Prom
   ]);
   const resultOf = (text: string): Result => ({ json: {}, text: () => text.trimEnd() });
   try {
-    return resultOf(await formatMetrics(await takeReading(observer)));
+    return resultOf(await formatMetrics({ reading: await takeReading(observer) }));
   } catch (error) {
     // A collector that keeps the output in a file must get `codis_up 0`, and not nothing.
     if (error instanceof CodisError && error.kind !== 'usage')
-      terminal.showResult(resultOf(await formatMetrics(undefined)));
+      terminal.showResult(resultOf(await formatMetrics({ failure: error })));
     throw error;
   }
 }

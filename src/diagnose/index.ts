@@ -2,16 +2,18 @@
 import { problemsOf } from '../model/finding.js';
 import type { Finding } from '../model/finding.js';
 import type { Observation } from '../model/observation.js';
+import { coordinatorFindings } from './coordinator.js';
 import { cutoverFindings } from './cutover.js';
 import { withSafeFixes } from './fixes.js';
 import { strayKeys } from './keys.js';
 import { corruptNodes, groupRecords, loopbackAddresses, staleLock, unservedSlots } from './metadata.js';
 import { moveFindings } from './moves.js';
-import { jodisFindings, proxyFindings } from './proxies.js';
+import { jodisFindings, proxyFindings, tooFewProxies } from './proxies.js';
 import { sentinelFindings } from './sentinels.js';
 import { duplicateServers, serverFindings, unrecordedFailovers } from './servers.js';
 
 const EXAMINATIONS = [
+  coordinatorFindings,
   corruptNodes,
   staleLock,
   unrecordedFailovers,
@@ -25,9 +27,10 @@ const EXAMINATIONS = [
   sentinelFindings,
   strayKeys,
   loopbackAddresses,
+  tooFewProxies,
 ];
 
-const AFTER_CUTOVER = [corruptNodes, staleLock, cutoverFindings, proxyFindings, jodisFindings];
+const AFTER_CUTOVER = [coordinatorFindings, corruptNodes, staleLock, cutoverFindings, proxyFindings, jodisFindings];
 
 /** Problems come before warnings. */
 export function diagnose(seen: Observation): Finding[] {

@@ -32,6 +32,16 @@ export function proxyFindings(seen: Observation): Finding[] {
   });
 }
 
+export function tooFewProxies({ recorded: { proxies, corrupt } }: Observation): Finding[] {
+  if (proxies.length > 1 || corrupt.some(({ path }) => path.includes('/proxy/'))) return [];
+  const [only] = proxies;
+  const [code, message] = only
+    ? (['single-proxy', `proxy ${only.admin_addr} is the only one, so every client depends on it`] as const)
+    : (['no-proxy', 'no proxy is registered, so no client is served'] as const);
+  const hint = `start ${only ? 'another' : 'one'}, then: codis-admin proxy add ADDR`;
+  return [{ code, severity: 'warning', message, hint }];
+}
+
 function tableFindings(seen: Observation, proxy: SeenProxy & ProxyFacts, resync: Change): Finding[] {
   const address = proxy.proxy.admin_addr;
   const diverged = divergedWrites(seen, proxy);

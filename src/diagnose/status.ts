@@ -7,6 +7,8 @@ import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import type { UnfinishedSlot } from '../model/moves.js';
 import { factsOf } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
+import { sum } from '../model/quantities.js';
+import { servingGroup } from '../model/routes.js';
 import { formatSlots, SLOT_COUNT, sortedSlots } from '../model/slots.js';
 import type { GroupStatus, PairStatus, ProxyStatus, ServerStatus, Status } from '../model/status.js';
 import { masterOf, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
@@ -38,6 +40,7 @@ export function summarize(seen: Observation): Status {
       unassigned: formatSlots(unowned.filter((slot) => !unreadable.has(slot))),
       locked: formatSlots(sortedSlots(locked)),
     },
+    keys: countKeys(seen),
     groups: topology.groups.map((group) => groupStatus(seen, group)),
     proxies: seen.proxies.map(proxyStatus),
     sentinels: seen.sentinels.map((sentinel) => ({
@@ -45,6 +48,7 @@ export function summarize(seen: Observation): Status {
       state: sentinel.state,
       groupsWatched: sentinel.state === 'up' ? sentinel.masters.size : null,
     })),
+    coordinator: seen.coordinator ?? null,
     lock: seen.lock ? { ...lockStatus(seen.lock, seen.at), ...(seen.holderStalled && { alive: false }) } : null,
     moves: pairStatuses(unfinished),
     move: moveStatus(seen.runs, seen.recorded, hasMover ? seen.lock : undefined),
@@ -52,6 +56,22 @@ export function summarize(seen: Observation): Status {
       ? { target: cutover.target, switchedAt: cutover.switched_at, forward: cutover.forward?.address ?? null }
       : null,
   };
+}
+
+/** The masters that clients' requests go to. What any other has is stale, or a copy. */
+export function servingMasters({ topology }: Observation): string[] {
+  const cutover = cutoverOf(topology);
+  if (cutover !== undefined) return cutover.forward ? [cutover.forward.address] : [];
+  const serving = new Set(topology.slots.flatMap((slot) => [slot.group_id, servingGroup(slot)]));
+  return [...serving].flatMap((group) => masterOf(topology, group) ?? []);
+}
+
+/** Without one master, the total would read as a loss of keys. */
+function countKeys(seen: Observation): number | null {
+  const masters = servingMasters(seen).map((address) => factsOf(seen, address));
+  const counts = masters.map((master) => (master === undefined || master.loading ? null : master.keys));
+  const isKnown = counts.length > 0 && !counts.includes(null) && seen.topology.journal.copies.length === 0;
+  return isKnown ? sum(counts.map(Number)) : null;
 }
 
 function groupStatus(seen: Observation, { id, servers }: Group): GroupStatus {

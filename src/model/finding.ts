@@ -2,6 +2,8 @@ import type { Change } from './change.js';
 
 /** Pipelines match on these, so none is ever renamed. docs/check.md explains each. */
 export const FINDING_CODES = [
+  'coordinator-no-quorum',
+  'coordinator-member-down',
   'corrupt-node',
   'lock-stale',
   'slots-unassigned',
@@ -23,6 +25,8 @@ export const FINDING_CODES = [
   'replica-diverged',
   'replica-incompatible',
   'replica-reads-stale',
+  'no-proxy',
+  'single-proxy',
   'proxy-unreachable',
   'proxy-offline',
   'proxy-locked',

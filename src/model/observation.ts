@@ -1,4 +1,5 @@
 /** One look at a product: its metadata, and what its servers, proxies and sentinels say of themselves. */
+import type { CoordinatorStatus } from './coordinator.js';
 import type { LockOwner } from './lock-owner.js';
 import type { Route } from './routes.js';
 import { isLive } from './run.js';
@@ -97,6 +98,8 @@ export interface Observation {
   readonly servers: ReadonlyMap<string, Answer<ServerFacts>>;
   readonly proxies: readonly (Answer<ProxyFacts> & { readonly proxy: Proxy })[];
   readonly sentinels: readonly (Answer<SentinelFacts> & { readonly address: string })[];
+  /** Only where the look asked for it, and the coordinator has members that can be asked. */
+  readonly coordinator?: CoordinatorStatus;
   /** Whether the keys of every master were counted. */
   readonly deep: boolean;
   /** By address; only the servers that were counted. */

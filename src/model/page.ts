@@ -1,4 +1,5 @@
 /** What `serve` sends to its page. Null means unknown, or none. */
+import type { CoordinatorStatus } from './coordinator.js';
 import type { Finding } from './finding.js';
 import type { HistoryEntry } from './history.js';
 import type { Status } from './status.js';
@@ -44,6 +45,10 @@ export interface PageCluster {
 export interface PageView {
   readonly product: string;
   readonly watchdog: boolean;
+  /** The pause between observations. */
+  readonly intervalMs: number;
+  /** From the last observation, even if that failed. */
+  readonly coordinator: CoordinatorStatus | null;
   /** Why the last observation failed. `cluster` is then from an earlier one. */
   readonly failure: PageFinding | null;
   readonly cluster: PageCluster | null;

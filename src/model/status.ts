@@ -1,4 +1,5 @@
 /** The document of `status --json`, which is also all that its screen shows. Null means unknown, or none. */
+import type { CoordinatorStatus } from './coordinator.js';
 import type { Finding } from './finding.js';
 import type { LockStatus } from './lock-owner.js';
 import type { MoveStatus } from './move-status.js';
@@ -83,9 +84,12 @@ export interface Status {
     /** Ranges that some proxy holds locked, so that their clients wait. */
     readonly locked: string;
   };
+  /** Those that clients can reach. Unknown during a copy, when some are on two servers. */
+  readonly keys: number | null;
   readonly groups: readonly GroupStatus[];
   readonly proxies: readonly ProxyStatus[];
   readonly sentinels: readonly SentinelStatus[];
+  readonly coordinator: CoordinatorStatus | null;
   readonly lock: LockStatus | null;
   readonly moves: readonly PairStatus[];
   /** The document of `move status`. */

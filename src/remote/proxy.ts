@@ -21,7 +21,9 @@ export interface ProxyStats {
   readonly sentinels?: { readonly servers?: readonly string[]; readonly masters?: Readonly<Record<string, string>> };
   readonly ops: {
     readonly total: number;
+    /** Requests that ended with their connection. A dead server gives error replies, which are not among these. */
     readonly fails: number;
+    readonly redis?: { readonly errors: number };
     readonly qps: number;
     readonly cmd?: readonly CommandStats[];
   };

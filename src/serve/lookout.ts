@@ -3,6 +3,8 @@ import pLimit from 'p-limit';
 import type { Cluster } from '../cluster/cluster.js';
 import { Observer } from '../cluster/observe/observer.js';
 import { withoutPasswords } from '../model/caller.js';
+import { CoordinatorLostError } from '../model/coordinator.js';
+import type { CoordinatorStatus } from '../model/coordinator.js';
 import { CodisError, failed, messageOf } from '../model/errors.js';
 import type { Log } from './log.js';
 import { takeReading } from './reading.js';
@@ -79,8 +81,15 @@ export class Lookout {
   private presentable(error: unknown): CodisError {
     const message = withoutPasswords(messageOf(error), this.cluster.settings);
     if (!(error instanceof CodisError)) return failed('internal', message, { hint: 'codis-admin status --verbose' });
-    return new CodisError(error.kind, error.code, message, { hint: error.hint });
+    const failure = new CodisError(error.kind, error.code, message, { hint: error.hint });
+    return error instanceof CoordinatorLostError ? new CoordinatorLostError(failure, error.coordinator) : failure;
   }
+}
+
+/** The coordinator's members are known even if nothing else is. */
+export function coordinatorOf({ reading, failure }: Partial<Outlook>): CoordinatorStatus | null {
+  if (failure === undefined) return reading?.status.coordinator ?? null;
+  return failure instanceof CoordinatorLostError ? failure.coordinator : null;
 }
 
 /** Makes a document once for each outlook, however many ask for it. */

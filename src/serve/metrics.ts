@@ -1,9 +1,12 @@
 /** A reading in Prometheus's text format. docs/serve.md lists these, and contrib/prometheus has rules on them. */
 import { Counter, Gauge, Registry } from 'prom-client';
+import type { CoordinatorStatus } from '../model/coordinator.js';
 import { problemsOf } from '../model/finding.js';
 import { parseSlots, SLOT_COUNT } from '../model/slots.js';
 import type { ServerStatus } from '../model/status.js';
 import type { ProxyStats } from '../remote/proxy.js';
+import { coordinatorOf } from './lookout.js';
+import type { Outlook } from './lookout.js';
 import type { Reading } from './reading.js';
 
 export const METRICS_TYPE = Registry.PROMETHEUS_CONTENT_TYPE;
@@ -34,12 +37,32 @@ class Metrics {
   }
 }
 
-/** With no reading there is only `codis_up`: old figures must not pass for the present. */
-export function formatMetrics(reading: Reading | undefined): Promise<string> {
+/** After a failure there are only `codis_up` and the coordinator: old figures must not pass for the present. */
+export function formatMetrics(outlook: Partial<Outlook>, intervalMs?: number): Promise<string> {
   const add = new Metrics();
+  const reading = outlook.failure ? undefined : outlook.reading;
   add.one('up', 'Whether the metadata could be read.', reading !== undefined);
+  add.one('observation_interval_seconds', 'The pause between observations.', intervalMs && intervalMs / 1000);
+  addCoordinator(add, coordinatorOf(outlook));
   if (reading) for (const part of [addHealth, addMove, addGroups, addProxies]) part(add, reading);
   return add.registry.metrics();
+}
+
+function addCoordinator(add: Metrics, coordinator: CoordinatorStatus | null): void {
+  const members = coordinator?.members ?? [];
+  add.one('coordinator_quorum', 'Whether any member of the coordinator serves.', coordinator?.quorum);
+  add.each('coordinator_member_up', 'Whether the member answers, and is in a quorum.', members, (each) => [
+    { member: each.address },
+    each.state === 'up',
+  ]);
+  add.each('coordinator_member_role', 'The role of a member that is up.', members, ({ address: member, role }) => [
+    { member, role: role ?? '' },
+    role && 1,
+  ]);
+  add.each('coordinator_member_latency_seconds', 'How long the member took to answer.', members, (each) => [
+    { member: each.address },
+    each.latencyMs && each.latencyMs / 1000,
+  ]);
 }
 
 function addHealth(add: Metrics, { status, seen }: Reading): void {
@@ -54,6 +77,7 @@ function addHealth(add: Metrics, { status, seen }: Reading): void {
   add.each('findings', 'Those problems and warnings.', findings, ({ code, severity }) => [{ code, severity }, 1]);
   add.one('slots_unassigned', 'Slots that no group owns.', SLOT_COUNT - slots.assigned);
   add.one('slots_locked', 'Slots that some proxy holds locked.', locked.length);
+  add.one('keys', 'Keys that clients can reach.', status.keys);
   add.one('cut_over', 'Whether the product has been cut over.', status.cutover !== null);
   add.each('sentinel_up', 'Whether it answers.', sentinels, (each) => [
     { sentinel: each.address },
@@ -71,9 +95,11 @@ function addMove(add: Metrics, { status: { slots, move } }: Reading): void {
   add.one('move_remaining_seconds', 'About how long the move will take yet.', remainingMs && remainingMs / 1000);
 }
 
-function addGroups(add: Metrics, { status: { groups }, servers: replies }: Reading): void {
+function addGroups(add: Metrics, { status: { groups, cutover }, servers: replies }: Reading): void {
+  // After a cutover the old groups' keys are stale copies, which a sum would count twice.
+  const current = groups.filter(({ master }) => cutover === null || master?.address === cutover.forward);
   add.each('group_slots', 'Slots that the group owns.', groups, ({ id, slotCount }) => [{ group: id }, slotCount]);
-  add.each('group_keys', "Keys on the group's master.", groups, ({ id, master }) => [{ group: id }, master?.keys]);
+  add.each('group_keys', "Keys on the group's master.", current, ({ id, master }) => [{ group: id }, master?.keys]);
   const members = groups.flatMap(({ id: group, master, replicas }) =>
     (master ? [master, ...replicas] : []).map((server) => ({
       server,
@@ -88,7 +114,12 @@ function addGroups(add: Metrics, { status: { groups }, servers: replies }: Readi
   each('server_memory_max_bytes', "The server's maxmemory; 0 for no limit.", ({ maxMemory }) => maxMemory);
   each('server_commands_total', 'Commands that the server has processed.', field('total_commands_processed'));
   each('server_evicted_keys_total', 'Keys that the server has evicted.', field('evicted_keys'));
-  each('replica_link_up', "Whether the replica's link to its master is up.", ({ link }) => link && link === 'up');
+  // By the metadata's role, so that the series stays while a replica is dead or detached.
+  const replicas = members.filter(({ labels }) => labels.role === 'replica');
+  add.each('replica_link_up', "Whether it replicates its group's master.", replicas, ({ labels, server }) => [
+    labels,
+    server.condition === 'ok',
+  ]);
   each('replica_lag_bytes', 'How far the replica is behind its master.', ({ lagBytes }) => lagBytes);
 }
 
@@ -99,7 +130,8 @@ function addProxies(add: Metrics, { status, proxies: replies }: Reading): void {
   each('proxy_online', 'Whether the proxy answers and serves clients.', (stats) => stats?.online === true);
   each('proxy_clients', 'Clients that are connected to the proxy.', (stats) => stats?.sessions.alive);
   each('proxy_commands_total', 'Commands that the proxy has taken.', (stats) => stats?.ops.total);
-  each('proxy_failures_total', 'Commands that the proxy could not get an answer to.', (stats) => stats?.ops.fails);
+  each('proxy_errors_total', "Error replies, the proxy's own included.", (stats) => stats?.ops.redis?.errors);
+  each('proxy_failures_total', 'Commands and connections that ended with no reply.', (stats) => stats?.ops.fails);
   const commands = proxies.flatMap(({ proxy, stats }) =>
     (stats?.ops.cmd ?? [])
       .toSorted((a, b) => b.calls - a.calls)

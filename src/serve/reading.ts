@@ -20,7 +20,7 @@ export interface Reading {
 /** It asks the cluster no more than `status` does. */
 export async function takeReading(observer: Observer): Promise<Reading> {
   const begunAtMs = performance.now();
-  const seen = await observer.observe({ keys: 'none' });
+  const seen = await observer.observe({ keys: 'none', coordinator: true });
   const { remotes } = observer;
   const servers = [...seen.servers]
     .filter(([, { state }]) => state === 'up')

@@ -61,15 +61,15 @@ async function firstLook(cluster: Cluster, lookout: Lookout, log: Log): Promise<
 
 async function runService(cluster: Cluster, lookout: Lookout, product: string, options: ServiceOptions): Promise<void> {
   const { settings, signal } = cluster;
-  const { log, timeoutMs, readOnly } = options;
+  const { log, timeoutMs, intervalMs, readOnly } = options;
   const background = new Background(cluster, lookout, timeoutMs);
   const edits = new Edits(cluster, log);
   const registered = (): readonly Proxy[] => lookout.outlook.reading?.seen.recorded.proxies ?? [];
   const allowed = new AllowedHosts(options.allow, registered, timeoutMs);
   const hooks = readOnly ? undefined : new ProxyHooks({ edits, lookout, allowed, timeoutMs });
   const watchdog = readOnly ? undefined : new Watchdog({ cluster, lookout, edits, log, timeoutMs });
-  const metrics = oncePerOutlook(lookout, () => formatMetrics(lookout.current));
-  const page = await pageRoutes({ product, watchdog: !readOnly, lookout, background });
+  const metrics = oncePerOutlook(lookout, (outlook) => formatMetrics(outlook, intervalMs));
+  const page = await pageRoutes({ product, watchdog: !readOnly, intervalMs, lookout, background });
 
   const routesAt = (address: string): Routes => {
     const [model, sentinels] = [modelDocument(product, address), () => background.sentinels];
@@ -84,7 +84,7 @@ async function runService(cluster: Cluster, lookout: Lookout, product: string, o
   try {
     options.onListening(listener.address, product);
     await Promise.all([
-      repeat(options.intervalMs, signal, () => lookout.refresh()),
+      repeat(intervalMs, signal, () => lookout.refresh()),
       background.run(),
       watchdog && repeat(PATROL_PAUSE_MS, signal, () => watchdog.patrol()),
     ]);

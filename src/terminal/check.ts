@@ -1,6 +1,7 @@
 /** The screen of `check`. */
 import { describeChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
+import type { CoordinatorStatus } from '../model/coordinator.js';
 import { problemsOf } from '../model/finding.js';
 import type { Finding } from '../model/finding.js';
 import { counted, formatNumber } from '../model/quantities.js';
@@ -10,11 +11,13 @@ import { joinLines, joinParagraphs, wrap } from './layout.js';
 import { printable } from './printable.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
+import { coordinatorLines } from './status/coordinator.js';
 
 export interface CheckReport {
   readonly product: string;
   readonly deep: boolean;
   readonly findings: readonly Finding[];
+  readonly coordinator: CoordinatorStatus | null;
   /** These three only with `--fix`. */
   readonly dryRun?: boolean;
   readonly changes?: readonly Change[];
@@ -37,7 +40,12 @@ export function checkView(screen: Screen, report: CheckReport): string {
     }),
   );
   const blocks = findings.flatMap((finding) => foldedBlock(screen, finding, findings));
-  return joinParagraphs(repairs, ...blocks, verdict(screen, report));
+  return joinParagraphs(
+    repairs,
+    ...blocks,
+    coordinatorLines(screen, report.coordinator).join('\n'),
+    verdict(screen, report),
+  );
 }
 
 /** A warning that holds for every group would push the problems off the screen. */

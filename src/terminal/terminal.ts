@@ -40,8 +40,8 @@ export interface Result {
   readonly json: Readonly<Record<string, unknown>>;
   /** Outside text in it must have gone through `printable` or a table. Empty prints nothing. */
   text(screen: Screen): string;
-  /** `check` found a problem, or `plan` a difference. */
-  readonly exitCode?: 5;
+  /** `check` found a problem, or `plan` a difference. 1 is for a failure that still has something to show. */
+  readonly exitCode?: 1 | 5;
 }
 
 /** What a command that printed as it went gives back. A signal is its usual end, and no error. */

@@ -1,5 +1,6 @@
 /** Checks a coordinator's settings at once, and loads and connects its client only when asked. */
 import { parseAddressList } from '../model/address.js';
+import type { Address } from '../model/address.js';
 import { usage } from '../model/errors.js';
 import type { CoordinatorSettings } from '../model/settings.js';
 import type { Client } from './client.js';
@@ -27,15 +28,19 @@ export function connectorFor(coordinator: CoordinatorSettings, timeoutMs: number
   }
   if (coordinator.kind === 'etcd') {
     if (/https:\/\//i.test(address)) throw usage('bad-address', 'etcd over TLS is not supported, as in Codis 3.2');
-    const hosts = parseAddressList(address.replace(/http:\/\/|\/\s*(?=,|$)/gi, ''), ETCD_PORT);
+    const hosts = hostsOf(coordinator);
     return async () => (await import('./etcd.js')).openEtcd({ hosts, auth, timeoutMs });
   }
-  const slash = address.includes('/') ? address.indexOf('/') : address.length;
   if (address.includes('://'))
     throw usage('bad-address', 'write ZooKeeper as HOST:PORT[,HOST:PORT][/CHROOT], not a URL');
-  const hosts = parseAddressList(address.slice(0, slash), ZOOKEEPER_PORT);
-  const chroot = parseChroot(address.slice(slash));
+  const hosts = hostsOf(coordinator);
+  const chroot = parseChroot(address.replace(/^[^/]*/, ''));
   return async () => (await import('./zookeeper.js')).connectZooKeeper(hosts, { chroot, auth, timeoutMs });
+}
+
+export function hostsOf({ kind, address }: Exclude<CoordinatorSettings, { kind: 'filesystem' }>): Address[] {
+  if (kind === 'etcd') return parseAddressList(address.replace(/http:\/\/|\/\s*(?=,|$)/gi, ''), ETCD_PORT);
+  return parseAddressList(address.replace(/\/.*/s, ''), ZOOKEEPER_PORT);
 }
 
 function parseChroot(text: string): string {

@@ -1,8 +1,13 @@
 import { expect, test } from 'vitest';
+import { summarize } from '../../src/diagnose/status.js';
+import { withOwner } from '../../src/model/moves.js';
+import { ALL_SLOTS } from '../../src/model/slots.js';
+import { withJournal } from '../../src/model/topology.js';
 import { AllowedHosts, parseNetwork } from '../../src/serve/allowed.js';
 import { splitHint } from '../../src/serve/page/hints.js';
 import { TrendLog } from '../../src/serve/page/trends.js';
 import { RateLimit } from '../../src/serve/rate-limit.js';
+import { evenTopology, observed, PROXY } from '../check/observation.js';
 
 test.each([
   ['codis-admin slot-migrate --resume, or --abort', ['codis-admin slot-migrate --resume']],
@@ -56,19 +61,39 @@ test('the plots keep one hour, in order, even when the clock is set back', () =>
   expect(log.trends.keys).toHaveLength(log.trends.at.length);
 });
 
-test('the plots take rates from the growth of counts, and a restarted proxy is no spike', () => {
-  const reading = (seconds: number, calls: number, fails: number): any => ({
-    begunAtMs: seconds * 1000,
-    status: { groups: [], proxies: [] },
-    proxies: new Map([['token', { ops: { total: calls, fails, cmd: [{ calls, usecs: calls * 250 }] } }]]),
-  });
+function reading(seconds: number, calls = 0, errors = 0, seen = observed(evenTopology(2))): any {
+  const ops = { total: calls, fails: errors, redis: { errors }, cmd: [{ calls, usecs: calls * 250 }] };
+  return { begunAtMs: seconds * 1000, seen, status: summarize(seen), proxies: new Map([['token', { ops }]]) };
+}
+
+function trendsOf(...readings: any[]) {
   const log = new TrendLog();
-  for (const [seconds, calls, fails] of [
-    [0, 100, 0],
-    [5, 600, 10],
-    [10, 3, 0],
-  ]) {
-    log.add(reading(seconds!, calls!, fails!), new Date(seconds! * 1000));
-  }
-  expect(log.trends).toMatchObject({ latency: [null, 0.25, null], errors: [null, 2, null] });
+  for (const [step, each] of readings.entries()) log.add(each, new Date(step * 5000));
+  return log.trends;
+}
+
+test('the plots take rates from the growth of counts, and a restarted proxy is no spike', () => {
+  expect(trendsOf(reading(0, 100, 0), reading(5, 600, 10), reading(10, 3, 0))).toMatchObject({
+    latency: [null, 0.25, null],
+    errors: [null, 4, null],
+  });
+});
+
+test('with a long interval, the rates last until the next observation', () => {
+  const [first, second] = [reading(0, 100, 0), reading(30, 600, 30)];
+  expect(trendsOf(first, first, second, second).errors).toEqual([null, null, 2, 2]);
+});
+
+test('a proxy that is held up is not plotted as idle', () => {
+  const seen = observed(evenTopology(2));
+  const heldUp = { proxy: PROXY, state: 'unreachable', cause: 'busy', error: '' } as const;
+  const trends = trendsOf(reading(0), reading(5, 0, 0, { ...seen, proxies: [...seen.proxies, heldUp] }));
+  expect(trends).toMatchObject({ commands: [100, null], clients: [3, null] });
+});
+
+test("a move's copies, and the keys of a group without slots, are not counted", () => {
+  const drained = withOwner(evenTopology(2), ALL_SLOTS, 1);
+  const copying = withJournal(evenTopology(2), { copies: [{ source: 1, target: 2, slots: [0] }] });
+  const readings = [evenTopology(2), drained, copying].map((topology) => reading(0, 0, 0, observed(topology)));
+  expect(trendsOf(...readings).keys).toEqual([3000, 1000, null]);
 });

@@ -56,7 +56,10 @@ describe('metrics', () => {
     const calls = `codis_proxy_command_calls_total{proxy="${cluster.proxies[0]!.adminAddress}",command="SET"}`;
     await expect.poll(() => metric(serve, calls)).toBe(1);
     const { stdout } = succeeded(await cluster.cli('status', '--prometheus'));
-    expect(names(stdout)).toEqual(names((await serve.ask('/metrics')).text));
+    const served = (await serve.ask('/metrics')).text
+      .split('\n\n')
+      .filter((part) => !part.includes('interval_seconds'));
+    expect(names(stdout)).toEqual(names(served.join('\n\n')));
   });
 
   test('status --prometheus says that it cannot observe, and fails', async () => {

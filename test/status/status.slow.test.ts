@@ -43,7 +43,8 @@ describe('on a sound cluster', () => {
       ok: true,
       product: cluster.product,
       verdict: 'healthy',
-      findings: [],
+      findings: [{ code: 'single-proxy', severity: 'warning' }],
+      keys: 2,
       slots: { assigned: 1024, moving: 0, unassigned: '' },
       groups: [
         { id: 1, slots: '0-511', master: { address: cluster.servers[0]!.address, keys: 0, maxMemory: 2 ** 26 } },

@@ -14,9 +14,13 @@ const SMALL_JVM = ['-Xmx256m', '-Xss512k', '-XX:+UseSerialGC', '-XX:TieredStopAt
 
 /**
  * A ZooKeeper of your own, to freeze or restart; its data survives a restart. It grants sessions of 0.4 to 60 s.
- * `config` adds lines to zoo.cfg, and `jvmArgs` system properties.
+ * `config` adds lines to zoo.cfg, and `jvmArgs` system properties. With an `id`, it is a member of an ensemble.
  */
-export async function startZooKeeper({ config = [] as string[], jvmArgs = [] as string[] } = {}): Promise<Daemon> {
+export async function startZooKeeper({
+  config = [] as string[],
+  jvmArgs = [] as string[],
+  id = 0,
+} = {}): Promise<Daemon> {
   const port = await reservePort();
   const dir = tempDir();
   const file = join(dir, 'zoo.cfg');
@@ -30,10 +34,11 @@ export async function startZooKeeper({ config = [] as string[], jvmArgs = [] as 
     'forceSync=no',
     'preAllocSize=1024',
     'admin.enableServer=false',
-    '4lw.commands.whitelist=*',
+    ...(id === 0 ? ['4lw.commands.whitelist=*'] : ['initLimit=100', 'syncLimit=50']),
   ];
   writeFileSync(file, [...settings, ...config, ''].join('\n'));
-  const main = 'org.apache.zookeeper.server.ZooKeeperServerMain';
+  if (id > 0) writeFileSync(join(dir, 'myid'), `${id}`);
+  const main = `org.apache.zookeeper.server.${id === 0 ? 'ZooKeeperServerMain' : 'quorum.QuorumPeerMain'}`;
   return startDaemon({
     command: [
       'java',
@@ -85,6 +90,27 @@ export async function startEtcd({ args = [] as string[] } = {}): Promise<Daemon>
     dir,
     isReady: async () => (await httpCall('GET', `${HOST}:${port}`, '/v2/keys/?quorum=true')).status === 200,
   });
+}
+
+/** Three members, of which `coordinator` lists all. Resolves once all serve. */
+export async function startEnsemble(
+  kind: 'zookeeper' | 'etcd',
+): Promise<{ members: Daemon[]; coordinator: CoordinatorSettings }> {
+  const peer = async (): Promise<string> => `${HOST}:${await reservePort()}`;
+  const peers = await Promise.all(
+    [1, 2, 3].map(async (id) => ({ id, at: await peer(), election: await reservePort() })),
+  );
+  const config = peers.map(({ id, at, election }) => `server.${id}=${at}:${election}`);
+  const cluster = peers.map(({ id, at }) => `m${id}=http://${at}`).join();
+  const members = await Promise.all(
+    peers.map(({ id, at }) => {
+      if (kind === 'zookeeper') return startZooKeeper({ id, config });
+      const urls = ['listen-peer-urls', 'initial-advertise-peer-urls'].map((flag) => `--${flag}=http://${at}`);
+      const timing = ['--heartbeat-interval=100', '--election-timeout=1000'];
+      return startEtcd({ args: [`--name=m${id}`, `--initial-cluster=${cluster}`, ...urls, ...timing] });
+    }),
+  );
+  return { members, coordinator: { kind, address: members.map(({ address }) => address).join() } };
 }
 
 let ownEtcd: Promise<Daemon> | undefined;

@@ -18,14 +18,20 @@ const KINDS = new Map<string | undefined, CoordinatorSettings['kind']>([
 /** The coordinator may be behind a firewall, and the command works without it. */
 const FIND_MS = 2000;
 
+/** As the dashboard's config names it. */
+export async function coordinatorOf(dashboard: AdminApi['peer']): Promise<CoordinatorSettings | undefined> {
+  const { config } = await readOverview<Overview>(dashboard);
+  const kind = KINDS.get(config?.coordinator_name);
+  return kind && { kind, address: config?.coordinator_addr ?? '' };
+}
+
 /** Never throws. The dashboard's token in the lock proves that the address means the same here as on its host. */
 export async function openStoreOf(api: AdminApi, timeoutMs: number): Promise<Store | undefined> {
   let store: Store | undefined;
   try {
-    const { config } = await readOverview<Overview>(api.peer);
-    const kind = KINDS.get(config?.coordinator_name);
-    if (kind === undefined) return undefined;
-    store = openStore({ kind, address: config?.coordinator_addr ?? '' }, Math.min(timeoutMs, FIND_MS));
+    const coordinator = await coordinatorOf(api.peer);
+    if (coordinator === undefined) return undefined;
+    store = openStore(coordinator, Math.min(timeoutMs, FIND_MS));
     if ((await store.readLock(api.model.product_name))?.token === api.model.token) return store;
   } catch {
     // It may need a password, which a dashboard does not tell.

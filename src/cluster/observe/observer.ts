@@ -17,6 +17,7 @@ import { loadRedisClient } from '../../remote/redis.js';
 import { existing } from '../cluster.js';
 import type { Cluster } from '../cluster.js';
 import { inspectLock } from '../lock/take.js';
+import { CoordinatorWatch } from './coordinator-watch.js';
 import { RemotesAskedOnce } from './remotes-asked-once.js';
 import { askSentinel, askServers, answerOf } from './facts.js';
 import { HolderWatch } from './holder-watch.js';
@@ -26,6 +27,8 @@ export interface Look {
   readonly keys: 'none' | 'suspects' | 'all';
   /** Also read the settings of servers that replicate each other. */
   readonly config?: boolean;
+  /** Also ask the members of the coordinator. Not while clients wait, since a frozen one takes a timeout. */
+  readonly coordinator?: boolean;
   /** The metadata, when the caller holds the lock. */
   readonly locked?: Topology;
 }
@@ -35,6 +38,7 @@ export class Observer {
   /** Until the next look, they answer from what the last one was told. */
   readonly remotes: RemotesAskedOnce;
   private readonly holderWatch: HolderWatch;
+  private readonly coordinatorWatch: CoordinatorWatch;
 
   constructor(
     private readonly cluster: Cluster,
@@ -42,9 +46,14 @@ export class Observer {
   ) {
     this.remotes = new RemotesAskedOnce(cluster.settings, timeoutMs);
     this.holderWatch = new HolderWatch(this.remotes);
+    this.coordinatorWatch = new CoordinatorWatch(cluster, timeoutMs);
   }
 
-  async observe({ keys, config, locked }: Look): Promise<Observation> {
+  observe(look: Look): Promise<Observation> {
+    return look.coordinator ? this.coordinatorWatch.beside(() => this.observeProduct(look)) : this.observeProduct(look);
+  }
+
+  private async observeProduct({ keys, config, locked }: Look): Promise<Observation> {
     const { remotes } = this;
     remotes.startRound();
     const recorded = locked ?? (await this.readMetadata());

@@ -4,7 +4,7 @@ import type { Context } from 'hono';
 import type { PageView } from '../../model/page.js';
 import type { Background } from '../background.js';
 import type { Routes } from '../listener.js';
-import { oncePerOutlook } from '../lookout.js';
+import { coordinatorOf, oncePerOutlook } from '../lookout.js';
 import type { Lookout } from '../lookout.js';
 import { readAssets } from './assets.js';
 import { failureFinding, homeOf, pageCluster } from './view.js';
@@ -12,16 +12,24 @@ import { failureFinding, homeOf, pageCluster } from './view.js';
 export interface PageParts {
   readonly product: string;
   readonly watchdog: boolean;
+  readonly intervalMs: number;
   readonly lookout: Lookout;
   readonly background: Background;
 }
 
-export async function pageRoutes({ product, watchdog, lookout, background }: PageParts): Promise<Routes> {
+export async function pageRoutes({ product, watchdog, intervalMs, lookout, background }: PageParts): Promise<Routes> {
   const routes: Routes = new Hono();
   const assets = await readAssets();
   const view = oncePerOutlook(lookout, ({ reading, failure }) => {
     const cluster = reading ? pageCluster(reading, background.slotKeys, background.history) : null;
-    const document: PageView = { product, watchdog, failure: failure ? failureFinding(failure) : null, cluster };
+    const document: PageView = {
+      product,
+      watchdog,
+      intervalMs,
+      coordinator: coordinatorOf({ reading, failure }),
+      failure: failure ? failureFinding(failure) : null,
+      cluster,
+    };
     return Buffer.from(JSON.stringify(document));
   });
   const trends = oncePerOutlook(lookout, () => Buffer.from(JSON.stringify(background.trendLog.trends)));

@@ -1,7 +1,8 @@
 /** The figures of the last hour. They are kept in memory only, so they start anew with the process. */
+import { servingMasters } from '../../diagnose/status.js';
+import { factsOf } from '../../model/observation.js';
 import type { TrendName, Trends } from '../../model/page.js';
 import { sum } from '../../model/quantities.js';
-import type { ServerStatus } from '../../model/status.js';
 import type { ProxyStats } from '../../remote/proxy.js';
 import type { Reading } from '../reading.js';
 
@@ -12,7 +13,7 @@ type Point = Readonly<Partial<Record<TrendName, number | null>>>;
 
 export class TrendLog {
   readonly trends: Trends = { at: [], commands: [], latency: [], errors: [], clients: [], keys: [], memory: [] };
-  private last: Reading | undefined;
+  private last: { readonly reading: Reading; readonly point: Point } | undefined;
 
   /** With no reading, the plots get a gap. */
   add(reading: Reading | undefined, now = new Date()): void {
@@ -22,8 +23,10 @@ export class TrendLog {
     const newer = at.findIndex((each) => each >= seconds);
     const columns = [at, ...Object.values(figures)];
     if (newer >= 0) for (const column of columns) column.length = newer;
-    const point = reading === undefined ? {} : { ...levels(reading), ...rates(this.last, reading) };
-    this.last = reading;
+    // With a long interval, one reading stands for several steps.
+    if (reading !== this.last?.reading)
+      this.last = reading && { reading, point: { ...levels(reading), ...rates(this.last?.reading, reading) } };
+    const point = this.last?.point ?? {};
     at.push(seconds);
     for (const [name, column] of Object.entries(figures)) column.push(point[name as TrendName] ?? null);
     const expired = at.findIndex((each) => each > seconds - SPAN_SECONDS);
@@ -31,18 +34,22 @@ export class TrendLog {
   }
 }
 
-function levels({ status: { groups, proxies } }: Reading): Point {
-  const masters = groups.flatMap(({ master }) => master ?? []);
-  // Without one master, the total would read as a loss of keys.
-  const total = (figure: (server: ServerStatus) => number | null): number | null =>
-    masters.some((master) => figure(master) === null) ? null : sum(masters.map((master) => figure(master) ?? 0));
-  const senders = proxies.length > 0 ? proxies : masters;
+function levels({ seen, status: { keys, proxies } }: Reading): Point {
+  const masters = servingMasters(seen).map((address) => factsOf(seen, address));
+  // A proxy that is dead serves nobody. One that only keeps its figures from us may serve many.
+  const running = proxies.filter(({ state, busy }) => state !== 'unreachable' || busy);
   return {
-    commands: sum(senders.map(({ opsPerSecond }) => opsPerSecond ?? 0)),
-    clients: proxies.length > 0 ? sum(proxies.map(({ clients }) => clients ?? 0)) : null,
-    keys: total(({ keys }) => keys),
-    memory: total(({ usedMemory }) => usedMemory),
+    commands: total((proxies.length > 0 ? running : masters).map((sender) => sender?.opsPerSecond)),
+    clients: total(running.map(({ clients }) => clients)),
+    keys,
+    memory: total(masters.map((master) => master?.usedMemory)),
   };
+}
+
+/** Unknown if any part is, since the rest would read as a drop. */
+function total(figures: readonly (number | null | undefined)[]): number | null {
+  const known = figures.filter((figure) => typeof figure === 'number');
+  return known.length > 0 && known.length === figures.length ? sum(known) : null;
 }
 
 function rates(before: Reading | undefined, after: Reading): Point {
@@ -51,7 +58,7 @@ function rates(before: Reading | undefined, after: Reading): Point {
     const then = before?.proxies.get(token);
     return then !== undefined && then.ops.total <= now.ops.total ? [{ then, now }] : [];
   });
-  if (before === undefined || before === after || pairs.length === 0) return {};
+  if (before === undefined || pairs.length === 0) return {};
   const growth = (count: (ops: ProxyStats['ops']) => number): number =>
     sum(pairs.map(({ then, now }) => Math.max(0, count(now.ops) - count(then.ops))));
   const calls = growth(({ cmd = [] }) => sum(cmd.map((each) => each.calls)));
@@ -59,6 +66,6 @@ function rates(before: Reading | undefined, after: Reading): Point {
   const seconds = (after.begunAtMs - before.begunAtMs) / 1000;
   return {
     latency: calls > 0 ? Math.round(microseconds / calls) / 1000 : null,
-    errors: Number((growth(({ fails }) => fails) / seconds).toFixed(2)),
+    errors: Number((growth(({ fails, redis }) => fails + (redis?.errors ?? 0)) / seconds).toFixed(2)),
   };
 }

@@ -1,4 +1,5 @@
 /** A reading, as the page needs it. */
+import { quorumLossOf } from '../../diagnose/coordinator.js';
 import type { CodisError } from '../../model/errors.js';
 import type { HistoryEntry } from '../../model/history.js';
 import { unfinishedSlots } from '../../model/moves.js';
@@ -24,7 +25,8 @@ export function pageCluster(reading: Reading, slotKeys: SlotKeys, history: reado
   };
 }
 
-export function failureFinding({ message, hint = '' }: CodisError): PageFinding {
+export function failureFinding(failure: CodisError): PageFinding {
+  const { message, hint = '' } = quorumLossOf(failure)?.findings[0] ?? failure;
   // The page has no command to run again: it goes on trying by itself.
   return { severity: 'problem', message, hint: splitHint(hint.replace(/,? then run the command again$/, '')) };
 }

@@ -1,5 +1,5 @@
 /** The screen of `status`. */
-import { counted, formatDuration, sum } from '../../model/quantities.js';
+import { counted, formatDuration } from '../../model/quantities.js';
 import { parseSlots, SLOT_COUNT } from '../../model/slots.js';
 import type { LockStatus } from '../../model/lock-owner.js';
 import type { Status } from '../../model/status.js';
@@ -9,6 +9,7 @@ import { moveLine } from '../move.js';
 import { printable } from '../printable.js';
 import { table } from '../screen.js';
 import type { Cell, Screen } from '../screen.js';
+import { coordinatorLines } from './coordinator.js';
 import { compact, groupRows } from './groups.js';
 import { mapLines } from './map.js';
 
@@ -27,6 +28,7 @@ export function statusView(screen: Screen, status: Status, height = Infinity): s
     ...section(proxyLines(screen, status, mostProxies)),
     '',
     ...sentinelLines(screen, status),
+    ...coordinatorLines(screen, status.coordinator),
     ...(status.slots.locked
       ? labelled(
           screen,
@@ -43,21 +45,27 @@ export function statusView(screen: Screen, status: Status, height = Infinity): s
   return [...above, ...moves, ...section(groups(Math.max(LEAST_GROUP_LINES, room(rest)))), ...rest].join('\n');
 }
 
-function verdictLines({ style, width }: Screen, { product, verdict, findings, slots, groups }: Status): string[] {
+/** All that is known while the coordinator has no quorum. */
+export function noQuorumView(screen: Screen, status: Pick<Status, 'product' | 'findings' | 'coordinator'>): string {
+  const { style } = screen;
+  const verdict = `${style.bold(printable(status.product))} is ${style.red.bold('degraded')}: its metadata cannot be read`;
+  return [verdict, ...findingLines(screen, status), '', ...coordinatorLines(screen, status.coordinator)].join('\n');
+}
+
+function verdictLines({ style, width }: Screen, { product, verdict, findings, slots, keys, groups }: Status): string[] {
   const paint = { healthy: style.green, busy: style.yellow, degraded: style.red }[verdict];
-  const keys = groups.flatMap(({ master }) => (master === null ? [] : [master.keys]));
   const facts = [
     tally(findings.filter(({ running }) => !running)),
     slots.moving > 0 && `${counted(slots.moving, 'slot')} to move`,
     `${slots.assigned === SLOT_COUNT ? SLOT_COUNT : `${slots.assigned} of ${SLOT_COUNT}`} slots on ${counted(groups.length, 'group')}`,
-    !keys.includes(null) && counted(sum(keys.map(Number)), 'key'),
+    keys !== null && counted(keys, 'key'),
   ].filter((fact) => fact);
   const start = `${printable(product)} is ${verdict}: `;
   const rest = truncate(facts.join(', '), Math.max(1, width - start.length));
   return [`${style.bold(printable(product))} is ${paint.bold(verdict)}: ${rest}`];
 }
 
-function findingLines(screen: Screen, status: Status): string[] {
+function findingLines(screen: Screen, status: Pick<Status, 'findings'>): string[] {
   // The table of moves says more of a move that is running.
   const findings = status.findings.filter(({ code, running }) => !(running && code === 'move-unfinished'));
   if (findings.length === 0) return [];
