@@ -210,6 +210,7 @@ test('unassigned slots, and a proxy that Jodis advertises unregistered, are prob
     .toMatchObject([
       { code: 'slots-unassigned', slots: '1000-1023' },
       { code: 'proxy-unregistered', address: stranger.adminAddress },
+      { code: 'no-proxy' },
       { code: 'no-replica' },
     ]);
   succeeded(await cluster.cli('proxy', 'add', stranger.adminAddress));
@@ -220,7 +221,10 @@ test.skipIf(!hasRealCodis)('beside a real dashboard, check and --fix work, and i
   const cluster = await startCluster({ assign: HALVES });
   const dashboard = await startDashboard(cluster);
   const alone = (...args: string[]) => runInProcess(['--dashboard', dashboard.address, '--json', ...args]);
-  expect(succeeded(await alone('check', '--deep')).json.findings).toMatchObject(TWO_WARNINGS);
+  expect(succeeded(await alone('check', '--deep')).json.findings).toMatchObject([
+    { code: 'single-proxy' },
+    ...TWO_WARNINGS,
+  ]);
   expect(succeeded(await alone('status')).json).toMatchObject({ via: 'dashboard', lock: { kind: 'dashboard' } });
   await misroute(cluster.proxies[0]!, 7, cluster.servers[0]!, { locked: true });
   expect(kinds(succeeded(await cluster.cli('check', '--fix', '--yes', '--json')))).toEqual(['resync-proxy']);

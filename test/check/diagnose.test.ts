@@ -7,7 +7,7 @@ import type { Observation } from '../../src/model/observation.js';
 import { withMaster } from '../../src/model/project.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { type SlotState, withGroup, withJournal, withSlots } from '../../src/model/topology.js';
-import { diagnose } from '../../src/diagnose/index.js';
+import { diagnose as diagnoseAll } from '../../src/diagnose/index.js';
 import { precautions } from '../../src/diagnose/precautions.js';
 import { conditionOf } from '../../src/diagnose/server-condition.js';
 import { withSlotsCutOver } from '../../src/model/cutover.js';
@@ -19,6 +19,9 @@ const [one, two, replica] = [masterName(1), masterName(2), replicaName(1)];
 const liveRun: LockOwner = { kind: 'codis-admin', token: 't', adminAddress: '', hostname: 'ci', pid: 7, alive: true };
 const moving = (state: SlotState) => withSlots(base, [7], (slot) => ({ ...slot, action: { state, target_id: 2 } }));
 
+/** Without the warning that every one of these products earns. */
+const diagnose = (seen: Observation) => diagnoseAll(seen).filter(({ code }) => code !== 'single-proxy');
+
 /** Each finding as `code`, or `code>kind of fix`. */
 const summary = (seen: Observation) => diagnose(seen).map(({ code, fix }) => (fix ? `${code}>${fix.kind}` : code));
 
@@ -27,7 +30,10 @@ function holding(server: string, ...slots: number[]): Observation['keyCounts'] {
   return new Map([[server, { state: 'up', byDatabase }]]);
 }
 
-test('a sound cluster has no finding', () => expect(summary(observed(base))).toEqual([]));
+test('a sound cluster has no finding', () => {
+  const proxies = [PROXY, { ...PROXY, id: 2, token: 'def', admin_addr: 'proxy2.example:11080' }];
+  expect(diagnoseAll(observed({ ...base, proxies }))).toEqual([]);
+});
 
 test('the manual explains every code, and no other', () => {
   const rows = readFileSync(join(projectRoot, 'docs/check.md'), 'utf8').matchAll(

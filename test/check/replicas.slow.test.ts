@@ -73,6 +73,7 @@ test.skipIf(!hasRealCodis && !hasValkey)("an upgrade's way back is a warning, an
     changed: false,
     findings: [
       { code: 'replica-incompatible', address: old.address, hint: expect.stringContaining('server remove') },
+      { code: 'single-proxy' },
       { code: 'no-persistence' },
     ],
   });

@@ -47,9 +47,9 @@ describe.each(['codis', 'redis'] as const)('on %s servers', (servers) => {
     const cluster = await startCluster({ servers, ...FOLDER });
     const check = () => cluster.cli('check', '--json');
     await cluster.proxies[0]!.client().set('kept', 1);
-    expect(codes(succeeded(await check()), 'warning')).toEqual(['no-replica']);
+    expect(codes(succeeded(await check()), 'warning')).toEqual(['single-proxy', 'no-replica']);
     const replica = await addReplica(cluster, servers);
-    expect(codes(succeeded(await check()), 'warning')).toEqual(['no-persistence']);
+    expect(codes(succeeded(await check()), 'warning')).toEqual(['single-proxy', 'no-persistence']);
 
     await cluster.servers[0]!.kill();
     const { hint } = (await check()).json.error;

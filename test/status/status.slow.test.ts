@@ -141,8 +141,12 @@ test('a server that says it is Pika is shown, with no count of keys', async () =
     withGroup(topology, 1, (group) => ({ ...group, servers: [{ ...group.servers[0]!, server: asPika.address }] })),
   );
   expect((await cluster.cli('status', '--timeout', '30s')).stdout).toMatch(
-    /is healthy: 1024 slots on 1 group\n[^]*Pika 3/,
+    /is healthy: 1 warning, 1024 slots on 1 group\n[^]*Pika 3/,
   );
   const { json } = succeeded(await cluster.cli('check', '--deep', '--json'));
-  expect(json.findings).toMatchObject([{ code: 'keys-uncounted', severity: 'warning' }, { code: 'no-replica' }]);
+  expect(json.findings).toMatchObject([
+    { code: 'keys-uncounted', severity: 'warning' },
+    { code: 'no-proxy' },
+    { code: 'no-replica' },
+  ]);
 });
