@@ -138,6 +138,8 @@ test.skipIf(!hasRealCodis)('a dashboard finishes one that was killed, and a reru
   const path = `/api/topom/group/promote/${dashboard.xauth}/1/${replica.address}`;
   expect((await httpCall('PUT', dashboard.address, path)).status).toBe(200);
   await dashboard.stop();
-  succeeded(await cluster.cli(...promote()));
+  // The dashboard did not wait for the replica, so the old master is emptied only by name.
+  expect(succeeded(await cluster.cli(...promote())).stderr).toContain(`${master.address} follows no master`);
+  succeeded(await cluster.cli('server', 'sync', master.address));
   await expectPromoted(startTraffic(cluster.proxies));
 });
