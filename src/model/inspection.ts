@@ -83,6 +83,9 @@ export interface PrefixReport {
   readonly sampled: number;
   /** The sample took in every key. */
   readonly exact: boolean;
+  /** The memory of the keys by the servers' own count, and what `bytes` leaves of it. Null for some of the slots. */
+  readonly serverBytes: number | null;
+  readonly unexplainedBytes: number | null;
   readonly servers: readonly SurveyedServer[];
   readonly unanswered: readonly Unanswered[];
 }

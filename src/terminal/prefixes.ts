@@ -6,7 +6,8 @@ import { joinLines, joinParagraphs } from './layout.js';
 import { table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
 
-export function prefixesView(screen: Screen, { prefixes, others, keys, bytes, sampled, exact }: PrefixReport): string {
+export function prefixesView(screen: Screen, report: PrefixReport): string {
+  const { prefixes, others, keys, bytes, sampled, exact } = report;
   if (prefixes.length === 0) return exact ? 'No keys found.' : 'No keys in the sample.';
   const withError = <Column>(figure: Column, error: Column): Column[] => (exact ? [figure] : [figure, error]);
   const errorCell = (error: number, figure: number): Cell =>
@@ -28,9 +29,14 @@ export function prefixesView(screen: Screen, { prefixes, others, keys, bytes, sa
       exact
         ? `${counted(keys, 'key')}, about ${formatBytes(bytes)}. Every key was measured, so there is no sampling error.`
         : `About ${counted(keys, 'key')} and ${formatBytes(bytes)}, from a sample of ${formatNumber(sampled)}.`,
-      exact
-        ? ''
-        : 'ERROR holds with 95% confidence. A sample can miss a few huge keys: codis-admin key big finds them.',
+      exact ? '' : unexplainedLine(report),
+      exact ? '' : 'ERROR holds with 95% confidence, but not for huge keys. To find them all: codis-admin key big',
     ),
   );
+}
+
+function unexplainedLine({ serverBytes, unexplainedBytes }: PrefixReport): string {
+  if (serverBytes === null || unexplainedBytes === null) return '';
+  const rest = unexplainedBytes === 0 ? 'explains it all' : `leaves ${formatBytes(unexplainedBytes)} unexplained`;
+  return `The servers count about ${formatBytes(serverBytes)} of data, and the sample ${rest}.`;
 }

@@ -40,7 +40,22 @@ describe.each<ServerKind>(['codis', 'redis'])('looking inside %s', (servers) => 
     expect(web.keysError).toBeLessThan(150);
     // Five standard errors, since the server's hash seed is not ours to fix.
     expect(Math.abs(web.keys - 1500)).toBeLessThan(2.5 * web.keysError);
-    expect((await cluster.cli('key', 'prefixes', '--sample', 800)).stdout).toMatch(/±\d+%.*95% confidence/s);
+    expect((await cluster.cli('key', 'prefixes', '--sample', 800)).stdout).toMatch(
+      /±\d+%.*The servers count about.*95% confidence/s,
+    );
+  });
+
+  test('key prefixes finds a few huge keys that its sample misses, and counts each once', async () => {
+    const client = cluster.proxies[0]!.client();
+    const huge = times(6, (n) => `video${n}:1`);
+    await Promise.all(huge.map((name) => client.set(name, 'x'.repeat(2_000_000))));
+    const [report, big] = [await key('prefixes', '--sample', 200), await key('big')];
+    await client.del(...huge);
+    const videos = report.prefixes.filter(({ prefix }) => prefix.startsWith('video'));
+    expect(videos.map(({ keys }) => keys)).toEqual([1, 1, 1, 1, 1, 1]);
+    expect(report.bytes / big.types.reduce((total, { bytes }) => total + bytes, 0)).toBeCloseTo(1, 1);
+    expect(report.serverBytes).toBeGreaterThan(12_000_000);
+    expect(report.unexplainedBytes).toBe(Math.max(0, report.serverBytes - report.bytes));
   });
 
   test('key big keeps to a pattern, and to keys that never expire', async () => {

@@ -1,14 +1,19 @@
 /**
  * Estimates keys and memory by prefix. A scan lists keys in the order of their hashes, so its first keys are a fair
  * sample. Each database of each server is sampled and scaled up by itself, and their variances add up.
+ *
+ * A sample misses a few huge keys, or multiplies them. So such keys count once, and where the estimate falls short of
+ * the server's own memory, the scan goes on in search of them.
  */
 import type { PrefixReport, PrefixUsage } from '../../model/inspection.js';
 import { keyFields } from '../../model/key-name.js';
-import { counted, sum } from '../../model/quantities.js';
+import { counted, formatBytes, formatDuration, sum } from '../../model/quantities.js';
 import { SLOT_COUNT } from '../../model/slots.js';
+import type { KeySize } from '../../remote/key-size.js';
 import type { Cluster } from '../cluster.js';
+import { dataBytesOf } from './data-size.js';
 import { chooseSources, describeSources, measureSource, surveyed } from './paced-scan.js';
-import type { ScanRequest, Source } from './paced-scan.js';
+import type { MeasuredPage, ScanRequest, Source } from './paced-scan.js';
 import { survey } from './survey.js';
 
 export interface PrefixRequest extends ScanRequest {
@@ -39,6 +44,23 @@ const UNLISTED = Symbol('unlisted');
 const LONGEST_PREFIX_BYTES = 200;
 /** The standard errors within which 19 estimates of 20 lie. */
 const CONFIDENCE = 1.96;
+/** A key is big if, scaled up, it alone would be this share of its server's data. */
+const BIG_KEY = { share: 0.02, leastBytes: 64 * 1024 };
+/** The allocator rounds sizes up, so ordinary keys leave a gap of about a tenth between the sample and the server. */
+const TOLERATED_GAP = { share: 0.15, leastBytes: 1024 * 1024 };
+const MOST_SEARCH_MS = 60_000;
+
+/** The scan of one database, which can be taken further. */
+interface Sample {
+  readonly pages: AsyncGenerator<MeasuredPage>;
+  readonly population: number;
+  readonly bigFromBytes: number;
+  readonly ordinary: Tallies;
+  readonly big: Tallies;
+  listed: number;
+  measured: number;
+  isWhole: boolean;
+}
 
 export async function findPrefixes(cluster: Cluster, request: PrefixRequest): Promise<PrefixReport> {
   const chosen = await chooseSources(cluster, request);
@@ -47,14 +69,12 @@ export async function findPrefixes(cluster: Cluster, request: PrefixRequest): Pr
   const pace = `at up to ${counted(request.rate, 'key')}/s each`;
   cluster.report.note(`Sampling ${sampleSize} on ${describeSources(chosen.answers)}, ${pace}.`);
   const totals: Tallies = new Map();
-  let exact = true;
+  let [exact, serverBytes] = [true, 0];
   const scanned = await survey(cluster, chosen.answers, async (source) => {
-    for (const [database, keys] of source.server.keyspace) {
-      const quota = request.sample >= population ? Infinity : Math.ceil((keys * request.sample) / population);
-      const { tallies, listed, isWhole } = await takeSample(cluster, source, { database, quota }, request);
-      scaleInto(totals, tallies, listed, isWhole ? listed : Math.max(keys, listed));
-      exact &&= isWhole;
-    }
+    const samples = await sampleServer(cluster, source, request, request.sample / population);
+    for (const sample of samples) scaleInto(totals, sample);
+    exact &&= samples.every(({ isWhole }) => isWhole);
+    serverBytes += dataBytesOf(source.server);
     return surveyed(source);
   });
   const all = [...totals].sort(([, a], [, b]) => b.bytes - a.bytes);
@@ -73,6 +93,8 @@ export async function findPrefixes(cluster: Cluster, request: PrefixRequest): Pr
     bytes: totalOf('bytes'),
     sampled: totalOf('sampled'),
     exact,
+    serverBytes: request.slots === undefined ? serverBytes : null,
+    unexplainedBytes: request.slots === undefined ? Math.max(0, serverBytes - totalOf('bytes')) : null,
     servers: scanned.answers,
     unanswered: [...chosen.unanswered, ...scanned.unanswered],
   };
@@ -89,35 +111,74 @@ export function prefixOf(key: Buffer, separator: Buffer, depth: number): Buffer 
   return key.subarray(0, Math.min(end, LONGEST_PREFIX_BYTES));
 }
 
-async function takeSample(
+/** `fraction` is the share of all keys that the sample is to have. */
+async function sampleServer(
   cluster: Cluster,
   source: Source,
-  { database, quota }: { database: number; quota: number },
   request: PrefixRequest,
-): Promise<{ tallies: Tallies; listed: number; isWhole: boolean }> {
-  const tallies: Tallies = new Map();
-  const separator = Buffer.from(request.separator);
+  fraction: number,
+): Promise<Sample[]> {
+  const dataBytes = dataBytesOf(source.server);
+  const bigFromBytes = Math.max(BIG_KEY.leastBytes, dataBytes * BIG_KEY.share * Math.min(1, fraction));
+  const samples = [...source.server.keyspace].map(([database, population]): Sample => ({
+    pages: measureSource(cluster, source, database, { rate: request.rate }),
+    ...{ population, bigFromBytes, ordinary: new Map(), big: new Map(), listed: 0, measured: 0, isWhole: false },
+  }));
   // A scan slot by slot would be no fair sample, so keys of other slots are passed over, and the quota grows to match.
-  const most = request.slots === undefined ? quota : (quota * SLOT_COUNT) / request.slots.length;
-  let listed = 0;
-  for await (const page of measureSource(cluster, source, database, { rate: request.rate })) {
-    if (listed >= most) return { tallies, listed, isWhole: false };
-    listed += page.listed;
-    for (const { key, type, bytes, ttlMs } of page.sizes) {
-      const figures = { sampled: 1, keys: 1, bytes, lasting: Number(ttlMs === null), types: { [type]: 1 } };
-      const prefix = prefixOf(key, separator, request.depth).toString('latin1');
-      add(tallies, prefix, { ...figures, keysSpread: 1, bytesSpread: bytes ** 2 });
-    }
+  const share = fraction >= 1 ? Infinity : (fraction * SLOT_COUNT) / (request.slots?.length ?? SLOT_COUNT);
+  try {
+    for (const sample of samples) await extend(sample, sample.population * share, request);
+    const open = samples.filter(({ isWhole }) => !isWhole);
+    const gap = open.length === 0 ? 0 : gapOf(samples, dataBytes);
+    if (gap === 0) return samples;
+    const search = `looking for big keys there, for up to ${formatDuration(MOST_SEARCH_MS)}`;
+    cluster.report.note(`The sample leaves ${formatBytes(gap)} of ${source.address} unexplained; ${search}.`);
+    const endsAt = performance.now() + MOST_SEARCH_MS;
+    // Small databases first, since they can be finished.
+    for (const sample of open.sort((a, b) => a.population - b.population))
+      await extend(sample, Infinity, request, endsAt);
+    return samples;
+  } finally {
+    await Promise.all(samples.map(({ pages }) => pages.return(undefined)));
   }
-  return { tallies, listed, isWhole: true };
 }
 
-function scaleInto(totals: Tallies, sample: Tallies, listed: number, population: number): void {
+async function extend(sample: Sample, quota: number, request: PrefixRequest, endsAt = Infinity): Promise<void> {
+  const separator = Buffer.from(request.separator);
+  const count = ({ key, type, bytes, ttlMs }: KeySize): void => {
+    const figures = { sampled: 1, keys: 1, bytes, lasting: Number(ttlMs === null), types: { [type]: 1 } };
+    const prefix = prefixOf(key, separator, request.depth).toString('latin1');
+    if (bytes >= sample.bigFromBytes) add(sample.big, prefix, { ...figures, keysSpread: 0, bytesSpread: 0 });
+    else add(sample.ordinary, prefix, { ...figures, keysSpread: 1, bytesSpread: bytes ** 2 });
+  };
+  // A scan that has listed all the keys is asked once more, to learn that it has ended.
+  while ((sample.listed < quota || sample.listed >= sample.population) && performance.now() < endsAt) {
+    const page = await sample.pages.next();
+    if (page.done) return void (sample.isWhole = true);
+    sample.listed += page.value.listed;
+    sample.measured += page.value.sizes.length;
+    page.value.sizes.forEach(count);
+  }
+}
+
+/** By how much the estimate falls short of the server's memory; 0 if by little. */
+function gapOf(samples: readonly Sample[], dataBytes: number): number {
+  const estimate: Tallies = new Map();
+  for (const sample of samples) scaleInto(estimate, sample);
+  // Keys of other slots are not measured, and are taken to have their share of the memory.
+  const inScope = sum(samples.map(({ measured }) => measured)) / Math.max(1, sum(samples.map(({ listed }) => listed)));
+  const gap = dataBytes * inScope - sum([...estimate.values()].map(({ bytes }) => bytes));
+  return gap > Math.max(TOLERATED_GAP.leastBytes, dataBytes * inScope * TOLERATED_GAP.share) ? Math.round(gap) : 0;
+}
+
+function scaleInto(totals: Tallies, { ordinary, big, listed, isWhole, ...sample }: Sample): void {
+  const population = isWhole ? listed : Math.max(sample.population, listed);
   const scale = population / listed;
+  for (const [prefix, tally] of big) add(totals, prefix, { ...tally, types: { ...tally.types } });
   // Of an estimated total, for a sample that is drawn without replacement.
   const variance = (total: number, squares: number): number =>
     (population * (population - listed) * (squares - total ** 2 / listed)) / (listed * Math.max(1, listed - 1));
-  for (const [prefix, { sampled, keys, bytes, lasting, keysSpread, bytesSpread, types }] of sample) {
+  for (const [prefix, { sampled, keys, bytes, lasting, keysSpread, bytesSpread, types }] of ordinary) {
     add(totals, prefix, {
       sampled,
       keys: keys * scale,
