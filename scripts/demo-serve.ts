@@ -1,5 +1,5 @@
 /** Runs `serve` on a throwaway cluster, with traffic and a slow move, until it is stopped. */
-import { coordinatorEnv, startServe, stopAll, succeeded } from '../test/support/index.js';
+import { coordinatorEnv, startServe, stopAll } from '../test/support/index.js';
 import type { Cluster } from '../test/support/index.js';
 import { SLOTS_TO_MOVE, startShowcase } from './showcase.js';
 
@@ -25,12 +25,15 @@ async function demo(): Promise<void> {
   );
   console.log(`  export ${variables.map((variable) => variable.join('=')).join(' ')}`);
   console.log('  node dist/bin/codis-admin.js move pause\n\nCtrl-C stops everything, and deletes its files.');
-  succeeded(await serve.done);
+  console.log(`To see the cluster and the page without serve: kill ${serve.pid}`);
+  const { stderr } = await serve.done;
+  console.log(`\n${stderr}serve has ended, and the cluster goes on. To start it again, after the export above:`);
+  console.log(`  node dist/bin/codis-admin.js serve --listen ${serve.address}`);
 }
 
 const stopped = new Promise((resolve) => ['SIGINT', 'SIGTERM', 'SIGHUP'].forEach((name) => process.on(name, resolve)));
 try {
-  await Promise.race([demo(), stopped]);
+  await Promise.race([demo().then(() => stopped), stopped]);
 } catch (error) {
   console.error(`The demo failed: ${(error as Error).message}`);
   process.exitCode = 1;
