@@ -25,6 +25,13 @@ export function bytes(value: number | null | undefined): string {
   return `${Number(amount.toFixed(amount < 100 ? 1 : 0))} ${BYTE_UNITS[power]}`;
 }
 
+/** `0.42 ms`, `8.22 s` */
+export function latency(milliseconds: number | null): string {
+  if (milliseconds === null) return UNKNOWN;
+  const rounded = Number(milliseconds.toPrecision(3));
+  return rounded < 1000 ? `${rounded} ms` : `${Number((rounded / 1000).toPrecision(3))} s`;
+}
+
 export function duration(milliseconds: number): string {
   const seconds = Math.round(milliseconds / 1000);
   if (seconds < 60) return `${seconds} s`;

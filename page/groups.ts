@@ -4,10 +4,11 @@ import type { GroupStatus, ServerStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { bytes, whole } from './format.js';
-import { address, bar, groupChip, heading, quiet, sign, state, table } from './parts.js';
+import { address, bar, groupChip, heading, quiet, sign, slotRanges, state, table } from './parts.js';
 import type { Column } from './parts.js';
 
 const NEARLY_FULL = 0.9;
+const RANGES_IN_SIGHT = 3;
 
 export function showGroups({ status: { groups } }: PageCluster): void {
   const most = (figure: (group: GroupStatus) => number | null | undefined): number =>
@@ -17,11 +18,8 @@ export function showGroups({ status: { groups } }: PageCluster): void {
     { title: 'Group', class: 'name', cell: ({ id, drained }) => [groupChip(id), drained && quiet(' drained')] },
     { title: 'Master', class: 'master', cell: ({ master }) => (master ? serverLine(master) : quiet('no server')) },
     { title: 'Replicas', class: 'wide replicas', cell: replicaLines },
-    {
-      title: 'Slots',
-      class: 'figure',
-      cell: ({ slots, slotCount }) => element('span', { title: slots }, whole(slotCount)),
-    },
+    { title: 'Ranges', class: 'wide', cell: rangesOf },
+    { title: 'Slots', class: 'figure', cell: ({ slotCount }) => whole(slotCount) },
     { title: 'Keys', class: 'figure', cell: ({ master }) => whole(master?.keys) },
     { title: 'Memory', class: 'figure', cell: ({ master }) => memory(master, mostMemory) },
     {
@@ -32,6 +30,12 @@ export function showGroups({ status: { groups } }: PageCluster): void {
   ];
   const software = [...new Set(groups.flatMap(({ master }) => master?.software ?? []))].join(' · ');
   update(byId('groups'), heading('Groups', software), groups.length > 0 ? table(columns, groups) : quiet('None yet.'));
+}
+
+function rangesOf({ slots }: GroupStatus): Child {
+  const count = slots.split(',').length;
+  if (count <= RANGES_IN_SIGHT) return slotRanges(slots || 'none');
+  return element('details', {}, element('summary', {}, `${whole(count)} ranges`), slotRanges(slots));
 }
 
 /** A replica's own figure counts the writes that it replays, which are the master's over again. */

@@ -75,8 +75,8 @@ function findingList(findings: readonly PageFinding[]): Child {
 }
 
 function findingItem({ severity, message, hint }: PageFinding): HTMLElement {
-  const advice = hint.map(({ text, isCommand }, index) =>
-    isCommand ? commandToCopy(text) : ` ${index === 0 ? sentence(text) : text} `,
+  const advice = hint.map((part, index) =>
+    part.isCommand ? commandToCopy(part) : ` ${index === 0 ? sentence(part.text) : part.text} `,
   );
   return element(
     'li',

@@ -2,20 +2,28 @@
 import type { HistoryEntry } from '../src/model/history.js';
 import type { PageCluster } from '../src/model/page.js';
 import { byId, element, update } from './dom.js';
-import { moment, sentence } from './format.js';
-import { byline, heading, quiet, state } from './parts.js';
+import { counted, moment, sentence } from './format.js';
+import { byline, commandToCopy, heading, quiet, state } from './parts.js';
 
 const EVENTS_IN_SIGHT = 5;
 
-export function showHistory({ history }: PageCluster): void {
+export function showHistory({ history, olderHistory }: PageCluster): void {
   const list = (events: readonly HistoryEntry[]): HTMLElement =>
     element('ol', { class: 'events' }, events.map(eventItem));
   const older = history.slice(EVENTS_IN_SIGHT);
+  const rest =
+    olderHistory.count > 0 &&
+    element(
+      'p',
+      { class: 'quiet next' },
+      `For ${counted(olderHistory.count, 'earlier change')}: `,
+      olderHistory.hint.map(commandToCopy),
+    );
   update(
     byId('history'),
     heading('History'),
     history.length > 0 ? list(history.slice(0, EVENTS_IN_SIGHT)) : quiet('No change is recorded yet.'),
-    older.length > 0 && element('details', {}, element('summary', {}, `${older.length} older`), list(older)),
+    older.length > 0 && element('details', {}, element('summary', {}, `${older.length} older`), list(older), rest),
   );
 }
 
@@ -24,12 +32,19 @@ function eventItem(entry: HistoryEntry): HTMLElement {
   const [first = '', ...others] = changes;
   const failure = exitCode !== 0 && (exitCode === null ? quiet('· not ended') : state('warn', `exit ${exitCode}`));
   const more =
-    others.length > 0 && element('span', { class: 'quiet', title: others.join('; ') }, `and ${others.length} more `);
+    others.length > 0 &&
+    element(
+      'details',
+      {},
+      element('summary', {}, `and ${others.length} more`),
+      others.map((line) => element('p', {}, sentence(line))),
+    );
   return element(
     'li',
     {},
     element('time', { class: 'quiet', datetime: at }, moment(new Date(at))),
-    element('p', {}, sentence(first), ' ', more, failure),
+    element('p', {}, sentence(first), ' ', failure),
+    more,
     error !== null && element('p', { class: 'quiet' }, sentence(error)),
     byline(entry),
   );

@@ -1,16 +1,30 @@
 /** Says where a key lives, as its name is typed. */
 import type { KeyHome } from '../src/model/page.js';
-import { ask } from './api.js';
+import { ask, Refusal } from './api.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { address, groupChip, quiet } from './parts.js';
 
+/** `serve` takes 16 KB of request headers, and a reverse proxy often 8 KB. */
+const LONGEST_QUERY = 8000;
+
 export class KeyBox {
   private readonly input = byId<HTMLInputElement>('key');
   private shownSlot: number | undefined;
+  /** The box drops the line breaks of a pasted name, which would then pass for another key. */
+  private hasLostLineBreak = false;
 
   constructor(private readonly showSlot: (slot: number | undefined) => void) {
-    this.input.addEventListener('input', () => void this.refresh());
+    this.input.addEventListener('paste', ({ clipboardData }) => {
+      const { value, selectionStart, selectionEnd } = this.input;
+      const replacesAll = selectionStart === 0 && selectionEnd === value.length;
+      const hasLineBreak = /[\r\n]/.test(clipboardData?.getData('text').trimEnd() ?? '');
+      this.hasLostLineBreak = hasLineBreak || (this.hasLostLineBreak && !replacesAll);
+    });
+    this.input.addEventListener('input', () => {
+      if (this.input.value.length <= 1) this.hasLostLineBreak = false;
+      void this.refresh();
+    });
     byId('locate').addEventListener('submit', (event) => {
       event.preventDefault();
       this.showSlot(this.shownSlot);
@@ -20,13 +34,24 @@ export class KeyBox {
   /** Also called as the page updates, since the key's slot may move. */
   async refresh(): Promise<void> {
     const key = this.input.value;
-    const query = new URLSearchParams({ key }).toString();
-    const answer = key === '' ? undefined : await ask<KeyHome>(`locate?${query}`).catch(() => undefined);
+    const answer = key === '' ? '' : await this.locate(key);
     if (key !== this.input.value) return;
-    const home = answer?.body;
-    update(byId('key-home'), home ? describeHome(home) : key !== '' && 'Not known: serve does not answer.');
-    if (home?.slot !== this.shownSlot) this.showSlot(home?.slot);
-    this.shownSlot = home?.slot;
+    const slot = typeof answer === 'string' ? undefined : answer.slot;
+    update(byId('key-home'), typeof answer === 'string' ? answer : describeHome(answer));
+    if (slot !== this.shownSlot) this.showSlot(slot);
+    this.shownSlot = slot;
+  }
+
+  /** Gives the key's home, or why it is not known. */
+  private async locate(key: string): Promise<KeyHome | string> {
+    const query = new URLSearchParams({ key }).toString();
+    if (this.hasLostLineBreak) return 'This box cannot hold a line break. Use codis-admin key locate --hex.';
+    if (query.length > LONGEST_QUERY) return 'This name is too long for the page. Use codis-admin key locate.';
+    try {
+      return (await ask<KeyHome>(`locate?${query}`)).body;
+    } catch (error) {
+      return `Not known: serve ${error instanceof Refusal ? 'cannot look it up just now' : 'does not answer'}.`;
+    }
   }
 }
 

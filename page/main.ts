@@ -81,6 +81,15 @@ function repeat(task: () => Promise<void>, intervalMs: number): void {
   void task().finally(() => setTimeout(() => repeat(task, intervalMs), intervalMs));
 }
 
+/** The header grows with a long product name and with the banner, and a heading that is jumped to must clear it. */
+function keepHeadingsInSight(): void {
+  const header = byId('header');
+  const setPadding = (): void =>
+    void (document.documentElement.style.scrollPaddingTop = `${header.offsetHeight + 8}px`);
+  new ResizeObserver(setPadding).observe(header);
+}
+
+keepHeadingsInSight();
 handleCopyButtons();
 repeat(refreshView, VIEW_INTERVAL_MS);
 repeat(refreshTrends, TRENDS_INTERVAL_MS);

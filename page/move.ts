@@ -1,7 +1,7 @@
 /** A move as it happens. */
 import type { MoveStatus } from '../src/model/move-status.js';
 import type { PageCluster } from '../src/model/page.js';
-import type { RunState } from '../src/model/run.js';
+import type { Caller, RunState } from '../src/model/run.js';
 import type { PairStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
@@ -18,36 +18,49 @@ const STATES: Readonly<Record<RunState, { tone: Tone; words: string }>> = {
   interrupted: { tone: 'bad', words: 'interrupted' },
 };
 
-export function showMove({ status: { move, moves } }: PageCluster): void {
+export function showMove({ status: { move, moves }, moveCommand }: PageCluster): void {
   const section = byId('move');
   section.hidden = move.state === 'none';
   if (move.state === 'none') return;
   const { tone, words } = STATES[move.state];
-  const { kind } = move;
-  const others = moves.length - MOST_PAIRS;
-  const next = nextCommand(move);
+  const { kind, heldBy } = move;
+  const pairs = (some: readonly PairStatus[]): HTMLElement =>
+    element(
+      'p',
+      { class: 'pairs' },
+      some.map((each) => pair(each, kind)),
+    );
+  const others = moves.slice(MOST_PAIRS);
   update(
     section,
     element(
       'div',
       { class: 'heading' },
       element('h2', {}, state(tone, `${kind === 'cutover' ? 'Cutover' : 'Move'} ${words}`)),
-      element('p', { class: 'pairs' }, moves.slice(0, MOST_PAIRS).map(pair), others > 0 && quiet(`${others} more`)),
-      next !== undefined && commandToCopy(`codis-admin ${next}`),
+      pairs(moves.slice(0, MOST_PAIRS)),
+    ),
+    element(
+      'div',
+      { class: 'move-notes' },
+      others.length > 0 && element('details', {}, element('summary', {}, `${others.length} more`), pairs(others)),
+      heldBy !== null && holderLine(heldBy, move.state),
     ),
     kind !== null && progressView(move),
     kind !== null && byline(move),
+    moveCommand !== null && element('p', { class: 'next' }, commandToCopy(moveCommand)),
   );
 }
 
-/** None for a move that a dashboard makes on its own, and for a cutover that has ended. */
-function nextCommand({ state, kind }: MoveStatus): string | undefined {
-  if (state === 'running') return kind === null ? undefined : 'move pause';
-  return kind === 'cutover' && state !== 'paused' ? undefined : 'move resume';
+function holderLine({ user, host, reason }: Caller, runState: RunState): HTMLElement {
+  const who = `${runState === 'paused' ? 'Paused' : 'Stopped'} by ${user}@${host}`;
+  return element('p', {}, element('strong', {}, who), reason === null ? quiet(' · no reason given') : ` · ${reason}`);
 }
 
-function pair({ source, target, slotCount }: PairStatus): HTMLElement {
-  return element('span', {}, groupChip(source), ' → ', groupChip(target), quiet(` ${counted(slotCount, 'slot')} left`));
+/** A slot that has switched stays unfinished until its source is cleaned up. A dashboard is given a wave at a time. */
+function pair({ source, target, slotCount, slotsSwitched }: PairStatus, kind: MoveStatus['kind']): HTMLElement {
+  const left = `${counted(slotCount - slotsSwitched, 'slot')} ${kind === 'dashboard-move' ? 'queued' : 'left'}`;
+  const words = slotCount === slotsSwitched ? `${counted(slotCount, 'slot')} to clean up` : left;
+  return element('span', {}, groupChip(source), ' → ', groupChip(target), quiet(` ${words}`));
 }
 
 function progressView(move: MoveStatus): Child {

@@ -1,4 +1,5 @@
 /** Small pieces that several sections use. */
+import type { HintPart } from '../src/model/page.js';
 import type { Caller } from '../src/model/run.js';
 import { announce, element } from './dom.js';
 import type { Child } from './dom.js';
@@ -70,9 +71,21 @@ export function byline({ user, host, command, reason }: Readonly<Record<keyof Ca
   return element('p', { class: 'quiet' }, `${user}@${host} · `, element('code', {}, command), why);
 }
 
-export function commandToCopy(text: string): HTMLElement {
+export function commandToCopy({ text, placeholders }: HintPart): Child {
   const button = element('button', { type: 'button', 'aria-label': `Copy: ${text}` });
-  return element('span', { class: 'command' }, element('code', {}, text), button);
+  // A line may break between words, and not at the dashes of a flag.
+  const words = text
+    .split(' ')
+    .map((word, index) => [index > 0 && ' ', element(placeholders.includes(word) ? 'var' : 'span', {}, word)]);
+  return [
+    element('span', { class: 'command' }, element('code', {}, words), button),
+    placeholders.length > 0 && quiet(` (fill in ${placeholders.join(' and ')}) `),
+  ];
+}
+
+/** Lets a long list of ranges break after its commas. */
+export function slotRanges(ranges: string): HTMLElement {
+  return element('span', { class: 'quiet ranges' }, ranges.replaceAll(',', ', '));
 }
 
 export function handleCopyButtons(): void {

@@ -2,7 +2,7 @@
 import type UPlot from 'uplot';
 import type { TrendName, Trends } from '../src/model/page.js';
 import { byId, element, update } from './dom.js';
-import { bytes, moment, short, whole } from './format.js';
+import { bytes, latency, moment, short, whole } from './format.js';
 
 /** Loaded by a script tag. */
 declare const uPlot: typeof UPlot;
@@ -22,7 +22,7 @@ const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
 
 const SUBJECTS: readonly Subject[] = [
   { name: 'commands', title: 'Commands/s', format: whole },
-  { name: 'latency', title: 'Mean latency', format: (value) => (value === null ? '–' : `${short(value)} ms`) },
+  { name: 'latency', title: 'Mean latency', format: latency, formatTick: latency },
   { name: 'errors', title: 'Errors/s', format: short },
   { name: 'clients', title: 'Clients', format: whole },
   { name: 'keys', title: 'Keys', format: whole },

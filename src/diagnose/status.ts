@@ -133,6 +133,14 @@ function pairStatuses(unfinished: readonly UnfinishedSlot[]): PairStatus[] {
       state,
       formatSlots(own.filter((each) => each.state === state).map(({ slot }) => slot)),
     ]);
-    return { source, target, slotCount: slots.length, slots: formatSlots(slots), states: Object.fromEntries(states) };
+    const slotsSwitched = own.filter(({ state }) => state === 'finished').length;
+    return {
+      source,
+      target,
+      slotCount: slots.length,
+      slotsSwitched,
+      slots: formatSlots(slots),
+      states: Object.fromEntries(states),
+    };
   });
 }

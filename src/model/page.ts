@@ -8,6 +8,8 @@ import type { Status } from './status.js';
 export interface HintPart {
   readonly text: string;
   readonly isCommand: boolean;
+  /** The words of a command that the reader must replace. */
+  readonly placeholders: readonly string[];
 }
 
 export interface PageFinding {
@@ -38,8 +40,12 @@ export interface PageCluster {
   readonly findings: readonly PageFinding[];
   readonly ranges: readonly SlotRange[];
   readonly slotKeys: SlotKeys;
+  /** The command that pauses or resumes the move. */
+  readonly moveCommand: HintPart | null;
   /** Newest first. */
   readonly history: readonly HistoryEntry[];
+  /** The entries that are kept and not sent, and the command that lists them. */
+  readonly olderHistory: { readonly count: number; readonly hint: readonly HintPart[] };
 }
 
 export interface PageView {

@@ -1,4 +1,17 @@
+import { resolve } from 'node:path';
+import type { Settings } from './settings.js';
+
 /** Makes outside text one word of a suggested command. */
 export function shellWord(text: string): string {
   return /^[\w.:,/@=+-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
+}
+
+/** The flags that point a command at this product, whatever the shell's variables and folder. They hold no password. */
+export function productFlags({ coordinator, dashboard, product, user }: Settings): string {
+  const place = coordinator && {
+    [coordinator.kind]: coordinator.kind === 'filesystem' ? resolve(coordinator.address) : coordinator.address,
+  };
+  return Object.entries({ ...place, dashboard, product, user })
+    .flatMap(([name, value]) => (value === undefined ? [] : `--${name} ${shellWord(value)}`))
+    .join(' ');
 }

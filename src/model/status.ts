@@ -64,6 +64,8 @@ export interface PairStatus {
   readonly source: number;
   readonly target: number;
   readonly slotCount: number;
+  /** Those of them that the target serves already. */
+  readonly slotsSwitched: number;
   readonly slots: string;
   /** The same slots, by state. */
   readonly states: Readonly<Partial<Record<UnfinishedSlot['state'], string>>>;

@@ -14,7 +14,6 @@ import { repeat } from './repeat.js';
 const HISTORY_PAUSE_MS = 3000;
 const SENTINELS_PAUSE_MS = 5000;
 const SLOT_KEYS_PAUSE_MS = 15_000;
-const HISTORY_ON_PAGE = 30;
 
 export class Background {
   readonly trendLog = new TrendLog();
@@ -39,7 +38,7 @@ export class Background {
     await Promise.all([
       repeat(TREND_STEP_MS, cluster.signal, () => this.trendLog.add(lookout.current)),
       this.every(HISTORY_PAUSE_MS, async () => {
-        this.history = (await (await cluster.records())?.readHistory())?.slice(0, HISTORY_ON_PAGE) ?? [];
+        this.history = (await (await cluster.records())?.readHistory()) ?? [];
       }),
       this.every(
         SENTINELS_PAUSE_MS,

@@ -85,11 +85,12 @@ function addHealth(add: Metrics, { status, seen }: Reading): void {
   ]);
 }
 
-function addMove(add: Metrics, { status: { slots, move } }: Reading): void {
+function addMove(add: Metrics, { status: { moves, move } }: Reading): void {
+  const unswitched = moves.reduce((count, { slotCount, slotsSwitched }) => count + slotCount - slotsSwitched, 0);
   const { slotsDone, slotsTotal, keysDone, keysTotal, remainingMs } = move;
   // A dashboard is handed a wave at a time, so the metadata does not show the whole of such a move.
   const unqueued = move.kind === 'dashboard-move' ? (slotsTotal ?? 0) - (slotsDone ?? 0) : 0;
-  add.one('move_slots_remaining', 'Slots that have yet to move.', Math.max(slots.moving, unqueued));
+  add.one('move_slots_remaining', 'Slots that have yet to move.', Math.max(unswitched, unqueued));
   add.each('move_state', 'Whether a move is in this state.', MOVE_STATES, (state) => [{ state }, state === move.state]);
   add.one('move_keys_remaining', 'About how many keys have yet to move.', keysTotal && keysTotal - (keysDone ?? 0));
   add.one('move_remaining_seconds', 'About how long the move will take yet.', remainingMs && remainingMs / 1000);

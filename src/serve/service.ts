@@ -69,7 +69,7 @@ async function runService(cluster: Cluster, lookout: Lookout, product: string, o
   const hooks = readOnly ? undefined : new ProxyHooks({ edits, lookout, allowed, timeoutMs });
   const watchdog = readOnly ? undefined : new Watchdog({ cluster, lookout, edits, log, timeoutMs });
   const metrics = oncePerOutlook(lookout, (outlook) => formatMetrics(outlook, intervalMs));
-  const page = await pageRoutes({ product, watchdog: !readOnly, intervalMs, lookout, background });
+  const page = await pageRoutes({ product, settings, watchdog: !readOnly, intervalMs, lookout, background });
 
   const routesAt = (address: string): Routes => {
     const [model, sentinels] = [modelDocument(product, address), () => background.sentinels];

@@ -14,10 +14,12 @@ import {
   HOST,
   loadMixedKeys,
   onCleanup,
+  runInProcess,
   type Serve,
   startBrowser,
   startServe,
   succeeded,
+  tempDir,
 } from '../support/index.js';
 import { startWideCluster } from './support.js';
 
@@ -109,6 +111,95 @@ describe.runIf(chromiumPath)('the page', () => {
     await keep(page, 'keys-dark');
   });
 
+  test('gives the right slot of a long key, or says why it cannot', async () => {
+    const page = await open();
+    const enter = async (text: string) => {
+      await page.locator('#key').fill('');
+      await page.evaluate(`navigator.clipboard.writeText(${JSON.stringify(text)})`);
+      await page.keyboard.press('Control+V');
+    };
+    await enter(`${'y'.repeat(1100)}{user:42}`);
+    await shows(page, '#key-home').toMatch(/^Slot 390 /);
+    await enter(`${'y'.repeat(20_000)}{user:42}`);
+    await shows(page, '#key-home').toContain('too long');
+    await enter('two\nlines');
+    await shows(page, '#key-home').toContain('line break');
+    await enter('{user:42} +%41&订');
+    await shows(page, '#key-home').toMatch(/^Slot 390 /);
+  });
+
+  test('needs no tooltip, and says where the history ends', async () => {
+    const page = await open(PHONE);
+    await shows(page, '#groups tbody tr:first-child').toContain('0-25');
+    const ids = Array.from({ length: 3 }, (_, n) => 50 + n);
+    for (let round = 0; round < 8; round++) {
+      succeeded(await cluster.cli('group', 'add', ...ids));
+      for (const id of ids) succeeded(await cluster.cli('group', 'remove', id, '--yes'));
+    }
+    succeeded(await cluster.cli('group', 'add', 60, 61, 62));
+    for (const id of [60, 61, 62]) succeeded(await cluster.cli('group', 'remove', id, '--yes'));
+    await shows(page, '#history').toMatch(/^History\s+\S+\s+Remove group 62/);
+    await page
+      .locator('#history')
+      .getByText(/^and \d+ more$/)
+      .first()
+      .tap();
+    await shows(page, '#history').toMatch(/(Add|Create) group 62/);
+    await page.locator('#history').getByText('25 older').tap();
+    await shows(page, '#history').toMatch(/For \d+ earlier changes:\s+codis-admin history/);
+    expect(await page.locator('main [title]').count()).toBe(0);
+    expect(await page.evaluate('document.documentElement.scrollWidth')).toBe(PHONE.viewport.width);
+    await keep(page, 'history-phone');
+  });
+
+  test('shows a long latency in seconds', async () => {
+    const page = await open();
+    await page.route('**/api/page/trends', async (route) => {
+      const trends = await (await route.fetch()).json();
+      await route.fulfill({ json: { ...trends, latency: trends.at.map(() => 8220) } });
+    });
+    await page.reload();
+    await shows(page, '#plots').toMatch(/Mean latency\s+8.22 s/);
+    await page.unrouteAll({ behavior: 'wait' });
+  });
+
+  test("on a phone, keeps the map's readout and each heading in sight", async () => {
+    const page = await open({ ...PHONE, viewport: { width: 375, height: 560 } });
+    const box = async (selector: string) => (await page.locator(selector).first().boundingBox())!;
+    await page.touchscreen.tap(100, (await box('#map')).y + 20);
+    await shows(page, '#map-readout').toMatch(/^Slot \d+/);
+    const readout = await box('#map-readout');
+    expect(readout.y + readout.height).toBeLessThanOrEqual(561);
+    await keep(page, 'map-phone');
+
+    // The banner makes the header taller.
+    await page.route('**/api/page/view', (route) => route.abort());
+    await page.locator('#outdated').waitFor();
+    for (const name of ['Groups', 'Slots', 'Proxies']) {
+      await page.getByRole('link', { name }).tap();
+      const header = await box('header');
+      expect((await box(`#${name.toLowerCase()} h2`)).y).toBeGreaterThanOrEqual(header.y + header.height);
+    }
+  });
+
+  test('shows how far a move is while it waits between waves, and who paused it', async () => {
+    const page = await open(PHONE);
+    const move = cluster.spawn('slot-migrate', '--slots', '1000-1019', '--target', 39, '--batch', 2, '--pause', '1h');
+    await shows(page, '#move').toMatch(
+      /18 slots left.*Done\s+(9|10)%.*Waiting between waves.*Time left\s+(8 h 5|9 h)/s,
+    );
+    await shows(page, '#move').not.toContain('Keys a second');
+
+    const command = await page.locator('#move .command code').innerText();
+    const env = { CODIS_PRODUCT: 'another', CODIS_FILESYSTEM: tempDir() };
+    succeeded(await runInProcess([...command.split(' ').slice(1), '--reason', 'backup runs'], { env }));
+    await shows(page, '#move').toMatch(/Paused by \S+@\S+ · backup runs/);
+    await keep(page, 'paused-phone');
+    succeeded(await cluster.cli('move', 'pace', '--pause', 'none'));
+    succeeded(await cluster.cli('move', 'resume'));
+    succeeded(await move.done);
+  });
+
   test('follows a move to its end, on a phone too', async () => {
     const [page, phone] = [await open(), await open({ ...PHONE, colorScheme: 'dark' })];
     const move = cluster.spawn(
@@ -144,12 +235,16 @@ describe.runIf(chromiumPath)('the page', () => {
     expect(await page.title()).toMatch(/^✕ .* problems?$/);
     await shows(page, '#groups tbody tr:first-child').toContain('unreachable');
     await shows(page, '#map').toContain('✕ 1 down');
-    const command = `codis-admin server promote ${replica.address} --force`;
+    const place = `--filesystem ${cluster.coordinator.address} --product ${cluster.product}`;
+    const command = `codis-admin server promote ${replica.address} --force ${place}`;
     await page
       .getByRole('button', { name: `Copy: ${command}` })
       .first()
       .press('Enter');
     await expect.poll(() => page.evaluate('navigator.clipboard.readText()')).toBe(command);
+    await cluster.servers[1]!.kill();
+    await shows(page, '#health').toContain('(fill in ADDR)');
+    expect(await page.locator('#health .command var').first().innerText()).toBe('ADDR');
     await shows(phone, '#health').toContain('problem');
     expect(await phone.evaluate('document.documentElement.scrollWidth')).toBe(PHONE.viewport.width);
     await Promise.all([keep(page, 'problem-dark', true), keep(phone, 'problem-phone')]);

@@ -9,6 +9,8 @@ import { TrendLog } from '../../src/serve/page/trends.js';
 import { RateLimit } from '../../src/serve/rate-limit.js';
 import { evenTopology, observed, PROXY } from '../check/observation.js';
 
+const ORDERS: any = { coordinator: { kind: 'zookeeper', address: 'zk1:2181,zk2:2181' }, product: 'orders' };
+
 test.each([
   ['codis-admin slot-migrate --resume, or --abort', ['codis-admin slot-migrate --resume']],
   ['codis-admin slot-init --slots 0-9,20 --group GID', ['codis-admin slot-init --slots 0-9,20 --group GID']],
@@ -23,10 +25,21 @@ test.each([
   ['upgrade codis-admin', []],
 ])('the commands of the hint %s', (hint, commands) => {
   expect(
-    splitHint(hint)
+    splitHint(hint, ORDERS)
       .filter(({ isCommand }) => isCommand)
       .map(({ text }) => text),
-  ).toEqual(commands);
+  ).toEqual(commands.map((command) => `${command} --zookeeper zk1:2181,zk2:2181 --product orders`));
+});
+
+test('a command names its placeholders, and its coordinator without the password', () => {
+  const coordinator = { kind: 'etcd', address: 'e1:2379', auth: 'root:s3cret' };
+  expect(splitHint('codis-admin server add ADDR --group GID', { ...ORDERS, coordinator, auth: 's3cret' })).toEqual([
+    {
+      text: 'codis-admin server add ADDR --group GID --etcd e1:2379 --product orders',
+      isCommand: true,
+      placeholders: ['ADDR', 'GID'],
+    },
+  ]);
 });
 
 test('by default, loopback and the hosts of registered proxies are allowed; with --allow, only those networks', async () => {

@@ -2,6 +2,7 @@
 import { Hono } from 'hono';
 import type { Context } from 'hono';
 import type { PageView } from '../../model/page.js';
+import type { Settings } from '../../model/settings.js';
 import type { Background } from '../background.js';
 import type { Routes } from '../listener.js';
 import { coordinatorOf, oncePerOutlook } from '../lookout.js';
@@ -11,23 +12,26 @@ import { failureFinding, homeOf, pageCluster } from './view.js';
 
 export interface PageParts {
   readonly product: string;
+  readonly settings: Settings;
   readonly watchdog: boolean;
   readonly intervalMs: number;
   readonly lookout: Lookout;
   readonly background: Background;
 }
 
-export async function pageRoutes({ product, watchdog, intervalMs, lookout, background }: PageParts): Promise<Routes> {
+export async function pageRoutes(parts: PageParts): Promise<Routes> {
+  const { product, watchdog, intervalMs, lookout, background } = parts;
+  const settings = { ...parts.settings, product };
   const routes: Routes = new Hono();
   const assets = await readAssets();
   const view = oncePerOutlook(lookout, ({ reading, failure }) => {
-    const cluster = reading ? pageCluster(reading, background.slotKeys, background.history) : null;
+    const cluster = reading ? pageCluster(reading, background.slotKeys, background.history, settings) : null;
     const document: PageView = {
       product,
       watchdog,
       intervalMs,
       coordinator: coordinatorOf({ reading, failure }),
-      failure: failure ? failureFinding(failure) : null,
+      failure: failure ? failureFinding(failure, settings) : null,
       cluster,
     };
     return Buffer.from(JSON.stringify(document));

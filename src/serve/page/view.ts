@@ -5,30 +5,44 @@ import type { HistoryEntry } from '../../model/history.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { KeyHome, PageCluster, PageFinding, SlotKeys, SlotRange } from '../../model/page.js';
 import { isSplit, servingGroup } from '../../model/routes.js';
+import type { Settings } from '../../model/settings.js';
 import { parseSlots, slotOfKey } from '../../model/slots.js';
 import { masterOf, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import type { Reading } from '../reading.js';
-import { splitHint } from './hints.js';
+import { nextMoveCommand, splitHint } from './hints.js';
 
-export function pageCluster(reading: Reading, slotKeys: SlotKeys, history: readonly HistoryEntry[]): PageCluster {
+const HISTORY_ON_PAGE = 30;
+
+export function pageCluster(
+  reading: Reading,
+  slotKeys: SlotKeys,
+  history: readonly HistoryEntry[],
+  settings: Settings,
+): PageCluster {
   const { findings, ...status } = reading.status;
   return {
     status,
     // What a live process is at work on is shown as that work, and not as a fault.
     findings: findings
       .filter(({ running }) => !running)
-      .map(({ severity, message, hint }) => ({ severity, message, hint: splitHint(hint) })),
+      .map(({ severity, message, hint }) => ({ severity, message, hint: splitHint(hint, settings) })),
     ranges: slotRanges(reading),
     slotKeys,
-    history,
+    moveCommand: nextMoveCommand(status.move, settings),
+    history: history.slice(0, HISTORY_ON_PAGE),
+    olderHistory: { count: history.slice(HISTORY_ON_PAGE).length, hint: splitHint('codis-admin history', settings) },
   };
 }
 
-export function failureFinding(failure: CodisError): PageFinding {
+export function failureFinding(failure: CodisError, settings: Settings): PageFinding {
   const { message, hint = '' } = quorumLossOf(failure)?.findings[0] ?? failure;
   // The page has no command to run again: it goes on trying by itself.
-  return { severity: 'problem', message, hint: splitHint(hint.replace(/,? then run the command again$/, '')) };
+  return {
+    severity: 'problem',
+    message,
+    hint: splitHint(hint.replace(/,? then run the command again$/, ''), settings),
+  };
 }
 
 export function homeOf(topology: Topology, key: Buffer): KeyHome {

@@ -56,7 +56,7 @@ function verdictLines({ style, width }: Screen, { product, verdict, findings, sl
   const paint = { healthy: style.green, busy: style.yellow, degraded: style.red }[verdict];
   const facts = [
     tally(findings.filter(({ running }) => !running)),
-    slots.moving > 0 && `${counted(slots.moving, 'slot')} to move`,
+    slots.moving > 0 && `${counted(slots.moving, 'slot')} in a move`,
     `${slots.assigned === SLOT_COUNT ? SLOT_COUNT : `${slots.assigned} of ${SLOT_COUNT}`} slots on ${counted(groups.length, 'group')}`,
     keys !== null && counted(keys, 'key'),
   ].filter((fact) => fact);
@@ -87,15 +87,17 @@ function moveLines(screen: Screen, { moves, move }: Status): string[] {
   const progress = move.kind === null ? [] : labelled(screen, label, moveLine(move).split(' '), ' ');
   if (moves.length === 0) return progress;
   const active = moves.toSorted((a, b) => Number(isQueued(a)) - Number(isQueued(b)));
-  const rows = active.slice(0, MOST_MOVES).map(({ source, target, slotCount, slots, states }): Cell[] => {
-    const counts = Object.entries(states).map(([state, ranges]) => `${parseSlots(ranges).length} ${state}`);
-    return [
-      `${source} > ${target}`,
-      slotCount,
-      truncateRanges(slots, 20),
-      truncate(counts.join(', '), screen.width - 48),
-    ];
-  });
+  const rows = active
+    .slice(0, MOST_MOVES)
+    .map(({ source, target, slotCount, slotsSwitched, slots, states }): Cell[] => {
+      const counts = Object.entries(states).map(([state, ranges]) => `${parseSlots(ranges).length} ${state}`);
+      return [
+        `${source} > ${target}`,
+        slotCount - slotsSwitched,
+        truncateRanges(slots, 20),
+        truncate(counts.join(', '), screen.width - 48),
+      ];
+    });
   const lines = table(screen, ['MOVE', 'SLOTS LEFT', 'RANGES', 'STATE'], rows).split('\n');
   return [...lines, ...leftOut(screen, moves.length - rows.length, 'move', 'moves'), ...progress];
 }
