@@ -25,7 +25,7 @@ export function define(command: CliCommand): void {
 
 async function run(_session: Session, _options: object, shell: keyof typeof COMPLETION_SCRIPTS): Promise<Result> {
   const script = COMPLETION_SCRIPTS[shell](listCommands(await buildProgram()).map(toCompletable));
-  return { json: { shell, script }, text: () => script };
+  return { json: { shell, script }, text: () => script, verbatim: true };
 }
 
 function toCompletable({ path, command, children, options }: CommandEntry): Completable {

@@ -142,5 +142,5 @@ async function convert(session: Session, _options: object, file: string): Promis
 
 /** With `--json` the document only gains `ok`, so either form can be restored. */
 function printed(document: object): Result {
-  return { json: { ...document }, text: () => escapeControls(formatCodisJson(document)) };
+  return { json: { ...document }, text: () => escapeControls(formatCodisJson(document)), verbatim: true };
 }

@@ -26,5 +26,5 @@ async function run(session: Session, { pinSlots = false }: { pinSlots?: boolean 
   }
   const file = exportCluster(topology, pinSlots);
   const toml = await formatClusterFile(file);
-  return { json: { ...file, toml }, text: () => toml.split('\n').map(printable).join('\n') };
+  return { json: { ...file, toml }, text: () => toml.split('\n').map(printable).join('\n'), verbatim: true };
 }

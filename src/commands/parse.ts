@@ -6,6 +6,7 @@ import type { Io } from '../terminal/terminal.js';
 import { CommanderError } from './command.js';
 import type { Invocation } from './command.js';
 import { buildProgram } from './program.js';
+import { safeSuggestion } from './suggestions.js';
 
 const PASSWORD_OPTION = /^--(\w+-)?auth(=|$)/;
 const LIKE_A_COMMAND = /^[a-z-]{0,24}$/i;
@@ -63,7 +64,7 @@ function configure(command: Command, io: Io, path: string): void {
   });
   command.exitOverride((error) => {
     if (error.exitCode === 0) throw error;
-    throw usage('usage', usageMessage(error, io.argv), { hint });
+    throw usage('usage', usageMessage(command, error, io.argv), { hint });
   });
   for (const option of command.options) configureValue(option, option.long ?? option.flags, hint);
   for (const argument of command.registeredArguments) configureValue(argument, `<${argument.name()}>`, hint);
@@ -86,11 +87,15 @@ function configureValue(target: Option | Argument, name: string, hint: string): 
 }
 
 /** Leaves out what may be a password: the value of a mistyped option, and a stray word that is unlike a command. */
-function usageMessage({ code, message }: { code: string; message: string }, argv: readonly string[]): string {
+function usageMessage(
+  command: Command,
+  { code, message }: { code: string; message: string },
+  argv: readonly string[],
+): string {
   if (code === 'commander.help') return 'a command is needed';
   const [, kind, word = '', suggestion = ''] = /^error: unknown (option|command) '(.*)'(\n.*)?$/s.exec(message) ?? [];
   if (kind === undefined) return message.replace(/^error: /, '').replace('\n', ' ');
-  const advice = suggestion.replace('\n', ' ');
+  const advice = safeSuggestion(command, suggestion);
   if (kind === 'command' && wordsAfterPasswords(argv).includes(word)) {
     return `the word after the password is not a command${advice}`;
   }

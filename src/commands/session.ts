@@ -2,6 +2,7 @@ import type { Cluster } from '../cluster/cluster.js';
 import type { Edit, Outcome, Plan } from '../cluster/edit.js';
 import { callerOf } from '../model/caller.js';
 import type { Settings } from '../model/settings.js';
+import { productFlags } from '../model/shell.js';
 import { parseProductName } from '../model/topology.js';
 import { changeLines, totalsLine } from '../terminal/changes.js';
 import { forecastView } from '../terminal/forecast.js';
@@ -9,7 +10,7 @@ import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Screen } from '../terminal/screen.js';
 import type { Result, Terminal } from '../terminal/terminal.js';
-import { resolveSettings } from './settings.js';
+import { overridesShell, resolveSettings } from './settings.js';
 import type { GlobalOptions } from './settings.js';
 
 /** `on-terminal` lets a script go ahead without `--yes`. */
@@ -83,6 +84,7 @@ export async function withSession<T>(
   env = terminal.io.env,
 ): Promise<T> {
   const session = new Session(terminal, options, await resolveSettings(options, env));
+  if (overridesShell(options, env)) terminal.commandFlags = productFlags(session.settings);
   try {
     return await run(session);
   } finally {

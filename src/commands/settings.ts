@@ -70,6 +70,13 @@ export async function resolveSettings(options: GlobalOptions, env: Io['env']): P
   };
 }
 
+/** Whether flags point this run elsewhere than the shell's variables may point the next one. */
+export function overridesShell(options: GlobalOptions, env: Io['env']): boolean {
+  const namesProduct = (level: GlobalOptions): boolean =>
+    [...PLACES, 'product' as const, 'config' as const].some((name) => level[name] !== undefined);
+  return namesProduct(options) && namesProduct(readVariables(env));
+}
+
 /** An empty variable counts as unset. */
 function readVariables(env: Io['env']): GlobalOptions {
   const variable = (name: string): string | undefined => env[`CODIS_${name}`] || undefined;

@@ -70,7 +70,7 @@ async function metrics({ terminal, options }: Session, observer: Observer): Prom
     import('../serve/metrics.js'),
     import('../serve/reading.js'),
   ]);
-  const resultOf = (text: string): Result => ({ json: {}, text: () => text.trimEnd() });
+  const resultOf = (text: string): Result => ({ json: {}, text: () => text.trimEnd(), verbatim: true });
   try {
     return resultOf(await formatMetrics({ reading: await takeReading(observer) }));
   } catch (error) {

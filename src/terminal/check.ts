@@ -9,6 +9,7 @@ import { changeLines } from './changes.js';
 import { messageLines, severityLabel, tally } from './findings.js';
 import { joinLines, joinParagraphs, wrap } from './layout.js';
 import { printable } from './printable.js';
+import { wordsOf } from './prose.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
 import { coordinatorLines } from './status/coordinator.js';
@@ -27,8 +28,6 @@ export interface CheckReport {
 const INDENT = '  ';
 const MOST_KEY_ROWS = 50;
 const MOST_ALIKE = 3;
-/** A command stays on one line, so that it can be copied. */
-const COMMAND_OR_WORD = /codis-admin .*?(?:[,;.](?= )|$)|\S+/g;
 
 export function checkView(screen: Screen, report: CheckReport): string {
   const { style } = screen;
@@ -65,7 +64,7 @@ function findingBlock(screen: Screen, finding: Finding): string {
     ...(finding.blocked
       ? wrap(printable(`--fix cannot mend it while ${finding.blocked}`).split(' '), width - INDENT.length)
       : []),
-    ...wrap([style.cyan('hint:'), ...(printable(finding.hint).match(COMMAND_OR_WORD) ?? [])], width - INDENT.length),
+    ...wrap([style.cyan('hint:'), ...wordsOf(printable(finding.hint))], width - INDENT.length),
   ];
   const title = `${severityLabel(screen, finding)}: ${style.bold(finding.code)}`;
   return [title, ...details.map((line) => INDENT + line)].join('\n');

@@ -5,13 +5,12 @@ import { quoteKey } from '../model/key-name.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
 import { joinLines, joinParagraphs, truncate, wrap } from './layout.js';
 import { printable } from './printable.js';
+import { wordsOf } from './prose.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
 
 const INDENT = '  ';
 const LONGEST_KEY = 120;
-/** A command stays on one line, so that it can be copied. */
-const COMMAND_OR_WORD = /codis-admin .*?(?:[,;](?= )|$)|\S+/g;
 const DIFFERENCES = { missing: 'only on Codis', extra: 'only on the target', type: 'type', value: 'value', ttl: 'TTL' };
 
 export function findingsView(
@@ -37,7 +36,7 @@ function findingBlock(
   const lines = [
     ...wrap(printable(message).split(' '), width - INDENT.length),
     ...examples.map((example) => INDENT + printable(example)),
-    ...wrap([style.cyan('hint:'), ...(printable(hint).match(COMMAND_OR_WORD) ?? [])], width - INDENT.length),
+    ...wrap([style.cyan('hint:'), ...wordsOf(printable(hint))], width - INDENT.length),
   ];
   const label = severity === 'problem' ? style.red(severity) : style.yellow(severity);
   return [`${label}: ${style.bold(code)}`, ...lines.map((line) => INDENT + line)].join('\n');

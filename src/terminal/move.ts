@@ -3,10 +3,13 @@ import type { MoveStatus } from '../model/move-status.js';
 import type { MoveProgress } from '../model/progress.js';
 import { counted, formatNumber } from '../model/quantities.js';
 import { describeCaller, describePace } from '../model/run.js';
-import { joinLines } from './layout.js';
+import { joinLines, wrap } from './layout.js';
 import { printable } from './printable.js';
 import { describeLag, describeProgress } from './progress.js';
+import { withFlags, wordsOf } from './prose.js';
 import type { Screen } from './screen.js';
+
+const LABEL_WIDTH = 11;
 
 /** Its state and how far it is, without colour. */
 export function moveLine(status: MoveStatus): string {
@@ -17,16 +20,18 @@ export function moveLine(status: MoveStatus): string {
   return `${state}: ${percent}%, ${slotsDone}/${slotsTotal} slots, ${counted(keysDone ?? 0, 'key')}`;
 }
 
-export function moveView({ style }: Screen, status: MoveStatus): string {
+export function moveView({ style, width, commandFlags }: Screen, status: MoveStatus): string {
   const { state, kind, user, host, pid, command, reason, startedAt, heldBy, detail } = status;
   if (state === 'none') return 'No move is under way.';
+  const wrapped = (text: string): string =>
+    wrap(wordsOf(text), width - LABEL_WIDTH).join(`\n${' '.repeat(LABEL_WIDTH)}`);
   const row = (label: string, text: string | null | false): string | undefined =>
-    text ? `${style.dim(label.padEnd(10))} ${printable(text)}` : undefined;
+    text ? `${style.dim(label.padEnd(LABEL_WIDTH))}${wrapped(printable(text))}` : undefined;
   const { slowedToRate, target, pendingKeys, lagMs } = detail;
   const isSlowed = state === 'running' && typeof slowedToRate === 'number';
   const paint = state === 'running' ? style.green : style.yellow;
   return joinLines(
-    `${style.bold((kind === 'cutover' ? 'Cutover' : 'Move').padEnd(10))} ${paint(moveLine(status))}`,
+    `${style.bold((kind === 'cutover' ? 'Cutover' : 'Move').padEnd(LABEL_WIDTH))}${paint(wrapped(moveLine(status)))}`,
     row('Target', typeof target === 'string' && target),
     row('Copy', state === 'running' && typeof pendingKeys === 'number' && describeLag(pendingKeys, Number(lagMs))),
     row('Pace', kind !== null && (describePace(status.pace) || 'no limit')),
@@ -35,6 +40,6 @@ export function moveView({ style }: Screen, status: MoveStatus): string {
     row('Run by', kind !== null && `${user}@${host} (pid ${pid}), since ${startedAt?.replace(/\.\d+Z$/, 'Z')}`),
     row('Reason', reason),
     row(state === 'paused' ? 'Paused by' : 'Stopped by', heldBy && describeCaller(heldBy)),
-    row('To go on', state !== 'running' && 'codis-admin move resume'),
+    row('To go on', state !== 'running' && withFlags('codis-admin move resume', commandFlags)),
   );
 }

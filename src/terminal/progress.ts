@@ -2,6 +2,7 @@
 import type { Ora } from 'ora';
 import { describeActivity, type MoveProgress } from '../model/progress.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
+import { wrapSentences } from './prose.js';
 
 export interface ProgressView {
   update(progress: MoveProgress): void;
@@ -10,10 +11,11 @@ export interface ProgressView {
 }
 
 const BAR_WIDTH = 12;
+const SPINNER_WIDTH = 2;
 const LOG_INTERVAL_MS = 5000;
 const EVENT_INTERVAL_MS = 250;
 
-export function liveBar(stream: NodeJS.WritableStream): ProgressView {
+export function liveBar(stream: NodeJS.WritableStream & { readonly columns?: number }): ProgressView {
   let spinner: Ora | undefined;
   let loading: Promise<void> | undefined;
   return {
@@ -23,7 +25,8 @@ export function liveBar(stream: NodeJS.WritableStream): ProgressView {
       if (spinner === undefined) return;
       if (progress.phase === 'done') return void spinner.stop();
       const filled = Math.floor((progress.percent * BAR_WIDTH) / 100);
-      spinner.text = `${'█'.repeat(filled)}${'░'.repeat(BAR_WIDTH - filled)} ${describeProgress(progress)}`;
+      const line = `${'█'.repeat(filled)}${'░'.repeat(BAR_WIDTH - filled)} ${describeProgress(progress)}`;
+      spinner.text = wrapSentences(line, (stream.columns || Infinity) - SPINNER_WIDTH);
       if (!spinner.isSpinning) spinner.start();
     },
     clear: () => void spinner?.stop(),

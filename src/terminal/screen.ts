@@ -8,6 +8,8 @@ export interface Screen {
   /** Adds nothing when colour is off. */
   readonly style: ChalkInstance;
   readonly width: number;
+  /** What a suggested command needs to reach this run's product, where the shell is set up for another. */
+  readonly commandFlags?: string;
 }
 
 /** Text is escaped, and a number is aligned to the right. */

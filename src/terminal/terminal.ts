@@ -7,6 +7,7 @@ import { throwIfStopped } from '../model/stop.js';
 import { printable, printableJson } from './printable.js';
 import { jsonEvents, liveBar, plainLines } from './progress.js';
 import type { ProgressView } from './progress.js';
+import { withFlags, wrapSentences } from './prose.js';
 import type { Screen } from './screen.js';
 
 type Input = NodeJS.ReadableStream & { readonly isTTY?: boolean };
@@ -40,6 +41,8 @@ export interface Result {
   readonly json: Readonly<Record<string, unknown>>;
   /** Outside text in it must have gone through `printable` or a table. Empty prints nothing. */
   text(screen: Screen): string;
+  /** The text is a file's content, which is never wrapped. */
+  readonly verbatim?: true;
   /** `check` found a problem, or `plan` a difference. 1 is for a failure that still has something to show. */
   readonly exitCode?: 1 | 5;
 }
@@ -54,6 +57,7 @@ const FORGET_MS = 300_000;
 export class Terminal implements Reporter {
   /** Print each JSON document on one line, since there will be many. */
   jsonLines = false;
+  commandFlags: Screen['commandFlags'];
   private readonly progressView: ProgressView | undefined;
   /** When each line last came up, oldest first. */
   private readonly said = new Map<string, number>();
@@ -68,7 +72,8 @@ export class Terminal implements Reporter {
   screen(stream: Output = this.io.stdout): Screen {
     const { NO_COLOR, TERM } = this.io.env;
     const colour = stream.isTTY === true && this.options.color !== false && !NO_COLOR && TERM !== 'dumb';
-    return { style: new Chalk({ level: colour ? 1 : 0 }), width: stream.columns || DEFAULT_WIDTH };
+    const { commandFlags } = this;
+    return { style: new Chalk({ level: colour ? 1 : 0 }), width: stream.columns || DEFAULT_WIDTH, commandFlags };
   }
 
   note(message: string, repeat?: 'always'): void {
@@ -92,12 +97,15 @@ export class Terminal implements Reporter {
   showResult(result: Result): void {
     this.progressView?.clear();
     const text = this.options.json ? this.document({ ok: true, ...result.json }) : result.text(this.screen());
-    if (text !== '') this.io.stdout.write(`${text}\n`);
+    const { stdout } = this.io;
+    if (text !== '') stdout.write(`${this.options.json || result.verbatim ? text : this.fitted(text, stdout)}\n`);
   }
 
   showError(error: unknown): void {
     this.progressView?.clear();
     const known = error instanceof CodisError ? error : undefined;
+    // A value that was refused may be a misplaced password.
+    if (known?.kind === 'usage') this.commandFlags = undefined;
     const message = messageOf(error);
     const hint = known ? known.hint : 'run the command again with -v, and report what it prints';
     const { style } = this.screen(this.io.stderr);
@@ -158,7 +166,16 @@ export class Terminal implements Reporter {
 
   private say(event: string, message: string, line: string): void {
     this.progressView?.clear();
-    this.io.stderr.write(`${this.options.progress === 'json' ? printableJson({ event, message }) : line}\n`);
+    const { stderr } = this.io;
+    stderr.write(
+      `${this.options.progress === 'json' ? printableJson({ event, message }) : this.fitted(line, stderr)}\n`,
+    );
+  }
+
+  /** A terminal would break a long line inside a word. A log or a pipe gets each message on one line. */
+  private fitted(text: string, stream: Output): string {
+    const whole = withFlags(text, this.commandFlags);
+    return stream.isTTY && stream.columns ? wrapSentences(whole, stream.columns) : whole;
   }
 
   private chooseProgressView(): ProgressView | undefined {
@@ -166,6 +183,6 @@ export class Terminal implements Reporter {
     if (this.options.progress === 'json') return jsonEvents((event) => stderr.write(`${printableJson(event)}\n`));
     if (this.options.quiet || this.options.progress === 'none') return undefined;
     const live = stderr.isTTY === true && env.TERM !== 'dumb' && !env.CI && this.options.progress !== 'plain';
-    return live ? liveBar(stderr) : plainLines((line) => stderr.write(`${line}\n`));
+    return live ? liveBar(stderr) : plainLines((line) => stderr.write(`${this.fitted(line, stderr)}\n`));
   }
 }

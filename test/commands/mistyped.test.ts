@@ -40,6 +40,22 @@ test('a mistyped command after a password still gets its suggestion', async () =
   expect((await runInProcess(['--auth', 's3cret', 'stauts'])).stderr).toContain('Did you mean status?');
 });
 
+test.for([
+  'cutover run redis://127.0.0.1:1 --match x',
+  'cutover run redis://127.0.0.1:1 --watch',
+  'cutover switch --foward 127.0.0.1:1',
+  'cutover watch',
+  'server promote 127.0.0.1:1 --source 1',
+  'server move',
+  'slot-migrate --about',
+  'apply cluster.toml --run',
+  'status --keys',
+])('%s gets no suggestion that switches, forces or discards', async (line) => {
+  const { code, stderr } = await runInProcess(line.split(' '));
+  expect([code, stderr]).toEqual([2, expect.stringContaining('unknown')]);
+  expect(stderr).not.toMatch(/Did you mean.*(switch|forward|force|remove|abort|prune|yes)/);
+});
+
 test('an option that lost its value does not swallow --dry-run', async () => {
   const env = { CODIS_FILESYSTEM: tempDir() };
   expect(await runInProcess(['product', 'create', 'orders', '--auth', '--dry-run'], { env })).toMatchObject({
@@ -89,4 +105,14 @@ test('pasted values reach the command as meant', async () => {
     method: 'semi-async',
     pause: 300_000,
   });
+});
+
+test('in a shell that is set up for another product, a suggested command names this one', async () => {
+  const env = { CODIS_FILESYSTEM: tempDir(), CODIS_PRODUCT: 'other' };
+  const cli = (...args: string[]) => runInProcess([...args, '--product', 'orders'], { env });
+  succeeded(await cli('product', 'create', 'orders'));
+  const named = `codis-admin --filesystem ${env.CODIS_FILESYSTEM} --product orders`;
+  expect((await cli('slot-init', '--slots', '0', '--group', '1')).stderr).toContain(`${named} group add 1`);
+  expect((await cli('status')).stdout).toContain(`${named} group add 1`);
+  expect((await cli('history')).stdout).toContain('$ codis-admin product create orders');
 });

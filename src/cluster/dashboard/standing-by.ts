@@ -22,7 +22,7 @@ export async function standBy({ report }: Context, { id, by }: PostedRequest, ru
   try {
     while (isWanted() && !run.steering.isAtRest) await setTimeout(POLL_MS);
     if (!isWanted()) return;
-    report.note(`standing by for ${describeCaller(by)}: ${by.command}`, 'always');
+    report.note(`standing by for ${describeCaller(by)}: "${by.command}"`, 'always');
     await run.setLending(true);
     while (isWanted()) await setTimeout(POLL_MS);
   } finally {

@@ -60,7 +60,7 @@ export class Lender {
         // Stored before the lock is free, so that ordinary commands know not to take it.
         if (isWanted()) await run.setLending(true);
         if (!isWanted() || !run.steering.isAtRest) return;
-        this.context.report.note(`lending the lock to ${describeCaller(posted.by)}: ${posted.by.command}`, 'always');
+        this.context.report.note(`lending the lock to ${describeCaller(posted.by)}: "${posted.by.command}"`, 'always');
         await (this.loan = this.giveUpAndRetake(run.signal, isWanted));
       } finally {
         this.loan = undefined;

@@ -9,11 +9,15 @@ import type { Line } from './line.js';
 const PASSWORDS = ['coordinator_auth', 'jodis_auth'];
 
 export function printLines({ terminal }: Line, lines: readonly string[]): void {
-  terminal.showResult({ json: {}, text: () => lines.map(printable).join('\n') });
+  terminal.showResult({ json: {}, verbatim: true, text: () => lines.map(printable).join('\n') });
 }
 
 export function printJson({ terminal }: Line, value: unknown, label = ''): void {
-  terminal.showResult({ json: {}, text: () => label + escapeControls(formatCodisJson(forShowing(value))) });
+  terminal.showResult({
+    json: {},
+    verbatim: true,
+    text: () => label + escapeControls(formatCodisJson(forShowing(value))),
+  });
 }
 
 /** As Go prints JSON that it has read without a type. */
