@@ -45,7 +45,9 @@ describe('as a cron job', () => {
     await waitFor(async () => (await moveState()).waiting === 'between-waves');
     expect(succeeded(await check()).json.findings[0]).toMatchObject({ code: 'move-unfinished', running: true });
     expect(succeeded(await fix()).json.changed).toBe(false);
-    expect((await cluster.cli('status')).stdout).toMatch(/is busy[^]*PROGRESS +running: \d+%, moving, 2\/10 slots/);
+    expect((await cluster.cli('status')).stdout).toMatch(
+      /is busy[^]*PROGRESS +running: \d+%, (moving|waiting between waves), 2\/10 slots/,
+    );
 
     const onTarget = (await cluster.cli('status', '--json')).json.groups[1].master.keys;
     const receipts = await cluster.servers[1]!.client().keys('codis-admin:receipt:*');
