@@ -63,15 +63,15 @@ export async function checkRoutesOf(context: Context, proxy: ProxyPlace, check: 
   };
   evidence.set(recorded.slots, known);
   const online = (await known.tables).filter(({ stats }) => stats.online);
-  // A proxy that has a table of its own is compared by that, which shows even a single key.
+  // Clients of a locked slot must not wait for a count. The run that locked it stored the newer route.
   const own = online.find((table) => table.proxy.admin_addr === proxy.admin_addr);
-  const unrouted = settledSlots(recorded, slots).filter((id) => own?.routes[id]?.backend_addr === undefined);
-  if (unrouted.length === 0) return;
+  const isNew = ({ id, backend_addr: to }: Route): boolean =>
+    to !== undefined && !own?.routes[id]?.locked && !online.some(({ routes }) => routes[id]?.backend_addr === to);
+  const settled = settledSlots(recorded, slots);
+  if (!settled.some((id) => isNew(routeFor(recorded, id, proxy)))) return;
   const topology = withFailovers(recorded, await findFailovers(remotes, recorded));
   const table = ALL_SLOTS.map((id) => routeFor(topology, id, proxy));
-  const routes = unrouted
-    .flatMap((id) => table[id] ?? [])
-    .filter(({ id, backend_addr: to }) => to && !online.some((other) => other.routes[id]?.backend_addr === to));
+  const routes = settled.flatMap((id) => table[id] ?? []).filter(isNew);
   if (routes.length === 0) return;
 
   const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));

@@ -177,7 +177,13 @@ describe.each(['codis', 'redis'] as const)('on %s servers', (servers) => {
     ];
     expect(result).toMatchObject({
       code: 5,
-      json: { findings: [{ code: 'stray-keys', address: drained.address, keys }, { code: 'no-replica' }] },
+      json: {
+        findings: [
+          { code: 'stray-keys', address: drained.address, keys },
+          { code: 'single-proxy' },
+          { code: 'no-replica' },
+        ],
+      },
     });
     expect((await cluster.cli('check', '--deep')).stdout).toMatch(new RegExp(`${drained.address} +15 +900 +1\n`));
     expect((await snapshot([drained])).size).toBe(3);

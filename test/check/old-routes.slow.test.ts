@@ -158,6 +158,12 @@ test('a move does not bring a proxy online while the keys contradict its routes'
   expect(await isOnline(proxy)).toBe(false);
 });
 
+test('a move is refused while any route is old, since it would give that to a proxy that restarts', async () => {
+  const { cluster } = await startLoaded('redis');
+  await editBehindTheProxies(cluster, (topology) => withOwner(topology, ALL_SLOTS.slice(900), 1));
+  expectRefused(await cluster.cli('slot-migrate', '--slots', 600, '--target', 1, '--json'));
+});
+
 test('a large stock server is sampled, not scanned', async () => {
   const cluster = await startCluster({
     ...{ coordinator: 'filesystem', servers: 'redis', assign: { 1: '0-15', 2: '16-1023' } },

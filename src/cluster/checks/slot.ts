@@ -15,13 +15,13 @@ import { checkBringingOnline } from './proxy.js';
 export const slotChecks: Checks<'assign-slots' | 'move-slots' | 'abort-moves'> = {
   async 'move-slots'(context, { moves }) {
     const { cluster, topology, actual, via, pacing } = context;
-    // A move brings restarted proxies online.
-    for (const proxy of topology.proxies) await checkBringingOnline(context, proxy);
     const advertised = (await cluster.store?.readJodis(topology.product)) ?? [];
     const isOutdated = async (): Promise<boolean> =>
       !isDeepStrictEqual(unfinishedSlots(await cluster.read()), unfinishedSlots(actual));
     const viaDashboard = via === 'dashboard';
     await checkMove(cluster, { moves, topology, actual, advertised, pacing, viaDashboard, isOutdated });
+    // A move brings restarted proxies online.
+    for (const proxy of topology.proxies) await checkBringingOnline(context, proxy);
   },
 
   'abort-moves'({ cluster: { settings, remotes, report, signal }, topology, via, pacing }, { moves, force }) {
