@@ -1,9 +1,10 @@
 /** Asks the coordinator's members beside a look at the product, and also when that look fails for want of them. */
-import { CoordinatorLostError } from '../../model/coordinator.js';
+import { COORDINATOR_NAMES, CoordinatorLostError, hasLostQuorum } from '../../model/coordinator.js';
 import type { CoordinatorStatus } from '../../model/coordinator.js';
 import { hasCode } from '../../model/errors.js';
 import type { CoordinatorSettings } from '../../model/settings.js';
 import { endsWithin } from '../../model/stop.js';
+import { coordinatorLost } from '../../zk-store/client.js';
 import { askMembers } from '../../zk-store/members.js';
 import type { Cluster } from '../cluster.js';
 
@@ -24,7 +25,9 @@ export class CoordinatorWatch {
   async beside<Seen>(look: () => Promise<Seen>): Promise<Seen & { coordinator: CoordinatorStatus | undefined }> {
     const asking = this.ask();
     await endsWithin(asking, HEAD_START_MS);
-    const seen = await look().catch(async (error: unknown) => {
+    const looking = look();
+    await this.failOnLostQuorum(looking);
+    const seen = await looking.catch(async (error: unknown) => {
       if (!hasCode(error, 'coordinator-lost')) throw error;
       const first = await asking;
       // The quorum may have gone since.
@@ -36,6 +39,16 @@ export class CoordinatorWatch {
     // The look worked. If no member answers, they cannot be asked from here; else an election may have ended since.
     const isOutOfReach = first.members.every(({ state }) => state === 'unreachable');
     return { ...seen, coordinator: isOutOfReach ? undefined : await this.ask() };
+  }
+
+  /** A client tries each frozen member in turn, so the look itself can take half a minute to fail. */
+  private async failOnLostQuorum(looking: Promise<unknown>): Promise<void> {
+    while (!(await endsWithin(looking, this.timeoutMs))) {
+      const coordinator = await Promise.race([this.ask(), Promise.allSettled([looking]).then(() => undefined)]);
+      if (coordinator === undefined || !hasLostQuorum(coordinator)) continue;
+      const cause = coordinatorLost(COORDINATOR_NAMES[coordinator.kind], 'it has no quorum');
+      throw new CoordinatorLostError(cause, coordinator);
+    }
   }
 
   /** Never throws. */
