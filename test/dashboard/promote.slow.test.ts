@@ -1,3 +1,5 @@
+import { subscribe, unsubscribe } from 'node:diagnostics_channel';
+import type { ClientRequest } from 'node:http';
 import { afterEach, expect, test } from 'vitest';
 import {
   hasRealCodis,
@@ -10,7 +12,7 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
-import { addSentinels, failOver, failure } from '../replicas/support.js';
+import { addReplica, addSentinels, failOver, failure } from '../replicas/support.js';
 import { type DashboardCluster, startBesideDashboard } from './support.js';
 
 let cluster: DashboardCluster;
@@ -71,6 +73,22 @@ test('a promotion that was killed under its lock is finished by running it again
   await cluster.proxies[0]!.put('fillslots', [{ ...route, locked: true }]);
   succeeded(await cluster.cli('server', 'promote', replica.address, '--yes'));
   expect([await isLocked(), (await members())[0]]).toEqual([false, replica.address]);
+});
+
+test("a busy process that sees the dashboard's reply before the close of its own connection goes on", async () => {
+  cluster = await startBesideDashboard({ groups: 1, proxies: 0, assign: {} });
+  const replica = await addReplica(cluster, 'codis');
+  let stalls = 0;
+  function stallAfterPromote(message: unknown): void {
+    const { request } = message as { request: ClientRequest };
+    if (!request.path.includes('group/promote')) return;
+    request.once('finish', () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1500) && stalls++);
+  }
+  subscribe('http.client.request.start', stallAfterPromote);
+  const result = await cluster.cli('server', 'promote', replica.address, '--yes');
+  unsubscribe('http.client.request.start', stallAfterPromote);
+  succeeded(result);
+  expect([stalls, (await members())[0]]).toEqual([1, replica.address]);
 });
 
 test('roles that were swapped by hand are recorded', async () => {
