@@ -21,5 +21,5 @@ test("the demo's cluster outlives its serve, and goes when the demo is stopped",
 
   demo.kill('SIGINT');
   expect(await ended).toEqual([0, null]);
-  expect(existsSync(folder!)).toBe(false);
+  await expect.poll(() => existsSync(folder!)).toBe(false);
 });
