@@ -1,4 +1,5 @@
 /** One look at a product: its metadata, and what its servers, proxies and sentinels say of themselves. */
+import type { CoordinatorStatus } from './coordinator.js';
 import type { LockOwner } from './lock-owner.js';
 import type { Route } from './routes.js';
 import { isLive } from './run.js';
@@ -42,7 +43,12 @@ export interface ServerFacts {
   /** How far it is in the replication stream; null on Pika. */
   readonly offset: number | null;
   /** Absent on a master. `master` is spelled as in the metadata, if it is in the same group. */
-  readonly upstream?: { readonly master: string; readonly link: 'up' | 'syncing' | 'down' };
+  readonly upstream?: {
+    readonly master: string;
+    readonly link: 'up' | 'syncing' | 'down';
+    /** The group's master has started since the link fell, so it may lack writes that the replica has. */
+    readonly hasRestarted?: boolean;
+  };
 }
 
 export interface ProxyFacts {
@@ -94,6 +100,8 @@ export interface Observation {
   readonly servers: ReadonlyMap<string, Answer<ServerFacts>>;
   readonly proxies: readonly (Answer<ProxyFacts> & { readonly proxy: Proxy })[];
   readonly sentinels: readonly (Answer<SentinelFacts> & { readonly address: string })[];
+  /** Only where the look asked for it, and the coordinator has members that can be asked. */
+  readonly coordinator?: CoordinatorStatus;
   /** Whether the keys of every master were counted. */
   readonly deep: boolean;
   /** By address; only the servers that were counted. */

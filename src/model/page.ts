@@ -1,4 +1,5 @@
 /** What `serve` sends to its page. Null means unknown, or none. */
+import type { CoordinatorStatus } from './coordinator.js';
 import type { Finding } from './finding.js';
 import type { HistoryEntry } from './history.js';
 import type { Status } from './status.js';
@@ -7,6 +8,8 @@ import type { Status } from './status.js';
 export interface HintPart {
   readonly text: string;
   readonly isCommand: boolean;
+  /** The words of a command that the reader must replace. */
+  readonly placeholders: readonly string[];
 }
 
 export interface PageFinding {
@@ -37,13 +40,21 @@ export interface PageCluster {
   readonly findings: readonly PageFinding[];
   readonly ranges: readonly SlotRange[];
   readonly slotKeys: SlotKeys;
+  /** The command that pauses or resumes the move. */
+  readonly moveCommand: HintPart | null;
   /** Newest first. */
   readonly history: readonly HistoryEntry[];
+  /** The entries that are kept and not sent, and the command that lists them. */
+  readonly olderHistory: { readonly count: number; readonly hint: readonly HintPart[] };
 }
 
 export interface PageView {
   readonly product: string;
   readonly watchdog: boolean;
+  /** The pause between observations. */
+  readonly intervalMs: number;
+  /** From the last observation, even if that failed. */
+  readonly coordinator: CoordinatorStatus | null;
   /** Why the last observation failed. `cluster` is then from an earlier one. */
   readonly failure: PageFinding | null;
   readonly cluster: PageCluster | null;

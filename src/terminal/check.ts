@@ -1,6 +1,7 @@
 /** The screen of `check`. */
 import { describeChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
+import type { CoordinatorStatus } from '../model/coordinator.js';
 import { problemsOf } from '../model/finding.js';
 import type { Finding } from '../model/finding.js';
 import { counted, formatNumber } from '../model/quantities.js';
@@ -8,13 +9,16 @@ import { changeLines } from './changes.js';
 import { messageLines, severityLabel, tally } from './findings.js';
 import { joinLines, joinParagraphs, wrap } from './layout.js';
 import { printable } from './printable.js';
+import { wordsOf } from './prose.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
+import { coordinatorLines } from './status/coordinator.js';
 
 export interface CheckReport {
   readonly product: string;
   readonly deep: boolean;
   readonly findings: readonly Finding[];
+  readonly coordinator: CoordinatorStatus | null;
   /** These three only with `--fix`. */
   readonly dryRun?: boolean;
   readonly changes?: readonly Change[];
@@ -24,8 +28,6 @@ export interface CheckReport {
 const INDENT = '  ';
 const MOST_KEY_ROWS = 50;
 const MOST_ALIKE = 3;
-/** A command stays on one line, so that it can be copied. */
-const COMMAND_OR_WORD = /codis-admin .*?(?:[,;.](?= )|$)|\S+/g;
 
 export function checkView(screen: Screen, report: CheckReport): string {
   const { style } = screen;
@@ -37,7 +39,12 @@ export function checkView(screen: Screen, report: CheckReport): string {
     }),
   );
   const blocks = findings.flatMap((finding) => foldedBlock(screen, finding, findings));
-  return joinParagraphs(repairs, ...blocks, verdict(screen, report));
+  return joinParagraphs(
+    repairs,
+    ...blocks,
+    coordinatorLines(screen, report.coordinator).join('\n'),
+    verdict(screen, report),
+  );
 }
 
 /** A warning that holds for every group would push the problems off the screen. */
@@ -57,7 +64,7 @@ function findingBlock(screen: Screen, finding: Finding): string {
     ...(finding.blocked
       ? wrap(printable(`--fix cannot mend it while ${finding.blocked}`).split(' '), width - INDENT.length)
       : []),
-    ...wrap([style.cyan('hint:'), ...(printable(finding.hint).match(COMMAND_OR_WORD) ?? [])], width - INDENT.length),
+    ...wrap([style.cyan('hint:'), ...wordsOf(printable(finding.hint))], width - INDENT.length),
   ];
   const title = `${severityLabel(screen, finding)}: ${style.bold(finding.code)}`;
   return [title, ...details.map((line) => INDENT + line)].join('\n');

@@ -177,7 +177,13 @@ describe.each(['codis', 'redis'] as const)('on %s servers', (servers) => {
     ];
     expect(result).toMatchObject({
       code: 5,
-      json: { findings: [{ code: 'stray-keys', address: drained.address, keys }, { code: 'no-replica' }] },
+      json: {
+        findings: [
+          { code: 'stray-keys', address: drained.address, keys },
+          { code: 'single-proxy' },
+          { code: 'no-replica' },
+        ],
+      },
     });
     expect((await cluster.cli('check', '--deep')).stdout).toMatch(new RegExp(`${drained.address} +15 +900 +1\n`));
     expect((await snapshot([drained])).size).toBe(3);
@@ -210,6 +216,7 @@ test('unassigned slots, and a proxy that Jodis advertises unregistered, are prob
     .toMatchObject([
       { code: 'slots-unassigned', slots: '1000-1023' },
       { code: 'proxy-unregistered', address: stranger.adminAddress },
+      { code: 'no-proxy' },
       { code: 'no-replica' },
     ]);
   succeeded(await cluster.cli('proxy', 'add', stranger.adminAddress));
@@ -220,7 +227,10 @@ test.skipIf(!hasRealCodis)('beside a real dashboard, check and --fix work, and i
   const cluster = await startCluster({ assign: HALVES });
   const dashboard = await startDashboard(cluster);
   const alone = (...args: string[]) => runInProcess(['--dashboard', dashboard.address, '--json', ...args]);
-  expect(succeeded(await alone('check', '--deep')).json.findings).toMatchObject(TWO_WARNINGS);
+  expect(succeeded(await alone('check', '--deep')).json.findings).toMatchObject([
+    { code: 'single-proxy' },
+    ...TWO_WARNINGS,
+  ]);
   expect(succeeded(await alone('status')).json).toMatchObject({ via: 'dashboard', lock: { kind: 'dashboard' } });
   await misroute(cluster.proxies[0]!, 7, cluster.servers[0]!, { locked: true });
   expect(kinds(succeeded(await cluster.cli('check', '--fix', '--yes', '--json')))).toEqual(['resync-proxy']);

@@ -7,7 +7,7 @@ import type { Observation } from '../../src/model/observation.js';
 import { withMaster } from '../../src/model/project.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { type SlotState, withGroup, withJournal, withSlots } from '../../src/model/topology.js';
-import { diagnose } from '../../src/diagnose/index.js';
+import { diagnose as diagnoseAll } from '../../src/diagnose/index.js';
 import { precautions } from '../../src/diagnose/precautions.js';
 import { conditionOf } from '../../src/diagnose/server-condition.js';
 import { withSlotsCutOver } from '../../src/model/cutover.js';
@@ -19,6 +19,9 @@ const [one, two, replica] = [masterName(1), masterName(2), replicaName(1)];
 const liveRun: LockOwner = { kind: 'codis-admin', token: 't', adminAddress: '', hostname: 'ci', pid: 7, alive: true };
 const moving = (state: SlotState) => withSlots(base, [7], (slot) => ({ ...slot, action: { state, target_id: 2 } }));
 
+/** Without the warning that every one of these products earns. */
+const diagnose = (seen: Observation) => diagnoseAll(seen).filter(({ code }) => code !== 'single-proxy');
+
 /** Each finding as `code`, or `code>kind of fix`. */
 const summary = (seen: Observation) => diagnose(seen).map(({ code, fix }) => (fix ? `${code}>${fix.kind}` : code));
 
@@ -27,7 +30,10 @@ function holding(server: string, ...slots: number[]): Observation['keyCounts'] {
   return new Map([[server, { state: 'up', byDatabase }]]);
 }
 
-test('a sound cluster has no finding', () => expect(summary(observed(base))).toEqual([]));
+test('a sound cluster has no finding', () => {
+  const proxies = [PROXY, { ...PROXY, id: 2, token: 'def', admin_addr: 'proxy2.example:11080' }];
+  expect(diagnoseAll(observed({ ...base, proxies }))).toEqual([]);
+});
 
 test('the manual explains every code, and no other', () => {
   const rows = readFileSync(join(projectRoot, 'docs/check.md'), 'utf8').matchAll(
@@ -109,6 +115,29 @@ describe('a replica', () => {
     expect(summary(observed(base, { servers: { [replica]: facts } }))).toEqual([expected]);
   });
 
+  test.each([
+    { upstream: undefined },
+    { upstream: undefined, keys: null },
+    { upstream: undefined, keys: 0, loading: true },
+    { upstream: undefined, config: { persists: true, databases: 1 } },
+    upstream(two, 'down'),
+    { upstream: { master: one, link: 'down', hasRestarted: true } },
+  ] as const)('that says %j may have the newest writes, so no hint erases it', (facts) => {
+    const servers = { [one]: { config: { persists: true, databases: 16 } }, [replica]: facts };
+    const hints = diagnose(observed(base, { servers })).map(({ hint }) => hint);
+    expect(hints).toEqual([expect.stringContaining(`server remove ${replica}`)]);
+    expect(hints[0]).not.toContain('server sync');
+  });
+
+  test('that is too old for its master is emptied only if it follows that master', () => {
+    const findings = (master: string) =>
+      diagnose(observed(base, { servers: { [replica]: { ...upstream(master, 'down'), canLoadMaster: false } } }));
+    expect(findings(one)).toMatchObject([{ severity: 'problem', message: expect.stringContaining('is emptied') }]);
+    expect(findings(two)).toMatchObject([
+      { severity: 'warning', message: expect.stringContaining(`replica of ${two}`) },
+    ]);
+  });
+
   test('is left alone while its master is dead or a replica itself', () => {
     const detached = { [replica]: { upstream: undefined, keys: 0 } };
     expect(summary(observed(base, { servers: { ...detached, [one]: 'unreachable' } }))).toEqual(['server-unreachable']);
@@ -148,6 +177,14 @@ describe('after a failover', () => {
     const findings = diagnose(observed(topology, { recorded, sentinels, servers: { [one]: { upstream: undefined } } }));
     expect(findings.filter(({ fix }) => fix)).toEqual([]);
     expect(findings[0]?.hint).toContain(`save what only ${one} holds`);
+    expect(findings[0]?.hint).toContain('SENTINEL REMOVE orders-1');
+  });
+
+  test('a watch of a group that is gone is a problem', () => {
+    const synced = { ...topology, sentinels: { ...recorded.sentinels, out_of_sync: false } };
+    expect(summary(observed(synced, { sentinels }))).toEqual([]);
+    const stale = [{ ...sentinels[0]!, masters: new Map([...masters, [9, 'redis9.example:6379']]) }];
+    expect(summary(observed(synced, { sentinels: stale }))).toEqual(['sentinels-out-of-sync>resync-sentinels']);
   });
 });
 

@@ -17,9 +17,9 @@ import { requireGroup, requireMaster, slotsInvolving, withGroup } from '../../mo
 import type { Group, Topology } from '../../model/topology.js';
 import { approachMaster, catchUp, catchUpIfBack } from '../replication/catch-up.js';
 import { outwaitingProxies } from '../replication/hung-master.js';
-import { infoIfAlive } from '../replication/links.js';
+import { infoIfAlive, keyCount } from '../replication/links.js';
 import { detach } from '../replication/role.js';
-import { onEachSentinel, sentinelsOf, unwatchGroup } from '../replication/sentinels.js';
+import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
 import { saveConfig } from '../replication/server-config.js';
 import { mustCatchUp, successionOf } from '../replication/succession.js';
 import type { Succession } from '../replication/succession.js';
@@ -48,10 +48,12 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
   async 'adopt-master'(context, { group, server }) {
     const alive = (await infoIfAlive(context, server)) !== undefined;
     const isNew = server !== requireMaster(context.writer.topology, group);
+    const members = requireGroup(context.writer.topology, group).servers.map((member) => member.server);
+    const holdouts = await withOwnData(context, members);
     await context.writer.update((topology) => {
       const adopted = withFailovers(topology, new Map([[group, server]]));
       // A replica that is marked as syncing may be emptied, which a dead master's must not be.
-      const marked = alive ? withNewMaster(adopted, group) : adopted;
+      const marked = alive ? withNewMaster(adopted, group, holdouts) : adopted;
       return withGroup(marked, group, (record) => ({ ...record, out_of_sync: true }));
     });
     if (alive && isNew) await endTransfersOfLostMaster(context, group);
@@ -150,16 +152,11 @@ async function restoreGroup(context: WriteContext, group: number, succession: Su
   await awaitReplicas(context, group, attached);
 }
 
-/** A sentinel that still watched would take the new master for a stray replica, and attach it to the old one. */
-async function stopSentinels(context: WriteContext, { group, force }: Promotion): Promise<void> {
+async function stopSentinels(context: WriteContext, change: Promotion): Promise<void> {
   const { topology } = context.writer;
   if (sentinelsOf(topology).length === 0) return;
   await markSentinelsBehind(context);
-  const missed = await onEachSentinel(topology, (address) => unwatchGroup(context, address, topology.product, group));
-  for (const { code, message } of missed) {
-    if (!force) throw failed(code, message, { hint: 'make sure that it stays stopped, and add --force' });
-    context.report.warn(`${message}; clear its config file before it starts again, or it will undo the promotion`);
-  }
+  await unwatchForPromotion(context, topology, change);
   await tellProxies(context);
 }
 
@@ -173,10 +170,24 @@ function storePromoting({ writer }: WriteContext, id: number, promoting: Group['
   return writer.update((topology) => withGroup(topology, id, (group) => ({ ...group, promoting })));
 }
 
-/** Marks the replicas in the same write that changes their master, so that none takes a read until it is in sync. */
-function withNewMaster(topology: Topology, id: number): Topology {
+/** The servers that have keys and follow no master. */
+async function withOwnData(context: WriteContext, servers: readonly string[]): Promise<string[]> {
+  const infos = await Promise.all(servers.map((server) => infoIfAlive(context, server).catch(() => undefined)));
+  return infos.flatMap((info) => (info?.isMaster && keyCount(info) > 0 ? [info.address] : []));
+}
+
+/**
+ * Marks the replicas in the same write that changes their master, so that none takes a read until it is in sync. A
+ * rerun may empty a server that is marked as syncing, so `holdouts` are marked as left behind.
+ */
+function withNewMaster(topology: Topology, id: number, holdouts: readonly string[] = []): Topology {
   return withGroup(topology, id, (group) => ({
     ...group,
-    servers: group.servers.map((member, index) => ({ ...member, action: index === 0 ? {} : { state: 'syncing' } })),
+    servers: group.servers.map((member, index) => {
+      if (index === 0) return { ...member, action: {} };
+      return holdouts.includes(member.server)
+        ? { ...member, action: { state: 'synced_failed' }, replica_group: false }
+        : { ...member, action: { state: 'syncing' } };
+    }),
   }));
 }
