@@ -3,12 +3,9 @@
  * the scan, the feed, or both. What is copied is a key's state and never a command, so any retry is safe.
  * Call one method at a time: two copies of a key that were under way together could land in the wrong order.
  */
-import { failed } from '../model/errors.js';
-import type { CodisError } from '../model/errors.js';
-import { nameOf } from '../model/key-name.js';
-import { formatNumber, sum } from '../model/quantities.js';
+import { sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
-import { allEnded, throwIfStopped } from '../model/stop.js';
+import { throwIfStopped } from '../model/stop.js';
 import { Backpressure } from './backpressure.js';
 import { CopyState } from './copy-state.js';
 import type { FollowedKey } from './copy-state.js';
@@ -16,6 +13,7 @@ import type { DirtyKeys } from './dirty-keys.js';
 import type { CopyResult, Difference, Feed, Page, Source, Throttle, Transfer } from './interfaces.js';
 import { inPages, PAGE_KEYS, Pipeline, widthFor } from './pipeline.js';
 import type { PipelineOptions, Step, StepResult } from './pipeline.js';
+import { Repairs } from './repairs.js';
 import { Witness } from './witness.js';
 
 /** The most written keys that are in memory as buffers. */
@@ -31,8 +29,6 @@ const MOST_RESTARTS = 5;
 const FOLLOW_INTERVAL_MS = 50;
 /** Only a barrier shows that an idle feed has broken. */
 const BARRIER_INTERVAL_MS = 500;
-const MOST_REPAIRS_OF_A_KEY = 3;
-const MOST_REMEMBERED_REPAIRS = 100_000;
 
 /** Under a lock there is a deadline and no safe point. */
 type Timing = Pick<PipelineOptions, 'deadline'>;
@@ -50,7 +46,7 @@ export class Follower<S extends Source> {
   /** By slot, the keys that have been counted as progress. */
   private readonly counted = new Uint32Array(SLOT_COUNT);
   private pacedKeys = 0;
-  private readonly repairs = new Map<string, number>();
+  private readonly repairs: Repairs<S>;
   private lastRoundAt = -Infinity;
   private feed!: Feed;
 
@@ -61,6 +57,7 @@ export class Follower<S extends Source> {
   ) {
     this.state = new CopyState(dirtyBytes);
     this.witness = new Witness(transfer, this);
+    this.repairs = new Repairs(transfer, source);
     this.backpressure = new Backpressure(transfer.clock);
     this.throttle = transfer.throttle;
     this.state.set(source.slots, 'new');
@@ -400,7 +397,8 @@ export class Follower<S extends Source> {
         else if (state.follows(slot) && !state.dirty.has(slot, difference.key)) unexplained.push(difference);
       }
       if (unexplained.length > 0) {
-        await this.repair(page.database, unexplained);
+        await this.repairs.allow(page.database, unexplained);
+        for (const { key } of unexplained) state.markDirty(key);
         onDifference?.();
       }
       // Copied here and now. As dirty keys they would count as writes, which the copy cannot catch up with.
@@ -408,41 +406,6 @@ export class Follower<S extends Source> {
       return { done: page.keys.length, next };
     };
     return { keys: page.keys, run };
-  }
-
-  /** Someone else has changed these copies. */
-  private async repair(database: number, differences: readonly Difference[]): Promise<void> {
-    const { sink, onRepair } = this.transfer;
-    // A flush or an eviction is the better explanation.
-    await allEnded([sink.confirmIntact(differences.map(({ key }) => slotOfKey(key))), this.source.confirmIntact()]);
-    if (this.repairs.size > MOST_REMEMBERED_REPAIRS) this.repairs.clear();
-    for (const difference of differences) {
-      const name = difference.key.toString('latin1');
-      const repairs = (this.repairs.get(name) ?? 0) + 1;
-      if (onRepair === undefined || repairs > MOST_REPAIRS_OF_A_KEY) {
-        throw this.differs(database, difference, differences.length - 1);
-      }
-      this.repairs.set(name, repairs);
-      onRepair(difference.key);
-      this.state.markDirty(difference.key);
-    }
-  }
-
-  private differs(database: number, { key, kind }: Difference, others: number): CodisError {
-    const what = `key ${nameOf(key)} in database ${database}`;
-    const cause = {
-      missing: `lacks ${what}`,
-      evicted: `has evicted ${what}`,
-      extra: `has a stray ${what}`,
-      type: `has another type for ${what}`,
-      value: `has another value for ${what}`,
-      ttl: `has another TTL for ${what}`,
-    }[kind];
-    const more = others > 0 ? `, and differs in at least ${formatNumber(others)} more` : '';
-    const sides = `the copy differs from ${this.source.name}, and no write explains it`;
-    return failed('copy-differs', `${sides}: ${this.transfer.sink.name} ${cause}${more}`, {
-      hint: 'the source still serves these slots and has all their keys; stop whatever changes keys on the target',
-    });
   }
 
   /** Written keys are not held to the rate: a copy that falls behind the writes only has more to do. */
