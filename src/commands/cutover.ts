@@ -20,7 +20,7 @@ import { chosenPacing, withPacingOptions } from './slot-options.js';
 
 const USUAL_HOLD_MS = 500;
 /** A cutover has no waves and no transfers between servers. They are taken, so that one set of flags suits any move. */
-const IDLE_PACE_OPTIONS = ['--batch', '--pause', '--method'];
+const IDLE_PACE_OPTIONS = ['--batch', '--pause', '--method', '--allow-cross-slot'];
 
 export function define(cutover: CliCommand): void {
   cutover

@@ -9,11 +9,13 @@ import type { SwitchResult } from '../model/cutover-report.js';
 import { failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
+import type { Loss } from './switch/routes.js';
+import type { Pacing } from '../model/settings.js';
 import type { Cutover, Topology } from '../model/topology.js';
 import { refuseProblems } from './check/findings.js';
 import { checkDashboard } from './check/switch.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
-import { finishSwitch, freeProxies, withProductLock, withRouter } from './switch/routes.js';
+import { finishSwitch, freeProxies, lossError, withProductLock, withRouter } from './switch/routes.js';
 import { eraseLedgers } from './target/ledger.js';
 import type { TargetAccess } from './target/node.js';
 import { Target } from './target/target.js';
@@ -75,7 +77,7 @@ export async function requestSwitch(
 export async function finishEarlierSwitch(
   cluster: Cluster,
   topology: Topology,
-  { forward, dryRun }: Pick<SwitchRequest, 'forward' | 'dryRun'>,
+  { forward, dryRun, acceptLoss }: Pick<SwitchRequest, 'forward' | 'dryRun'> & Pick<Pacing, 'acceptLoss'>,
   access: TargetAccess | undefined,
 ): Promise<SwitchResult> {
   const cutover = cutoverOf(topology) as Cutover;
@@ -88,10 +90,11 @@ export async function finishEarlierSwitch(
       withRouter(cluster, writer, (router) => finishSwitch(cluster, writer, router, false)),
     );
   await (changed ? withHistory(cluster, [`finish the switch to ${cutover.target}`], finish) : finish());
-  if (access !== undefined && (await tidyTarget(cluster, access))) {
-    const records = recordsOf(cluster);
-    await removeEndedRuns(records, await readCutoverRuns(records));
-  }
+  const records = recordsOf(cluster);
+  const runs = await readCutoverRuns(records);
+  const loss = runs.map(({ detail }) => detail.loss).find((each) => each !== undefined);
+  if (loss !== undefined && acceptLoss !== true) throw lossError(loss as Loss);
+  if (access !== undefined && (await tidyTarget(cluster, access))) await removeEndedRuns(records, runs);
   return describeSwitch(cutover, changed);
 }
 

@@ -24,7 +24,8 @@ export async function runCutover(
   const name = formatTargetUrl(access.url);
   const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(recordsOf(cluster))]);
   refuseOtherRuns(runs);
-  if (cutoverOf(topology)?.target === name) return finishEarlierSwitch(cluster, topology, { forward, dryRun }, access);
+  if (cutoverOf(topology)?.target === name)
+    return finishEarlierSwitch(cluster, topology, { forward, dryRun, acceptLoss: request.pacing.acceptLoss }, access);
   refuseIfCutOver(topology, `copy to ${name}`);
   // First, since clients may be waiting.
   if (!dryRun) await freeProxies(cluster, topology);

@@ -163,9 +163,9 @@ export class Strays {
 
   private setHolder(database: number, key: Buffer, stray: Stray, group: SourceGroup, isHeld: boolean): void {
     stray.holders = [...stray.holders.filter((other) => other !== group), ...(isHeld ? [group] : [])];
-    // A late write of this group's old value may have landed on the other group's copy.
-    if (!isHeld && this.choice === 'copy' && stray.source !== group)
-      this.sides.server(stray.source).markWritten(database, key);
+    // This group's old value may have landed on the other group's copy; or that group's key must take its place.
+    const isShared = stray.source !== group || stray.holders.length > 0;
+    if (!isHeld && isShared && this.choice === 'copy') this.sides.server(stray.source).markWritten(database, key);
     this.forgetIfGone(database, key, stray, stray.source === this.homeOf(key));
   }
 

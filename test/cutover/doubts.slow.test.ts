@@ -54,13 +54,17 @@ it('does not begin on a server that Sentinel has just replaced', async () => {
   ]);
 });
 
-it('fails, and names the key, when Codis takes a write behind the last look at the lock', async () => {
+it('reports a write that Codis takes behind the last look at the lock, until the loss is accepted', async () => {
   const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
   const key = keyInSlot(1);
   const result = await runScripted(cluster, ['cutover', 'run', target.address, '--switch', '--json', ...PATIENT], {
     beforePush: async ([route]) => void (route?.locked || (await cluster.servers[0]!.client().set(key, 'late'))),
   });
   expect([...failure(result), result.json.error.message]).toEqual([1, 'late-write', expect.stringContaining(key)]);
+
+  expect(failure(await cluster.cli('cutover', 'switch', '--json'))).toEqual([1, 'late-write']);
+  succeeded(await cluster.cli('cutover', 'run', target.address, '--accept-loss'));
+  succeeded(await cluster.cli('cutover', 'switch'));
 });
 
 it.for([

@@ -1,6 +1,7 @@
 /** What heavy writes and large values do to a cutover, and what it does to Codis. */
+import { randomBytes } from 'node:crypto';
 import { afterEach, expect, it } from 'vitest';
-import { keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
+import { hasRealCodis, keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
 import { follow, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
@@ -39,4 +40,36 @@ it('sends only what differs when it is run again', async () => {
   expect([json.repaired.count, await target.client().get('key:7')]).toEqual([0, 'changed']);
   // The check writes a probe key too.
   expect(Number(/cmdstat_set:calls=(\d+)/.exec(await target.client().info('commandstats'))![1])).toBeLessThan(5);
+});
+
+it('evicts nothing from a source that is nearly full and has a large list', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ groups: 1, assign: { 1: '0-1023' } }), startRedis()]);
+  const source = cluster.servers[0]!.client();
+  await source.mset(Array.from({ length: 2000 }, (_, n) => [`small:${n}`, n]).flat());
+  for (let n = 0; n < 30; n++) await source.rpush('list', ...Array.from({ length: 100 }, () => randomBytes(4000)));
+  const used = Number(/used_memory:(\d+)/.exec(await source.info('memory'))![1]);
+  await source.config('SET', 'maxmemory-policy', 'allkeys-lru');
+  await source.config('SET', 'maxmemory', used + (6 << 20));
+
+  succeeded(await cluster.cli('cutover', 'run', target.address, '--switch', ...PATIENT));
+
+  expect(await source.info('stats')).toContain('evicted_keys:0');
+  expect([await target.client().dbsize(), await target.client().llen('list')]).toEqual([2001, 3000]);
+});
+
+// Only Redis 3.2 sorts what a script reads.
+it.runIf(hasRealCodis)('follows scripts with no DEBUG, and leaves their replies as they were', async () => {
+  const serverArgs = ['--rename-command', 'DEBUG', ''];
+  const [cluster, target] = await Promise.all([startProduct({ serverArgs }), startRedis()]);
+  const codis = cluster.proxies[0]!.client();
+  const members = [...'qwertyuiopasdfghjklzxcvbnm'];
+  await codis.sadd('{a}letters', members);
+  const run = await follow(cluster, target.address);
+
+  const script = "redis.call('INCR', '{a}calls') return table.concat(redis.call('SMEMBERS', KEYS[1]))";
+  for (let n = 0; n < 5; n++) expect(await codis.eval(script, 1, '{a}letters')).toBe(members.toSorted().join(''));
+  succeeded(await cluster.cli('cutover', 'switch'));
+
+  expect(succeeded(await run.done).stderr).not.toContain('trying again');
+  expect(await target.client().get('{a}calls')).toBe('5');
 });

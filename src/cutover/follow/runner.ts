@@ -3,7 +3,7 @@ import type { Cluster } from '../../cluster/cluster.js';
 import { Run } from '../../live/run.js';
 import { NO_COUNTS } from '../../live/tally.js';
 import type { SwitchResult } from '../../model/cutover-report.js';
-import { CodisError, refused } from '../../model/errors.js';
+import { CodisError, hasCode, refused } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 import type { PostedRequest } from '../../model/run.js';
 import { refuseProblems } from '../check/findings.js';
@@ -12,6 +12,8 @@ import { checkForward, checkProxies } from '../check/switch.js';
 import { tidyTarget } from '../control.js';
 import type { SwitchRequest } from '../control.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from '../records.js';
+import { lossError } from '../switch/routes.js';
+import type { Loss } from '../switch/routes.js';
 import { formatTargetUrl } from '../target/url.js';
 import { SwitchRequests } from './switch-requests.js';
 import type { SwitchOptions } from './switch-requests.js';
@@ -26,9 +28,14 @@ export interface RunRequest extends TransferOptions, SwitchOptions {
   readonly tlsFiles: Readonly<Record<string, string | undefined>>;
 }
 
+/** What the engine's last look at both sides can find, behind the commit. */
+const LOSSES = ['late-write', 'target-changed', 'target-replaced', 'target-evicts'];
+
 export class Runner {
   private readonly run: Run;
   private readonly transfer: CutoverTransfer;
+  /** It stays in the record, so that each later command reports it too. */
+  private loss: Loss | undefined;
   private readonly requests = new SwitchRequests((id) => this.run.isWanted(id));
 
   constructor(
@@ -78,7 +85,8 @@ export class Runner {
       requests.resolveAll(result);
       return result;
     } catch (error) {
-      const failure = asEndOfRun(error, transfer.maySwitch);
+      if (transfer.maySwitch && hasCode(error, ...LOSSES)) this.loss = { code: error.code, message: error.message };
+      const failure = this.loss === undefined ? asEndOfRun(error, transfer.maySwitch) : lossError(this.loss);
       requests.rejectAll(failure);
       throw failure;
     } finally {
@@ -119,7 +127,7 @@ export class Runner {
     const options = { user: access.url.user, database, strays, forward, maxHoldMs, switch: switches, ...tlsFiles };
     const { keys = null, ms = null } = this.behind ?? {};
     const verified = this.transfer.isVerified;
-    return { target: formatTargetUrl(access.url), pendingKeys: keys, lagMs: ms, verified, options };
+    return { target: formatTargetUrl(access.url), pendingKeys: keys, lagMs: ms, verified, options, loss: this.loss };
   }
 }
 

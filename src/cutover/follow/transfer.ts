@@ -131,6 +131,7 @@ export class CutoverTransfer {
       try {
         const sources = await this.readSettledSources();
         if (sources !== undefined) return await this.transfer(sources);
+        budget.endOutage();
         context.report.note('slots are moving on Codis; the cutover goes on when that has ended');
       } catch (error) {
         if (this.maySwitch || run.signal.aborted) throw error;

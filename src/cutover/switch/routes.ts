@@ -93,3 +93,15 @@ export async function freeProxies(cluster: Cluster, topology: Topology): Promise
   cluster.report.note('freed the proxies, which an earlier run had left locked');
   return true;
 }
+
+/** What came to light after the point of no return. It is reported until someone accepts it. */
+export interface Loss {
+  readonly code: string;
+  readonly message: string;
+}
+
+export function lossError({ code, message }: Loss): Error {
+  return failed(code, `the cutover has switched, but ${message}`, {
+    hint: "Codis's servers still have their keys; once the target is put right: codis-admin cutover run URL --accept-loss",
+  });
+}

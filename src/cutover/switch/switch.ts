@@ -161,10 +161,8 @@ export class CutoverSwitch implements Switch {
   }
 
   reportLateWrites(keys: readonly Buffer[]): Promise<void> {
-    const message = `the cutover has switched, but Codis took writes to ${namesOf(keys)} that the target lacks`;
-    throw failed('late-write', `${message}, past the proxies or through a broken lock`, {
-      hint: "Codis's servers still have those values: write the right ones to the target",
-    });
+    const message = `Codis took writes to ${namesOf(keys)} that the target lacks`;
+    throw failed('late-write', `${message}, past the proxies or through a broken lock`);
   }
 
   async releaseLock(): Promise<void> {

@@ -52,7 +52,8 @@ export class Successors {
     try {
       if (asNumber(asList(await connection.call(['PUBSUB', 'NUMSUB', HELLO_CHANNEL]))[1]) === 0) return undefined;
       const hello = new Promise<string>((resolve) => connection.onMessage((payload) => resolve(asText(payload))));
-      await connection.call(['SUBSCRIBE', HELLO_CHANNEL]);
+      // ioredis knows it only in lower case.
+      await connection.call(['subscribe', HELLO_CHANNEL]);
       if (!(await endsWithin(hello, HELLO_WAIT_MS))) return undefined;
       const [host = '', port] = (await hello).split(',').slice(5);
       return /^\d+$/.test(port ?? '') ? formatAddress({ host, port: Number(port) }) : undefined;
