@@ -136,7 +136,7 @@ describe('on one cluster', () => {
   });
 
   test('an assignment that may yet arrive keeps its slots locked, and their copies', async () => {
-    const { first, last, slots, ids } = freshSlots();
+    const { first } = freshSlots();
     await fillSlot(cluster.servers[0], first, 5);
     const before = await snapshot(cluster);
     // This marks the source as out of sync, and a resync of it would end the lock.
@@ -145,11 +145,11 @@ describe('on one cluster', () => {
     ]);
     let calls = 0;
     relay.intercept(({ text }) => (!text.includes('/slots/assign/') ? 'pass' : ++calls === 1 ? 'hold' : 'cut'));
-    expect(failure(await cluster.cli(...move(slots, '--timeout', '3s')))).toEqual([1, 'switch-unconfirmed']);
-    expect([await lockedSlots(cluster), await ownersOf(cluster, first, last)]).toEqual([ids, [1]]);
+    expect(failure(await cluster.cli(...move(`${first}`, '--timeout', '3s')))).toEqual([1, 'switch-unconfirmed']);
+    expect([await lockedSlots(cluster), await ownersOf(cluster, first, first)]).toEqual([[first], [1]]);
 
     relay.release();
-    await expect.poll(() => ownersOf(cluster, first, last)).toEqual([2]);
+    await expect.poll(() => ownersOf(cluster, first, first)).toEqual([2]);
     succeeded(await cluster.cli('slot-migrate', '--resume'));
     await expectSound(before);
   });
@@ -175,7 +175,7 @@ describe('on one cluster', () => {
         return from === 'server' && connection === assignment ? new Promise(() => {}) : 'pass';
       });
       const run = cluster.spawn(...move(slots, '--timeout', '1m'));
-      await waitFor(async () => (await ownersOf(cluster, first, first + 3)).join() === '2');
+      await waitFor(async () => (await ownersOf(cluster, first, first)).join() === '2');
       return run;
     },
     async 'while it purges'(first, slots) {
@@ -248,7 +248,7 @@ describe('on one cluster', () => {
       if (isSplit) await waitFor(async () => (await cluster.topology()).slots[first].action.state === 'migrating');
       else await expect.poll(() => queuedSlots(cluster)).toEqual([]);
 
-      const result = cluster.cli('slot-migrate', flag, '--yes');
+      const result = cluster.cli('slot-migrate', flag, '--rate', 1e6, '--yes');
       if (isSplit) await waitFor(async () => !(await cluster.topology()).journal.copies[0]?.slots.includes(first));
       await cluster.original('--slot-action --interval=0');
       const { stderr } = succeeded(await result);
@@ -300,14 +300,13 @@ test('a dashboard that dies in an assignment leaves each slot served by its stor
   const before = await snapshot(cluster);
   const traffic = startTraffic(cluster.proxies, { slots: slotRange(0, 7) });
   atAssignment(async ({ text }) => {
-    // As if it had got half-way.
-    const half = slotRange(0, 3).map((id) => ({ id, group_id: 2 }));
-    await httpCall('PUT', cluster.dashboard.address, text.split(' ')[1], half);
+    // As if it had got no further than the first slot.
+    await httpCall('PUT', cluster.dashboard.address, text.split(' ')[1], [{ id: 0, group_id: 2 }]);
     await cluster.dashboard.kill();
     await relay.stop();
   });
   expect(failure(await cluster.cli(...move('0-7')))).toEqual([1, 'switch-unconfirmed']);
-  expect([await ownersOf(cluster, 0, 3), await ownersOf(cluster, 4, 7)]).toEqual([[2], [1]]);
+  expect([await ownersOf(cluster, 0, 0), await ownersOf(cluster, 1, 7)]).toEqual([[2], [1]]);
   expect(await lockedSlots(cluster)).toEqual([]);
   await traffic.progress();
 

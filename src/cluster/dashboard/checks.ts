@@ -76,9 +76,11 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
     const { copied, byDashboard: moves } = await partMoves(context, context.topology, change.moves);
     await checkCopies(context, copied);
     if (moves.length === 0) return;
-    checkPacing(context);
     const queued = slotBySlot(moves).filter((move) => isQueued(context.topology, move));
-    if (!fitsOneWave(queued, context.pacing)) {
+    // What is queued moves whatever we say, and must not keep a copy from its pace.
+    const isPaced = copied.length === 0 || queued.length < slotsOfMoves(moves).length;
+    if (isPaced) checkPacing(context);
+    if (isPaced && !fitsOneWave(queued, context.pacing)) {
       const message = `the dashboard has ${counted(queued.length, 'slot')} queued, which it moves at its own pace`;
       throw usage('dashboard-cannot', message, {
         hint: 'leave out --batch, --pause and --parallel, or first: codis-admin slot-migrate --abort',
@@ -91,8 +93,7 @@ const CHECKS: Partial<Handlers<CheckContext>> = {
   async 'abort-moves'(context, { moves }) {
     const { copied, byDashboard } = partByJournal(context.topology, moves);
     if (copied.length > 0) await refuseStaleCopies(context);
-    if (byDashboard.length === 0) return;
-    checkPacing(context);
+    else checkPacing(context);
     const slots = slotsOfMoves(byDashboard);
     if (slots.some((slot) => slotOf(context.topology, slot).action.state !== 'pending')) {
       await refuseDisabledActions(context);
