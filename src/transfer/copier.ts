@@ -32,6 +32,8 @@ export class Copier {
   constructor(
     private readonly source: ServerSource,
     private readonly destination: Destination,
+    /** Gets each pack of a first copy, with the keys that it was made of. */
+    private readonly onPack?: (keys: readonly Buffer[], pack: Buffer) => void,
   ) {
     this.reader = source.reader;
     this.writer = new KeyWriter(destination, this.reader.traits.clock);
@@ -50,6 +52,7 @@ export class Copier {
     else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount));
     if (strings && storeStrings) writes.push(storeStrings(database, strings));
     await allEnded(writes);
+    if (!again && Buffer.isBuffer(values)) this.onPack?.(keys.slice(0, keys.length - unvisited.length), values);
     const big = unread.filter((size) => this.isBig(size)).map((size) => this.inParts(database, size));
     const rest = this.inGroups(
       database,

@@ -85,6 +85,7 @@ export class Followers<S extends Source> implements CopyStatus {
     const slots = [...new Set(this.all.flatMap(({ state }) => state.among(wanted, 'stale', 'copying')))];
     if (slots.length === 0) return;
     await this.inTurn((follower) => follower.compare(slots));
+    await this.catchUp(slots);
     await this.followWhile(() => this.findExtras(slots));
     await this.catchUp(slots);
     for (const { state } of this.all) state.set(state.among(slots, 'comparing'), 'ready');

@@ -170,6 +170,8 @@ export interface Leftovers extends Keyspace {
   digest(page: Page): Promise<Digests>;
   /** Deletes each key that has its digest, in one step with the look. Gives those that it left, but for absent ones. */
   removeIfEqual(page: Page, digests: Digests): Promise<readonly Buffer[]>;
+  /** A short cut: deletes the keys that both ends have as they were copied, in the same way. Gives the others. */
+  removeIfAsCopied?(page: Page): Promise<readonly Buffer[]>;
   /** Fails if a proxy routes the slots here, or their keeper is being replaced or is ahead of its replicas. */
   confirmUnused(): Promise<void>;
   /** Whether a scan that deletes as it goes has left any key of the slots. False where none can be skipped. */

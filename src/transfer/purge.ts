@@ -141,7 +141,8 @@ class Sweep {
     const { leftovers } = this.ends;
     const page = this.unwritten(found);
     if (page.keys.length === 0) return;
-    const left = { ...page, keys: await leftovers.removeIfEqual(page, await keeper.digest(page)) };
+    let left = { ...page, keys: (await leftovers.removeIfAsCopied?.(page)) ?? page.keys };
+    if (left.keys.length > 0) left = { ...page, keys: await leftovers.removeIfEqual(left, await keeper.digest(left)) };
     const absent = left.keys.length === 0 ? [] : await keeper.absent(left);
     const findings = this.findings.get(keeper) as Findings;
     findings.add('present', without(page, absent));

@@ -91,6 +91,7 @@ export class ServerKeyspace implements Keyspace {
       const pairs = asList(await this.connection.callIn(database, ['SLOTSINFO', first, count])).map(asList);
       return new Map(pairs.map(([slot, keys]) => [asNumber(slot), asNumber(keys)]));
     } catch (error) {
+      if (isReplyError(error, /DB index/i)) return new Map();
       if (!isReplyError(error, /unknown command/i)) throw error;
       this.hasSlotCommands = false;
       return undefined;

@@ -20,6 +20,8 @@ export interface SourceOptions {
   readonly feed?: FeedOptions;
   /** Sees each write, of any slot, before the engine does. */
   readonly onWrite?: (write: KeyWrite) => void;
+  /** For a caller that can list the keys with less work for the server. */
+  readonly scan?: (slots: readonly number[]) => AsyncIterable<Page> | undefined;
   /** Fails unless the server is still its group's master, and nobody is replacing it. */
   confirmMaster(): Promise<unknown>;
 }
@@ -68,7 +70,15 @@ export class ServerSource implements Source {
   }
 
   scan(slots: readonly number[]): AsyncIterable<Page> {
+    return this.options.scan?.(slots) ?? this.scanServer(slots);
+  }
+
+  scanServer(slots: readonly number[]): AsyncIterable<Page> {
     return this.keyspace.scan(slots, () => this.databases());
+  }
+
+  async barrier(): Promise<void> {
+    await this.feed?.barrier();
   }
 
   absent(page: Page): Promise<readonly Buffer[]> {

@@ -3,6 +3,8 @@ import { sum } from '../../model/quantities.js';
 import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK } from '../../remote/digest.js';
 import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../remote/lua.js';
 import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, MEMBERS_PER_CALL } from '../../remote/measure.js';
+import { MATCH_PACK, matchPack } from '../../remote/packed-match.js';
+import type { PackedMatch } from '../../remote/packed-match.js';
 import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
 import type { RedisConnection, Reply } from '../../remote/redis.js';
 import { roomOf } from '../../remote/room.js';
@@ -76,6 +78,11 @@ end
 if #equal > 0 then call('DEL', unpack(equal)) end
 return {done, others, large}`;
 
+const REMOVE_IF_AS_PACKED = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}${MATCH_PACK}
+if #equal > 0 then call('DEL', unpack(equal)) end
+return others`;
+
 const lacksUnlink = new WeakSet<RedisConnection>();
 
 /** Deletes keys without blocking the server, however big they are. */
@@ -140,6 +147,11 @@ export async function removeIfEqual(
   }
   await removeKeys(server, database, large);
   return left;
+}
+
+/** Those that it leaves are no longer `wanted`. */
+export function removeIfAsPacked(server: RedisConnection, match: PackedMatch): Promise<void> {
+  return matchPack(server, match, REMOVE_IF_AS_PACKED);
 }
 
 /** Gives 0 if a key that the caller watches on this connection was written meanwhile. */

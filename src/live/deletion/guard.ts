@@ -14,6 +14,7 @@ import { slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { masterOf, requireGroup, requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
+import type { PackedMatch } from '../../remote/packed-match.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { ServerInfo } from '../../remote/server-info.js';
@@ -22,7 +23,7 @@ import type { Context } from '../context.js';
 import { refuseFailovers } from '../failovers.js';
 import { readProxyTable } from '../proxy-tables.js';
 import { GroupReplicas } from '../replicas.js';
-import { removeIfEqual, removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
+import { removeIfAsPacked, removeIfEqual, removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
 import type { MemberType } from './commands.js';
 
 export interface DeletionContext extends Context {
@@ -50,6 +51,8 @@ export interface DeletionPermit {
   deleteWatchedKeys(keys: readonly Buffer[]): Promise<number>;
   /** Deletes each key that has its digest, in one step with the look. Gives those that it left, but for absent ones. */
   deleteIfEqual(database: number, keys: readonly Buffer[], digests: Buffer): Promise<Buffer[]>;
+  /** The same for the strings of a pack, which must be among the keys. */
+  deleteIfAsPacked(keys: readonly Buffer[], match: PackedMatch): Promise<void>;
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
   /** Asks the cluster again, for these slots or all. Long work does so every so often, with no slot locked. */
   renew(slots?: readonly number[]): Promise<void>;
@@ -77,6 +80,10 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
     async deleteIfEqual(database, keys, digests) {
       await requirePermitted(keys);
       return removeIfEqual(server, database, keys, digests);
+    },
+    async deleteIfAsPacked(keys, match) {
+      requirePermitted(keys);
+      await removeIfAsPacked(server, match);
     },
     async deleteWatchedKeys(keys) {
       await requirePermitted(keys);

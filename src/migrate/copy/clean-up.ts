@@ -2,6 +2,7 @@
 import type { WriteContext } from '../../live/context.js';
 import { deleteOwnKey } from '../../live/deletion/own-keys.js';
 import { permitDeletion } from '../../live/deletion/guard.js';
+import type { DeletionPermit } from '../../live/deletion/guard.js';
 import { systemClock } from '../../transfer/clock.js';
 import type { PurgeEnds } from '../../transfer/interfaces.js';
 import { purge } from '../../transfer/purge.js';
@@ -60,7 +61,7 @@ export async function cleanUp(
   context: WriteContext,
   ends: readonly Ends[],
   thenReturn: boolean,
-  purgeLeftovers = (both: PurgeEnds): Promise<void> =>
+  purgeLeftovers: (both: PurgeEnds, permit: DeletionPermit) => Promise<void> = (both) =>
     purge({ clock: systemClock, throttle: context.meter, signal: context.signal }, both),
 ): Promise<void> {
   const { writer, router, pacing } = context;
@@ -72,7 +73,8 @@ export async function cleanUp(
   const permitting = permitDeletion(context, { server: source, slots, grounds: 'handed-over' });
   await allEnded<unknown>([router.verify(slots), confirmSource(context, ends), permitting]);
   const keepers = ends.map((each) => targetAsKeeper(writer.topology, each.move, each, pacing));
-  await purgeLeftovers({ leftovers: leftoversOn(source, await permitting), keepers });
+  const permit = await permitting;
+  await purgeLeftovers({ leftovers: leftoversOn(source, permit), keepers }, permit);
   // A replica that took the source's place meanwhile would still have some.
   await confirmSource(context, ends);
   await allEnded(ends.map(({ move, target }) => removeSpentReceipt(context, move, target)));

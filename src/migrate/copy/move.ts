@@ -31,6 +31,7 @@ import { GroupSink } from './sink.js';
 import { Strays } from './strays.js';
 import { WaveSwitch } from './switch.js';
 import { Target } from './target.js';
+import { WaveCache } from './wave-cache.js';
 
 const MOST_FAILED_PASSES = 3;
 /** Ends after which both servers are sound, and nothing on the target is worth a look. */
@@ -157,21 +158,38 @@ class CopyMove {
     const { strays } = this;
     const isOwnCopy = strays && ((key: Buffer): boolean => strays.isCopy(key));
     const targets = await allEnded(ends.map((each) => Target.open(context, each, isOwnCopy)));
+    const listsSlots = flavour === 'codis';
     let source: ServerSource | undefined;
+    let cache: WaveCache | undefined;
     try {
       source = await ServerSource.open(context, {
         address: connection.address,
         slots: [...slotsOfMoves(ends.map(({ move }) => move)), ...(strays?.slots ?? [])],
         sinkRoundTripMs: Math.max(...targets.map((target) => target.traitsFor().roundTripMs)),
         feed: { wantsDetail: hasMultiKeyClients, onCrossSlot: (keys) => crossSlot.addCommand(keys) },
-        onWrite: (write) => crossSlot.addWrite(write),
+        onWrite(write) {
+          crossSlot.addWrite(write);
+          cache?.addWrite(write);
+        },
+        scan: (slots) => cache?.scan(slots),
         confirmMaster: () =>
           allEnded<unknown>([refuseFailovers(remotes, writer.topology, [first.source]), confirmIsMaster(connection)]),
       });
-      const sink = new GroupSink(context, targets, strays);
-      const listsSlots = flavour === 'codis';
+      if (listsSlots) cache = new WaveCache(source);
+      const sink = new GroupSink(context, targets, strays, cache);
       const onCounted = (keys: number): void => this.correctEstimate(keys);
-      const plan = { ends, source, sink, listsSlots, isWholeGroup, hasMultiKeyClients, crossSlot, strays, onCounted };
+      const plan = {
+        ends,
+        source,
+        sink,
+        listsSlots,
+        isWholeGroup,
+        hasMultiKeyClients,
+        crossSlot,
+        strays,
+        cache,
+        onCounted,
+      };
       await runTransfer({
         ...{
           sources: [source],

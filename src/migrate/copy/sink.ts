@@ -12,6 +12,7 @@ import { ServerKeyspace } from '../../transfer/server-keyspace.js';
 import type { ServerSource } from '../../transfer/server-source.js';
 import type { Strays } from './strays.js';
 import type { Target } from './target.js';
+import type { WaveCache } from './wave-cache.js';
 
 interface Member {
   readonly target: Target;
@@ -29,6 +30,7 @@ export class GroupSink implements Sink<ServerSource> {
     private readonly context: WriteContext,
     targets: readonly Target[],
     private readonly strays?: Strays,
+    private readonly cache?: WaveCache,
   ) {
     this.name = targets.map(({ connection }) => connection.address).join(' or ');
     this.members = targets.map((target) => ({ target, keyspace: new ServerKeyspace(target.connection) }));
@@ -42,10 +44,13 @@ export class GroupSink implements Sink<ServerSource> {
     return this.membersOf(slots).map(({ target }) => target);
   }
 
+  /** It may leave out a slot that is known to have no extra key. */
   async *scan(slots: readonly number[]): AsyncGenerator<Page> {
     const { strays } = this;
     for (const member of this.membersOf(slots)) {
-      yield* member.keyspace.scan(slots.filter((slot) => this.bySlot[slot] === member && !strays?.has(slot)));
+      const own = slots.filter((slot) => this.bySlot[slot] === member && !strays?.has(slot));
+      const unsure = (await this.cache?.unevenSlots(member.keyspace, own)) ?? own;
+      if (unsure.length > 0) yield* member.keyspace.scan(unsure);
     }
     if (strays !== undefined && slots.some((slot) => strays.has(slot))) yield* strays.pages();
   }
@@ -54,7 +59,10 @@ export class GroupSink implements Sink<ServerSource> {
     // A dashboard that has begun to move a slot lets clients write its keys on the target.
     await this.context.writer.confirmSlots?.([...new Set(page.keys.map(slotOfKey))]);
     const results = await this.onEach(source, page, (member, share) =>
-      (member.copier ??= new Copier(source, member.target)).copy(share, mayExist),
+      (member.copier ??= new Copier(source, member.target, (keys, pack) => this.cache?.addPack(keys, pack))).copy(
+        share,
+        mayExist,
+      ),
     );
     return {
       copied: results.reduce((total, { copied }) => total + copied, 0),
@@ -66,7 +74,8 @@ export class GroupSink implements Sink<ServerSource> {
 
   async compare(source: ServerSource, page: Page): Promise<Difference[]> {
     const results = await this.onEach(source, page, async ({ keyspace, target }, share) => {
-      const found = await compareServers(source.keyspace, keyspace, share);
+      const keys = (await this.cache?.compare(target.connection, share)) ?? share.keys;
+      const found = keys.length === 0 ? [] : await compareServers(source.keyspace, keyspace, { ...share, keys });
       const hasEvicted =
         target.mayEvict && found.some(({ kind }) => kind === 'missing') && (await target.explainLosses());
       return found.map((each): Difference =>

@@ -18,6 +18,7 @@ import { withSwitched } from './journal.js';
 import type { GroupSink } from './sink.js';
 import type { Strays } from './strays.js';
 import type { Target } from './target.js';
+import type { WaveCache } from './wave-cache.js';
 
 /** For copying under the lock, beyond the round trips. Past it the wave is unlocked, and a smaller one tried. */
 const LOCK_BUDGET_MS = 100;
@@ -40,6 +41,7 @@ export interface SwitchPlan {
   readonly hasMultiKeyClients: boolean;
   readonly crossSlot: CrossSlotWrites;
   readonly strays: Strays | undefined;
+  readonly cache: WaveCache | undefined;
   /** Told how many keys there are, where that was only estimated. */
   readonly onCounted: (keys: number) => void;
 }
@@ -150,7 +152,10 @@ export class WaveSwitch implements Switch {
     const ends = this.plan.ends
       .map((each) => ({ ...each, move: { ...each.move, slots: each.move.slots.filter((slot) => switched.has(slot)) } }))
       .filter(({ move }) => move.slots.length > 0);
-    return cleanUp(this.context, ends, false, purge);
+    const { cache } = this.plan;
+    return cleanUp(this.context, ends, false, (both, permit) =>
+      purge(cache === undefined ? both : { ...both, leftovers: cache.speedUp(both.leftovers, permit, ends) }),
+    );
   }
 
   /** Any wave but one of all the slots would part the keys of a command. */
