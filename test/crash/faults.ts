@@ -3,9 +3,10 @@
  * push to a proxy, a write to the store. Runs that are not started here are left alone.
  */
 import { AsyncLocalStorage } from 'node:async_hooks';
-import { STORE_PACK } from '../../src/transfer/scripts.js';
 import { failed } from '../../src/model/errors.js';
+import { SETTINGS_KEY } from '../../src/model/own-keys.js';
 import type { Route } from '../../src/model/routes.js';
+import { REPLICATE_EFFECTS } from '../../src/remote/lua.js';
 import { ProxyClient } from '../../src/remote/proxy.js';
 import { RedisConnection } from '../../src/remote/redis.js';
 import { coordinatorLost, type HeldLock, type StoredNode, type Write } from '../../src/zk-store/client.js';
@@ -36,9 +37,9 @@ export interface ScriptedResult extends CliResult {
   readonly effects: string[];
 }
 
-/** Any other command counts as an effect, and so does the one script that writes. */
+/** Any other command counts as an effect, and so does a script that writes. A feed's settings are no effect of a move. */
 const HARMLESS =
-  /^(AUTH|PING|ECHO|INFO|SELECT|GET|EXISTS|DUMP|PTTL|PEXPIRETIME|CONFIG|TIME|TYPE|SCAN|XINFO|MEMORY|SUBSCRIBE|SLOTS(INFO|SCAN|MGRT-ASYNC-STATUS)|CLIENT (ID|LIST|SETNAME|TRACKING))\b/i;
+  /^(AUTH|PING|ECHO|INFO|SELECT|GET|EXISTS|DUMP|PTTL|PEXPIRETIME|CONFIG|TIME|TYPE|SCAN|XINFO|MEMORY|P?(UN)?SUBSCRIBE|PUBSUB|PUBLISH|COMMAND|REPLCONF|HGETALL|GETRANGE|STRLEN|LRANGE|OBJECT|SLOTS(INFO|SCAN|MGRT-ASYNC-STATUS)|CLIENT (ID|LIST|SETNAME|TRACKING))\b/i;
 
 class Run {
   readonly effects: string[] = [];
@@ -88,7 +89,8 @@ function wrap(prototype: any, method: string, wrapper: (run: Run, self: any, rea
 wrap(RedisConnection.prototype, 'call', (run, connection, call, args: unknown[], timeoutMs) => {
   const send = () => call(args, timeoutMs);
   const name = String(args[0] === 'CLIENT' ? `CLIENT ${args[1]}` : args[0]);
-  if (HARMLESS.test(name) || (name === 'EVAL' && args[1] !== STORE_PACK)) return run.ifAlive(send);
+  const isRead = HARMLESS.test(name) || (name === 'EVAL' && !String(args[1]).includes(REPLICATE_EFFECTS));
+  if (isRead || args.some((arg) => String(arg).startsWith(String(SETTINGS_KEY)))) return run.ifAlive(send);
   // How many connections there are to close depends on earlier cases, so kills in a row count as one.
   if (name === 'CLIENT KILL' && run.effects.at(-1)?.startsWith(name)) return run.ifAlive(send);
   const probe = args.some((arg) => String(arg).startsWith('codis-admin:probe:'));

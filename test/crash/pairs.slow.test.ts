@@ -10,9 +10,10 @@ const SLOTS = slotRange(0, 3);
 const FLAGS = ['--batch', 1, '--timeout', '60s'];
 
 describe.each([
-  { servers: 'codis', underLock: /^store 0=prepared/ },
-  { servers: 'redis', underLock: /^store 0=finished/ },
-] as const)('$servers', async ({ servers, underLock }) => {
+  { servers: 'codis', method: 'semi-async', underLock: /^store 0=prepared/ },
+  { servers: 'codis', method: 'copy', underLock: /^store 0=finished/ },
+  { servers: 'redis', method: 'copy', underLock: /^store 0=finished/ },
+] as const)('$method on $servers', async ({ servers, method, underLock }) => {
   const assign = { 1: '0-1', 3: '2-3' };
   const cluster = await startCluster({ servers, groups: 4, proxies: 2, coordinator: 'filesystem', assign });
   const clients = new Clients(cluster.proxies);
@@ -25,10 +26,10 @@ describe.each([
   ] as const)('$fault while one pair holds a lock', async ({ fault, code, targets: [first, second] }) => {
     await clients.write(SLOTS);
     // The first request is only journalled, so that the second takes it along.
-    await runScripted(cluster, ['slot-migrate', '--slots', '2-3', '--target', second], {
-      fault: (effect) => (effect.startsWith('CLIENT KILL') || effect.includes('preparing') ? 'crash' : undefined),
+    await runScripted(cluster, ['slot-migrate', '--slots', '2-3', '--target', second, '--method', method], {
+      fault: (effect) => /^CLIENT KILL|preparing|^SET/.test(effect) && 'crash',
     });
-    const command = ['slot-migrate', '--slots', '0-1', '--target', first, ...FLAGS];
+    const command = ['slot-migrate', '--slots', '0-1', '--target', first, '--method', method, ...FLAGS];
     let struck = 0;
 
     const result = await runScripted(cluster, command, {

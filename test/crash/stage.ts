@@ -18,6 +18,7 @@ export const ABORT = ['slot-migrate', '--abort'];
 export const MOVERS = {
   'codis semi-async': { servers: 'codis', flags: ['--method', 'semi-async'] },
   'codis sync': { servers: 'codis', flags: ['--method', 'sync'] },
+  'codis copy': { servers: 'codis', flags: [] },
   stock: { servers: 'redis', flags: [] },
 } as const;
 

@@ -16,6 +16,7 @@ interface Kind {
 }
 
 const get = (key: string): Command => ['GET', key];
+const untagged = (key: string) => key.replace(/[{}]/g, '');
 const score = (key: string): Command => ['ZSCORE', key, 'm'];
 
 const KINDS = {
@@ -29,6 +30,12 @@ const KINDS = {
   script: {
     add: (key) => [['EVAL', "return redis.call('INCR', KEYS[2])", 2, `${key}:absent`, key]],
     read: get,
+    replies: true,
+  },
+  // Its first key is of another slot, so it lives on whichever group has that one.
+  untagged: {
+    add: (key) => [['EVAL', "return redis.call('INCR', KEYS[2])", 2, untagged(key), key]],
+    read: (key) => ['EVAL', "return redis.call('GET', KEYS[2])", 2, untagged(key), key],
     replies: true,
   },
   union: {

@@ -19,6 +19,7 @@ export interface Fault {
   strike(site: Site, victim: Victim): Promise<void>;
 }
 
+const RESUME_AFTER_LOSS = [...RESUME, '--accept-loss'];
 const DROP_STRAYS = ['key', 'strays', '--drop'];
 
 const kill: Fault = {
@@ -74,13 +75,13 @@ function destructive(destroy: (server: Server) => Promise<unknown>): Fault['stri
     const commands = [RESUME, ABORT, FIX];
     await site.cli(...commands[site.random(commands.length)]);
     await site.cli('key', 'strays', '--return');
-    await site.cli(...RESUME);
+    await site.cli(...RESUME_AFTER_LOSS);
     const survives = await site.survivors();
     const { counters } = site.clients;
     const lost = counters.filter(({ possible }, index) => survived[index] && !survives[index] && !possible.includes(0));
     expect(lost.map(({ key, db }) => `${db}/${key}`)).toEqual([]);
 
-    await site.insist(DROP_STRAYS, RESUME, DROP_STRAYS, FIX);
+    await site.insist(DROP_STRAYS, RESUME_AFTER_LOSS, DROP_STRAYS, FIX);
     await waitFor(() => site.clients.accept().then(() => true));
     await site.clients.refill();
   };

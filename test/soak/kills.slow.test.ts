@@ -11,23 +11,25 @@ const SEED = Number(process.env.SOAK_SEED ?? 1);
 const SLOTS = slotRange(0, 31);
 const FLAGS = ['--batch', 4, '--progress', 'json', '--json', '--timeout', '60s'];
 
-// Semi-async can lose a script's writes, so with scripts the mover must choose sync by itself.
+// Semi-async can lose a script's writes.
 it.concurrent.for([
-  { mover: 'codis sync', servers: 'codis', scripts: true },
-  { mover: 'codis semi-async', servers: 'codis', scripts: false },
-  { mover: 'stock', servers: 'redis', scripts: true },
+  { method: 'copy', servers: 'codis', scripts: true },
+  { method: 'sync', servers: 'codis', scripts: true },
+  { method: 'semi-async', servers: 'codis', scripts: false },
+  { method: 'copy', servers: 'redis', scripts: true },
 ] as const)(
-  `$mover keeps every acknowledged write through ${KILLS} kills`,
+  `$method on $servers keeps every acknowledged write through ${KILLS} kills`,
   { timeout: 120_000 + KILLS * 30_000 },
-  async ({ mover, servers, scripts }, { expect }) => {
+  async ({ method, servers, scripts }, { expect }) => {
     const cluster = await startCluster({ servers, proxies: 2 });
     await loadMixedKeys(cluster.servers[0], 6000, { streams: servers !== 'codis' });
     const before = await snapshot(cluster);
     const traffic = startTraffic(cluster.proxies, { scripts, seed: SEED, slots: SLOTS, pauseMs: 5 });
     await traffic.progress(100);
     const random = seededRandom(SEED);
-    const moveTo = (target: number) => ['slot-migrate', '--slots', SLOTS.join(), '--target', target, ...FLAGS];
-    const abort = ['slot-migrate', '--abort', ...FLAGS];
+    const flags = [...FLAGS, '--method', method];
+    const moveTo = (target: number) => ['slot-migrate', '--slots', SLOTS.join(), '--target', target, ...flags];
+    const abort = ['slot-migrate', '--abort', ...flags];
 
     let spanMs: number = succeeded(await cluster.spawn(...moveTo(2)).done).json.moved.elapsedMs;
     let [target, aborting] = [1, false];
@@ -62,7 +64,7 @@ it.concurrent.for([
     await expectKeysInPlace(cluster, before);
     expect(unfinishedSlots(await cluster.topology())).toEqual([]);
     for (const proxy of cluster.proxies) expect((await proxy.routes()).filter(({ locked }) => locked)).toEqual([]);
-    if (process.env.SOAK_KILLS) console.log(mover, JSON.stringify({ ...tally, replies: report.operations }));
+    if (process.env.SOAK_KILLS) console.log(method, servers, JSON.stringify({ ...tally, replies: report.operations }));
     await cluster.stop();
   },
 );

@@ -1,6 +1,6 @@
 /**
  * Strikes moves, aborts and repairs with seeded faults under traffic, and judges by what the clients were told.
- * SOAK_FAULTS is the number for each of the six set-ups, and SOAK_SEED varies them.
+ * SOAK_FAULTS is the number for each of the eight set-ups, and SOAK_SEED varies them.
  */
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it } from 'vitest';
@@ -13,16 +13,18 @@ const SEED = Number(process.env.SOAK_SEED ?? 1);
 const PACE = ['--batch', 2, '--rate', 2000];
 
 const MOVERS = [
-  { mover: 'codis sync', servers: 'codis', scripts: true },
-  { mover: 'codis semi-async', servers: 'codis', scripts: false },
-  { mover: 'stock', servers: 'redis', scripts: true },
+  { method: 'sync', servers: 'codis', scripts: true },
+  { method: 'semi-async', servers: 'codis', scripts: false },
+  { method: 'copy', servers: 'redis', scripts: true },
+  { method: 'copy', servers: 'codis', scripts: true },
 ] as const;
 const SETUPS = MOVERS.flatMap((each) => [false, true].map((replicated) => ({ ...each, replicated })));
 
 async function nextCommand(site: Site) {
-  if (await site.isUnfinished()) return [[...RESUME, ...PACE], [...ABORT, ...PACE], FIX][site.random(3)];
+  const pace = [...PACE, '--method', site.setup.method];
+  if (await site.isUnfinished()) return [[...RESUME, ...pace], [...ABORT, ...pace], FIX][site.random(3)];
   const target = 3 - (await site.cluster.topology()).slots[SLOTS.at(-1)!].group_id;
-  return ['slot-migrate', '--slots', SLOTS.join(), '--target', target, ...PACE];
+  return ['slot-migrate', '--slots', SLOTS.join(), '--target', target, ...pace];
 }
 
 /** Says whether the command was still running when the fault struck. */
@@ -74,7 +76,7 @@ async function soak(setup: Setup, site: Site) {
 }
 
 it.for(SETUPS)(
-  `$mover, replicated $replicated, keeps every acknowledged write through ${FAULTS} faults`,
+  `$method on $servers, replicated $replicated, keeps every acknowledged write through ${FAULTS} faults`,
   { timeout: 300_000 + FAULTS * 30_000 },
   async (setup) => {
     const site = await Site.start(setup, SEED + SETUPS.indexOf(setup));
@@ -82,7 +84,7 @@ it.for(SETUPS)(
       console.error(site.story.slice(-25).join('\n'));
       throw error;
     });
-    if (process.env.SOAK_FAULTS) console.log(setup.mover, JSON.stringify(tally));
+    if (process.env.SOAK_FAULTS) console.log(setup.method, setup.servers, JSON.stringify(tally));
     await site.cluster.stop();
   },
 );

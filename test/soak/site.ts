@@ -16,7 +16,8 @@ export const FIX = ['check', '--fix'];
 
 export interface Setup {
   readonly servers: ServerKind;
-  /** With scripts and multi-key commands, the codis mover has to choose sync by itself. */
+  readonly method: 'copy' | 'sync' | 'semi-async';
+  /** And multi-key commands. Semi-async can lose their writes. */
   readonly scripts: boolean;
   /** Each group has a replica and a Sentinel. Otherwise its one server is behind a relay. */
   readonly replicated: boolean;
