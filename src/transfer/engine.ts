@@ -64,8 +64,10 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
 
         enter('switch');
         await followers.catchUp(wave.slots);
-        hasKeptUp = followers.areReady(wave.slots);
-        const reason = hasKeptUp ? await switchWave(transfer, followers.all, wave) : 'the writes outran the copy';
+        const reason = followers.areReady(wave.slots)
+          ? await switchWave(transfer, followers.all, wave)
+          : 'the writes outran the copy';
+        hasKeptUp = reason === undefined || followers.areReady(wave.slots);
         last = reason === undefined ? undefined : { ...wave, reason };
         if (reason === undefined) unpurged.push(...wave.slots);
       }

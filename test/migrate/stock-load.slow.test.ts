@@ -18,7 +18,7 @@ import {
 } from './moments.js';
 import { callsOf, expectError, keepWriting, startPair } from './stock-support.js';
 
-it('scans a source once to copy and once to purge, however many targets it has', async () => {
+it('scans a source once each to copy, compare and purge, however many targets it has', async () => {
   const cluster = await startCluster({ coordinator: 'filesystem', servers: 'redis', groups: 5 });
   const keys = await load(cluster.servers[0], named('key:', 5000));
   const calls = vi.spyOn(RedisConnection.prototype, 'call');
@@ -29,7 +29,7 @@ it('scans a source once to copy and once to purge, however many targets it has',
       Number(cursor) === 0 &&
       (calls.mock.contexts[index] as any).address === cluster.servers[0].address,
   );
-  expect(scans).toHaveLength(2);
+  expect(scans).toHaveLength(3);
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
 });
 
@@ -64,7 +64,7 @@ it.for([
   expect(await source.client().dbsize()).toBe(0);
 });
 
-it('takes four round trips to the servers under a lock', async () => {
+it('takes five round trips to the servers under a lock', async () => {
   const { cluster, source } = await startPair('redis', 'redis');
   await addReplica(cluster, 'redis', 2);
   const [key] = await fillSlots(cluster, [5], 1);
@@ -93,7 +93,7 @@ it('takes four round trips to the servers under a lock', async () => {
     void release();
   });
   succeeded(await migrate(cluster, '5'));
-  expect(roundTrips).toBe(4);
+  expect(roundTrips).toBe(5);
 });
 
 it("locks a wave once though the target's replica is far away", async () => {
@@ -137,7 +137,7 @@ it.for([
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
 });
 
-it('copies again, in a pass of its own, a slot whose writes overflow the log, and counts each key once', async () => {
+it('compares again a slot whose writes overflow the dirty keys, and counts each key once', async () => {
   const { cluster, source, target } = await startPair('redis', 'redis');
   const quiet = await fillSlots(cluster, [4], 5);
   const flood = named(`{${keyInSlot(5)}}`.padEnd(2000, '-'), 10_000);
@@ -150,7 +150,11 @@ it('copies again, in a pass of its own, a slot whose writes overflow the log, an
 it('says that it cannot converge, with the source intact, when no slot can be followed', async () => {
   const { cluster, source } = await startPair('redis', 'redis');
   const flood = named(`{${keyInSlot(5)}}`.padEnd(2000, '-'), 10_000);
-  beforePush(locks(5), () => load(source, flood));
+  const { fill } = ProxyClient.prototype;
+  vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(async function (this: ProxyClient, routes) {
+    if (locks(5)(routes)) await load(source, flood);
+    return fill.call(this, routes);
+  });
   const { message, hint } = expectError(await migrate(cluster, '5'), 1, 'move-stalled');
   expect([message, hint]).toEqual([
     expect.stringMatching(/are written, and .* can be copied/),

@@ -6,7 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, beforeEach, describe, expect, it, vi } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { RedisConnection } from '../../src/remote/redis.js';
-import { hasValkey, keyInSlot, onCleanup, startCluster, succeeded } from '../support/index.js';
+import { hasValkey, keyInSlot, onCleanup, runInProcess, startCluster, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, storesKeys } from './moments.js';
 import { listsClientsOf } from './moments.js';
@@ -24,7 +24,8 @@ describe('from a codis-server', () => {
     const fault = { happened: false };
     vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
       const reply: any = await call.apply(this, args);
-      if (fault.happened || args[0][0] !== 'SCAN' || this.address !== pair.source.address || !isDue()) return reply;
+      if (fault.happened || args[0][0] !== 'SLOTSSCAN' || this.address !== pair.source.address || !isDue())
+        return reply;
       const page = reply[1].filter((name: Buffer) => String(name) !== key);
       fault.happened = page.length < reply[1].length;
       return [reply[0], page];
@@ -44,9 +45,12 @@ describe('from a codis-server', () => {
 
   it('a key that the scan of the purge skips is not left behind', async () => {
     const keys = await fillSlots(pair.cluster, [1], 5);
-    let hasLocked = false;
-    beforePush(locks(1), () => (hasLocked = true));
-    const fault = skipOnce(keys[0], () => hasLocked);
+    // A run that has not copied the slot has to scan it.
+    const stop = new AbortController();
+    beforePush(locks(1), () => stop.abort('SIGINT'));
+    const args = ['slot-migrate', '--slots', 1, '--target', 2];
+    expect((await runInProcess(args, { env: pair.cluster.env, signal: stop.signal })).code).toBe(130);
+    const fault = skipOnce(keys[0], () => true);
     succeeded(await migrate(pair.cluster, '1'));
     expect([fault.happened, await pair.source.client().exists(...keys)]).toEqual([true, 0]);
   });
@@ -90,7 +94,7 @@ describe('between stock servers', () => {
     beforePush(locks(0), () => source.pexpire(key, 60_000).then(() => (isLocked = true)));
     // Stands for the end of that minute, between the look at its size and the reading of its value.
     beforeCommand(
-      ([name]) => isLocked && name === 'GET',
+      ([name]) => isLocked && name === 'GETRANGE',
       () => source.pexpireat(key, 1),
     );
     succeeded(await migrate(pair.cluster, '0'));

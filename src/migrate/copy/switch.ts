@@ -3,7 +3,7 @@ import type { WriteContext } from '../../live/context.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { nameOf, namesOf } from '../../model/key-name.js';
-import { formatDuration } from '../../model/quantities.js';
+import { counted, formatDuration } from '../../model/quantities.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { cannotCatchUp } from '../../transfer/engine.js';
@@ -53,6 +53,7 @@ export class WaveSwitch implements Switch {
   private mostSlots = Infinity;
   private budgetMs = LOCK_BUDGET_MS;
   private remaining: readonly number[] = [];
+  private copying: readonly number[] = [];
 
   constructor(
     private readonly context: WriteContext,
@@ -67,13 +68,18 @@ export class WaveSwitch implements Switch {
     this.remaining = remaining;
     await this.rest(context.signal);
     this.refuseCrossSlot();
-    if (!plan.listsSlots || this.isAtOnce) return remaining;
-    return this.ofOneTarget(remaining).slice(0, this.waveSlots);
+    const isAll = !plan.listsSlots || this.isAtOnce;
+    return (this.copying = isAll ? remaining : this.ofOneTarget(remaining).slice(0, this.waveSlots));
   }
 
   async nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | undefined> {
     const { context, plan } = this;
-    if (status.ready().length === 0) return undefined;
+    if (status.ready().length === 0) {
+      const outrun = this.copying.filter((slot) => this.remaining.includes(slot));
+      if (outrun.length === 0) return undefined;
+      const left = `${counted(outrun.length, 'slot')} could not be followed beside the rest`;
+      return void context.report.note(`${left}, and will be compared again: ${status.describeRates()}`);
+    }
     if (!plan.listsSlots && status.ready().length === this.remaining.length) plan.onCounted(status.compared());
     if (last !== undefined) this.giveWay(status, last);
     await this.rest(signal);
