@@ -28,9 +28,9 @@ local call, pcall, sha = redis.call, redis.pcall, redis.sha1hex
 local ABSENT, room, fieldsMayExpire = string.rep('-', ${DIGEST_BYTES}), ${SCRIPT_BYTES}, true
 local lengthCommands = {hash = 'HLEN', set = 'SCARD', zset = 'ZCARD', list = 'LLEN', stream = 'XLEN'}
 local function large(kind, length) return '?' .. sha(kind .. length):sub(2) end
--- A few members come first, since any may be large.
+-- One member comes first, since any may be large.
 local function readMembers(key, kind, length)
-  local words, bytes, cursor, at, count = {}, 0, '0', 0, 4
+  local words, bytes, cursor, at, count = {}, 0, '0', 0, 1
   repeat
     local page
     if kind == 'list' then page = call('LRANGE', key, at, at + count - 1)
@@ -41,7 +41,7 @@ local function readMembers(key, kind, length)
     end
     if bytes > ${MOST_VALUE_BYTES} then return end
     at = at + count
-    count = math.min(2 * count, ${MEMBERS_PER_CALL}, math.ceil(${MOST_VALUE_BYTES} * at / (bytes + 1)))
+    count = math.min(4 * count, ${MEMBERS_PER_CALL}, math.ceil(${MOST_VALUE_BYTES} * at / (bytes + 1)))
   until cursor == '0' and (at >= length or kind == 'set' or kind == 'hash')
   return words
 end

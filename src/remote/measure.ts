@@ -32,7 +32,7 @@ local function measure(key, kind, hasMemoryUsage)
   if hasMemoryUsage then return length, redis.call('MEMORY', 'USAGE', key, 'SAMPLES', isLong and 16 or 0) or 0 end
   -- Nothing tells the size of any other type.
   if kind ~= 'list' and not scanCommands[kind] then return length, length * 200 end
-  local bytes, seen, cursor, count = 0, 0, '0', 4
+  local bytes, seen, cursor, count = 0, 0, '0', 1
   repeat
     local page
     if kind == 'list' then
@@ -43,7 +43,7 @@ local function measure(key, kind, hasMemoryUsage)
     end
     for n = 1, #page do bytes = bytes + #page[n] + 4 end
     seen = seen + ((kind == 'hash' or kind == 'zset') and #page / 2 or #page)
-    count = math.min(2 * count, ${MEMBERS_PER_CALL})
+    count = math.min(4 * count, ${MEMBERS_PER_CALL})
   until cursor == '0' or bytes > ${WHOLE_BYTES} or (isLong and seen >= 16)
   return length, math.ceil(bytes * math.max(1, length / math.max(1, seen)))
 end`;

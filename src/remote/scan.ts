@@ -1,7 +1,10 @@
 import { SLOT_COUNT } from '../model/slots.js';
 import { asList, asNumber, asText } from './redis.js';
 import type { Reply, RedisConnection } from './redis.js';
+import { roomOf } from './room.js';
 
+/** For a long name in a reply. */
+const NAME_BYTES = 128;
 const SCAN_COUNT = 1000;
 /** Some 5 ms of a server's time. */
 const MOST_SCAN_COUNT = 10_000;
@@ -9,6 +12,11 @@ const MOST_SCAN_COUNT = 10_000;
 /** Pages cannot be asked for side by side, so a distant server is asked for bigger ones. */
 export function pageSizeFor(roundTripMs: number): number {
   return Math.min(MOST_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
+}
+
+/** As many of them as the server has room to list at once. */
+export function namesThatFit(connection: RedisConnection, wanted: number): number {
+  return Math.min(wanted, Math.floor(roomOf(connection).limit / NAME_BYTES));
 }
 
 /**
@@ -39,8 +47,9 @@ export async function* scanDatabase(
   database: number,
   roundTripMs: number,
 ): AsyncGenerator<Buffer[]> {
-  const count = pageSizeFor(roundTripMs);
-  const ask = (cursor: string): Promise<Reply> => connection.callIn(database, ['SCAN', cursor, 'COUNT', count]);
+  await roomOf(connection).refresh();
+  const ask = (cursor: string): Promise<Reply> =>
+    connection.callIn(database, ['SCAN', cursor, 'COUNT', namesThatFit(connection, pageSizeFor(roundTripMs))]);
   for (let page: Promise<Reply> | undefined = ask('0'); page !== undefined;) {
     const [cursor, keys]: Reply[] = asList(await page);
     page = asText(cursor) === '0' ? undefined : ask(asText(cursor));

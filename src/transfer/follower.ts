@@ -188,7 +188,7 @@ export class Follower<S extends Source> {
     const unstarted = await Pipeline.run(this.options(timing), async (pipeline) => {
       for (const keys of state.unverified.takeInBatches(slots, BATCH_KEYS)) {
         for (const { big, hasWritten } of keys.flatMap((key) => state.findBigKeys(slotOfKey(key), key))) {
-          if (!hasWritten) big.compare();
+          if (!hasWritten && !big.isExpiring) big.compare();
         }
         for (const page of this.pagesOf(keys, state.databases)) {
           await pipeline.add(this.compareStep(page, () => (isEqual = false)));

@@ -96,6 +96,8 @@ export interface BigKey {
   readonly wholeMs: number;
   /** It is gone, or is no longer big, and must be copied like any other key. */
   readonly hasEnded: boolean;
+  /** Fields of it are expiring just now, which the sink's feed reports as writes. */
+  readonly isExpiring?: boolean;
   /** Takes each write to it that the source's feed reports. */
   written(write: KeyWrite): void;
   /** Starts a pass that compares all of it, and repairs what differs. From then on, what it writes is compared too. */

@@ -70,9 +70,10 @@ export class KeyReader {
     const { hasScripts, hasMemoryUsage, hasExpireTime } = this.traits;
     if (!hasScripts) return this.measureAll(database, keys);
     const flags = [hasMemoryUsage, hasExpireTime, PACKINGS.indexOf(packing)].map(Number);
-    const reply = await this.room.use(Math.min(PAGE_BYTES, mostBytes), (bytes) =>
-      this.source.callIn(database, ['EVAL', READ_KEYS, 0, packNames(keys), database, ...flags, bytes]),
-    );
+    const reply = await this.room.use(Math.min(PAGE_BYTES, mostBytes), (bytes) => {
+      const names = packNames(bytes < PAGE_BYTES ? firstNames(keys, bytes / 2) : keys);
+      return this.source.callIn(database, ['EVAL', READ_KEYS, 0, names, database, ...flags, bytes]);
+    });
     const [count, values, absent, unread, streams, visited] = asList(reply);
     const [lasting] = asList(values);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
@@ -160,6 +161,12 @@ export class KeyReader {
       if (isKnown) return Math.ceil(bytes * Math.max(1, length / Math.max(1, seen)));
     }
   }
+}
+
+/** At least one. */
+function firstNames(keys: readonly Buffer[], mostBytes: number): readonly Buffer[] {
+  let bytes = 0;
+  return keys.filter((key, index) => (bytes += key.length) <= mostBytes || index === 0);
 }
 
 function sized(key: Buffer, [type, length, bytes]: Reply[]): SizedKey {

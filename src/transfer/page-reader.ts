@@ -47,7 +47,7 @@ const FRAME_BYTES = 12;
 const READ_PAGE = `${OWN_SCRIPT}
 local key, command, cursor = KEYS[1], ARGV[1], ARGV[2]
 local most, room = tonumber(ARGV[4]), tonumber(ARGV[5])
-local elements, bytes, taken, count, isLast = {}, 0, 0, 2, false
+local elements, bytes, taken, count, isLast = {}, 0, 0, 1, false
 
 local function sizeOf(reply)
   local size = 0
@@ -76,7 +76,7 @@ while not isLast and taken < most do
   if bytes + size <= room or (bytes == 0 and count == 1) then
     for n = 1, #page do elements[#elements + 1] = page[n] end
     cursor, isLast, bytes, taken = after, isEnd, bytes + size, taken + count
-    count = math.min(2 * count, ${MEMBERS_PER_CALL}, math.floor((room - bytes) * taken / (bytes + 1)))
+    count = math.min(4 * count, ${MEMBERS_PER_CALL}, math.floor((room - bytes) * taken / (bytes + 1)))
     if count < 1 then break end
   elseif bytes > 0 then
     break

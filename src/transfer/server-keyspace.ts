@@ -5,7 +5,8 @@ import { readDigests } from '../remote/digest.js';
 import type { PageDigest } from '../remote/digest.js';
 import { asList, asNumber, asText, isReplyError } from '../remote/redis.js';
 import type { RedisConnection, Reply } from '../remote/redis.js';
-import { pageSizeFor, scanDatabase } from '../remote/scan.js';
+import { roomOf } from '../remote/room.js';
+import { namesThatFit, pageSizeFor, scanDatabase } from '../remote/scan.js';
 import { readDatabases } from '../remote/server-info.js';
 import type { Keyspace, Page } from './interfaces.js';
 import { PAGE_KEYS } from './pipeline.js';
@@ -40,7 +41,7 @@ export class ServerKeyspace implements Keyspace {
   /** A codis-server lists just the slots. Any other server is scanned whole. */
   async *scan(slots: readonly number[], listDatabases = () => this.databases()): AsyncGenerator<Page> {
     const since = performance.now();
-    const databases = await listDatabases();
+    const [databases] = await Promise.all([listDatabases(), roomOf(this.connection).refresh()]);
     const roundTripMs = performance.now() - since;
     const wanted = new Uint8Array(SLOT_COUNT);
     for (const slot of slots) wanted[slot] = 1;
@@ -110,7 +111,7 @@ export class ServerKeyspace implements Keyspace {
       .map((slot): SlotCursor => ({ slot, cursor: '0', expected: counts.get(slot) ?? 0, seen: 0, scans: 1 }));
     const ask = (): Promise<Buffer[][]> | undefined => {
       const asked: Promise<Buffer[]>[] = [];
-      for (let keys = 0; keys < 2 * keysAtOnce && waiting.length > 0;) {
+      for (let keys = 0; keys < namesThatFit(this.connection, 2 * keysAtOnce) && waiting.length > 0;) {
         const at = waiting.shift() as SlotCursor;
         keys += Math.min(PAGE_KEYS, Math.max(1, at.expected - at.seen));
         asked.push(this.scanSlot(database, at, (next) => waiting.unshift(next)));
@@ -128,7 +129,7 @@ export class ServerKeyspace implements Keyspace {
   }
 
   private async scanSlot(database: number, at: SlotCursor, goOn: (next: SlotCursor) => void): Promise<Buffer[]> {
-    const command = ['SLOTSSCAN', at.slot, at.cursor, 'COUNT', PAGE_KEYS];
+    const command = ['SLOTSSCAN', at.slot, at.cursor, 'COUNT', namesThatFit(this.connection, PAGE_KEYS)];
     const [next, names]: Reply[] = asList(await this.connection.callIn(database, command));
     const [cursor, keys] = [asText(next), asList(names) as Buffer[]];
     const seen = at.seen + keys.length;

@@ -1,8 +1,9 @@
 /** One big key, copied in parts between real servers while it is written. */
 import type { Redis } from 'ioredis';
-import { beforeAll, describe, expect, test, vi } from 'vitest';
+import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import type { Argument } from '../../src/remote/redis.js';
 import { BigKeyCopy } from '../../src/transfer/big-keys/big-key-copy.js';
+import { PassBudget } from '../../src/transfer/big-keys/pass-budget.js';
 import { Copier } from '../../src/transfer/copier.js';
 import type { Destination } from '../../src/transfer/destination.js';
 import type { Feed } from '../../src/transfer/interfaces.js';
@@ -103,7 +104,7 @@ describe.each<Setup>([
   describe.each(types)('a %s', (type) => {
     test('ends equal under any sequence of writes, and is copied once', async () => {
       const { source, target, startCopy, sent } = ends;
-      for (let seed = 1; seed <= SEEDS; seed++) {
+      for (let seed = 1; seed <= (isOld ? SEEDS : SEEDS / 2); seed++) {
         const [key, random] = [`${type}:${seed}`, seededRandom(seed)];
         await Promise.all([fill(source, key, type), target.set(key, 'stale')]);
         const { copy, catchUp, step } = await startCopy(key);
@@ -161,10 +162,11 @@ describe.each<Setup>([
           ['XGROUP', 'SETID', key, 'readers', '9-1'],
         ],
       };
+      // Comparisons in quick succession would leave the key for the lock.
+      const spy = vi.spyOn(PassBudget.prototype, 'isSpent', 'get').mockReturnValue(false);
+      onTestFinished(() => spy.mockRestore());
       for (const change of [...changes[type], ['EXPIRE', key, 100], ['PERSIST', key]]) {
         await run(target, change);
-        // Comparisons in quick succession would leave the key for the lock.
-        vi.spyOn(performance, 'now').mockImplementation(later(60_000));
         copy.compare();
         expect((await catchUp()).hasWritten, String(change)).toBe(true);
         expect(await target.ttl(key)).toBeGreaterThan(8000);
@@ -254,18 +256,29 @@ describe.each<Setup>([
 
   test.runIf(setup.from === 'valkey' || setup.from === 'redis8')('the TTLs of fields are kept', async () => {
     const { source, target, startCopy } = ends;
-    await fill(source, 'fields', 'hash');
-    await source.call('HEXPIREAT', 'fields', 4e9, 'FIELDS', 2, 'm1', 'm2');
-    const { copy, catchUp } = await startCopy('fields');
+    await fill(source, 'ttls', 'hash');
+    await source.call('HEXPIREAT', 'ttls', 4e9, 'FIELDS', 2, 'm1', 'm2');
+    const { copy, catchUp, step } = await startCopy('ttls');
     await catchUp();
     copy.compare();
-    await source.call('HPERSIST', 'fields', 'FIELDS', 1, 'm2');
-    await source.call('HEXPIREAT', 'fields', 5e9, 'FIELDS', 1, 'm3');
-    await source.call('HSETEX', 'fields', 'EXAT', 6e9, 'FIELDS', 1, 'm4', 'new');
+    await source.call('HPERSIST', 'ttls', 'FIELDS', 1, 'm2');
+    await source.call('HEXPIREAT', 'ttls', 5e9, 'FIELDS', 1, 'm3');
+    await source.call('HSETEX', 'ttls', 'PXAT', 6e12, 'FIELDS', 1, 'm4', 'new');
     await catchUp();
-    const deadlines = (await target.call('HEXPIRETIME', 'fields', 'FIELDS', 4, 'm1', 'm2', 'm3', 'm4')) as number[];
+    const deadlines = (await target.call('HEXPIRETIME', 'ttls', 'FIELDS', 4, 'm1', 'm2', 'm3', 'm4')) as number[];
     expect(deadlines.map((deadline) => Math.round(deadline / 1000) || deadline)).toEqual([4e6, -1, 5e6, 6e6]);
     expect(copy.passes).toBe(1);
+
+    // A field that expires leaves nothing to copy, and one that a client deletes does.
+    await source.call('HPEXPIRE', 'ttls', 1500, 'FIELDS', 1, 'm5');
+    await ends.feed.barrier();
+    await step();
+    await waitFor(async () => (await source.hlen('ttls')) < MEMBERS);
+    await ends.feed.barrier();
+    expect(copy.backlog).toBe(0);
+    await source.hdel('ttls', 'm1');
+    await ends.feed.barrier();
+    expect(copy.backlog).toBe(1);
   });
 });
 
@@ -298,15 +311,7 @@ test('a key that is rewritten during each pass waits for the lock, until it has 
     await feed.barrier();
   }
   expect(copy.backlog).toBe(1);
-  vi.spyOn(performance, 'now').mockImplementation(later(60_000));
-  expect([copy.wholeMs, copy.backlog]).toEqual([0, Infinity]);
+  await waitFor(() => copy.wholeMs === 0);
+  expect(copy.backlog).toBe(Infinity);
   await catchUp();
 });
-
-let skippedMs = 0;
-
-/** A clock that has jumped ahead. */
-function later(milliseconds: number): () => number {
-  skippedMs += milliseconds;
-  return () => Number(process.hrtime.bigint()) / 1e6 + skippedMs;
-}

@@ -56,12 +56,12 @@ describe.each(['codis', 'redis'] as const)('between %s servers', (kind) => {
     expect(await source.client().dbsize()).toBe(0);
   });
 
-  // The stand-in does not keep its keyspace's memory apart from its own bookkeeping.
+  // The stand-in reads replies as fast as they come, and has a stock server's commands in scripts.
   it.runIf(kind === 'redis' || hasRealCodis)('a source at 95% of maxmemory evicts nothing', async () => {
     const { cluster, source, target } = await start(kind);
     const [list, hash, skewed, text] = ['list', 'hash', 'skewed', 'text'].map((name) => keyInSlot(5, name));
-    await load(source, named('small:', 5000), 'x'.repeat(1000));
-    await load(source, named('medium:', 100), 'x'.repeat(60_000));
+    await load(source, named(`{${key}}small:`, 5000), 'x'.repeat(1000));
+    await load(source, named(`{${key}}medium:`, 100), 'x'.repeat(60_000));
     await build(source, 8000, "redis.call('RPUSH', key, string.rep(redis.sha1hex(n), 25))", list);
     await build(source, 160, "redis.call('HSET', key, n, string.rep(redis.sha1hex(n), 1250))", hash);
     await build(source, 1000, "redis.call('HSET', key, n, string.rep('x', n % 50 == 0 and 200000 or 1))", skewed);
@@ -69,11 +69,19 @@ describe.each(['codis', 'redis'] as const)('between %s servers', (kind) => {
     const names = [list, hash, skewed, text];
     const [before, keys] = [await Promise.all(names.map((name) => contents(source.client(), name))), 5104];
     await source.client().config('SET', 'maxmemory-policy', 'allkeys-lru');
-    await source.client().config('SET', 'maxmemory', Math.round((await stat(source, 'used_memory')) / 0.95));
+    const used = await stat(source, 'used_memory');
+    await source.client().config('SET', 'maxmemory', Math.round(used / 0.95));
+    await target.client().config('SET', 'maxmemory-policy', 'allkeys-lru');
+    await target.client().config('SET', 'maxmemory', Math.round(used / 0.85));
 
-    succeeded(await migrate(cluster, '0-1023'));
-    expect(await stat(source, 'evicted_keys')).toBe(0);
+    succeeded(await migrate(cluster, '5'));
+    expect([await stat(source, 'evicted_keys'), await stat(target, 'evicted_keys')]).toEqual([0, 0]);
+    // Redis 3.2 has no UNLINK, so the purge shrinks a big value before it deletes it.
+    if (kind === 'codis')
+      expect(Math.min(await callsOf(source, 'ltrim'), await callsOf(source, 'hdel'))).toBeGreaterThan(0);
     expect((await target.client().keys('*')).filter((name) => !name.startsWith('codis-admin:'))).toHaveLength(keys);
+    // These reads are not bounded.
+    await target.client().config('SET', 'maxmemory', 0);
     expect(await Promise.all(names.map((name) => contents(target.client(), name)))).toEqual(before);
     expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
   });
@@ -128,7 +136,7 @@ it('a big key that is rewritten all the time goes under the lock, and is named',
   await fill(source.client(), key, 'set', 30_000);
   const client = proxy.connect();
   const stop = keepWriting((n) => Promise.all([client.sadd(key, `new${n}`), client.sunionstore(key, key)]));
-  succeeded(await migrate(cluster, '5'));
+  expect(succeeded(await migrate(cluster, '5')).stderr).toMatch(new RegExp(`${key}.* travels whole`));
   expect(30_000 + (await stop())).toBe(await target.client().scard(key));
   expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
 });

@@ -47,7 +47,7 @@ return {done, found}`;
 /** Takes the commands that scan and remove, the words for each member, a cursor, and the most bytes of names. */
 const REMOVE_MEMBERS = `${OWN_SCRIPT}
 ${REPLICATE_EFFECTS}
-local cursor, step, count, members, bytes, nameBytes = ARGV[4], tonumber(ARGV[3]), 4, 0, 0, 0
+local cursor, step, count, members, bytes, nameBytes = ARGV[4], tonumber(ARGV[3]), 1, 0, 0, 0
 repeat
   local page
   cursor, page = unpack(redis.call(ARGV[1], KEYS[1], cursor, 'COUNT', count))
@@ -55,7 +55,7 @@ repeat
   for n = 1, #page, step do names[#names + 1], nameBytes = page[n], nameBytes + #page[n] end
   for n = 1, #page do bytes = bytes + #page[n] end
   for n = 1, #names, 1000 do redis.call(ARGV[2], KEYS[1], unpack(names, n, math.min(#names, n + 999))) end
-  members, count = members + count, math.min(2 * count, ${MEMBERS_PER_CALL})
+  members, count = members + count, math.min(4 * count, ${MEMBERS_PER_CALL})
 until cursor == '0' or members >= ${MEMBERS_AT_ONCE} or bytes >= ${BYTES_AT_ONCE} or nameBytes >= tonumber(ARGV[5])
 return cursor`;
 

@@ -91,7 +91,11 @@ export class WaveSwitch implements Switch {
     // Slots that writes have overrun are compared again first.
     if (ready.length === 0 || (this.mustBeAtOnce && !isAllReady)) return undefined;
     const slots = this.isAtOnce && isAllReady ? ready : this.lightest(status, ready);
-    const wholeMs = status.slowestKey(slots)?.wholeMs ?? 0;
+    const { key, wholeMs = 0 } = status.slowestKey(slots) ?? {};
+    if (key !== undefined && last === undefined) {
+      const wait = `${describeSlots(this.routed(slots))} may be locked for ${formatDuration(Math.ceil(wholeMs))}`;
+      context.report.note(`key ${nameOf(key)} cannot be followed in parts and travels whole, so ${wait}`);
+    }
     const { roundTripMs } = plan.source;
     context.report.detail(
       `wave: ${describeSlots(this.routed(slots))} to group ${this.targetOf(slots).ends.move.target}`,

@@ -77,10 +77,14 @@ export class BigKeyCopy implements BigKey {
     return waitsForLock || this.isInOneStep ? this.budget.passMs : 0;
   }
 
+  get isExpiring(): boolean {
+    return this.copier?.isExpiring ?? false;
+  }
+
   written({ command, changedOnly }: KeyWrite): void {
     const { copier, budget } = this;
-    this.needsRound = true;
     if (command === undefined) {
+      this.needsRound = true;
       const asked = this.ends.server.wantDetail(this.key);
       this.hasCommands ??= asked;
       void asked.then((hasCommands) => hasCommands || budget.spend());
@@ -89,6 +93,8 @@ export class BigKeyCopy implements BigKey {
       return changedOnly === undefined ? this.invalidate() : undefined;
     }
     const name = String(command[0]).toUpperCase();
+    if (copier?.isExpiry?.(name, command)) return;
+    this.needsRound = true;
     if (TTL_COMMANDS.has(name)) return;
     const isFollowed = copier === undefined ? !this.unfollowed.has(name) : copier.written(name, command);
     if (isFollowed) return;

@@ -19,6 +19,9 @@ export interface PartCopier {
   readonly backlog: number;
   /** False if it cannot tell what the command has changed. `name` is in capitals. */
   written(name: string, words: Words): boolean;
+  /** Asked first of each write. True if it has only removed fields that the copy loses by itself. */
+  isExpiry?(name: string, words: Words): boolean;
+  readonly isExpiring?: boolean;
   /** Some group of a stream has changed. */
   groupsWritten?(): void;
   /** Called between steps. It then goes through all that it has copied. */

@@ -98,7 +98,7 @@ export class ListCopier implements PartCopier {
     await this.send(window);
     if (task === 'compare') placed = await this.comparePage(window, first, snapshot.items);
     if (window.isComplete) this.uncopied = 0;
-    if (this.hasGuessed && this.ends.readsBack && this.uncopied === 0) this.compareAfterGuess();
+    if (this.hasGuessed && this.uncopied === 0) this.compareAfterGuess();
     if (task !== undefined && this.isDue(task)) this.countMiss(placed);
     return Math.max(1, writes.length + placed);
   }

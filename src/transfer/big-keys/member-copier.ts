@@ -6,10 +6,11 @@ import type { Collection, Member } from '../member-reader.js';
 import { PAGE_ELEMENTS, PageSize } from '../page-size.js';
 import { compareMembers, sameValue } from '../values/collections.js';
 import { isEnding, toleranceSince } from '../values/ttl.js';
+import { FieldDeadlines } from './field-deadlines.js';
 import { CopyInvalid } from './key-ends.js';
 import type { KeyEnds, PartCopier, StepFeed, Words } from './key-ends.js';
 import { guessRemovedMembers } from './removed-members.js';
-import { WrittenMembers } from './written-members.js';
+import { membersOf, WrittenMembers } from './written-members.js';
 
 const PAGES_AT_ONCE = 4;
 const ADD = { hash: 'HMSET', set: 'SADD', zset: 'ZADD' } as const;
@@ -22,6 +23,7 @@ export class MemberCopier implements PartCopier {
   /** The first is under way. */
   private scans: Scan[] = [{ kind: 'copy', cursor: SCAN_START }];
   private readonly members = new WrittenMembers();
+  private readonly deadlines: FieldDeadlines;
   private readonly pageSize = new PageSize();
   /** Fields that expire leave each server at its own time, so the two lengths prove nothing. */
   private hasExpiringFields = false;
@@ -31,10 +33,20 @@ export class MemberCopier implements PartCopier {
   constructor(
     private readonly ends: KeyEnds,
     private readonly collection: Collection,
-  ) {}
+  ) {
+    this.deadlines = new FieldDeadlines(ends.server.reader.traits.clock);
+  }
 
   get backlog(): number {
     return this.scans.length > 0 ? Infinity : this.members.count + this.unfound;
+  }
+
+  get isExpiring(): boolean {
+    return this.deadlines.hasRecentExpiry;
+  }
+
+  isExpiry(name: string, words: Words): boolean {
+    return this.hasExpiringFields && this.deadlines.isExpiry(name, membersOf(name, words) ?? []);
   }
 
   written(name: string, words: Words): boolean {
@@ -125,6 +137,8 @@ export class MemberCopier implements PartCopier {
     const [words, expiries, gone] = [[] as Buffer[], [] as KeyCommand[], [] as Buffer[]];
     members.forEach(({ name, value }, index) => {
       const deadline = deadlines[index] ?? -1;
+      // That of a field which has been written since it was read is not known.
+      if (deadline < 0 || !this.members.has(name)) this.deadlines.set(name, deadline);
       if (value === undefined || deadline === -2) return void gone.push(name);
       if (type === 'set') words.push(name);
       else if (type === 'hash') words.push(name, value);

@@ -71,7 +71,7 @@ export class StringCopier implements PartCopier {
   /** A string that grew part by part would be moved in memory again and again, and hold the target each time. */
   private async allocate(): Promise<void> {
     if (this.length === 0) throw new CopyInvalid('outrun');
-    await this.write([['SETRANGE', this.ends.key, this.length - 1, ZERO]], this.length);
+    await this.write([['SETRANGE', this.ends.key, this.length - 1, ZERO]], allocationOf(this.length));
     this.passEnd = this.length;
   }
 
@@ -135,6 +135,12 @@ export class StringCopier implements PartCopier {
       throw isReplyError(error, /maximum allowed size/) ? ends.writer.refusedSize(ends.key, this.length, error) : error;
     });
   }
+}
+
+/** The allocator of Redis has four sizes between two powers of two. */
+function allocationOf(bytes: number): number {
+  const unit = 2 ** (Math.floor(Math.log2(bytes)) - 2);
+  return (Math.floor(bytes / unit) + 1) * unit;
 }
 
 function blocksIn(bytes: number): number {

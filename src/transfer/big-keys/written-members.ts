@@ -21,6 +21,11 @@ const MEMBERS = new Map<string, (words: Words) => Words>(
   }).flatMap(([names, rule]) => names.split(' ').map((name) => [name, rule] as const)),
 );
 
+/** Undefined for a command that does not name what it changes. */
+export function membersOf(command: string, words: Words): Words | undefined {
+  return MEMBERS.get(command)?.(words);
+}
+
 export class WrittenMembers {
   /** The copy may have members that no write has named. */
   hasRemovedRanges = false;
@@ -31,10 +36,14 @@ export class WrittenMembers {
     return this.names.size;
   }
 
+  has(name: Buffer): boolean {
+    return this.names.has(name.toString('latin1'));
+  }
+
   /** False if the command may have changed anything, or there is no room for its members. */
   add(command: string, words: Words): boolean {
     if (RANGE_REMOVALS.has(command)) return (this.hasRemovedRanges = true);
-    const members = MEMBERS.get(command)?.(words);
+    const members = membersOf(command, words);
     for (const name of members ?? []) {
       const before = this.names.size;
       if (this.names.add(name.toString('latin1')).size > before) this.bytes += name.length + NAME_OVERHEAD_BYTES;
