@@ -14,6 +14,9 @@ import type { Cluster } from './cluster.js';
 /** A pause this long is a stop for a person to look, and whoever types the next command has looked. */
 const PAUSE_TO_LOOK_MS = 10_000;
 
+/** The servers are pinged several times a second, and beside a dashboard their addresses cost a read of all the metadata. */
+const DASHBOARD_READ_MS = 10_000;
+
 export interface RunPlan {
   readonly kind: 'move' | 'dashboard-move';
   readonly moves: readonly Move[];
@@ -67,13 +70,17 @@ export function startRun(cluster: Cluster, editor: Editor, plan: RunPlan, caller
   }
   const groups = moves.flatMap(({ source, target }) => [source, target]);
   const isJournalled = kind === 'dashboard-move' && pacing.method !== 'sync' && pacing.method !== 'semi-async';
+  let read: { topology?: Topology; at: number } = { at: -Infinity };
   const run: Run = Run.start(cluster, {
     ...{ kind, moves, caller, pacing, records, replaces },
     earlier: plan.earlier ?? { slotsDone: 0, slotsTotal: slotsOfMoves(moves).length, keysDone: 0, keysTotal: 0 },
     detail: () => ({ ...(isAbort && { abort: true }), ...(isJournalled && { journalled: true }) }),
     onRequest: (posted) => editor.onRequest(posted, run),
     async pings() {
-      const topology = await editor.read();
+      if (kind === 'move' || performance.now() - read.at > DASHBOARD_READ_MS) {
+        read = { topology: await editor.read(), at: performance.now() };
+      }
+      const { topology } = read;
       const masters = groups.flatMap((group) => (topology && masterOf(topology, group)) ?? []);
       return pingsOf(cluster.remotes, masters);
     },
