@@ -178,7 +178,9 @@ async function refuseBrokenMoves({ cluster, topology }: CheckContext, group: num
   const slots = slotsOfMoves(
     groupByPair(started).filter((move) => {
       const run = runOf({ runs, recorded: topology }, move);
-      return run?.kind !== 'move' || run.state === 'interrupted';
+      // A dashboard goes on with its own slots whatever the run does.
+      const isOurs = run?.kind === 'move' || move.slots.every((slot) => !topology.slots[slot]?.action.state);
+      return run === undefined || !isOurs || run.state === 'interrupted';
     }),
   );
   if (slots.length === 0) return;
