@@ -1,10 +1,12 @@
 /** A cutover that cannot be sure says so, and names the cause. */
-import { afterEach, expect, it } from 'vitest';
+import { afterEach, expect, it, vi } from 'vitest';
+import { RedisConnection } from '../../src/remote/redis.js';
 import { keyInSlot, startRedis, startRelay, startSentinel, stopAll, succeeded, waitFor } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
 import { destinations, failure, follow, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
+afterEach(() => vi.restoreAllMocks());
 
 async function startPair() {
   const [cluster, master, replica] = await Promise.all([
@@ -102,4 +104,26 @@ it('deletes the copies of deleted keys on a target whose INFO does not list its 
 
   succeeded(await cluster.cli('cutover', 'run', relay.address, '--switch', ...PATIENT));
   expect([await target.client().keys('*'), await target.client(3).keys('*')]).toEqual([['kept'], []]);
+});
+
+it('verifies a key that the scan of a codis-server has skipped', async () => {
+  const [cluster, target] = await Promise.all([startProduct({ proxies: 0 }), startRedis()]);
+  const pairs = Array.from({ length: 2500 }, (_, n) => [`{${keyInSlot(1)}}${n}`, n]);
+  await Promise.all([cluster.servers[0]!.client().mset(pairs.flat()), target.client().mset(pairs.slice(1).flat())]);
+  let hasSkipped = false;
+  const { call } = RedisConnection.prototype;
+  // As Redis 3.2 does when a table shrinks between two pages.
+  vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
+    const reply: any = await call.apply(this, args);
+    if (args[0][0] !== 'SLOTSSCAN' || hasSkipped) return reply;
+    const others = reply[1].filter((key: Buffer) => String(key) !== pairs[0]![0]);
+    hasSkipped = others.length < reply[1].length;
+    return [reply[0], others];
+  });
+
+  expect(await cluster.cli('cutover', 'verify', target.address, '--json')).toMatchObject({
+    code: 5,
+    json: { missing: 1 },
+  });
+  expect(hasSkipped).toBe(true);
 });

@@ -1,6 +1,8 @@
 /** What heavy writes and large values do to a cutover, and what it does to Codis. */
 import { randomBytes } from 'node:crypto';
+import { setTimeout } from 'node:timers/promises';
 import { afterEach, expect, it } from 'vitest';
+import { slotOfKey } from '../../src/model/slots.js';
 import { hasRealCodis, keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
 import { follow, PATIENT, startProduct } from './support.js';
 
@@ -72,4 +74,33 @@ it.runIf(hasRealCodis)('follows scripts with no DEBUG, and leaves their replies 
 
   expect(succeeded(await run.done).stderr).not.toContain('trying again');
   expect(await target.client().get('{a}calls')).toBe('5');
+});
+
+it('tells another terminal which key keeps the switch from fitting in its hold, and goes on following', async () => {
+  // The string is longer than the target lets one grow, so it can only go as one dump.
+  const [cluster, target] = await Promise.all([
+    startProduct({ servers: 'redis' }),
+    startRedis({ args: ['--proto-max-bulk-len', '1mb'] }),
+  ]);
+  const codis = cluster.proxies[0]!.client();
+  await codis.setrange('bitmap', 7 << 20, 'x');
+  const run = await follow(cluster, target.address);
+  let isWriting = true;
+  const writer = (async () => {
+    while (isWriting) await codis.append('bitmap', 'x').then(() => setTimeout(20));
+  })();
+
+  const { code, json } = await cluster.cli('cutover', 'switch', '--max-hold', '1ms', '--json');
+  isWriting = false;
+  await writer;
+  expect([code, json.error]).toMatchObject([
+    1,
+    { code: 'switch-too-slow', message: expect.stringContaining('key bitmap') },
+  ]);
+
+  succeeded(await cluster.cli('cutover', 'switch'));
+  succeeded(await run.done);
+  expect(await target.client().strlen('bitmap')).toBe(
+    await cluster.servers[slotOfKey(Buffer.from('bitmap')) >> 9]!.client().strlen('bitmap'),
+  );
 });

@@ -11,8 +11,9 @@ export interface PendingSwitch extends SwitchOptions {
   readonly id: string | undefined;
   /** A comparison that ended before this moment does not count: the target may have been changed since. */
   readonly madeAt: number;
-  /** Why each try at it was given up. */
-  readonly obstacles: string[];
+  failedTries: number;
+  /** The last written value that was seen to need one long step. */
+  slowestKey?: Buffer;
   resolve(result: SwitchResult): void;
   reject(error: unknown): void;
 }
@@ -31,7 +32,7 @@ export class SwitchRequests {
 
   add({ forward, maxHoldMs }: SwitchOptions, id?: string): Promise<SwitchResult> {
     return new Promise((resolve, reject) => {
-      this.all.push({ forward, maxHoldMs, id, madeAt: performance.now(), obstacles: [], resolve, reject });
+      this.all.push({ forward, maxHoldMs, id, madeAt: performance.now(), failedTries: 0, resolve, reject });
     });
   }
 

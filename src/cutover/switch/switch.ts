@@ -200,15 +200,13 @@ export class CutoverSwitch implements Switch {
     const isLost = hasCode(failure, 'coordinator-lost');
     if (failure !== undefined && !isLost) throw failure;
     if (held === undefined) return;
-    const { obstacles, maxHoldMs } = held.request;
-    const slowest = status.slowestKey(ALL_SLOTS);
-    const isNamed = slowest === undefined || reason.includes(nameOf(slowest.key));
-    const obstacle = isLost
-      ? 'the coordinator was lost'
-      : isNamed
-        ? reason
-        : `key ${nameOf(slowest.key)} travels whole, and ${reason}`;
-    if (obstacles.push(obstacle) >= MOST_TRIES) {
+    const { request } = held;
+    const { maxHoldMs } = request;
+    request.slowestKey = status.slowestKey(ALL_SLOTS)?.key ?? request.slowestKey;
+    const name = request.slowestKey && nameOf(request.slowestKey);
+    const cause = isLost ? 'the coordinator was lost' : reason;
+    const obstacle = name === undefined || cause.includes(name) ? cause : `${cause}, and key ${name} travels whole`;
+    if (++request.failedTries >= MOST_TRIES) {
       const message = `no switch in ${MOST_TRIES} tries of ${formatDuration(maxHoldMs)}: ${obstacle}; Codis serves as before`;
       throw failed('switch-too-slow', message, {
         hint: 'switch at a quieter time, or let clients wait longer, as with --max-hold 2s',
@@ -217,7 +215,7 @@ export class CutoverSwitch implements Switch {
     this.plan.cluster.report.note(`not switched yet: ${obstacle}; Codis serves as before`);
     // Someone else may have had the product's lock meanwhile.
     if (isLost) await this.releaseLock();
-    await pause(BETWEEN_TRIES_MS * obstacles.length, signal);
+    await pause(BETWEEN_TRIES_MS * request.failedTries, signal);
   }
 
   /** After a lost coordinator someone may have freed the clients, so only what is stored counts. */
