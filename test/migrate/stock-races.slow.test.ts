@@ -6,6 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, beforeEach, describe, expect, it, vi } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { RedisConnection } from '../../src/remote/redis.js';
+import { DUMP_KEY } from '../../src/transfer/scripts.js';
 import { hasValkey, keyInSlot, onCleanup, runInProcess, startCluster, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, storesKeys } from './moments.js';
@@ -55,17 +56,18 @@ describe('from a codis-server', () => {
     expect([fault.happened, await pair.source.client().exists(...keys)]).toEqual([true, 0]);
   });
 
-  it('hashes of a few large fields, whose size it cannot tell, are read a few at a time', async () => {
+  it('hashes of a few large fields are read a few at a time', async () => {
     const keys = named(`{${keyInSlot(2)}}`, 60);
     for (const key of keys) await pair.source.client().hset(key, 'field', randomBytes(300_000));
     let [reading, most] = [0, 0];
     vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(function (this: RedisConnection, ...args) {
-      if (args[0][0] !== 'DUMP') return call.apply(this, args);
+      if (args[0][1] !== DUMP_KEY) return call.apply(this, args);
       most = Math.max(most, ++reading);
       return call.apply(this, args).finally(() => reading--);
     });
     succeeded(await migrate(pair.cluster, '2'));
     expect(await pair.target.client().exists(...keys)).toBe(keys.length);
+    expect(most).toBeGreaterThan(0);
     expect(most).toBeLessThanOrEqual(32);
   });
 

@@ -1,6 +1,8 @@
 /** What a move of big and hot values costs the two servers, and that it ends. */
 import { readFileSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
+import { PATIENT, startProduct } from '../cutover/support.js';
+import { startTargetCluster } from '../cutover/targets.js';
 import { load, named } from '../migrate/codis-support.js';
 import { beforeCommand, migrate } from '../migrate/moments.js';
 import { callsOf, expectError, keepWriting, startPair } from '../migrate/stock-support.js';
@@ -85,6 +87,23 @@ describe.each(['codis', 'redis'] as const)('between %s servers', (kind) => {
     expect(await Promise.all(names.map((name) => contents(target.client(), name)))).toEqual(before);
     expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
   });
+});
+
+it('big values of every type reach a cluster in parts', async () => {
+  const [cluster, target] = await Promise.all([
+    startProduct({ servers: 'redis', groups: 1, assign: { 1: '0-1023' } }),
+    startTargetCluster(),
+  ]);
+  const source = cluster.servers[0];
+  const types = ['hash', 'set', 'zset', 'string', 'list', 'stream'] as const;
+  await Promise.all(types.map((type) => fill(source.client(), type, type)));
+  succeeded(await cluster.cli('cutover', 'run', target.nodes[0].address, '--switch', ...PATIENT));
+  for (const type of types) {
+    // Any other node redirects.
+    const copies = await Promise.all(target.nodes.map((node) => contents(node.client(), type).catch(() => undefined)));
+    expect(copies).toContainEqual(await contents(source.client(), type));
+  }
+  expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
 });
 
 it('a member that the source has no room to send is named, and nothing is evicted', async () => {
