@@ -2,10 +2,13 @@
 const ENTRY_BYTES = 80;
 
 interface SlotKeys {
-  /** With the database in which each was written; undefined if that may be any. */
-  readonly names: Map<string, number | undefined>;
+  /** With a bit for each database in which it may have been written. */
+  readonly names: Map<string, number>;
   bytes: number;
 }
+
+/** An unknown database, or one with no bit of its own, stands for any. */
+const bitsOf = (database = Infinity): number => (database < 30 ? 1 << database : -1);
 
 /** Names of written keys, by slot. They are kept as latin1 strings, which hold any bytes and can be looked up. */
 export class DirtyKeys {
@@ -14,22 +17,12 @@ export class DirtyKeys {
   bytes = 0;
 
   add(slot: number, key: Buffer, database?: number): void {
-    let keys = this.bySlot.get(slot);
-    if (keys === undefined) this.bySlot.set(slot, (keys = { names: new Map(), bytes: 0 }));
-    const name = key.toString('latin1');
-    const isKnown = keys.names.has(name);
-    keys.names.set(name, isKnown && keys.names.get(name) !== database ? undefined : database);
-    if (isKnown) return;
-    keys.bytes += key.length + ENTRY_BYTES;
-    this.bytes += key.length + ENTRY_BYTES;
+    this.addName(slot, key.toString('latin1'), bitsOf(database));
   }
 
   /** With a database: whether it may have been written in that one. */
   has(slot: number, key: Buffer, database?: number): boolean {
-    const names = this.bySlot.get(slot)?.names;
-    if (names === undefined) return false;
-    const name = key.toString('latin1');
-    return names.has(name) && (database === undefined || (names.get(name) ?? database) === database);
+    return ((this.bySlot.get(slot)?.names.get(key.toString('latin1')) ?? 0) & bitsOf(database)) !== 0;
   }
 
   count(slots: Iterable<number>): number {
@@ -46,7 +39,7 @@ export class DirtyKeys {
   /** Those that may have been written in that database. */
   list(slots: readonly number[], database: number): Buffer[] {
     const entries = slots.flatMap((slot) => [...(this.bySlot.get(slot)?.names ?? [])]);
-    return entries.filter(([, where = database]) => where === database).map(([name]) => Buffer.from(name, 'latin1'));
+    return entries.filter(([, bits]) => bits & bitsOf(database)).map(([name]) => Buffer.from(name, 'latin1'));
   }
 
   /** Empties these slots into another set. */
@@ -55,7 +48,7 @@ export class DirtyKeys {
       const keys = this.bySlot.get(slot);
       if (keys === undefined) continue;
       if (other.bySlot.has(slot)) {
-        for (const [name, database] of keys.names) other.add(slot, Buffer.from(name, 'latin1'), database);
+        for (const [name, bits] of keys.names) other.addName(slot, name, bits);
       } else {
         other.bySlot.set(slot, keys);
         other.bytes += keys.bytes;
@@ -83,5 +76,15 @@ export class DirtyKeys {
       }
     }
     if (keys.length > 0) yield keys;
+  }
+
+  private addName(slot: number, name: string, bits: number): void {
+    let keys = this.bySlot.get(slot);
+    if (keys === undefined) this.bySlot.set(slot, (keys = { names: new Map(), bytes: 0 }));
+    const before = keys.names.get(name);
+    keys.names.set(name, (before ?? 0) | bits);
+    if (before !== undefined) return;
+    keys.bytes += name.length + ENTRY_BYTES;
+    this.bytes += name.length + ENTRY_BYTES;
   }
 }
