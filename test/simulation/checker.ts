@@ -34,8 +34,8 @@ class Run {
   readonly named = new Set<string>();
   readonly writtenInParts = new Set<Key>();
   readonly reportedVaguely = new Set<string>();
-  /** When each database was first read. */
-  readonly databases = new Map<number, number>();
+  /** When each database of each source was first read. */
+  readonly databases = new Map<string, number>();
   /** For each key that was looked up on its keeper, what that had, and whether it had lost the key. */
   readonly looks = new Map<Key, { value: Value; loss: Loss | undefined }>();
   lock: { wave: Wave; at: number; wasReadBack: boolean; isCommitted: boolean } | undefined;
@@ -70,6 +70,8 @@ export class Checker {
   private readonly lostOnSource = new Map<Key, Loss>();
   private readonly lostOnSink = new Map<Key, Loss>();
   private readonly switchedAt = new Map<number, number>();
+  /** When each slot was locked for that. */
+  private readonly lockedAt = new Map<number, number>();
   /** A slot switched to a sink that had just lost keys, and no run has failed since. */
   private owesFailure = false;
   private run!: Run;
@@ -150,8 +152,9 @@ export class Checker {
     if (server.group === this.world.sourceOf(key.slot) && !server.get(key)) this.run.reportedVaguely.add(key.name);
   }
 
-  reads({ database, keys }: Page): void {
-    if (!this.run.databases.has(database)) this.run.databases.set(database, this.now);
+  reads(source: string, { database, keys }: Page): void {
+    const name = `${source}/${database}`;
+    if (!this.run.databases.has(name)) this.run.databases.set(name, this.now);
     if (keys.length > PAGE_KEYS) this.fail(1, `one read has ${keys.length} keys`);
   }
 
@@ -166,6 +169,8 @@ export class Checker {
     if (switchedAt === undefined) return;
     world.seen.add('carried over');
     if (!run.lock?.wave.slots.includes(key.slot)) this.fail(3, `${key.label} was copied to a slot that is in service`);
+    // No client reads a master that has been replaced.
+    if (!server.isMaster) return;
     const writtenAt = this.sinkWrites.get(key) ?? -1;
     if (writtenAt > run.lockedAt) this.excuse(key, 'carriedOver');
     else if (writtenAt > switchedAt) this.fail(3, `a copy of ${key.label} replaced what a client wrote to the sink`);
@@ -196,6 +201,7 @@ export class Checker {
     const { world, run, now } = this;
     const [source, sink] = [world.sourceOf(slot).master, world.targetOf(slot).master];
     this.switchedAt.set(slot, now);
+    this.lockedAt.set(slot, run.lockedAt);
     for (const key of world.keys) {
       const [original, copy] = [source.get(key), sink.get(key)];
       if (key.slot !== slot) continue;
@@ -294,7 +300,7 @@ export class Checker {
       const seenUntil = Math.max(run.barrierAt.get(server) ?? -1, lookedUntil, this.switchedAt.get(key.slot) ?? -1);
       const isWatched = at > (run.watchedSince.get(server) ?? Infinity) && at < seenUntil;
       const alike = world.plan.hasDetail ? [key] : world.keys.filter(({ name }) => name === key.name);
-      const isTouched = alike.some((each) => (this.sinkWrites.get(each) ?? -1) > (this.switchedAt.get(key.slot) ?? 0));
+      const isTouched = alike.some((each) => (this.sinkWrites.get(each) ?? -1) > (this.lockedAt.get(key.slot) ?? 0));
       if (!isWatched || outcome === 'killed' || run.tool.wasCutOff || !run.slots.includes(key.slot))
         this.excuse(key, 'unwatched');
       else if (live(value, now) === undefined && (at > unlockedAt || isTouched || !world.plan.canWatchSink)) {
@@ -346,7 +352,7 @@ export class Checker {
     if (at < (run.comparedSince.get(key.slot) ?? Infinity)) return undefined;
     if (!world.plan.canWatchSink) return 'changedUnwatched';
     if (run.writtenInParts.has(key)) return 'changedBigKey';
-    const isKnown = (run.databases.get(key.database) ?? Infinity) < at;
+    const isKnown = (run.databases.get(`${world.sourceOf(key.slot).name}/${key.database}`) ?? Infinity) < at;
     return !world.plan.hasDetail && !isKnown && sink.get(key) ? 'unknownDatabase' : undefined;
   }
 

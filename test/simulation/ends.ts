@@ -163,7 +163,7 @@ export class ModelSink implements Sink<ModelSource> {
 
   async copy(source: ModelSource, page: Page, _mayExist: boolean, mostParts = 1): Promise<CopyResult> {
     const { database } = page;
-    this.tool.world.checker.reads(page);
+    this.tool.world.checker.reads(source.name, page);
     const values = await read(source.connection, 'read', page);
     const sized = (fits: (parts: number) => boolean): Buffer[] =>
       page.keys.filter((_, at) => fits(values[at]?.parts.length ?? 0));
@@ -182,7 +182,7 @@ export class ModelSink implements Sink<ModelSource> {
 
   async compare(source: ModelSource, page: Page): Promise<Difference[]> {
     const { scheduler, checker } = this.tool.world;
-    checker.reads(page);
+    checker.reads(source.name, page);
     const [originals, copies] = await allEnded([
       read(source.connection, 'digest', page),
       this.onEach(page, 'digest', (key) => this.connectionOf(key).server.get(key)),
