@@ -28,9 +28,13 @@ export interface RouteCheck {
   readonly slots?: readonly number[];
   /** Warn, and go on. */
   readonly force?: boolean;
+  /** Decides on a server that refuses the password, in place of a warning. It throws to refuse. */
+  readonly ifAuthFails?: IfAuthFails;
   /** The metadata as it is by then. Slots may move while their keys are counted. */
   readAgain(): Topology | Promise<Topology>;
 }
+
+type IfAuthFails = (address: string, error: CodisError) => Promise<void>;
 
 /** By address. Undefined for a server whose keys say nothing. */
 type Counting = Map<string, Promise<KeysBySlot | undefined>>;
@@ -75,7 +79,7 @@ export async function checkRoutesOf(context: Context, proxy: ProxyPlace, check: 
   if (routes.length === 0) return;
 
   const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
-  const servers = await countServers(context, members, table, known.counting);
+  const servers = await countServers(context, members, table, known.counting, check.ifAuthFails);
   if (findContradiction(routes, servers) === undefined) return;
   const now = await check.readAgain();
   const unchanged = routes.filter(({ id }) => isDeepStrictEqual(now.slots[id], recorded.slots[id]));
@@ -101,10 +105,11 @@ async function countServers(
   addresses: readonly string[],
   table: readonly Route[],
   counting: Counting,
+  ifAuthFails?: IfAuthFails,
 ): Promise<Map<string, KeysBySlot>> {
   const counts = addresses.map(async (address) => {
     const slots = table.filter(({ backend_addr }) => backend_addr === address).length;
-    if (!counting.has(address)) counting.set(address, countServer(context, address, slots));
+    if (!counting.has(address)) counting.set(address, countServer(context, address, slots, ifAuthFails));
     const keys = await counting.get(address);
     return keys === undefined ? [] : [[address, keys] as const];
   });
@@ -118,6 +123,7 @@ async function countServer(
   { remotes, report }: Context,
   address: string,
   slots: number,
+  ifAuthFails?: IfAuthFails,
 ): Promise<KeysBySlot | undefined> {
   try {
     const server = await remotes.inspect(address);
@@ -126,7 +132,8 @@ async function countServer(
     return await sampleSlots(remotes, server, Math.max(LEAST_SAMPLES, slots * SAMPLES_PER_SLOT));
   } catch (error) {
     if (!(error instanceof CodisError)) throw error;
-    if (slots > 0) report.warn(`the routes are not checked against the keys of ${address}: ${error.message}`);
+    if (ifAuthFails && error.code === 'auth-failed') await ifAuthFails(address, error);
+    else if (slots > 0) report.warn(`the routes are not checked against the keys of ${address}: ${error.message}`);
     return undefined;
   }
 }

@@ -19,7 +19,7 @@ import {
 } from '../support/index.js';
 import { reservePort } from '../support/ports.js';
 import { startWatched, type Watched } from './cuts.js';
-import { type DashboardCluster, ownersOf, startBesideDashboard } from './support.js';
+import { type DashboardCluster, ownersOf, resyncGroup, startBesideDashboard } from './support.js';
 
 describe('our call to the dashboard', () => {
   let cluster: DashboardCluster;
@@ -87,7 +87,7 @@ describe('our call to the dashboard', () => {
     await traffic.progress();
     expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
 
-    await cluster.original('--resync-group --gid=1');
+    await resyncGroup(cluster, 1);
     await expect(cluster.proxies[0]!.client().set('refused', 1)).rejects.toThrow(/READONLY|LOADING/);
     relay.intercept();
     succeeded(await promote());
@@ -112,7 +112,7 @@ describe('our call to the dashboard', () => {
     let acknowledged: string | undefined;
     relay.intercept(async ({ from }) => {
       if (from === 'server' || acknowledged || !(await cluster.proxies[0]!.routes())[0]!.locked) return;
-      await cluster.original('--resync-group --gid=1');
+      await resyncGroup(cluster, 1);
       acknowledged = await cluster.proxies[0]!.client().set('late', 1);
     });
     expect([failure(await promote()), acknowledged]).toEqual([[1, 'lock-broken'], 'OK']);

@@ -1,5 +1,6 @@
 import { expect } from 'vitest';
 import type { ForwardMethod } from '../../src/model/settings.js';
+import { AdminApi } from '../../src/remote/admin-api.js';
 import {
   type Chunk,
   type CliArgs,
@@ -66,8 +67,9 @@ export async function startRelayed(options: Parameters<typeof startBesideDashboa
 }
 
 /** Has the dashboard push a group's slots, which ends any lock that it does not know of. */
-export function resyncGroup(cluster: DashboardCluster, group: number): Promise<void> {
-  return cluster.original(`--resync-group --gid=${group}`);
+export async function resyncGroup(cluster: DashboardCluster, group: number): Promise<void> {
+  const api = await AdminApi.open({ role: 'dashboard', address: cluster.dashboard.address, timeoutMs: 60_000 });
+  await api.put('group/resync', [group]);
 }
 
 export async function lockedSlots({ proxies }: Cluster): Promise<number[]> {

@@ -13,10 +13,15 @@ describe.skipIf(!hasRealCodis)('this tool and the original, on equal clusters', 
 
   test.each(STEPS.map((step) => [step.line, step] as const))('%s', async (_, step) => {
     if (step.fresh) await Promise.all([theirs.lookAgain(), ours.lookAgain()]);
-    const [expected, actual] = await Promise.all([theirs.recordOriginal(step), runInProcess(ours.args(step.line))]);
+    const env = step.needsPassword ? { CODIS_AUTH: ours.auth } : {};
+    const [expected, actual] = await Promise.all([
+      theirs.recordOriginal(step),
+      runInProcess(ours.args(step.line), { env }),
+    ]);
     expect(actual.code, actual.stderr).toBe(expected.code);
     if (!step.varies) expect(ours.neutral(actual.stdout)).toBe(theirs.neutral(expected.stdout));
     await expectSameAsRecorded(expected);
+    if (step.includes) expect((await runOriginal(theirs.args(step.includes))).code).toBe(0);
     await Promise.all([theirs.settle(), ours.settle()]);
     expect(await ours.metadata()).toBe(await theirs.metadata());
   });

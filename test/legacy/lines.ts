@@ -6,6 +6,10 @@ export interface Step {
   readonly varies?: boolean;
   /** It prints the dashboard's last look at servers and proxies, so the dashboard must first look again. */
   readonly fresh?: boolean;
+  /** This tool needs CODIS_AUTH for it. */
+  readonly needsPassword?: boolean;
+  /** A line that the original leaves to the operator, and whose work this tool does at once. */
+  readonly includes?: string;
 }
 
 const dashboard = (rest: string, traits = {}): Step => ({ line: `--dashboard={dashboard} ${rest}`.trim(), ...traits });
@@ -74,7 +78,11 @@ export const STEPS: readonly Step[] = [
   dashboard('--sentinel-del --addr={sentinel}'),
   dashboard('--sentinel-del --addr={sentinel} --force'),
   dashboard('--group-status', fresh),
-  dashboard('--promote-server --gid=1 --addr={server3}', varies),
+  dashboard('--promote-server --gid=1 --addr={server3}', {
+    ...varies,
+    needsPassword: true,
+    includes: '--dashboard={dashboard} --sentinel-resync',
+  }),
   dashboard('--group-del --gid=1 --addr={server1}'),
   dashboard('--slot-action --disabled=1'),
   dashboard('--rebalance'),

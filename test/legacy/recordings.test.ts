@@ -52,7 +52,7 @@ test.each([
   ['--remove-proxy', '--addr or --token or --pid is needed'],
   ['--slots-assign --beg=0 --end=99999999999 --gid=1', 'the range has over'],
 ])('%s changes nothing', async (line, cause) => {
-  const peer = await playBack([...GREETING]);
+  const peer = await playBack([...GREETING, get('/topom', {})]);
   const result = await runInProcess([`--dashboard=${peer.address}`, ...line.split(' ')]);
   expect(result).toMatchObject({ code: 1, stdout: '', stderr: expect.stringContaining(cause) });
   expect(edits(peer.exchanges)).toEqual([]);

@@ -76,5 +76,5 @@ export async function startSite() {
     return neutral(JSON.stringify({ ...topology, mover: (await stats()).slot_action.interval }, null, 1));
   }
 
-  return { dashboard, proxies, args, neutral, settle, lookAgain, recordOriginal, metadata };
+  return { auth, dashboard, proxies, args, neutral, settle, lookAgain, recordOriginal, metadata };
 }

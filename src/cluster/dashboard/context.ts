@@ -16,6 +16,8 @@ export interface DashboardContext extends Context {
   readonly meter: Meter;
   /** `move stop` has asked for the end, which unlike a signal stops the dashboard too. */
   readonly wasToldToStop: () => boolean;
+  /** A line in the original's syntax may have been given none, and can then only read. */
+  readonly lacksPassword?: boolean;
 }
 
 /**
@@ -40,6 +42,13 @@ export async function editMetadata(
   await context.remotes.retrying(async () => {
     if (!isDone((await readDashboardState(context.api)).topology)) await call();
   });
+  return confirmMetadata(context, isDone);
+}
+
+export async function confirmMetadata(
+  context: DashboardContext,
+  isDone: (topology: Topology) => boolean,
+): Promise<Topology> {
   const topology = await readTopology(context);
   if (isDone(topology)) return topology;
   const message = `dashboard ${context.api.peer.address} accepted the change, but its metadata does not show it`;

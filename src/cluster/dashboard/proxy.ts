@@ -27,7 +27,6 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
   },
 
   async 'remove-proxy'(context, { token, force, unreachable }) {
-    const { remotes, report, settings } = context;
     const proxy = findProxy(await readTopology(context), token);
     if (proxy === undefined) return;
     // Forced, a dashboard forgets a proxy that it could not stop, and that would serve its last routes for ever.
@@ -37,19 +36,27 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
         if ((await proxyState(context, proxy)) !== 'online') return;
       } catch (error) {
         if (!hasCode(error, 'dashboard-error')) throw error;
-        report.detail(messageOf(error));
+        context.report.detail(messageOf(error));
       }
-      await remotes
-        .retrying(() => remotes.proxy(proxy).shutDown())
-        .catch(async (error: unknown) => {
-          if (await hasExited(proxy, settings.timeoutMs)) return;
-          if (!force) throw error;
-          report.warn(`${messageOf(error)}; if it still runs, stop it: its routes will go stale`);
-        });
+      await stopProxy(context, proxy, force);
     }
     await forget(context, token, true);
   },
 };
+
+export async function stopProxy(
+  { remotes, report, settings }: DashboardContext,
+  proxy: Proxy,
+  force: boolean,
+): Promise<void> {
+  await remotes
+    .retrying(() => remotes.proxy(proxy).shutDown())
+    .catch(async (error: unknown) => {
+      if (await hasExited(proxy, settings.timeoutMs)) return;
+      if (!force) throw error;
+      report.warn(`${messageOf(error)}; if it still runs, stop it: its routes will go stale`);
+    });
+}
 
 function findProxy({ proxies }: Topology, token: string): Proxy | undefined {
   return proxies.find((proxy) => proxy.token === token);
@@ -61,7 +68,7 @@ async function forget(context: DashboardContext, token: string, force: boolean):
 }
 
 /** Reads back that the proxy is online, with its routes and its sentinels. `failure` is the dashboard's, if it had one. */
-async function confirmServing(context: DashboardContext, token: string, failure: string | undefined): Promise<void> {
+export async function confirmServing(context: DashboardContext, token: string, failure?: string): Promise<void> {
   const { api, remotes, report } = context;
   const topology = await readTopology(context);
   const proxy = findProxy(topology, token);

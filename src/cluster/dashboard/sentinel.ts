@@ -33,12 +33,9 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
   },
 
   async 'remove-sentinel'(context, { address, force }) {
-    const { api, report } = context;
+    const { api } = context;
     const { product } = await readTopology(context);
-    await unwatch(context, address, product).catch((error: unknown) => {
-      if (!force || !hasCode(error, 'sentinel-unreachable')) throw error;
-      report.warn(`${error.message}; keep it stopped, or clear its config file: it still watches the groups`);
-    });
+    await releaseSentinel(context, address, force);
     const isGone = (topology: Topology): boolean => !sentinelsOf(topology).includes(address);
     // Forced, since the dashboard's own call to the sentinel has nothing left to do.
     const topology = await editMetadata(context, isGone, () => api.patient.put('sentinels/del', [address, true]));
@@ -56,6 +53,14 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
     if (failure !== undefined) throw failed(failure.code, describeMark(failure), { hint: RESYNC_HINT });
   },
 };
+
+/** Ends every watch of a sentinel that leaves the product. */
+export async function releaseSentinel(context: DashboardContext, address: string, force: boolean): Promise<void> {
+  await unwatch(context, address, context.api.model.product_name).catch((error: unknown) => {
+    if (!force || !hasCode(error, 'sentinel-unreachable')) throw error;
+    context.report.warn(`${error.message}; keep it stopped, or clear its config file: it still watches the groups`);
+  });
+}
 
 const RESYNC_HINT = 'once the dashboard reaches every sentinel and proxy: codis-admin sentinel resync';
 
@@ -112,6 +117,15 @@ export async function confirmWatches(
   const { api, remotes, report, settings } = context;
   let views = await observeSentinels(context, topology);
   if (reconfigure || views.some(({ state }) => state === 'out-of-sync')) {
+    // A sentinel that cannot log in to a master takes it for dead.
+    if (context.lacksPassword) {
+      const behind = views
+        .filter(({ state }) => state !== 'ok')
+        .map(({ address, state }) => `; ${address} is ${state}`);
+      throw failed('auth-failed', `dashboard ${api.peer.address} has not set up every sentinel${behind.join('')}`, {
+        hint: 'to set them up directly, pass product_auth with --auth or CODIS_AUTH: codis-admin sentinel resync',
+      });
+    }
     // Without the dashboard, a watch with our own settings is better than none.
     const theirs = await remotes.retrying(() => readDashboardSentinelSettings(api)).catch(() => undefined);
     const asDashboard = { ...context, settings: { ...settings, sentinel: theirs ?? settings.sentinel } };

@@ -79,6 +79,14 @@ async function releaseReplica(context: DashboardContext, change: ChangeOf<'remov
     });
   }
   await detachLeaver(context, server, requireMaster(topology, id));
+  await forgetReplica(context, topology, change);
+}
+
+export async function forgetReplica(
+  context: DashboardContext,
+  topology: Topology,
+  { group: id, server, force }: Omit<ChangeOf<'remove-server'>, 'kind'>,
+): Promise<void> {
   // A sentinel that remembered it would attach it again, and the dashboard's resync may not get through.
   const [missed] = await onEachSentinel(topology, (address) => forgetDeparted(context, address, topology.product, id));
   if (missed === undefined) return;

@@ -11,8 +11,6 @@ export const slotSteps: Steps<'assign-slots'> = {
     const topology = await readTopology(context);
     const served = slotsAtRest(topology, slots).filter((slot) => slotOf(topology, slot).group_id !== UNASSIGNED);
     const records = slots.map((id) => ({ id, group_id: group }));
-    const isAssigned = (now: Topology): boolean =>
-      slots.map((id) => slotOf(now, id)).every(({ group_id, action }) => group_id === group && !action.state);
     // Locked, no two proxies can write one slot to different groups, and an empty slot stays empty.
     await whileLocked(context, topology, served, {
       async prepare() {
@@ -21,8 +19,10 @@ export const slotSteps: Steps<'assign-slots'> = {
       },
       // If only its push fails, the records are there, and the routes are read back below.
       call: () =>
-        editMetadata(context, isAssigned, () =>
-          context.api.patient.put('slots/assign', group === UNASSIGNED ? ['offline'] : [], records),
+        editMetadata(
+          context,
+          (now) => isAssigned(now, slots, group),
+          () => context.api.patient.put('slots/assign', group === UNASSIGNED ? ['offline'] : [], records),
         ),
     });
     await confirmRoutes(context, await readTopology(context), slots);
@@ -30,3 +30,7 @@ export const slotSteps: Steps<'assign-slots'> = {
     if (group !== UNASSIGNED) await resyncGroup(context, group);
   },
 };
+
+export function isAssigned(topology: Topology, slots: readonly number[], group: number): boolean {
+  return slots.map((id) => slotOf(topology, id)).every(({ group_id, action }) => group_id === group && !action.state);
+}

@@ -2,13 +2,14 @@
 import { refuseStrandedKeys } from '../../migrate/assign.js';
 import type { Assignment } from '../../migrate/assign.js';
 import type { Context } from '../../live/context.js';
+import { refuseFailovers } from '../../live/failovers.js';
 import { checkRoutesOf, checkTableOf } from '../../live/route-check.js';
 import { describeSlots } from '../../model/change.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { servingGroup } from '../../model/routes.js';
 import type { Route } from '../../model/routes.js';
 import { masterOf, slotOf, UNASSIGNED } from '../../model/topology.js';
-import type { Group, Topology } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
 import type { AdminApi } from '../../remote/admin-api.js';
 import { readDashboardState, SERVE_OWNER } from '../../remote/dashboard.js';
 
@@ -17,6 +18,10 @@ export type { Segment } from '../../remote/admin-api.js';
 export type { DashboardStats, Sighting } from '../../remote/dashboard.js';
 
 const FORCE_HINT = 'or add --force to assign the slots all the same';
+
+export function isServe({ model }: AdminApi): boolean {
+  return model.owner === SERVE_OWNER;
+}
 
 /** The original needs no password, so a server is asked only if the dashboard cannot tell that it is empty. */
 export async function refuseStrandingAssignment(
@@ -35,7 +40,7 @@ export async function refuseStrandingAssignment(
       hint: `codis-admin slot-migrate --resume, ${FORCE_HINT}`,
     });
   }
-  const empty = await Promise.all(topology.groups.map((group) => isKnownEmpty(api, group)));
+  const empty = await Promise.all(topology.groups.map((group) => isKnownEmpty(api, group.servers[0]?.server)));
   const groups = topology.groups.filter((_, index) => !empty[index]);
   try {
     await refuseStrandedKeys(context, { ...topology, groups }, assignment);
@@ -52,12 +57,26 @@ export async function refuseStrandingAssignment(
 
 /** Before a dashboard brings a proxy online, which goes by its admin address or its token. */
 export async function refuseOldRoutes(context: Context, api: AdminApi, name: string): Promise<void> {
-  // `serve` makes the same check, and has the password.
-  if (api.model.owner === SERVE_OWNER) return;
   const readAgain = async (): Promise<Topology> => (await readDashboardState(api)).topology;
   const topology = await readAgain();
   const proxy = topology.proxies.find(({ token }) => token === name) ?? { admin_addr: name, datacenter: '' };
-  await checkRoutesOf(context, proxy, { topology, readAgain });
+  // A dashboard pushes the master that it has recorded.
+  await refuseFailovers(
+    context.remotes,
+    topology,
+    topology.groups.map(({ id }) => id),
+  );
+  async function ifAuthFails(server: string, error: CodisError): Promise<void> {
+    if (await isKnownEmpty(api, server)) return;
+    throw refused(
+      'slots-unverified',
+      `no proxy serves these routes yet, and they cannot be checked: ${error.message}`,
+      {
+        hint: 'pass product_auth with --auth or CODIS_AUTH, or add --force to bring the proxy online all the same',
+      },
+    );
+  }
+  await checkRoutesOf(context, proxy, { topology, readAgain, ifAuthFails });
 }
 
 /** Before a proxy is started with the table that it has. */
@@ -66,9 +85,9 @@ export async function refuseOldTable(context: Context, api: AdminApi): Promise<v
   await checkTableOf(context, api.peer.address, await api.get<Route[]>('slots'));
 }
 
-async function isKnownEmpty(api: AdminApi, { servers: [master] }: Group): Promise<boolean> {
-  if (master === undefined) return true;
-  const info = await api.serverInfo(master.server).catch(() => undefined);
+export async function isKnownEmpty(api: AdminApi, server: string | undefined): Promise<boolean> {
+  if (server === undefined) return true;
+  const info = await api.serverInfo(server).catch(() => undefined);
   // Pika lists its keys otherwise, and a server that is loading has not counted its own yet.
   if (info === undefined || 'pika_version' in info || info.loading === '1') return false;
   return !Object.keys(info).some((name) => /^db\d+$/.test(name));

@@ -3,7 +3,7 @@ import { keepKeysHint } from '../../diagnose/advice.js';
 import type { Context } from '../../live/context.js';
 import { awaitFailovers, withFailovers } from '../../live/failovers.js';
 import type { Change } from '../../model/change.js';
-import { hasCode, refused } from '../../model/errors.js';
+import { failed, hasCode, refused } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { findServer, masterOf, requireMaster, slotsInvolving } from '../../model/topology.js';
 import type { Group, GroupServer, Membership, Topology } from '../../model/topology.js';
@@ -13,7 +13,13 @@ import { findSurvivor, withLostMasterHint } from '../checks/lost-master.js';
 import type { Cluster } from '../cluster.js';
 import { planResyncs } from './proxies.js';
 import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from '../replication/links.js';
-import { planRemovalResync, planSentinelResync } from '../replication/sentinels.js';
+import {
+  onEachSentinel,
+  planRemovalResync,
+  planSentinelResync,
+  UNREACHABLE_SENTINEL_HINT,
+  watchedBy,
+} from '../replication/sentinels.js';
 import { describeOwnData } from '../replication/succession.js';
 
 export interface SyncRequest {
@@ -129,6 +135,21 @@ export async function planPromotion(
   name: string,
   force: boolean,
 ): Promise<Change[]> {
+  const changes = await planNewMaster(context, topology, name, force);
+  const isReadBack = changes.some(({ kind }) => kind === 'promote-server');
+  if (force || isReadBack || (await context.backend()).via !== 'dashboard') return changes;
+  // A sentinel that is down may still watch the old master, so the promotion is not done until it has been read back.
+  const [missed] = await onEachSentinel(topology, (address) => watchedBy(context, address, topology.product));
+  if (missed === undefined) return changes;
+  // Last, since it fails while the sentinel is down.
+  if (changes.length > 0)
+    return [...changes.filter(({ kind }) => kind !== 'resync-sentinels'), { kind: 'resync-sentinels' }];
+  throw failed(missed.code, `${missed.message}; ${name} is the master, but that sentinel may watch another`, {
+    hint: UNREACHABLE_SENTINEL_HINT,
+  });
+}
+
+async function planNewMaster(context: Cluster, topology: Topology, name: string, force: boolean): Promise<Change[]> {
   const listed = await findMember(context, topology, name);
   const failovers = await awaitFailovers(context.remotes, topology, listed ? [listed.group.id] : []);
   // Sentinel may have chosen a replica that the metadata does not list.

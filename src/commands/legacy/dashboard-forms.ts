@@ -1,17 +1,21 @@
-/** The lines with `--dashboard`. Each makes the original's calls, so one that only queues returns at once. */
-import { readOverview, refuseOldRoutes } from '../../cluster/dashboard/unchecked.js';
+/** The lines with `--dashboard`. Each makes the original's calls and reads their effects back, but one that only queues returns at once. */
+import type { Effects } from '../../cluster/dashboard/effects.js';
+import { readOverview } from '../../cluster/dashboard/unchecked.js';
 import type { AdminApi, DashboardStats, Segment } from '../../cluster/dashboard/unchecked.js';
 import { failed } from '../../model/errors.js';
+import type { Session } from '../session.js';
 import { logLevel, openApi } from './admin-calls.js';
 import type { Form, Line } from './line.js';
 import { groupStatus, printJson, printLines, proxyStatus, rebalancePlan } from './output.js';
-import { withLineSession } from './session.js';
+import { withEffects } from './session.js';
 import { assignSlots } from './slots-assign.js';
 import { OVERVIEW_PARTS } from './words.js';
 
 type Action = (line: Line, api: AdminApi) => Promise<unknown>;
 
 const TEXT_OPTIONS = ['addr', 'datacenter'];
+/** The original has neither on most lines. Here they serve the checks and the read-back. */
+const CHECKED = 'force auth';
 
 export const dashboardForms: readonly Form[] = [
   { ...form('', showOverview), parts: OVERVIEW_PARTS },
@@ -21,22 +25,31 @@ export const dashboardForms: readonly Form[] = [
   form('slots-assign beg end gid|offline', assignSlots, 'confirm force auth'),
   form('slots-status', async (line, api) => printJson(line, await api.get('slots'))),
   form('list-proxy', list('proxy')),
-  form('create-proxy addr', (line, api) => bringOnline(line, api, 'proxy/create', line.text('addr')), 'force auth'),
-  form('online-proxy addr', (line, api) => bringOnline(line, api, 'proxy/online', line.text('addr')), 'force auth'),
-  form('remove-proxy addr|token|pid', removeProxies, 'force'),
-  form('reinit-proxy addr|token|pid|all', reinitProxies, 'force auth'),
+  edit('create-proxy addr', call('proxy/create', 'addr'), (effects, line) => effects.bringOnline(line.text('addr'))),
+  edit('online-proxy addr', call('proxy/online', 'addr'), (effects, line) => effects.bringOnline(line.text('addr'))),
+  form('remove-proxy addr|token|pid', removeProxies, CHECKED),
+  form('reinit-proxy addr|token|pid|all', reinitProxies, CHECKED),
   form('proxy-status', async (line, api) => printLines(line, proxyStatus(await readStats(api)))),
   form('list-group', list('group')),
-  form('create-group gid', call('group/create', 'gid')),
-  form('remove-group gid', call('group/remove', 'gid')),
-  form('resync-group gid|all', resyncGroups),
-  form('group-add gid addr', call('group/add', 'gid', 'addr', 'datacenter'), 'datacenter'),
-  form('group-del gid addr', call('group/del', 'gid', 'addr')),
-  form('group-status', showGroupStatus),
-  form('replica-groups gid addr enable|disable', (line, api) =>
-    api.put('group/replica-groups', [...values(line, 'gid', 'addr'), line.has('enable')]),
+  edit('create-group gid', call('group/create', 'gid'), (effects, line) => effects.addGroup(line.integer('gid'))),
+  edit('remove-group gid', call('group/remove', 'gid'), (effects, line) => effects.removeGroup(line.integer('gid'))),
+  form('resync-group gid|all', resyncGroups, CHECKED),
+  edit(
+    'group-add gid addr',
+    call('group/add', 'gid', 'addr', 'datacenter'),
+    (effects, line) => effects.addServer(line.integer('gid'), line.text('addr')),
+    'datacenter',
   ),
-  form('promote-server gid addr', promote),
+  edit('group-del gid addr', call('group/del', 'gid', 'addr'), (effects, line) =>
+    effects.removeServer(line.integer('gid'), line.text('addr')),
+  ),
+  form('group-status', showGroupStatus),
+  edit(
+    'replica-groups gid addr enable|disable',
+    (line, api) => api.put('group/replica-groups', [...values(line, 'gid', 'addr'), line.has('enable')]),
+    (effects, line) => effects.setReplicaReads(line.text('addr'), line.has('enable')),
+  ),
+  form('promote-server gid addr', promote, CHECKED),
   form('sync-action create addr', call('group/action/create', 'addr')),
   form('sync-action remove addr', call('group/action/remove', 'addr')),
   form('slot-action create sid gid', call('slots/action/create', 'sid', 'gid')),
@@ -49,9 +62,13 @@ export const dashboardForms: readonly Form[] = [
   form('slot-action interval', call('slots/action/interval', 'interval')),
   form('slot-action disabled', (line, api) => api.put('slots/action/disabled', [line.integer('disabled') !== 0])),
   form('rebalance', rebalance, 'confirm'),
-  form('sentinel-add addr', call('sentinels/add', 'addr')),
-  form('sentinel-del addr', (line, api) => api.put('sentinels/del', [line.text('addr'), line.has('force')]), 'force'),
-  form('sentinel-resync', call('sentinels/resync-all')),
+  edit('sentinel-add addr', call('sentinels/add', 'addr'), (effects, line) => effects.addSentinel(line.text('addr'))),
+  edit(
+    'sentinel-del addr',
+    (line, api) => api.put('sentinels/del', [line.text('addr'), line.has('force')]),
+    (effects, line) => effects.removeSentinel(line.text('addr')),
+  ),
+  edit('sentinel-resync', call('sentinels/resync-all'), (effects) => effects.resyncSentinels()),
 ];
 
 function form(needs: string, action: Action, allows?: string): Form {
@@ -60,6 +77,18 @@ function form(needs: string, action: Action, allows?: string): Form {
     allows,
     run: async (line) => action(line, await openApi(line, 'dashboard')),
   };
+}
+
+/** A line of one call, which `use` makes and reads back. */
+function edit(needs: string, send: Action, use: (effects: Effects, line: Line) => Promise<void>, allows = ''): Form {
+  const action: Action = (line, api) =>
+    withEffects(
+      line,
+      api,
+      () => send(line, api),
+      (effects) => use(effects, line),
+    );
+  return form(needs, action, `${CHECKED} ${allows}`.trim());
 }
 
 /** One call, whose path ends in the values of these options. */
@@ -93,13 +122,28 @@ async function showGroupStatus(line: Line, api: AdminApi): Promise<void> {
 }
 
 async function promote(line: Line, api: AdminApi): Promise<void> {
-  await api.put('group/promote', values(line, 'gid', 'addr'));
+  const [group, server] = [line.integer('gid'), line.text('addr')];
+  const use = async (effects: Effects, session: Session): Promise<void> => {
+    const { promoteAsOriginal } = await import('../../cluster/dashboard/original-promotion.js');
+    await promoteAsOriginal(await session.cluster(), await effects.probed(), {
+      group,
+      server,
+      force: line.has('force'),
+    });
+  };
+  await withEffects(line, api, () => api.put('group/promote', [group, server]), use);
   await showGroupStatus(line, api);
 }
 
 async function resyncGroups(line: Line, api: AdminApi): Promise<void> {
   const ids = line.has('all') ? (await readStats(api)).group.models.map(({ id }) => id) : [line.integer('gid')];
-  for (const id of ids) await api.put('group/resync', [id]);
+  for (const id of ids)
+    await withEffects(
+      line,
+      api,
+      () => api.put('group/resync', [id]),
+      (effects) => effects.resyncGroup(id),
+    );
 }
 
 async function rebalance(line: Line, api: AdminApi): Promise<void> {
@@ -107,24 +151,29 @@ async function rebalance(line: Line, api: AdminApi): Promise<void> {
 }
 
 async function removeProxies(line: Line, api: AdminApi): Promise<void> {
-  for (const token of await chosenTokens(line, api)) await api.put('proxy/remove', [token, line.has('force')]);
+  for (const token of await chosenTokens(line, api)) {
+    const send = (): Promise<string> => api.put('proxy/remove', [token, line.has('force')]);
+    await withEffects(line, api, send, (effects) => effects.removeProxy(token));
+  }
 }
 
-async function bringOnline(line: Line, api: AdminApi, verb: string, proxy: string): Promise<void> {
-  if (!line.has('force')) {
-    await withLineSession(line, async (session) => refuseOldRoutes(await session.cluster(), api, proxy));
-  }
-  await api.put(verb, [proxy]);
+function reinit(line: Line, api: AdminApi, token: string): Promise<void> {
+  return withEffects(
+    line,
+    api,
+    () => api.put('proxy/reinit', [token]),
+    (effects) => effects.bringOnline(token),
+  );
 }
 
 async function reinitProxies(line: Line, api: AdminApi): Promise<void> {
   if (!line.has('all')) {
-    for (const token of await chosenTokens(line, api)) await bringOnline(line, api, 'proxy/reinit', token);
+    for (const token of await chosenTokens(line, api)) await reinit(line, api, token);
     return;
   }
   for (const proxy of (await readStats(api)).proxy.models) {
     printJson(line, proxy, 'reinit proxy: ');
-    await bringOnline(line, api, 'proxy/reinit', proxy.token);
+    await reinit(line, api, proxy.token);
   }
 }
 

@@ -2,7 +2,8 @@
 import * as v from 'valibot';
 import { readOverview, refuseOldTable } from '../../cluster/dashboard/unchecked.js';
 import type { Segment } from '../../cluster/dashboard/unchecked.js';
-import { usage } from '../../model/errors.js';
+import { describeSlots } from '../../model/change.js';
+import { failed, usage } from '../../model/errors.js';
 import type { Route } from '../../model/routes.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { readInputFile } from '../input-file.js';
@@ -55,12 +56,24 @@ async function start(line: Line): Promise<void> {
   const api = await openApi(line, 'proxy');
   if (!line.has('force')) await withLineSession(line, async (session) => refuseOldTable(await session.cluster(), api));
   await api.put('start');
+  if ((await api.get<{ online?: boolean }>('stats')).online) return;
+  throw failed('proxy-error', `proxy ${api.peer.address} accepted the call, but is not online`);
 }
 
 async function fillSlots(line: Line): Promise<void> {
   const routes = await readRoutes(line.text('fillslots'));
   const api = await openApi(line, 'proxy');
-  await api.put('fillslots', [], line.has('locked') ? routes.map((route) => ({ ...route, locked: true })) : routes);
+  const sent = line.has('locked') ? routes.map((route) => ({ ...route, locked: true })) : routes;
+  await api.put('fillslots', [], sent);
+  const [wanted, found] = [writesBySlot(sent), writesBySlot(await api.get<Route[]>('slots'))];
+  const stale = [...wanted.keys()].filter((id) => wanted.get(id) !== found.get(id));
+  if (stale.length === 0) return;
+  throw failed('proxy-stale', `proxy ${api.peer.address} does not route ${describeSlots(stale)} as pushed`);
+}
+
+/** A file may spell an empty field as null or "", where a proxy omits it. Of two routes for a slot, the last counts. */
+function writesBySlot(routes: readonly Route[]): Map<number, string> {
+  return new Map(routes.map((route) => [route.id, [route.backend_addr, route.migrate_from, !route.locked].join()]));
 }
 
 async function readRoutes(file: string): Promise<Route[]> {

@@ -6,7 +6,7 @@ import { SLOT_COUNT } from '../../model/slots.js';
 import { UNASSIGNED } from '../../model/topology.js';
 import type { Line } from './line.js';
 import { printJson } from './output.js';
-import { withLineSession } from './session.js';
+import { withEffects, withLineSession } from './session.js';
 
 /** The preview takes any range, so a slip of the hand must not fill the memory. */
 const WIDEST_RANGE = 100_000;
@@ -28,5 +28,6 @@ export async function assignSlots(line: Line, api: AdminApi): Promise<void> {
       refuseStrandingAssignment(await session.cluster(), api, { slots, group }),
     );
   }
-  await api.put('slots/assign', offline ? ['offline'] : [], records);
+  const call = (): Promise<string> => api.put('slots/assign', offline ? ['offline'] : [], records);
+  await withEffects(line, api, call, (effects) => effects.assignSlots(slots, group));
 }
