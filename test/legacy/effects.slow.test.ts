@@ -2,7 +2,7 @@
 import { afterEach, describe, expect, test } from 'vitest';
 import { expectOneMaster, startWatched } from '../dashboard/cuts.js';
 import { type DashboardCluster, startBesideDashboard } from '../dashboard/support.js';
-import { addReplica, failure, infoOf } from '../replicas/support.js';
+import { addReplica, failure, infoOf, watchedMaster } from '../replicas/support.js';
 import { hasRealCodis, runInProcess, startProxy, startRelay, startTraffic, succeeded } from '../support/index.js';
 
 const auth = 'test-password';
@@ -98,5 +98,20 @@ describe.skipIf(!hasRealCodis)('with three sentinels', () => {
     site.onCall(({ sentinel, isOurs }) => (sentinel === 2 && !isOurs ? (cuts++, 'cut') : 'pass'));
     succeeded(await run(`--sentinel-del --addr=${relays[2]!.address} --force`));
     expect([cuts > 0, await sentinels[2]!.client().call('SENTINEL', 'masters')]).toEqual([true, []]);
+  });
+
+  test('a dead master is replaced with no password, and the watch of an emptied group ends', async () => {
+    const site = await startWatched(2);
+    const { master, replica, sentinels } = site;
+    cluster = site.cluster;
+    const watches = (group: number) => Promise.all(sentinels.map((each) => watchedMaster(each, cluster, group)));
+    await master.kill();
+    succeeded(await run(`--promote-server --gid=1 --addr=${replica.address}`));
+    expect(await watches(1)).toEqual(Array(3).fill(replica.address));
+    succeeded(await run(`--group-del --gid=1 --addr=${master.address}`));
+
+    expect(await watches(2)).toEqual(Array(3).fill(cluster.servers[1]!.address));
+    succeeded(await run(`--group-del --gid=2 --addr=${cluster.servers[1]!.address}`));
+    expect(await watches(2)).toEqual([undefined, undefined, undefined]);
   });
 });
