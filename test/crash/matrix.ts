@@ -41,7 +41,11 @@ async function recordQuietMove(stage: Stage): Promise<Point[]> {
 /** Leaves the first wave part-way to the target, and the second queued or locked. */
 export async function crashHalfWay(stage: Stage): Promise<void> {
   const halfWay = /^SLOTSMGRT.* database 3|^store 2=finished/;
-  const { stderr } = await stage.run(stage.move, { fault: (effect) => halfWay.test(effect) && 'crash' });
+  let hasSwitched = false;
+  // From a codis-server the first wave is purged before the second begins.
+  const isPurging = (effect: string) => (hasSwitched ||= /^store 0=finished/.test(effect)) && /^EVAL .* 3$/.test(effect);
+  const isDue = (effect: string) => (stage.mover === 'codis copy' ? isPurging(effect) : halfWay.test(effect));
+  const { stderr } = await stage.run(stage.move, { fault: (effect) => isDue(effect) && 'crash' });
   expect(stderr).toContain('the process is dead');
 }
 
@@ -136,7 +140,7 @@ export async function crashMatrix(mover: Mover): Promise<void> {
  */
 function freezeCases(stage: Stage, points: readonly Point[]): void {
   forEachPoint('move: frozen at %s while another run ends it', points, async (point) => {
-    const takeOver = points.indexOf(point) % 3 || /^MIGRATE|proxy 1$/.test(point.effect) ? ABORT : RESUME;
+    const takeOver = points.indexOf(point) % 3 || /proxy 1$/.test(point.effect) ? ABORT : RESUME;
     let owners: number[] = [];
     const woken = await runScripted(stage.cluster, stage.withFlags(stage.move), {
       fault: at(point, 'freeze'),

@@ -34,7 +34,7 @@ export class Stage {
 
   private constructor(
     readonly cluster: Cluster,
-    private readonly mover: Mover,
+    readonly mover: Mover,
     private readonly untouched: Snapshot,
   ) {
     this.clients = new Clients(cluster.proxies);
