@@ -49,6 +49,12 @@ const ORDERLY_STOPS = [
 export async function moveByCopy(context: WriteContext, given: readonly Job[]): Promise<void> {
   const move = new CopyMove(context, mergedByTarget(given), sum(given.map(({ keys }) => keys)));
   await move.run().catch(async (error: unknown) => {
+    // Another run may have taken over while this one was frozen. Our last push is stale then, and only a recovery ends it.
+    if (!hasCode(error, 'interrupted')) {
+      await context.writer.confirmLock().catch((loss: unknown) => {
+        if (hasCode(loss, 'coordinator-lost')) throw loss;
+      });
+    }
     if (hasCode(error, ...ORDERLY_STOPS)) await move.dropCopiesOnCodisServers();
     throw error;
   });
