@@ -20,6 +20,10 @@ interface PaceOptions {
   readonly maxLatency?: Limit;
 }
 
+interface ResumeOptions {
+  readonly acceptLoss?: boolean;
+}
+
 const WATCH_INTERVAL_MS = 1000;
 
 export function define(move: CliCommand): void {
@@ -40,9 +44,10 @@ export function define(move: CliCommand): void {
   move
     .command('resume')
     .description('Let a paused move go on. If its command has ended, finish the move here, at its pace.')
+    .option('--accept-loss', 'go on after a loss of keys that a run has reported')
     .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']))
     .example('move resume')
-    .handle((session) => steer(session, { action: 'resume' }));
+    .handle((session, { acceptLoss }: ResumeOptions) => steer(session, { action: 'resume' }, { acceptLoss }));
   move
     .command('pace')
     .description('Change the pace, for this run and for any that resumes it. The value none lifts a limit.')
@@ -93,20 +98,20 @@ function pace(session: Session, { rate, batch, pause, maxLatency }: PaceOptions)
 }
 
 /** If the run ends before it obeys, the order applies to what it has left. */
-function steer(session: Session, order: Order): Promise<Result> {
-  return steerOnce(session, order).catch((error: unknown) => {
+function steer(session: Session, order: Order, options: ResumeOptions = {}): Promise<Result> {
+  return steerOnce(session, order, options).catch((error: unknown) => {
     if (!hasCode(error, 'run-gone')) throw error;
-    return steerOnce(session, order);
+    return steerOnce(session, order, options);
   });
 }
 
-async function steerOnce(session: Session, order: Order): Promise<Result> {
+async function steerOnce(session: Session, order: Order, options: ResumeOptions): Promise<Result> {
   const { confirmRunning, findMove, giveOrder, planOrder, readMove } = await import('../cluster/steer.js');
   const cluster = await session.cluster();
   const dryRun = session.options.dryRun === true;
   const move = await findMove(cluster);
   const hasEnded = move.status.state === 'stopped' || move.status.state === 'interrupted';
-  if (order.action === 'resume' && hasEnded) return finish(session, move);
+  if (order.action === 'resume' && hasEnded) return finish(session, move, options);
   const line = planOrder(move, order);
   const changed = line !== undefined && !dryRun;
   if (changed) await giveOrder(cluster, move, order, line);
@@ -128,10 +133,14 @@ async function steerOnce(session: Session, order: Order): Promise<Result> {
   };
 }
 
-async function finish(session: Session, { run, status }: MoveUnderWay): Promise<Result> {
+async function finish(session: Session, { run, status }: MoveUnderWay, options: ResumeOptions): Promise<Result> {
   if (run?.kind === 'cutover') return (await import('./cutover.js')).resumeCutover(session, run);
   const { finishMoves } = await import('./slot-migrate.js');
   const { releaseDashboard } = await import('../cluster/steer.js');
   if (run !== undefined && !session.options.dryRun) await releaseDashboard(await session.cluster(), run);
-  return finishMoves(session, { abort: status.detail.abort === true, force: false, pacing: status.pace });
+  return finishMoves(session, {
+    abort: status.detail.abort === true,
+    force: false,
+    pacing: { ...status.pace, ...options },
+  });
 }

@@ -2,7 +2,7 @@
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import { hasCode, messageOf, refused } from '../model/errors.js';
-import { CTRL_C, describeCaller, describePace, withPaceChange } from '../model/run.js';
+import { CTRL_C, describeCaller, describePace, withoutBlanks, withPaceChange } from '../model/run.js';
 import type { Caller, PostedRequest, RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { newRecordId, type Records } from '../zk-store/records.js';
@@ -127,7 +127,9 @@ export class Run {
     const { kind, moves, caller } = options;
     const detail = { ...options.detail?.(), slowedToRate: this.steering.slowedToRate };
     const times = { startedAt, updatedAt: new Date().toISOString() };
-    const work = { moves, pace: this.steering.pacing, progress: this.meter.progress, detail };
+    // A loss is accepted by one run, and not by those that resume it.
+    const pace = withoutBlanks({ ...this.steering.pacing, acceptLoss: undefined });
+    const work = { moves, pace, progress: this.meter.progress, detail };
     return { id, kind, state, ...caller, pid: process.pid, ...times, ...work, lending, heldBy };
   }
 

@@ -12,6 +12,7 @@ import type { Move } from '../model/topology.js';
 import { moveSlots, unlockLeftovers, withRemainder } from './move.js';
 import { moversInJournal } from './movers.js';
 import { whyNoReturn } from './preflight/abort.js';
+import { refuseLossBetweenWaves } from './slotsmgrt/loss.js';
 
 export async function abortMoves(
   context: WriteContext,
@@ -26,6 +27,7 @@ export async function abortMoves(
     select((each) => !each.returnTrip && matches(each));
 
   await withRemainder(context, moves, async () => {
+    await refuseLossBetweenWaves(context, moves);
     await cancelQueued(context, forward(isQueued));
     await unlockLeftovers(
       context,

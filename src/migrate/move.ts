@@ -13,6 +13,7 @@ import type { Move, Topology } from '../model/topology.js';
 import type { Server } from '../remote/remotes.js';
 import { forgetOvertaken } from './copy/overtaken.js';
 import { endTransfersAndUnlock } from './slotsmgrt/in-flight.js';
+import { refuseLossBetweenWaves } from './slotsmgrt/loss.js';
 import { copyFunctions } from '../transfer/functions.js';
 import type { Job, Mover } from './mover.js';
 import { chooseMovers } from './movers.js';
@@ -29,6 +30,7 @@ export async function moveSlots(context: WriteContext, moves: readonly Move[]): 
     await forgetOvertaken(context);
     const remaining = moves.map((move) => remainderOf(writer.topology, move)).filter(({ slots }) => slots.length > 0);
     await unlockLeftovers(context, remaining);
+    await refuseLossBetweenWaves(context, remaining);
     const owned = remaining.filter(({ source }) => source !== UNASSIGNED);
     const jobs = (await allEnded(owned.map((move) => assignMovers(context, move)))).flat();
     await copyAllFunctions(context, owned);

@@ -28,6 +28,8 @@ export interface Job extends Move {
 export interface Mover {
   /** Refuses a pair that this mover could not finish. It changes nothing and stalls no server. */
   check(context: PairCheck, pair: Pair): Promise<void>;
+  /** What to do when `sendKey` fails. */
+  readonly sendHint: string;
   /** Sends one key of database 0 to the target, the way that this mover's largest keys go. */
   sendKey(context: Context, pair: Pair, key: Buffer, waitMs: number): Promise<void>;
   /** How many keys are still to move, for the progress. It may be an estimate. */

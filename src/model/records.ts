@@ -100,6 +100,8 @@ const SLOT = struct({
     state: optional(oneOf(SLOT_STATES)),
     target_id: optional(GROUP_ID_OR_NONE),
     return_trip: optional(FLAG),
+    lost: optional(TEXT),
+    disputed: optional(FLAG),
     receipt: optional(TEXT),
   }),
 });

@@ -23,6 +23,10 @@ export interface SlotAction {
   readonly return_trip?: boolean;
   /** Ours too: what the target was and held, by which a later run sees that it has lost keys. */
   readonly receipt?: string;
+  /** Ours too: a loss of keys as a run reported it. Every run reports it again, until one accepts it. */
+  readonly lost?: string;
+  /** Ours too: the slot is finished, but its source keeps keys that differ from the target's, for a person to judge. */
+  readonly disputed?: boolean;
 }
 
 export interface Slot {

@@ -1,17 +1,18 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
 import { readPromptTables } from '../../live/proxy-tables.js';
 import { refuseStaleJournal } from '../../migrate/preflight/stale-journal.js';
-import { multiKeyCommandsSeen, refusesWhenFull } from '../../migrate/slotsmgrt/method.js';
+import { harmOfSemiAsync } from '../../migrate/slotsmgrt/method.js';
 import { refuseFailovers } from '../../live/failovers.js';
 import { describeSlots } from '../../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../../model/change.js';
 import { CodisError, refused, usage } from '../../model/errors.js';
 import { slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
+import type { SlotMove } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { shellWord } from '../../model/shell.js';
 import { allEnded } from '../../model/stop.js';
-import { findServer, masterOf, requireGroup, requireMaster, slotOf } from '../../model/topology.js';
+import { findServer, masterOf, requireGroup, requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import { pathSegment } from '../../remote/admin-api.js';
 import { readDashboardState } from '../../remote/dashboard.js';
@@ -142,19 +143,19 @@ async function refuseDisabledActions({ api }: CheckContext): Promise<void> {
 async function checkMethod(context: CheckContext, moves: readonly Move[]): Promise<void> {
   const { api, pacing, remotes, report, settings, topology } = context;
   if (settings.migration.method === 'sync') return;
+  const message = `dashboard ${api.peer.address} moves keys in semi-async`;
+  const isSettled = (move: SlotMove): boolean => move.source === UNASSIGNED || isQueued(topology, move);
+  if (pacing.method !== 'semi-async' && !slotBySlot(moves).every(isSettled)) {
+    throw refused('unsafe-method', `${message}, which can lose writes of scripts and multi-key commands`, {
+      hint: 'restart it with migration_method = "sync"; or, to accept that, add --method semi-async',
+    });
+  }
   const proxies = await allEnded(topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
   const sources = await allEnded(
     moves.flatMap(({ source }) => masterOf(topology, source) ?? []).map((address) => remotes.info(address)),
   );
-  const seen = multiKeyCommandsSeen(proxies).join(', ');
-  const prefix = `dashboard ${api.peer.address} moves keys in semi-async, in which`;
-  if (seen === '' && !sources.some(refusesWhenFull)) return;
-  const message = `${prefix} ${seen === '' ? 'a source that is full answers reads with OOM' : `clients' ${seen} can lose writes`}`;
-  const allQueued = slotBySlot(moves).every((move) => isQueued(topology, move));
-  if (pacing.method === 'semi-async' || allQueued) return report.warn(message);
-  throw refused('unsafe-method', message, {
-    hint: 'restart it with migration_method = "sync"; or, to accept that, add --method semi-async',
-  });
+  const harm = harmOfSemiAsync(proxies, sources);
+  if (harm !== undefined) report.warn(`${message}: ${harm}`);
 }
 
 async function checkCopies(context: CheckContext, moves: readonly Move[]): Promise<void> {

@@ -2,7 +2,7 @@
 import type { Context } from '../../live/context.js';
 import { totalOver } from '../../live/census.js';
 import type { Census } from '../../live/census.js';
-import { chooseMethod } from '../../migrate/slotsmgrt/method.js';
+import { methodOf } from '../../migrate/slotsmgrt/method.js';
 import { chooseStride, nextWave } from '../../migrate/slotsmgrt/stride.js';
 import { waveSlots } from '../../migrate/waves.js';
 import { counted, formatBytes, formatDuration, sum } from '../../model/quantities.js';
@@ -10,14 +10,12 @@ import { DEFAULT_PARALLEL } from '../../model/settings.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Move } from '../../model/topology.js';
 import type { ProxyStats } from '../../remote/proxy.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import type { Backend } from '../backend.js';
 import { nextWave as nextDashboardWave, slotBySlot, SLOTS_PER_ASSIGNMENT } from '../dashboard/waves.js';
 
 export interface WeighedMove extends Move {
   /** Of its source. */
   readonly census: Pick<Census, 'keys' | 'bytes'>;
-  readonly sourceInfo: ServerInfo | undefined;
   /** Otherwise its servers send the keys with SLOTSMGRT. */
   readonly isCopied: boolean;
   readonly roundTripMs: number;
@@ -101,7 +99,7 @@ function costOf(
   const { census, slots, roundTripMs } = move;
   const keys = totalOver(census.keys, slots);
   const isByDashboard = via === 'dashboard' && !move.isCopied;
-  const way = move.isCopied ? 'copy' : chooseMethod(pacing.method, migration.method, proxies, move.sourceInfo).method;
+  const way = move.isCopied ? 'copy' : isByDashboard ? migration.method : methodOf(pacing);
   const slotsPerSwitch = via === 'dashboard' ? SLOTS_PER_ASSIGNMENT : undefined;
   let waves = isByDashboard ? 0 : Math.ceil(slots.length / waveSlots(pacing, roundTripMs, slotsPerSwitch));
   if (!move.isCopied && !isByDashboard) {

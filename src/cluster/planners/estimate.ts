@@ -87,7 +87,6 @@ async function weigh(context: PairCheck, whole: Move, masters: ReadonlyMap<numbe
   return parts.map(({ move, mover }) => ({
     ...move,
     census: source?.census ?? { keys: [], bytes: [] },
-    sourceInfo: source?.server,
     isCopied: mover === copyMover,
     roundTripMs: Math.max(source?.roundTripMs ?? 0, target?.roundTripMs ?? 0),
   }));

@@ -29,7 +29,7 @@ export async function dropCopies(
   move: Move,
   { issued, isLast }: { readonly issued?: ReceiptData; readonly isLast?: boolean } = {},
 ): Promise<void> {
-  // The source comes first: an earlier MIGRATE, still queued there, would land after the copies were dropped.
+  // The source comes first: an older release's MIGRATE, still queued there, would land after the copies were dropped.
   await withMoverConnection(context, move.source, (source) =>
     withMoverConnection(context, move.target, async (target) => {
       if ((await context.remotes.inspect(source.address)).flavour === 'stock') {

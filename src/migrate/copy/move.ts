@@ -18,7 +18,7 @@ import { systemClock } from '../../transfer/clock.js';
 import { runTransfer } from '../../transfer/engine.js';
 import { ServerSource } from '../../transfer/server-source.js';
 import type { Job } from '../mover.js';
-import { multiKeyCommandsSeen } from '../slotsmgrt/method.js';
+import { multiKeyCommandsSeen } from '../multi-key.js';
 import { cleanUp, cleanUpUnproven, dropCopies } from './clean-up.js';
 import { CrossSlotWrites } from './cross-slot.js';
 import { confirmIsMaster, withEnds } from './ends.js';

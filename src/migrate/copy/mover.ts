@@ -11,6 +11,8 @@ import { unswitchedSlots, withCopy } from './journal.js';
 export const copyMover: Mover = {
   check: checkCopyPair,
 
+  sendHint: 'allow DUMP on the source and RESTORE on the target',
+
   async sendKey({ remotes }, { source, target }, key) {
     const [from, to] = await Promise.all([remotes.server(source.address), remotes.server(target.address)]);
     const [dump, ttl] = await Promise.all([from.call(['DUMP', key]), from.call(['PTTL', key])]);

@@ -9,7 +9,7 @@ import { allEnded } from '../../model/stop.js';
 import { cannotCatchUp } from '../../transfer/engine.js';
 import type { CopyStatus, FailedWave, PurgeEnds, Switch, Wave } from '../../transfer/interfaces.js';
 import type { ServerSource } from '../../transfer/server-source.js';
-import { multiKeyCommandsSeen } from '../slotsmgrt/method.js';
+import { multiKeyCommandsSeen } from '../multi-key.js';
 import { reviveProxies, waveSlots } from '../waves.js';
 import { cleanUp } from './clean-up.js';
 import type { CrossSlotWrites } from './cross-slot.js';

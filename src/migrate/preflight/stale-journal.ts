@@ -6,7 +6,7 @@ import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { UnfinishedSlot } from '../../model/moves.js';
 import type { Route } from '../../model/routes.js';
-import { findServer } from '../../model/topology.js';
+import { findServer, slotOf } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 
 /** Refuses if a proxy routes an unfinished slot in a way that no step of its move would. */
@@ -26,7 +26,7 @@ export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTab
 
 function explains(
   topology: Topology,
-  { source, target, state, returnTrip }: UnfinishedSlot,
+  { slot, source, target, state, returnTrip }: UnfinishedSlot,
   route: Route | undefined,
 ): boolean {
   if (route?.backend_addr === undefined) return true;
@@ -37,6 +37,8 @@ function explains(
     // An abort that turns a split slot round stores that while the old direction is locked.
     if (isSplit && returnTrip && route.locked && group === source && from === target) return true;
     if (group !== target || from !== source) return false;
+    // A disputed slot is finished under a lock.
+    if (slotOf(topology, slot).action.disputed) return true;
     // A split route is locked before the split is stored, and stays open until after its end is.
     return isSplit || state === (route.locked ? 'preparing' : 'finished');
   }

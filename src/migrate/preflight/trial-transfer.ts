@@ -1,6 +1,6 @@
 /**
- * Sends one key of our own from source to target, and deletes it. Nothing less shows that the source reaches the very
- * server that we know by that address, can log in there, and writes dumps that it can load.
+ * Sends one key of our own from source to target, the way that the move's keys go, and deletes it. Nothing less shows
+ * that the target can load the source's dumps, or that a source which sends keys itself reaches that very server.
  */
 import type { Context } from '../../live/context.js';
 import { messageOf, refused } from '../../model/errors.js';
@@ -46,7 +46,7 @@ async function tryTransfer(context: Context, pair: CheckedPair): Promise<void> {
     });
   }
   throw refused('transfer-impossible', `${from.address} cannot send keys to ${to.address}: ${obstacle}`, {
-    hint: 'the source must reach the target at that address, and both must have the same password',
+    hint: pair.mover.sendHint,
   });
 }
 

@@ -10,10 +10,10 @@ import { withLink } from '../link.js';
 import { freeMemory } from '../memory-guard.js';
 import { lastActionIndex } from '../slot-states.js';
 import { scanSlots } from './batches.js';
-import { averageKeyBytes, keysIn, readHolding } from './holding.js';
+import { averageKeyBytes, keysIn, readHolding, within } from './holding.js';
+import { recordingLoss, refuseLoss } from './loss.js';
 import { moveBetweenCodisServers } from './move.js';
-import { isSourceReplaced } from './receipt.js';
-import { deleteReturnedKeys } from './replaced-source.js';
+import { refuseDisputed, settleIfReplaced } from './replaced-source.js';
 
 const SCAN_KEYS = 2000;
 
@@ -39,10 +39,13 @@ async function turnRound(context: WriteContext, move: Move, when: 'if-full' | 'a
   if (slots.length === 0) return;
   await withLink(context, move, async (link) => {
     const { source, target } = link;
-    const [left, { info }] = await Promise.all([readHolding(source, slots), readHolding(target, [])]);
-    if (when === 'if-full' && freeMemory(info) > keysIn(left) * averageKeyBytes(left.info)) return;
+    const [left, { info }] = await Promise.all([readHolding(source, move.slots), readHolding(target, [])]);
+    if (when === 'if-full' && freeMemory(info) > keysIn(within(left, slots)) * averageKeyBytes(left.info)) return;
+    // The turn drops the receipt, so what it can tell comes first.
+    await settleIfReplaced(context, link, slots);
+    await recordingLoss(context, move, () => refuseLoss(context, move, { source: left, target: info }));
+    await refuseDisputed(context, source, move);
     report.note(`${target.address} cannot take the rest of its slots, so they go back from where they are`);
-    if (isSourceReplaced(writer.topology, slots, left.info)) await deleteReturnedKeys({ context, link }, slots);
     await router.whileLocked(slots, async () => {
       for (const kind of ['async', 'sync'] as const) {
         await endLateTransfers(context, target, { kind, waitedMs: context.settings.migration.timeoutMs });

@@ -32,7 +32,7 @@ export interface Beginning {
 
 export function keysLost(message: string): CodisError {
   return failed('keys-lost', message, {
-    hint: 'restore that server first if you have a backup, since going on accepts the loss',
+    hint: 'restore that server first if you have a backup; to go on, add --accept-loss',
   });
 }
 

@@ -23,14 +23,11 @@ export interface Manner {
   readonly needsWholeTags?: boolean;
   /** The slots are locked, so no client is in the way and the move cannot rest. */
   readonly isLocked?: boolean;
-  /** Called every so often between batches. It throws if the method no longer fits. */
-  readonly review?: () => Promise<void>;
 }
 
 const MOST_IDLE_PASSES = 8;
 const IDLE_PAUSE_MS = 100;
 const COMPARE_INTERVAL_MS = 200;
-const REVIEW_INTERVAL_MS = 1000;
 /** A batch cannot be paused, so it is kept to a fraction of a second. */
 const MOST_BATCH_BYTES = 64 * 1024 ** 2;
 const BATCHES_OF_A_SCAN = 8;
@@ -69,7 +66,6 @@ export async function drainSlots(
 
 class Drain {
   private comparedAt = performance.now();
-  private reviewedAt = performance.now();
   private keyBytes = 0;
   /** The look at the last batch's expiries on the target, which runs beside the next batch. */
   private mending: Promise<void> = Promise.resolve();
@@ -179,8 +175,5 @@ class Drain {
     await Promise.all([watch.confirm(() => checkpoint(transit, isLocked)), isDue && compare(transit)]);
     if (isLocked) return context.meter.addKeys(moved);
     await context.meter.pace(moved, since, context.signal);
-    if (performance.now() - this.reviewedAt < REVIEW_INTERVAL_MS) return;
-    await this.manner.review?.();
-    this.reviewedAt = performance.now();
   }
 }

@@ -13,7 +13,7 @@ import { slotOfKey } from '../../model/slots.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import type { RedisConnection } from '../../remote/redis.js';
-import { readDatabases } from '../../remote/server-info.js';
+import { readDatabases, readInfo } from '../../remote/server-info.js';
 import type { WriteContext } from '../../live/context.js';
 import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
 import { endLateTransfers } from '../late-transfers.js';
@@ -21,15 +21,34 @@ import { withMoverConnection } from '../link.js';
 import { readTransfer, supportsAsync } from './async-transfer.js';
 import { Expiries } from './expiries.js';
 import { readHolding } from './holding.js';
-import { deleteReturnedKeys } from './replaced-source.js';
+import { isSourceReplaced } from './receipt.js';
+import { settleReturnedKeys } from './replaced-source.js';
 
 const POLL_MS = 20;
 const PROCESS_GONE = /ECONNREFUSED|ECONNRESET|connection was closed/;
 
 export async function endTransfersAndUnlock(context: WriteContext, move: Move): Promise<void> {
   const sourceDeath = await endTransfers(context, move);
+  if (sourceDeath === undefined) await settleBeforeSync(context, move);
   await context.router.push(move.slots);
   if (sourceDeath !== undefined) throw sourceDeath;
+}
+
+/** On sync routes a request moves an old key of a replaced source over the target's. A failure is left to the move. */
+async function settleBeforeSync(context: WriteContext, move: Move): Promise<void> {
+  const { remotes, writer, report } = context;
+  if (!move.slots.some((id) => slotOf(writer.topology, id).action.receipt !== undefined)) return;
+  try {
+    await remotes.withConnection(requireMaster(writer.topology, move.source), async (source) => {
+      if (!isSourceReplaced(writer.topology, move.slots, await readInfo(source, 'server'))) return;
+      await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
+        settleReturnedKeys(context, { source, target }, move.slots),
+      );
+    });
+  } catch (error) {
+    if (!(error instanceof CodisError) || hasCode(error, 'coordinator-lost', 'metadata-changed')) throw error;
+    report.detail(`cannot look for keys that are on both servers: ${messageOf(error)}`);
+  }
 }
 
 /** For any command that may push the routes of slots that an earlier run left split. It goes on if a server is down. */
@@ -56,7 +75,7 @@ export async function endTransfersOfLostMaster(context: WriteContext, group: num
       await endOnTarget(context, move);
       await remotes.withConnection(requireMaster(writer.topology, group), (source) =>
         remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
-          deleteReturnedKeys({ context, link: { source, target } }, move.slots),
+          settleReturnedKeys(context, { source, target }, move.slots),
         ),
       );
     } catch (error) {

@@ -11,12 +11,12 @@ import { countAfterRestart } from './after-restart.js';
 import { clearBrokenBatch } from './broken-batch.js';
 import { drainSlots } from './drain.js';
 import { warnOfAppendOnlyFile } from './expiries.js';
-import { keysIn, readHolding, within } from './holding.js';
+import { keysIn, readHolding } from './holding.js';
 import type { Holding } from './holding.js';
 import { drainInSync, drainWhileLocked, slotsWithHugeTags } from './huge-tags.js';
 import { endTransfersAndUnlock } from './in-flight.js';
-import { acceptLoss, isSourceReplaced, refuseLossSinceReceipt } from './receipt.js';
-import { deleteReturnedKeys } from './replaced-source.js';
+import { recordingLoss, refuseLoss } from './loss.js';
+import { refuseDisputed, settleIfReplaced } from './replaced-source.js';
 import { rescueAfter } from './rescue.js';
 import { resending } from './resend.js';
 import { checkpoint, openTransit } from './transit.js';
@@ -26,6 +26,10 @@ import { AsyncBatchFailure, moveInWaves } from './waves.js';
 
 /** The slots must be journalled, and no transfer of an earlier run may be in flight. */
 export async function moveBetweenCodisServers(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {
+  await recordingLoss(context, move, () => moveWithRetries(context, move, thenReturn));
+}
+
+async function moveWithRetries(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {
   for (;;) {
     try {
       return await withLink(context, move, async (link) => {
@@ -44,7 +48,6 @@ export async function moveBetweenCodisServers(context: WriteContext, move: Move,
         });
       });
     } catch (error) {
-      if (hasCode(error, 'keys-lost')) await acceptLoss(context, move.slots);
       if (!(error instanceof AsyncBatchFailure)) throw error;
       await endTransfersAndUnlock(context, { ...move, slots: slotsThat(context, move, isSplit) });
       if (hasCode(error.cause, 'target-full')) throw error.cause;
@@ -66,13 +69,12 @@ function slotsThat({ writer }: WriteContext, { slots, target }: Move, matches: (
 
 async function moveAll(transit: Transit, move: Move, thenReturn: boolean): Promise<void> {
   const { context, link, start, comparison } = transit;
-  const begun = slotsThat(context, move, hasBegun);
-  const split = slotsThat(context, move, isSplit);
-  const masters = { source: start.source.info, target: start.target };
-  if (isSourceReplaced(context.writer.topology, move.slots, masters.source)) await deleteReturnedKeys(transit, split);
-  refuseLossSinceReceipt(context.writer.topology, move.slots, masters, keysIn(within(start.source, begun)));
+  await settleIfReplaced(context, link, move.slots);
+  await refuseLoss(context, move, start);
+  await refuseDisputed(context, link.source, move);
   if (!thenReturn) warnOfAppendOnlyFile(context, start.source.info, start.target);
 
+  const split = slotsThat(context, move, isSplit);
   const started = slotsThat(context, move, (slot) => !isUnstarted(slot));
   if (started.length > 0) {
     const holding = await readHolding(link.source, split);

@@ -9,6 +9,8 @@ import { keysIn, readHolding } from './holding.js';
 export const slotsmgrtMover: Mover = {
   check: refuseStockReplicas,
 
+  sendHint: 'the source must reach the target at that address, and both must have the same password',
+
   async sendKey({ remotes }, { source, target }, key, waitMs) {
     const { host, port } = parseAddress(target.address);
     await (await remotes.server(source.address)).call(['SLOTSMGRTONE', host, port, waitMs, key]);

@@ -2,7 +2,6 @@
  * Lets a later run see that the target lost keys while no run was looking. A slot's action records which processes the
  * two masters were, how often the target had been flushed, and how many keys it holds once the started slots arrive.
  */
-import type { WriteContext } from '../../live/context.js';
 import { counted, sum } from '../../model/quantities.js';
 import { slotOf, withSlots } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
@@ -55,7 +54,8 @@ export function refuseLossSinceReceipt(
   if (!replaced || missing <= explained(target) + (replaced === source ? explained(source) : 0)) return;
   const message = `${replaced.address} has restarted or become the master during the move, and lacks ${keys}`;
   // A new process has not counted the keys that the old one saw expire or deleted.
-  const hint = 'they may only have expired or been deleted before; if it came back with all its data, restore nothing';
+  const hint =
+    'they may only have expired or been deleted before; if it came back with all its data, restore nothing, and add --accept-loss';
   throw target.keyspace.size > 0 && replaced === target ? keysLost(message).withHint(hint) : keysLost(message);
 }
 
@@ -70,12 +70,10 @@ function readReceipt(
 }
 
 /**
- * A loss is reported once, so that the next run can finish. Which process the source was stays on record: a source that
- * is restored next has old keys back, and they must not overwrite the target's.
+ * Once a loss is on record, the counts have done their work. Which process the source was stays: a source that is
+ * restored next has old keys back, and they must not overwrite the target's.
  */
-export function acceptLoss({ writer }: WriteContext, slots: readonly number[]): Promise<void> {
-  return writer.update((topology) => {
-    const receipt = readReceipt(topology, slots);
-    return receipt === undefined ? topology : withReceipt(topology, slots, `1:${receipt.sourceRunId ?? ''}::0:0`);
-  });
+export function withoutCounts(topology: Topology, slots: readonly number[]): Topology {
+  const receipt = readReceipt(topology, slots);
+  return receipt === undefined ? topology : withReceipt(topology, slots, `1:${receipt.sourceRunId ?? ''}::0:0`);
 }

@@ -4,52 +4,154 @@
  */
 import type { WriteContext } from '../../live/context.js';
 import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
-import { counted } from '../../model/quantities.js';
+import { parseAddress } from '../../model/address.js';
+import { describeSlots } from '../../model/change.js';
+import { failed } from '../../model/errors.js';
+import { namesOf } from '../../model/key-name.js';
+import { counted, sum } from '../../model/quantities.js';
+import { isSplit } from '../../model/routes.js';
+import { formatSlots, slotOfKey, sortedSlots } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
+import { slotOf, withSlots } from '../../model/topology.js';
+import type { Move } from '../../model/topology.js';
 import { asNumber, asText } from '../../remote/redis.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { readInfo } from '../../remote/server-info.js';
 import type { Link } from '../link.js';
 import { UNFINISHED_KEY_TTL_MS } from './async-transfer.js';
 import { scanSlots } from './batches.js';
-import { readHolding } from './holding.js';
+import { Expiries } from './expiries.js';
+import { keysIn, readHolding } from './holding.js';
+import { isSourceReplaced } from './receipt.js';
 import { callsOf } from './removals.js';
+import type { Keys } from './successor.js';
 
 const SCAN_KEYS = 2000;
-/** Idle times are whole seconds, and the keys of a snapshot are loaded one after another. */
-const IDLE_SLACK_S = 2;
+/** The source runs a whole pipeline even if each call waits on a frozen target. */
+const SENT_AT_ONCE = 32;
 
 type Connections = Pick<Link, 'source' | 'target'>;
 
-/** Ends any lock on the slots if it has looked at their keys. */
-export async function deleteReturnedKeys(
-  { context, link }: { readonly context: WriteContext; readonly link: Connections },
+export async function settleIfReplaced(
+  context: WriteContext,
+  ends: Connections,
   slots: readonly number[],
 ): Promise<void> {
-  const { source, target } = link;
+  const { topology } = context.writer;
+  const split = slots.filter((id) => isSplit(slotOf(topology, id)));
+  if (split.length === 0 || !isSourceReplaced(topology, slots, await readInfo(ends.source, 'server'))) return;
+  await settleReturnedKeys(context, ends, split);
+}
+
+/**
+ * Deletes the source's copy of a key on both servers, unless it differs and clients may have written it. The slot of
+ * such a key is finished without it, since a request to a split slot would overwrite the other copy.
+ * Ends any lock on the slots if it has looked at their keys.
+ */
+export async function settleReturnedKeys(
+  context: WriteContext,
+  ends: Connections,
+  slots: readonly number[],
+): Promise<void> {
+  const { router, report } = context;
+  const { source, target } = ends;
   const [here, there] = await Promise.all([readHolding(source, slots), readHolding(target, slots)]);
   if (here.slots.length === 0 || there.slots.length === 0) return;
-  const hasServed = callsOf(here.info, 'slotsmgrt-exec-wrapper') > 0;
-  let [deleted, inUse] = [0, 0];
-  await context.router.whileLocked(slots, async () => {
+  await router.whileLocked(slots, async () => {
     const permit = await permitDuplicateDeletion(context, { server: source, keeper: target, slots });
-    for (const database of new Set(there.slots.map((each) => each.database))) {
-      const inDatabase = here.slots.filter((each) => each.database === database);
-      for await (const { keys } of scanSlots(source, inDatabase, SCAN_KEYS)) {
-        const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(link, database, key)));
-        const returned = keys.filter((_, index) => isWhole[index]);
-        const unused = hasServed ? await untouched(link, database, returned, keys) : returned;
-        await permit.deleteDuplicates(database, unused);
-        [deleted, inUse] = [deleted + unused.length, inUse + returned.length - unused.length];
-      }
-    }
+    // A proxy writes to the source of a split slot only through this command.
+    const hasServed = callsOf(await readInfo(source, 'commandstats'), 'slotsmgrt-exec-wrapper') > 0;
+    const conflicting = new Set<number>();
+    const deleted = await untilNoneGoes(source, slots, async ({ database, keys }) => {
+      const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(ends, database, key)));
+      const returned = keys.filter((_, index) => isWhole[index]);
+      const differing = new Set(hasServed ? await differingOf(ends, { database, keys: returned }) : []);
+      for (const key of differing) conflicting.add(slotOfKey(key));
+      const stale = returned.filter((key) => !differing.has(key));
+      await permit.deleteDuplicates(database, stale);
+      return stale.length;
+    });
+    if (deleted > 0)
+      report.warn(`${source.address} had ${counted(deleted, 'key')} back that had moved; the target's are kept`);
+    if (conflicting.size > 0) await finishDisputed(context, ends, sortedSlots([...conflicting]));
   });
-  const { report } = context;
-  if (deleted > 0)
-    report.warn(`${source.address} had ${counted(deleted, 'key')} back that had moved; the target's are kept`);
-  if (inUse > 0)
-    report.warn(
-      `clients have used ${counted(inUse, 'key')} that ${source.address} had back; these replace the target's`,
-    );
+}
+
+/** A move cannot end while its source keeps keys that may hold writes. */
+export async function refuseDisputed({ writer }: WriteContext, source: RedisConnection, move: Move): Promise<void> {
+  const disputed = move.slots.filter((id) => slotOf(writer.topology, id).action.disputed);
+  if (disputed.length === 0) return;
+  const holding = await readHolding(source, disputed);
+  if (holding.slots.length === 0) return;
+  const examples: Buffer[] = [];
+  for await (const { keys } of pagesOf(source, disputed)) if (examples.push(...keys.slice(0, 20)) >= 20) break;
+  const strays = `codis-admin key strays --group ${move.source} --slots ${formatSlots(disputed)}`;
+  const keys = `${counted(keysIn(holding), 'key')} with another value than group ${move.target}`;
+  throw failed(
+    'keys-conflict',
+    `${source.address} has ${keys}, and clients may have written both: ${namesOf(examples)}`,
+    {
+      hint: `clients see the target's; ${strays} lists them; put the right values through a proxy, then delete the source's with --drop`,
+    },
+  );
+}
+
+/** The slots must be locked. Each key goes without the others of its hash tag, which may be in dispute. */
+async function finishDisputed(context: WriteContext, ends: Connections, slots: readonly number[]): Promise<void> {
+  const { router, report, settings } = context;
+  const { source, target } = ends;
+  const { host, port } = parseAddress(target.address);
+  const waitMs = settings.migration.timeoutMs;
+  await new Expiries(context, source).sweep(await readHolding(source, slots));
+  await untilNoneGoes(source, slots, async ({ database, keys }) => {
+    const send = async (key: Buffer): Promise<number> =>
+      (await hasArrivedWhole(ends, database, key))
+        ? 0
+        : asNumber(
+            await source.callIn(database, ['SLOTSMGRTONE', host, port, waitMs, key], waitMs + settings.timeoutMs),
+          );
+    let sent = 0;
+    for (let at = 0; at < keys.length; at += SENT_AT_ONCE)
+      sent += sum(await allEnded(keys.slice(at, at + SENT_AT_ONCE).map(send)));
+    return sent;
+  });
+  await router.store((topology) =>
+    withSlots(topology, slots, (slot) => ({ ...slot, action: { ...slot.action, state: 'finished', disputed: true } })),
+  );
+  report.warn(
+    `${source.address} and ${target.address} have different values for keys of ${describeSlots(slots)}; both are kept, and clients see the second's`,
+  );
+}
+
+/** A scan can skip keys while its table shrinks. `remove` gives how many keys it took from the server; so does this. */
+async function untilNoneGoes(
+  server: RedisConnection,
+  slots: readonly number[],
+  remove: (page: Keys) => Promise<number>,
+): Promise<number> {
+  for (let removed = 0; ;) {
+    const before = removed;
+    for await (const page of pagesOf(server, slots)) removed += await remove(page);
+    if (removed === before) return removed;
+  }
+}
+
+async function* pagesOf(server: RedisConnection, slots: readonly number[]): AsyncGenerator<Keys> {
+  const held = (await readHolding(server, slots)).slots;
+  for (const database of new Set(held.map((each) => each.database))) {
+    const inDatabase = held.filter((each) => each.database === database);
+    for await (const { keys } of scanSlots(server, inDatabase, SCAN_KEYS)) yield { database, keys };
+  }
+}
+
+async function differingOf({ source, target }: Connections, { database, keys }: Keys): Promise<Buffer[]> {
+  // Loaded on use, since every edit loads this file.
+  const [{ ValueComparer }, { serverSide }] = await Promise.all([
+    import('../../transfer/values/comparer.js'),
+    import('../../transfer/values/side.js'),
+  ]);
+  const verdicts = await new ValueComparer(serverSide(source, database), serverSide(target, database)).compare(keys);
+  return keys.filter((_, index) => ['type', 'value', 'ttl'].includes(verdicts[index] ?? ''));
 }
 
 /** A big key arrives in chunks, and until the last one has a time to live that is not its own. */
@@ -61,31 +163,4 @@ async function hasArrivedWhole({ source, target }: Connections, database: number
     target.callIn(database, ['TYPE', key]),
   ]);
   return asText(type) === 'string' || (asNumber(own) >= 0 && asNumber(own) <= UNFINISHED_KEY_TTL_MS);
-}
-
-/**
- * A copy that clients have touched since may hold their writes. On a promoted replica, that is one used later than the
- * target's. A restart touches every key, so there it is one used later than the idlest of `neighbours`.
- */
-async function untouched(
-  { source, target }: Connections,
-  database: number,
-  keys: readonly Buffer[],
-  neighbours: readonly Buffer[],
-): Promise<Buffer[]> {
-  if (keys.length === 0) return [];
-  const idleOn = (server: RedisConnection, some: readonly Buffer[]): Promise<number[]> =>
-    Promise.all(some.map(async (key) => asNumber(await server.callIn(database, ['OBJECT', 'IDLETIME', key]))));
-  const [here, there, around, { fields }] = await Promise.all([
-    idleOn(source, keys),
-    idleOn(target, keys),
-    idleOn(source, neighbours),
-    readInfo(source, 'server'),
-  ]);
-  const sinceLoad = around.reduce((most, each) => Math.max(most, each), 0) - IDLE_SLACK_S;
-  return keys.filter((_, index) => {
-    const [own = 0, other = 0] = [here[index], there[index]];
-    const wasRunning = Number(fields.get('uptime_in_seconds')) > other + IDLE_SLACK_S;
-    return own >= Math.max(IDLE_SLACK_S, wasRunning ? other : sinceLoad);
-  });
 }

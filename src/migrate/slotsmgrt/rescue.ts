@@ -11,7 +11,7 @@ import { shellWord } from '../../model/shell.js';
 import type { RedisConnection } from '../../remote/redis.js';
 import { replicatingMembers } from './failover-watch.js';
 import { endOnTarget } from './in-flight.js';
-import { deleteReturnedKeys } from './replaced-source.js';
+import { settleReturnedKeys } from './replaced-source.js';
 import { absentFrom, copyKeys, findSuccessor, surplusOf } from './successor.js';
 import type { Keys } from './successor.js';
 import type { Transit } from './transit.js';
@@ -124,7 +124,7 @@ async function deleteFromSuccessor({ transit, slots, connect, isPrompt }: Rescue
     for await (const { database, keys } of surplusOf(server, old, slots)) await permit.deleteDuplicates(database, keys);
   }
   // A DEL that waits for the lock stays in semi-async, and reaches the successor alone. Last, since this unlocks.
-  if (isUnanswered) await deleteReturnedKeys({ context, link: { source: server, target: keeper } }, slots);
+  if (isUnanswered) await settleReturnedKeys(context, { source: server, target: keeper }, slots);
 }
 
 /** `heirs` are the servers that can take the target's place. */
@@ -142,7 +142,7 @@ async function refuseLoss({ transit, connect }: Rescue, heirs: readonly string[]
   const heir = heirs[lacking.indexOf(Math.min(...lacking))] ?? '';
   const message = `${counted(lost, 'key')} reached only ${link.target.address}, and a failover loses them: ${cause.message}`;
   throw failed('keys-lost', message, {
-    hint: `save its data if it still has any; to go on without those keys: codis-admin server promote ${shellWord(heir)} --force`,
+    hint: `save its data if it still has any; to go on without those keys: codis-admin server promote ${shellWord(heir)} --force, then add --accept-loss`,
     cause,
   });
 }

@@ -1,18 +1,14 @@
-/** Takes slots that have not started through one wave after another, each by the method that is safe just then. */
+/** Takes slots that have not started through one wave after another. */
 import type { WriteContext } from '../../live/context.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import type { ForwardMethod } from '../../model/settings.js';
 import { allEnded } from '../../model/stop.js';
-import type { ProxyStats } from '../../remote/proxy.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { lookBeforeWave, restBeforeWave } from '../waves.js';
 import { drainSlots } from './drain.js';
 import { keysIn, readHolding, within } from './holding.js';
 import type { Holding } from './holding.js';
 import { drainInSync } from './huge-tags.js';
-import { chooseMethod } from './method.js';
-import type { MethodChoice } from './method.js';
+import { harmOfSemiAsync, methodOf } from './method.js';
 import { receiptFor } from './receipt.js';
 import { chooseStride, MOST_WAVE_SLOTS, nextWave } from './stride.js';
 import type { Transit } from './transit.js';
@@ -28,6 +24,9 @@ export async function moveInWaves(transit: Transit, slots: readonly number[]): P
   // A borrower of the lock may push another method. Only a loan replaces a proxy's record, by reading it again.
   const [proxyAsRead] = context.writer.topology.proxies;
   const hasLent = (): boolean => context.writer.topology.proxies[0] !== proxyAsRead;
+  const method = transit.hasAsync ? methodOf(context.pacing) : 'sync';
+  const reason = method === methodOf(context.pacing) ? '' : ', because the source has no async commands';
+  context.report.note(`moving keys with the ${method} method${reason}`);
   const methodInPlace = await readMethodInPlace(context, slots);
   for (let rest = slots; rest.length > 0;) {
     await restBeforeWave(context);
@@ -36,12 +35,13 @@ export async function moveInWaves(transit: Transit, slots: readonly number[]): P
       readHolding(link.source, rest.slice(0, Math.max(context.pacing.batch ?? 0, MOST_WAVE_SLOTS))),
       readHolding(link.target, []),
     ]);
-    const { method, risky } = pickMethod(transit, proxies, source.info);
+    const harm = method === 'semi-async' ? harmOfSemiAsync(proxies, [source.info]) : undefined;
+    if (harm !== undefined) context.report.warn(harm);
     const stride = chooseStride(context.pacing, context.settings.migration, proxies, roundTripMs);
     const wave = nextWave(rest, source.slots, stride);
     rest = rest.slice(wave.length);
     const holding = within(source, wave);
-    const manner = { method, stride, needsWholeTags: risky };
+    const manner = { method, stride, needsWholeTags: harm !== undefined };
     const receipt = receiptFor({ source: source.info, target: target.info }, keysIn(holding));
     await splitWave(transit, {
       ...manner,
@@ -51,21 +51,10 @@ export async function moveInWaves(transit: Transit, slots: readonly number[]): P
       lastSlot,
       isMethodInPlace: () => method === methodInPlace && !hasLent(),
     });
-    const review = method === 'semi-async' ? () => reviewMethod(transit) : undefined;
-    const drain = (): Promise<Holding> => drainSlots(transit, wave, { ...manner, review }, holding);
+    const drain = (): Promise<Holding> => drainSlots(transit, wave, manner, holding);
     const drained = await (method === 'sync' ? drainInSync(transit, drain) : drain().catch(asBatchFailure));
     await finishWave(transit, wave, drained, false);
   }
-}
-
-/** A paced wave can last for minutes, in which clients may begin to use scripts. */
-async function reviewMethod({ context, link }: Transit): Promise<void> {
-  const { remotes, writer, pacing, settings } = context;
-  const proxies = allEnded(writer.topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
-  // A proxy that is down runs no scripts, and the next push names it.
-  const [stats, source] = await Promise.all([proxies.catch(() => []), readInfo(link.source)]);
-  const { method, reason } = chooseMethod(pacing.method, settings.migration.method, stats, source);
-  if (method === 'sync') throw new AsyncBatchFailure(`semi-async has become unsafe, ${reason}`);
 }
 
 function asBatchFailure(error: unknown): never {
@@ -84,14 +73,4 @@ async function readMethodInPlace(
     slots.every((slot) => (routes[slot]?.forward_method === 1) === (method === 'semi-async')),
   );
   return hasIt ? method : undefined;
-}
-
-/** Chosen again for each wave, in case clients have begun to use scripts. */
-function pickMethod({ context, hasAsync }: Transit, proxies: ProxyStats[], source: ServerInfo): MethodChoice {
-  const { pacing, settings, report } = context;
-  const choice: MethodChoice = hasAsync
-    ? chooseMethod(pacing.method, settings.migration.method, proxies, source)
-    : { method: 'sync', reason: 'because the source has no async commands' };
-  report[choice.risky ? 'warn' : 'note'](`moving keys with the ${choice.method} method, ${choice.reason}`);
-  return choice;
 }
