@@ -6,7 +6,15 @@ import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.j
 import { hasRealCodis, keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch } from './codis-support.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, fillSlots, interruptAt, listsClientsOf, migrate, recordPushes } from './moments.js';
+import {
+  beforeCommand,
+  fillSlots,
+  interruptAt,
+  listsClientsOf,
+  sendSlots,
+  recordPushes,
+  SEMI_ASYNC,
+} from './moments.js';
 
 afterEach(stopAll);
 
@@ -23,7 +31,7 @@ it.for(['semi-async', 'sync'])(
   async (method) => {
     const { cluster, master, replica } = await start(2);
     beforeCommand(nthBatch(2), () => replica.client().slaveof('NO', 'ONE'));
-    const result = await migrate(cluster, '0-63', '--method', method);
+    const result = await sendSlots(cluster, '0-63', '--method', method);
     expect(failure(result)).toEqual([1, 'replica-lost']);
     expect(result.stderr).toMatch(/rescued [\d,]+ key/);
     expect(await replica.client().dbsize()).toBe(await master.client().dbsize());
@@ -42,7 +50,7 @@ it('a failover of the target by Sentinel stops the move, and loses nothing', asy
     await waitFor(failOver);
     await waitFor(async () => (await infoOf(replica)).role === 'master');
   });
-  expect((await migrate(cluster, '0-63')).code).toBe(1);
+  expect((await sendSlots(cluster, '0-63')).code).toBe(1);
   succeeded(await cluster.cli('server', 'promote', replica.address));
   succeeded(await cluster.cli('slot-migrate', '--resume'));
   expect(await missingThroughProxy(cluster, KEYS)).toBe(0);
@@ -58,10 +66,11 @@ it('a target that dies takes one batch with it at most, even of one hash tag, an
       () => master.kill(),
     );
   });
-  const result = await migrate(cluster, '5');
+  const result = await sendSlots(cluster, '5');
   expect(failure(result)).toEqual([1, 'keys-lost']);
   succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
-  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(failure(await cluster.cli('slot-migrate', '--resume', '--json'))).toEqual([1, 'keys-lost']);
+  succeeded(await cluster.cli('slot-migrate', '--resume', '--accept-loss'));
   const lost = await missingThroughProxy(cluster, keys);
   expect(lost).toBeLessThanOrEqual(1000);
   expect(result.json.error.message).toMatch(new RegExp(`\\b${lost.toLocaleString('en')} keys`));
@@ -70,7 +79,7 @@ it('a target that dies takes one batch with it at most, even of one hash tag, an
 it("the source's successor does not keep a batch that has left, whose old values would come back", async () => {
   const { cluster, master, replica } = await start(1);
   beforeCommand(nthBatch(2), () => replica.client().slaveof('NO', 'ONE'));
-  expect(failure(await migrate(cluster, '0-63'))).toEqual([1, 'replica-lost']);
+  expect(failure(await sendSlots(cluster, '0-63'))).toEqual([1, 'replica-lost']);
   const moved = await cluster.servers[1].client().keys('*');
   await cluster.proxies[0].client().del(moved);
   await master.client().slaveof('127.0.0.1', replica.port);
@@ -88,7 +97,7 @@ it('a key that a dying source left on both servers stays deleted on its successo
     await cluster.servers[1].client().set(doomed, 'v');
     await master.kill();
   });
-  expect(failure(await migrate(cluster, '0-63'))).toEqual([1, 'server-unreachable']);
+  expect(failure(await sendSlots(cluster, '0-63'))).toEqual([1, 'server-unreachable']);
   // A proxy that follows Sentinel keeps the method that it has.
   const methods = async () =>
     (await cluster.proxies[0].routes()).filter((route) => route.migrate_from).map((route) => route.forward_method ?? 0);
@@ -111,7 +120,7 @@ it('a source that hangs in a batch keeps its transfer, so that no key is on both
       return 'hold';
     }),
   );
-  expect((await migrate(cluster, '5', '--timeout', '1s')).code).toBe(1);
+  expect((await sendSlots(cluster, '5', '--timeout', '1s')).code).toBe(1);
   expect(await target.client().client('LIST')).toContain('cmd=slotsrestore-async');
   relay.intercept(() => 'pass');
   source.thaw();
@@ -126,7 +135,7 @@ async function startForDeletion() {
   const { cluster, master, replica } = await start(1, [doomed, other]);
   const client = cluster.proxies[0].client();
   // A connection that the proxy has never used would pass for a transfer.
-  succeeded(await migrate(cluster, '900'));
+  succeeded(await sendSlots(cluster, '900'));
   await client.get(keyInSlot(900));
   await waitFor(async () => (await replica.client().exists(doomed, other)) === 2);
   return { cluster, master, replica, client, target: cluster.servers[1], doomed };
@@ -146,7 +155,7 @@ it('a DEL that waits while the successor of a lost source is put right stays don
       await sleep(300);
     });
   });
-  expect((await migrate(cluster, '5')).code).toBe(1);
+  expect((await sendSlots(cluster, '5')).code).toBe(1);
   expect([await deleted, await client.get(doomed)]).toEqual([1, null]);
 });
 
@@ -156,7 +165,7 @@ it('a DEL that waits for the promotion over a hung source stays done', async () 
     await target.client().set(doomed, 'v');
     master.freeze();
   });
-  expect(failure(await migrate(cluster, '5', '--timeout', '1s'))).toEqual([1, 'server-unreachable']);
+  expect(failure(await sendSlots(cluster, '5', '--timeout', '1s'))).toEqual([1, 'server-unreachable']);
   let deleted: Promise<number> | undefined;
   beforeCommand(
     ([name], address) => /^(SLAVEOF|REPLICAOF)$/.test(String(name)) && address === replica.address,
@@ -175,7 +184,7 @@ it('keys that expire near 2^63 outlive the sync routes to the successor of a dea
   await Promise.all(keys.map((key) => master.client().call('PEXPIREAT', key, '9223372036854775807')));
   await master.client().wait(1, 0);
   beforeCommand(nthBatch(2), () => master.kill());
-  expect((await migrate(cluster, '0-63', '--batch', 64, '--rate', 100)).code).toBe(1);
+  expect((await sendSlots(cluster, '0-63', '--batch', 64, '--rate', 100)).code).toBe(1);
   succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
   for (const key of keys) await cluster.proxies[0].client().get(key);
   succeeded(await cluster.cli('slot-migrate', '--resume'));
@@ -187,13 +196,13 @@ it('a target that comes back with fewer keys is not said to need its backup', as
   const target = cluster.servers[1];
   await fillSlots(cluster, [5], 4);
   const others = await load(target, named('other', 10));
-  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10, ...SEMI_ASYNC);
   await target.client().del(others);
   await target.client().save();
   await target.restart();
   const { error } = (await cluster.cli('slot-migrate', '--resume', '--json')).json;
   expect(error).toMatchObject({ code: 'keys-lost', hint: expect.stringContaining('restore nothing') });
-  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  succeeded(await cluster.cli('slot-migrate', '--resume', '--accept-loss'));
 });
 
 it('a source that restarts from a snapshot does not overwrite what has moved since', async () => {
@@ -201,7 +210,7 @@ it('a source that restarts from a snapshot does not overwrite what has moved sin
   const [source, target] = cluster.servers;
   const keys = await fillSlots(cluster, [5], 4);
   await source.client().save();
-  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10, ...SEMI_ASYNC);
   const [moved] = await target.client().keys('*');
   await cluster.proxies[0].client().set(moved, 'newer');
   await source.restart();
@@ -220,7 +229,7 @@ it.for([
   const keys = await fillSlots(cluster, [5], 4);
   await source.client().save();
   await fillSlots(cluster, [5], 40);
-  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10, ...SEMI_ASYNC);
   if (loser === 'target') await target.client().flushall();
   const [moved] = keys;
   await source.client().call('SLOTSMGRTTAGONE', '127.0.0.1', target.port, 1000, moved);
@@ -230,38 +239,54 @@ it.for([
   // As the hint advises.
   await source.restart();
   expect(await source.client().get(moved)).toBe('v');
-  succeeded(await cluster.cli('slot-migrate', flag));
+  succeeded(await cluster.cli('slot-migrate', flag, '--accept-loss'));
   // A proxy finds out that its connection to a restarted server is dead by failing a request.
   await waitFor(() => client.get(moved).then(Boolean, () => false));
   expect(await client.mget(keys)).toEqual(keys.map((key) => (key === moved ? 'newer' : 'v')));
 });
 
 // The stand-in does not count its own commands in INFO.
-it.skipIf(!hasRealCodis)("a write to a promoted source outlives the target's older copy of that key", async () => {
-  const cluster = await startCodisCluster();
-  const [source, target] = cluster.servers;
-  await fillSlots(cluster, [5], 4);
-  const replica = await addReplica(cluster, 'codis', 1);
-  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
-  const [key] = await source.client().keys('*');
-  const idleOn = async (server) => Number(await server.client().object('IDLETIME', key));
-  // As a broken batch leaves it.
-  await target.client().set(key, 'v');
-  succeeded(await cluster.cli('server', 'promote', replica.address, '--force'));
-  await waitFor(async () => (await idleOn(target)) >= 3);
-  // As a proxy writes in semi-async.
-  await replica.client().call('SLOTSMGRT-EXEC-WRAPPER', key, 'SET', key, 'newer');
-  await waitFor(async () => (await idleOn(replica)) >= 3);
-  succeeded(await cluster.cli('slot-migrate', '--resume'));
-  expect(await target.client().get(key)).toBe('newer');
-});
+it.skipIf(!hasRealCodis).for(['--resume', '--abort'])(
+  'a key that clients wrote on both servers keeps both values, and stops %s until key strays has dropped one',
+  async (flag) => {
+    const cluster = await startCodisCluster();
+    const [source, target] = cluster.servers;
+    const client = cluster.proxies[0].client();
+    const keys = await fillSlots(cluster, [5], 6);
+    await source.client().save();
+    await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10, ...SEMI_ASYNC);
+    const [key, equal] = keys;
+    for (const each of [key, equal]) await source.client().call('SLOTSMGRTONE', '127.0.0.1', target.port, 1000, each);
+    await client.set(key, 'on the target');
+    await source.restart();
+    // A proxy finds out that its connection to a restarted server is dead by failing a request.
+    await waitFor(() => client.set(key, 'on the source').then(Boolean, () => false));
+
+    for (let run = 0; run < 2; run++) {
+      const result = await cluster.cli('slot-migrate', flag, '--json');
+      expect([...failure(result), result.json.error.message]).toEqual([
+        1,
+        'keys-conflict',
+        expect.stringContaining(key),
+      ]);
+      expect(await client.mget(keys)).toEqual(['on the target', 'v', 'v', 'v', 'v', 'v']);
+      expect([await source.client().keys('k*'), await source.client().get(key)]).toEqual([[key], 'on the source']);
+    }
+    expect((await cluster.cli('key', 'strays', '--json')).json).toMatchObject({ total: 1, conflicting: 1 });
+    await client.set(key, 'chosen');
+    succeeded(await cluster.cli('key', 'strays', '--group', 1, '--slots', 5, '--drop', '--yes'));
+    succeeded(await cluster.cli('slot-migrate', flag));
+    const owner = flag === '--abort' ? source : target;
+    expect(await owner.client().mget(keys)).toEqual(['chosen', 'v', 'v', 'v', 'v', 'v']);
+  },
+);
 
 it('an abort from a full target keeps what has moved since the snapshot that the source restarts from', async () => {
   const cluster = await startCodisCluster();
   const [source, target] = cluster.servers;
   await fillSlots(cluster, [5], 4);
   await source.client().save();
-  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10);
+  await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '5', '--rate', 10, ...SEMI_ASYNC);
   const [moved] = await target.client().keys('*');
   await cluster.proxies[0].client().set(moved, 'newer');
   await source.restart();
@@ -273,7 +298,7 @@ it('an abort from a full target keeps what has moved since the snapshot that the
 it('pushes the method before the lock after a loan, since the borrower may have pushed another', async () => {
   const cluster = await startCodisCluster();
   const pushes = recordPushes();
-  const move = migrate(cluster, '6-7', '--batch', 1, '--pause', '1h');
+  const move = sendSlots(cluster, '6-7', '--batch', 1, '--pause', '1h');
   await waitFor(async () => (await cluster.cli('move', 'status', '--json')).json.waiting === 'between-waves');
   succeeded(await cluster.cli('proxy', 'resync'));
   succeeded(await cluster.cli('move', 'pace', '--pause', 'none'));

@@ -3,7 +3,16 @@ import { describe, expect, it, vi } from 'vitest';
 import { RedisConnection } from '../../src/remote/redis.js';
 import { keyInSlot, startCluster, succeeded } from '../support/index.js';
 import { clusterWithRelayedTarget } from './codis-support.js';
-import { beforeCommand, beforePush, fillSlots, interruptAt, migrate, recordPushes } from './moments.js';
+import {
+  beforeCommand,
+  beforePush,
+  fillSlots,
+  interruptAt,
+  sendSlots,
+  recordPushes,
+  migrate,
+  SEMI_ASYNC,
+} from './moments.js';
 
 const ASYNC_BATCH = 'SLOTSMGRTTAGONE-ASYNC';
 
@@ -26,15 +35,25 @@ describe('semi-async checks only the first key of a command', () => {
       ([name]) => name === ASYNC_BATCH || name === 'SLOTSSCAN',
       () => client.eval(script, 2, fresh, counter),
     );
-    const { stderr } = succeeded(await migrate(cluster, '5', ...flags));
+    const { stderr } = succeeded(await sendSlots(cluster, '5', ...flags));
     return { counter: await client.get(counter), stderr };
   }
 
-  it('so auto takes sync once a proxy has seen a script', async () => {
-    expect(await counterAfterScript()).toMatchObject({ counter: '42', stderr: expect.stringContaining('EVAL') });
+  it('and sync does not', async () => {
+    expect(await counterAfterScript('--method', 'sync')).toMatchObject({ counter: '42' });
   });
 
-  it('so forcing semi-async loses the write, after a warning', async () => {
+  it('so auto takes sync for a source that cannot be followed, whatever migration_method says', async () => {
+    const cluster = await startCluster({ serverArgs: ['--rename-command', 'PSYNC', ''] });
+    const keys = await fillSlots(cluster, [5], 3);
+    const pushes = recordPushes();
+    expect(succeeded(await migrate(cluster, '5')).stderr).toContain('with the sync method');
+    const split = pushes.flat().filter((route) => route.migrate_from !== undefined);
+    expect(new Set(split.map((route) => route.forward_method ?? 0))).toEqual(new Set([0]));
+    expect(await cluster.servers[1].client().exists(keys)).toBe(3);
+  });
+
+  it('so asking for semi-async loses the write, after a warning', async () => {
     const result = await counterAfterScript('--method', 'semi-async');
     expect(result).toMatchObject({ counter: '41', stderr: expect.stringMatching(/warning: .*lose writes/) });
   });
@@ -60,7 +79,7 @@ describe('a key that an async batch left on both servers stays deleted', () => {
         );
       },
     );
-    expect(succeeded(await migrate(cluster, '5')).stderr).toContain('finishing that wave in sync');
+    expect(succeeded(await sendSlots(cluster, '5')).stderr).toContain('finishing that wave in sync');
     expect(await client.mget(doomed, ...kept)).toEqual([null, 'v', 'v']);
   });
 
@@ -68,7 +87,7 @@ describe('a key that an async batch left on both servers stays deleted', () => {
     const cluster = await startCluster();
     const client = cluster.proxies[0].client();
     const [, doomed] = await fillSlots(cluster, [4, 5], 1);
-    await interruptAt(cluster, ASYNC_BATCH, '4-5', '--rate', 10);
+    await interruptAt(cluster, ASYNC_BATCH, '4-5', '--rate', 10, ...SEMI_ASYNC);
     await cluster.servers[1].client().set(doomed, 'v');
     beforeCommand(
       ([name]) => name === 'SLOTSSCAN' || name === ASYNC_BATCH,
@@ -86,7 +105,7 @@ describe('a key that an async batch left on both servers stays deleted', () => {
       ([name]) => name === ASYNC_BATCH,
       () => cluster.servers[1].freeze(),
     );
-    const failed = await migrate(cluster, '5', '--timeout', '1s');
+    const failed = await sendSlots(cluster, '5', '--timeout', '1s');
     expect(failed).toMatchObject({ code: 1, json: { error: { code: 'server-unreachable' } } });
     expect(failed.json.error.message).toContain(cluster.servers[1].address);
     cluster.servers[1].thaw();
@@ -112,7 +131,7 @@ it.for([[], ['--rename-command', 'EVAL', '']])(
       if (name === 'SLOTSSCAN') await source.pexpire(ending, 900);
       return reply;
     });
-    succeeded(await migrate(cluster, '5'));
+    succeeded(await sendSlots(cluster, '5'));
     expect(ttlsInFlight).toEqual([-2]);
     expect(await target.mget(lasting, late)).toEqual(['v', 'v']);
   },
@@ -136,7 +155,7 @@ it('never pushes sync routes beside a transfer in flight, which would double a l
     ([route]) => route.migrate_from !== undefined && !route.locked && !route.forward_method,
     async () => (status = await cluster.servers[0].client().call('SLOTSMGRT-ASYNC-STATUS')),
   );
-  succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+  succeeded(await sendSlots(cluster, '5', '--timeout', '2s'));
   expect(status).toBeNull();
   relay.intercept();
   relay.release();
@@ -154,7 +173,7 @@ it('reports a stall when the count of keys left never falls', async () => {
     if (args[0][0] === ASYNC_BATCH) await cluster.servers[0].client().set(keyInSlot(5, `in${intruders++}:`), 'v');
     return reply;
   });
-  expect(await migrate(cluster, '5')).toMatchObject({ code: 1, json: { error: { code: 'move-stalled' } } });
+  expect(await sendSlots(cluster, '5')).toMatchObject({ code: 1, json: { error: { code: 'move-stalled' } } });
   expect(intruders).toBeLessThan(50);
 });
 
@@ -162,7 +181,7 @@ it('locks every proxy before any learns of the target, as a dashboard does', asy
   const cluster = await startCluster({ proxies: 2 });
   const [source, target] = cluster.servers.map(({ address }) => address);
   const pushes = recordPushes();
-  succeeded(await migrate(cluster, '7'));
+  succeeded(await sendSlots(cluster, '7'));
   const moved = { id: 7, backend_addr: target, backend_addr_group_id: 2, forward_method: 1 };
   const split = { ...moved, migrate_from: source, migrate_from_group_id: 1 };
   const locked = { ...split, locked: true, forward_method: expect.anything() };
@@ -174,6 +193,6 @@ it('moves a big hash in one piece, though it takes longer than --timeout allows 
   const hash = keyInSlot(5);
   await cluster.servers[0].client().eval("for i = 1, 50000 do redis.call('HSET', KEYS[1], i, i) end", 1, hash);
   relay.intercept(({ text }) => (/SLOTSRESTORE-ASYNC/i.test(text) ? sleep(200) : undefined));
-  expect(succeeded(await migrate(cluster, '5', '--timeout', '2s')).stderr).not.toContain('warning');
+  expect(succeeded(await sendSlots(cluster, '5', '--timeout', '2s')).stderr).not.toContain('warning');
   expect(await client.hlen(hash)).toBe(50_000);
 });

@@ -5,7 +5,7 @@ import { slotsOwnedBy } from '../../src/model/topology.js';
 import { failure, infoOf } from '../replicas/support.js';
 import { hasRealCodis, keyInSlot, type Server, stopAll, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, fillSlots, migrate } from './moments.js';
+import { beforeCommand, fillSlots, sendSlots } from './moments.js';
 
 afterEach(stopAll);
 
@@ -18,26 +18,33 @@ async function limit(server: Server, policy: string, spareBytes: number) {
 it.runIf(hasRealCodis)('a sync move carries 360,000 keys of one hash tag', async () => {
   const cluster = await startCodisCluster();
   await load(cluster.servers[0], named(`{${keyInSlot(5)}}`, 360_000));
-  succeeded(await migrate(cluster, '5', '--method', 'sync'));
+  succeeded(await sendSlots(cluster, '5', '--method', 'sync'));
   expect(await Promise.all(cluster.servers.map((server) => server.client().dbsize()))).toEqual([0, 360_000]);
 });
 
-it('a source that is full moves in sync, since semi-async would fail its reads', async () => {
-  const cluster = await startCodisCluster();
-  const keys = await fillSlots(cluster, [5], 3);
-  await limit(cluster.servers[0], 'noeviction', -300_000);
-  let read: unknown;
-  beforeCommand(nthBatch(1), async () => (read = await cluster.proxies[0].client().get(keys[2]).catch(String)));
-  const { stderr } = succeeded(await migrate(cluster, '5'));
-  expect([read, stderr]).toEqual(['v', expect.stringMatching(/sync method, because the source is full/)]);
-});
+it.for([
+  ['sync', /^v$/, false],
+  ['semi-async', /OOM/, true],
+] as const)(
+  'a source that is full moves in %s, with a warning if that fails its reads',
+  async ([method, reply, warns]) => {
+    const cluster = await startCodisCluster();
+    const keys = await fillSlots(cluster, [5], 3);
+    await limit(cluster.servers[0], 'noeviction', -300_000);
+    let read: unknown;
+    beforeCommand(nthBatch(1), async () => (read = await cluster.proxies[0].client().get(keys[2]).catch(String)));
+    const { stderr } = succeeded(await sendSlots(cluster, '5', '--method', method));
+    if (hasRealCodis || !warns) expect(read).toMatch(reply);
+    expect(stderr.includes('the source is full')).toBe(warns);
+  },
+);
 
 describe('a target that fills in a wave', () => {
   async function fillUp(policy: string, ...flags: string[]) {
     const cluster = await startCodisCluster();
     const keys = await fillSlots(cluster, [4, 5], 40, 'x'.repeat(100_000));
     beforeCommand(nthBatch(1), () => limit(cluster.servers[1], policy, 2_000_000));
-    return { cluster, keys, result: await migrate(cluster, '4-5', ...flags) };
+    return { cluster, keys, result: await sendSlots(cluster, '4-5', ...flags) };
   }
 
   it('goes on under --allow-eviction, and the evicted keys are counted', async () => {

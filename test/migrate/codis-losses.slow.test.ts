@@ -1,13 +1,14 @@
 /** Ways in which a move between codis-servers can lose a key or a write with no failover. */
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterEach, describe, expect, it } from 'vitest';
+import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { runScripted } from '../crash/faults.js';
 import { failure } from '../replicas/support.js';
-import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
+import { keyInSlot, runInProcess, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch, load, named } from './codis-support.js';
 import { nthBatch, startCodisCluster } from './codis-support.js';
-import { beforeCommand, beforePush, fillSlots, locks, migrate } from './moments.js';
+import { beforeCommand, beforePush, fillSlots, locks, sendSlots, SEMI_ASYNC } from './moments.js';
 
 afterEach(stopAll);
 
@@ -29,7 +30,7 @@ describe('a request that waits in a proxy keeps the forwarder that it began with
       await sleep(200);
       reply = sleep(200).then(() => client.eval("return redis.call('INCR', KEYS[2])", 2, absent, counter));
     });
-    succeeded(await migrate(cluster, '5', '--method', 'sync'));
+    succeeded(await sendSlots(cluster, '5', '--method', 'sync'));
     await inFlight;
     expect([await reply, await client.get(counter)]).toEqual([42, '42']);
   });
@@ -53,20 +54,20 @@ describe('a request that waits in a proxy keeps the forwarder that it began with
       ([route]) => transfer !== undefined && !route.locked,
       () => beforeCommand(nthBatch(1), () => deleted),
     );
-    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+    succeeded(await sendSlots(cluster, '5', '--timeout', '2s'));
     expect([await deleted, await client.mget(doomed, kept)]).toEqual([1, [null, 'v']]);
   });
 });
 
-it('a paced wave turns to sync when clients begin to use scripts', async () => {
+it('semi-async warns before the next wave when clients begin to use scripts', async () => {
   const cluster = await startCodisCluster();
-  const keys = await fillSlots(cluster, [5], 20);
+  const keys = await fillSlots(cluster, [4, 5], 2);
   const client = cluster.proxies[0].client();
   // A proxy publishes a connection's counts only with a later command.
   const isCounted = async () => JSON.stringify(await cluster.proxies[0].stats()).includes('EVAL');
-  beforeCommand(nthBatch(2), () => waitFor(() => client.eval('return 1', 1, keys[0]).then(isCounted)));
-  const { stderr } = succeeded(await migrate(cluster, '5', '--rate', 10));
-  expect(stderr).toMatch(/semi-async has become unsafe.*EVAL/);
+  beforeCommand(nthBatch(1), () => waitFor(() => client.eval('return 1', 1, keys[0]).then(isCounted)));
+  const { stderr } = succeeded(await sendSlots(cluster, '4-5', '--batch', 1));
+  expect(stderr).toMatch(/warning: clients use EVAL/);
   expect(await cluster.servers[1].client().exists(keys)).toBe(keys.length);
 });
 
@@ -90,7 +91,7 @@ describe('an expiry so late that the target would overflow it', () => {
         ([name]) => name === 'SLOTSMGRTTAGONE',
         () => client.get(keys[15]),
       );
-    succeeded(await migrate(cluster, '4-5', '--method', method));
+    succeeded(await sendSlots(cluster, '4-5', '--method', method));
     await sleep(500);
     expect(await target.client().exists(keys)).toBe(keys.length);
     expect(Number(await target.client().pttl(keys[0]))).toBeGreaterThan(9e18);
@@ -101,7 +102,7 @@ describe('an expiry so late that the target would overflow it', () => {
     const keys = await fillSlots(cluster, [5], 5);
     await Promise.all(keys.map((key) => client.pexpireat(key, LAST_MOMENT)));
     relay.intercept(({ text }) => (/RESTORE/i.test(text) ? sleep(5) : undefined));
-    const { effects } = await runScripted(cluster, ['slot-migrate', '--slots', 5, '--target', 2], {
+    const { effects } = await runScripted(cluster, ['slot-migrate', '--slots', 5, '--target', 2, ...SEMI_ASYNC], {
       fault: (effect) => effect === 'store 5=migrating' && 'crash',
     });
     expect(effects.at(-1)).toBe('store 5=migrating');
@@ -113,7 +114,7 @@ describe('an expiry so late that the target would overflow it', () => {
 it('a target with an append-only file gets the command that fixes its expiries', async () => {
   const cluster = await startCodisCluster({ serverArgs: ['--appendonly', 'yes'] });
   await cluster.proxies[0].client().set(keyInSlot(5), 'v', 'EX', 1000);
-  expect(succeeded(await migrate(cluster, '5')).stderr).toContain(`-p ${cluster.servers[1].port} BGREWRITEAOF`);
+  expect(succeeded(await sendSlots(cluster, '5')).stderr).toContain(`-p ${cluster.servers[1].port} BGREWRITEAOF`);
 });
 
 describe('what the target holds is compared with what the source held', () => {
@@ -129,7 +130,7 @@ describe('what the target holds is compared with what the source held', () => {
       if (fault === 'restart') await (restart = target.restart());
       else await (fault === 'flush' ? target.client().flushall() : target.client().del(arrived));
     });
-    let result = await migrate(cluster, '0-7', '--batch', 2);
+    let result = await sendSlots(cluster, '0-7', '--batch', 2);
     // A target that is still down cannot be counted, so the next run does that.
     if (restart && result.json.error?.code === 'server-unreachable') {
       await restart;
@@ -137,7 +138,8 @@ describe('what the target holds is compared with what the source held', () => {
     }
     expect(failure(result)).toEqual([1, 'keys-lost']);
     expect(result.json.error.message).toContain(`${lost} keys`);
-    succeeded(await cluster.cli('slot-migrate', '--resume'));
+    expect(failure(await cluster.cli('slot-migrate', '--resume', '--json'))).toEqual([1, 'keys-lost']);
+    succeeded(await cluster.cli('slot-migrate', '--resume', '--accept-loss'));
     expect(await target.client().exists(keys)).toBe(keys.length - lost);
   });
 
@@ -158,7 +160,7 @@ describe('what the target holds is compared with what the source held', () => {
         return connection === transfer && from === 'server' ? 'hold' : 'pass';
       });
     });
-    const result = await migrate(cluster, '4-5', '--batch', 1, '--timeout', '2s');
+    const result = await sendSlots(cluster, '4-5', '--batch', 1, '--timeout', '2s');
     expect(transfer).toBeDefined();
     expect(failure(result)).toEqual([1, 'keys-lost']);
     expect(result.json.error.message).toContain(`lacks ${lost} keys`);
@@ -172,14 +174,15 @@ describe('what the target holds is compared with what the source held', () => {
       ([route]) => route.id === 4,
       () => cluster.proxies[0].kill(),
     );
-    expect((await migrate(cluster, '0-7', '--batch', 2)).code).toBe(1);
+    expect((await sendSlots(cluster, '0-7', '--batch', 2)).code).toBe(1);
     await cluster.proxies[0].restart();
     const lost = await target.client().dbsize();
     await (fault === 'flush' ? target.client().flushall() : target.restart());
     const result = await cluster.cli('slot-migrate', '--resume', '--json');
     expect(failure(result)).toEqual([1, 'keys-lost']);
     expect(result.json.error.message).toContain(`${lost} keys`);
-    succeeded(await cluster.cli('slot-migrate', '--resume'));
+    expect(failure(await cluster.cli('slot-migrate', '--resume', '--json'))).toEqual([1, 'keys-lost']);
+    succeeded(await cluster.cli('slot-migrate', '--resume', '--accept-loss'));
     expect(await target.client().exists(keys)).toBe(keys.length - lost);
   });
 
@@ -192,7 +195,57 @@ describe('what the target holds is compared with what the source held', () => {
       await client.del(keys.slice(10, 30));
       await client.eval("return redis.call('DEL', unpack(KEYS))", tagged.length, tagged);
     });
-    succeeded(await migrate(cluster, '4-6', '--batch', 1));
+    succeeded(await sendSlots(cluster, '4-6', '--batch', 1));
     expect(await cluster.servers[1].client().dbsize()).toBe(40);
+  });
+});
+
+describe('a loss is reported until it is accepted', () => {
+  it('by every command that would go on, although it was in the last wave', async () => {
+    const cluster = await startCodisCluster();
+    await fillSlots(cluster, [4, 5], 3);
+    beforeCommand(nthBatch(2), () => cluster.servers[1].client().flushall());
+    expect(failure(await sendSlots(cluster, '4-5', '--batch', 1))).toEqual([1, 'keys-lost']);
+    const rerun = 'slot-migrate --slots 4-5 --target 2';
+    for (const line of [rerun, 'slot-migrate --resume', 'slot-migrate --abort', 'move resume']) {
+      const result = await cluster.cli(...line.split(' '), '--json');
+      expect([...failure(result), result.json.error.hint], line).toEqual([
+        1,
+        'keys-lost',
+        expect.stringContaining('--accept-loss'),
+      ]);
+    }
+    const fix = await cluster.cli('check', '--fix', '--yes');
+    expect([fix.code === 0, fix.stdout + fix.stderr]).toEqual([false, expect.stringContaining('was flushed')]);
+    expect(succeeded(await cluster.cli('move', 'resume', '--accept-loss')).stderr).toContain('was flushed');
+    expect(unfinishedSlots(await cluster.topology())).toEqual([]);
+  });
+
+  it.for([['--abort'], ['--resume', '--method', 'copy']])('between two waves, by %s', async (flags) => {
+    const cluster = await startCodisCluster();
+    await fillSlots(cluster, [4, 5], 3);
+    const stop = new AbortController();
+    const args = ['slot-migrate', '--slots', '4-5', '--target', 2, '--batch', 1, '--pause', '1h', ...SEMI_ASYNC];
+    const move = runInProcess(args, { env: cluster.env, signal: stop.signal });
+    await waitFor(async () => (await cluster.topology()).slots[4].group_id === 2);
+    stop.abort('SIGINT');
+    expect((await move).code).toBe(130);
+    await cluster.servers[1].client().flushall();
+    for (let run = 0; run < 2; run++) {
+      expect(failure(await cluster.cli('slot-migrate', ...flags, '--json'))).toEqual([1, 'keys-lost']);
+    }
+    succeeded(await cluster.cli('slot-migrate', ...flags, '--accept-loss'));
+    expect(unfinishedSlots(await cluster.topology())).toEqual([]);
+  });
+
+  it('and the run that accepts one accepts no other, nor do those that resume it', async () => {
+    const cluster = await startCodisCluster();
+    const flush = () => cluster.servers[1].client().flushall();
+    await fillSlots(cluster, [4, 5, 6], 3);
+    beforeCommand(nthBatch(2), flush);
+    expect(failure(await sendSlots(cluster, '4-6', '--batch', 1))).toEqual([1, 'keys-lost']);
+    beforeCommand(isAsyncBatch, flush);
+    expect(failure(await cluster.cli('slot-migrate', '--resume', '--accept-loss', '--json'))).toEqual([1, 'keys-lost']);
+    expect(failure(await cluster.cli('move', 'resume', '--json'))).toEqual([1, 'keys-lost']);
   });
 });

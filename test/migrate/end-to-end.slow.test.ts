@@ -17,14 +17,15 @@ const KEYS = hasRealCodis ? 100_000 : 10_000;
 
 describe('half the slots move behind two proxies under traffic', () => {
   it.for([
-    { servers: 'codis', keys: KEYS, auth: '', scripts: false, says: /semi-async method, because/ },
-    { servers: 'codis', keys: KEYS / 5, auth: 's3cret', scripts: true, says: /sync method, because clients use EVAL/ },
-    { servers: 'redis', keys: KEYS, auth: '', scripts: true, says: /^$/ },
-    { servers: 'redis', keys: KEYS / 5, auth: 's3cret', scripts: false, says: /^$/ },
-    { servers: 'valkey', keys: KEYS / 5, auth: 's3cret', scripts: true, says: /^$/ },
+    { servers: 'codis', method: 'auto', keys: KEYS, auth: '', scripts: true, says: /^$/ },
+    { servers: 'codis', method: 'semi-async', keys: KEYS / 5, auth: '', scripts: false, says: /semi-async method/ },
+    { servers: 'codis', method: 'sync', keys: KEYS / 5, auth: 's3cret', scripts: true, says: /the sync method/ },
+    { servers: 'redis', method: 'auto', keys: KEYS, auth: '', scripts: true, says: /^$/ },
+    { servers: 'redis', method: 'auto', keys: KEYS / 5, auth: 's3cret', scripts: false, says: /^$/ },
+    { servers: 'valkey', method: 'auto', keys: KEYS / 5, auth: 's3cret', scripts: true, says: /^$/ },
   ] as const)(
-    'on $servers, password $auth, scripts $scripts',
-    async ({ servers, keys, auth, scripts, says }, { skip }) => {
+    'on $servers by $method, password $auth, scripts $scripts',
+    async ({ servers, method, keys, auth, scripts, says }, { skip }) => {
       skip(servers === 'valkey' && !hasValkey);
       const cluster = await startCluster({ servers, auth, proxies: 2 });
       await loadMixedKeys(cluster.servers[0], keys, { streams: servers !== 'codis' });
@@ -33,7 +34,7 @@ describe('half the slots move behind two proxies under traffic', () => {
       await traffic.progress(200);
 
       const request = ['slot-migrate', '--from', 0, '--to', 511, '--source', 1, '--target', 2, '--json'];
-      const moved = succeeded(await cluster.spawn(...request, '--progress', 'none').done);
+      const moved = succeeded(await cluster.spawn(...request, '--method', method, '--progress', 'none').done);
 
       await traffic.progress(200);
       expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it } from 'vitest';
 import { keyInSlot, startCluster, startRelay, startServer, succeeded } from '../support/index.js';
 import type { Verdict } from '../support/relay.js';
-import { beforeCommand, fillSlots, interruptAt, migrate } from './moments.js';
+import { beforeCommand, fillSlots, interruptAt, migrate, SEMI_ASYNC } from './moments.js';
 
 const list = keyInSlot(5);
 
@@ -51,7 +51,7 @@ describe('a transfer that arrives late overwrites nothing', () => {
   it('after an async batch was cancelled', async () => {
     const { cluster, delayNextTransfer, expectLaterWriteToSurvive } = await start('codis');
     beforeCommand(([name]) => name === 'SLOTSMGRTTAGONE-ASYNC', delayNextTransfer);
-    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
+    succeeded(await migrate(cluster, '5', '--timeout', '2s', ...SEMI_ASYNC));
     await expectLaterWriteToSurvive();
   });
 
@@ -95,6 +95,18 @@ describe('a transfer that arrives late overwrites nothing', () => {
     expect(await migrate(cluster, '5', '--method', method, '--timeout', '2s')).toMatchObject({ code: 1 });
     relay.intercept();
     succeeded(await migrate(cluster, '5'));
+    await expectLaterWriteToSurvive();
+  });
+
+  it.for(['used', 'new'])("after an older release's MIGRATE on a %s connection timed out", async (age) => {
+    const { cluster, relay, delayNextTransfer, expectLaterWriteToSurvive } = await start('redis');
+    await interruptAt(cluster, 'RPUSH', '5');
+    const [host, port] = relay.address.split(':');
+    const send = () => cluster.servers[0].client().call('MIGRATE', host, port, list, 0, 2000, 'COPY', 'REPLACE');
+    if (age === 'used') await send();
+    delayNextTransfer();
+    await expect(send()).rejects.toThrow(/IOERR/);
+    succeeded(await migrate(cluster, '5', '--timeout', '2s'));
     await expectLaterWriteToSurvive();
   });
 

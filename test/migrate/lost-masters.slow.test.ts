@@ -1,14 +1,18 @@
 import { expect, test } from 'vitest';
 import { addReplica, addSentinels, failOver, failure } from '../replicas/support.js';
 import { type Cluster, keyInSlot, startCluster, succeeded } from '../support/index.js';
-import { beforePush, fillSlots, lockedSlots, locks, migrate } from './moments.js';
+import { beforePush, fillSlots, lockedSlots, locks, migrate, sendSlots } from './moments.js';
 
 async function expectOnTarget(cluster: Cluster, keys: string[]): Promise<void> {
   expect((await cluster.topology()).slots[5]).toMatchObject({ group_id: 2, action: {} });
   for (const key of keys) expect(await cluster.proxies[0]!.client().get(key)).toBe('v');
 }
 
-test.each(['codis', 'redis'] as const)('a %s move is never finalised against a failed-over source', async (kind) => {
+test.each([
+  ['codis', 'auto'],
+  ['codis', 'semi-async'],
+  ['redis', 'auto'],
+] as const)('a %s move by %s is never finalised against a failed-over source', async (kind, method) => {
   const cluster = await startCluster({ servers: kind, proxies: 2 });
   const [proxy, doomed] = [cluster.proxies[0]!, cluster.proxies[1]!];
   const keys = await fillSlots(cluster, [5], 3);
@@ -20,7 +24,7 @@ test.each(['codis', 'redis'] as const)('a %s move is never finalised against a f
     await replica.client().set(late, 'v');
   });
 
-  expect(failure(await migrate(cluster, '5'))).toEqual([1, 'failover-unrecorded']);
+  expect(failure(await migrate(cluster, '5', '--method', method))).toEqual([1, 'failover-unrecorded']);
   expect(await lockedSlots(proxy)).toEqual([]);
   expect(failure(await migrate(cluster, '5'))).toEqual([3, 'failover-unrecorded']);
 
@@ -45,7 +49,7 @@ test.each([
     (routes) => routes.some(({ locked, migrate_from }) => !locked && migrate_from !== undefined),
     () => cluster.servers[dead]!.kill(),
   );
-  expect(failure(await migrate(cluster, '5'))).toEqual([1, 'server-unreachable']);
+  expect(failure(await sendSlots(cluster, '5'))).toEqual([1, 'server-unreachable']);
 
   const abort = await cluster.cli('slot-migrate', '--abort', '--json');
   expect(failure(abort)).toEqual([1, 'server-unreachable']);

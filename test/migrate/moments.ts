@@ -76,6 +76,13 @@ export function migrate(cluster: Cluster, slots: string, ...more: CliArgs) {
   return cluster.cli('slot-migrate', '--slots', slots, '--target', 2, '--json', ...more);
 }
 
+export const SEMI_ASYNC = ['--method', 'semi-async'] as const;
+
+/** A move with SLOTSMGRT, in semi-async unless `more` names another method. */
+export function sendSlots(cluster: Cluster, slots: string, ...more: CliArgs) {
+  return migrate(cluster, slots, ...(more.includes('--method') ? [] : SEMI_ASYNC), ...more);
+}
+
 /** Starts a move and stops it by a signal once the first command that matches is sent. */
 export async function interruptAt(
   cluster: Cluster,

@@ -3,7 +3,7 @@ import { afterEach, expect, it } from 'vitest';
 import { runScripted } from '../crash/faults.js';
 import { stopAll, succeeded, waitFor } from '../support/index.js';
 import { startCodisCluster } from './codis-support.js';
-import { beforePush, fillSlots, lockedSlots, locks, migrate } from './moments.js';
+import { beforePush, fillSlots, lockedSlots, locks, migrate, SEMI_ASYNC } from './moments.js';
 
 afterEach(stopAll);
 
@@ -29,7 +29,7 @@ it.for([
   const cluster = await startCodisCluster({ proxies: 2 });
   const [broken, healthy] = cluster.proxies;
   const [key] = await fillSlots(cluster, [5], 1);
-  await runScripted(cluster, ['slot-migrate', '--slots', 5, '--target', 2], {
+  await runScripted(cluster, ['slot-migrate', '--slots', 5, '--target', 2, ...SEMI_ASYNC], {
     fault: (effect) => effect === 'store 5=prepared' && 'crash',
   });
   expect(await lockedSlots(healthy)).toEqual([5]);

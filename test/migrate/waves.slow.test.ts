@@ -16,8 +16,14 @@ import {
   storesKeys,
 } from './moments.js';
 
-describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
-  const firstBatch: typeof storesKeys = servers === 'codis' ? ([name]) => name === 'SLOTSMGRTTAGONE-ASYNC' : storesKeys;
+describe.for([
+  ['codis', 'auto'],
+  ['codis', 'semi-async'],
+  ['redis', 'auto'],
+] as const)('between %s servers by %s', ([servers, method]) => {
+  const move: typeof migrate = (cluster, slots, ...more) => migrate(cluster, slots, '--method', method, ...more);
+  const firstBatch: typeof storesKeys =
+    method === 'semi-async' ? ([name]) => name === 'SLOTSMGRTTAGONE-ASYNC' : storesKeys;
 
   it.for(['kill', 'freeze'] as const)(
     'a %s of one of three proxies in a wave leaves the others unlocked',
@@ -26,7 +32,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
       const keys = await fillSlots(cluster, [4, 5], 2);
       const [first, second, broken] = cluster.proxies;
       beforePush(locks(5), () => broken[how]());
-      const { code, json } = await migrate(cluster, '4-5', '--batch', 1, '--timeout', '1s');
+      const { code, json } = await move(cluster, '4-5', '--batch', 1, '--timeout', '1s');
       expect(code).toBe(1);
       expect(json.error.message).toContain(broken.address);
       expect(json.error.hint).toContain('proxy resync');
@@ -35,7 +41,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
       await (how === 'kill' ? broken.restart() : broken.thaw());
       succeeded(await cluster.cli('proxy', 'resync'));
       expect(await lockedSlots(broken)).toEqual([]);
-      succeeded(await migrate(cluster, '4-5'));
+      succeeded(await move(cluster, '4-5'));
       expect(await broken.client().mget(keys)).toEqual(['v', 'v', 'v', 'v']);
     },
   );
@@ -44,7 +50,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
     const cluster = await startCluster({ servers, proxies: 2 });
     const keys = await fillSlots(cluster, [4, 5, 6, 900], 1);
     beforePush(locks(5), () => cluster.proxies[1].restart());
-    expect(succeeded(await migrate(cluster, '4-6', '--batch', 1)).stderr).toContain('bringing it online');
+    expect(succeeded(await move(cluster, '4-6', '--batch', 1)).stderr).toContain('bringing it online');
     expect(await cluster.proxies[1].client().mget(keys)).toEqual(['v', 'v', 'v', 'v']);
   });
 
@@ -59,11 +65,11 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
     await target.config('SET', 'maxmemory-policy', 'allkeys-lru');
     await target.config('SET', 'maxmemory', '1gb');
     beforeCommand(firstBatch, limit);
-    const result = await migrate(cluster, '0-9', '--rate', 20);
+    const result = await move(cluster, '0-9', '--rate', 20);
     expect(result).toMatchObject({ code: 1, json: { error: { code: 'target-full' } } });
     expect(await target.info('stats')).toContain('evicted_keys:0');
     await target.config('SET', 'maxmemory', 0);
-    succeeded(await migrate(cluster, '0-9'));
+    succeeded(await move(cluster, '0-9'));
     expect(await target.exists(keys)).toBe(keys.length);
   });
 
@@ -72,7 +78,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
     const client = cluster.proxies[0].client(3);
     await Promise.all([...Array(300).keys()].map((n) => client.set(`{${keyInSlot(5)}}${n}`, 'v', 'PX', 1 + n * 3)));
     await client.set(keyInSlot(5), 'v', 'EX', 5000);
-    succeeded(await migrate(cluster, '5', '--rate', 500));
+    succeeded(await move(cluster, '5', '--rate', 500));
     expect(await client.ttl(keyInSlot(5))).toBeGreaterThan(4800);
     await expect.poll(() => cluster.servers[1].client(3).keys('*')).toEqual([keyInSlot(5)]);
   });
@@ -91,7 +97,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
       await sleep(10);
     });
     await sleep(10);
-    succeeded(await migrate(cluster, '5'));
+    succeeded(await move(cluster, '5'));
     expect(await cluster.servers[1].client().keys('*')).toEqual([kept]);
   });
 
@@ -101,7 +107,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
     succeeded(await cluster.cli('server', 'add', replica.address, '--group', 2));
     succeeded(await cluster.cli('server', 'replica-reads', replica.address, 'on'));
     const [key] = await fillSlots(cluster, [5], 1);
-    succeeded(await migrate(cluster, '5'));
+    succeeded(await move(cluster, '5'));
     expect((await cluster.proxies[0].routes())[5].replica_groups).toEqual([[replica.address]]);
     expect(await cluster.proxies[0].client().get(key)).toBe('v');
   });
@@ -109,9 +115,9 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
   it('--abort returns to the old owner with what clients wrote meanwhile', async () => {
     const cluster = await startCluster({ servers });
     const keys = await fillSlots(cluster, [4, 5, 6], 2);
-    await interruptAt(cluster, firstBatch, '4-6', '--batch', 2);
+    await interruptAt(cluster, firstBatch, '4-6', '--batch', 2, '--method', method);
     await cluster.proxies[0].client().set(keys[0], 'later');
-    expect((await migrate(cluster, '4', '--target', 1)).json.error.code).toBe('move-unfinished');
+    expect((await move(cluster, '4', '--target', 1)).json.error.code).toBe('move-unfinished');
     succeeded(await cluster.cli('slot-migrate', '--abort'));
     const topology = await cluster.topology();
     expect([slotsOwnedBy(topology, 2), unfinishedSlots(topology)]).toEqual([[], []]);
@@ -123,7 +129,7 @@ describe.for(['codis', 'redis'] as const)('between %s servers', (servers) => {
   it('unfinished slots count toward --count, and a complete run moves that many more', async () => {
     const cluster = await startCluster({ servers });
     await fillSlots(cluster, [1021, 1022, 1023], 2);
-    await interruptAt(cluster, firstBatch, '1021-1023');
+    await interruptAt(cluster, firstBatch, '1021-1023', '--method', method);
     const moveFive = async () => {
       succeeded(await cluster.cli('slot-migrate', '--count', 5, '--target', 2));
       return formatSlots(slotsOwnedBy(await cluster.topology(), 2));
@@ -151,6 +157,7 @@ describe('pacing', () => {
   it.for([
     ['codis', 'semi-async'],
     ['codis', 'sync'],
+    ['codis', 'auto'],
     ['redis', 'auto'],
   ] as const)('--rate and --pause hold a %s move back, with method %s', async ([servers, method]) => {
     const cluster = await startCluster({ servers });

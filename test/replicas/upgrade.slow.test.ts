@@ -88,13 +88,14 @@ test('the dry run and check say what becomes of the old servers', async () => {
   expect(await oldReplica.client().get('kept')).toBe('1');
 });
 
-test('slots do not move into a codis-server that has a stock replica', async () => {
+test('keys go to a codis-server that has a stock replica by a copy, and not by SLOTSMGRT', async () => {
   const cluster = await startCluster({ proxies: 0 });
-  await addReplica(cluster, 'redis', 2);
-  expect(failure(await cluster.cli('slot-migrate', '--slots', 7, '--target', 2, '--json'))).toEqual([
-    3,
-    'mixed-servers',
-  ]);
+  const replica = await addReplica(cluster, 'redis', 2);
+  await cluster.servers[0]!.client().set(keyInSlot(7), 'v');
+  const move = ['slot-migrate', '--slots', 7, '--target', 2, '--json'];
+  expect(failure(await cluster.cli(...move, '--method', 'sync'))).toEqual([3, 'mixed-servers']);
+  succeeded(await cluster.cli(...move));
+  expect(await replica.client().get(keyInSlot(7))).toBe('v');
 });
 
 // The stand-in is a stock Redis behind, so it passes on commands that any replica knows.
