@@ -21,6 +21,7 @@ import { withMoverConnection } from '../link.js';
 import { readTransfer, supportsAsync } from './async-transfer.js';
 import { Expiries } from './expiries.js';
 import { readHolding } from './holding.js';
+import { recordLossSinceReceipt } from './loss.js';
 import { isSourceReplaced } from './receipt.js';
 import { settleReturnedKeys } from './replaced-source.js';
 
@@ -41,9 +42,11 @@ async function settleBeforeSync(context: WriteContext, move: Move): Promise<void
   try {
     await remotes.withConnection(requireMaster(writer.topology, move.source), async (source) => {
       if (!isSourceReplaced(writer.topology, move.slots, await readInfo(source, 'server'))) return;
-      await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
-        settleReturnedKeys(context, { source, target }, move.slots),
-      );
+      await remotes.withConnection(requireMaster(writer.topology, move.target), async (target) => {
+        // First, since the deletions that follow would explain any shortfall.
+        await recordLossSinceReceipt(context, move, { source, target });
+        await settleReturnedKeys(context, { source, target }, move.slots);
+      });
     });
   } catch (error) {
     if (!(error instanceof CodisError) || hasCode(error, 'coordinator-lost', 'metadata-changed')) throw error;

@@ -4,6 +4,7 @@ import { hasCode } from '../../model/errors.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
 import { requireMaster, slotOf, withSlots } from '../../model/topology.js';
 import type { Move, Slot } from '../../model/topology.js';
+import type { Link } from '../link.js';
 import { isUnstarted } from '../slot-states.js';
 import { keysLost } from './comparison.js';
 import { keysIn, readHolding } from './holding.js';
@@ -41,6 +42,22 @@ export async function refuseLoss(
   refuseLossSinceReceipt(topology, slots, { source: source.info, target }, keysIn({ slots: begun }));
 }
 
+/** Stores a loss that the receipt of split slots shows, and leaves it to the move to report. */
+export async function recordLossSinceReceipt(
+  context: WriteContext,
+  move: Move,
+  ends: Pick<Link, 'source' | 'target'>,
+): Promise<void> {
+  await recordingLoss(context, move, async () => {
+    // The source first: a key that moves in between is then counted twice, and never missed.
+    const here = await readHolding(ends.source, move.slots);
+    const { info: target } = await readHolding(ends.target, []);
+    refuseLossSinceReceipt(context.writer.topology, move.slots, { source: here.info, target }, keysIn(here));
+  }).catch((error: unknown) => {
+    if (!hasCode(error, 'keys-lost')) throw error;
+  });
+}
+
 /** For moves that stopped between two waves. To cancel their queued slots, or to copy them, drops the receipt. */
 export async function refuseLossBetweenWaves(context: WriteContext, moves: readonly Move[]): Promise<void> {
   const { remotes, writer } = context;
@@ -70,7 +87,7 @@ async function refuseRecordedLoss(context: WriteContext, slots: readonly number[
   const { writer, pacing, report } = context;
   const loss = recordedLoss(context, slots);
   if (loss === undefined) return;
-  if (pacing.acceptLoss !== true) throw keysLost(`an earlier run lost keys: ${loss}`);
+  if (pacing.acceptLoss !== true) throw keysLost(loss);
   report.warn(`accepting that keys are lost: ${loss}`);
   await writer.update((topology) =>
     withSlots(topology, slots, (slot) => {
