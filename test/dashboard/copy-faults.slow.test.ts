@@ -230,7 +230,7 @@ describe('on one cluster', () => {
       expect(failure(await cluster.cli(...move(slots, '--method', 'semi-async')))).toEqual([3, 'move-unfinished']);
 
       await cluster.original('--slot-action --disabled=1');
-      await cluster.original(`--slot-action --create --sid=${first} --gid=2`);
+      await cluster.original(`--slot-action --create-range --beg=${first} --end=${first} --gid=2`);
       succeeded(await cluster.cli('slot-migrate', '--resume', '--rate', 1e6));
       await cluster.original('--slot-action --disabled=0');
       await expectSound(before);
@@ -244,7 +244,7 @@ describe('on one cluster', () => {
       const { first, before } = await killWhileCopying();
       const isSplit = state === 'is moving';
       if (isSplit) await cluster.original('--slot-action --interval=1000000');
-      await cluster.original(`--slot-action --create --sid=${first} --gid=2`);
+      await cluster.original(`--slot-action --create-range --beg=${first} --end=${first} --gid=2`);
       if (isSplit) await waitFor(async () => (await cluster.topology()).slots[first].action.state === 'migrating');
       else await expect.poll(() => queuedSlots(cluster)).toEqual([]);
 
@@ -265,7 +265,7 @@ describe('on one cluster', () => {
     await waitFor(async () => (await keysOf(cluster, 2, first)) > 0);
     // The source's feed now reports each key as deleted.
     await order(cluster, 'pause');
-    await cluster.original(`--slot-action --create --sid=${first} --gid=2`);
+    await cluster.original(`--slot-action --create-range --beg=${first} --end=${first} --gid=2`);
     await expect.poll(() => ownersOf(cluster, first, first)).toEqual([2]);
     await order(cluster, 'resume');
 
@@ -283,7 +283,8 @@ describe('on one cluster', () => {
     let locks = 0;
     vi.spyOn(ProxyClient.prototype, 'fill').mockImplementation(async function (this: ProxyClient, routes) {
       await fill.call(this, routes);
-      if (routes[0].locked && ++locks === 1) await cluster.original(`--slot-action --create --sid=${first} --gid=2`);
+      if (routes[0].locked && ++locks === 1)
+        await cluster.original(`--slot-action --create-range --beg=${first} --end=${first} --gid=2`);
     });
     expect(failure(await cluster.cli(...move(slots)))).toEqual([1, 'concurrent-change']);
     expect([await queuedSlots(cluster), await lockedSlots(cluster)]).toEqual([[first], []]);
