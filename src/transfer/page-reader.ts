@@ -200,7 +200,7 @@ async function readByCount(call: Call, request: PageRequest, count: number): Pro
 /** About its size in the protocol. */
 export function bytesIn(reply: Reply | Argument | readonly Argument[]): number {
   if (Buffer.isBuffer(reply)) return FRAME_BYTES + reply.length;
-  return Array.isArray(reply) ? sum((reply as Reply[]).map(bytesIn)) : FRAME_BYTES;
+  return Array.isArray(reply) ? sum(reply.map(bytesIn)) : FRAME_BYTES;
 }
 
 export function noRoomToRead(server: string, key: Buffer, bytes: number): CodisError {

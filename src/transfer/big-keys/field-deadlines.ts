@@ -31,6 +31,7 @@ export class FieldDeadlines {
   isExpiry(command: string, fields: Words): boolean {
     if (this.byField.size === 0) return false;
     const now = Date.now() + this.clock.aheadMs + this.clock.errorMs;
+    // eslint-disable-next-line no-restricted-syntax -- The command is only recognized here, and never sent.
     let areDue = command === 'HDEL';
     for (const field of fields.map((name) => name.toString('latin1'))) {
       areDue &&= (this.byField.get(field) ?? Infinity) <= now;

@@ -15,8 +15,8 @@ export interface Head {
   readonly start: Buffer | undefined;
 }
 
-/** A HyperLogLog begins with these bytes, or has 1 in the fifth. Then comes the count that PFCOUNT has cached. */
-const HYPERLOGLOG = /^HYLL[^\u0002-\u00ff]\0{3}$/;
+/** A HyperLogLog begins with one of these, as it is dense or sparse. Then comes the count that PFCOUNT has cached. */
+const HYPERLOGLOG = ['HYLL\x00\x00\x00\x00', 'HYLL\x01\x00\x00\x00'];
 const CACHED_COUNT = { start: 8, end: 16 };
 
 /** Takes the packed names, and the bytes after which to stop. */
@@ -55,7 +55,7 @@ export function sameStart(first: Buffer, second: Buffer): boolean {
   const { start, end } = CACHED_COUNT;
   return (
     first.length === second.length &&
-    HYPERLOGLOG.test(first.toString('latin1', 0, start)) &&
+    HYPERLOGLOG.includes(first.toString('latin1', 0, start)) &&
     first.subarray(0, start).equals(second.subarray(0, start)) &&
     first.subarray(end).equals(second.subarray(end))
   );
