@@ -75,8 +75,8 @@ describe('a semi-async dashboard', () => {
     await waitFor(async () => (await cluster.proxies[0]!.stats()).ops.cmd.some(({ opstr }: any) => opstr === 'EVAL'));
     const move = (slot: number, ...more: string[]) =>
       cluster.cli('slot-migrate', '--slots', slot, '--target', 2, ...more);
-    expect(succeeded(await move(60)).stderr).not.toContain('EVAL can lose');
-    expect(succeeded(await move(61, ...BY_DASHBOARD)).stderr).toContain('EVAL can lose');
+    expect(succeeded(await move(60)).stderr).not.toContain('EVAL, which can lose');
+    expect(succeeded(await move(61, ...BY_DASHBOARD)).stderr).toContain('EVAL, which can lose');
   });
 });
 
