@@ -68,7 +68,9 @@ export class WaveSwitch implements Switch {
     this.remaining = remaining;
     await this.rest(context.signal);
     this.refuseCrossSlot();
-    const isAll = !plan.listsSlots || this.isAtOnce;
+    // The slots of strays have no route to switch, so they go with the last wave.
+    const isLast = plan.strays !== undefined && this.routed(remaining).length <= this.waveSlots;
+    const isAll = !plan.listsSlots || this.isAtOnce || isLast;
     return (this.copying = isAll ? remaining : this.ofOneTarget(remaining).slice(0, this.waveSlots));
   }
 
@@ -90,6 +92,9 @@ export class WaveSwitch implements Switch {
     const isAllReady = ready.length === this.remaining.length;
     // Slots that writes have overrun are compared again first.
     if (ready.length === 0 || (this.mustBeAtOnce && !isAllReady)) return undefined;
+    // No wave is of the slots of strays alone, and none leaves them alone.
+    const routedReady = this.routed(ready).length;
+    if (!isAllReady && (routedReady === 0 || routedReady === this.routed(this.remaining).length)) return undefined;
     const slots = this.isAtOnce && isAllReady ? ready : this.lightest(status, ready);
     const { key, wholeMs = 0 } = status.slowestKey(slots) ?? {};
     if (key !== undefined && last === undefined) {
