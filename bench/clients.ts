@@ -4,6 +4,7 @@ import { type Data, keyOf, valueOf } from './data.js';
 
 const CONNECTIONS = 16;
 const INTERVAL_MS = 1;
+const SET_SCRIPT = "return redis.call('SET', KEYS[1], ARGV[1])";
 
 export interface Waits {
   readonly p99Ms: number;
@@ -11,15 +12,21 @@ export interface Waits {
 }
 
 /** GETs and SETs at a fixed rate whether or not earlier ones have returned, so that a stall is not under-counted. */
-export async function withClients(proxy: Proxy, data: Data, work: () => Promise<unknown>): Promise<Waits> {
+export async function withClients(
+  proxy: Proxy,
+  data: Data & { readonly scripts?: boolean },
+  work: () => Promise<unknown>,
+): Promise<Waits> {
   const clients = Array.from({ length: CONNECTIONS }, () => proxy.connect());
   await Promise.all(clients.map((client) => client.get(keyOf(0))));
   const requests: Promise<number>[] = [];
+  const set = (client: (typeof clients)[number], key: string, value: string | Buffer): Promise<unknown> =>
+    data.scripts ? client.eval(SET_SCRIPT, 1, key, value) : client.set(key, value);
   const timer = setInterval(() => {
     const turn = requests.length;
     const [client, index] = [clients[turn % CONNECTIONS]!, (turn * 104_729) % data.keys];
     const since = performance.now();
-    const reply = turn % 3 === 0 ? client.set(keyOf(index), valueOf(index, data)) : client.get(keyOf(index));
+    const reply = turn % 3 === 0 ? set(client, keyOf(index), valueOf(index, data)) : client.get(keyOf(index));
     const wait = reply.then(() => performance.now() - since);
     // Should the work fail, it is that failure that matters.
     wait.catch(() => undefined);

@@ -38,6 +38,8 @@ export interface Workload extends Data {
   readonly method?: ForwardMethod;
   /** Run client traffic through the proxy meanwhile. */
   readonly clients?: boolean;
+  /** Those clients write with EVAL. */
+  readonly scripts?: boolean;
   readonly writesPerSecond?: number;
   readonly bigKey?: BigKey;
   /** The target is a stock server, whatever the source is. */

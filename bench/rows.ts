@@ -61,6 +61,7 @@ export const ROWS: readonly Row[] = [
   moveRow('codis-1m', { servers: 'codis', keys: 1_000_000 }, 'dashboard', 'bare loop'),
   moveRow('codis-sync-100k', { servers: 'codis', keys: 100_000, method: 'sync' }, 'dashboard'),
   moveRow('codis-clients', { servers: 'codis', keys: 1_000_000, clients: true }, 'dashboard'),
+  moveRow('codis-scripts', { servers: 'codis', keys: 1_000_000, clients: true, scripts: true }),
   moveRow('codis-clients-20k', { servers: 'codis', keys: 20_000, clients: true }, 'dashboard'),
   moveRow('codis-10m', { servers: 'codis', keys: 10_000_000 }, 'bare loop'),
   moveRow('codis-1mb-values', { servers: 'codis', keys: 2000, valueBytes: 1 << 20 }),
