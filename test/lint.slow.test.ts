@@ -16,7 +16,7 @@ test.for([
   ["server.call(['UNLINK', key]);", 'src/live/deletion/new.ts'],
   ["server.call(['del', key]);", 'src/live/deletion/new.ts'],
   ["const script = `redis.call('HDEL', KEYS[1], ${field})`;", 'src/live/deletion/new.ts'],
-  ["server.call(['REPLICAOF', host, port]);", 'src/cluster/replication/role.ts'],
+  ["server.call(['REPLICAOF', host, port]);", 'src/replication/role.ts'],
   ["import { removeKeys } from '../live/deletion/commands.js';", undefined],
   ["import { editCluster } from '../cluster/edit.js';", 'src/commands/new.ts'],
   ["await import('../cluster/edit.js');", 'src/serve/new.ts'],

@@ -1,9 +1,9 @@
-import { planFile, planSaved } from '../cluster/planners/apply.js';
-import type { Cluster } from '../cluster/cluster.js';
-import type { Edit } from '../cluster/edit.js';
+import type { Cluster } from '../edit/cluster.js';
+import type { Edit } from '../edit/edit.js';
 import { usage } from '../model/errors.js';
-import { parseClusterFile } from '../formats/cluster-file.js';
-import { isSavedPlan, parseSavedPlan } from '../formats/saved-plan.js';
+import { parseClusterFile } from '../plan/formats/cluster-file.js';
+import { isSavedPlan, parseSavedPlan } from '../plan/formats/saved-plan.js';
+import { planFile, planSaved } from '../plan/live/apply.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';

@@ -1,12 +1,12 @@
-import type { Cluster } from '../cluster/cluster.js';
-import { observeOnce } from '../cluster/observe/observer.js';
-import { quorumLossOf } from '../diagnose/coordinator.js';
+import type { Cluster } from '../edit/cluster.js';
+import { quorumLossOf } from '../health/diagnose/coordinator.js';
+import { diagnose } from '../health/diagnose/index.js';
+import { precautions } from '../health/diagnose/precautions.js';
+import { observeOnce } from '../health/observe/observer.js';
 import type { Change } from '../model/change.js';
 import { hasCode, messageOf } from '../model/errors.js';
 import { problemsOf } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
-import { diagnose } from '../diagnose/index.js';
-import { precautions } from '../diagnose/precautions.js';
 import { changeLines } from '../terminal/changes.js';
 import { checkView } from '../terminal/check.js';
 import type { CheckReport } from '../terminal/check.js';
@@ -59,7 +59,7 @@ async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
 }
 
 async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): Promise<CheckReport> {
-  const { repair } = await import('../cluster/planners/repair.js');
+  const { repair } = await import('../repair/fixes.js');
   const dryRun = session.options.dryRun === true;
   const { changes, skipped, redirected } = await repair(cluster, {
     dryRun,

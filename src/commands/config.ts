@@ -1,4 +1,3 @@
-import type { Rebuild } from '../cluster/rebuild/plan.js';
 import { formatAddress, parseAddressList } from '../model/address.js';
 import type { Change } from '../model/change.js';
 import { formatCodisJson } from '../model/codis-json.js';
@@ -6,9 +5,10 @@ import { refuseReopening } from '../model/cutover.js';
 import type { Dump } from '../model/dump.js';
 import { formatSlots } from '../model/slots.js';
 import { slotsOwnedBy } from '../model/topology.js';
-import { convertCodis2Dump } from '../formats/codis2-dump.js';
-import { dumpDocument, MAX_DUMP_BYTES, parseDump } from '../formats/dump-file.js';
+import { convertCodis2Dump } from '../plan/formats/codis2-dump.js';
+import { dumpDocument, MAX_DUMP_BYTES, parseDump } from '../plan/formats/dump-file.js';
 import { planRestore } from '../plan/restore.js';
+import type { Rebuild } from '../repair/rebuild/plan.js';
 import { escapeControls } from '../terminal/printable.js';
 import { rebuildView } from '../terminal/rebuild.js';
 import type { Result } from '../terminal/terminal.js';
@@ -64,14 +64,14 @@ export function define(config: CliCommand): void {
 }
 
 async function dump(session: Session, { codis2 }: { codis2?: boolean }): Promise<Result> {
-  const { readCodis2Dump, readDump } = await import('../cluster/inspect/dump.js');
+  const { readCodis2Dump, readDump } = await import('../inspect/dump.js');
   const cluster = await session.cluster();
   return printed(codis2 ? await readCodis2Dump(cluster) : dumpDocument(await readDump(cluster)));
 }
 
 async function restore(session: Session, { force = false }: { force?: boolean }, file: string): Promise<Result> {
   const dump = parseDump(await readInputFile(file, session.terminal.io, MAX_DUMP_BYTES), inputName(file));
-  const { warnOfContradictions } = await import('../cluster/rebuild/contradictions.js');
+  const { warnOfContradictions } = await import('../repair/rebuild/contradictions.js');
   const cluster = await session.cluster();
   let contradictions: string[] = [];
   return session.edit({
@@ -102,7 +102,7 @@ function restoreEdit(dump: Dump): EditRequest {
 }
 
 async function rebuild(session: Session, options: RebuildOptions): Promise<Result> {
-  const { planRebuild } = await import('../cluster/rebuild/plan.js');
+  const { planRebuild } = await import('../repair/rebuild/plan.js');
   const cluster = await session.cluster();
   const request = { proxies: options.proxy ?? [], servers: options.server ?? [], force: options.force === true };
   let found: Rebuild = { changes: [], decisions: [] };

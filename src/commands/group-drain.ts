@@ -1,4 +1,4 @@
-import { planResyncs } from '../cluster/planners/proxies.js';
+import { planResyncs } from '../edit/proxy-plans.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { parseGroupIds } from '../model/topology.js';
 import { planDrain } from '../plan/rebalance.js';

@@ -1,7 +1,7 @@
-import { planRemovalResync } from '../cluster/replication/sentinels.js';
 import { formatSlots } from '../model/slots.js';
 import { findGroup, parseGroupId, parseGroupIds, requireGroup, slotsOwnedBy } from '../model/topology.js';
 import { planGroupRemoval } from '../plan/difference.js';
+import { planRemovalResync } from '../replication/sentinels.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';

@@ -25,7 +25,7 @@ export function define(command: CliCommand): void {
 }
 
 async function run(session: Session, { since = -Infinity, limit }: Options): Promise<Result> {
-  const { requireRecords } = await import('../cluster/steer.js');
+  const { requireRecords } = await import('../edit/steer.js');
   const all = await (await requireRecords(await session.cluster())).readHistory();
   const entries = all.filter(({ at }) => Date.parse(at) >= since).slice(0, limit);
   return { json: { entries }, text: (screen) => historyView(screen, entries) };

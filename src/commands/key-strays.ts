@@ -47,12 +47,12 @@ async function run(session: Session, options: Options): Promise<Result> {
   const cluster = await session.cluster();
 
   if (action === undefined) {
-    const { listStrays } = await import('../cluster/strays/list.js');
+    const { listStrays } = await import('../repair/strays/list.js');
     const report = await listStrays(cluster, request);
     return { ...exitOf(report), json: { ...report }, text: (screen) => straysView(screen, report, command) };
   }
 
-  const { clearStrays, previewClearing } = await import('../cluster/strays/clear.js');
+  const { clearStrays, previewClearing } = await import('../repair/strays/clear.js');
   const clearing = { ...request, action, pacing: { rate, allowEviction } } as const;
   if (session.options.dryRun) {
     const report = await previewClearing(cluster, clearing);

@@ -145,7 +145,7 @@ async function locate(session: Session, options: { hex?: boolean; db: number }, 
   const withOwners = session.settings.coordinator !== undefined || session.settings.dashboard !== undefined;
   let keys: KeyLocation[];
   if (withOwners) {
-    const { locateKeys } = await import('../cluster/inspect/locate.js');
+    const { locateKeys } = await import('../inspect/locate.js');
     keys = await locateKeys(await session.cluster(), names, options.db);
   } else {
     keys = names.map((name) => ({ ...keyFields(name), slot: slotOfKey(name), group: null, server: null }));
@@ -156,21 +156,21 @@ async function locate(session: Session, options: { hex?: boolean; db: number }, 
 
 async function big(session: Session, options: BigOptions): Promise<Result> {
   const request = { ...options, slots: chosenSlots(options), withoutTtl: !options.ttl };
-  const { findBigKeys } = await import('../cluster/inspect/big-keys.js');
+  const { findBigKeys } = await import('../inspect/big-keys.js');
   const report = await findBigKeys(await session.cluster(), request);
   return { json: { ...report }, text: (screen) => bigKeysView(screen, report) };
 }
 
 async function prefixes(session: Session, options: PrefixOptions): Promise<Result> {
   const request = { ...options, slots: chosenSlots(options) };
-  const { findPrefixes } = await import('../cluster/inspect/prefixes.js');
+  const { findPrefixes } = await import('../inspect/prefixes.js');
   const report = await findPrefixes(await session.cluster(), request);
   return { json: { ...report }, text: (screen) => prefixesView(screen, report) };
 }
 
 async function hot(session: Session, options: HotOptions): Promise<Result> {
   const request = { ...options, slots: chosenSlots(options), durationMs: options.duration };
-  const { findHotKeys } = await import('../cluster/inspect/hot-keys.js');
+  const { findHotKeys } = await import('../inspect/hot-keys.js');
   const report = await findHotKeys(await session.cluster(), request);
   return { json: { ...report }, text: (screen) => hotKeysView(screen, report) };
 }

@@ -1,5 +1,5 @@
 import { Option } from 'commander';
-import type { MoveUnderWay, Order } from '../cluster/steer.js';
+import type { MoveUnderWay, Order } from '../edit/steer.js';
 import { hasCode, usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
 import { SLOT_COUNT } from '../model/slots.js';
@@ -77,7 +77,7 @@ function orNone(parse: (text: string) => number): (text: string) => Limit {
 }
 
 async function status(session: Session, options: { readonly watch?: boolean }): Promise<Result> {
-  const { readMove } = await import('../cluster/steer.js');
+  const { readMove } = await import('../edit/steer.js');
   const cluster = await session.cluster();
   const look = async (): Promise<Frame> => {
     const { status } = await readMove(cluster);
@@ -106,7 +106,7 @@ function steer(session: Session, order: Order, options: ResumeOptions = {}): Pro
 }
 
 async function steerOnce(session: Session, order: Order, options: ResumeOptions): Promise<Result> {
-  const { confirmRunning, findMove, giveOrder, planOrder, readMove } = await import('../cluster/steer.js');
+  const { confirmRunning, findMove, giveOrder, planOrder, readMove } = await import('../edit/steer.js');
   const cluster = await session.cluster();
   const dryRun = session.options.dryRun === true;
   const move = await findMove(cluster);
@@ -136,7 +136,7 @@ async function steerOnce(session: Session, order: Order, options: ResumeOptions)
 async function finish(session: Session, { run, status }: MoveUnderWay, options: ResumeOptions): Promise<Result> {
   if (run?.kind === 'cutover') return (await import('./cutover.js')).resumeCutover(session, run);
   const { finishMoves } = await import('./slot-migrate.js');
-  const { releaseDashboard } = await import('../cluster/steer.js');
+  const { releaseDashboard } = await import('../edit/steer.js');
   if (run !== undefined && !session.options.dryRun) await releaseDashboard(await session.cluster(), run);
   return finishMoves(session, {
     abort: status.detail.abort === true,

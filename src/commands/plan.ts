@@ -1,9 +1,9 @@
 import { realpath, writeFile } from 'node:fs/promises';
-import { savePlan } from '../cluster/planners/apply.js';
-import { editCluster } from '../cluster/edit.js';
+import { editCluster } from '../edit/edit.js';
 import { failed, messageOf, usage } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
-import { formatSavedPlan } from '../formats/saved-plan.js';
+import { formatSavedPlan } from '../plan/formats/saved-plan.js';
+import { savePlan } from '../plan/live/apply.js';
 import { balanceTable, groupBalances } from '../terminal/balance.js';
 import { changeLines } from '../terminal/changes.js';
 import { forecastView } from '../terminal/forecast.js';

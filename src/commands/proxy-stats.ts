@@ -1,5 +1,5 @@
+import { readTraffic } from '../inspect/traffic.js';
 import { normalizeProxyName } from '../model/address.js';
-import { readTraffic } from '../cluster/inspect/traffic.js';
 import { parseDuration } from '../model/quantities.js';
 import type { Result } from '../terminal/terminal.js';
 import { trafficView } from '../terminal/traffic.js';

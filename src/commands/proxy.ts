@@ -4,7 +4,7 @@ import {
   planProxyRemove,
   planProxyResync,
   proxyState,
-} from '../cluster/planners/proxies.js';
+} from '../edit/proxy-plans.js';
 import { normalizeAddress, normalizeProxyName } from '../model/address.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';

@@ -1,12 +1,12 @@
-import type { Cluster } from '../cluster/cluster.js';
+import type { Cluster } from '../edit/cluster.js';
+import { normalizeAddress } from '../model/address.js';
 import {
   awaitFailoverEnd,
   findSentinel,
   observeSentinels,
   planSentinelResync,
   sentinelsOf,
-} from '../cluster/replication/sentinels.js';
-import { normalizeAddress } from '../model/address.js';
+} from '../replication/sentinels.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';

@@ -5,8 +5,8 @@ import {
   planServerAdd,
   planServerRemove,
   planServerSync,
-} from '../cluster/planners/servers.js';
-import { observeServers } from '../cluster/observe/server-views.js';
+} from '../edit/server-plans.js';
+import { observeServers } from '../health/observe/server-views.js';
 import { normalizeAddress } from '../model/address.js';
 import { parseGroupId } from '../model/topology.js';
 import { table } from '../terminal/screen.js';

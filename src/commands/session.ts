@@ -1,5 +1,5 @@
-import type { Cluster } from '../cluster/cluster.js';
-import type { Edit, Outcome, Plan } from '../cluster/edit.js';
+import type { Cluster } from '../edit/cluster.js';
+import type { Edit, Outcome, Plan } from '../edit/edit.js';
 import { callerOf } from '../model/caller.js';
 import type { Settings } from '../model/settings.js';
 import { productFlags } from '../model/shell.js';
@@ -39,14 +39,14 @@ export class Session {
 
   /** `product` is for the commands that name theirs as an argument; the first call decides. */
   async cluster(product?: string): Promise<Cluster> {
-    const { Cluster } = await import('../cluster/cluster.js');
+    const { Cluster } = await import('../edit/cluster.js');
     const settings = product === undefined ? this.settings : { ...this.settings, product: parseProductName(product) };
     const { argv, env, signal } = this.terminal.io;
     return (this.opened ??= new Cluster(settings, this.terminal, signal, callerOf(settings, argv, env)));
   }
 
   async edit(request: EditRequest): Promise<Result> {
-    const { editCluster } = await import('../cluster/edit.js');
+    const { editCluster } = await import('../edit/edit.js');
     const dryRun = this.options.dryRun === true;
     const confirm = async (plan: Plan): Promise<void> => {
       const ask = typeof request.ask === 'function' ? await request.ask(plan) : request.ask;

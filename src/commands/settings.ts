@@ -3,7 +3,7 @@ import { CodisError, usage } from '../model/errors.js';
 import { LONGEST_DURATION_MS, parseDuration } from '../model/quantities.js';
 import type { CoordinatorSettings, Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
-import type { DashboardConfig } from '../formats/dashboard-config.js';
+import type { DashboardConfig } from '../plan/formats/dashboard-config.js';
 import type { Io, OutputOptions } from '../terminal/terminal.js';
 
 /** The options of every command, as typed. */
@@ -96,7 +96,7 @@ function readVariables(env: Io['env']): GlobalOptions {
 
 async function readConfig(path: string): Promise<DashboardConfig> {
   const { readTomlFile } = await import('./input-file.js');
-  const { parseDashboardConfig } = await import('../formats/dashboard-config.js');
+  const { parseDashboardConfig } = await import('../plan/formats/dashboard-config.js');
   return parseDashboardConfig(await readTomlFile(path), path);
 }
 

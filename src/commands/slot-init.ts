@@ -1,5 +1,5 @@
 import { Option } from 'commander';
-import { planResyncs } from '../cluster/planners/proxies.js';
+import { planResyncs } from '../edit/proxy-plans.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { parseGroupId, UNASSIGNED } from '../model/topology.js';
 import { planAssignment } from '../plan/slot-requests.js';

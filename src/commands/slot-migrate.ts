@@ -1,12 +1,12 @@
 import { Option } from 'commander';
-import { hasNoWayBack } from '../cluster/planners/one-way.js';
-import { planResyncs } from '../cluster/planners/proxies.js';
-import { forgetUnqueuedMoves, readUnqueuedMoves } from '../cluster/steer.js';
+import { planResyncs } from '../edit/proxy-plans.js';
+import { forgetUnqueuedMoves, readUnqueuedMoves } from '../edit/steer.js';
 import { usage } from '../model/errors.js';
 import { parseWholeNumber } from '../model/quantities.js';
 import type { Pacing } from '../model/settings.js';
 import { ALL_SLOTS, SLOT_COUNT } from '../model/slots.js';
 import { parseGroupId } from '../model/topology.js';
+import { hasNoWayBack } from '../plan/live/one-way.js';
 import { planAbort, planMove, planResume } from '../plan/slot-requests.js';
 import type { MoveRequest } from '../plan/slot-requests.js';
 import type { Result } from '../terminal/terminal.js';

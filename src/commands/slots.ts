@@ -1,5 +1,5 @@
 import { Option } from 'commander';
-import { readSlotUsage } from '../cluster/inspect/slot-usage.js';
+import { readSlotUsage } from '../inspect/slot-usage.js';
 import { parseWholeNumber } from '../model/quantities.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { parseGroupId } from '../model/topology.js';

@@ -1,8 +1,8 @@
 import { Option } from 'commander';
-import { Observer } from '../cluster/observe/observer.js';
-import { quorumLossOf } from '../diagnose/coordinator.js';
+import { quorumLossOf } from '../health/diagnose/coordinator.js';
+import { summarize } from '../health/diagnose/status.js';
+import { Observer } from '../health/observe/observer.js';
 import { CodisError, usage } from '../model/errors.js';
-import { summarize } from '../diagnose/status.js';
 import type { Frame } from '../terminal/live.js';
 import { noQuorumView, statusView } from '../terminal/status/index.js';
 import type { Result } from '../terminal/terminal.js';

@@ -1,21 +1,21 @@
 /** `cutover switch` and `cutover abort`, which act on a run from outside, or on what a dead one left. */
-import type { Cluster } from '../cluster/cluster.js';
-import { withHistory } from '../cluster/history.js';
-import { restoreLeftSettings } from '../cluster/left-settings.js';
-import { askRun } from '../live/ask-run.js';
-import { readPromptTables } from '../live/proxy-tables.js';
-import { cutoverOf, refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
+import type { Cluster } from '../edit/cluster.js';
+import { withHistory } from '../edit/history.js';
+import { restoreLeftSettings } from '../edit/left-settings.js';
 import type { SwitchResult } from '../model/cutover-report.js';
+import { cutoverOf, refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
 import { failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
-import type { Loss } from './switch/routes.js';
 import type { Pacing } from '../model/settings.js';
 import type { Cutover, Topology } from '../model/topology.js';
+import { readPromptTables } from '../routing/proxy-tables.js';
+import { askRun } from '../run/ask-run.js';
 import { refuseProblems } from './check/findings.js';
 import { checkDashboard } from './check/switch.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
 import { finishSwitch, freeProxies, lossError, withProductLock, withRouter } from './switch/routes.js';
+import type { Loss } from './switch/routes.js';
 import { eraseLedgers } from './target/ledger.js';
 import type { TargetAccess } from './target/node.js';
 import { Target } from './target/target.js';

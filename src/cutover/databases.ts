@@ -1,6 +1,6 @@
 /** Which of Codis's databases go to the target, and to which of its own. */
+import type { ServerInfo } from '../clients/server-info.js';
 import { sum } from '../model/quantities.js';
-import type { ServerInfo } from '../remote/server-info.js';
 
 /** A single server gets each database under its own number. A cluster has only database 0, and so gets one. */
 export class Databases {

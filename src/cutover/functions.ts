@@ -1,8 +1,8 @@
 /** A key of any group can land on any master of the target, so each master needs the functions of all groups. */
-import { compareLibraries, copyLibraries, readLibraries } from '../transfer/functions.js';
-import type { Context } from '../live/context.js';
+import type { Context } from '../clients/context.js';
+import type { RedisConnection } from '../clients/redis.js';
 import { allEnded } from '../model/stop.js';
-import type { RedisConnection } from '../remote/redis.js';
+import { compareLibraries, copyLibraries, readLibraries } from '../transfer/redis/functions.js';
 import type { Ends } from './sides.js';
 
 /** Changes nothing. Gives the sources that have libraries. */

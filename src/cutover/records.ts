@@ -1,6 +1,6 @@
 /** What the coordinator knows of a product's cutover. It is read there, and never through a dashboard, which must stop. */
-import { existing } from '../cluster/cluster.js';
-import type { Cluster } from '../cluster/cluster.js';
+import { existing } from '../edit/cluster.js';
+import type { Cluster } from '../edit/cluster.js';
 import { CodisError } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';

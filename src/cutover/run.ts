@@ -1,8 +1,8 @@
 /** `cutover run`: checks, then copies and follows under a run record, until the switch. */
-import type { Cluster } from '../cluster/cluster.js';
-import { withHistory } from '../cluster/history.js';
-import { cutoverOf, refuseIfCutOver } from '../model/cutover.js';
+import type { Cluster } from '../edit/cluster.js';
+import { withHistory } from '../edit/history.js';
 import type { SwitchResult } from '../model/cutover-report.js';
+import { cutoverOf, refuseIfCutOver } from '../model/cutover.js';
 import { withoutBlanks } from '../model/run.js';
 import { describeFinding, refuseProblems } from './check/findings.js';
 import { checkCutover } from './check/index.js';

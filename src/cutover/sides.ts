@@ -1,11 +1,11 @@
 /** Codis and the target, opened for reading side by side. */
-import type { Context } from '../live/context.js';
+import type { Context } from '../clients/context.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { readInfo } from '../clients/server-info.js';
 import { failed } from '../model/errors.js';
 import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
-import type { RedisConnection } from '../remote/redis.js';
-import { readInfo } from '../remote/server-info.js';
-import { ServerSource } from '../transfer/server-source.js';
+import { ServerSource } from '../transfer/redis/server-source.js';
 import { ValueComparer } from '../transfer/values/comparer.js';
 import { serverSide } from '../transfer/values/side.js';
 import type { ValueSide } from '../transfer/values/side.js';

@@ -1,7 +1,8 @@
 /** Where a cutover reads: the master of each group that owns slots. */
 import { isDeepStrictEqual } from 'node:util';
-import { countFlushes } from '../transfer/feeds/flush-counter.js';
-import { readVerdict, withFailovers } from '../live/failovers.js';
+import type { Remotes } from '../clients/remotes.js';
+import { readInfo } from '../clients/server-info.js';
+import type { ServerInfo } from '../clients/server-info.js';
 import { describeSlots } from '../model/change.js';
 import { failed, refused } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
@@ -11,9 +12,8 @@ import { sortedSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import type { Remotes } from '../remote/remotes.js';
-import { readInfo } from '../remote/server-info.js';
-import type { ServerInfo } from '../remote/server-info.js';
+import { readVerdict, withFailovers } from '../routing/failovers.js';
+import { countFlushes } from '../transfer/feeds/flush-counter.js';
 
 export interface SourceGroup {
   readonly group: number;

@@ -1,17 +1,17 @@
 /** `cutover verify`: compares Codis with a target, whoever made the copy. It changes nothing. */
-import type { Cluster } from '../cluster/cluster.js';
-import { Meter } from '../live/meter.js';
-import { cutoverOf, withoutCutover } from '../model/cutover.js';
+import type { Cluster } from '../edit/cluster.js';
 import type { Comparison, StrayChoice } from '../model/cutover-report.js';
+import { cutoverOf, withoutCutover } from '../model/cutover.js';
 import { hasCode } from '../model/errors.js';
 import { counted, sum } from '../model/quantities.js';
-import { Pass } from './compare/pass.js';
+import { Meter } from '../run/meter.js';
 import { describeFinding } from './check/findings.js';
-import { Strays } from './strays.js';
-import { Sides } from './sides.js';
+import { Pass } from './compare/pass.js';
 import { Databases } from './databases.js';
-import { moveInTheWay, readSources, confirmSameSources } from './sources.js';
+import { Sides } from './sides.js';
+import { confirmSameSources, moveInTheWay, readSources } from './sources.js';
 import type { SourceGroup } from './sources.js';
+import { Strays } from './strays.js';
 import type { TargetAccess } from './target/node.js';
 import { Target } from './target/target.js';
 

@@ -2,13 +2,13 @@
  * Cancels what has not started. A slot that clients may have written on the target can only go forward: it is
  * finished, and then sent back by a marked return trip, which a later abort leaves alone.
  */
-import type { WriteContext } from '../live/context.js';
 import { describeSlots } from '../model/change.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import type { UnfinishedSlot } from '../model/moves.js';
 import type { MoveTotals } from '../model/progress.js';
 import { UNASSIGNED, withSlots } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
+import type { WriteContext } from '../routing/write-context.js';
 import { moveSlots, unlockLeftovers, withRemainder } from './move.js';
 import { moversInJournal } from './movers.js';
 import { whyNoReturn } from './preflight/abort.js';

@@ -1,4 +1,6 @@
 /** Assigning slots without moving keys, which is safe only for slots that have none. */
+import type { Context } from '../clients/context.js';
+import { takeCensus, totalOver } from '../keyspace/census.js';
 import { describeSlots } from '../model/change.js';
 import { CodisError, messageOf, refused } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
@@ -8,8 +10,6 @@ import { formatSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { masterOf, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import { takeCensus, totalOver } from '../live/census.js';
-import type { Context } from '../live/context.js';
 import { refusePika } from './preflight/masters.js';
 
 export interface Assignment {

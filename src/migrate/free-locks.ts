@@ -1,9 +1,9 @@
 /** A killed run can leave slots locked. Their clients must not wait for checks that a dead proxy or server fails. */
-import type { WriteContext } from '../live/context.js';
-import { readPromptTables } from '../live/proxy-tables.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import { slotOf } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { readPromptTables } from '../routing/proxy-tables.js';
+import type { WriteContext } from '../routing/write-context.js';
 import { forgetOvertaken } from './copy/overtaken.js';
 import { unlockLeftovers } from './move.js';
 import { refuseStaleJournal } from './preflight/stale-journal.js';

@@ -2,12 +2,12 @@
  * A transfer that the source gave up can still be in the network. Arriving after its key has moved again, it would
  * overwrite newer writes. Once the target has closed that connection, nothing more of it is applied.
  */
+import { killClients, listClients } from '../clients/clients.js';
+import type { ListedClient } from '../clients/clients.js';
+import { isReplyError } from '../clients/redis.js';
+import type { RedisConnection } from '../clients/redis.js';
 import { pause } from '../model/stop.js';
-import { killClients, listClients } from '../remote/clients.js';
-import type { ListedClient } from '../remote/clients.js';
-import { isReplyError } from '../remote/redis.js';
-import type { RedisConnection } from '../remote/redis.js';
-import type { WriteContext } from '../live/context.js';
+import type { WriteContext } from '../routing/write-context.js';
 
 /** What the target lists as the last command of each kind of transfer. */
 const LAST_COMMANDS = { async: /^slotsrestore-async/, sync: /^slotsrestore$/, migrate: /^restore$/ } as const;

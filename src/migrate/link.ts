@@ -1,16 +1,16 @@
+import { killClients, listClients } from '../clients/clients.js';
+import { isReplyError } from '../clients/redis.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { readInfo } from '../clients/server-info.js';
 import { parseAddress } from '../model/address.js';
 import { failed } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
 import { allEnded } from '../model/stop.js';
 import { requireGroup, requireMaster } from '../model/topology.js';
 import type { Move } from '../model/topology.js';
-import { killClients, listClients } from '../remote/clients.js';
-import { isReplyError } from '../remote/redis.js';
-import type { RedisConnection } from '../remote/redis.js';
-import { readInfo } from '../remote/server-info.js';
-import type { WriteContext } from '../live/context.js';
-import { refuseFailovers } from '../live/failovers.js';
-import { GroupReplicas } from '../live/replicas.js';
+import { refuseFailovers } from '../routing/failovers.js';
+import { GroupReplicas } from '../routing/replicas.js';
+import type { WriteContext } from '../routing/write-context.js';
 import { MemoryGuard } from './memory-guard.js';
 
 const MOVER_NAME = 'codis-admin-mover';

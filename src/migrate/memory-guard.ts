@@ -1,10 +1,10 @@
-import type { WriteContext } from '../live/context.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { readInfo } from '../clients/server-info.js';
+import type { ServerInfo } from '../clients/server-info.js';
 import { failed } from '../model/errors.js';
 import { counted, formatBytes } from '../model/quantities.js';
 import type { Pacing } from '../model/settings.js';
-import type { RedisConnection } from '../remote/redis.js';
-import { readInfo } from '../remote/server-info.js';
-import type { ServerInfo } from '../remote/server-info.js';
+import type { WriteContext } from '../routing/write-context.js';
 
 /** A move leaves a twentieth of `maxmemory` to the target's own clients. */
 const USABLE_SHARE = 0.95;

@@ -1,5 +1,5 @@
 /** Journals a request and carries out the journal, so that resuming is the normal code path. */
-import type { WriteContext } from '../live/context.js';
+import type { Server } from '../clients/remotes.js';
 import { describeSlots } from '../model/change.js';
 import { CodisError, failed } from '../model/errors.js';
 import { slotsOfMoves, unfinishedSlots, withOwner } from '../model/moves.js';
@@ -10,14 +10,14 @@ import { DEFAULT_PARALLEL } from '../model/settings.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
-import type { Server } from '../remote/remotes.js';
+import type { WriteContext } from '../routing/write-context.js';
+import { copyFunctions } from '../transfer/redis/functions.js';
 import { forgetOvertaken } from './copy/overtaken.js';
-import { endTransfersAndUnlock } from './slotsmgrt/in-flight.js';
-import { refuseLossBetweenWaves } from './slotsmgrt/loss.js';
-import { copyFunctions } from '../transfer/functions.js';
 import type { Job, Mover } from './mover.js';
 import { chooseMovers } from './movers.js';
 import { runDisjoint } from './pairs.js';
+import { endTransfersAndUnlock } from './slotsmgrt/in-flight.js';
+import { refuseLossBetweenWaves } from './slotsmgrt/loss.js';
 import { reviveProxies } from './waves.js';
 
 interface AssignedJob extends Job {

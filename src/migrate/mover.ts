@@ -1,8 +1,9 @@
 /** A way of moving slots between two groups. Moves, aborts and their checks know the two ways only through this. */
-import type { Context, WriteContext } from '../live/context.js';
+import type { Context } from '../clients/context.js';
+import type { Server } from '../clients/remotes.js';
 import type { Pacing } from '../model/settings.js';
 import type { Move, Topology } from '../model/topology.js';
-import type { Server } from '../remote/remotes.js';
+import type { WriteContext } from '../routing/write-context.js';
 
 /** A move with its two masters, as they answered just now. */
 export interface Pair {

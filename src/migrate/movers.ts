@@ -1,8 +1,8 @@
 /** The one place that decides which mover a move gets. */
+import type { Server } from '../clients/remotes.js';
 import { refused } from '../model/errors.js';
 import { slotOf } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
-import type { Server } from '../remote/remotes.js';
 import { copyMover } from './copy/mover.js';
 import type { Mover, Pair, PairCheck } from './mover.js';
 import { isUnstarted } from './slot-states.js';
@@ -37,7 +37,7 @@ export async function chooseMovers(context: PairCheck, { move, source, target }:
     const { method = 'auto' } = pacing;
     if (method !== 'auto') return method !== 'copy';
     // The engine is loaded on use, since every edit loads this file.
-    const obstacle = await (await import('../transfer/server-feed.js')).whyUnfollowable(context, address);
+    const obstacle = await (await import('../transfer/feeds/server-feed.js')).whyUnfollowable(context, address);
     if (obstacle !== undefined) report.note(`group ${move.source} sends its keys with SLOTSMGRT, since ${obstacle}`);
     return obstacle !== undefined;
   }

@@ -1,5 +1,5 @@
 /** A proxy routes a command by its first key alone, so commands with several keys decide how slots can move. */
-import type { ProxyStats } from '../remote/proxy.js';
+import type { ProxyStats } from '../clients/proxy.js';
 
 /** Commands that reach a server with several keys. A proxy splits MGET, MSET, DEL and EXISTS itself. */
 const MULTI_KEY_COMMANDS = new Set(

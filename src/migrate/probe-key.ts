@@ -1,9 +1,9 @@
 import { randomUUID } from 'node:crypto';
-import { deleteOwnKey } from '../live/deletion/own-keys.js';
+import { isReplyError } from '../clients/redis.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { deleteOwnKey } from '../deletion/own-keys.js';
 import { OWN_KEY_PREFIX } from '../model/own-keys.js';
 import type { Move } from '../model/topology.js';
-import { isReplyError } from '../remote/redis.js';
-import type { RedisConnection } from '../remote/redis.js';
 
 export interface ProbeKey {
   readonly key: Buffer;

@@ -1,4 +1,6 @@
 /** What a move or an abort does first, when it has the product's lock back after losing it. */
+import { STALE_SIDE_HINT } from '../deletion/guard.js';
+import { takeCensus } from '../keyspace/census.js';
 import { describeSlots } from '../model/change.js';
 import type { ChangeOf } from '../model/change.js';
 import { failed } from '../model/errors.js';
@@ -6,9 +8,7 @@ import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import { servingGroup } from '../model/routes.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import { takeCensus } from '../live/census.js';
-import { STALE_SIDE_HINT } from '../live/deletion/guard.js';
-import type { WriteContext } from '../live/context.js';
+import type { WriteContext } from '../routing/write-context.js';
 import { unlockLeftovers } from './move.js';
 
 /** `known` is the metadata as this run last saw it before the loss. */

@@ -1,8 +1,8 @@
 /** What both movers do between waves. */
+import type { ProxyStats } from '../clients/proxy.js';
 import type { Pacing } from '../model/settings.js';
 import { allEnded } from '../model/stop.js';
-import type { ProxyStats } from '../remote/proxy.js';
-import type { WriteContext } from '../live/context.js';
+import type { WriteContext } from '../routing/write-context.js';
 import { confirmMasters } from './link.js';
 import type { Link } from './link.js';
 

@@ -4,11 +4,11 @@ import { usage } from '../model/errors.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { takers } from '../model/weights.js';
 import { balanceSlots } from './balance-slots.js';
-import type { ClusterFile, GroupEntry } from '../formats/cluster-file.js';
+import type { ClusterFile, GroupEntry } from './formats/cluster-file.js';
 import { layoutOf } from './layout.js';
 import type { Layout } from './layout.js';
-import { takers } from '../model/weights.js';
 
 /**
  * A slot that the file names goes to its group. The others are shared by weight, but for those of a group that is

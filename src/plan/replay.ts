@@ -5,9 +5,9 @@ import { project } from '../model/project.js';
 import { slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import { finishAdding } from './difference.js';
+import { digest } from './formats/saved-plan.js';
+import type { SavedPlan } from './formats/saved-plan.js';
 import { layoutOf, settled } from './layout.js';
-import { digest } from '../formats/saved-plan.js';
-import type { SavedPlan } from '../formats/saved-plan.js';
 import { planResume } from './slot-requests.js';
 
 /** Here and in `remainingChanges`, the topology must be without the proxies that the changes add. */

@@ -1,9 +1,9 @@
 /** The hosts that may ask for a change, which are also the only ones that the product's password may be used on. */
 import { BlockList, isIP } from 'node:net';
+import { resolveAddress } from '../clients/resolve.js';
 import { parseAddress } from '../model/address.js';
 import { usage } from '../model/errors.js';
 import type { Proxy } from '../model/topology.js';
-import { resolveAddress } from '../remote/resolve.js';
 
 export interface Network {
   readonly ip: string;

@@ -1,8 +1,8 @@
 /** What is read less often than the observation, each on a timer of its own, and kept for whoever asks. */
-import type { Cluster } from '../cluster/cluster.js';
+import { Remotes } from '../clients/remotes.js';
+import type { Cluster } from '../edit/cluster.js';
 import { messageOf } from '../model/errors.js';
 import type { HistoryEntry } from '../model/history.js';
-import { Remotes } from '../remote/remotes.js';
 import { readSentinelReports } from './dashboard/sentinel-reports.js';
 import type { SentinelReports } from './dashboard/sentinel-reports.js';
 import type { Lookout } from './lookout.js';

@@ -1,7 +1,7 @@
 /** The changes that `serve` makes. Each takes the product's lock like a command, and gives it back. */
 import pLimit from 'p-limit';
-import { Cluster } from '../cluster/cluster.js';
-import { editCluster } from '../cluster/edit.js';
+import { Cluster } from '../edit/cluster.js';
+import { editCluster } from '../edit/edit.js';
 import { describeChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { refused } from '../model/errors.js';

@@ -1,7 +1,7 @@
 /** Keeps the last observation. Every request is answered from it, so that viewers cost the cluster nothing. */
 import pLimit from 'p-limit';
-import type { Cluster } from '../cluster/cluster.js';
-import { Observer } from '../cluster/observe/observer.js';
+import type { Cluster } from '../edit/cluster.js';
+import { Observer } from '../health/observe/observer.js';
 import { withoutPasswords } from '../model/caller.js';
 import { CoordinatorLostError } from '../model/coordinator.js';
 import type { CoordinatorStatus } from '../model/coordinator.js';

@@ -1,10 +1,10 @@
 /** A reading in Prometheus's text format. docs/serve.md lists these, and contrib/prometheus has rules on them. */
 import { Counter, Gauge, Registry } from 'prom-client';
+import type { ProxyStats } from '../clients/proxy.js';
 import type { CoordinatorStatus } from '../model/coordinator.js';
 import { problemsOf } from '../model/finding.js';
 import { parseSlots, SLOT_COUNT } from '../model/slots.js';
 import type { ServerStatus } from '../model/status.js';
-import type { ProxyStats } from '../remote/proxy.js';
 import { coordinatorOf } from './lookout.js';
 import type { Outlook } from './lookout.js';
 import type { Reading } from './reading.js';

@@ -1,10 +1,10 @@
 /** One observation, with the replies behind it that the metrics, the plots and the dashboard's reads pass on. */
-import type { Observer } from '../cluster/observe/observer.js';
-import { summarize } from '../diagnose/status.js';
+import type { ProxyStats } from '../clients/proxy.js';
+import type { Server } from '../clients/remotes.js';
+import { summarize } from '../health/diagnose/status.js';
+import type { Observer } from '../health/observe/observer.js';
 import type { Observation } from '../model/observation.js';
 import type { Status } from '../model/status.js';
-import type { ProxyStats } from '../remote/proxy.js';
-import type { Server } from '../remote/remotes.js';
 
 export interface Reading {
   /** By `performance.now`. */

@@ -1,5 +1,5 @@
 /** What the watchdog may mend. No change here moves or deletes a key, and every route comes from the metadata. */
-import { diagnose } from '../diagnose/index.js';
+import { diagnose } from '../health/diagnose/index.js';
 import type { Change } from '../model/change.js';
 import type { Finding } from '../model/finding.js';
 import { hasLiveWriter } from '../model/observation.js';

@@ -1,7 +1,7 @@
 /** `serve`: puts the parts together, and runs them until a signal. */
 import { setFlagsFromString } from 'node:v8';
 import { Hono } from 'hono';
-import type { Cluster } from '../cluster/cluster.js';
+import type { Cluster } from '../edit/cluster.js';
 import type { Address } from '../model/address.js';
 import { throwIfStopped } from '../model/stop.js';
 import type { Proxy } from '../model/topology.js';

@@ -1,10 +1,10 @@
 /** Decides when to mend. What it mends is decided again under the lock, from a new observation. */
-import type { Cluster } from '../cluster/cluster.js';
-import { observeOnce } from '../cluster/observe/observer.js';
-import { keepAllowedFixes } from '../cluster/planners/repair.js';
+import type { Cluster } from '../edit/cluster.js';
+import { observeOnce } from '../health/observe/observer.js';
 import type { Change } from '../model/change.js';
 import { messageOf, refused } from '../model/errors.js';
 import type { Topology } from '../model/topology.js';
+import { keepAllowedFixes } from '../repair/fixes.js';
 import type { Edits } from './edits.js';
 import type { Log } from './log.js';
 import type { Lookout } from './lookout.js';

@@ -1,8 +1,11 @@
 /** Requests to etcd's v2 keys API, the one that Codis uses. */
 import * as v from 'valibot';
-import { formatAddress, type Address } from '../model/address.js';
-import { failed, messageOf, type CodisError } from '../model/errors.js';
-import { httpRequest, type HttpResponse } from '../remote/http.js';
+import { httpRequest } from '../clients/http.js';
+import type { HttpResponse } from '../clients/http.js';
+import { formatAddress } from '../model/address.js';
+import type { Address } from '../model/address.js';
+import { failed, messageOf } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
 import { accessDenied, coordinatorLost } from './client.js';
 
 export interface EtcdOptions {

@@ -1,12 +1,12 @@
 /** Asks each member of an ensemble about itself. It needs no session, so it works while there is no quorum. */
 import { connect } from 'node:net';
+import { httpRequest, socketCause } from '../clients/http.js';
 import { formatAddress } from '../model/address.js';
 import type { Address } from '../model/address.js';
 import type { CoordinatorStatus, MemberStatus } from '../model/coordinator.js';
 import { messageOf } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
 import type { CoordinatorSettings } from '../model/settings.js';
-import { httpRequest, socketCause } from '../remote/http.js';
 import { hostsOf } from './connector.js';
 import { ROOT } from './paths.js';
 

@@ -1,11 +1,14 @@
 /** One ZooKeeper session. The only file that imports node-zookeeper-client, and the home of every workaround for it. */
 import type { Socket } from 'node:net';
 import zookeeper from 'node-zookeeper-client';
-import { formatAddress, type Address } from '../model/address.js';
-import { failed, type CodisError } from '../model/errors.js';
+import { socketCause } from '../clients/http.js';
+import { formatAddress } from '../model/address.js';
+import type { Address } from '../model/address.js';
+import { failed } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
 import { formatBytes, formatDuration, sum } from '../model/quantities.js';
-import { socketCause } from '../remote/http.js';
-import { accessDenied, coordinatorLost, LOCK_LIFETIME_MS, type StoredNode } from './client.js';
+import { accessDenied, coordinatorLost, LOCK_LIFETIME_MS } from './client.js';
+import type { StoredNode } from './client.js';
 
 export type Operation =
   | {

@@ -1,6 +1,6 @@
 /** A cutover that cannot be sure says so, and names the cause. */
 import { afterEach, expect, it, vi } from 'vitest';
-import { RedisConnection } from '../../src/remote/redis.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { keyInSlot, startRedis, startRelay, startSentinel, stopAll, succeeded, waitFor } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
 import { destinations, failure, follow, PATIENT, startProduct } from './support.js';

@@ -1,12 +1,12 @@
 import fc from 'fast-check';
 import { beforeAll, describe, expect, it } from 'vitest';
-import { PackedStrings } from '../../src/transfer/packed-strings.js';
-import { packNames } from '../../src/remote/lua.js';
+import { PackedStrings } from '../../src/transfer/redis/packed-strings.js';
+import { packNames } from '../../src/clients/lua.js';
 import { RetryBudget } from '../../src/cutover/follow/retry-budget.js';
-import { Frames } from '../../src/remote/frames.js';
+import { Frames } from '../../src/clients/frames.js';
 import { hashSlotOf, tagOf } from '../../src/cutover/target/hash-slots.js';
-import { exchangeOf } from '../../src/remote/bulk.js';
-import { RedisConnection } from '../../src/remote/redis.js';
+import { exchangeOf } from '../../src/clients/bulk.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { formatTargetUrl, parseTargetUrl } from '../../src/cutover/target/url.js';
 import { failed } from '../../src/model/errors.js';
 import { type Server, reservePort, startRedis, startRelay, succeeded } from '../support/index.js';

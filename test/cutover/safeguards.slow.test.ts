@@ -1,6 +1,6 @@
 /** What a cutover must not harm: the target's own keys, the last copies, and the clients. */
 import { afterEach, expect, it, vi } from 'vitest';
-import { ProxyClient } from '../../src/remote/proxy.js';
+import { ProxyClient } from '../../src/clients/proxy.js';
 import { keyInSlot, type Server, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
 import { failure, follow, PATIENT, startCounters, startProduct } from './support.js';
 import { startTargetCluster } from './targets.js';

@@ -1,7 +1,7 @@
 /** Others can use a dashboard during a copy, its assignment is not atomic, and either side can die. */
 import { afterAll, afterEach, beforeAll, describe, expect, test, vi } from 'vitest';
 import { slotRange } from '../../src/model/slots.js';
-import { ProxyClient } from '../../src/remote/proxy.js';
+import { ProxyClient } from '../../src/clients/proxy.js';
 import { addReplica, addSentinels, failure } from '../replicas/support.js';
 import { order, startMove, statusWhen } from '../steer/support.js';
 import {

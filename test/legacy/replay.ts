@@ -1,5 +1,5 @@
 import { expect } from 'vitest';
-import { SERVE_OWNER } from '../../src/remote/dashboard.js';
+import { SERVE_OWNER } from '../../src/clients/dashboard.js';
 import { runInProcess } from '../support/index.js';
 import { edits, type Exchange, playBack } from './tap.js';
 

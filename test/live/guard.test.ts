@@ -1,9 +1,9 @@
 /** Each question of the deletion guard, by itself: the movers ask some of them earlier too, which would hide a gap. */
 import { afterEach, expect, test } from 'vitest';
-import { permitDeletion } from '../../src/live/deletion/guard.js';
-import { GroupReplicas } from '../../src/live/replicas.js';
+import { permitDeletion } from '../../src/deletion/guard.js';
+import { GroupReplicas } from '../../src/routing/replicas.js';
 import { withOwner } from '../../src/model/moves.js';
-import { Remotes } from '../../src/remote/remotes.js';
+import { Remotes } from '../../src/clients/remotes.js';
 import { addReplica, addSentinels, failOver } from '../replicas/support.js';
 import { keyInSlot, onCleanup, startCluster, stopAll } from '../support/index.js';
 

@@ -1,10 +1,10 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { awaitFailovers, readVerdict } from '../../src/live/failovers.js';
-import { PushQueue } from '../../src/live/push-queue.js';
+import { awaitFailovers, readVerdict } from '../../src/routing/failovers.js';
+import { PushQueue } from '../../src/routing/push-queue.js';
 import { topologyOf } from '../plan/topologies.js';
 
-vi.mock('../../src/live/failovers.js', { spy: true });
+vi.mock('../../src/routing/failovers.js', { spy: true });
 
 function gate() {
   let open!: () => void;

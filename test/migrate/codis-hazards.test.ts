@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
-import { RedisConnection } from '../../src/remote/redis.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { keyInSlot, startCluster, succeeded } from '../support/index.js';
 import { clusterWithRelayedTarget } from './codis-support.js';
 import {

@@ -1,8 +1,8 @@
 /** What a move onto stock servers costs the servers and their clients. */
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it, vi } from 'vitest';
-import { ProxyClient } from '../../src/remote/proxy.js';
-import { RedisConnection } from '../../src/remote/redis.js';
+import { ProxyClient } from '../../src/clients/proxy.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { addReplica, addSentinels, watchedMaster } from '../replicas/support.js';
 import { keyInSlot, startCluster, startRelay, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';

@@ -2,7 +2,7 @@
 import { spawn } from 'node:child_process';
 import { describe, expect, test, vi } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
-import { RedisConnection } from '../../src/remote/redis.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { addReplica, failure, infoOf } from '../replicas/support.js';
 import { type Cluster, expectKeysInPlace, hasValkey, keyInSlot, onCleanup, runInProcess } from '../support/index.js';
 import { type ServerKind, snapshot, startCluster, startServer, succeeded } from '../support/index.js';

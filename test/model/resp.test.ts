@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest';
-import { replyReader } from '../../src/remote/resp.js';
+import { replyReader } from '../../src/clients/resp.js';
 
 function read(text: string, chunkBytes: number) {
   const [bytes, replies] = [Buffer.from(text, 'latin1'), [] as any[]];

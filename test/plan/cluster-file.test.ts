@@ -3,7 +3,7 @@ import { describe, expect, test } from 'vitest';
 import { describeChange } from '../../src/model/change.js';
 import { withMaster } from '../../src/model/project.js';
 import { emptyTopology, type Topology } from '../../src/model/topology.js';
-import { parseClusterFile } from '../../src/formats/cluster-file.js';
+import { parseClusterFile } from '../../src/plan/formats/cluster-file.js';
 import { exportCluster, formatClusterFile } from '../../src/plan/export.js';
 import { countSlots, layoutOf } from '../../src/plan/layout.js';
 import { planDrain } from '../../src/plan/rebalance.js';

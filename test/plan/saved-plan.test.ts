@@ -4,7 +4,7 @@ import { withOwner } from '../../src/model/moves.js';
 import { slotRange } from '../../src/model/slots.js';
 import { withGroup } from '../../src/model/topology.js';
 import { remainingChanges, toSavedPlan } from '../../src/plan/replay.js';
-import { formatSavedPlan, parseSavedPlan } from '../../src/formats/saved-plan.js';
+import { formatSavedPlan, parseSavedPlan } from '../../src/plan/formats/saved-plan.js';
 import { addServer, carryOut, differenceOf, group, topologyOf, withPending } from './topologies.js';
 
 const before = topologyOf({ 1: '0-511', 2: '512-1023' });

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { parseToml } from '../../src/formats/toml.js';
+import { parseToml } from '../../src/plan/formats/toml.js';
 
 test.for([
   ['a = 1\r\nb =\u00a0"x"\r\n', 'line 2, column 4: U+00A0 is invisible'],

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { SlotScales } from '../../src/live/slot-scales.js';
+import { SlotScales } from '../../src/keyspace/slot-scales.js';
 import { withOwner } from '../../src/model/moves.js';
 import { ALL_SLOTS, slotOfKey } from '../../src/model/slots.js';
 import { emptyTopology, withJournal } from '../../src/model/topology.js';

@@ -1,5 +1,5 @@
 import { beforeAll, describe, expect, test, vi } from 'vitest';
-import { RedisConnection } from '../../src/remote/redis.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { times } from '../inspect/arrange.js';
 import { fileOf } from '../store/product.js';
 import { type Cluster, keyInSlot, type ServerKind, startCluster, succeeded } from '../support/index.js';

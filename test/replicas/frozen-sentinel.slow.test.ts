@@ -1,8 +1,8 @@
 /** Sentinels are asked under each lock, so a wait for one is a wait of clients. */
 import { expect, test, vi } from 'vitest';
-import { readVerdict } from '../../src/live/failovers.js';
+import { readVerdict } from '../../src/routing/failovers.js';
 import { hasCode } from '../../src/model/errors.js';
-import { Remotes } from '../../src/remote/remotes.js';
+import { Remotes } from '../../src/clients/remotes.js';
 import { onCleanup, startCluster } from '../support/index.js';
 import { addSentinels } from './support.js';
 

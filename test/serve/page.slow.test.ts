@@ -6,7 +6,7 @@ import type { AddressInfo } from 'node:net';
 import { join } from 'node:path';
 import type { BrowserContextOptions, Browser, Page } from 'playwright-core';
 import { afterEach, beforeAll, describe, expect, test } from 'vitest';
-import { xauth } from '../../src/remote/codis-api.js';
+import { xauth } from '../../src/clients/codis-api.js';
 import { addReplica } from '../replicas/support.js';
 import {
   chromiumPath,

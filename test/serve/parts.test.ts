@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { summarize } from '../../src/diagnose/status.js';
+import { summarize } from '../../src/health/diagnose/status.js';
 import { withOwner } from '../../src/model/moves.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { withJournal } from '../../src/model/topology.js';

@@ -7,7 +7,7 @@ import { text } from 'node:stream/consumers';
 import { beforeAll, describe, expect, test } from 'vitest';
 import { parseAddress } from '../../src/model/address.js';
 import { slotOfKey } from '../../src/model/slots.js';
-import { xauth } from '../../src/remote/codis-api.js';
+import { xauth } from '../../src/clients/codis-api.js';
 import {
   type Cluster,
   findOnPath,

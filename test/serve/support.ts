@@ -1,5 +1,5 @@
 import { expect } from 'vitest';
-import { xauth } from '../../src/remote/codis-api.js';
+import { xauth } from '../../src/clients/codis-api.js';
 import { editBehindTheProxies } from '../check/support.js';
 import {
   type Cluster,

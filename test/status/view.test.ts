@@ -5,7 +5,7 @@ import { withOwner } from '../../src/model/moves.js';
 import type { Observation } from '../../src/model/observation.js';
 import { slotRange } from '../../src/model/slots.js';
 import { withGroup, withSlots } from '../../src/model/topology.js';
-import { summarize } from '../../src/diagnose/status.js';
+import { summarize } from '../../src/health/diagnose/status.js';
 import { statusView } from '../../src/terminal/status/index.js';
 import { evenTopology, masterName, observed, replicaName } from '../check/observation.js';
 

@@ -1,7 +1,7 @@
 import { afterEach, beforeEach, expect, test, vi } from 'vitest';
-import { LatencyGovernor } from '../../src/live/latency-governor.js';
-import { Meter } from '../../src/live/meter.js';
-import { Steering } from '../../src/live/steering.js';
+import { LatencyGovernor } from '../../src/run/latency-governor.js';
+import { Meter } from '../../src/run/meter.js';
+import { Steering } from '../../src/run/steering.js';
 import { describeActivity, type MoveProgress } from '../../src/model/progress.js';
 import type { Pacing } from '../../src/model/settings.js';
 

@@ -1,7 +1,7 @@
 import { afterEach, beforeEach, expect, test, vi } from 'vitest';
-import { LatencyGovernor } from '../../src/live/latency-governor.js';
-import { Meter } from '../../src/live/meter.js';
-import { Steering } from '../../src/live/steering.js';
+import { LatencyGovernor } from '../../src/run/latency-governor.js';
+import { Meter } from '../../src/run/meter.js';
+import { Steering } from '../../src/run/steering.js';
 import { Terminal } from '../../src/terminal/terminal.js';
 
 const report = { note() {}, warn() {}, detail() {}, progress() {} };

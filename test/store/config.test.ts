@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { parseDump } from '../../src/formats/dump-file.js';
+import { parseDump } from '../../src/plan/formats/dump-file.js';
 import { coordinatorOf, runInProcess, succeeded } from '../support/index.js';
 import { CODIS_2_DUMP, fileOf, productOn, sampleDump, SILENT } from './product.js';
 import { DASHBOARD_LOCK, rawAccess } from './raw.js';

@@ -2,7 +2,7 @@ import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { resolveSettings } from '../../src/commands/settings.js';
 import { CodisError } from '../../src/model/errors.js';
-import { parseDashboardConfig } from '../../src/formats/dashboard-config.js';
+import { parseDashboardConfig } from '../../src/plan/formats/dashboard-config.js';
 import { runInProcess } from '../support/index.js';
 import { fileOf } from './product.js';
 

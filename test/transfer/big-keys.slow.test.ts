@@ -1,14 +1,14 @@
 /** One big key, copied in parts between real servers while it is written. */
 import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
-import type { Argument } from '../../src/remote/redis.js';
+import type { Argument } from '../../src/clients/redis.js';
 import { BigKeyCopy } from '../../src/transfer/big-keys/big-key-copy.js';
 import { PassBudget } from '../../src/transfer/big-keys/pass-budget.js';
-import { Copier } from '../../src/transfer/copier.js';
-import type { Destination } from '../../src/transfer/destination.js';
+import { Copier } from '../../src/transfer/redis/copier.js';
+import type { Destination } from '../../src/transfer/redis/destination.js';
 import type { Feed } from '../../src/transfer/interfaces.js';
-import { ServerSource } from '../../src/transfer/server-source.js';
-import { readTraits } from '../../src/transfer/server-traits.js';
+import { ServerSource } from '../../src/transfer/redis/server-source.js';
+import { readTraits } from '../../src/transfer/redis/server-traits.js';
 import { hasRedis8, hasValkey, onCleanup, seededRandom, startServer, waitFor } from '../support/index.js';
 import type { ServerKind } from '../support/index.js';
 import { type BigType, contents, fill, type Line, MEMBERS, randomWrite } from './big-values.js';

@@ -1,7 +1,7 @@
 import { WrittenMembers } from '../../src/transfer/big-keys/written-members.js';
 import type { KeyWrite } from '../../src/transfer/feeds/feed.js';
-import { Remotes } from '../../src/remote/remotes.js';
-import { type FeedOptions, ServerFeed } from '../../src/transfer/server-feed.js';
+import { Remotes } from '../../src/clients/remotes.js';
+import { type FeedOptions, ServerFeed } from '../../src/transfer/feeds/server-feed.js';
 import { hasValkey, onCleanup, type Server, type ServerKind } from '../support/index.js';
 
 export const KINDS: ServerKind[] = hasValkey ? ['codis', 'redis', 'valkey'] : ['codis', 'redis'];

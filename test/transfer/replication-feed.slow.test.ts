@@ -2,11 +2,11 @@ import { readdirSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
 import { SETTINGS_KEY } from '../../src/model/own-keys.js';
 import { slotOfKey } from '../../src/model/slots.js';
-import { REPLICATE_EFFECTS } from '../../src/remote/lua.js';
-import { readInfo } from '../../src/remote/server-info.js';
+import { REPLICATE_EFFECTS } from '../../src/clients/lua.js';
+import { readInfo } from '../../src/clients/server-info.js';
 import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
 import { restoreSettings } from '../../src/transfer/feeds/settings.js';
-import { whyUnfollowable } from '../../src/transfer/server-feed.js';
+import { whyUnfollowable } from '../../src/transfer/feeds/server-feed.js';
 import {
   hasRealCodis,
   portOf,

@@ -1,5 +1,5 @@
 /** What the `--proxy` and `--dashboard` forms have in common. */
-import { AdminApi } from '../../cluster/dashboard/unchecked.js';
+import { AdminApi } from '../../dashboard/unchecked.js';
 import { normalizeAddress } from '../../model/address.js';
 import { usage } from '../../model/errors.js';
 import type { Line } from './line.js';

@@ -3,8 +3,8 @@ import { refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { convertCodis2Dump } from '../../formats/codis2-dump.js';
-import { MAX_DUMP_BYTES, originalDocument, parseDump, readDumpJson } from '../../formats/dump-file.js';
+import { convertCodis2Dump } from '../../plan/formats/codis2-dump.js';
+import { MAX_DUMP_BYTES, originalDocument, parseDump, readDumpJson } from '../../plan/formats/dump-file.js';
 import { restoreDump } from '../config.js';
 import { readInputFile } from '../input-file.js';
 import type { Session } from '../session.js';
@@ -29,12 +29,12 @@ function form(needs: string, action: (line: Line, session: Session) => Promise<u
 }
 
 async function removeLock(_line: Line, session: Session): Promise<void> {
-  const { removeLock } = await import('../../cluster/lock/remove.js');
+  const { removeLock } = await import('../../edit/lock/remove.js');
   await removeLock(await session.cluster(), { force: true, dryRun: false });
 }
 
 async function dump(line: Line, session: Session): Promise<void> {
-  const { readCodis2Dump, readDump } = await import('../../cluster/inspect/dump.js');
+  const { readCodis2Dump, readDump } = await import('../../inspect/dump.js');
   const cluster = await session.cluster();
   if (line.has('1')) return printJson(line, withSortedKeys(await readCodis2Dump(cluster)));
   const found = await readDump(cluster);

@@ -1,7 +1,7 @@
 /** The lines with `--dashboard`. Each makes the original's calls and reads their effects back, but one that only queues returns at once. */
-import type { Effects } from '../../cluster/dashboard/effects.js';
-import { readOverview } from '../../cluster/dashboard/unchecked.js';
-import type { AdminApi, DashboardStats, Segment } from '../../cluster/dashboard/unchecked.js';
+import type { Effects } from '../../dashboard/effects.js';
+import { readOverview } from '../../dashboard/unchecked.js';
+import type { AdminApi, DashboardStats, Segment } from '../../dashboard/unchecked.js';
 import { failed } from '../../model/errors.js';
 import type { Session } from '../session.js';
 import { logLevel, openApi } from './admin-calls.js';
@@ -124,7 +124,7 @@ async function showGroupStatus(line: Line, api: AdminApi): Promise<void> {
 async function promote(line: Line, api: AdminApi): Promise<void> {
   const [group, server] = [line.integer('gid'), line.text('addr')];
   const use = async (effects: Effects, session: Session): Promise<void> => {
-    const { promoteAsOriginal } = await import('../../cluster/dashboard/original-promotion.js');
+    const { promoteAsOriginal } = await import('../../dashboard/original-promotion.js');
     await promoteAsOriginal(await session.cluster(), await effects.probed(), {
       group,
       server,

@@ -1,8 +1,8 @@
 /** The original's stdout. */
-import type { DashboardStats, Sighting } from '../../cluster/dashboard/unchecked.js';
+import type { DashboardStats, Sighting } from '../../dashboard/unchecked.js';
 import { formatCodisJson, isJsonObject } from '../../model/codis-json.js';
 import { slotRuns } from '../../model/slots.js';
-import { printable, escapeControls } from '../../terminal/printable.js';
+import { escapeControls, printable } from '../../terminal/printable.js';
 import type { Line } from './line.js';
 
 /** A dashboard and a proxy show these in their config, although they hide `product_auth`. */

@@ -1,7 +1,7 @@
 /** The lines with `--proxy`. */
 import * as v from 'valibot';
-import { readOverview, refuseOldTable } from '../../cluster/dashboard/unchecked.js';
-import type { Segment } from '../../cluster/dashboard/unchecked.js';
+import { readOverview, refuseOldTable } from '../../dashboard/unchecked.js';
+import type { Segment } from '../../dashboard/unchecked.js';
 import { describeSlots } from '../../model/change.js';
 import { failed, usage } from '../../model/errors.js';
 import type { Route } from '../../model/routes.js';

@@ -1,6 +1,6 @@
-import type { Effects } from '../../cluster/dashboard/effects.js';
-import { isServe } from '../../cluster/dashboard/unchecked.js';
-import type { AdminApi } from '../../cluster/dashboard/unchecked.js';
+import type { Effects } from '../../dashboard/effects.js';
+import { isServe } from '../../dashboard/unchecked.js';
+import type { AdminApi } from '../../dashboard/unchecked.js';
 import type { Session } from '../session.js';
 import { peerOf } from './admin-calls.js';
 import type { Line } from './line.js';
@@ -31,7 +31,7 @@ export async function withEffects(
   use: (effects: Effects, session: Session) => Promise<unknown>,
 ): Promise<void> {
   if (isServe(api)) return void (await call());
-  const { Effects } = await import('../../cluster/dashboard/effects.js');
+  const { Effects } = await import('../../dashboard/effects.js');
   await withLineSession(line, async (session) => {
     const effects = await Effects.open(await session.cluster(), api, call, line.has('force'));
     try {

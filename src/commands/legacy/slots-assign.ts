@@ -1,5 +1,5 @@
-import { refuseStrandingAssignment } from '../../cluster/dashboard/unchecked.js';
-import type { AdminApi } from '../../cluster/dashboard/unchecked.js';
+import { refuseStrandingAssignment } from '../../dashboard/unchecked.js';
+import type { AdminApi } from '../../dashboard/unchecked.js';
 import { usage } from '../../model/errors.js';
 import { formatNumber } from '../../model/quantities.js';
 import { SLOT_COUNT } from '../../model/slots.js';

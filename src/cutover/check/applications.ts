@@ -1,11 +1,11 @@
 /** What works on Codis, and would break in the applications once they use the target. */
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import { scanDatabase } from '../../clients/scan.js';
 import type { CutoverFinding } from '../../model/cutover-report.js';
 import { isOwnKey } from '../../model/own-keys.js';
 import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
-import { scanDatabase } from '../../remote/scan.js';
 import type { Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { hasEmptyTag } from '../target/hash-slots.js';

@@ -1,10 +1,10 @@
 /** Whether the servers have, and allow, each command that a run may need. A large value can come at any time. */
-import type { Context } from '../../live/context.js';
+import type { Answer, Command } from '../../clients/bulk.js';
+import type { Context } from '../../clients/context.js';
 import type { CutoverFinding } from '../../model/cutover-report.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
 import { allEnded } from '../../model/stop.js';
-import type { Answer, Command } from '../../remote/bulk.js';
-import { whyUnfollowable } from '../../transfer/server-feed.js';
+import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import { serverSide } from '../../transfer/values/side.js';
 import type { Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';

@@ -1,17 +1,17 @@
 /** `cutover check`, which is also the first step of a run. It writes only probe keys, and only to the target. */
-import type { Cluster } from '../../cluster/cluster.js';
+import type { Cluster } from '../../edit/cluster.js';
 import { describeSlots } from '../../model/change.js';
-import { refuseIfCutOver } from '../../model/cutover.js';
 import type { CutoverFinding, StrayChoice } from '../../model/cutover-report.js';
+import { refuseIfCutOver } from '../../model/cutover.js';
 import { allEnded } from '../../model/stop.js';
 import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { Sides } from '../sides.js';
-import { Strays } from '../strays.js';
 import { Databases } from '../databases.js';
 import { refuseFunctionConflicts } from '../functions.js';
+import { Sides } from '../sides.js';
 import { moveInTheWay, readSources } from '../sources.js';
 import type { SourceGroup } from '../sources.js';
+import { Strays } from '../strays.js';
 import type { TargetAccess } from '../target/node.js';
 import { Target } from '../target/target.js';
 import { checkCommands, checkDatabases, checkTags } from './applications.js';

@@ -1,6 +1,6 @@
 /** Keys that a check writes to the target, to see what happens. They expire, should the check be killed. */
 import { randomUUID } from 'node:crypto';
-import { deleteOwnKeys } from '../../live/deletion/target-copies.js';
+import { deleteOwnKeys } from '../../deletion/target-copies.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
 import { tagOf } from '../target/hash-slots.js';
 import type { Target } from '../target/target.js';

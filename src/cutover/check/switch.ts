@@ -1,9 +1,9 @@
 /** What would stop the switch, though not the copy. */
-import type { Cluster } from '../../cluster/cluster.js';
-import { describeOwner, inspectLock } from '../../cluster/lock/take.js';
-import type { Context } from '../../live/context.js';
-import { deleteOwnKeys } from '../../live/deletion/target-copies.js';
-import { readProxyTable } from '../../live/proxy-tables.js';
+import type { Context } from '../../clients/context.js';
+import { RedisConnection } from '../../clients/redis.js';
+import { deleteOwnKeys } from '../../deletion/target-copies.js';
+import type { Cluster } from '../../edit/cluster.js';
+import { describeOwner, inspectLock } from '../../edit/lock/take.js';
 import { sameAddress } from '../../model/address.js';
 import { describeSlots } from '../../model/change.js';
 import type { CutoverFinding } from '../../model/cutover-report.js';
@@ -12,7 +12,7 @@ import { shellWord } from '../../model/shell.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { findServer } from '../../model/topology.js';
 import type { Proxy, Topology } from '../../model/topology.js';
-import { RedisConnection } from '../../remote/redis.js';
+import { readProxyTable } from '../../routing/proxy-tables.js';
 import type { Ends } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { asProblem, problem } from './findings.js';

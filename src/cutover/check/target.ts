@@ -1,20 +1,20 @@
 /** Whether the target can take the copy. */
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import type { CutoverFinding } from '../../model/cutover-report.js';
 import { counted, formatBytes, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
-import type { ServerInfo } from '../../remote/server-info.js';
-import type { Sides } from '../sides.js';
-import { HASH_SLOT_COUNT } from '../target/hash-slots.js';
-import { Ledger } from '../target/ledger.js';
 import { systemClock } from '../../transfer/clock.js';
 import type { Page } from '../../transfer/interfaces.js';
 import { Pipeline } from '../../transfer/pipeline.js';
 import type { StepResult } from '../../transfer/pipeline.js';
-import { Successors } from '../target/successors.js';
+import type { Sides } from '../sides.js';
+import { HASH_SLOT_COUNT } from '../target/hash-slots.js';
+import { Ledger } from '../target/ledger.js';
 import { scanTarget } from '../target/reading.js';
 import { readMigratingSlots } from '../target/slot-map.js';
+import { Successors } from '../target/successors.js';
 import type { Target } from '../target/target.js';
 import { EmptiedSources } from './emptied.js';
 import { asProblem, KeyCount, problem, warning } from './findings.js';

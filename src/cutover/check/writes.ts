@@ -1,10 +1,10 @@
 /** Whether the target takes the writes of a copy. */
-import type { KeyCommand } from '../../transfer/destination.js';
-import { LENGTH_COMMANDS } from '../../transfer/scripts.js';
+import { asList, asText, isReplyError } from '../../clients/redis.js';
+import type { Argument, Reply } from '../../clients/redis.js';
 import type { CutoverFinding } from '../../model/cutover-report.js';
 import { allEnded } from '../../model/stop.js';
-import { asList, asText, isReplyError } from '../../remote/redis.js';
-import type { Argument, Reply } from '../../remote/redis.js';
+import type { KeyCommand } from '../../transfer/redis/destination.js';
+import { LENGTH_COMMANDS } from '../../transfer/redis/scripts.js';
 import type { Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { problem } from './findings.js';

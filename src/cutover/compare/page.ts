@@ -1,7 +1,7 @@
 /** Compares one page of a group's keys with the target, for a run and for `cutover verify`. */
-import { readInfo } from '../../remote/server-info.js';
-import { differencesOf } from '../../transfer/compare-servers.js';
+import { readInfo } from '../../clients/server-info.js';
 import type { Difference, Page } from '../../transfer/interfaces.js';
+import { differencesOf } from '../../transfer/redis/compare-servers.js';
 import type { Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { matchStrings } from '../target/strings.js';

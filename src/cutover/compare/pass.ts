@@ -1,9 +1,9 @@
 /** The one comparison of `cutover verify`: every key, both ways, while writes go on. A key that differs is rechecked. */
 import pLimit from 'p-limit';
-import type { Context } from '../../live/context.js';
-import type { Meter } from '../../live/meter.js';
+import type { Context } from '../../clients/context.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
+import type { Meter } from '../../run/meter.js';
 import { systemClock } from '../../transfer/clock.js';
 import type { Page } from '../../transfer/interfaces.js';
 import { inPages, Pipeline } from '../../transfer/pipeline.js';

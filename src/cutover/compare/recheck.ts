@@ -4,20 +4,19 @@
  */
 import { createHash } from 'node:crypto';
 import pLimit from 'p-limit';
-import { isMemberType, MemberReader } from '../../transfer/member-reader.js';
-import type { Call, Collection } from '../../transfer/member-reader.js';
-import { LENGTH_COMMANDS } from '../../transfer/scripts.js';
-import type { ValueComparer } from '../../transfer/values/comparer.js';
-import { batchedCall } from '../../transfer/values/side.js';
+import { asNumber, asText, isReplyError } from '../../clients/redis.js';
+import type { Reply } from '../../clients/redis.js';
 import { countDifferences } from '../../model/cutover-report.js';
 import { allEnded, pause } from '../../model/stop.js';
-import { asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
+import { isMemberType, MemberReader } from '../../transfer/redis/member-reader.js';
+import type { Call, Collection } from '../../transfer/redis/member-reader.js';
+import { LENGTH_COMMANDS } from '../../transfer/redis/scripts.js';
+import type { ValueComparer } from '../../transfer/values/comparer.js';
+import { batchedCall } from '../../transfer/values/side.js';
+import type { KeyBatch, Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { findSuspects, keepSuspects } from './differences.js';
 import type { Differences, Suspects } from './differences.js';
-
-import type { KeyBatch, Sides } from '../sides.js';
 
 const QUICK_WAITS_MS = [100, 300];
 const WATCHED_WAITS_MS = [600, 1500];

@@ -1,6 +1,6 @@
 /** Which failures a run rides out by starting its transfer again, and how often. */
+import { isReplyError } from '../../clients/redis.js';
 import { hasCode } from '../../model/errors.js';
-import { isReplyError } from '../../remote/redis.js';
 
 const PASSING = (
   'server-unreachable feed-broken server-flushed not-a-master failover-in-progress sources-changed ' +

@@ -1,11 +1,11 @@
 /** The life of one run: it keeps the run's record, takes requests, and tidies up after the switch. */
-import type { Cluster } from '../../cluster/cluster.js';
-import { Run } from '../../live/run.js';
-import { NO_COUNTS } from '../../live/tally.js';
+import type { Cluster } from '../../edit/cluster.js';
 import type { SwitchResult } from '../../model/cutover-report.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 import type { PostedRequest } from '../../model/run.js';
+import { Run } from '../../run/run.js';
+import { NO_COUNTS } from '../../run/tally.js';
 import { refuseProblems } from '../check/findings.js';
 import type { CheckResult } from '../check/index.js';
 import { checkForward, checkProxies } from '../check/switch.js';

@@ -1,20 +1,20 @@
 /** A cutover as a use of the engine: every group is a source, the target is the sink, and the switch is on request. */
 import { setTimeout } from 'node:timers/promises';
-import type { Cluster } from '../../cluster/cluster.js';
-import type { Context } from '../../live/context.js';
-import { pingsOf } from '../../live/latency-governor.js';
-import type { Ping } from '../../live/latency-governor.js';
-import type { Run } from '../../live/run.js';
-import { refuseIfCutOver } from '../../model/cutover.js';
+import type { Context } from '../../clients/context.js';
+import type { ServerInfo } from '../../clients/server-info.js';
+import type { Cluster } from '../../edit/cluster.js';
 import type { Comparison, StrayChoice, SwitchResult } from '../../model/cutover-report.js';
-import type { Cutover } from '../../model/topology.js';
+import { refuseIfCutOver } from '../../model/cutover.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { nameOf } from '../../model/key-name.js';
 import { counted, sum } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { pause } from '../../model/stop.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { Cutover } from '../../model/topology.js';
+import { pingsOf } from '../../run/latency-governor.js';
+import type { Ping } from '../../run/latency-governor.js';
+import type { Run } from '../../run/run.js';
 import { systemClock } from '../../transfer/clock.js';
 import { runTransfer } from '../../transfer/engine.js';
 import type { CopyStatus } from '../../transfer/interfaces.js';

@@ -1,6 +1,6 @@
 /** What must hold just before a switch. */
-import type { Cluster } from '../../cluster/cluster.js';
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import type { Cluster } from '../../edit/cluster.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
 import { failed, refused } from '../../model/errors.js';
 import { pause } from '../../model/stop.js';

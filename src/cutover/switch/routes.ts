@@ -1,13 +1,13 @@
 /** Work on the routes and the metadata, under the product's lock. Each step can finish from wherever a kill left it. */
-import type { Cluster } from '../../cluster/cluster.js';
-import { recover } from '../../cluster/direct/editor.js';
-import { takeLock } from '../../cluster/lock/take.js';
-import { Router } from '../../live/router.js';
+import type { Cluster } from '../../edit/cluster.js';
+import { recover } from '../../edit/direct/editor.js';
+import { takeLock } from '../../edit/lock/take.js';
 import { cutoverOf, withoutCutover, withSlotsCutOver } from '../../model/cutover.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { withJournal } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
+import { Router } from '../../routing/router.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
 import { checkDashboard } from '../check/switch.js';

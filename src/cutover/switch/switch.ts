@@ -2,9 +2,7 @@
  * The switch of a cutover: it waits for a request, and then takes all the slots at once. Storing the result is the
  * point of no return. Before it, any push reopens Codis, which has lost nothing; after it, no push can.
  */
-import type { Cluster } from '../../cluster/cluster.js';
-import { Router } from '../../live/router.js';
-import type { Run } from '../../live/run.js';
+import type { Cluster } from '../../edit/cluster.js';
 import { cutoverOf, withSlotsCutOver } from '../../model/cutover.js';
 import { CodisError, failed, hasCode } from '../../model/errors.js';
 import { nameOf, namesOf } from '../../model/key-name.js';
@@ -13,6 +11,8 @@ import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded, pause } from '../../model/stop.js';
 import { findGroup, MAX_GROUP_ID, withJournal } from '../../model/topology.js';
 import type { Cutover } from '../../model/topology.js';
+import { Router } from '../../routing/router.js';
+import type { Run } from '../../run/run.js';
 import type { CopyStatus, FailedWave, Switch, Wave } from '../../transfer/interfaces.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';

@@ -1,19 +1,19 @@
 /** `cutover undo`: reopens Codis on the data that it had at the switch. It touches no key on either side. */
-import { existing } from '../../cluster/cluster.js';
-import type { Cluster } from '../../cluster/cluster.js';
-import { withHistory } from '../../cluster/history.js';
-import { readPromptTables } from '../../live/proxy-tables.js';
-import type { Router } from '../../live/router.js';
-import { isReopened, withFormerOwners, withoutCutover } from '../../model/cutover.js';
+import type { Remotes } from '../../clients/remotes.js';
+import type { ServerInfo } from '../../clients/server-info.js';
+import { existing } from '../../edit/cluster.js';
+import type { Cluster } from '../../edit/cluster.js';
+import { withHistory } from '../../edit/history.js';
 import type { UndoPlan } from '../../model/cutover-report.js';
+import { isReopened, withFormerOwners, withoutCutover } from '../../model/cutover.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { requireMaster, slotsOwnedBy, withJournal } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import type { Remotes } from '../../remote/remotes.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import { readPromptTables } from '../../routing/proxy-tables.js';
+import type { Router } from '../../routing/router.js';
 import type { Writer } from '../../zk-store/store.js';
 import { refuseProblems } from '../check/findings.js';
 import { checkDashboard } from '../check/switch.js';

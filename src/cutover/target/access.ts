@@ -1,6 +1,6 @@
 /** Turns what the operator gave into the way to reach a target. */
 import { createSecureContext } from 'node:tls';
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
 import { messageOf, usage } from '../../model/errors.js';
 import type { TargetAccess } from './node.js';
 import { parseTargetUrl } from './url.js';

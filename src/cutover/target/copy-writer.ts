@@ -1,16 +1,16 @@
 /** Writes copies to one database of the target, and never onto a key that someone else put there. */
 import { exists, hasFlag } from '@ioredis/commands';
-import { keyOf } from '../../transfer/destination.js';
-import type { KeyCommand, MemberType } from '../../transfer/destination.js';
-import type { PackedStrings } from '../../transfer/packed-strings.js';
-import { deleteMembersOfCopy } from '../../live/deletion/target-copies.js';
+import type { Answer } from '../../clients/bulk.js';
+import type { Reply } from '../../clients/redis.js';
+import { deleteMembersOfCopy } from '../../deletion/target-copies.js';
 import { failed, hasCode } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';
-import type { Reply } from '../../remote/redis.js';
+import { keyOf } from '../../transfer/redis/destination.js';
+import type { KeyCommand, MemberType } from '../../transfer/redis/destination.js';
+import type { PackedStrings } from '../../transfer/redis/packed-strings.js';
 import { fingerprintOf, Ledger } from './ledger.js';
 import type { LostClaims } from './lost-claims.js';
 import { repliesOf } from './node.js';
-import type { Answer } from '../../remote/bulk.js';
 import { createStrings } from './strings.js';
 import type { Target } from './target.js';
 

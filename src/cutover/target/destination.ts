@@ -1,7 +1,7 @@
 /** The target, as the place where followers put their keys. */
-import type { Destination, KeyCommand, MemberType } from '../../transfer/destination.js';
-import type { ServerTraits } from '../../transfer/server-traits.js';
-import type { Reply } from '../../remote/redis.js';
+import type { Reply } from '../../clients/redis.js';
+import type { Destination, KeyCommand, MemberType } from '../../transfer/redis/destination.js';
+import type { ServerTraits } from '../../transfer/redis/server-traits.js';
 import type { Databases } from '../databases.js';
 import { CopyWriter } from './copy-writer.js';
 import type { Ledger } from './ledger.js';

@@ -1,5 +1,5 @@
 /** Marks in the ledger, which tell a later run of the data generation in which each source was followed. */
-import type { KeyCommand } from '../../transfer/destination.js';
+import type { KeyCommand } from '../../transfer/redis/destination.js';
 import type { Ends } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { fingerprintOf, Ledger } from './ledger.js';

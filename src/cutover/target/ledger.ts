@@ -3,11 +3,11 @@
  * its keys' fingerprints in that same slot, so the claims outlive this process, and go wherever a reshard or a failover
  * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one.
  */
-import type { KeyCommand } from '../../transfer/destination.js';
-import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../../live/deletion/target-copies.js';
-import type { TargetDatabase } from '../../live/deletion/target-copies.js';
+import type { Reply } from '../../clients/redis.js';
+import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../../deletion/target-copies.js';
+import type { TargetDatabase } from '../../deletion/target-copies.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
-import type { Reply } from '../../remote/redis.js';
+import type { KeyCommand } from '../../transfer/redis/destination.js';
 import { HASH_SLOT_COUNT, hashSlotOf, tagOf } from './hash-slots.js';
 import type { Target } from './target.js';
 

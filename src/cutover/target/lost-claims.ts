@@ -2,8 +2,8 @@
  * A cache may evict the ledger too, and its copies then look like someone else's keys. From then on a name that Codis
  * writes counts as Codis's, which is why `--allow-eviction` takes only a target that has no keys of its own.
  */
+import { readInfo } from '../../clients/server-info.js';
 import { allEnded } from '../../model/stop.js';
-import { readInfo } from '../../remote/server-info.js';
 import type { TargetNode } from './node.js';
 import type { Target } from './target.js';
 

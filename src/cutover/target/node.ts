@@ -2,19 +2,19 @@
 import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
 import type { ConnectionOptions } from 'node:tls';
-import { readTraits } from '../../transfer/server-traits.js';
-import type { ServerTraits } from '../../transfer/server-traits.js';
+import { exchangeOf } from '../../clients/bulk.js';
+import type { Answer, Command } from '../../clients/bulk.js';
+import { asText, isReplyError, RedisConnection } from '../../clients/redis.js';
+import type { RedisOptions, Reply } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { parseAddress } from '../../model/address.js';
 import { failed, hasCode, refused } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 import { allEnded } from '../../model/stop.js';
-import { asText, isReplyError, RedisConnection } from '../../remote/redis.js';
-import type { RedisOptions, Reply } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
-import { exchangeOf } from '../../remote/bulk.js';
-import type { Answer, Command } from '../../remote/bulk.js';
+import { readTraits } from '../../transfer/redis/server-traits.js';
+import type { ServerTraits } from '../../transfer/redis/server-traits.js';
 import type { TargetUrl } from './url.js';
 
 export interface TargetAccess {

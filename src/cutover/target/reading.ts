@@ -1,13 +1,13 @@
 /** Reads the keys of a target. */
 
-import type { ValueSide } from '../../transfer/values/side.js';
-import type { Page } from '../../transfer/interfaces.js';
+import { isReplyError } from '../../clients/redis.js';
+import { scanDatabase } from '../../clients/scan.js';
+import { readInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { isOwnKey } from '../../model/own-keys.js';
-import { isReplyError } from '../../remote/redis.js';
-import { scanDatabase } from '../../remote/scan.js';
-import { readInfo } from '../../remote/server-info.js';
+import type { Page } from '../../transfer/interfaces.js';
+import type { ValueSide } from '../../transfer/values/side.js';
 import type { Databases } from '../databases.js';
 import type { Target } from './target.js';
 

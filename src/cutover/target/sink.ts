@@ -1,12 +1,12 @@
 /** The target, as the sink of a cutover's transfer. It lasts as long as the target keeps all that it acknowledged. */
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
 import type { Comparison } from '../../model/cutover-report.js';
 import { sum } from '../../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { pause } from '../../model/stop.js';
-import { Copier } from '../../transfer/copier.js';
 import type { CopyResult, Difference, Page, Sink } from '../../transfer/interfaces.js';
-import type { ServerSource } from '../../transfer/server-source.js';
+import { Copier } from '../../transfer/redis/copier.js';
+import type { ServerSource } from '../../transfer/redis/server-source.js';
 import { Differences } from '../compare/differences.js';
 import { PageComparer } from '../compare/page.js';
 import type { Sides } from '../sides.js';

@@ -1,7 +1,7 @@
 /** Which node of the target serves which hash slot. */
+import { asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
+import type { RedisConnection, Reply } from '../../clients/redis.js';
 import { formatAddress, parseAddress } from '../../model/address.js';
-import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { RedisConnection, Reply } from '../../remote/redis.js';
 import { HASH_SLOT_COUNT } from './hash-slots.js';
 
 export interface SlotMap {

@@ -2,13 +2,13 @@
  * Most keys are small strings, so they get a path that makes no object for each. It only takes the usual case: whatever
  * else happens to a key, such as a redirection, is left to the caller's general path.
  */
-import type { PackedStrings } from '../../transfer/packed-strings.js';
+import type { Answer, Exchange } from '../../clients/bulk.js';
+import { FRAME_BYTES, Frames } from '../../clients/frames.js';
 import { allEnded } from '../../model/stop.js';
-import { FRAME_BYTES, Frames } from '../../remote/frames.js';
+import type { PackedStrings } from '../../transfer/redis/packed-strings.js';
 import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
 import { fingerprintOf } from './ledger.js';
 import type { Ledger } from './ledger.js';
-import type { Answer, Exchange } from '../../remote/bulk.js';
 import type { Target } from './target.js';
 
 /** For two commands, beyond their keys and the value. */

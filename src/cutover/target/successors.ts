@@ -2,12 +2,12 @@
  * A single server is not told that it has been replaced: after a failover it says `role:master` for several seconds
  * more, and takes writes that it will then throw away. So its former replicas and its Sentinels are asked instead.
  */
+import { asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { formatAddress } from '../../model/address.js';
 import { failed, hasCode } from '../../model/errors.js';
 import { allEnded, endsWithin } from '../../model/stop.js';
-import { asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { connectToTarget } from './node.js';
 import type { TargetAccess } from './node.js';
 import { formatTargetUrl } from './url.js';

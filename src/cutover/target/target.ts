@@ -1,18 +1,18 @@
 /** The client of a cutover's target: a Redis or Valkey Cluster, or a single server. It needs no CONFIG, DEBUG or PSYNC. */
 import { setTimeout } from 'node:timers/promises';
-import type { KeyCommand } from '../../transfer/destination.js';
-import type { ServerTraits } from '../../transfer/server-traits.js';
+import { exchangeOf } from '../../clients/bulk.js';
+import type { Answer, Command } from '../../clients/bulk.js';
+import type { Reply } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
-import type { Reply } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import { keyOf } from '../../transfer/redis/destination.js';
+import type { KeyCommand } from '../../transfer/redis/destination.js';
+import type { ServerTraits } from '../../transfer/redis/server-traits.js';
 import { hashSlotOf } from './hash-slots.js';
 import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
 import type { TargetAccess } from './node.js';
-import { keyOf } from '../../transfer/destination.js';
-import { exchangeOf } from '../../remote/bulk.js';
-import type { Answer, Command } from '../../remote/bulk.js';
 import { parseRedirection, readSlotMap, singleServerMap } from './slot-map.js';
 import type { Redirection, SlotMap } from './slot-map.js';
 import { formatTargetUrl } from './url.js';

@@ -2,12 +2,12 @@
  * Evidence that the target still has what it acknowledged. Each master is given a mark: an entry in the ledger that is
  * no key's fingerprint. A flush takes the mark along with the copies, and a replica that has it has all before it.
  */
+import { exchangeOf } from '../../clients/bulk.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import { counted, sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
-import { exchangeOf } from '../../remote/bulk.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import type { Ledger } from './ledger.js';
 import { repliesOf } from './node.js';
 import type { TargetNode } from './node.js';

@@ -1,17 +1,17 @@
-import type { WriteContext } from '../../live/context.js';
-import { refuseLastCopies } from '../../transfer/purge.js';
 import { describeSlots } from '../../model/change.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { withoutCopies } from '../../model/moves.js';
 import { requireMaster } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
+import { refuseLastCopies } from '../../transfer/purge.js';
 import type { PairCheck } from '../mover.js';
 import { cleanUp, dropCopies } from './clean-up.js';
-import { leftoversOn, unpaced } from './leftovers.js';
-import { refuseLoss } from './loss.js';
 import { withEnds } from './ends.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
 import { partByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
+import { leftoversOn, unpaced } from './leftovers.js';
+import { refuseLoss } from './loss.js';
 
 /** Refuses an abort that would come to delete the last copy of a key, on either side. */
 export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: PairCheck, move: Move): Promise<void> {

@@ -1,9 +1,9 @@
-import { whyUnfollowable } from '../../transfer/server-feed.js';
+import { canLoad } from '../../clients/compatibility.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOf } from '../../model/topology.js';
-import { canLoad } from '../../remote/compatibility.js';
+import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import type { Pair, PairCheck } from '../mover.js';
 
 /** The first version with client tracking. */

@@ -1,25 +1,25 @@
 /** Deletes the copies that a move leaves on the side that does not serve a slot. */
-import type { WriteContext } from '../../live/context.js';
-import { deleteOwnKey } from '../../live/deletion/own-keys.js';
-import { permitDeletion } from '../../live/deletion/guard.js';
-import type { DeletionPermit } from '../../live/deletion/guard.js';
-import { systemClock } from '../../transfer/clock.js';
-import type { PurgeEnds } from '../../transfer/interfaces.js';
-import { purge } from '../../transfer/purge.js';
-import type { PurgeContext } from '../../transfer/purge.js';
-import { leftoversOn } from './leftovers.js';
-import { refuseFailovers } from '../../live/failovers.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { permitDeletion } from '../../deletion/guard.js';
+import type { DeletionPermit } from '../../deletion/guard.js';
+import { deleteOwnKey } from '../../deletion/own-keys.js';
 import { afterMoves, slotsOfMoves } from '../../model/moves.js';
 import { allEnded } from '../../model/stop.js';
 import { withJournal } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
+import { refuseFailovers } from '../../routing/failovers.js';
+import type { WriteContext } from '../../routing/write-context.js';
+import { systemClock } from '../../transfer/clock.js';
+import type { PurgeEnds } from '../../transfer/interfaces.js';
+import { purge } from '../../transfer/purge.js';
+import type { PurgeContext } from '../../transfer/purge.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withMoverConnection } from '../link.js';
 import { confirmIsMaster, withEnds } from './ends.js';
 import type { Ends } from './ends.js';
 import { handedOverSlots, journalledSlots, switchedSlots, withHandedOver, withReturnCopy } from './journal.js';
 import { partByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
+import { leftoversOn } from './leftovers.js';
 import { receiptKey } from './receipt.js';
 import type { ReceiptData } from './receipt.js';
 

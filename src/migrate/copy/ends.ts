@@ -1,11 +1,11 @@
 /** A mover's connections to the master of one source group, and to those of all its targets. */
-import type { WriteContext } from '../../live/context.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
 import type { Move } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { connectAsMover } from '../link.js';
 
 export interface Ends {

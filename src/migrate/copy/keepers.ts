@@ -1,16 +1,16 @@
 /** How far each end of a copy can be trusted to hold the keys that the other end is about to lose. */
-import { ValueComparer } from '../../transfer/values/comparer.js';
-import type { Verdict } from '../../transfer/values/comparer.js';
-import { serverSide } from '../../transfer/values/side.js';
-import type { Keeper, Page, Trust } from '../../transfer/interfaces.js';
-import { ServerKeyspace } from '../../transfer/server-keyspace.js';
-import { unmatchable } from '../../remote/digest.js';
+import { unmatchable } from '../../clients/digest.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { describeSlots } from '../../model/change.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Move, Topology } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { Keeper, Page, Trust } from '../../transfer/interfaces.js';
+import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
+import { ValueComparer } from '../../transfer/values/comparer.js';
+import type { Verdict } from '../../transfer/values/comparer.js';
+import { serverSide } from '../../transfer/values/side.js';
 import type { Ends as MoveEnds } from './ends.js';
 import { receiptIdOf } from './journal.js';
 import { lossesOf, readReceipt, receiptKey, STAGES } from './receipt.js';

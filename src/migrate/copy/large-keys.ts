@@ -1,13 +1,13 @@
 /** Looks for a key that the target would refuse for its size, before the move has begun. */
-import { PAGE_KEYS } from '../../transfer/pipeline.js';
-import { MOST_DUMPED_STRING_BYTES, mustGoWhole } from '../../transfer/big-keys/whole-copier.js';
-import { KeyReader } from '../../transfer/key-reader.js';
-import type { SizedKey } from '../../transfer/key-reader.js';
-import { keyTooLarge } from '../../transfer/key-writer.js';
-import { readSizeLimit, readTraits, USUAL_LARGEST_VALUE } from '../../transfer/server-traits.js';
-import type { Context } from '../../live/context.js';
-import { scanSlots } from '../../live/slot-scan.js';
+import type { Context } from '../../clients/context.js';
+import { scanSlots } from '../../keyspace/slot-scan.js';
 import { refused } from '../../model/errors.js';
+import { MOST_DUMPED_STRING_BYTES, mustGoWhole } from '../../transfer/big-keys/whole-copier.js';
+import { PAGE_KEYS } from '../../transfer/pipeline.js';
+import { KeyReader } from '../../transfer/redis/key-reader.js';
+import type { SizedKey } from '../../transfer/redis/key-reader.js';
+import { keyTooLarge } from '../../transfer/redis/key-writer.js';
+import { readSizeLimit, readTraits, USUAL_LARGEST_VALUE } from '../../transfer/redis/server-traits.js';
 import type { Pair } from '../mover.js';
 
 /** It takes a scan, so it is done only for a target whose limit has been lowered. Otherwise the copy names the key. */

@@ -1,11 +1,11 @@
 /** The keys that a move leaves on the server that does not serve their slots, as the engine's purge sees them. */
-import type { DeletionPermit } from '../../live/deletion/guard.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import type { DeletionPermit } from '../../deletion/guard.js';
 import { throwIfStopped } from '../../model/stop.js';
-import type { RedisConnection } from '../../remote/redis.js';
 import { systemClock } from '../../transfer/clock.js';
 import type { Leftovers } from '../../transfer/interfaces.js';
 import type { PurgeContext } from '../../transfer/purge.js';
-import { ServerKeyspace } from '../../transfer/server-keyspace.js';
+import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 
 /** A permit that has just been given needs no renewal. */
 const FRESH_PERMIT_MS = 100;

@@ -1,9 +1,9 @@
 /** Keys that a move has purged from its source exist only on its target. If that loses them, every run says so. */
-import type { WriteContext } from '../../live/context.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { requireMaster } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { handedOverSlots, withHandedOver } from './journal.js';
 import { targetAsKeeper } from './keepers.js';
 

@@ -3,9 +3,6 @@
  * Before `finished` the source is a slot's truth, and any doubt drops the target's copies and starts over.
  * From `finished` on the target is.
  */
-import type { WriteContext } from '../../live/context.js';
-import { refuseFailovers } from '../../live/failovers.js';
-import { Meter } from '../../live/meter.js';
 import { describeSlots } from '../../model/change.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { slotsOfMoves } from '../../model/moves.js';
@@ -14,9 +11,12 @@ import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { requireMaster, slotOf, slotsOwnedBy } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
+import { refuseFailovers } from '../../routing/failovers.js';
+import type { WriteContext } from '../../routing/write-context.js';
+import { Meter } from '../../run/meter.js';
 import { systemClock } from '../../transfer/clock.js';
 import { runTransfer } from '../../transfer/engine.js';
-import { ServerSource } from '../../transfer/server-source.js';
+import { ServerSource } from '../../transfer/redis/server-source.js';
 import type { Job } from '../mover.js';
 import { multiKeyCommandsSeen } from '../multi-key.js';
 import { cleanUp, cleanUpUnproven, dropCopies } from './clean-up.js';

@@ -1,7 +1,7 @@
-import { takeCensus, totalOver } from '../../live/census.js';
+import { asNumber } from '../../clients/redis.js';
+import { takeCensus, totalOver } from '../../keyspace/census.js';
 import { sum } from '../../model/quantities.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
-import { asNumber } from '../../remote/redis.js';
 import type { Mover } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
 import { checkCopyPair } from './checks.js';

@@ -2,13 +2,13 @@
  * A dashboard knows nothing of the journal, so someone can move a journalled slot with it. The keys on the target are
  * then no longer ours to drop, and the journal must forget the slot before anything acts on it.
  */
-import { takeCensus } from '../../live/census.js';
-import type { WriteContext } from '../../live/context.js';
+import { takeCensus } from '../../keyspace/census.js';
 import { describeSlots } from '../../model/change.js';
 import { withoutCopies } from '../../model/moves.js';
 import { formatSlots } from '../../model/slots.js';
 import { requireMaster, slotOf } from '../../model/topology.js';
 import type { Move, Slot } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { journalledSlots, receiptIdOf, switchedSlots } from './journal.js';
 import { readReceipt, receiptKey, STAGES } from './receipt.js';
 

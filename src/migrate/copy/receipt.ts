@@ -4,17 +4,17 @@
  */
 import { randomUUID } from 'node:crypto';
 import * as v from 'valibot';
-import { FLUSHES } from '../../transfer/feeds/flush-counter.js';
-import type { WriteContext } from '../../live/context.js';
+import { asText, isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import type { Remotes } from '../../clients/remotes.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
 import { sum } from '../../model/quantities.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { requireGroup } from '../../model/topology.js';
 import type { Group, Move } from '../../model/topology.js';
-import { asText, isReplyError } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import type { Remotes } from '../../remote/remotes.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { WriteContext } from '../../routing/write-context.js';
+import { FLUSHES } from '../../transfer/feeds/flush-counter.js';
 import { handedOverSlots, journalledSlots, receiptIdOf, switchedSlots, withReceiptId } from './journal.js';
 
 /**

@@ -1,15 +1,15 @@
 /** The masters of a move's target groups, as the sink of its transfer. */
-import type { WriteContext } from '../../live/context.js';
 import { hasCode } from '../../model/errors.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { compareServers } from '../../transfer/compare-servers.js';
-import { Copier } from '../../transfer/copier.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { KeyWrite } from '../../transfer/feeds/feed.js';
+import { ServerFeed } from '../../transfer/feeds/server-feed.js';
 import type { CopyResult, Difference, Feed, Page, Sink } from '../../transfer/interfaces.js';
-import { ServerFeed } from '../../transfer/server-feed.js';
-import { ServerKeyspace } from '../../transfer/server-keyspace.js';
-import type { ServerSource } from '../../transfer/server-source.js';
+import { compareServers } from '../../transfer/redis/compare-servers.js';
+import { Copier } from '../../transfer/redis/copier.js';
+import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
+import type { ServerSource } from '../../transfer/redis/server-source.js';
 import type { Strays } from './strays.js';
 import type { Target } from './target.js';
 import type { WaveCache } from './wave-cache.js';

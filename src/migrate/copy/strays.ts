@@ -2,7 +2,6 @@
  * When a whole group moves, the keys that it holds in other groups' slots go along, since a script will look for them
  * on the target. The target may have keys of those slots too, so only the copies that this run made are ever changed.
  */
-import type { WriteContext } from '../../live/context.js';
 import { failed } from '../../model/errors.js';
 import { namesOf } from '../../model/key-name.js';
 import { formatNumber } from '../../model/quantities.js';
@@ -10,9 +9,10 @@ import { servingGroup } from '../../model/routes.js';
 import { slotOfKey } from '../../model/slots.js';
 import { slotOf } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
-import { compareServers } from '../../transfer/compare-servers.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { Page } from '../../transfer/interfaces.js';
-import type { ServerKeyspace } from '../../transfer/server-keyspace.js';
+import { compareServers } from '../../transfer/redis/compare-servers.js';
+import type { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import type { CrossSlotWrites } from './cross-slot.js';
 
 /** Their names are all in memory. */

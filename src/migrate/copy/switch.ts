@@ -1,14 +1,14 @@
 /** Switches a move's slots in waves, so that none is locked for longer than it must be. */
-import type { WriteContext } from '../../live/context.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { nameOf, namesOf } from '../../model/key-name.js';
 import { counted, formatDuration } from '../../model/quantities.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { cannotCatchUp } from '../../transfer/engine.js';
 import type { CopyStatus, FailedWave, PurgeEnds, Switch, Wave } from '../../transfer/interfaces.js';
-import type { ServerSource } from '../../transfer/server-source.js';
+import type { ServerSource } from '../../transfer/redis/server-source.js';
 import { multiKeyCommandsSeen } from '../multi-key.js';
 import { reviveProxies, waveSlots } from '../waves.js';
 import { cleanUp } from './clean-up.js';

@@ -2,18 +2,18 @@
  * What the copy of one wave has read from a codis-server, so that the comparison and the purge need not read it again:
  * the source's one thread is what limits a move. It only saves time. Whatever it cannot vouch for is read afresh.
  */
-import type { DeletionPermit } from '../../live/deletion/guard.js';
+import { matchPack } from '../../clients/packed-match.js';
+import type { PackedMatch } from '../../clients/packed-match.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import type { DeletionPermit } from '../../deletion/guard.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
-import { matchPack } from '../../remote/packed-match.js';
-import type { PackedMatch } from '../../remote/packed-match.js';
-import type { RedisConnection } from '../../remote/redis.js';
 import { DirtyKeys } from '../../transfer/dirty-keys.js';
 import type { KeyWrite } from '../../transfer/feeds/feed.js';
 import type { Leftovers, Page } from '../../transfer/interfaces.js';
-import { PackedStrings } from '../../transfer/packed-strings.js';
 import { inPages } from '../../transfer/pipeline.js';
-import type { ServerKeyspace } from '../../transfer/server-keyspace.js';
-import type { ServerSource } from '../../transfer/server-source.js';
+import { PackedStrings } from '../../transfer/redis/packed-strings.js';
+import type { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
+import type { ServerSource } from '../../transfer/redis/server-source.js';
 import type { Ends } from './ends.js';
 
 /** For each source. A wave that is larger is read again. */

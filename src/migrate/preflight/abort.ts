@@ -1,6 +1,5 @@
 /** An abort is checked whole, since one that stops half-way leaves slots that can go neither forward nor back. */
-import { takeCensus, totalOver } from '../../live/census.js';
-import { refuseFailovers } from '../../live/failovers.js';
+import { takeCensus, totalOver } from '../../keyspace/census.js';
 import { describeSlots } from '../../model/change.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
@@ -9,6 +8,7 @@ import { isSplit, servingGroup } from '../../model/routes.js';
 import { allEnded } from '../../model/stop.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
+import { refuseFailovers } from '../../routing/failovers.js';
 import { freeMemory, hintWhenFull, mayEvict } from '../memory-guard.js';
 import type { Pair, PairCheck } from '../mover.js';
 import { moversInJournal } from '../movers.js';

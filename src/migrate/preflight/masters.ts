@@ -1,9 +1,9 @@
+import type { Context } from '../../clients/context.js';
+import type { Server } from '../../clients/remotes.js';
 import { failed, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import type { Server } from '../../remote/remotes.js';
-import type { Context } from '../../live/context.js';
 import { withPromotionHint } from '../dead-master.js';
 import { pikaUnsupported } from '../movers.js';
 

@@ -1,22 +1,22 @@
 /** Everything that is looked at before a move, so that an unsafe one is refused with nothing changed. */
+import type { Context } from '../../clients/context.js';
+import type { Server } from '../../clients/remotes.js';
 import { hasCode } from '../../model/errors.js';
 import { slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
+import type { Pacing } from '../../model/settings.js';
 import { allEnded } from '../../model/stop.js';
 import { slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
-import type { Server } from '../../remote/remotes.js';
+import { refuseFailovers } from '../../routing/failovers.js';
 import type { JodisEntry } from '../../zk-store/store.js';
-import type { Context } from '../../live/context.js';
-import { refuseFailovers } from '../../live/failovers.js';
+import type { Pair } from '../mover.js';
 import { NO_RETURN_HINT } from './abort.js';
 import { checkMaster } from './masters.js';
 import { checkPair } from './pair.js';
-import type { Pair } from '../mover.js';
-import type { Pacing } from '../../model/settings.js';
-import { refuseStaleJournal } from './stale-journal.js';
-import { tryTransfers } from './trial-transfer.js';
 import { checkProxies, refuseStrayRoutes, refuseUnregisteredProxies, warnOfCachedScripts } from './proxies.js';
+import { refuseStaleJournal } from './stale-journal.js';
 import { refuseOldKeys, refuseTooLittleMemory } from './target.js';
+import { tryTransfers } from './trial-transfer.js';
 
 const NO_RETURN_CODES = [
   'dump-incompatible',

@@ -1,8 +1,8 @@
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import { isReplyError } from '../../clients/redis.js';
 import { refused } from '../../model/errors.js';
 import { allEnded } from '../../model/stop.js';
-import { isReplyError } from '../../remote/redis.js';
-import { findMissingLibraries } from '../../transfer/functions.js';
+import { findMissingLibraries } from '../../transfer/redis/functions.js';
 import type { Mover, Pair, PairCheck } from '../mover.js';
 import { chooseMovers } from '../movers.js';
 

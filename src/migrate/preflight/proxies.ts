@@ -1,3 +1,5 @@
+import type { Context } from '../../clients/context.js';
+import { STALE_SIDE_HINT } from '../../deletion/guard.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { routeFor, sameWrites } from '../../model/routes.js';
@@ -5,11 +7,9 @@ import { shellWord } from '../../model/shell.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { Proxy, Topology } from '../../model/topology.js';
+import { readProxyTable } from '../../routing/proxy-tables.js';
+import type { ProxyTable } from '../../routing/proxy-tables.js';
 import type { JodisEntry } from '../../zk-store/store.js';
-import type { Context } from '../../live/context.js';
-import { STALE_SIDE_HINT } from '../../live/deletion/guard.js';
-import { readProxyTable } from '../../live/proxy-tables.js';
-import type { ProxyTable } from '../../live/proxy-tables.js';
 
 /** Every registered proxy must answer: one that is skipped would keep the old routes. */
 export function checkProxies(context: Context, topology: Topology): Promise<ProxyTable[]> {

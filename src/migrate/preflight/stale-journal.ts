@@ -1,6 +1,5 @@
 /** A journal can be older than the cluster, as after a restore. To act on it would route slots away from their keys. */
-import { STALE_SIDE_HINT } from '../../live/deletion/guard.js';
-import type { ProxyTable } from '../../live/proxy-tables.js';
+import { STALE_SIDE_HINT } from '../../deletion/guard.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';
@@ -8,6 +7,7 @@ import type { UnfinishedSlot } from '../../model/moves.js';
 import type { Route } from '../../model/routes.js';
 import { findServer, slotOf } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
+import type { ProxyTable } from '../../routing/proxy-tables.js';
 
 /** Refuses if a proxy routes an unfinished slot in a way that no step of its move would. */
 export function refuseStaleJournal(topology: Topology, tables: readonly ProxyTable[]): void {

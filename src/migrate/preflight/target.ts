@@ -1,13 +1,13 @@
 /** Whether a group can take slots that have not started to move. */
+import type { Context } from '../../clients/context.js';
+import type { Server } from '../../clients/remotes.js';
+import { takeCensus, totalOver } from '../../keyspace/census.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { counted, formatBytes, sum } from '../../model/quantities.js';
 import type { Pacing } from '../../model/settings.js';
 import { formatSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import type { Server } from '../../remote/remotes.js';
-import { takeCensus, totalOver } from '../../live/census.js';
-import type { Context } from '../../live/context.js';
 import { freeMemory, hintWhenFull, mayEvict } from '../memory-guard.js';
 import type { Pair } from '../mover.js';
 

@@ -2,14 +2,14 @@
  * Sends one key of our own from source to target, the way that the move's keys go, and deletes it. Nothing less shows
  * that the target can load the source's dumps, or that a source which sends keys itself reaches that very server.
  */
-import type { Context } from '../../live/context.js';
+import { canLoad } from '../../clients/compatibility.js';
+import type { Context } from '../../clients/context.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
 import { messageOf, refused } from '../../model/errors.js';
 import { allEnded, pause } from '../../model/stop.js';
-import { canLoad } from '../../remote/compatibility.js';
-import { isReplyError } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import type { CheckedPair } from './pair.js';
 import { withProbeKey } from '../probe-key.js';
+import type { CheckedPair } from './pair.js';
 
 /** A source serves nobody while it waits for the target, so it is given several short waits and never a long one. */
 const WAITS_MS = [20, 30, 50, 80, 120, 200];

@@ -1,10 +1,10 @@
 /** Takes back slots that have started to move between two codis-servers. */
-import type { WriteContext } from '../../live/context.js';
-import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
 import { hasCode } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOf, withSlots } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withLink } from '../link.js';
 import { freeMemory } from '../memory-guard.js';

@@ -1,7 +1,7 @@
 /** Counts what a master has lost, if it is back by the time the move notices that it was gone. */
+import type { RedisConnection } from '../../clients/redis.js';
+import { readDatabases } from '../../clients/server-info.js';
 import type { Move } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readDatabases } from '../../remote/server-info.js';
 import { readTransfer } from './async-transfer.js';
 import { keysIn, readHolding } from './holding.js';
 import { waitOut } from './in-flight.js';

@@ -1,10 +1,10 @@
 /** Moves keys with the async commands, which send a big key in chunks while the source keeps serving. */
+import { asFields, asList, asNumber, isReplyError } from '../../clients/redis.js';
+import type { Argument, RedisConnection, Reply } from '../../clients/redis.js';
 import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { endsWithin } from '../../model/stop.js';
-import { asFields, asList, asNumber, isReplyError } from '../../remote/redis.js';
-import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
-import type { WriteContext } from '../../live/context.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { Link } from '../link.js';
 import type { Batch } from './batches.js';
 import type { SlotInDatabase } from './holding.js';

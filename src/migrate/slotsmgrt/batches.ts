@@ -1,7 +1,7 @@
 /** Parts the keys of a wave into batches. A batch of names can span slots, which saves round trips. */
 import { crc32 } from 'node:zlib';
-import { asList, asText } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
+import { asList, asText } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
 import type { SlotInDatabase } from './holding.js';
 
 export interface Batch {

@@ -2,13 +2,13 @@
  * An async batch whose connection breaks leaves keys on both servers, and no longer keeps writes off them. A client that
  * deletes one then reaches the source alone, and the target's copy takes its place.
  */
-import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import { isReplyError } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
+import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
 import { failed } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';
 import { counted } from '../../model/quantities.js';
-import { isReplyError } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { creationsOf, flushesOf } from './removals.js';
 import { absentFrom } from './successor.js';

@@ -2,14 +2,14 @@
  * Compares what a target holds with what its source held. Clients go on deleting keys on both, so a shortfall is a
  * loss only as far as the servers' own counters cannot explain it.
  */
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import type { ProxyStats } from '../../clients/proxy.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { counted, sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
 import type { Proxy } from '../../model/topology.js';
-import type { ProxyStats } from '../../remote/proxy.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { keysIn } from './holding.js';
 import type { Holding } from './holding.js';
 import { callsOf, expiredOrEvicted, flushesOf, mostDeleted } from './removals.js';

@@ -2,12 +2,12 @@
  * A key travels with its time to live, which the target adds to its own clock. An expiry near 2^63, which applications
  * use for "never", then overflows: the target answers OK, and drops the key. So such an expiry is brought forward first.
  */
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import { asList, asNumber, isReplyError } from '../../clients/redis.js';
+import type { Argument, RedisConnection, Reply } from '../../clients/redis.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { parseAddress } from '../../model/address.js';
 import { shellWord } from '../../model/shell.js';
-import { asList, asNumber, isReplyError } from '../../remote/redis.js';
-import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { scanSlots } from './batches.js';
 import { hasExpiries } from './holding.js';
 import type { Holding } from './holding.js';

@@ -2,16 +2,16 @@
  * A codis-server deletes each key as it sends it, so the questions that guard a deletion are asked between batches:
  * both masters stay masters, and their replicas have heard of the last batch.
  */
-import type { WriteContext } from '../../live/context.js';
-import { refuseFailovers } from '../../live/failovers.js';
-import { GroupReplicas } from '../../live/replicas.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { parseAddress } from '../../model/address.js';
 import { failed } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
 import { allEnded, endsWithin } from '../../model/stop.js';
 import { requireGroup } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import { refuseFailovers } from '../../routing/failovers.js';
+import { GroupReplicas } from '../../routing/replicas.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { confirmMasters } from '../link.js';
 import type { Link } from '../link.js';
 import type { Batch } from './batches.js';

@@ -1,9 +1,9 @@
 /** What a codis-server holds of some slots. */
+import type { RedisConnection } from '../../clients/redis.js';
+import { readSlotCounts } from '../../clients/scan.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { sum } from '../../model/quantities.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readSlotCounts } from '../../remote/scan.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 
 export interface SlotInDatabase {
   readonly slot: number;

@@ -2,10 +2,10 @@
  * In sync a hash tag travels as one command, and a server takes only so many arguments and bytes in one. What is too
  * large for that goes by the async commands, which sync routes allow only while the slot is locked.
  */
+import { asList, isReplyError } from '../../clients/redis.js';
 import { describeSlots } from '../../model/change.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
-import { asList, isReplyError } from '../../remote/redis.js';
 import { tagOf } from './batches.js';
 import { drainSlots } from './drain.js';
 import type { Holding } from './holding.js';

@@ -6,16 +6,16 @@
  * that waited for the transfer stays in semi-async, so the copies of a cancelled one are deleted under that lock.
  */
 import { setTimeout } from 'node:timers/promises';
+import type { RedisConnection } from '../../clients/redis.js';
+import { readDatabases, readInfo } from '../../clients/server-info.js';
+import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOfKey } from '../../model/slots.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readDatabases, readInfo } from '../../remote/server-info.js';
-import type { WriteContext } from '../../live/context.js';
-import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withMoverConnection } from '../link.js';
 import { readTransfer, supportsAsync } from './async-transfer.js';

@@ -1,9 +1,9 @@
 /** A loss is stored with the slots that are still to move, so that every run reports it until one accepts it. */
-import type { WriteContext } from '../../live/context.js';
 import { hasCode } from '../../model/errors.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
 import { requireMaster, slotOf, withSlots } from '../../model/topology.js';
 import type { Move, Slot } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { Link } from '../link.js';
 import { isUnstarted } from '../slot-states.js';
 import { keysLost } from './comparison.js';

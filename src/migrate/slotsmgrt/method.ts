@@ -1,7 +1,7 @@
 /** Which of the two SLOTSMGRT methods a move uses, and what semi-async can break. */
+import type { ProxyStats } from '../../clients/proxy.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import type { ForwardMethod, Pacing } from '../../model/settings.js';
-import type { ProxyStats } from '../../remote/proxy.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { freeMemory } from '../memory-guard.js';
 import { multiKeyCommandsSeen } from '../multi-key.js';
 

@@ -1,9 +1,9 @@
 /** Moves slots between two codis-servers, while proxies look for each key in both. */
-import type { WriteContext } from '../../live/context.js';
 import { hasCode } from '../../model/errors.js';
 import { isSplit } from '../../model/routes.js';
 import { slotOf } from '../../model/topology.js';
 import type { Move, Slot } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withLink } from '../link.js';
 import { isUnstarted } from '../slot-states.js';

@@ -2,10 +2,10 @@
  * Lets a later run see that the target lost keys while no run was looking. A slot's action records which processes the
  * two masters were, how often the target had been flushed, and how many keys it holds once the started slots arrive.
  */
+import type { ServerInfo } from '../../clients/server-info.js';
 import { counted, sum } from '../../model/quantities.js';
 import { slotOf, withSlots } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { keysLost } from './comparison.js';
 import { expiredOrEvicted, flushesOf, mostDeleted } from './removals.js';
 

@@ -1,6 +1,6 @@
 /** What a codis-server's own counters say of the keys that have come and gone. Each `info` must have every section. */
+import type { ServerInfo } from '../../clients/server-info.js';
 import { sum } from '../../model/quantities.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 
 /**
  * Through a proxy each removes one key at most: it splits a DEL. What a proxy runs in a split slot is counted as its

@@ -2,8 +2,10 @@
  * Of a key on both servers the source's copy counts. But a source that has restarted from a snapshot, or a replica that
  * took its place unseen, has keys back that had left it, and those would overwrite the target's newer ones.
  */
-import type { WriteContext } from '../../live/context.js';
-import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import { asNumber, asText } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
 import { parseAddress } from '../../model/address.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
@@ -14,9 +16,7 @@ import { formatSlots, slotOfKey, sortedSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { slotOf, withSlots } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
-import { asNumber, asText } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { Link } from '../link.js';
 import { UNFINISHED_KEY_TTL_MS } from './async-transfer.js';
 import { scanSlots } from './batches.js';

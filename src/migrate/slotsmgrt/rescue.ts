@@ -4,11 +4,11 @@
  * - the source's successor keeps keys that have left, which would overwrite newer writes, so they are deleted;
  * - keys that only a dead master had are counted.
  */
-import { permitDuplicateDeletion } from '../../live/deletion/duplicates.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
-import type { RedisConnection } from '../../remote/redis.js';
 import { replicatingMembers } from './failover-watch.js';
 import { endOnTarget } from './in-flight.js';
 import { settleReturnedKeys } from './replaced-source.js';

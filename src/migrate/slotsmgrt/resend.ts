@@ -1,6 +1,6 @@
 /** Guards keys that are sent a second time against their first transfer, which may yet arrive. */
-import { asNumber, isReplyError } from '../../remote/redis.js';
-import type { WriteContext } from '../../live/context.js';
+import { asNumber, isReplyError } from '../../clients/redis.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { endLateTransfers } from '../late-transfers.js';
 import type { Link } from '../link.js';
 import { withProbeKey } from '../probe-key.js';

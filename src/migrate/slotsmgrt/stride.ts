@@ -1,6 +1,6 @@
 /** How much a wave takes on, which trades the move's speed against its clients' wait. */
+import type { ProxyStats } from '../../clients/proxy.js';
 import type { MigrationSettings, Pacing } from '../../model/settings.js';
-import type { ProxyStats } from '../../remote/proxy.js';
 import { DEFAULT_WAVE_SLOTS } from '../waves.js';
 import type { SlotInDatabase } from './holding.js';
 

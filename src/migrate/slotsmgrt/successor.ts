@@ -1,10 +1,10 @@
 /** What a master that is being replaced holds, and its successor does not. */
-import type { Context } from '../../live/context.js';
-import { awaitFailovers } from '../../live/failovers.js';
+import type { Context } from '../../clients/context.js';
+import { asNumber, isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
 import { hasCode } from '../../model/errors.js';
 import type { Topology } from '../../model/topology.js';
-import { asNumber, isReplyError } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
+import { awaitFailovers } from '../../routing/failovers.js';
 import { scanSlots } from './batches.js';
 import type { Batch } from './batches.js';
 import { readHolding } from './holding.js';

@@ -1,8 +1,8 @@
 /** Moves keys with the sync commands, which block the source for each key, or for each hash tag. */
-import type { WriteContext } from '../../live/context.js';
+import { asNumber, isReplyError } from '../../clients/redis.js';
 import { sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
-import { asNumber, isReplyError } from '../../remote/redis.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { blameTarget } from '../link.js';
 import type { Link } from '../link.js';
 import { tagOf } from './batches.js';

@@ -1,8 +1,8 @@
 /** One run's work on one pair of codis-servers: its connections, and what guards each batch. */
-import type { WriteContext } from '../../live/context.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { throwIfStopped } from '../../model/stop.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { Link } from '../link.js';
 import { reviveProxies } from '../waves.js';
 import { supportsAsync } from './async-transfer.js';

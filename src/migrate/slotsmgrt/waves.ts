@@ -1,8 +1,8 @@
 /** Takes slots that have not started through one wave after another. */
-import type { WriteContext } from '../../live/context.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import type { ForwardMethod } from '../../model/settings.js';
 import { allEnded } from '../../model/stop.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import { lookBeforeWave, restBeforeWave } from '../waves.js';
 import { drainSlots } from './drain.js';
 import { keysIn, readHolding, within } from './holding.js';

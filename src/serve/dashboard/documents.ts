@@ -2,6 +2,8 @@
 import { randomBytes } from 'node:crypto';
 import { createRequire } from 'node:module';
 import { type } from 'node:os';
+import { SERVE_OWNER } from '../../clients/dashboard.js';
+import type { Server } from '../../clients/remotes.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { Answer } from '../../model/observation.js';
 import { routeFor } from '../../model/routes.js';
@@ -10,8 +12,6 @@ import type { Settings } from '../../model/settings.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { withSlots } from '../../model/topology.js';
 import type { Slot, Topology } from '../../model/topology.js';
-import { SERVE_OWNER } from '../../remote/dashboard.js';
-import type { Server } from '../../remote/remotes.js';
 import type { Reading } from '../reading.js';
 import type { SentinelReports } from './sentinel-reports.js';
 

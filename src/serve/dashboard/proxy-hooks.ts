@@ -1,9 +1,9 @@
 /** What a proxy's start and stop hooks ask of a dashboard. */
-import { planProxyAdd, planProxyRemove } from '../../cluster/planners/proxies.js';
+import { readProxyModel } from '../../clients/proxy.js';
+import { planProxyAdd, planProxyRemove } from '../../edit/proxy-plans.js';
 import { normalizeAddress } from '../../model/address.js';
 import { failed, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
-import { readProxyModel } from '../../remote/proxy.js';
 import type { AllowedHosts } from '../allowed.js';
 import type { Edits, ServeEdit } from '../edits.js';
 import type { Lookout } from '../lookout.js';

@@ -1,9 +1,9 @@
 /** What a dashboard shows of each sentinel, beyond what an observation asks it. */
+import { asFields, asList, asText } from '../../clients/redis.js';
+import type { RedisConnection, Reply } from '../../clients/redis.js';
+import type { Remotes } from '../../clients/remotes.js';
+import { readInfo } from '../../clients/server-info.js';
 import type { Observation } from '../../model/observation.js';
-import { asFields, asList, asText } from '../../remote/redis.js';
-import type { RedisConnection, Reply } from '../../remote/redis.js';
-import type { Remotes } from '../../remote/remotes.js';
-import { readInfo } from '../../remote/server-info.js';
 
 type Fields = Readonly<Record<string, string>>;
 

@@ -1,12 +1,12 @@
 /** Keys by slot, for the page's map, at a cost that does not grow with the number of keys. */
-import { sampleSlots } from '../../live/slot-sample.js';
-import type { SlotSample } from '../../live/slot-sample.js';
+import type { Remotes } from '../../clients/remotes.js';
+import { sampleSlots } from '../../keyspace/slot-sample.js';
+import type { SlotSample } from '../../keyspace/slot-sample.js';
 import type { SlotKeys } from '../../model/page.js';
 import { sum } from '../../model/quantities.js';
 import { isSplit, servingGroup } from '../../model/routes.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { slotsInvolving } from '../../model/topology.js';
-import type { Remotes } from '../../remote/remotes.js';
 import type { Reading } from '../reading.js';
 
 export const NO_SLOT_KEYS: SlotKeys = { counts: ALL_SLOTS.map(() => null), estimated: false };

@@ -1,9 +1,9 @@
 /** The figures of the last hour. They are kept in memory only, so they start anew with the process. */
-import { servingMasters } from '../../diagnose/status.js';
+import type { ProxyStats } from '../../clients/proxy.js';
+import { servingMasters } from '../../health/diagnose/status.js';
 import { factsOf } from '../../model/observation.js';
 import type { TrendName, Trends } from '../../model/page.js';
 import { sum } from '../../model/quantities.js';
-import type { ProxyStats } from '../../remote/proxy.js';
 import type { Reading } from '../reading.js';
 
 export const TREND_STEP_MS = 5000;

@@ -1,5 +1,5 @@
 /** A reading, as the page needs it. */
-import { quorumLossOf } from '../../diagnose/coordinator.js';
+import { quorumLossOf } from '../../health/diagnose/coordinator.js';
 import type { CodisError } from '../../model/errors.js';
 import type { HistoryEntry } from '../../model/history.js';
 import { unfinishedSlots } from '../../model/moves.js';

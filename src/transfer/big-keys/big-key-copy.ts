@@ -3,16 +3,16 @@
  * what it changed, by the rules of its type. Any other write, such as RENAME, a store or DEL, calls for a new pass.
  * Once passes keep being lost, the next one waits for the lock of the key's slot.
  */
+import { asNumber, isReplyError } from '../../clients/redis.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { nameOf } from '../../model/key-name.js';
-import { asNumber, isReplyError } from '../../remote/redis.js';
-import type { Deadline } from '../deadlines.js';
 import type { KeyWrite } from '../feeds/feed.js';
 import type { BigKey } from '../interfaces.js';
-import type { SizedKey } from '../key-reader.js';
-import { isMemberType } from '../member-reader.js';
-import { PAGE_BYTES, PAGE_ELEMENTS } from '../page-size.js';
+import type { Deadline } from '../redis/deadlines.js';
+import type { SizedKey } from '../redis/key-reader.js';
+import { isMemberType } from '../redis/member-reader.js';
+import { PAGE_BYTES, PAGE_ELEMENTS } from '../redis/page-size.js';
 import { sameTtl, toleranceSince } from '../values/ttl.js';
 import { CopyInvalid } from './key-ends.js';
 import type { KeyEnds, PartCopier, StepFeed } from './key-ends.js';

@@ -2,7 +2,7 @@
  * When the fields of a hash's copy expire. A master replicates the expiry of a field as HDEL, even while its slot is
  * locked. The copy loses that field by itself, so such a write must not hold up a switch.
  */
-import type { Clock } from '../server-traits.js';
+import type { Clock } from '../redis/server-traits.js';
 import type { Words } from './key-ends.js';
 
 /** Some 20 MB of this process's memory. The expiry of any other field passes for a write. */

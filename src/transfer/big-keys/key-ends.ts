@@ -1,14 +1,14 @@
 /** One big key on its source, and its copy. */
+import type { Argument, Reply } from '../../clients/redis.js';
 import { sum } from '../../model/quantities.js';
-import type { Argument, Reply } from '../../remote/redis.js';
-import type { KeyCommand, MemberType } from '../destination.js';
 import type { Words } from '../feeds/feed.js';
 import type { Feed } from '../interfaces.js';
-import type { KeyWriter } from '../key-writer.js';
-import { MemberReader } from '../member-reader.js';
-import type { Call } from '../member-reader.js';
-import { bytesIn } from '../page-reader.js';
-import type { ServerSource } from '../server-source.js';
+import type { KeyCommand, MemberType } from '../redis/destination.js';
+import type { KeyWriter } from '../redis/key-writer.js';
+import { MemberReader } from '../redis/member-reader.js';
+import type { Call } from '../redis/member-reader.js';
+import { bytesIn } from '../redis/page-reader.js';
+import type { ServerSource } from '../redis/server-source.js';
 
 export type { Words };
 export type StepFeed = Omit<Feed, 'close'>;

@@ -2,17 +2,17 @@
  * Copies a list page by page while its ends move. An index means something only at one moment, so each page is read in
  * a transaction with a marker of the feed. The writes before the marker are then done to the copy, and the page is placed.
  */
+import { asList, asNumber, isReplyError } from '../../clients/redis.js';
+import type { Argument, Reply } from '../../clients/redis.js';
 import { failed } from '../../model/errors.js';
 import { allEnded, endsWithin } from '../../model/stop.js';
-import { asList, asNumber, isReplyError } from '../../remote/redis.js';
-import type { Argument, Reply } from '../../remote/redis.js';
 import type { Marker } from '../interfaces.js';
-import { bytesIn } from '../page-reader.js';
-import { PAGE_ELEMENTS, PageSize } from '../page-size.js';
+import { bytesIn } from '../redis/page-reader.js';
+import { PAGE_ELEMENTS, PageSize } from '../redis/page-size.js';
 import { sameElements } from '../values/sequences.js';
 import { CopyInvalid } from './key-ends.js';
 import type { KeyEnds, PartCopier, StepFeed, Words } from './key-ends.js';
-import { listWritesOf, ListWindow } from './list-window.js';
+import { ListWindow, listWritesOf } from './list-window.js';
 import type { Change, End, ListWrite } from './list-window.js';
 
 /** What a page is read for. */

@@ -2,8 +2,8 @@
  * Where the copy of a list lies in the list: some items before it, those that it has, and some behind it. It takes the
  * list's writes in order, and gives the commands that do the same to the copy. It does no I/O.
  */
-import type { KeyCommand } from '../destination.js';
-import { PAGE_BYTES, PAGE_ELEMENTS } from '../page-size.js';
+import type { KeyCommand } from '../redis/destination.js';
+import { PAGE_BYTES, PAGE_ELEMENTS } from '../redis/page-size.js';
 import type { Words } from './key-ends.js';
 
 export type End = 'head' | 'tail';

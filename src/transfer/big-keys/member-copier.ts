@@ -1,9 +1,9 @@
 /** Copies a hash, set or sorted set by a scan. A write names members, which are read again, or removes a range. */
 import { allEnded } from '../../model/stop.js';
-import type { KeyCommand } from '../destination.js';
-import { SCAN_START } from '../member-reader.js';
-import type { Collection, Member } from '../member-reader.js';
-import { PAGE_ELEMENTS, PageSize } from '../page-size.js';
+import type { KeyCommand } from '../redis/destination.js';
+import { SCAN_START } from '../redis/member-reader.js';
+import type { Collection, Member } from '../redis/member-reader.js';
+import { PAGE_ELEMENTS, PageSize } from '../redis/page-size.js';
 import { compareMembers, sameValue } from '../values/collections.js';
 import { isEnding, toleranceSince } from '../values/ttl.js';
 import { FieldDeadlines } from './field-deadlines.js';

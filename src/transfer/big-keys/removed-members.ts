@@ -3,8 +3,8 @@
  * the copy by the number of removed members before it. So this probes some ranks, and narrows to the stretches over
  * which that number grows. These are only guesses: each is looked up on the source before it is deleted.
  */
-import { asList, asNumber } from '../../remote/redis.js';
-import { PageSize } from '../page-size.js';
+import { asList, asNumber } from '../../clients/redis.js';
+import { PageSize } from '../redis/page-size.js';
 import type { KeyEnds } from './key-ends.js';
 
 /** A rank of the copy. `removedBefore` is undefined if its member is itself gone. */

@@ -3,11 +3,11 @@
  * write names ids or a group. An entry can be pending after it was deleted, but can be claimed only while it exists.
  * So the copy gets its pending entries before it loses an entry, and a stand-in for one that it never had.
  */
+import { asFields, asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
+import type { Reply } from '../../clients/redis.js';
 import { allEnded } from '../../model/stop.js';
-import { asFields, asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
-import type { KeyCommand } from '../destination.js';
-import { PAGE_ELEMENTS, PageSize } from '../page-size.js';
+import type { KeyCommand } from '../redis/destination.js';
+import { PAGE_ELEMENTS, PageSize } from '../redis/page-size.js';
 import { callBoth, sameElements, sameFields } from '../values/sequences.js';
 import { byId, formatId, idOf, parseId } from '../values/stream-ids.js';
 import type { StreamId } from '../values/stream-ids.js';

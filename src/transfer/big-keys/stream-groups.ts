@@ -1,8 +1,8 @@
 /** Makes the consumer groups of a stream's copy equal to the stream's: their consumers, pending entries and positions. */
+import { asFields, asList, asNumber, asText } from '../../clients/redis.js';
+import type { Argument, Reply } from '../../clients/redis.js';
 import { allEnded } from '../../model/stop.js';
-import { asFields, asList, asNumber, asText } from '../../remote/redis.js';
-import type { Argument, Reply } from '../../remote/redis.js';
-import type { KeyCommand } from '../destination.js';
+import type { KeyCommand } from '../redis/destination.js';
 import { callBoth, PENDING_ENTRY_BYTES, sameFields } from '../values/sequences.js';
 import { byId, formatId, parseId } from '../values/stream-ids.js';
 import type { StreamId } from '../values/stream-ids.js';

@@ -1,8 +1,8 @@
 /** Copies a string by ranges. A string only grows, so APPEND shows in its length, and any other write names a range. */
+import { asNumber, isReplyError } from '../../clients/redis.js';
+import type { Reply } from '../../clients/redis.js';
 import { sum } from '../../model/quantities.js';
-import { asNumber, isReplyError } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
-import type { KeyCommand } from '../destination.js';
+import type { KeyCommand } from '../redis/destination.js';
 import { CopyInvalid } from './key-ends.js';
 import type { KeyEnds, PartCopier, Words } from './key-ends.js';
 

@@ -1,8 +1,8 @@
 /** Copies a value that no commands can build: a module's type, or a string that is longer than the target lets one grow. */
-import { LENGTH_COMMANDS } from '../../remote/measure.js';
-import type { SizedKey } from '../key-reader.js';
-import { noRoomToRead } from '../page-reader.js';
-import type { ServerTraits } from '../server-traits.js';
+import { LENGTH_COMMANDS } from '../../clients/measure.js';
+import type { SizedKey } from '../redis/key-reader.js';
+import { noRoomToRead } from '../redis/page-reader.js';
+import type { ServerTraits } from '../redis/server-traits.js';
 import { sameModuleValue } from '../values/modules.js';
 import { sameString } from '../values/sequences.js';
 import { CopyInvalid } from './key-ends.js';

@@ -3,13 +3,13 @@
  * which a master makes when it is first asked for a full sync. One that delays diskless syncs does so without forking,
  * so this asks, and hangs up within the delay. A real replica that asks meanwhile gets its sync when the delay is put back.
  */
-import type { Context } from '../../live/context.js';
+import type { Context } from '../../clients/context.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { pause } from '../../model/stop.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { announceFeed, FEED_PORT, requestStream } from './replica-handshake.js';
 import { BACKLOG_SIZE, HeldSettings, roomOf } from './settings.js';
 import type { Needs } from './settings.js';

@@ -1,5 +1,5 @@
 /** A write feed says which keys of one master change. Copy their state again, and never replay a command. */
-import type { Argument } from '../../remote/redis.js';
+import type { Argument } from '../../clients/redis.js';
 
 /** A command's name, then its arguments. */
 export type Words = readonly Buffer[];

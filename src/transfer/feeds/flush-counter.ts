@@ -1,7 +1,7 @@
 /** Notices flushes by a server's counts of commands, which take in scripts and renamed commands. */
+import type { RedisConnection } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
 import { sum } from '../../model/quantities.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
 
 export const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
 

@@ -2,7 +2,7 @@
  * Keyspace notifications name the keys that a replication stream does not: those that a script writes where the master
  * replicates its text, and those that it hides with `redis.set_repl`. Whatever no command accounts for is such a write.
  */
-import type { ServerInfo } from '../../remote/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import type { Words } from './feed.js';
 import { eventFlags } from './settings.js';
 

@@ -1,6 +1,6 @@
 /** Asks a master for its replication stream, as a replica does. */
+import type { RedisConnection } from '../../clients/redis.js';
 import { failed } from '../../model/errors.js';
-import type { RedisConnection } from '../../remote/redis.js';
 
 /**
  * The port that a feed claims to listen on. Sentinel skips a replica whose port is invalid, so it never learns of a

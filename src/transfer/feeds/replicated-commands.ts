@@ -1,6 +1,6 @@
 /** What each command of a replication stream changes. A master rewrites many before it sends them, as SPOP to SREM. */
-import { keyPositions } from '../../remote/command-table.js';
-import type { CommandTable } from '../../remote/command-table.js';
+import { keyPositions } from '../../clients/command-table.js';
+import type { CommandTable } from '../../clients/command-table.js';
 import type { KeyWrite, Words } from './feed.js';
 
 /** Gives the keys that a command changes. They are in the selected database, unless they say otherwise. */

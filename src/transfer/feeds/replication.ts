@@ -4,15 +4,15 @@
  * server keeps no events for a client that has left.
  */
 import { randomUUID } from 'node:crypto';
+import { readCommandTable } from '../../clients/command-table.js';
+import type { CommandTable } from '../../clients/command-table.js';
+import { asList, isReplyError, scriptsSentTo } from '../../clients/redis.js';
+import type { RedisConnection, Reply } from '../../clients/redis.js';
+import { replyReader } from '../../clients/resp.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
-import { readCommandTable } from '../../remote/command-table.js';
-import type { CommandTable } from '../../remote/command-table.js';
-import { asList, isReplyError, scriptsSentTo } from '../../remote/redis.js';
-import type { RedisConnection, Reply } from '../../remote/redis.js';
-import { replyReader } from '../../remote/resp.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 import { backlogLimit, joinStream, replicationId } from './backlog.js';
 import type { FeedContext } from './backlog.js';
 import type { FeedListener, Marker, Words, WriteFeed } from './feed.js';

@@ -4,15 +4,15 @@
  * setting is put back only when its channel has no subscriber. A subscription ends with its process.
  */
 import { setTimeout as sleep } from 'node:timers/promises';
-import { forgetSettings, recordSettings } from '../../live/deletion/own-keys.js';
+import { asFields, asNumber, asText } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import type { Remotes } from '../../clients/remotes.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
+import { forgetSettings, recordSettings } from '../../deletion/own-keys.js';
 import { failed, messageOf } from '../../model/errors.js';
 import { SETTINGS_KEY } from '../../model/own-keys.js';
 import { allEnded } from '../../model/stop.js';
-import { asFields, asNumber, asText } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import type { Remotes } from '../../remote/remotes.js';
-import { readInfo } from '../../remote/server-info.js';
-import type { ServerInfo } from '../../remote/server-info.js';
 
 export const NOTIFICATIONS = 'notify-keyspace-events';
 export const BACKLOG_SIZE = 'repl-backlog-size';

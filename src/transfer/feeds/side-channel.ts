@@ -2,9 +2,9 @@
  * A second connection that subscribes to a server's keyspace events. It has no order with the replication stream, but
  * both carry the same markers. So each side is held until both have passed the next one.
  */
-import { scriptCommandOf } from '../../remote/monitor.js';
-import type { RedisConnection, Reply } from '../../remote/redis.js';
-import { replyReader } from '../../remote/resp.js';
+import { scriptCommandOf } from '../../clients/monitor.js';
+import type { RedisConnection, Reply } from '../../clients/redis.js';
+import { replyReader } from '../../clients/resp.js';
 import type { Words } from './feed.js';
 import { EVENT_PATTERN, eventReader } from './notifications.js';
 import type { KeyEvent } from './notifications.js';

@@ -2,7 +2,7 @@
  * Redis 3.2 sends no keyspace event for a few commands, so nothing names their keys when a script runs them. The server
  * counts their calls, though, and a call that the replication stream lacks may be such a write.
  */
-import { scriptsSentTo } from '../../remote/redis.js';
+import { scriptsSentTo } from '../../clients/redis.js';
 import type { Calls } from './flush-counter.js';
 
 export const SILENT_COMMANDS = ['PERSIST', 'RESTORE', 'MOVE'];

@@ -2,7 +2,7 @@
  * The feed of a target that has no tracking. A move watches its target anew for each wave, and joining a replication
  * stream without a fork takes many round trips. So a stream that was let go stays open for a moment, for the next wave.
  */
-import type { Remotes } from '../../remote/remotes.js';
+import type { Remotes } from '../../clients/remotes.js';
 import type { FeedContext } from './backlog.js';
 import type { FeedListener, WriteFeed } from './feed.js';
 import { startReplicationFeed } from './replication.js';

@@ -1,8 +1,8 @@
 /** The write feed that uses client tracking. It cannot resume: a server keeps no notices for a client that has left. */
-import type { Context } from '../../live/context.js';
-import { isReplyError } from '../../remote/redis.js';
-import type { RedisConnection } from '../../remote/redis.js';
-import { readInfo } from '../../remote/server-info.js';
+import type { Context } from '../../clients/context.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
 import type { FeedListener, WriteFeed } from './feed.js';
 import { startFlushCounter } from './flush-counter.js';
 import { HeldSettings, settingsLeft, subscriberLimit } from './settings.js';

@@ -1,10 +1,10 @@
 /** Reports each write once: by its command where the replication stream has it, and else by its keyspace event. */
+import type { CommandTable } from '../../clients/command-table.js';
+import { OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../clients/lua.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { quoteKey } from '../../model/key-name.js';
 import { isOwnKey } from '../../model/own-keys.js';
-import type { CommandTable } from '../../remote/command-table.js';
-import { OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../remote/lua.js';
 import { CrossSlotWrites, declaredKeys } from './cross-slot.js';
 import type { FeedListener, KeyWrite, Words } from './feed.js';
 import { ALWAYS_NOTIFY, DELETIONS, EventTally, sameBytes } from './notifications.js';

@@ -1,7 +1,7 @@
 /** Compares hashes, sets and sorted sets, whose members come in a different order on each server. */
-import { SCAN_START } from '../member-reader.js';
-import type { Collection, Member, MemberReader } from '../member-reader.js';
-import { PageSize } from '../page-size.js';
+import { SCAN_START } from '../redis/member-reader.js';
+import type { Collection, Member, MemberReader } from '../redis/member-reader.js';
+import { PageSize } from '../redis/page-size.js';
 import { isEnding, sameTtl, toleranceSince } from './ttl.js';
 
 export type Readers = readonly [MemberReader, MemberReader];

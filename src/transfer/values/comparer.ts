@@ -3,10 +3,10 @@
  * pages, so no server blocks and memory is bounded. A key that is written meanwhile can get any verdict.
  */
 import pLimit from 'p-limit';
+import { asText, isReplyError } from '../../clients/redis.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
-import { asText, isReplyError } from '../../remote/redis.js';
-import { isMemberType, MemberReader } from '../member-reader.js';
-import type { Call, Collection } from '../member-reader.js';
+import { isMemberType, MemberReader } from '../redis/member-reader.js';
+import type { Call, Collection } from '../redis/member-reader.js';
 import { compareMembers, comparePages, sameMembers } from './collections.js';
 import type { Readers } from './collections.js';
 import { isEndingHash } from './expiring-fields.js';

@@ -1,8 +1,8 @@
 /** From Redis 7.4 and Valkey 9 a hash with no TTL ends with its last field, and each server removes it in its own time. */
-import { isReplyError } from '../../remote/redis.js';
-import { SCAN_START } from '../member-reader.js';
-import type { MemberReader } from '../member-reader.js';
-import { PageSize } from '../page-size.js';
+import { isReplyError } from '../../clients/redis.js';
+import { SCAN_START } from '../redis/member-reader.js';
+import type { MemberReader } from '../redis/member-reader.js';
+import { PageSize } from '../redis/page-size.js';
 import { isEnding } from './ttl.js';
 
 /** Whether the key is gone, or is a hash whose fields are all so near their end that a true copy of it may be gone. */

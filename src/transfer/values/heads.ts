@@ -1,8 +1,8 @@
 /** The first look at a batch of keys. It is all that a small string needs. */
-import { OWN_SCRIPT, packNames } from '../../remote/lua.js';
-import { asList, asNumber } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
-import type { PageReader } from '../page-reader.js';
+import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
+import { asList, asNumber } from '../../clients/redis.js';
+import type { Reply } from '../../clients/redis.js';
+import type { PageReader } from '../redis/page-reader.js';
 import { replyOf } from './side.js';
 import type { ReadCommand, ValueSide } from './side.js';
 

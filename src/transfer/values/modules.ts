@@ -1,9 +1,9 @@
 /** Compares the types of modules. */
 import { isDeepStrictEqual } from 'node:util';
-import { asFields, asList, asNumber, asText, isReplyError } from '../../remote/redis.js';
-import type { Argument, Reply } from '../../remote/redis.js';
-import { noRoomToRead } from '../page-reader.js';
-import type { PageReader } from '../page-reader.js';
+import { asFields, asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
+import type { Argument, Reply } from '../../clients/redis.js';
+import { noRoomToRead } from '../redis/page-reader.js';
+import type { PageReader } from '../redis/page-reader.js';
 import { callBoth } from './sequences.js';
 import type { PageReaders } from './sequences.js';
 

@@ -1,9 +1,9 @@
 /** Compares the types whose parts come in one order on every server: strings, lists and streams. */
 import { isDeepStrictEqual } from 'node:util';
-import { asFields, asList, asText } from '../../remote/redis.js';
-import type { Argument, Reply } from '../../remote/redis.js';
-import type { PageReader, PageRequest } from '../page-reader.js';
-import { PageSize } from '../page-size.js';
+import { asFields, asList, asText } from '../../clients/redis.js';
+import type { Argument, Reply } from '../../clients/redis.js';
+import type { PageReader, PageRequest } from '../redis/page-reader.js';
+import { PageSize } from '../redis/page-size.js';
 import { formatId, idOf } from './stream-ids.js';
 
 export type PageReaders = readonly [PageReader, PageReader];

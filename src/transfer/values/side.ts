@@ -1,10 +1,10 @@
 /** One of the two places whose values are compared: a database of a server, or of a cluster. It is only read. */
+import { isReplyError } from '../../clients/redis.js';
+import type { Argument, RedisConnection, Reply } from '../../clients/redis.js';
+import { roomOf } from '../../clients/room.js';
+import type { Room } from '../../clients/room.js';
 import { failed, messageOf } from '../../model/errors.js';
-import { isReplyError } from '../../remote/redis.js';
-import type { Argument, RedisConnection, Reply } from '../../remote/redis.js';
-import { roomOf } from '../../remote/room.js';
-import type { Room } from '../../remote/room.js';
-import type { Call } from '../member-reader.js';
+import type { Call } from '../redis/member-reader.js';
 
 export type ReadCommand = readonly Argument[];
 

@@ -1,6 +1,6 @@
 /** The id of a stream's entry, as one number that sorts as ids do. */
-import { asList, asText } from '../../remote/redis.js';
-import type { Reply } from '../../remote/redis.js';
+import { asList, asText } from '../../clients/redis.js';
+import type { Reply } from '../../clients/redis.js';
 
 export type StreamId = bigint;
 

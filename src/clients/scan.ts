@@ -1,0 +1,97 @@
+import { SLOT_COUNT } from '../model/slots.js';
+import { asList, asNumber, asText } from './redis.js';
+import type { RedisConnection, Reply } from './redis.js';
+import { roomOf } from './room.js';
+
+/** For a long name in a reply. */
+const NAME_BYTES = 128;
+const SCAN_COUNT = 1000;
+/** Some 5 ms of a server's time. */
+const MOST_SCAN_COUNT = 10_000;
+
+/** Pages cannot be asked for side by side, so a distant server is asked for bigger ones. */
+export function pageSizeFor(roundTripMs: number): number {
+  return Math.min(MOST_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
+}
+
+/** As many of them as the server has room to list at once. */
+export function namesThatFit(connection: RedisConnection, wanted: number): number {
+  return Math.min(wanted, Math.floor(roomOf(connection).limit / NAME_BYTES));
+}
+
+/**
+ * The keys of the selected database, a page at a time; a key can come twice. The next page is on its way while the
+ * caller works on this one, so the caller must not select another database on this connection meanwhile.
+ */
+export async function* scanKeys(
+  connection: RedisConnection,
+  count = SCAN_COUNT,
+  glob?: string,
+): AsyncGenerator<Buffer[]> {
+  const options = ['COUNT', count, ...(glob === undefined ? [] : ['MATCH', glob])];
+  let page: Promise<Reply> | undefined = connection.call(['SCAN', 0, ...options]);
+  while (page !== undefined) {
+    const [cursor, keys]: Reply[] = asList(await page);
+    page = asText(cursor) === '0' ? undefined : connection.call(['SCAN', asText(cursor), ...options]);
+    // Should the caller leave early, nobody awaits this page.
+    page?.catch(() => undefined);
+    yield asList(keys) as Buffer[];
+  }
+}
+
+/**
+ * The keys of one database, a page at a time; a key can come twice. The connection may be used for anything meanwhile.
+ */
+export async function* scanDatabase(
+  connection: RedisConnection,
+  database: number,
+  roundTripMs: number,
+): AsyncGenerator<Buffer[]> {
+  await roomOf(connection).refresh();
+  const ask = (cursor: string): Promise<Reply> =>
+    connection.callIn(database, ['SCAN', cursor, 'COUNT', namesThatFit(connection, pageSizeFor(roundTripMs))]);
+  for (let page: Promise<Reply> | undefined = ask('0'); page !== undefined;) {
+    const [cursor, keys]: Reply[] = asList(await page);
+    page = asText(cursor) === '0' ? undefined : ask(asText(cursor));
+    page?.catch(() => undefined);
+    yield asList(keys) as Buffer[];
+  }
+}
+
+/**
+ * Redis 3.2 skips some keys, which were there all along, when its table begins to shrink during a scan. That happens
+ * once nine tenths of it are empty, as in a purge or after a wave of expiries.
+ */
+export function scanMaySkipKeys({ version }: { readonly version: string }): boolean {
+  return Number.parseInt(version) < 5;
+}
+
+/** Keys by slot in the selected database of a codis-server; only slots that have any. */
+export async function readSlotCounts(
+  connection: RedisConnection,
+  first = 0,
+  last = SLOT_COUNT - 1,
+): Promise<Map<number, number>> {
+  const pairs = asList(await connection.call(['SLOTSINFO', first, last - first + 1])).map(asList);
+  return new Map(pairs.map(([slot, keys]) => [asNumber(slot), asNumber(keys)]));
+}
+
+/** All the keys of one slot of a codis-server, a page at a time; a key can come twice. */
+export async function* scanSlot(connection: RedisConnection, slot: number, count: number): AsyncGenerator<Buffer[]> {
+  let cursor = '0';
+  do {
+    const [next, keys] = asList(await connection.call(['SLOTSSCAN', slot, cursor, 'COUNT', count]));
+    cursor = asText(next);
+    yield asList(keys) as Buffer[];
+  } while (cursor !== '0');
+}
+
+/** The same for several slots, in turn. */
+export async function* scanEachSlot(
+  connection: RedisConnection,
+  slots: Iterable<number>,
+  count: number,
+): AsyncGenerator<Buffer[]> {
+  const populated = await readSlotCounts(connection);
+  for (const slot of slots) if (populated.has(slot)) yield* scanSlot(connection, slot, count);
+}

@@ -1,0 +1,22 @@
+import { findGroup } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
+import { editMetadata } from './context.js';
+import type { Steps } from './context.js';
+import { resyncGroup } from './routes.js';
+import { updateSentinels } from './sentinel.js';
+
+export const groupSteps: Steps<'add-group' | 'remove-group' | 'resync-group'> = {
+  async 'add-group'(context, { group }) {
+    const exists = (topology: Topology): boolean => findGroup(topology, group) !== undefined;
+    await editMetadata(context, exists, () => context.api.put('group/create', [group]));
+  },
+
+  async 'remove-group'(context, { group, force }) {
+    // First, so that a rerun still finds the group. An earlier run may have removed its master and got no further.
+    await updateSentinels(context, force ? 'warn' : 'fail');
+    const isGone = (topology: Topology): boolean => findGroup(topology, group) === undefined;
+    await editMetadata(context, isGone, () => context.api.put('group/remove', [group]));
+  },
+
+  'resync-group': (context, { group }) => resyncGroup(context, group, 'fail'),
+};

@@ -1,0 +1,44 @@
+/** Deletion on the target of a cutover. Codis still serves the keys, and only a copy that the cutover made can go. */
+import type { Argument, Reply } from '../clients/redis.js';
+import { isOwnKey } from '../model/own-keys.js';
+import type { MemberType } from './commands.js';
+
+const REMOVALS = { hash: 'HDEL', set: 'SREM', zset: 'ZREM' } as const;
+
+/** One database of the target. */
+export interface TargetDatabase {
+  call(commands: readonly (readonly [string, Buffer, ...Argument[]])[]): Promise<Reply[]>;
+  /** Asks the target which of the keys the cutover put there. */
+  claimed(keys: readonly Buffer[]): Promise<Buffer[]>;
+}
+
+/** Gives the keys that were copies. One command for each, since a cluster refuses keys of several slots together. */
+export async function deleteCopies(target: TargetDatabase, keys: readonly Buffer[]): Promise<Buffer[]> {
+  const copies = await target.claimed(keys);
+  await target.call(copies.map((key) => ['UNLINK', key]));
+  return copies;
+}
+
+export async function deleteMembersOfCopy(
+  target: TargetDatabase,
+  key: Buffer,
+  type: MemberType,
+  members: readonly Buffer[],
+): Promise<void> {
+  if (members.length === 0) return;
+  await target.call((await target.claimed([key])).map((copy) => [REMOVALS[type], copy, ...members]));
+}
+
+export async function deleteOwnKeys(target: Pick<TargetDatabase, 'call'>, keys: readonly Buffer[]): Promise<void> {
+  if (!keys.every(isOwnKey)) throw new RangeError("a user's key cannot be deleted as one of this tool's");
+  await target.call(keys.map((key) => ['UNLINK', key]));
+}
+
+export async function deleteOwnMembers(
+  target: Pick<TargetDatabase, 'call'>,
+  members: readonly (readonly [set: Buffer, member: number])[],
+): Promise<void> {
+  if (!members.every(([set]) => isOwnKey(set)))
+    throw new RangeError("a user's set cannot be edited as one of this tool's");
+  await target.call(members.map(([set, member]) => ['SREM', set, member]));
+}

@@ -1,0 +1,104 @@
+import type { AdminApi } from '../clients/admin-api.js';
+import type { Context } from '../clients/context.js';
+import { Remotes } from '../clients/remotes.js';
+import { callerOf } from '../model/caller.js';
+import { refused, usage } from '../model/errors.js';
+import type { Reporter } from '../model/progress.js';
+import type { Caller } from '../model/run.js';
+import type { Settings } from '../model/settings.js';
+import type { Topology } from '../model/topology.js';
+import { openStore } from '../zk-store/index.js';
+import type { Records } from '../zk-store/records.js';
+import type { Store } from '../zk-store/store.js';
+import type { Backend } from './backend.js';
+import { directBackend } from './direct/backend.js';
+import { inspectLock } from './lock/take.js';
+
+const CHOICE_LIFETIME_MS = 2000;
+
+/** The commands' way into one product. It connects on first use. */
+export class Cluster implements Context {
+  readonly remotes: Remotes;
+  /** Absent when only a dashboard was named. */
+  readonly store: Store | undefined;
+  private dashboardStore: Promise<Store | undefined> | undefined;
+  private chosen: { readonly backend: Promise<Backend>; until: number } | undefined;
+
+  constructor(
+    readonly settings: Settings,
+    readonly report: Reporter,
+    readonly signal: AbortSignal,
+    readonly caller: Caller = callerOf(settings, []),
+  ) {
+    this.remotes = new Remotes(settings, settings.timeoutMs);
+    this.store = settings.coordinator && openStore(settings.coordinator, settings.timeoutMs);
+  }
+
+  requireStore(): Store {
+    if (this.store !== undefined) return this.store;
+    throw usage('no-coordinator', 'no coordinator is given', {
+      hint: 'pass --zookeeper, --etcd, --filesystem or --config, or set CODIS_ZOOKEEPER',
+    });
+  }
+
+  requireProduct(): string {
+    if (this.settings.product !== undefined) return this.settings.product;
+    throw usage('no-product', 'no product is given', {
+      hint: 'pass --product NAME, or set CODIS_PRODUCT; for the names: codis-admin product list',
+    });
+  }
+
+  /** The choice is made again after a moment, or a failure: a dashboard may start or stop while this process lives. */
+  backend(): Promise<Backend> {
+    if (this.chosen !== undefined && performance.now() < this.chosen.until) return this.chosen.backend;
+    const chosen = { backend: this.chooseBackend(), until: Infinity };
+    chosen.backend.then(
+      () => (chosen.until = performance.now() + CHOICE_LIFETIME_MS),
+      () => (chosen.until = 0),
+    );
+    return (this.chosen = chosen).backend;
+  }
+
+  /** The product's runs and history. Undefined when only a dashboard was named, and its coordinator is out of reach. */
+  async records(): Promise<Records | undefined> {
+    if (this.settings.dashboard === undefined) return this.requireStore().records(this.requireProduct());
+    return (await this.backend()).records();
+  }
+
+  /** The coordinator that a dashboard says it uses, if it can be reached from here, and that dashboard holds its lock. */
+  storeOfDashboard(api: AdminApi): Promise<Store | undefined> {
+    const opening = import('../dashboard/coordinator.js');
+    return (this.dashboardStore ??= opening.then(({ openStoreOf }) => openStoreOf(api, this.settings.timeoutMs)));
+  }
+
+  /** Takes no lock. */
+  async read(): Promise<Topology> {
+    const backend = await this.backend();
+    return existing(await backend.read(), backend.product);
+  }
+
+  async close(): Promise<void> {
+    this.remotes.close();
+    await Promise.all([this.store?.close(), (await this.dashboardStore)?.close()]);
+  }
+
+  /** A live dashboard caches the metadata and overwrites it, so while one runs, everything goes through it. */
+  private async chooseBackend(): Promise<Backend> {
+    const address = this.settings.dashboard ?? (await this.liveDashboard());
+    if (address === undefined) return directBackend(this, this.requireStore(), this.requireProduct());
+    const { dashboardBackend } = await import('../dashboard/backend.js');
+    return dashboardBackend(this, address, this.store);
+  }
+
+  private async liveDashboard(): Promise<string | undefined> {
+    const owner = await inspectLock(this.requireStore(), this.requireProduct(), this.settings.timeoutMs);
+    return owner?.kind === 'dashboard' && owner.alive ? owner.adminAddress : undefined;
+  }
+}
+
+export function existing(topology: Topology | undefined, product: string): Topology {
+  if (topology !== undefined) return topology;
+  throw refused('product-missing', `product ${product} does not exist`, {
+    hint: `codis-admin product list, or codis-admin product create ${product}`,
+  });
+}

@@ -1,0 +1,123 @@
+/**
+ * A move can hold the product's lock for hours, and a promotion or a proxy's start cannot wait for that. So the move
+ * lends it: it stops at a safe point, gives the lock up, takes it back, and reads the metadata again. The lock itself
+ * changes hands, so every other writer is excluded as usual, even one that knows nothing of loans.
+ */
+import { setTimeout } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
+import pLimit from 'p-limit';
+import type { Context } from '../../clients/context.js';
+import { unfinishedSlots } from '../../model/moves.js';
+import { isSplit } from '../../model/routes.js';
+import { describeCaller } from '../../model/run.js';
+import type { PostedRequest } from '../../model/run.js';
+import { findGroup } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
+import type { Run } from '../../run/run.js';
+import type { Store, Writer } from '../../zk-store/store.js';
+
+const POLL_MS = 50;
+/** How long the lock is left free for a borrower, which may have died since it asked. */
+const CLAIM_MS = 5000;
+
+export class Lender {
+  hasLent = false;
+  private readonly inTurn = pLimit(1);
+  private attempt = { groups: [] as readonly number[], spoilt: new AbortController() };
+  /** While the lock is out. */
+  private loan: Promise<void> | undefined;
+  private outdated: Topology | undefined;
+  private closed = false;
+
+  constructor(
+    private readonly context: Pick<Context, 'report'>,
+    private readonly store: Store,
+    private readonly writer: Writer,
+  ) {}
+
+  get isOut(): boolean {
+    return this.loan !== undefined;
+  }
+
+  /** The signal tells one attempt at work on these groups that a loan has made what it knows stale, so it must start again. */
+  beginAttempt(groups: readonly number[]): AbortSignal {
+    this.attempt = { groups, spoilt: new AbortController() };
+    this.outdated = undefined;
+    return this.attempt.spoilt.signal;
+  }
+
+  /** Waits for the end of a loan that is under way. Gives the metadata as the attempt knew it. */
+  async returned(): Promise<Topology> {
+    await this.loan;
+    return this.outdated ?? this.writer.topology;
+  }
+
+  /** Resolves when the loan is over. */
+  lend(posted: PostedRequest, run: Run): Promise<void> {
+    return this.inTurn(async () => {
+      const isWanted = (): boolean => run.isWanted(posted.id) && !this.closed;
+      run.steering.hold('lending');
+      try {
+        while (isWanted() && !run.steering.isAtRest) await setTimeout(POLL_MS);
+        // Stored before the lock is free, so that ordinary commands know not to take it.
+        if (isWanted()) await run.setLending(true);
+        if (!isWanted() || !run.steering.isAtRest) return;
+        this.context.report.note(`lending the lock to ${describeCaller(posted.by)}: "${posted.by.command}"`, 'always');
+        await (this.loan = this.giveUpAndRetake(run.signal, isWanted));
+      } finally {
+        this.loan = undefined;
+        run.steering.letGo('lending');
+        await run.setLending(false);
+      }
+    });
+  }
+
+  /** Call it before the lock is released for good. */
+  close(): void {
+    this.closed = true;
+  }
+
+  private async giveUpAndRetake(signal: AbortSignal, isWanted: () => boolean): Promise<void> {
+    const before = this.writer.topology;
+    this.hasLent = true;
+    await this.writer.release();
+    // A borrower withdraws its request once it has the lock.
+    const deadline = performance.now() + CLAIM_MS;
+    while (isWanted() && !signal.aborted && performance.now() < deadline) await setTimeout(POLL_MS);
+    // Without the lock, the next attempt fails as it does for a lost coordinator, and recovers in the same way.
+    const isBack = await this.retake(signal).catch(() => false);
+    if (isBack && canGoOn(this.attempt.groups, before, this.writer.topology)) return;
+    this.outdated ??= before;
+    this.attempt.spoilt.abort('a loan of the lock');
+  }
+
+  /** It waits for as long as another run of this tool works, since a promotion may wait for a long sync. */
+  private async retake(signal: AbortSignal): Promise<boolean> {
+    const { product } = this.writer.topology;
+    while (!signal.aborted && !this.closed) {
+      if (await this.writer.recover()) return true;
+      const owner = await this.store.readLock(product);
+      if (owner !== undefined && owner.kind !== 'codis-admin') break;
+      await setTimeout(4 * POLL_MS);
+    }
+    return false;
+  }
+}
+
+/**
+ * Going on where it was spares a stock move its whole copy. A split slot rules that out: the borrower has cut the
+ * mover's connections and may have pushed that slot's route in sync, which an async transfer must not meet.
+ */
+function canGoOn(groups: readonly number[], before: Topology, after: Topology): boolean {
+  const reliedOn = (topology: Topology): unknown => [
+    topology.slots.map((slot) => slot.group_id),
+    unfinishedSlots(topology),
+    groups.map((id) => findGroup(topology, id)).map((group) => [group?.promoting.state, group?.servers.map(addressOf)]),
+    topology.corrupt.length,
+  ];
+  return !after.slots.some(isSplit) && isDeepStrictEqual(reliedOn(before), reliedOn(after));
+}
+
+function addressOf({ server }: { readonly server: string }): string {
+  return server;
+}

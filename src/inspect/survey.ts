@@ -1,0 +1,92 @@
+/** What the read-only commands share: where keys are now, and carrying on past a server that does not answer. */
+import type { Context } from '../clients/context.js';
+import type { Cluster } from '../edit/cluster.js';
+import { CodisError, refused } from '../model/errors.js';
+import type { Unanswered } from '../model/inspection.js';
+import { isSplit, servingGroup } from '../model/routes.js';
+import { ALL_SLOTS } from '../model/slots.js';
+import { throwIfStopped } from '../model/stop.js';
+import { requireGroup, slotOf, UNASSIGNED } from '../model/topology.js';
+import type { Group, Slot, Topology } from '../model/topology.js';
+import { findFailovers, withFailovers } from '../routing/failovers.js';
+
+/** Part of a cluster. What is absent sets no limit. */
+export interface Scope {
+  readonly group?: number;
+  readonly slots?: readonly number[];
+}
+
+export interface GroupSlots {
+  readonly group: Group;
+  readonly slots: ReadonlySet<number>;
+}
+
+export interface Survey<T> {
+  readonly answers: T[];
+  readonly unanswered: Unanswered[];
+}
+
+/** With the masters that the proxies use, which after a failover are not the recorded ones. */
+export async function readLiveTopology(cluster: Cluster): Promise<Topology> {
+  const recorded = await cluster.read();
+  for (const { path, reason } of recorded.corrupt) cluster.report.warn(`${path} is left out: ${reason}`);
+  return withFailovers(recorded, await findFailovers(cluster.remotes, recorded));
+}
+
+/** The groups whose keys of a slot clients see. A stock move's copies, before or after the switch, are not among them. */
+export function holdersOf(slot: Slot): number[] {
+  const groups = isSplit(slot) ? [slot.group_id, servingGroup(slot)] : [servingGroup(slot)];
+  return groups.filter((group) => group !== UNASSIGNED);
+}
+
+/** Each group that has a server and holds slots in the scope. */
+export function holdings(topology: Topology, scope: Scope): GroupSlots[] {
+  const slots = (scope.slots ?? ALL_SLOTS).map((id) => slotOf(topology, id));
+  return (scope.group === undefined ? topology.groups : [requireGroup(topology, scope.group)])
+    .map((group) => ({
+      group,
+      slots: new Set(slots.filter((slot) => holdersOf(slot).includes(group.id)).map(({ id }) => id)),
+    }))
+    .filter(({ group, slots }) => group.servers.length > 0 && slots.size > 0);
+}
+
+export function requireHoldings(topology: Topology, scope: Scope): GroupSlots[] {
+  const found = holdings(topology, scope);
+  if (found.length > 0) return found;
+  const who = scope.group === undefined ? 'no group serves any' : `group ${scope.group} serves none`;
+  throw refused('no-slots', `${who} of ${scope.slots ? 'these' : 'the'} slots`, { hint: 'codis-admin slots' });
+}
+
+/** Asks all at once, and warns of each that fails. With `needsOne`, it is an error that all do. */
+export async function survey<Peer extends { readonly address: string }, T>(
+  { report, signal }: Context,
+  peers: readonly Peer[],
+  ask: (peer: Peer) => Promise<T>,
+  { needsOne = true } = {},
+): Promise<Survey<T>> {
+  const outcomes = await untilStopped(Promise.allSettled(peers.map(ask)), signal);
+  const answers = outcomes.flatMap((outcome) => (outcome.status === 'fulfilled' ? [outcome.value] : []));
+  const unanswered = peers.flatMap(({ address }, index) => {
+    const outcome = outcomes[index];
+    if (outcome?.status !== 'rejected') return [];
+    if (!(outcome.reason instanceof CodisError) || (needsOne && answers.length === 0)) throw outcome.reason;
+    return { address, message: outcome.reason.message };
+  });
+  for (const { message } of unanswered) report.warn(`${message}; the result is incomplete`);
+  return { answers, unanswered };
+}
+
+/** Reads leave nothing to clean up, so a signal need not wait for a silent server. */
+async function untilStopped<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
+  throwIfStopped(signal);
+  await new Promise<void>((resolve) => {
+    const end = (): void => {
+      signal.removeEventListener('abort', end);
+      resolve();
+    };
+    signal.addEventListener('abort', end);
+    work.then(end, end);
+  });
+  throwIfStopped(signal);
+  return work;
+}

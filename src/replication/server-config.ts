@@ -1,0 +1,82 @@
+/** A server's own settings. CONFIG is often disabled, so each reader can come back with nothing. */
+import type { Context } from '../clients/context.js';
+import { asList, asText, isReplyError } from '../clients/redis.js';
+import type { RedisConnection } from '../clients/redis.js';
+import type { Remotes } from '../clients/remotes.js';
+import { messageOf } from '../model/errors.js';
+
+/** More than any proxy is given: it opens a connection for each. */
+const MOST_DATABASES = 2 ** 16;
+
+/** Undefined where CONFIG is disabled, or the server has no such setting. */
+export async function readConfig(remotes: Remotes, address: string, name: string): Promise<string | undefined> {
+  try {
+    const [, value] = asList(await (await remotes.server(address)).call(['CONFIG', 'GET', name]));
+    return value === undefined ? undefined : asText(value);
+  } catch (error) {
+    if (isReplyError(error)) return undefined;
+    throw error;
+  }
+}
+
+/** Makes a server's role outlast a restart. */
+export async function saveConfig({ remotes, report }: Context, address: string): Promise<void> {
+  if (!(await remotes.info(address, 'server')).fields.get('config_file')) {
+    return report.note(`${address} has no config file, so a restart would undo its role`);
+  }
+  try {
+    await (await remotes.server(address)).call(['CONFIG', 'REWRITE']);
+  } catch (error) {
+    if (!isReplyError(error)) throw error;
+    report.warn(`${messageOf(error)}; edit its config file, or a restart will undo its role`);
+  }
+}
+
+/** Without CONFIG, it finds the highest database that the server lets us select. Undefined if it will not say. */
+export async function countDatabases(remotes: Remotes, address: string): Promise<number | undefined> {
+  const setting = await readConfig(remotes, address, 'databases');
+  if (setting !== undefined) return Number(setting);
+  return remotes.withConnection(address, countBySelecting).catch((error: unknown) => {
+    if (!isReplyError(error)) throw error;
+    return undefined;
+  });
+}
+
+async function countBySelecting(connection: RedisConnection): Promise<number> {
+  let [has, lacks] = [0, MOST_DATABASES];
+  while (lacks - has > 1) {
+    const middle = (has + lacks) >> 1;
+    try {
+      await connection.select(middle);
+      has = middle;
+    } catch (error) {
+      if (!isReplyError(error, /DB index/)) throw error;
+      lacks = middle;
+    }
+  }
+  return lacks;
+}
+
+/**
+ * Gives a server what it needs to log in to `master` as a replica, and says whether that changed anything. A
+ * replication user that the operator has set up is left as it is.
+ */
+export async function setMasterLogin({ remotes }: Context, address: string, master: string): Promise<boolean> {
+  const [password, user, { flavour }] = await Promise.all([
+    readConfig(remotes, address, 'masterauth'),
+    readConfig(remotes, address, 'masteruser'),
+    remotes.inspect(master),
+  ]);
+  if (password === undefined) return false;
+  // A codis-server has no users, and refuses an AUTH that names one.
+  const hasUsers = flavour === 'stock';
+  const wantedUser = hasUsers ? (remotes.login.user ?? '') : '';
+  if (hasUsers && user && password && user !== wantedUser) return false;
+  const stale = [
+    ...(user === undefined || user === wantedUser ? [] : [['masteruser', wantedUser]]),
+    ...(password === remotes.login.auth ? [] : [['masterauth', remotes.login.auth]]),
+  ];
+  const connection = await remotes.server(address);
+  for (const setting of stale) await connection.call(['CONFIG', 'SET', ...setting]);
+  return stale.length > 0;
+}

@@ -1,0 +1,134 @@
+/** One master, as the source of a transfer. */
+import type { Context } from '../../clients/context.js';
+import { asText } from '../../clients/redis.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { KeyWrite } from '../feeds/feed.js';
+import { ServerFeed } from '../feeds/server-feed.js';
+import type { FeedOptions } from '../feeds/server-feed.js';
+import type { Feed, Page, Source } from '../interfaces.js';
+import { KeyReader } from './key-reader.js';
+import { ServerKeyspace } from './server-keyspace.js';
+import { readTraits } from './server-traits.js';
+
+export interface SourceOptions {
+  readonly address: string;
+  readonly slots: readonly number[];
+  /** Only this one; all if absent. */
+  readonly database?: number;
+  /** The longest round trip to a server of the sink. */
+  readonly sinkRoundTripMs: number;
+  readonly feed?: FeedOptions;
+  /** Sees each write, of any slot, before the engine does. */
+  readonly onWrite?: (write: KeyWrite) => void;
+  /** For a caller that can list the keys with less work for the server. */
+  readonly scan?: (slots: readonly number[]) => AsyncIterable<Page> | undefined;
+  /** Fails unless the server is still its group's master, and nobody is replacing it. */
+  confirmMaster(): Promise<unknown>;
+}
+
+export class ServerSource implements Source {
+  readonly name: string;
+  readonly slots: readonly number[];
+  readonly roundTripMs: number;
+  readonly keyspace: ServerKeyspace;
+  private feed: ServerFeed | undefined;
+  private onWrite: ((write: KeyWrite) => void) | undefined;
+  private hasHadExpiringFields = false;
+  private readonly databasesSeen = new Set<number>();
+
+  private constructor(
+    private readonly context: Context,
+    private readonly options: SourceOptions,
+    readonly reader: KeyReader,
+  ) {
+    this.keyspace = new ServerKeyspace(reader.source);
+    [this.name, this.slots] = [options.address, options.slots];
+    this.roundTripMs = Math.max(reader.traits.roundTripMs, options.sinkRoundTripMs);
+  }
+
+  /** The connection never reconnects, so a restart cannot go unseen. The caller must `close` it. */
+  static async open(context: Context, options: SourceOptions): Promise<ServerSource> {
+    const connection = await context.remotes.connect(options.address, { exactIntegers: true });
+    try {
+      const reader = new KeyReader(connection, await readTraits(connection), context.settings.timeoutMs);
+      return new ServerSource(context, options, reader);
+    } catch (error) {
+      connection.close();
+      throw error;
+    }
+  }
+
+  async databases(): Promise<number[]> {
+    const { keyspace, fields } = await readInfo(this.reader.source, 'keyspace');
+    this.hasHadExpiringFields ||= [...fields.values()].some((counts) =>
+      /(subexpiry|volatile_items)=[1-9]/.test(counts),
+    );
+    for (const database of keyspace.keys()) this.databasesSeen.add(database);
+    // Tracking names no database, so a removal in one would pass for a write to the same name in another.
+    if (this.databasesSeen.size > 1) await this.feed?.becomeDetailed();
+    return [...keyspace.keys()].filter((database) => database === (this.options.database ?? database));
+  }
+
+  scan(slots: readonly number[]): AsyncIterable<Page> {
+    return this.options.scan?.(slots) ?? this.scanServer(slots);
+  }
+
+  scanServer(slots: readonly number[]): AsyncIterable<Page> {
+    return this.keyspace.scan(slots, () => this.databases());
+  }
+
+  async barrier(): Promise<void> {
+    await this.feed?.barrier();
+  }
+
+  absent(page: Page): Promise<readonly Buffer[]> {
+    return this.keyspace.absent(page);
+  }
+
+  /** From Redis 7.4 and Valkey 9 a hash also changes when a field of it expires. */
+  async notExpired(page: Page): Promise<readonly Buffer[]> {
+    const databases = this.feed?.isDetailed ? [page.database] : [...new Set([page.database, ...this.databasesSeen])];
+    const absent = new Set((await Promise.all(databases.map((database) => this.absent({ ...page, database })))).flat());
+    const present = page.keys.filter((key) => !absent.has(key));
+    if (!this.hasHadExpiringFields) return present;
+    const types = await Promise.all(present.map((key) => this.reader.source.callIn(page.database, ['TYPE', key])));
+    return present.filter((_, index) => asText(types[index]) !== 'hash');
+  }
+
+  async watch(onWrite: (write: KeyWrite) => void): Promise<Feed> {
+    const { address, feed, database, onWrite: first } = this.options;
+    const report = (write: KeyWrite): void => {
+      first?.(write);
+      if (database === undefined || (write.database ?? database) === database) onWrite(write);
+    };
+    this.onWrite = onWrite;
+    // Unless the feed names databases, an expiry in one looks like a write to the key of that name in another.
+    const wantsDetail = feed?.wantsDetail === true || (await this.databases()).length > 1;
+    return (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsDetail }));
+  }
+
+  /** Has the key copied again, as if it had been written. */
+  markWritten(database: number, key: Buffer): void {
+    this.onWrite?.({ key, database });
+  }
+
+  async confirmIntact(): Promise<void> {
+    await this.options.confirmMaster();
+  }
+
+  /** Call it right after reading them. */
+  foundStreams(keys: readonly Buffer[]): void {
+    this.feed?.foundStreams(keys);
+  }
+
+  /** A big key is being written, so the feed should say how. Says whether it can, once that is known. Never fails. */
+  async wantDetail(key: Buffer): Promise<boolean> {
+    this.feed?.wantDetail(key);
+    await this.feed?.becomeDetailed();
+    return this.feed?.isDetailed ?? false;
+  }
+
+  close(): void {
+    this.reader.source.close();
+  }
+}
