@@ -1,14 +1,14 @@
 /** Carries out changes through the HTTP API of a running dashboard. */
 import pLimit from 'p-limit';
-import { AdminApi } from '../clients/admin-api.js';
+import { AdminApi } from '../clients/codis-api.js';
 import { readDashboardMethod, readDashboardState, SERVE_OWNER } from '../clients/dashboard.js';
-import type { Backend, Work } from '../edit/backend.js';
-import type { Cluster } from '../edit/cluster.js';
 import type { Change, ChangeOf } from '../model/change.js';
 import { refused } from '../model/errors.js';
 import { withPaceChange } from '../model/run.js';
 import type { ForwardMethod } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
+import type { Backend, Work } from '../product/backend.js';
+import type { Cluster } from '../product/cluster.js';
 import { Meter } from '../run/meter.js';
 import type { Records } from '../zk-store/records.js';
 import type { Store } from '../zk-store/store.js';

@@ -1,7 +1,7 @@
 /** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
-import { pathSegment } from '../clients/admin-api.js';
+import { pathSegment } from '../clients/codis-api.js';
 import { readDashboardState } from '../clients/dashboard.js';
-import { refuseStaleJournal } from '../migrate/preflight/stale-journal.js';
+import { refuseStaleJournal } from '../migrate/check-proxies.js';
 import { harmOfSemiAsync } from '../migrate/slotsmgrt/method.js';
 import { describeSlots } from '../model/change.js';
 import type { Change, ChangeOf, Handlers } from '../model/change.js';
@@ -14,12 +14,12 @@ import { shellWord } from '../model/shell.js';
 import { allEnded } from '../model/stop.js';
 import { findServer, masterOf, requireGroup, requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import { fitsOneWave, isQueued, slotBySlot } from '../plan/dashboard-waves.js';
 import { refuseFailovers } from '../routing/failovers.js';
 import { readPromptTables } from '../routing/proxy-tables.js';
 import type { DashboardContext } from './context.js';
 import { onlyCopies, partByJournal, partMoves } from './movers.js';
 import { slotActionsCommand } from './queue.js';
-import { fitsOneWave, isQueued, slotBySlot } from './waves.js';
 
 interface CheckContext extends DashboardContext {
   /** As the plan's earlier changes will leave it. */

@@ -1,4 +1,4 @@
-import type { AdminApi } from '../clients/admin-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
 import { readDashboardState } from '../clients/dashboard.js';
 import type { Change, Handlers } from '../model/change.js';

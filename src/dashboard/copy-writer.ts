@@ -5,7 +5,6 @@
  */
 import { setTimeout } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
-import { existing } from '../edit/cluster.js';
 import { describeSlots } from '../model/change.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
@@ -13,9 +12,10 @@ import { servingGroup } from '../model/routes.js';
 import { allEnded } from '../model/stop.js';
 import { findGroup, slotOf, withSlots } from '../model/topology.js';
 import type { Slot, Topology } from '../model/topology.js';
+import { SLOTS_PER_ASSIGNMENT } from '../plan/dashboard-waves.js';
+import { existing } from '../product/cluster.js';
 import type { LiveWriter, Store, Writer } from '../zk-store/store.js';
 import type { DashboardContext } from './context.js';
-import { SLOTS_PER_ASSIGNMENT } from './waves.js';
 
 const RETRY_MS = 100;
 

@@ -1,11 +1,11 @@
 /** Runs the same moves and aborts as without a dashboard, on a writer and a router that go through it. */
 import { reconnectAfter } from '../edit/direct/editor.js';
 import { abortMoves } from '../migrate/abort.js';
+import { withPromotionHint } from '../migrate/check-master.js';
+import { refuseStaleJournal } from '../migrate/check-proxies.js';
 import { forgetOvertaken } from '../migrate/copy/overtaken.js';
-import { withPromotionHint } from '../migrate/dead-master.js';
 import { moveSlots, unlockLeftovers, withRemainder } from '../migrate/move.js';
-import { refuseStaleJournal } from '../migrate/preflight/stale-journal.js';
-import { rejoin } from '../migrate/rejoin.js';
+import { rejoin } from '../migrate/recovery.js';
 import type { ChangeOf } from '../model/change.js';
 import { hasCode, messageOf } from '../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
@@ -13,6 +13,7 @@ import type { SlotMove } from '../model/moves.js';
 import type { MoveTotals } from '../model/progress.js';
 import { slotOf } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { idsOf, slotBySlot } from '../plan/dashboard-waves.js';
 import { refuseFailovers } from '../routing/failovers.js';
 import { readPromptTables } from '../routing/proxy-tables.js';
 import type { WriteContext } from '../routing/write-context.js';
@@ -24,7 +25,6 @@ import { cancelPending } from './enqueue.js';
 import type { JournalLock } from './journal.js';
 import { onlyCopies } from './movers.js';
 import { waitForSlots } from './queue.js';
-import { idsOf, slotBySlot } from './waves.js';
 
 export type MoveChange = ChangeOf<'move-slots' | 'abort-moves'>;
 

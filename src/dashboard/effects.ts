@@ -3,7 +3,7 @@
  * The call comes first and as it is, so the dashboard refuses what it always has. What the original leaves to a later
  * line, such as a resync, is still left to it.
  */
-import type { AdminApi } from '../clients/admin-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
 import { readDashboardMethod } from '../clients/dashboard.js';
 import { readProxyModel } from '../clients/proxy.js';

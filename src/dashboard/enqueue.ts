@@ -5,9 +5,9 @@ import { groupByPair } from '../model/moves.js';
 import type { SlotMove } from '../model/moves.js';
 import { slotRuns } from '../model/slots.js';
 import { slotOf } from '../model/topology.js';
+import { hasArrived, idsOf, isQueued } from '../plan/dashboard-waves.js';
 import { readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
-import { hasArrived, idsOf, isQueued } from './waves.js';
 
 export async function enqueue(context: DashboardContext, wave: readonly SlotMove[]): Promise<void> {
   const topology = await readTopology(context);

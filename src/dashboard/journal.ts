@@ -1,7 +1,6 @@
 /** A dashboard has no place for copies or drain marks, so they are kept in the coordinator, under a lock of our own. */
-import type { AdminApi } from '../clients/admin-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
-import { describeOwner } from '../edit/lock/take.js';
 import type { Change } from '../model/change.js';
 import { CodisError, messageOf } from '../model/errors.js';
 import { project } from '../model/project.js';
@@ -9,6 +8,7 @@ import type { Caller } from '../model/run.js';
 import { pause } from '../model/stop.js';
 import { withJournal } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { describeOwner } from '../product/lock.js';
 import type { Store, Writer } from '../zk-store/store.js';
 
 const CHANGING_MARKS: readonly Change['kind'][] = ['set-drained', 'remove-group', 'assign-slots', 'move-slots'];

@@ -10,12 +10,12 @@ import { formatSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { findGroup, masterOf } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import { hasArrived, idsOf, isQueued, nextWave, slotBySlot } from '../plan/dashboard-waves.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext } from './context.js';
 import { cancelPending, refuseMeddling } from './enqueue.js';
 import { MoveGuard } from './move-guard.js';
 import { SteeredWave } from './steered-wave.js';
-import { hasArrived, idsOf, isQueued, nextWave, slotBySlot } from './waves.js';
 
 export function moveByDashboard(context: DashboardContext, moves: readonly Move[]): Promise<MoveTotals> {
   return moveSlots(context, slotBySlot(moves), 'run the command again to follow it, or slot-migrate --abort');

@@ -7,12 +7,12 @@ import type { SlotMove } from '../model/moves.js';
 import { allEnded, pause } from '../model/stop.js';
 import { masterOf, requireMaster, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { idsOf, isQueued } from '../plan/dashboard-waves.js';
 import { readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
 import { cancelPending } from './enqueue.js';
 import { PairWatch } from './pair-watch.js';
 import { holdDashboard, setSlotActions, slotActionsCommand } from './queue.js';
-import { idsOf, isQueued } from './waves.js';
 
 const FAILOVER_SIGNS = ['failover-in-progress', 'failover-unrecorded', 'not-a-master', 'replica-lost'];
 const POLL_MS = 200;

@@ -7,8 +7,8 @@ import type { SlotMove } from '../model/moves.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, UNASSIGNED, withSlots } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import { slotBySlot } from '../plan/dashboard-waves.js';
 import type { DashboardContext } from './context.js';
-import { slotBySlot } from './waves.js';
 
 export interface PartedMoves {
   readonly copied: Move[];

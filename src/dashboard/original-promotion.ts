@@ -3,7 +3,6 @@
  * lacks: it replaces a dead master without `--force`, and it needs no password for that.
  */
 import { afterChanges } from '../edit/carry-out.js';
-import type { Cluster } from '../edit/cluster.js';
 import { editCluster } from '../edit/edit.js';
 import { planPromotion } from '../edit/server-plans.js';
 import type { ChangeOf } from '../model/change.js';
@@ -11,6 +10,7 @@ import { failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
 import { findServer, requireGroup, requireMaster, slotsInvolving } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import type { Cluster } from '../product/cluster.js';
 import { infoIfAlive } from '../replication/links.js';
 import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
 import { refuseFailovers } from '../routing/failovers.js';

@@ -11,10 +11,10 @@ import { counted } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
 import { requireGroup, requireMaster } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import { hasArrived, slotBySlot } from '../plan/dashboard-waves.js';
 import { refuseFailovers } from '../routing/failovers.js';
 import { GroupReplicas } from '../routing/replicas.js';
 import type { DashboardContext } from './context.js';
-import { hasArrived, slotBySlot } from './waves.js';
 
 export class PairWatch {
   private ownScripts = 0;

@@ -1,5 +1,5 @@
 /** Follows the dashboard's queue of slots, and says why it stands still. */
-import type { AdminApi } from '../clients/admin-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import { readDashboardState } from '../clients/dashboard.js';
 import type { DashboardState } from '../clients/dashboard.js';
 import { describeSlots } from '../model/change.js';

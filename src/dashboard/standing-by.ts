@@ -4,10 +4,10 @@
  */
 import { setTimeout } from 'node:timers/promises';
 import type { Context } from '../clients/context.js';
-import { Borrower } from '../edit/lock/borrower.js';
 import { describeCaller, isLive } from '../model/run.js';
 import type { Caller, PostedRequest, RunRecord } from '../model/run.js';
 import { pause } from '../model/stop.js';
+import { Borrower } from '../product/lock-loan.js';
 import type { Run } from '../run/run.js';
 import type { Records } from '../zk-store/records.js';
 

@@ -4,11 +4,11 @@
  */
 import type { SlotMove } from '../model/moves.js';
 import type { Topology } from '../model/topology.js';
+import { hasArrived, idsOf, isQueued, nextWave } from '../plan/dashboard-waves.js';
 import { readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
 import { cancelPending, enqueue } from './enqueue.js';
 import { holdDashboard, setSlotActions, waitForSlots } from './queue.js';
-import { hasArrived, idsOf, isQueued, nextWave } from './waves.js';
 
 export class SteeredWave {
   private isHolding = false;

@@ -1,5 +1,5 @@
 /** What the original's command lines need: the admin APIs as they are, and the checks that are added to them. */
-import type { AdminApi } from '../clients/admin-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
 import { readDashboardState, SERVE_OWNER } from '../clients/dashboard.js';
 import { refuseStrandedKeys } from '../migrate/assign.js';
@@ -13,8 +13,8 @@ import type { Topology } from '../model/topology.js';
 import { refuseFailovers } from '../routing/failovers.js';
 import { checkRoutesOf, checkTableOf } from '../routing/route-check.js';
 
-export { AdminApi, readOverview } from '../clients/admin-api.js';
-export type { Segment } from '../clients/admin-api.js';
+export { AdminApi, readOverview } from '../clients/codis-api.js';
+export type { Segment } from '../clients/codis-api.js';
 export type { DashboardStats, Sighting } from '../clients/dashboard.js';
 
 const FORCE_HINT = 'or add --force to assign the slots all the same';

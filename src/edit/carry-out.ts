@@ -6,12 +6,12 @@ import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import { addTotals } from '../model/progress.js';
 import type { MoveTotals } from '../model/progress.js';
 import { counted } from '../model/quantities.js';
+import type { Backend, Editor } from '../product/backend.js';
+import { existing } from '../product/cluster.js';
+import type { Cluster } from '../product/cluster.js';
 import { Meter } from '../run/meter.js';
 import type { Run } from '../run/run.js';
-import type { Backend, Editor } from './backend.js';
 import { checkChange } from './checks/index.js';
-import { existing } from './cluster.js';
-import type { Cluster } from './cluster.js';
 
 export interface Workplace {
   readonly cluster: Cluster;

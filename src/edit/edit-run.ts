@@ -8,11 +8,11 @@ import type { Caller, RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { masterOf } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import type { Backend, Editor } from '../product/backend.js';
+import type { Cluster } from '../product/cluster.js';
 import { pingsOf } from '../run/latency-governor.js';
 import { Run } from '../run/run.js';
 import type { Records } from '../zk-store/records.js';
-import type { Backend, Editor } from './backend.js';
-import type { Cluster } from './cluster.js';
 
 /** A pause this long is a stop for a person to look, and whoever types the next command has looked. */
 const PAUSE_TO_LOOK_MS = 10_000;

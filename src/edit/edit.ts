@@ -10,28 +10,21 @@ import type { Pacing } from '../model/settings.js';
 import { throwIfStopped } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import type { Backend, Editor, Plan } from '../product/backend.js';
+import { existing } from '../product/cluster.js';
+import type { Cluster } from '../product/cluster.js';
+import { withHistory } from '../product/history.js';
 import { readPromptTables } from '../routing/proxy-tables.js';
 import type { Run } from '../run/run.js';
-import type { Backend, Editor } from './backend.js';
 import { carryOutAll } from './carry-out.js';
 import type { CheckContext } from './checks/context.js';
 import { checkChange } from './checks/index.js';
-import { existing } from './cluster.js';
-import type { Cluster } from './cluster.js';
 import { planRun, startRun } from './edit-run.js';
 import type { RunPlan } from './edit-run.js';
-import { withHistory } from './history.js';
 import { restoreLeftSettings } from './left-settings.js';
 import { findOtherRun } from './other-run.js';
 
 export { afterChanges } from './carry-out.js';
-
-export interface Plan {
-  readonly changes: readonly Change[];
-  readonly before: Topology;
-  /** As the changes would leave it. */
-  readonly after: Topology;
-}
 
 export interface Edit {
   /** Gives no change where the result already holds. */

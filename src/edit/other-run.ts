@@ -1,7 +1,7 @@
 import { describeCaller, isLive } from '../model/run.js';
-import type { Backend } from './backend.js';
-import type { Cluster } from './cluster.js';
-import { describeOwner } from './lock/take.js';
+import type { Backend } from '../product/backend.js';
+import type { Cluster } from '../product/cluster.js';
+import { describeOwner } from '../product/lock.js';
 
 /** The run of this tool that is changing the product just now, in words. A dry run takes no lock, so it has to ask. */
 export async function findOtherRun({ store }: Cluster, backend: Backend): Promise<string | undefined> {

@@ -1,17 +1,16 @@
 /** Finds proxies, and plans what brings them in line with the metadata. */
-import { BusyProxyError } from '../clients/busy-proxy.js';
 import type { Context } from '../clients/context.js';
-import { readProxyModel } from '../clients/proxy.js';
+import { BusyProxyError, readProxyModel } from '../clients/proxy.js';
 import { matchAddress } from '../clients/resolve.js';
 import type { Change } from '../model/change.js';
 import { hasCode, refused } from '../model/errors.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import type { Proxy, Topology } from '../model/topology.js';
+import type { Cluster } from '../product/cluster.js';
 import { findFailovers, withFailovers } from '../routing/failovers.js';
 import { readPromptTables, readProxyTable, staleSlots } from '../routing/proxy-tables.js';
 import { refuseHidingKeys } from './checks/stale-metadata.js';
-import type { Cluster } from './cluster.js';
 
 function resyncProxy({ admin_addr, token }: Proxy, force: boolean): Change {
   return { kind: 'resync-proxy', address: admin_addr, token, ...(force && { force }) };

@@ -2,13 +2,21 @@
 import { canLoad, describeCannotLoad } from '../clients/compatibility.js';
 import type { Context } from '../clients/context.js';
 import { matchAddress } from '../clients/resolve.js';
-import { keepKeysHint } from '../health/diagnose/advice.js';
 import type { Change } from '../model/change.js';
 import { failed, hasCode, refused } from '../model/errors.js';
 import { counted } from '../model/quantities.js';
 import { findServer, masterOf, requireMaster, slotsInvolving } from '../model/topology.js';
 import type { Group, GroupServer, Membership, Topology } from '../model/topology.js';
-import { follows, hasSkippedWrites, infoIfAlive, isInSync, isLinked, keyCount } from '../replication/links.js';
+import type { Cluster } from '../product/cluster.js';
+import {
+  follows,
+  hasSkippedWrites,
+  infoIfAlive,
+  isInSync,
+  isLinked,
+  keepKeysHint,
+  keyCount,
+} from '../replication/links.js';
 import {
   onEachSentinel,
   planRemovalResync,
@@ -19,7 +27,6 @@ import {
 import { describeOwnData } from '../replication/succession.js';
 import { awaitFailovers, withFailovers } from '../routing/failovers.js';
 import { findSurvivor, withLostMasterHint } from './checks/lost-master.js';
-import type { Cluster } from './cluster.js';
 import { planResyncs } from './proxy-plans.js';
 
 export interface SyncRequest {

@@ -10,13 +10,13 @@ import type { Settings } from '../model/settings.js';
 import { pause } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import type { Cluster } from '../product/cluster.js';
+import { withHistory } from '../product/history.js';
+import { readLockOwner } from '../product/lock-removal.js';
+import { describeOwner } from '../product/lock.js';
 import { askRun } from '../run/ask-run.js';
 import { newRecordId } from '../zk-store/records.js';
 import type { Records } from '../zk-store/records.js';
-import type { Cluster } from './cluster.js';
-import { withHistory } from './history.js';
-import { readLockOwner } from './lock/remove.js';
-import { describeOwner } from './lock/take.js';
 
 export type Order = Readonly<{ action: 'pause' | 'resume' | 'stop' } | { action: 'pace'; pace: PaceChange }>;
 

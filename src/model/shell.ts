@@ -15,3 +15,8 @@ export function productFlags({ coordinator, dashboard, product, user }: Settings
     .flatMap(([name, value]) => (value === undefined ? [] : `--${name} ${shellWord(value)}`))
     .join(' ');
 }
+
+/** A command to suggest: command`server sync ${address}`. What is put into it stays one word. */
+export function command(parts: TemplateStringsArray, ...words: (string | number)[]): string {
+  return `codis-admin ${String.raw({ raw: parts }, ...words.map((word) => shellWord(String(word))))}`;
+}

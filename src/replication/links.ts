@@ -3,11 +3,10 @@ import type { Context } from '../clients/context.js';
 import type { Remotes } from '../clients/remotes.js';
 import { matchAddress } from '../clients/resolve.js';
 import type { ServerInfo } from '../clients/server-info.js';
-import { command } from '../health/diagnose/advice.js';
 import { failed, hasCode } from '../model/errors.js';
 import { hasFarFewerKeys } from '../model/observation.js';
 import { formatDuration, sum } from '../model/quantities.js';
-import { shellWord } from '../model/shell.js';
+import { command, shellWord } from '../model/shell.js';
 import { endsWithin, pause } from '../model/stop.js';
 
 /** How many times `--timeout` a sync may show no progress: a minute by default. */
@@ -147,4 +146,13 @@ function syncGauges(replica: ServerInfo, master: ServerInfo): number[] {
     numberField(replica, 'loading_loaded_bytes'),
     syncing ? 0 : numberField(replica, 'slave_repl_offset'),
   ];
+}
+
+/**
+ * For a server that has keys and does not copy its group's master. Nothing on it tells whether they are older than the
+ * master's or the only copy of the newest writes, so no hint names a command that would erase them.
+ */
+export function keepKeysHint(address: string): string {
+  const remove = command`server remove ${address}`;
+  return `it may have the newest writes, which a sync would erase, so compare first; to take it out of the group with its keys: ${remove}`;
 }

@@ -2,7 +2,7 @@
 import type { Context } from '../clients/context.js';
 import { asList, asText, isReplyError } from '../clients/redis.js';
 import type { Argument, RedisConnection, Reply } from '../clients/redis.js';
-import { checkMaster } from '../migrate/preflight/masters.js';
+import { checkMaster } from '../migrate/check-master.js';
 import { parseAddress } from '../model/address.js';
 import { refused } from '../model/errors.js';
 import { withGroup } from '../model/topology.js';

@@ -2,13 +2,12 @@
 import { canLoad, describeCannotLoad } from '../clients/compatibility.js';
 import type { Context } from '../clients/context.js';
 import type { ServerInfo } from '../clients/server-info.js';
-import { keepKeysHint } from '../health/diagnose/advice.js';
 import type { ChangeOf } from '../model/change.js';
 import { hasCode } from '../model/errors.js';
 import { counted } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
 import type { Group } from '../model/topology.js';
-import { follows, infoIfAlive, isLoading, keyCount, wouldLoseData } from './links.js';
+import { follows, infoIfAlive, isLoading, keepKeysHint, keyCount, wouldLoseData } from './links.js';
 import { refuseFixedRole } from './role.js';
 import { refuseFewerDatabases } from './sync-safety.js';
 

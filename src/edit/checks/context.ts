@@ -1,8 +1,8 @@
 import type { Change, Handlers } from '../../model/change.js';
 import type { Pacing } from '../../model/settings.js';
 import type { Topology } from '../../model/topology.js';
-import type { Backend } from '../backend.js';
-import type { Cluster } from '../cluster.js';
+import type { Backend } from '../../product/backend.js';
+import type { Cluster } from '../../product/cluster.js';
 
 /** A check looks at the real servers and proxies, writes nothing, and throws to refuse. */
 export interface CheckContext {

@@ -1,5 +1,5 @@
 import type { Context } from '../../clients/context.js';
-import { checkProxies } from '../../migrate/preflight/proxies.js';
+import { checkProxies } from '../../migrate/check-proxies.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';

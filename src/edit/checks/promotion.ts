@@ -1,8 +1,8 @@
 import { canLoad, describeCannotLoad } from '../../clients/compatibility.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { runOf } from '../../health/diagnose/moves.js';
-import { checkMaster } from '../../migrate/preflight/masters.js';
-import { refuseUnregisteredProxies } from '../../migrate/preflight/proxies.js';
+import { checkMaster } from '../../migrate/check-master.js';
+import { refuseUnregisteredProxies } from '../../migrate/check-proxies.js';
 import { describeSlots } from '../../model/change.js';
 import type { ChangeOf } from '../../model/change.js';
 import { hasCode, refused } from '../../model/errors.js';

@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import { readProxyModel } from '../../clients/proxy.js';
-import { checkProxy } from '../../migrate/preflight/proxies.js';
+import { checkProxy } from '../../migrate/check-proxies.js';
 import { CodisError, hasCode, refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { ALL_SLOTS } from '../../model/slots.js';

@@ -3,7 +3,7 @@ import { CodisError, refused } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 import { NEWER_FORMAT } from '../../model/records.js';
 import type { Topology } from '../../model/topology.js';
-import type { Backend } from '../backend.js';
+import type { Backend } from '../../product/backend.js';
 import type { Checks } from './context.js';
 
 export const restoreChecks: Checks<'restore-metadata' | 'rebuild-metadata'> = {

@@ -1,6 +1,6 @@
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
-import { checkProxies } from '../../migrate/preflight/proxies.js';
+import { checkProxies } from '../../migrate/check-proxies.js';
 import { hasCode, refused } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';

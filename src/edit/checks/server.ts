@@ -1,6 +1,6 @@
 import type { Server } from '../../clients/remotes.js';
 import { takeCensus, totalOver } from '../../keyspace/census.js';
-import { checkMaster } from '../../migrate/preflight/masters.js';
+import { checkMaster } from '../../migrate/check-master.js';
 import { describeSlots } from '../../model/change.js';
 import type { ChangeOf } from '../../model/change.js';
 import { hasCode, refused } from '../../model/errors.js';

@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
+import { checkAbort } from '../../migrate/abort.js';
 import { refuseStrandedKeys, warnOfHiddenKeys } from '../../migrate/assign.js';
-import { checkAbort } from '../../migrate/preflight/abort.js';
-import { checkMaster } from '../../migrate/preflight/masters.js';
-import { checkMove } from '../../migrate/preflight/move.js';
-import { checkProxies } from '../../migrate/preflight/proxies.js';
+import { checkMaster } from '../../migrate/check-master.js';
+import { checkMove } from '../../migrate/check-move.js';
+import { checkProxies } from '../../migrate/check-proxies.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { unfinishedSlots } from '../../model/moves.js';

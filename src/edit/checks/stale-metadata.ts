@@ -7,10 +7,10 @@ import { refused } from '../../model/errors.js';
 import { routeFor, sameWrites } from '../../model/routes.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import type { Topology } from '../../model/topology.js';
+import type { Cluster } from '../../product/cluster.js';
 import { findFailovers, withFailovers } from '../../routing/failovers.js';
 import { readPromptTables } from '../../routing/proxy-tables.js';
 import type { ProxyTable } from '../../routing/proxy-tables.js';
-import type { Cluster } from '../cluster.js';
 
 export interface Push {
   /** Default: all. */

@@ -1,6 +1,6 @@
 import { abortMoves } from '../../migrate/abort.js';
 import { refuseStrandedKeys } from '../../migrate/assign.js';
-import { withPromotionHint } from '../../migrate/dead-master.js';
+import { withPromotionHint } from '../../migrate/check-master.js';
 import { moveSlots } from '../../migrate/move.js';
 import { hasCode } from '../../model/errors.js';
 import { slotsOfMoves, withoutCopies } from '../../model/moves.js';

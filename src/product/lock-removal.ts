@@ -1,8 +1,8 @@
-import { CodisError, refused } from '../../model/errors.js';
-import type { LockOwner } from '../../model/lock-owner.js';
-import type { Cluster } from '../cluster.js';
-import { withHistory } from '../history.js';
-import { describeOwner, inspectLock } from './take.js';
+import { CodisError, refused } from '../model/errors.js';
+import type { LockOwner } from '../model/lock-owner.js';
+import type { Cluster } from './cluster.js';
+import { withHistory } from './history.js';
+import { describeOwner, inspectLock } from './lock.js';
 
 export interface LockRemoval {
   /** Remove the lock of an owner that is, or may be, alive. */

@@ -1,7 +1,6 @@
-import type { AdminApi } from '../clients/admin-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
 import { Remotes } from '../clients/remotes.js';
-import { callerOf } from '../model/caller.js';
 import { refused, usage } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
 import type { Caller } from '../model/run.js';
@@ -11,12 +10,14 @@ import { openStore } from '../zk-store/index.js';
 import type { Records } from '../zk-store/records.js';
 import type { Store } from '../zk-store/store.js';
 import type { Backend } from './backend.js';
-import { directBackend } from './direct/backend.js';
-import { inspectLock } from './lock/take.js';
+import { inspectLock } from './lock.js';
 
 const CHOICE_LIFETIME_MS = 2000;
 
-/** The commands' way into one product. It connects on first use. */
+/** Opens the backend for the dashboard at this address, or the direct one when there is none. */
+export type BackendOpener = (cluster: Cluster, dashboard: string | undefined) => Promise<Backend>;
+
+/** An open product: its settings, connections and backend. It connects on first use. */
 export class Cluster implements Context {
   readonly remotes: Remotes;
   /** Absent when only a dashboard was named. */
@@ -28,10 +29,16 @@ export class Cluster implements Context {
     readonly settings: Settings,
     readonly report: Reporter,
     readonly signal: AbortSignal,
-    readonly caller: Caller = callerOf(settings, []),
+    readonly caller: Caller,
+    private readonly openBackend: BackendOpener,
   ) {
     this.remotes = new Remotes(settings, settings.timeoutMs);
     this.store = settings.coordinator && openStore(settings.coordinator, settings.timeoutMs);
+  }
+
+  /** The same product on connections of its own, which the caller must close. */
+  reopen(caller: Caller): Cluster {
+    return new Cluster(this.settings, this.report, this.signal, caller, this.openBackend);
   }
 
   requireStore(): Store {
@@ -67,7 +74,7 @@ export class Cluster implements Context {
 
   /** The coordinator that a dashboard says it uses, if it can be reached from here, and that dashboard holds its lock. */
   storeOfDashboard(api: AdminApi): Promise<Store | undefined> {
-    const opening = import('../dashboard/coordinator.js');
+    const opening = import('./dashboard-coordinator.js');
     return (this.dashboardStore ??= opening.then(({ openStoreOf }) => openStoreOf(api, this.settings.timeoutMs)));
   }
 
@@ -84,10 +91,7 @@ export class Cluster implements Context {
 
   /** A live dashboard caches the metadata and overwrites it, so while one runs, everything goes through it. */
   private async chooseBackend(): Promise<Backend> {
-    const address = this.settings.dashboard ?? (await this.liveDashboard());
-    if (address === undefined) return directBackend(this, this.requireStore(), this.requireProduct());
-    const { dashboardBackend } = await import('../dashboard/backend.js');
-    return dashboardBackend(this, address, this.store);
+    return this.openBackend(this, this.settings.dashboard ?? (await this.liveDashboard()));
   }
 
   private async liveDashboard(): Promise<string | undefined> {

@@ -6,15 +6,17 @@
 import { setTimeout } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
 import pLimit from 'p-limit';
-import type { Context } from '../../clients/context.js';
-import { unfinishedSlots } from '../../model/moves.js';
-import { isSplit } from '../../model/routes.js';
-import { describeCaller } from '../../model/run.js';
-import type { PostedRequest } from '../../model/run.js';
-import { findGroup } from '../../model/topology.js';
-import type { Topology } from '../../model/topology.js';
-import type { Run } from '../../run/run.js';
-import type { Store, Writer } from '../../zk-store/store.js';
+import type { Context } from '../clients/context.js';
+import { unfinishedSlots } from '../model/moves.js';
+import { isSplit } from '../model/routes.js';
+import { describeCaller } from '../model/run.js';
+import type { Caller, PostedRequest, RunRecord } from '../model/run.js';
+import { findGroup } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
+import type { Run } from '../run/run.js';
+import { newRecordId } from '../zk-store/records.js';
+import type { Records } from '../zk-store/records.js';
+import type { Store, Writer } from '../zk-store/store.js';
 
 const POLL_MS = 50;
 /** How long the lock is left free for a borrower, which may have died since it asked. */
@@ -120,4 +122,28 @@ function canGoOn(groups: readonly number[], before: Topology, after: Topology): 
 
 function addressOf({ server }: { readonly server: string }): string {
   return server;
+}
+
+/** Keeps one request for the lock before the move that holds it. See `Lender`. */
+export class Borrower {
+  private asked: { readonly id: string; readonly run: string } | undefined;
+
+  constructor(
+    private readonly records: Records,
+    private readonly caller: Caller,
+  ) {}
+
+  /** An answer means that the loan is over, and that someone else got the lock, so it asks again. */
+  async keepAsking(run: RunRecord): Promise<void> {
+    if (this.asked?.run === run.id && (await this.records.readAnswer(this.asked.id)) === undefined) return;
+    await this.withdraw();
+    this.asked = { id: newRecordId(), run: run.id };
+    await this.records.post({ ...this.asked, by: this.caller, request: { action: 'lend' } });
+  }
+
+  /** Never throws: a request that stays costs the move a few seconds, and goes with its record. */
+  async withdraw(): Promise<void> {
+    if (this.asked !== undefined) await this.records.withdraw(this.asked.id).catch(() => {});
+    this.asked = undefined;
+  }
 }

@@ -7,7 +7,7 @@ import type { Meter } from '../run/meter.js';
 import type { Run } from '../run/run.js';
 import type { Records } from '../zk-store/records.js';
 import type { Store } from '../zk-store/store.js';
-import type { LockRequest } from './lock/take.js';
+import type { LockRequest } from './lock.js';
 
 /** Where a product's metadata is read and changed: in the coordinator, or through a running dashboard. */
 export interface Backend {
@@ -54,4 +54,11 @@ export interface Editor {
   onRequest(posted: PostedRequest, run: Run): Promise<void>;
   /** Never throws. */
   release(): Promise<void>;
+}
+
+export interface Plan {
+  readonly changes: readonly Change[];
+  readonly before: Topology;
+  /** As the changes would leave it. */
+  readonly after: Topology;
 }

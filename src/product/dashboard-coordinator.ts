@@ -1,6 +1,6 @@
 /** Finds the coordinator behind a dashboard, so that a command that names only the dashboard has runs and a history. */
-import { readOverview } from '../clients/admin-api.js';
-import type { AdminApi } from '../clients/admin-api.js';
+import { readOverview } from '../clients/codis-api.js';
+import type { AdminApi } from '../clients/codis-api.js';
 import type { CoordinatorSettings } from '../model/settings.js';
 import { openStore } from '../zk-store/index.js';
 import type { Store } from '../zk-store/store.js';

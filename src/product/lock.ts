@@ -1,16 +1,16 @@
 /** Who holds a product's lock, and waiting for it. */
-import { callCodis, parseReply } from '../../clients/codis-api.js';
-import type { CodisPeer } from '../../clients/codis-api.js';
-import type { Context } from '../../clients/context.js';
-import { CodisError } from '../../model/errors.js';
-import type { LockOwner } from '../../model/lock-owner.js';
-import { formatDuration } from '../../model/quantities.js';
-import { isLive } from '../../model/run.js';
-import type { Caller, RunRecord } from '../../model/run.js';
-import { pause } from '../../model/stop.js';
-import type { Records } from '../../zk-store/records.js';
-import type { Store, Writer } from '../../zk-store/store.js';
-import { Borrower } from './borrower.js';
+import { callCodis, parseReply } from '../clients/codis-api.js';
+import type { CodisPeer } from '../clients/codis-api.js';
+import type { Context } from '../clients/context.js';
+import { CodisError } from '../model/errors.js';
+import type { LockOwner } from '../model/lock-owner.js';
+import { formatDuration } from '../model/quantities.js';
+import { isLive } from '../model/run.js';
+import type { Caller, RunRecord } from '../model/run.js';
+import { pause } from '../model/stop.js';
+import type { Records } from '../zk-store/records.js';
+import type { Store, Writer } from '../zk-store/store.js';
+import { Borrower } from './lock-loan.js';
 
 export interface LockRequest {
   readonly caller: Caller;
