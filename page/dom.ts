@@ -21,7 +21,7 @@ export function update(parent: HTMLElement, ...children: Child[]): void {
   updateChildren(parent, nodesOf(children));
 }
 
-/** Has a screen reader say it. */
+/** Announces the text to screen readers. */
 export function announce(text: string): void {
   update(byId('announcer'), text);
 }
@@ -29,11 +29,11 @@ export function announce(text: string): void {
 function nodesOf(child: Child): Node[] {
   if (child === false || child === null || child === undefined) return [];
   if (child instanceof Node) return [child];
-  return typeof child === 'object' ? child.flatMap(nodesOf) : [document.createTextNode(visible(`${child}`))];
+  return typeof child === 'object' ? child.flatMap(nodesOf) : [document.createTextNode(escapeInvisible(`${child}`))];
 }
 
-/** Spells out what would reorder a line here, or act on the terminal that a command is pasted into. */
-function visible(text: string): string {
+/** Escapes characters that would reorder a line here, or act on the terminal that a command is pasted into. */
+function escapeInvisible(text: string): string {
   return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => `\\u{${character.codePointAt(0)?.toString(16)}}`);
 }
 

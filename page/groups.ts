@@ -8,7 +8,7 @@ import { address, bar, groupChip, heading, quiet, sign, slotRanges, state, table
 import type { Column } from './parts.js';
 
 const NEARLY_FULL = 0.9;
-const RANGES_IN_SIGHT = 3;
+const VISIBLE_RANGES = 3;
 
 export function showGroups({ status: { groups } }: PageCluster): void {
   const most = (figure: (group: GroupStatus) => number | null | undefined): number =>
@@ -34,11 +34,11 @@ export function showGroups({ status: { groups } }: PageCluster): void {
 
 function rangesOf({ slots }: GroupStatus): Child {
   const count = slots.split(',').length;
-  if (count <= RANGES_IN_SIGHT) return slotRanges(slots || 'none');
+  if (count <= VISIBLE_RANGES) return slotRanges(slots || 'none');
   return element('details', {}, element('summary', {}, `${whole(count)} ranges`), slotRanges(slots));
 }
 
-/** A replica's own figure counts the writes that it replays, which are the master's over again. */
+/** Only the master's figure: a replica's also counts the master's writes that it replays. */
 function commandsOf({ master }: GroupStatus): number | null {
   return master?.opsPerSecond ?? null;
 }

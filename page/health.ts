@@ -1,4 +1,4 @@
-/** The top of the page: whether the cluster is healthy, and if not, what is wrong and what mends it. */
+/** The top of the page: whether the cluster is healthy, and if not, what is wrong and how to fix it. */
 import type { PageCluster, PageFinding, PageView } from '../src/model/page.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
@@ -6,8 +6,8 @@ import { counted, sentence, whole } from './format.js';
 import { commandToCopy, sign, SIGNS } from './parts.js';
 import type { Tone } from './parts.js';
 
-/** The others are a click away, so that a bad day does not push the rest of the page out of sight. */
-const FINDINGS_IN_SIGHT = 4;
+/** The rest are collapsed, so that many findings do not push the other sections off the screen. */
+const VISIBLE_FINDINGS = 4;
 
 interface Verdict {
   readonly tone: Tone;
@@ -67,9 +67,9 @@ function inventory({ status: { groups, proxies, slots, via } }: PageCluster): st
 function findingList(findings: readonly PageFinding[]): Child {
   const list = (some: readonly PageFinding[]): HTMLElement =>
     element('ul', { class: 'findings' }, some.map(findingItem));
-  const others = findings.slice(FINDINGS_IN_SIGHT);
+  const others = findings.slice(VISIBLE_FINDINGS);
   return [
-    findings.length > 0 && list(findings.slice(0, FINDINGS_IN_SIGHT)),
+    findings.length > 0 && list(findings.slice(0, VISIBLE_FINDINGS)),
     others.length > 0 && element('details', {}, element('summary', {}, `${others.length} more`), list(others)),
   ];
 }

@@ -1,16 +1,16 @@
 /** Who changed what, newest first. */
-import type { HistoryEntry } from '../src/model/history.js';
+import type { HistoryEntry } from '../src/model/audit.js';
 import type { PageCluster } from '../src/model/page.js';
 import { byId, element, update } from './dom.js';
 import { counted, moment, sentence } from './format.js';
 import { byline, commandToCopy, heading, quiet, state } from './parts.js';
 
-const EVENTS_IN_SIGHT = 5;
+const VISIBLE_EVENTS = 5;
 
 export function showHistory({ history, olderHistory }: PageCluster): void {
   const list = (events: readonly HistoryEntry[]): HTMLElement =>
     element('ol', { class: 'events' }, events.map(eventItem));
-  const older = history.slice(EVENTS_IN_SIGHT);
+  const older = history.slice(VISIBLE_EVENTS);
   const rest =
     olderHistory.count > 0 &&
     element(
@@ -22,7 +22,7 @@ export function showHistory({ history, olderHistory }: PageCluster): void {
   update(
     byId('history'),
     heading('History'),
-    history.length > 0 ? list(history.slice(0, EVENTS_IN_SIGHT)) : quiet('No change is recorded yet.'),
+    history.length > 0 ? list(history.slice(0, VISIBLE_EVENTS)) : quiet('No change is recorded yet.'),
     older.length > 0 && element('details', {}, element('summary', {}, `${older.length} older`), list(older), rest),
   );
 }

@@ -1,12 +1,12 @@
-/** Says where a key lives, as its name is typed. */
+/** Shows a key's slot, group and server as its name is typed. */
 import type { KeyHome } from '../src/model/page.js';
-import { ask, Refusal } from './api.js';
+import { fetchJson, HttpError } from './api.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { address, groupChip, quiet } from './parts.js';
 
 /** `serve` takes 16 KB of request headers, and a reverse proxy often 8 KB. */
-const LONGEST_QUERY = 8000;
+const MAX_QUERY_LENGTH = 8000;
 
 export class KeyBox {
   private readonly input = byId<HTMLInputElement>('key');
@@ -37,25 +37,25 @@ export class KeyBox {
     const answer = key === '' ? '' : await this.locate(key);
     if (key !== this.input.value) return;
     const slot = typeof answer === 'string' ? undefined : answer.slot;
-    update(byId('key-home'), typeof answer === 'string' ? answer : describeHome(answer));
+    update(byId('key-home'), typeof answer === 'string' ? answer : describeLocation(answer));
     if (slot !== this.shownSlot) this.showSlot(slot);
     this.shownSlot = slot;
   }
 
-  /** Gives the key's home, or why it is not known. */
+  /** Returns the key's location, or why it is not known. */
   private async locate(key: string): Promise<KeyHome | string> {
     const query = new URLSearchParams({ key }).toString();
     if (this.hasLostLineBreak) return 'This box cannot hold a line break. Use codis-admin key locate --hex.';
-    if (query.length > LONGEST_QUERY) return 'This name is too long for the page. Use codis-admin key locate.';
+    if (query.length > MAX_QUERY_LENGTH) return 'This name is too long for the page. Use codis-admin key locate.';
     try {
-      return (await ask<KeyHome>(`locate?${query}`)).body;
+      return (await fetchJson<KeyHome>(`locate?${query}`)).body;
     } catch (error) {
-      return `Not known: serve ${error instanceof Refusal ? 'cannot look it up just now' : 'does not answer'}.`;
+      return `Not known: serve ${error instanceof HttpError ? 'cannot look it up just now' : 'does not answer'}.`;
     }
   }
 }
 
-function describeHome({ slot, places, target }: KeyHome): Child {
+function describeLocation({ slot, places, target }: KeyHome): Child {
   const servers = places.map(({ group, server }, index) => [
     index === 0 ? ' on group ' : ' or, once it has moved, on group ',
     groupChip(group),

@@ -1,6 +1,6 @@
-/** Asks `serve` for its last observation every second, and never lets an old one pass for the present. */
+/** Polls `serve` every second, and marks data that is stale. */
 import type { PageView, Trends } from '../src/model/page.js';
-import { ask } from './api.js';
+import { fetchJson } from './api.js';
 import { showCoordinator } from './coordinator.js';
 import { byId, element, update } from './dom.js';
 import { duration } from './format.js';
@@ -16,7 +16,7 @@ import { SlotMap } from './slot-map.js';
 
 const VIEW_INTERVAL_MS = 1000;
 const TRENDS_INTERVAL_MS = 5000;
-/** Beyond the interval. An observation that waits out a dead server or two is still current. */
+/** Data is stale this long after its poll was due. That leaves time for a dead server or two to time out. */
 const LATE_AFTER_MS = 10_000;
 
 const slotMap = new SlotMap();
@@ -29,7 +29,7 @@ let observedAt = 0;
 let isConnected = true;
 
 async function refreshView(): Promise<void> {
-  const answer = await ask<PageView>('view').catch(() => undefined);
+  const answer = await fetchJson<PageView>('view').catch(() => undefined);
   isConnected = answer !== undefined;
   if (answer !== undefined) {
     view = answer.body;
@@ -41,7 +41,7 @@ async function refreshView(): Promise<void> {
 }
 
 async function refreshTrends(): Promise<void> {
-  const answer = await ask<Trends>('trends').catch(() => undefined);
+  const answer = await fetchJson<Trends>('trends').catch(() => undefined);
   if (answer !== undefined) plots.show(answer.body);
 }
 
@@ -56,7 +56,7 @@ function showView({ product, watchdog, cluster }: PageView): void {
 
 function showFreshness(): void {
   const ageMs = Date.now() - observedAt;
-  const trouble = troubleOf(ageMs);
+  const trouble = staleReason(ageMs);
   const banner = byId('outdated');
   banner.hidden = trouble === undefined;
   document.body.classList.toggle('outdated', trouble !== undefined);
@@ -71,7 +71,7 @@ function showFreshness(): void {
   showCoordinator(view, areMembersCurrent);
 }
 
-function troubleOf(ageMs: number): string | undefined {
+function staleReason(ageMs: number): string | undefined {
   if (!isConnected) return 'The connection to codis-admin serve is lost. Trying again.';
   if (view?.failure) return 'The cluster cannot be observed.';
   return ageMs > (view?.intervalMs ?? 0) + LATE_AFTER_MS ? 'No new observation has come.' : undefined;
@@ -82,14 +82,14 @@ function repeat(task: () => Promise<void>, intervalMs: number): void {
 }
 
 /** The header grows with a long product name and with the banner, and a heading that is jumped to must clear it. */
-function keepHeadingsInSight(): void {
+function keepHeadingsVisible(): void {
   const header = byId('header');
   const setPadding = (): void =>
     void (document.documentElement.style.scrollPaddingTop = `${header.offsetHeight + 8}px`);
   new ResizeObserver(setPadding).observe(header);
 }
 
-keepHeadingsInSight();
+keepHeadingsVisible();
 handleCopyButtons();
 repeat(refreshView, VIEW_INTERVAL_MS);
 repeat(refreshTrends, TRENDS_INTERVAL_MS);

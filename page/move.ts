@@ -1,7 +1,8 @@
-/** A move as it happens. */
-import type { MoveStatus } from '../src/model/move-status.js';
+/** The progress of a move. */
+import type { MoveStatus } from '../src/model/run.js';
 import type { PageCluster } from '../src/model/page.js';
-import type { Caller, RunState } from '../src/model/run.js';
+import type { RunState } from '../src/model/run.js';
+import type { Caller } from '../src/model/audit.js';
 import type { PairStatus } from '../src/model/status.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
@@ -9,7 +10,7 @@ import { counted, duration, sentence, whole } from './format.js';
 import { byline, commandToCopy, groupChip, quiet, state } from './parts.js';
 import type { Tone } from './parts.js';
 
-const MOST_PAIRS = 8;
+const MAX_PAIRS = 8;
 
 const STATES: Readonly<Record<RunState, { tone: Tone; words: string }>> = {
   running: { tone: 'busy', words: 'under way' },
@@ -30,14 +31,14 @@ export function showMove({ status: { move, moves }, moveCommand }: PageCluster):
       { class: 'pairs' },
       some.map((each) => pair(each, kind)),
     );
-  const others = moves.slice(MOST_PAIRS);
+  const others = moves.slice(MAX_PAIRS);
   update(
     section,
     element(
       'div',
       { class: 'heading' },
       element('h2', {}, state(tone, `${kind === 'cutover' ? 'Cutover' : 'Move'} ${words}`)),
-      pairs(moves.slice(0, MOST_PAIRS)),
+      pairs(moves.slice(0, MAX_PAIRS)),
     ),
     element(
       'div',

@@ -1,6 +1,6 @@
 /** Small pieces that several sections use. */
 import type { HintPart } from '../src/model/page.js';
-import type { Caller } from '../src/model/run.js';
+import type { Caller } from '../src/model/audit.js';
 import { announce, element } from './dom.js';
 import type { Child } from './dom.js';
 

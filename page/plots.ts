@@ -7,7 +7,7 @@ import { bytes, latency, moment, short, whole } from './format.js';
 /** Loaded by a script tag. */
 declare const uPlot: typeof UPlot;
 
-interface Subject {
+interface PlotSpec {
   readonly name: TrendName;
   readonly title: string;
   readonly format: (value: number | null) => string;
@@ -17,10 +17,10 @@ interface Subject {
 }
 
 const HEIGHT = 96;
-const SHORTEST_SPAN_SECONDS = 60;
+const MIN_SPAN_SECONDS = 60;
 const POWERS_OF_TWO = Array.from({ length: 50 }, (_, power) => 2 ** power);
 
-const SUBJECTS: readonly Subject[] = [
+const PLOT_SPECS: readonly PlotSpec[] = [
   { name: 'commands', title: 'Commands/s', format: whole },
   { name: 'latency', title: 'Mean latency', format: latency, formatTick: latency },
   { name: 'errors', title: 'Errors/s', format: short },
@@ -30,16 +30,16 @@ const SUBJECTS: readonly Subject[] = [
 ];
 
 export class Plots {
-  private readonly plots = SUBJECTS.map((subject) => ({ subject, plot: createPlot(subject) }));
+  private readonly plots = PLOT_SPECS.map((spec) => ({ spec, plot: createPlot(spec) }));
 
   show(trends: Trends): void {
-    for (const { subject, plot } of this.plots) plot.setData([trends.at, trends[subject.name]]);
+    for (const { spec, plot } of this.plots) plot.setData([trends.at, trends[spec.name]]);
     const [first] = trends.at;
     update(byId('trends-note'), first !== undefined && `since ${moment(new Date(first * 1000))}`);
   }
 }
 
-function createPlot({ title, format, formatTick = short, steps }: Subject): UPlot {
+function createPlot({ title, format, formatTick = short, steps }: PlotSpec): UPlot {
   const [label, figure, area] = [element('span', { class: 'quiet' }, title), element('strong', {}), element('div', {})];
   byId('plots').append(element('figure', {}, element('figcaption', {}, label, figure), area));
   const showFigure = ({ cursor: { idx: pointed }, data: [times, values = []] }: UPlot): void => {
@@ -55,7 +55,7 @@ function createPlot({ title, format, formatTick = short, steps }: Subject): UPlo
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, sync: { key: 'trends' } },
     scales: {
-      x: { range: (_, first, last) => [Math.min(first, last - SHORTEST_SPAN_SECONDS), last] },
+      x: { range: (_, first, last) => [Math.min(first, last - MIN_SPAN_SECONDS), last] },
       y: { range: (_, _least, most) => [0, most > 0 ? most * 1.15 : 1] },
     },
     axes: [

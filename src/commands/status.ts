@@ -1,15 +1,14 @@
 import { Option } from 'commander';
-import { quorumLossOf } from '../health/diagnose/coordinator.js';
-import { summarize } from '../health/diagnose/status.js';
-import { Observer } from '../health/observe/observer.js';
+import { quorumLossOf } from '../health/findings/coordinator.js';
+import { Observer } from '../health/observer.js';
+import { summarize } from '../health/status.js';
 import { CodisError, usage } from '../model/errors.js';
 import type { Frame } from '../terminal/live.js';
-import { noQuorumView, statusView } from '../terminal/status/index.js';
+import { noQuorumView, statusView } from '../terminal/status.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { DEFAULT_INTERVAL_MS, observationTimeoutMs, parseInterval } from './observing.js';
 import type { Session } from './session.js';
-import { watch } from './watch.js';
+import { DEFAULT_INTERVAL_MS, observationTimeoutMs, parseInterval, watch } from './watch.js';
 
 interface Options {
   readonly watch?: boolean;
@@ -66,13 +65,13 @@ function noQuorumFrame({ settings }: Session, failure: unknown): Frame {
 
 async function metrics({ terminal, options }: Session, observer: Observer): Promise<Result> {
   if (options.json) throw usage('usage', '--prometheus cannot be used with --json', { hint: 'give one of the two' });
-  const [{ formatMetrics }, { takeReading }] = await Promise.all([
+  const [{ formatMetrics }, { pollCluster }] = await Promise.all([
     import('../serve/metrics.js'),
-    import('../serve/reading.js'),
+    import('../serve/status-cache.js'),
   ]);
   const resultOf = (text: string): Result => ({ json: {}, text: () => text.trimEnd(), verbatim: true });
   try {
-    return resultOf(await formatMetrics({ reading: await takeReading(observer) }));
+    return resultOf(await formatMetrics({ poll: await pollCluster(observer) }));
   } catch (error) {
     // A collector that keeps the output in a file must get `codis_up 0`, and not nothing.
     if (error instanceof CodisError && error.kind !== 'usage')

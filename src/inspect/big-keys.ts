@@ -1,15 +1,15 @@
 /** Finds the largest keys by a paced scan. Memory follows the number of keys asked for, not the data. */
 import type { KeySize } from '../clients/key-size.js';
-import type { Cluster } from '../edit/cluster.js';
-import type { BigKey, BigKeyReport } from '../model/inspection.js';
-import { keyFields } from '../model/key-name.js';
+import { keyFields } from '../model/keys.js';
 import { counted, formatDuration, sum } from '../model/quantities.js';
+import type { BigKey, BigKeyReport } from '../model/reports.js';
 import { slotOfKey } from '../model/slots.js';
-import { chooseSources, describeSources, measureSource, surveyed } from './paced-scan.js';
-import type { ScanRequest, Source } from './paced-scan.js';
+import type { Cluster } from '../product/cluster.js';
+import { chooseScanServers, describeScanServers, scanAndMeasure, toSurveyedServer } from './paced-scan.js';
+import type { ScanRequest, ScanServer } from './paced-scan.js';
 import { survey } from './survey.js';
 
-export interface BigKeyRequest extends ScanRequest {
+interface BigKeyRequest extends ScanRequest {
   /** Keys to keep of each type. */
   readonly top: number;
   readonly type?: string;
@@ -25,22 +25,22 @@ interface TypeTally {
 }
 
 export async function findBigKeys(cluster: Cluster, request: BigKeyRequest): Promise<BigKeyReport> {
-  const chosen = await chooseSources(cluster, request);
+  const chosen = await chooseScanServers(cluster, request);
   cluster.report.note(describeScan(chosen.answers, request));
   const isWanted = ({ type, ttlMs }: KeySize): boolean =>
     (request.type ?? type) === type && (!request.withoutTtl || ttlMs === null);
   const tallies = new Map<string, TypeTally>();
-  const scanned = await survey(cluster, chosen.answers, async (source) => {
-    for (const database of source.server.keyspace.keys()) {
-      for await (const { sizes } of measureSource(cluster, source, database, request)) {
+  const scanned = await survey(cluster, chosen.answers, async (scanServer) => {
+    for (const database of scanServer.server.keyspace.keys()) {
+      for await (const { sizes } of scanAndMeasure(cluster, scanServer, database, request)) {
         for (const size of sizes.filter(isWanted)) {
           const tally = tallies.get(size.type) ?? { keys: 0, bytes: 0, largest: [] };
           tallies.set(size.type, tally);
-          record(tally, size, { database, group: source.group.id }, request.top);
+          record(tally, size, { database, group: scanServer.group.id }, request.top);
         }
       }
     }
-    return surveyed(source);
+    return toSurveyedServer(scanServer);
   });
   return {
     keys: [...tallies.values()].flatMap(({ largest }) => largest).sort(largestFirst),
@@ -50,10 +50,10 @@ export async function findBigKeys(cluster: Cluster, request: BigKeyRequest): Pro
   };
 }
 
-function describeScan(sources: readonly Source[], { rate, slots }: BigKeyRequest): string {
-  const seconds = Math.ceil(Math.max(...sources.map(({ server }) => sum(server.keyspace.values()))) / rate);
+function describeScan(scanServers: readonly ScanServer[], { rate, slots }: BigKeyRequest): string {
+  const seconds = Math.ceil(Math.max(...scanServers.map(({ server }) => sum(server.keyspace.values()))) / rate);
   const time = slots === undefined && seconds > 1 ? `: ${formatDuration(seconds * 1000)} or more` : '';
-  return `Scanning ${describeSources(sources)}, at up to ${counted(rate, 'key')}/s each${time}.`;
+  return `Scanning ${describeScanServers(scanServers)}, at up to ${counted(rate, 'key')}/s each${time}.`;
 }
 
 function record(tally: TypeTally, size: KeySize, place: Pick<BigKey, 'database' | 'group'>, top: number): void {

@@ -1,8 +1,9 @@
+/** Reads the metadata for `config dump`. */
 import { isUtf8 } from 'node:buffer';
-import { existing } from '../edit/cluster.js';
-import type { Cluster } from '../edit/cluster.js';
-import type { Dump } from '../model/dump.js';
 import { refused } from '../model/errors.js';
+import type { Dump } from '../model/topology.js';
+import { existing } from '../product/cluster.js';
+import type { Cluster } from '../product/cluster.js';
 
 /** From the coordinator where one is given, since a dashboard drops what it does not know. Takes no lock. */
 export async function readDump(cluster: Cluster): Promise<Dump> {

@@ -1,4 +1,4 @@
-/** Measures keys gently: on a replica where there is one, a small page at a time, and at a set rate. */
+/** Measures keys with little load: on a replica where there is one, a small page at a time, and at a set rate. */
 import { setMaxListeners } from 'node:events';
 import type { Context } from '../clients/context.js';
 import { measureKeys } from '../clients/key-size.js';
@@ -6,26 +6,26 @@ import type { KeySize } from '../clients/key-size.js';
 import type { Server } from '../clients/remotes.js';
 import { matchAddress } from '../clients/resolve.js';
 import { scanEachSlot, scanKeys } from '../clients/scan.js';
-import type { Cluster } from '../edit/cluster.js';
-import type { SurveyedServer } from '../model/inspection.js';
-import { isOwnKey } from '../model/own-keys.js';
+import { isOwnKey } from '../model/keys.js';
 import { counted } from '../model/quantities.js';
+import type { SurveyedServer } from '../model/reports.js';
 import { slotOfKey } from '../model/slots.js';
 import { pause, throwIfStopped } from '../model/stop.js';
 import { requireMaster } from '../model/topology.js';
-import { readLiveTopology, requireHoldings, survey } from './survey.js';
+import type { Cluster } from '../product/cluster.js';
+import { readLiveTopology, requireGroupsInScope, survey } from './survey.js';
 import type { GroupSlots, Scope, Survey } from './survey.js';
 
 export interface ScanRequest extends Scope {
   /** Keys a second on each server. */
   readonly rate: number;
-  /** Leave the replicas alone. */
+  /** Scan the masters even where there are replicas. */
   readonly masters?: boolean;
   /** A pattern as SCAN takes it. */
   readonly match?: string;
 }
 
-export interface Source extends GroupSlots {
+export interface ScanServer extends GroupSlots {
   readonly address: string;
   readonly server: Server;
   readonly replica: boolean;
@@ -34,45 +34,45 @@ export interface Source extends GroupSlots {
 export interface MeasuredPage {
   /** Only the keys that clients can see. */
   readonly sizes: readonly KeySize[];
-  /** All that the server listed. */
+  /** How many keys the scan returned, before filtering. */
   readonly listed: number;
 }
 
-const LARGEST_PAGE = 100;
+const MAX_PAGE_KEYS = 100;
 
-export async function chooseSources(cluster: Cluster, request: ScanRequest): Promise<Survey<Source>> {
+export async function chooseScanServers(cluster: Cluster, request: ScanRequest): Promise<Survey<ScanServer>> {
   const topology = await readLiveTopology(cluster);
-  const groups = requireHoldings(topology, request).map((holding) => ({
-    ...holding,
-    address: requireMaster(topology, holding.group.id),
+  const groups = requireGroupsInScope(topology, request).map((groupSlots) => ({
+    ...groupSlots,
+    address: requireMaster(topology, groupSlots.group.id),
   }));
   // Every scan listens for the signal while it pauses.
   setMaxListeners(0, cluster.signal);
-  return survey(cluster, groups, async (holding): Promise<Source> => {
-    const replica = request.masters ? undefined : await findHealthyReplica(cluster, holding, holding.address);
-    const server = replica ?? (await cluster.remotes.inspect(holding.address));
-    return { ...holding, address: server.address, server, replica: replica !== undefined };
+  return survey(cluster, groups, async (groupSlots): Promise<ScanServer> => {
+    const replica = request.masters ? undefined : await findHealthyReplica(cluster, groupSlots, groupSlots.address);
+    const server = replica ?? (await cluster.remotes.inspect(groupSlots.address));
+    return { ...groupSlots, address: server.address, server, replica: replica !== undefined };
   });
 }
 
-export function describeSources(sources: readonly Source[]): string {
-  const replicas = sources.filter(({ replica }) => replica).length;
-  return Object.entries({ replica: replicas, master: sources.length - replicas })
+export function describeScanServers(scanServers: readonly ScanServer[]): string {
+  const replicas = scanServers.filter(({ replica }) => replica).length;
+  return Object.entries({ replica: replicas, master: scanServers.length - replicas })
     .flatMap(([role, count]) => (count > 0 ? counted(count, role) : []))
     .join(' and ');
 }
 
-export function surveyed({ address, group, replica }: Source): SurveyedServer {
+export function toSurveyedServer({ address, group, replica }: ScanServer): SurveyedServer {
   return { address, group: group.id, role: replica ? 'replica' : 'master' };
 }
 
-export async function* measureSource(
+export async function* scanAndMeasure(
   { remotes, signal }: Context,
-  { address, server, slots }: Source,
+  { address, server, slots }: ScanServer,
   database: number,
   { rate, match, slots: named }: ScanRequest,
 ): AsyncGenerator<MeasuredPage> {
-  const count = Math.min(LARGEST_PAGE, Math.ceil(rate / 10));
+  const count = Math.min(MAX_PAGE_KEYS, Math.ceil(rate / 10));
   const bySlot = named !== undefined && match === undefined && server.flavour === 'codis';
   const connection = await remotes.connect(address);
   try {
@@ -92,7 +92,7 @@ export async function* measureSource(
   }
 }
 
-/** One that is linked to this group's master: any other has stale keys, or someone else's. */
+/** A replica that is linked to this group's master. Any other has stale keys, or another master's. */
 async function findHealthyReplica(
   { remotes }: Context,
   { group }: GroupSlots,

@@ -1,15 +1,16 @@
-import type { Cluster } from '../edit/cluster.js';
+/** The owner, state, keys and memory of each slot, for `slots`. */
 import { takeCensus } from '../keyspace/census.js';
 import type { Census } from '../keyspace/census.js';
-import type { SlotUsage, Unanswered } from '../model/inspection.js';
 import { unfinishedSlots } from '../model/moves.js';
 import { sum } from '../model/quantities.js';
+import type { SlotUsage, Unanswered } from '../model/reports.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { requireGroup, requireMaster, slotOf, slotsInvolving, UNASSIGNED } from '../model/topology.js';
-import { holdersOf, holdings, readLiveTopology, survey } from './survey.js';
+import type { Cluster } from '../product/cluster.js';
+import { groupsInScope, holdersOf, readLiveTopology, survey } from './survey.js';
 import type { Scope } from './survey.js';
 
-export interface SlotUsageRequest extends Scope {
+interface SlotUsageRequest extends Scope {
   readonly measure: 'nothing' | 'keys' | 'memory';
 }
 
@@ -20,10 +21,12 @@ export async function readSlotUsage(
   const topology = await readLiveTopology(cluster);
   const ofGroup = group === undefined ? ALL_SLOTS : slotsInvolving(topology, requireGroup(topology, group).id);
   const chosen = slots.filter((slot) => ofGroup.includes(slot));
-  const masters = (measure === 'nothing' ? [] : holdings(topology, { slots: chosen })).map(({ group: { id } }) => ({
-    id,
-    address: requireMaster(topology, id),
-  }));
+  const masters = (measure === 'nothing' ? [] : groupsInScope(topology, { slots: chosen })).map(
+    ({ group: { id } }) => ({
+      id,
+      address: requireMaster(topology, id),
+    }),
+  );
   const { answers, unanswered } = await survey(
     cluster,
     masters,

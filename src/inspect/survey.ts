@@ -1,16 +1,16 @@
-/** What the read-only commands share: where keys are now, and carrying on past a server that does not answer. */
+/** Finds which groups hold which slots now, and asks their servers all at once, tolerating those that do not answer. */
 import type { Context } from '../clients/context.js';
-import type { Cluster } from '../edit/cluster.js';
 import { CodisError, refused } from '../model/errors.js';
-import type { Unanswered } from '../model/inspection.js';
+import type { Unanswered } from '../model/reports.js';
 import { isSplit, servingGroup } from '../model/routes.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { throwIfStopped } from '../model/stop.js';
 import { requireGroup, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Group, Slot, Topology } from '../model/topology.js';
+import type { Cluster } from '../product/cluster.js';
 import { findFailovers, withFailovers } from '../routing/failovers.js';
 
-/** Part of a cluster. What is absent sets no limit. */
+/** A filter by group and slots. An absent field matches all. */
 export interface Scope {
   readonly group?: number;
   readonly slots?: readonly number[];
@@ -40,7 +40,7 @@ export function holdersOf(slot: Slot): number[] {
 }
 
 /** Each group that has a server and holds slots in the scope. */
-export function holdings(topology: Topology, scope: Scope): GroupSlots[] {
+export function groupsInScope(topology: Topology, scope: Scope): GroupSlots[] {
   const slots = (scope.slots ?? ALL_SLOTS).map((id) => slotOf(topology, id));
   return (scope.group === undefined ? topology.groups : [requireGroup(topology, scope.group)])
     .map((group) => ({
@@ -50,14 +50,14 @@ export function holdings(topology: Topology, scope: Scope): GroupSlots[] {
     .filter(({ group, slots }) => group.servers.length > 0 && slots.size > 0);
 }
 
-export function requireHoldings(topology: Topology, scope: Scope): GroupSlots[] {
-  const found = holdings(topology, scope);
+export function requireGroupsInScope(topology: Topology, scope: Scope): GroupSlots[] {
+  const found = groupsInScope(topology, scope);
   if (found.length > 0) return found;
   const who = scope.group === undefined ? 'no group serves any' : `group ${scope.group} serves none`;
   throw refused('no-slots', `${who} of ${scope.slots ? 'these' : 'the'} slots`, { hint: 'codis-admin slots' });
 }
 
-/** Asks all at once, and warns of each that fails. With `needsOne`, it is an error that all do. */
+/** Asks all peers at once, and warns of each that fails. With `needsOne`, it throws if all fail. */
 export async function survey<Peer extends { readonly address: string }, T>(
   { report, signal }: Context,
   peers: readonly Peer[],

@@ -1,14 +1,14 @@
 /** Adds up the proxies' own counters. */
 import type { CommandStats, ProxyStats } from '../clients/proxy.js';
-import type { Cluster } from '../edit/cluster.js';
-import { describeMissingProxy, findProxy } from '../edit/proxy-plans.js';
+import { describeMissingProxy, findProxy } from '../edit/proxy.js';
 import { refused } from '../model/errors.js';
-import type { CallTotals, ProxyTraffic, TrafficReport } from '../model/inspection.js';
 import { sum } from '../model/quantities.js';
+import type { CallTotals, ProxyTraffic, TrafficReport } from '../model/reports.js';
 import { pause } from '../model/stop.js';
+import type { Cluster } from '../product/cluster.js';
 import { survey } from './survey.js';
 
-export interface TrafficRequest {
+interface TrafficRequest {
   /** An address, token or id; every proxy when absent. */
   readonly proxy?: string;
   /** Count only what happens in this time. */

@@ -1,4 +1,6 @@
-/** A dashboard works off its queue as fast as it can, so the only way to pace it is to queue a wave at a time. */
+/**
+ * Splits a move into waves for a dashboard. It runs its queue as fast as it can, so only queueing by waves can pace it.
+ */
 import { DEFAULT_WAVE_SLOTS } from '../migrate/waves.js';
 import type { SlotMove } from '../model/moves.js';
 import type { Pacing } from '../model/settings.js';
@@ -6,7 +8,10 @@ import { SLOT_COUNT } from '../model/slots.js';
 import { slotOf } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 
-/** Of a copy. A dashboard stores them one by one while their clients wait, which takes some 2.4 ms each on ZooKeeper. */
+/**
+ * The slots of a copy to switch at once. A dashboard stores them one by one while their clients wait, which takes some
+ * 2.4 ms each on ZooKeeper.
+ */
 export const SLOTS_PER_ASSIGNMENT = 16;
 
 export function slotBySlot(moves: readonly Move[]): SlotMove[] {

@@ -1,13 +1,14 @@
-/** The changes that bring a product to a cluster file. */
+/** Plans the changes that make a product match a cluster file. */
 import { sameAddress } from '../model/address.js';
 import { describeSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
-import { refused } from '../model/errors.js';
+import { refused, usage } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { findGroup, findServer, UNASSIGNED } from '../model/topology.js';
 import type { Group, Proxy, Topology } from '../model/topology.js';
-import { fileLayout, weightOf } from './file-layout.js';
+import { takers } from '../model/weights.js';
+import { balanceSlots } from './balance.js';
 import type { ClusterFile, GroupEntry } from './formats/cluster-file.js';
 import { drainMarks, layoutOf, settled, slotChanges } from './layout.js';
 import type { Layout } from './layout.js';
@@ -21,16 +22,16 @@ export interface ProxyDifference {
   readonly unlisted: readonly Proxy[];
 }
 
-export interface DifferenceRequest {
+interface DifferenceRequest {
   readonly file: ClusterFile;
   readonly exists: boolean;
   readonly prune: boolean;
   readonly proxies: ProxyDifference;
 }
 
-export interface Difference {
+interface Difference {
   readonly changes: Change[];
-  /** What the changes leave otherwise than the file's author may expect. */
+  /** Results that the file's author may not expect. */
   readonly warnings: string[];
 }
 
@@ -98,11 +99,11 @@ function wantedMarks(file: ClusterFile, pruned: readonly Group[]): [group: numbe
 /** The order in the file counts only in a group that has no master yet, so it never undoes a failover. */
 function addServers(topology: Topology, { id, servers }: GroupEntry): Change[] {
   return servers.flatMap((server): Change[] => {
-    const home = findServer(topology, server)?.group.id;
-    if (home === undefined)
+    const currentGroup = findServer(topology, server)?.group.id;
+    if (currentGroup === undefined)
       return [{ kind: 'add-server', group: id, server, datacenter: '', wait: true, force: false }];
-    if (home === id) return finishAdding(topology, server);
-    throw refused('server-in-use', `the file has ${server} in group ${id}, but it is in group ${home}`, {
+    if (currentGroup === id) return finishAdding(topology, server);
+    throw refused('server-in-use', `the file has ${server} in group ${id}, but it is in group ${currentGroup}`, {
       hint: `take it out of the file and apply with --prune; then list it in group ${id} and apply again`,
     });
   });
@@ -122,15 +123,15 @@ function unlistedServers(topology: Topology, { id, servers }: GroupEntry): strin
 function pruneServers(topology: Topology, entry: GroupEntry, layout: Layout): Change[] {
   const servers = unlistedServers(topology, entry);
   const master = servers.find((server) => findServer(topology, server)?.index === 0);
-  const [heir] = entry.servers;
-  if (master === undefined || (heir === undefined && !layout.includes(entry.id)))
+  const [successor] = entry.servers;
+  if (master === undefined || (successor === undefined && !layout.includes(entry.id)))
     return removeServers(entry.id, servers);
   const addFirst = entry.servers.some((server) => !findServer(topology, server)) ? 'apply without --prune, then ' : '';
   throw refused('master-unlisted', `${master} is the master of group ${entry.id}, and the file leaves it out`, {
     hint:
-      heir === undefined
+      successor === undefined
         ? `give group ${entry.id} weight = 0, which drains it first`
-        : `list it; or, to replace it, ${addFirst}run codis-admin server promote ${shellWord(heir)} and apply again`,
+        : `list it; or, to replace it, ${addFirst}run codis-admin server promote ${shellWord(successor)} and apply again`,
   });
 }
 
@@ -161,4 +162,33 @@ function layoutWarnings(topology: Topology, file: ClusterFile, layout: Layout): 
 
 function without(addresses: readonly string[], others: readonly string[]): string[] {
   return addresses.filter((address) => !others.some((other) => sameAddress(address, other)));
+}
+
+/**
+ * Where a cluster file puts each slot. A slot that the file names goes to its group, and the rest are shared by weight.
+ * A group keeps its slots if the file omits it (unless with `prune`), or lists it with neither a server nor a weight.
+ */
+function fileLayout(topology: Topology, file: ClusterFile, prune: boolean): Layout {
+  const pins = new Map(file.groups.flatMap(({ id, slots = [] }) => slots.map((slot) => [slot, id] as const)));
+  const layout = layoutOf(topology).map((owner, slot) => pins.get(slot) ?? owner);
+  const entries = new Map(file.groups.map((entry) => [entry.id, entry]));
+  const isShared = (owner = UNASSIGNED): boolean => {
+    const entry = entries.get(owner);
+    if (entry === undefined) return prune || owner === UNASSIGNED;
+    return entry.servers.length > 0 || entry.weight !== undefined || entry.slots !== undefined;
+  };
+  const pool = ALL_SLOTS.filter((slot) => !pins.has(slot) && isShared(layout[slot]));
+  const weights = new Map(file.groups.map((entry) => [entry.id, weightOf(topology, entry)]));
+  if (takers(weights).length > 0) return balanceSlots(layout, pool, weights);
+
+  const ownerless = pool.filter((slot) => layout[slot] !== UNASSIGNED);
+  if (ownerless.length === 0) return layout;
+  throw usage('bad-cluster-file', `the file leaves no group for ${describeSlots(ownerless)}`, {
+    hint: "add them to a group's slots, or give a group a weight above 0",
+  });
+}
+
+/** A drained group stays empty until the file gives it a weight or slots. */
+function weightOf({ journal }: Topology, { id, servers, weight, slots }: GroupEntry): number {
+  return weight ?? (slots !== undefined || servers.length === 0 || journal.drained.includes(id) ? 0 : 1);
 }

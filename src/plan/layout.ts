@@ -11,7 +11,10 @@ export function layoutOf(topology: Topology): Layout {
   return topology.slots.map((slot) => slot.group_id);
 }
 
-/** Planners start from here, so that a run after a killed one finishes the same job and adds nothing to it. */
+/**
+ * The topology once unfinished moves are done. Planners start from it, so that a run after a killed one finishes the
+ * same job and adds nothing to it.
+ */
 export function settled(topology: Topology): Topology {
   return afterMoves(topology, unfinishedMoves(topology));
 }

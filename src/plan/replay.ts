@@ -1,8 +1,11 @@
-/** Finds how far a cluster has come through a saved plan, or that it has gone another way. */
+/** Finds how far a cluster has come through a saved plan or, if it has diverged, what changed and who changed it. */
+import { describeCaller } from '../model/audit.js';
+import type { HistoryEntry } from '../model/audit.js';
+import { project } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { refused } from '../model/errors.js';
-import { project } from '../model/project.js';
-import { slotOf, UNASSIGNED } from '../model/topology.js';
+import { formatSlots } from '../model/slots.js';
+import { slotOf, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import { finishAdding } from './difference.js';
 import { digest } from './formats/saved-plan.js';
@@ -17,7 +20,10 @@ export function toSavedPlan(topology: Topology, changes: readonly Change[]): Sav
   return { product: topology.product, changes, fingerprints };
 }
 
-/** All of a fresh plan, the rest of an interrupted one, and of a finished one only what the metadata does not show. */
+/**
+ * The changes still to make: all of a fresh plan, the rest of an interrupted one, and of a finished one only those that
+ * the metadata does not record.
+ */
 export function remainingChanges(topology: Topology, plan: SavedPlan): Change[] {
   let state = settled(topology);
   const done = countDone(state, plan);
@@ -74,4 +80,45 @@ function fingerprint(recorded: Topology): string {
     topology.sentinels.servers?.toSorted() ?? [],
     topology.journal.drained,
   ]);
+}
+
+const MAX_DIFFERENCES = 6;
+const MAX_AUTHORS = 3;
+
+/** What a plan's fingerprint covers, by subject, in words. */
+export function describeTopology(recorded: Topology): Record<string, string> {
+  const topology = settled(recorded);
+  const facts = topology.groups.flatMap(({ id, servers }) => [
+    [`group ${id}`, `has ${servers.map(({ server }) => server).join(', ') || 'no server'}`],
+    [`the slots of group ${id}`, formatSlots(slotsOwnedBy(topology, id))],
+  ]);
+  const lists = {
+    'the proxies': topology.proxies.map(({ admin_addr }) => admin_addr).sort(),
+    'the sentinels': topology.sentinels.servers?.toSorted() ?? [],
+    'the drained groups': topology.journal.drained,
+  };
+  const listed = Object.entries(lists).map(([subject, list]) => [subject, list.join(', ')]);
+  return Object.fromEntries([...facts, ...listed].filter(([, value]) => value !== '')) as Record<string, string>;
+}
+
+export function describeDifferences(saved: Readonly<Record<string, string>>, topology: Topology): string[] {
+  const [before, after] = [new Map(Object.entries(saved)), new Map(Object.entries(describeTopology(topology)))];
+  const differences = [...new Set([...before.keys(), ...after.keys()])].flatMap((subject) => {
+    const [was, is] = [before.get(subject), after.get(subject)];
+    if (was === is) return [];
+    if (subject.startsWith('the ')) return `${subject} were ${was ?? 'none'} and are ${is ?? 'none'}`;
+    return `${subject} ${is === undefined ? 'is gone' : was === undefined ? 'is new' : `now ${is}`}`;
+  });
+  return withAtMost(differences, MAX_DIFFERENCES);
+}
+
+/** The commands that were at work at `since`, or later. */
+export function describeAuthors(history: readonly HistoryEntry[], since: string): string[] {
+  const later = history.filter(({ at, elapsedMs }) => Date.parse(at) + (elapsedMs ?? 0) >= Date.parse(since));
+  const authors = later.map((entry) => `${describeCaller(entry)} ran "${entry.command}" at ${entry.at}`);
+  return withAtMost(authors, MAX_AUTHORS);
+}
+
+function withAtMost(lines: readonly string[], most: number): string[] {
+  return lines.length <= most ? [...lines] : [...lines.slice(0, most), `and ${lines.length - most} more`];
 }

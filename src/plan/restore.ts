@@ -1,8 +1,8 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Change } from '../model/change.js';
-import type { Dump } from '../model/dump.js';
 import { refused } from '../model/errors.js';
-import { emptyTopology, type Topology } from '../model/topology.js';
+import { emptyTopology } from '../model/topology.js';
+import type { Dump, Topology } from '../model/topology.js';
 
 /**
  * Restores into a product that is empty, is as an interrupted restore of this dump left it, or agrees with the dump

@@ -1,13 +1,18 @@
-/** Turns what `slot-init` and `slot-migrate` were asked into changes. */
+/** Turns the arguments of `slot-init`, `slot-migrate`, `rebalance` and `group drain` into changes. */
 import { describeSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
-import { refused } from '../model/errors.js';
+import { refused, usage } from '../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../model/moves.js';
 import type { SlotMove } from '../model/moves.js';
 import { counted } from '../model/quantities.js';
 import { ALL_SLOTS, formatSlots } from '../model/slots.js';
 import { requireGroup, requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
+import { takers } from '../model/weights.js';
+import type { Weights } from '../model/weights.js';
+import { balanceLoad, balanceSlots, findHeavySlot, spreadSlots } from './balance.js';
+import type { HeavySlot, LoadGoal } from './balance.js';
+import { drainMarks, layoutOf, settled, slotChanges } from './layout.js';
 
 export interface MoveRequest {
   readonly slots?: readonly number[];
@@ -124,4 +129,63 @@ function pickSlots(candidates: readonly SlotMove[], count: number): SlotMove[] {
     picked.push({ slot, source: fullest.source, target: fullest.target });
   }
   return picked;
+}
+
+export interface Rebalance {
+  readonly changes: Change[];
+  readonly heavySlot?: HeavySlot;
+}
+
+/** By count, unless `load` is given. Slots that have no group are shared out with the rest. */
+export function planRebalance(topology: Topology, given: Weights, load?: Omit<LoadGoal, 'weights'>): Rebalance {
+  const start = settled(topology);
+  const weights = weightsOf(start, given);
+  if (takers(weights).length === 0) {
+    if (given.size > 0) throw usage('bad-weight', 'every weight is 0, so no group could take the slots');
+    throw refused('no-groups', 'no group can take the slots: each is drained or has no server', {
+      hint: 'codis-admin server add ADDR --group GID, or codis-admin rebalance --weight GID=1',
+    });
+  }
+  const before = layoutOf(start);
+  const goal = load && { ...load, weights };
+  const after = goal ? balanceLoad(before, ALL_SLOTS, goal) : balanceSlots(before, ALL_SLOTS, weights);
+  const { assignments, moves } = slotChanges(before, after);
+  const marks = drainMarks(
+    start,
+    [...given].map(([group, weight]) => [group, weight === 0]),
+  );
+  return {
+    changes: [...planResume(topology), ...assignments, ...marks, ...moves],
+    heavySlot: goal && findHeavySlot(after, goal),
+  };
+}
+
+/** Moves only the slots of these groups. */
+export function planDrain(topology: Topology, groups: readonly number[]): Change[] {
+  const start = settled(topology);
+  const weights = weightsOf(start, new Map(groups.map((group) => [group, 0])));
+  const before = layoutOf(start);
+  const leaving = ALL_SLOTS.filter((slot) => groups.includes(before[slot] ?? 0));
+  if (leaving.length > 0 && takers(weights).length === 0) {
+    throw refused('no-groups', 'no other group can take the slots: each is drained or has no server', {
+      hint: 'codis-admin group add GID, then codis-admin server add ADDR --group GID',
+    });
+  }
+  const marks = drainMarks(
+    start,
+    groups.map((group) => [group, true]),
+  );
+  return [...planResume(topology), ...marks, ...slotChanges(before, spreadSlots(before, leaving, weights)).moves];
+}
+
+/** A group that is given no weight has 1, or 0 if it is drained or has no server. */
+function weightsOf(topology: Topology, given: Weights): Weights {
+  for (const [group, weight] of given) (weight > 0 ? requireMaster : requireGroup)(topology, group);
+  const { groups, journal } = topology;
+  return new Map(
+    groups.map(({ id, servers }) => [
+      id,
+      given.get(id) ?? (servers.length === 0 || journal.drained.includes(id) ? 0 : 1),
+    ]),
+  );
 }

@@ -1,4 +1,4 @@
-/** The HTTP server, and all that refuses a request before it is routed. docs/serve.md states these limits. */
+/** The HTTP server, with the limits that refuse a request before it is routed. docs/serve.md states them. */
 import { once } from 'node:events';
 import { createServer } from 'node:http';
 import type { IncomingMessage, Server } from 'node:http';
@@ -10,43 +10,42 @@ import type { Hono } from 'hono';
 import { formatAddress } from '../model/address.js';
 import type { Address } from '../model/address.js';
 import { failed, messageOf } from '../model/errors.js';
-import { otherSiteRefusal, PROTECTIVE_HEADERS } from './other-sites.js';
-import { RateLimit } from './rate-limit.js';
+import { crossSiteRefusal, SECURITY_HEADERS } from './cross-site.js';
 
 export type Routes = Hono<{ Bindings: HttpBindings }>;
 
-export interface Listener {
+interface Listener {
   readonly address: string;
   close(): Promise<void>;
 }
 
-const MOST_CONNECTIONS = 512;
-const MOST_CONNECTIONS_OF_CALLER = 256;
+const MAX_CONNECTIONS = 512;
+const MAX_CONNECTIONS_PER_CALLER = 256;
 const REQUESTS_PER_SECOND = 200;
-const REQUESTS_AT_ONCE = 600;
-const MOST_HEADER_BYTES = 16 * 1024;
+const REQUEST_BURST = 600;
+const MAX_HEADER_BYTES = 16 * 1024;
 /** No body is ever read. The original's `--slots-assign` sends about this much, and should learn what replaces it. */
-const MOST_BODY_BYTES = 256 * 1024;
+const MAX_BODY_BYTES = 256 * 1024;
 const REQUEST_TIMEOUT_MS = 5000;
-/** Ends a reader that has stopped reading. A proxy waits one minute for the answer to its start hook. */
-const SILENCE_TIMEOUT_MS = 60_000;
+/** Closes a connection whose client has stopped reading. A proxy waits one minute for the answer to its start hook. */
+const IDLE_TIMEOUT_MS = 60_000;
 
 /** `routesAt` is given the address, whose port the system may have chosen. */
 export async function listen(
   routesAt: (address: string) => Routes,
   wanted: Address,
-  moreNames: readonly string[],
+  hostNames: readonly string[],
 ): Promise<Listener> {
-  const names = new Set(['localhost', hostname(), wanted.host, ...moreNames].map((name) => name.toLowerCase()));
-  const rate = new RateLimit(REQUESTS_PER_SECOND, REQUESTS_AT_ONCE);
+  const names = new Set(['localhost', hostname(), wanted.host, ...hostNames].map((name) => name.toLowerCase()));
+  const rate = new RateLimit(REQUESTS_PER_SECOND, REQUEST_BURST);
   const limits = {
-    maxHeaderSize: MOST_HEADER_BYTES,
+    maxHeaderSize: MAX_HEADER_BYTES,
     headersTimeout: REQUEST_TIMEOUT_MS,
     requestTimeout: REQUEST_TIMEOUT_MS,
     connectionsCheckingInterval: 1000,
   };
   const server = createServer(limits);
-  server.timeout = SILENCE_TIMEOUT_MS;
+  server.timeout = IDLE_TIMEOUT_MS;
   limitConnections(server);
   await once(server.listen(wanted.port, wanted.host), 'listening').catch((cause: unknown) => {
     throw failed('listen-failed', `cannot listen on ${formatAddress(wanted)}: ${messageOf(cause)}`, {
@@ -59,7 +58,7 @@ export async function listen(
   const address = formatAddress({ host: wanted.host, port: (server.address() as AddressInfo).port });
   const route = getRequestListener(routesAt(address).fetch);
   server.on('request', (request, response) => {
-    for (const [name, value] of Object.entries(PROTECTIVE_HEADERS)) response.setHeader(name, value);
+    for (const [name, value] of Object.entries(SECURITY_HEADERS)) response.setHeader(name, value);
     const refusal = refusalOf(request, names, rate);
     if (refusal === undefined) return void route(request, response);
     const [status, reason] = refusal;
@@ -82,24 +81,48 @@ function refusalOf(
 ): [number, string] | undefined {
   const { headers, socket } = request;
   // First, so that another site's requests cannot use up the operator's share.
-  const otherSite = otherSiteRefusal(request, names);
-  if (otherSite !== undefined) return [403, otherSite];
+  const crossSite = crossSiteRefusal(request, names);
+  if (crossSite !== undefined) return [403, crossSite];
   if (!rate.admits(socket.remoteAddress ?? '')) return [429, `At most ${REQUESTS_PER_SECOND} requests a second.`];
-  if ('transfer-encoding' in headers || Number(headers['content-length'] ?? 0) > MOST_BODY_BYTES) {
-    return [413, `A body must state its length, and have at most ${MOST_BODY_BYTES} bytes.`];
+  if ('transfer-encoding' in headers || Number(headers['content-length'] ?? 0) > MAX_BODY_BYTES) {
+    return [413, `A body must state its length, and have at most ${MAX_BODY_BYTES} bytes.`];
   }
   return undefined;
 }
 
-/** One caller cannot take them all, and so keep the proxies of other hosts from joining. */
+/** Limits connections per caller too, so that one host cannot keep the proxies of others from joining. */
 function limitConnections(server: Server): void {
   const open = new Set<{ caller: string | undefined }>();
-  server.maxConnections = MOST_CONNECTIONS;
+  server.maxConnections = MAX_CONNECTIONS;
   server.on('connection', (socket: Socket) => {
     const connection = { caller: socket.remoteAddress };
     const others = [...open].filter(({ caller }) => caller === connection.caller);
-    if (others.length >= MOST_CONNECTIONS_OF_CALLER) return void socket.destroy();
+    if (others.length >= MAX_CONNECTIONS_PER_CALLER) return void socket.destroy();
     open.add(connection);
     socket.once('close', () => open.delete(connection));
   });
+}
+
+/** Past this many, the least recently seen caller's bucket is dropped. */
+const MAX_CALLERS = 4096;
+
+/** A token bucket for each caller. */
+export class RateLimit {
+  private readonly buckets = new Map<string, { tokens: number; atMs: number }>();
+
+  constructor(
+    private readonly perSecond: number,
+    private readonly burst: number,
+  ) {}
+
+  admits(caller: string, nowMs = performance.now()): boolean {
+    const last = this.buckets.get(caller) ?? { tokens: this.burst, atMs: nowMs };
+    const tokens = Math.min(this.burst, last.tokens + ((nowMs - last.atMs) / 1000) * this.perSecond);
+    // A map keeps the order of insertion, so this puts the caller last.
+    this.buckets.delete(caller);
+    this.buckets.set(caller, { tokens: tokens >= 1 ? tokens - 1 : tokens, atMs: nowMs });
+    const [oldest = caller] = this.buckets.keys();
+    if (this.buckets.size > MAX_CALLERS) this.buckets.delete(oldest);
+    return tokens >= 1;
+  }
 }

@@ -1,18 +1,20 @@
-/** A reading in Prometheus's text format. docs/serve.md lists these, and contrib/prometheus has rules on them. */
+/**
+ * A poll of the cluster in Prometheus's text format. docs/serve.md lists the metrics, and contrib/prometheus has rules
+ * on them.
+ */
 import { Counter, Gauge, Registry } from 'prom-client';
 import type { ProxyStats } from '../clients/proxy.js';
 import type { CoordinatorStatus } from '../model/coordinator.js';
 import { problemsOf } from '../model/finding.js';
 import { parseSlots, SLOT_COUNT } from '../model/slots.js';
 import type { ServerStatus } from '../model/status.js';
-import { coordinatorOf } from './lookout.js';
-import type { Outlook } from './lookout.js';
-import type { Reading } from './reading.js';
+import { coordinatorOf } from './status-cache.js';
+import type { PollResult, Snapshot } from './status-cache.js';
 
 export const METRICS_TYPE = Registry.PROMETHEUS_CONTENT_TYPE;
 
-/** A proxy counts whatever name a client sends, so their number has no bound of its own. */
-const MOST_COMMANDS = 100;
+/** A proxy counts any command name that a client sends, so the label's cardinality needs a limit. */
+const MAX_COMMANDS = 100;
 const MOVE_STATES = ['running', 'paused', 'stopped', 'interrupted'];
 
 type Labels = Readonly<Record<string, string | number>>;
@@ -37,14 +39,14 @@ class Metrics {
   }
 }
 
-/** After a failure there are only `codis_up` and the coordinator: old figures must not pass for the present. */
-export function formatMetrics(outlook: Partial<Outlook>, intervalMs?: number): Promise<string> {
+/** After a failed poll there are only `codis_up` and the coordinator's metrics: stale values must not look current. */
+export function formatMetrics(snapshot: Partial<Snapshot>, intervalMs?: number): Promise<string> {
   const add = new Metrics();
-  const reading = outlook.failure ? undefined : outlook.reading;
-  add.one('up', 'Whether the metadata could be read.', reading !== undefined);
+  const poll = snapshot.failure ? undefined : snapshot.poll;
+  add.one('up', 'Whether the metadata could be read.', poll !== undefined);
   add.one('observation_interval_seconds', 'The pause between observations.', intervalMs && intervalMs / 1000);
-  addCoordinator(add, coordinatorOf(outlook));
-  if (reading) for (const part of [addHealth, addMove, addGroups, addProxies]) part(add, reading);
+  addCoordinator(add, coordinatorOf(snapshot));
+  if (poll) for (const part of [addHealth, addMove, addGroups, addProxies]) part(add, poll);
   return add.registry.metrics();
 }
 
@@ -65,7 +67,7 @@ function addCoordinator(add: Metrics, coordinator: CoordinatorStatus | null): vo
   ]);
 }
 
-function addHealth(add: Metrics, { status, seen }: Reading): void {
+function addHealth(add: Metrics, { status, seen }: PollResult): void {
   const { slots, sentinels } = status;
   const findings = status.findings.filter(({ running }) => !running);
   const problems = problemsOf(findings).length;
@@ -85,7 +87,7 @@ function addHealth(add: Metrics, { status, seen }: Reading): void {
   ]);
 }
 
-function addMove(add: Metrics, { status: { moves, move } }: Reading): void {
+function addMove(add: Metrics, { status: { moves, move } }: PollResult): void {
   const unswitched = moves.reduce((count, { slotCount, slotsSwitched }) => count + slotCount - slotsSwitched, 0);
   const { slotsDone, slotsTotal, keysDone, keysTotal, remainingMs } = move;
   // A dashboard is handed a wave at a time, so the metadata does not show the whole of such a move.
@@ -96,7 +98,7 @@ function addMove(add: Metrics, { status: { moves, move } }: Reading): void {
   add.one('move_remaining_seconds', 'About how long the move will take yet.', remainingMs && remainingMs / 1000);
 }
 
-function addGroups(add: Metrics, { status: { groups, cutover }, servers: replies }: Reading): void {
+function addGroups(add: Metrics, { status: { groups, cutover }, servers: replies }: PollResult): void {
   // After a cutover the old groups' keys are stale copies, which a sum would count twice.
   const current = groups.filter(({ master }) => cutover === null || master?.address === cutover.forward);
   add.each('group_slots', 'Slots that the group owns.', groups, ({ id, slotCount }) => [{ group: id }, slotCount]);
@@ -124,7 +126,7 @@ function addGroups(add: Metrics, { status: { groups, cutover }, servers: replies
   each('replica_lag_bytes', 'How far the replica is behind its master.', ({ lagBytes }) => lagBytes);
 }
 
-function addProxies(add: Metrics, { status, proxies: replies }: Reading): void {
+function addProxies(add: Metrics, { status, proxies: replies }: PollResult): void {
   const proxies = status.proxies.map(({ adminAddress: proxy, token }) => ({ proxy, stats: replies.get(token) }));
   const each = (name: string, help: string, value: (stats: ProxyStats | undefined) => Value): void =>
     add.each(name, help, proxies, ({ proxy, stats }) => [{ proxy }, value(stats)]);
@@ -136,7 +138,7 @@ function addProxies(add: Metrics, { status, proxies: replies }: Reading): void {
   const commands = proxies.flatMap(({ proxy, stats }) =>
     (stats?.ops.cmd ?? [])
       .toSorted((a, b) => b.calls - a.calls)
-      .slice(0, MOST_COMMANDS)
+      .slice(0, MAX_COMMANDS)
       .map(({ opstr: command, calls, usecs }) => ({ labels: { proxy, command }, calls, seconds: usecs / 1e6 })),
   );
   add.each('proxy_command_calls_total', 'Calls of the command.', commands, ({ labels, calls }) => [labels, calls]);

@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { HeavyHitters } from '../../src/inspect/heavy-hitters.js';
+import { HeavyHitters } from '../../src/inspect/hot-keys.js';
 
 const CAPACITY = 20;
 const stream = fc.array(fc.oneof(fc.nat(2), fc.nat(500)).map(String), { maxLength: 2000, size: 'max' });

@@ -3,10 +3,10 @@ import { describe, expect, test } from 'vitest';
 import { describeChange } from '../../src/model/change.js';
 import { sum } from '../../src/model/quantities.js';
 import { ALL_SLOTS, slotRange } from '../../src/model/slots.js';
-import { balanceLoad, findHeavySlot } from '../../src/plan/balance-load.js';
-import { balanceSlots } from '../../src/plan/balance-slots.js';
+import { balanceLoad, findHeavySlot } from '../../src/plan/balance.js';
+import { balanceSlots } from '../../src/plan/balance.js';
 import { countSlots, type Layout, layoutOf } from '../../src/plan/layout.js';
-import { planDrain, planRebalance } from '../../src/plan/rebalance.js';
+import { planDrain, planRebalance } from '../../src/plan/slot-requests.js';
 import { carryOut, topologyOf, withPending } from './topologies.js';
 
 const SEEDED = { seed: 7, numRuns: 60 };

@@ -1,12 +1,12 @@
 import fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
 import { describeChange } from '../../src/model/change.js';
-import { withMaster } from '../../src/model/project.js';
+import { withMaster } from '../../src/model/change.js';
 import { emptyTopology, type Topology } from '../../src/model/topology.js';
 import { parseClusterFile } from '../../src/plan/formats/cluster-file.js';
-import { exportCluster, formatClusterFile } from '../../src/plan/export.js';
+import { exportCluster, formatClusterFile } from '../../src/plan/formats/cluster-file.js';
 import { countSlots, layoutOf } from '../../src/plan/layout.js';
-import { planDrain } from '../../src/plan/rebalance.js';
+import { planDrain } from '../../src/plan/slot-requests.js';
 import { addServer, carryOut, differenceOf, group, topologyOf } from './topologies.js';
 
 const two = topologyOf({ 1: '0-511', 2: '512-1023' });

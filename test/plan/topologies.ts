@@ -1,5 +1,5 @@
 import type { Change } from '../../src/model/change.js';
-import { project } from '../../src/model/project.js';
+import { project } from '../../src/model/change.js';
 import { parseSlots } from '../../src/model/slots.js';
 import { emptyTopology, type Topology, withSlots } from '../../src/model/topology.js';
 import { parseClusterFile } from '../../src/plan/formats/cluster-file.js';

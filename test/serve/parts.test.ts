@@ -1,12 +1,12 @@
 import { expect, test } from 'vitest';
-import { summarize } from '../../src/health/diagnose/status.js';
+import { summarize } from '../../src/health/status.js';
 import { withOwner } from '../../src/model/moves.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { withJournal } from '../../src/model/topology.js';
-import { AllowedHosts, parseNetwork } from '../../src/serve/allowed.js';
-import { splitHint } from '../../src/serve/page/hints.js';
-import { TrendLog } from '../../src/serve/page/trends.js';
-import { RateLimit } from '../../src/serve/rate-limit.js';
+import { AllowedHosts, parseNetwork } from '../../src/serve/allowed-hosts.js';
+import { splitHint } from '../../src/serve/page.js';
+import { TrendLog } from '../../src/serve/trends.js';
+import { RateLimit } from '../../src/serve/listener.js';
 import { evenTopology, observed, PROXY } from '../check/observation.js';
 
 const ORDERS: any = { coordinator: { kind: 'zookeeper', address: 'zk1:2181,zk2:2181' }, product: 'orders' };
@@ -76,7 +76,7 @@ test('the plots keep one hour, in order, even when the clock is set back', () =>
 
 function reading(seconds: number, calls = 0, errors = 0, seen = observed(evenTopology(2))): any {
   const ops = { total: calls, fails: errors, redis: { errors }, cmd: [{ calls, usecs: calls * 250 }] };
-  return { begunAtMs: seconds * 1000, seen, status: summarize(seen), proxies: new Map([['token', { ops }]]) };
+  return { startedAtMs: seconds * 1000, seen, status: summarize(seen), proxies: new Map([['token', { ops }]]) };
 }
 
 function trendsOf(...readings: any[]) {

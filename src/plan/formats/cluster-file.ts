@@ -1,10 +1,13 @@
-/** Reads the TOML file of `plan`, `apply` and `export`. A mistake is a usage error that says where it is. */
+/** Reads and writes the TOML file of `plan`, `apply` and `export`. A mistake is a usage error that says where it is. */
 import { mapAddresses, normalizeAddress } from '../../model/address.js';
 import { describeSlots } from '../../model/change.js';
 import { CodisError, usage } from '../../model/errors.js';
-import { parseSlots } from '../../model/slots.js';
-import { parseGroupId, parseProductName } from '../../model/topology.js';
-import { parseWeight } from '../../model/weights.js';
+import { ALL_SLOTS, formatSlots, parseSlots } from '../../model/slots.js';
+import { parseGroupId, parseProductName, slotsOwnedBy } from '../../model/topology.js';
+import type { Topology } from '../../model/topology.js';
+import { parseWeight, takers } from '../../model/weights.js';
+import { balanceSlots } from '../balance.js';
+import { layoutOf, settled } from '../layout.js';
 import { parseToml } from './toml.js';
 
 /** It has a `weight`, or `slots`, or neither. */
@@ -39,9 +42,9 @@ export async function parseClusterFile(text: string, fileName: string): Promise<
   const lines = text.split('\n');
   const headers = lines.flatMap((line, index) => (GROUP_HEADER.test(line) ? [index] : []));
   const top: Section = { values, where: (key) => fileName + lineOf(lines, key, 0, lines.length) };
-  if (Object.keys(values).length === 0) throw mistake(fileName, 'the file is empty', 'codis-admin export prints one');
+  if (Object.keys(values).length === 0) throw fileError(fileName, 'the file is empty', 'codis-admin export prints one');
   if ('coordinator_name' in values || 'product_name' in values) {
-    throw mistake(fileName, 'this is a Codis config, not a cluster file', 'codis-admin export prints a cluster file');
+    throw fileError(fileName, 'this is a Codis config, not a cluster file', 'codis-admin export prints a cluster file');
   }
   refuseUnknownKeys(top, FILE_KEYS);
 
@@ -59,7 +62,7 @@ export async function parseClusterFile(text: string, fileName: string): Promise<
     groups: readGroups(sections, seen),
   };
   if (file.groups.some(({ weight }) => weight === 0) && !file.groups.some(canHoldSlots)) {
-    throw mistake(fileName, 'every weight is 0, so no group could take the slots');
+    throw fileError(fileName, 'every weight is 0, so no group could take the slots');
   }
   return file;
 }
@@ -73,13 +76,16 @@ function readGroups(sections: readonly Section[], seenAddresses: Map<string, str
   const pinned = new Map<number, number>();
   for (const section of sections) {
     const group = readGroup(section, seenAddresses);
-    if (groups.has(group.id)) throw mistake(section.where('id'), 'another [[group]] has this id');
+    if (groups.has(group.id)) throw fileError(section.where('id'), 'another [[group]] has this id');
     groups.set(group.id, group);
     const slots = group.slots ?? [];
-    const rival = slots.map((slot) => pinned.get(slot)).find((owner) => owner !== undefined);
-    if (rival !== undefined) {
-      const shared = slots.filter((slot) => pinned.get(slot) === rival);
-      throw mistake(section.where('slots'), `its slots overlap those of group ${rival} in ${describeSlots(shared)}`);
+    const otherOwner = slots.map((slot) => pinned.get(slot)).find((owner) => owner !== undefined);
+    if (otherOwner !== undefined) {
+      const shared = slots.filter((slot) => pinned.get(slot) === otherOwner);
+      throw fileError(
+        section.where('slots'),
+        `its slots overlap those of group ${otherOwner} in ${describeSlots(shared)}`,
+      );
     }
     for (const slot of slots) pinned.set(slot, group.id);
   }
@@ -89,16 +95,16 @@ function readGroups(sections: readonly Section[], seenAddresses: Map<string, str
 function readGroup(section: Section, seenAddresses: Map<string, string>): GroupEntry {
   refuseUnknownKeys(section, GROUP_KEYS);
   const id = read(section, 'id', (value) => parseGroupId(asNumberText(value)));
-  if (id === undefined) throw mistake(section.where(), 'id is missing');
+  if (id === undefined) throw fileError(section.where(), 'id is missing');
   const servers = read(section, 'servers', (value) => asAddresses(value, seenAddresses, `group ${id}`));
-  if (servers === undefined) throw mistake(section.where(), 'servers is missing');
+  if (servers === undefined) throw fileError(section.where(), 'servers is missing');
   const weight = read(section, 'weight', (value) => parseWeight(asNumberText(value)));
   const slots = read(section, 'slots', (value) => asSlots(asText(value, '"0-511"')));
   if (weight !== undefined && slots !== undefined) {
-    throw mistake(section.where('slots'), 'it has both weight and slots; keep one');
+    throw fileError(section.where('slots'), 'it has both weight and slots; keep one');
   }
   if (servers.length === 0 && (weight || slots?.length)) {
-    throw mistake(section.where('servers'), 'it needs a server to hold slots');
+    throw fileError(section.where('servers'), 'it needs a server to hold slots');
   }
   return { id, servers, weight, slots };
 }
@@ -107,7 +113,7 @@ function read<T>(section: Section, key: string, parse: (value: unknown) => T): T
   try {
     return section.values[key] === undefined ? undefined : parse(section.values[key]);
   } catch (error) {
-    throw error instanceof CodisError ? mistake(section.where(key), `${key}: ${error.message}`, error.hint) : error;
+    throw error instanceof CodisError ? fileError(section.where(key), `${key}: ${error.message}`, error.hint) : error;
   }
 }
 
@@ -116,7 +122,7 @@ function refuseUnknownKeys(section: Section, known: readonly string[]): void {
   if (key === undefined) return;
   // TOML gives a key to the table above it, however far down it stands.
   const hint = FILE_KEYS.includes(key) ? `move ${key} above the first [[group]]` : `the keys are ${known.join(', ')}`;
-  throw mistake(section.where(key), `unknown key "${key}"`, hint);
+  throw fileError(section.where(key), `unknown key "${key}"`, hint);
 }
 
 /** The parser keeps no positions, so this looks for the line that starts with the key. Empty if there is none. */
@@ -161,6 +167,41 @@ function wrongType(advice: string): CodisError {
   return usage('bad-cluster-file', advice);
 }
 
-function mistake(where: string, what: string, hint?: string): CodisError {
+function fileError(where: string, what: string, hint?: string): CodisError {
   return usage('bad-cluster-file', `${where}: ${what}`, { hint });
+}
+
+/** A cluster file that a product already matches, under the file's own keys. */
+type ExportedFile = {
+  readonly product: string;
+  readonly proxies: readonly string[];
+  readonly sentinels: readonly string[];
+  readonly group: readonly { id: number; servers: readonly string[]; weight?: number; slots?: string }[];
+};
+
+/** An even cluster gets weights, so that adding a group to the file is enough to scale it. Any other gets its slots. */
+export function exportCluster(recorded: Topology, pinSlots: boolean): ExportedFile {
+  const topology = settled(recorded);
+  const { product, groups, proxies, sentinels, journal } = topology;
+  const layout = layoutOf(topology);
+  const weights = new Map(groups.map(({ id }) => [id, layout.includes(id) ? 1 : 0]));
+  const isServing = takers(weights).length > 0;
+  const isEven = isServing && balanceSlots(layout, ALL_SLOTS, weights).every((owner, slot) => owner === layout[slot]);
+  function share(id: number): { weight: number } | { slots: string } {
+    if (weights.get(id) === 1 && isEven && !pinSlots) return { weight: 1 };
+    if (weights.get(id) === 0 && isServing && journal.drained.includes(id)) return { weight: 0 };
+    return { slots: formatSlots(slotsOwnedBy(topology, id)) };
+  }
+  return {
+    product,
+    proxies: proxies.map((proxy) => proxy.admin_addr),
+    sentinels: sentinels.servers ?? [],
+    group: groups.map(({ id, servers }) => ({ id, servers: servers.map(({ server }) => server), ...share(id) })),
+  };
+}
+
+export async function formatClusterFile({ group, ...rest }: ExportedFile): Promise<string> {
+  const { stringify } = await import('smol-toml');
+  // `group = []` would make it an error to append a [[group]].
+  return stringify(group.length === 0 ? rest : { ...rest, group }).trimEnd();
 }

@@ -5,7 +5,7 @@ import { LONGEST_DURATION_MS, parseBytes, parseLongDuration, parseWholeNumber } 
 import type { ForwardMethod, MigrationSettings, SentinelSettings } from '../../model/settings.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { parseProductName } from '../../model/topology.js';
-import { parseChoice } from '../../model/typed-text.js';
+import { parseChoice } from '../../model/user-input.js';
 import { fromCodisToml, parseToml } from './toml.js';
 
 /** What the file does not give, or gives as an empty string, is undefined. */

@@ -1,14 +1,13 @@
-/** The JSON of `config dump`: the original's `slots`, `group` and `proxy`, then keys that the original ignores. */
+/** The JSON of `config dump`: the original codis-admin's `slots`, `group` and `proxy`, then keys that it ignores. */
+import * as v from 'valibot';
 import { isJsonObject, parseCodisJson } from '../../model/codis-json.js';
-import { KNOWN_NODES } from '../../model/dump.js';
-import type { Dump } from '../../model/dump.js';
 import { CodisError, messageOf, usage } from '../../model/errors.js';
 import { formatBytes, formatNumber } from '../../model/quantities.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../../model/records.js';
 import { shellWord } from '../../model/shell.js';
-import { emptyTopology, UNASSIGNED } from '../../model/topology.js';
-import type { Topology } from '../../model/topology.js';
-import { describeLookAlike } from '../../model/typed-text.js';
+import { emptyTopology, KNOWN_NODES, UNASSIGNED } from '../../model/topology.js';
+import type { Dump, Group, Slot, Topology } from '../../model/topology.js';
+import { describeLookAlike } from '../../model/user-input.js';
 
 export const MAX_DUMP_BYTES = 16 * 1024 ** 2;
 /** Counted as commas. 9,999 groups of five servers have about 300,000. */
@@ -94,7 +93,7 @@ export function readDumpJson<T>(text: string, fileName: string, read: (document:
   }
 }
 
-export function requireDistinct<T>(what: string, items: readonly T[], keyOf: (item: T) => string | number): void {
+function requireDistinct<T>(what: string, items: readonly T[], keyOf: (item: T) => string | number): void {
   const seen = new Set<string | number>();
   for (const key of items.map(keyOf)) {
     if (seen.has(key)) throw new Error(`${what} ${key} appears twice`);
@@ -102,7 +101,7 @@ export function requireDistinct<T>(what: string, items: readonly T[], keyOf: (it
   }
 }
 
-export function checkConsistency({ slots, groups, proxies, journal }: Omit<Dump, 'sentinels' | 'siblings'>): void {
+function checkConsistency({ slots, groups, proxies, journal }: Omit<Dump, 'sentinels' | 'siblings'>): void {
   requireDistinct('group', groups, ({ id }) => id);
   requireDistinct('proxy', proxies, ({ token }) => token);
   requireDistinct('proxy id', proxies, ({ id }) => id);
@@ -150,4 +149,58 @@ function toSiblings(value: unknown): Dump['siblings'] {
     if (typeof text !== 'string') throw new Error(`the sibling "${path}" must be a string`);
   }
   return value as Dump['siblings'];
+}
+
+const Codis2Slot = v.object({ id: v.number(), group_id: v.number(), state: v.object({ status: v.string() }) });
+const Codis2Server = v.object({ addr: v.string(), group_id: v.number(), type: v.string() });
+/** A node with no children is dumped as null. */
+const Codis2Dump = v.object({
+  slots: v.nullish(v.record(v.string(), Codis2Slot), {}),
+  servers: v.nullish(v.record(v.string(), v.nullish(v.record(v.string(), Codis2Server), {})), {}),
+});
+
+type Codis2Nodes = v.InferOutput<typeof Codis2Dump>;
+
+/**
+ * Converts a Codis 2 dump, which is its tree of nodes as nested objects. As in the original codis-admin, the result has
+ * no offline slots, no empty groups and no proxies.
+ */
+export function convertCodis2Dump(text: string, fileName: string): object {
+  return readDumpJson(text, fileName, (document) => {
+    if (Array.isArray(document.slots) || Array.isArray(document.group))
+      throw new Error('it is already in Codis 3 form');
+    if (!('slots' in document || 'servers' in document)) throw new Error('it has neither slots nor servers');
+    const { success, output, issues } = v.safeParse(Codis2Dump, document);
+    if (!success) throw new Error(`${v.getDotPath(issues[0])} is missing or of the wrong type`);
+    const converted = { slots: convertSlots(output.slots), groups: convertGroups(output.servers), proxies: [] };
+    checkConsistency({ ...emptyTopology(''), ...converted });
+    return originalDocument(converted);
+  });
+}
+
+function convertSlots(nodes: Codis2Nodes['slots']): Slot[] {
+  requireDistinct('slot', Object.values(nodes), ({ id }) => id);
+  const slots = Object.entries(nodes).flatMap(([name, { id, group_id, state }]) => {
+    if (state.status === 'offline') return [];
+    if (state.status !== 'online') throw new Error(`slot ${id} is in state "${state.status}": finish its move first`);
+    return [toSlot({ id, group_id }, `slots.${name}`)];
+  });
+  return slots.sort((a, b) => a.id - b.id);
+}
+
+function convertGroups(nodes: Codis2Nodes['servers']): Group[] {
+  const members = new Map<number, v.InferOutput<typeof Codis2Server>[]>();
+  for (const server of Object.values(nodes).flatMap((group) => Object.values(group))) {
+    const siblings = members.get(server.group_id) ?? [];
+    siblings.push(server);
+    members.set(server.group_id, siblings);
+  }
+  const groups = [...members].map(([id, servers]) => {
+    const masters = servers.filter(({ type }) => type === 'master');
+    // Codis 3 takes the first server for the master, so a guess would send writes to a replica.
+    if (masters.length !== 1) throw new Error(`group ${id} has ${masters.length} masters, and needs exactly one`);
+    const ordered = [...masters, ...servers.filter(({ type }) => type !== 'master')];
+    return toGroup({ id, servers: ordered.map(({ addr }) => ({ server: addr })) }, `group ${id}`);
+  });
+  return groups.sort((a, b) => a.id - b.id);
 }

@@ -7,7 +7,7 @@ import { usage } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { formatSlots, parseSlots, SLOT_COUNT } from '../../model/slots.js';
 import { MAX_GROUP_ID, parseProductName } from '../../model/topology.js';
-import { describeLookAlike } from '../../model/typed-text.js';
+import { describeLookAlike } from '../../model/user-input.js';
 
 export interface SavedPlan {
   readonly product: string;
@@ -18,7 +18,7 @@ export interface SavedPlan {
   readonly origin?: PlanOrigin;
 }
 
-export interface PlanOrigin {
+interface PlanOrigin {
   readonly savedAt: string;
   /** The run that was changing the product meanwhile. */
   readonly otherRun: string | null;
@@ -29,7 +29,7 @@ export interface PlanOrigin {
 const FORMAT = 'codis-admin plan';
 const VERSION = 1;
 /** A plan may finish a slot's move, assign the slot and move it again. */
-const MOST_SLOTS_NAMED = 3 * SLOT_COUNT;
+const MAX_SLOTS_NAMED = 3 * SLOT_COUNT;
 
 const group = v.pipe(v.number(), v.integer(), v.minValue(1), v.maxValue(MAX_GROUP_ID));
 const product = parsedText(parseProductName);
@@ -119,7 +119,7 @@ function namesTooManySlots(document: object): boolean {
   let named = 0;
   for (const entry of listIn(document, 'changes').flatMap((change) => [change, ...listIn(change, 'moves')])) {
     const ranges = v.safeParse(slots, (entry as { slots?: unknown } | null)?.slots);
-    if (ranges.success && (named += ranges.output.length) > MOST_SLOTS_NAMED) return true;
+    if (ranges.success && (named += ranges.output.length) > MAX_SLOTS_NAMED) return true;
   }
   return false;
 }

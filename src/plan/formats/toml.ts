@@ -1,12 +1,13 @@
+/** Parses TOML within size limits, with errors that name the cause and quote no password. */
 import { usage } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { formatNumber } from '../../model/quantities.js';
-import { describeLookAlike } from '../../model/typed-text.js';
+import { describeLookAlike } from '../../model/user-input.js';
 
 const MAX_DEPTH = 32;
 /** Counted as punctuation. 9,999 groups of five servers have about 150,000. */
-const MAX_MARKS = 250_000;
-const LONGEST_WORD = 1000;
+const MAX_PUNCTUATION = 250_000;
+const MAX_TOKEN_LENGTH = 1000;
 
 /** A string ends at the end of its line, or of the file, if not before. */
 const STRING = /"""(?:\\[^]|[^\\])*?(?:"{3,5}|$)|'''[^]*?(?:'{3,5}|$)|"[^"\\\r\n]*(?:\\.[^"\\\r\n]*)*"?|'[^'\r\n]*'?/;
@@ -16,15 +17,16 @@ const STRING_OR_COMMENT = new RegExp(`${STRING.source}|#[^\\r\\n]*`, 'g');
 export async function parseToml(text: string, fileName: string): Promise<Record<string, unknown>> {
   const tooDeep = `${fileName} has values nested more than ${MAX_DEPTH} levels deep`;
   // The parser has no such limits, and would spend minutes on a long number and all memory on a long dotted key.
-  let [marks, dots] = [0, 0];
+  let [punctuation, dots] = [0, 0];
   for (const [token] of text.replace(STRING_OR_COMMENT, ' ').matchAll(/[.=,[\]{}]|[^\s.=,[\]{}]+/g)) {
-    if (token.length > LONGEST_WORD) {
-      throw badToml(`${fileName} has a key or number of more than ${formatNumber(LONGEST_WORD)} characters`);
+    if (token.length > MAX_TOKEN_LENGTH) {
+      throw badToml(`${fileName} has a key or number of more than ${formatNumber(MAX_TOKEN_LENGTH)} characters`);
     }
     if (!'.=,[]{}'.includes(token)) continue;
     dots = token === '.' ? dots + 1 : 0;
     if (dots > MAX_DEPTH) throw badToml(tooDeep);
-    if (++marks > MAX_MARKS) throw badToml(`${fileName} has more than ${formatNumber(MAX_MARKS)} keys and values`);
+    if (++punctuation > MAX_PUNCTUATION)
+      throw badToml(`${fileName} has more than ${formatNumber(MAX_PUNCTUATION)} keys and values`);
   }
 
   const { parse, TomlError } = await import('smol-toml');
@@ -35,7 +37,7 @@ export async function parseToml(text: string, fileName: string): Promise<Record<
     if (!(error instanceof TomlError)) throw error;
     // The rest of the message quotes nearby lines, passwords included. So the error is not kept as a cause either.
     const cause =
-      characterFault(text, error) ?? error.message.split('\n', 1).join('').replace('Invalid TOML document: ', '');
+      describeBadCharacter(text, error) ?? error.message.split('\n', 1).join('').replace('Invalid TOML document: ', '');
     throw badToml(`${fileName} is not valid TOML: line ${error.line}, column ${error.column}: ${cause}`);
   }
   // The parser's own limit does not count dotted keys.
@@ -43,7 +45,9 @@ export async function parseToml(text: string, fileName: string): Promise<Record<
   return document;
 }
 
-/** Mends what Codis's parser takes and TOML forbids: CR alone, leading zeros, and control characters in a comment. */
+/**
+ * Rewrites what Codis's parser accepts and TOML forbids: CR alone, leading zeros, and control characters in a comment.
+ */
 export function fromCodisToml(text: string): string {
   const leadingZeros = /([=,[][ \t]*)([+-]?)(0{1,40})(?=\d[\d_]{0,40}(?![\d_:-]))/;
   const pattern = new RegExp(`${STRING_OR_COMMENT.source}|${leadingZeros.source}`, 'g');
@@ -55,7 +59,7 @@ export function fromCodisToml(text: string): string {
 }
 
 /** Text pasted from a web page or a chat can look right in an editor, so the parser's own words would not help. */
-function characterFault(text: string, { line, column }: { line: number; column: number }): string | undefined {
+function describeBadCharacter(text: string, { line, column }: { line: number; column: number }): string | undefined {
   const whole = text.split(/\r?\n/, line)[line - 1] ?? '';
   const character = whole[column - 1] ?? '';
   if (character === '\r') return 'the line ends with CR alone; save the file with LF or CRLF';

@@ -1,23 +1,22 @@
-/** The forecast of a dry run. It only reads, and a real run never waits for it. */
+/** The forecast of a dry run: keys, memory and duration, measured on the servers. A real run never waits for it. */
 import type { Context } from '../../clients/context.js';
 import type { Server } from '../../clients/remotes.js';
 import { takeCensus, totalOver } from '../../keyspace/census.js';
 import type { Census } from '../../keyspace/census.js';
+import { chooseMovers } from '../../migrate/choose-mover.js';
 import { copyMover } from '../../migrate/copy/mover.js';
-import type { PairCheck } from '../../migrate/mover.js';
-import { chooseMovers } from '../../migrate/movers.js';
+import type { CheckContext } from '../../migrate/mover.js';
 import type { Change } from '../../model/change.js';
-import type { Forecast, GroupMemory } from '../../model/forecast.js';
-import type { BigKey } from '../../model/inspection.js';
-import { keyFields } from '../../model/key-name.js';
+import { keyFields } from '../../model/keys.js';
 import { groupByPair, slotsOfMoves, unfinishedSlots } from '../../model/moves.js';
 import { counted, formatNumber, sum } from '../../model/quantities.js';
+import type { BigKey, Forecast, GroupMemory } from '../../model/reports.js';
 import { slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { findServer, masterOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
-import { forecastDuration } from './duration.js';
-import type { Circumstances, WeighedMove } from './duration.js';
+import { forecastDuration } from '../duration.js';
+import type { ForecastOptions, MeasuredMove } from '../duration.js';
 
 interface Plan {
   readonly changes: readonly Change[];
@@ -35,14 +34,14 @@ interface Master {
 /** A few seconds of measuring on each source. */
 const MEASURED_KEYS = 250_000;
 /** A sample that explains less than this share of a server's memory has missed something big. */
-const LEAST_EXPLAINED = 0.6;
+const MIN_EXPLAINED_SHARE = 0.6;
 const BIGGEST_NAMED = 5;
 
 /** Undefined if the changes move no slot. */
 export async function estimateChanges(
   context: Context,
   plan: Plan,
-  { via, pacing }: Omit<Circumstances, 'proxies'>,
+  { via, pacing }: Omit<ForecastOptions, 'proxies'>,
 ): Promise<Forecast | undefined> {
   const { settings, remotes, report, signal } = context;
   const moves = plan.changes.flatMap((change) => movesOf(change, plan.before));
@@ -57,28 +56,32 @@ export async function estimateChanges(
     }),
   );
   const check = { settings, remotes, report, signal, topology: plan.before, pacing, viaDashboard: via === 'dashboard' };
-  const weighed = (await allEnded(moves.map((move) => weigh(check, move, masters)))).flat();
+  const measuredMoves = (await allEnded(moves.map((move) => measureMove(check, move, masters)))).flat();
   const answers = await Promise.allSettled(plan.before.proxies.map((proxy) => context.remotes.proxy(proxy).stats()));
   const proxies = answers.flatMap((answer) => (answer.status === 'fulfilled' ? [answer.value] : []));
-  const { waves, durationMs, basis } = forecastDuration(context, weighed, { via, pacing, proxies });
+  const { waves, durationMs, basis } = forecastDuration(context, measuredMoves, { via, pacing, proxies });
 
-  const keys = totalOf(weighed, 'keys');
+  const keys = totalOf(measuredMoves, 'keys');
   const keysMeasured = Math.min(keys, sum([...masters.values()].map(({ census }) => census?.measured ?? 0)));
   const isEstimated = [...masters.values()].some(({ server, census }) => census && server.flavour === 'codis');
   return {
     keys,
-    bytes: totalOf(weighed, 'bytes'),
+    bytes: totalOf(measuredMoves, 'bytes'),
     keysMeasured,
     waves,
     durationMs,
-    groups: groups.flatMap((group) => memoryOf(group, masters.get(group), weighed)),
+    groups: groups.flatMap((group) => memoryOf(group, masters.get(group), measuredMoves)),
     biggestKeys: biggestOf(masters),
     basis: [describeMeasuring(keys, keysMeasured, isEstimated), basis],
   };
 }
 
-/** One for each way in which its slots go. */
-async function weigh(context: PairCheck, whole: Move, masters: ReadonlyMap<number, Master>): Promise<WeighedMove[]> {
+/** Splits the move by how its slots would go: by copy or by SLOTSMGRT. */
+async function measureMove(
+  context: CheckContext,
+  whole: Move,
+  masters: ReadonlyMap<number, Master>,
+): Promise<MeasuredMove[]> {
   const [source, target] = [masters.get(whole.source), masters.get(whole.target)];
   const parts =
     source && target
@@ -125,23 +128,23 @@ async function readMaster(context: Context, address: string, slots: readonly num
   const roundTripMs = Math.min(await ping(), await ping(), await ping());
   if (slots.length === 0) return { server, roundTripMs, census: undefined };
   const sampled = await takeCensus(context, address, { bytes: true, slots, budget: MEASURED_KEYS });
-  if (isConvincing(sampled, slots, server)) return { server, roundTripMs, census: sampled };
+  if (explainsMemory(sampled, slots, server)) return { server, roundTripMs, census: sampled };
   context.report.note(`A sample does not explain the memory of ${address}, so every key that would move is measured.`);
   return { server, roundTripMs, census: await takeCensus(context, address, { bytes: true, slots, budget: Infinity }) };
 }
 
-function isConvincing(census: Census, slots: readonly number[], { usedMemory, fields }: Server): boolean {
+function explainsMemory(census: Census, slots: readonly number[], { usedMemory, fields }: Server): boolean {
   const keys = totalOver(census.keys, slots);
   const backlog = fields.get('repl_backlog_active') === '1' ? Number(fields.get('repl_backlog_size')) : 0;
   const extrapolated = (totalOver(census.bytes, slots) * sum(census.keys)) / keys;
-  return keys <= MEASURED_KEYS || extrapolated >= LEAST_EXPLAINED * (usedMemory - backlog);
+  return keys <= MEASURED_KEYS || extrapolated >= MIN_EXPLAINED_SHARE * (usedMemory - backlog);
 }
 
-function totalOf(moves: readonly WeighedMove[], figure: 'keys' | 'bytes'): number {
+function totalOf(moves: readonly MeasuredMove[], figure: 'keys' | 'bytes'): number {
   return sum(moves.map(({ census, slots }) => totalOver(census[figure], slots)));
 }
 
-function memoryOf(group: number, master: Master | undefined, moves: readonly WeighedMove[]): GroupMemory[] {
+function memoryOf(group: number, master: Master | undefined, moves: readonly MeasuredMove[]): GroupMemory[] {
   if (master === undefined) return [];
   const { usedMemory, maxMemory } = master.server;
   const bytesAs = (end: 'source' | 'target'): number =>

@@ -1,10 +1,10 @@
-import { canLoad } from '../../clients/compatibility.js';
 import type { Context } from '../../clients/context.js';
+import { canLoad } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
-import type { Plan } from '../../edit/edit.js';
 import { requireMaster, UNASSIGNED } from '../../model/topology.js';
+import type { Plan } from '../../product/backend.js';
 
-/** Whether a plan moves slots to a server whose data their source could not load again. Its checks have said so. */
+/** Whether a plan moves slots to a server whose RDB version their source cannot load, so that they cannot move back. */
 export async function hasNoWayBack({ remotes }: Context, { changes, after }: Plan): Promise<boolean> {
   const infoOf = (group: number): Promise<ServerInfo> => remotes.info(requireMaster(after, group), 'server');
   const moves = changes.flatMap((change) => (change.kind === 'move-slots' ? change.moves : []));

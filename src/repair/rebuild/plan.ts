@@ -1,28 +1,33 @@
 /** Works out a product's metadata from the proxies and servers that still run, and from what is left of the old. */
 import { isDeepStrictEqual } from 'node:util';
 import type { Context } from '../../clients/context.js';
-import { refuseDashboard } from '../../edit/checks/restore.js';
-import type { Cluster } from '../../edit/cluster.js';
+import { readProxyModel } from '../../clients/proxy.js';
+import { refuseDashboard } from '../../edit/product.js';
+import { takeCensus } from '../../keyspace/census.js';
+import { checkProxy } from '../../migrate/check-proxies.js';
+import { readReceipt, STAGES } from '../../migrate/copy/receipt.js';
+import { sameAddress } from '../../model/address.js';
 import type { Change } from '../../model/change.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
-import type { Dump } from '../../model/dump.js';
-import { refused, usage } from '../../model/errors.js';
-import type { SlotDecision } from '../../model/rebuild.js';
-import { toSentinels } from '../../model/records.js';
+import { CodisError, refused, usage } from '../../model/errors.js';
+import { isReceiptKey } from '../../model/keys.js';
+import { toProxy, toSentinels } from '../../model/records.js';
+import type { SlotDecision } from '../../model/reports.js';
+import { shellWord } from '../../model/shell.js';
 import { ALL_SLOTS } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
 import { findServer } from '../../model/topology.js';
-import type { Topology } from '../../model/topology.js';
-import { rebuildSlots } from '../../plan/rebuild-slots.js';
-import type { Claim } from '../../plan/rebuild-slots.js';
+import type { Dump, Proxy, Topology } from '../../model/topology.js';
+import type { Cluster } from '../../product/cluster.js';
 import { findFailovers, withFailovers } from '../../routing/failovers.js';
 import { staleSlots } from '../../routing/proxy-tables.js';
 import type { ProxyTable } from '../../routing/proxy-tables.js';
 import { findGroups } from './groups.js';
-import type { FoundGroups } from './groups.js';
-import { askGroups } from './keys.js';
-import { findProxies, servesNothing } from './proxies.js';
+import type { FoundGroups, FoundServer } from './groups.js';
+import { rebuildSlots } from './slots.js';
+import type { CopiedSlot, ProxyRoute, SlotEvidence } from './slots.js';
 
-export interface RebuildRequest {
+interface RebuildRequest {
   /** Admin addresses. */
   readonly proxies: readonly string[];
   readonly servers: readonly string[];
@@ -59,7 +64,7 @@ export async function planRebuild(
   const { groups } = found;
   const sentinels = sentinelsOf(stored, online);
   const drained = stored.journal.drained.filter((id) => groups.some((group) => group.id === id));
-  const evidence = { claims: claimsOf(online, found), ...(await askGroups(cluster, found.members)) };
+  const evidence = { proxyRoutes: proxyRoutesOf(online, found), ...(await readKeyEvidence(cluster, found.members)) };
   const base = { ...stored, groups, proxies, sentinels, journal: { ...stored.journal, drained } };
   const { topology, decisions } = rebuildSlots(base, evidence);
   warnOfDroppedServers(cluster, stored, topology);
@@ -102,7 +107,7 @@ function sentinelsOf(stored: Topology, online: readonly ProxyTable[]): Topology[
   return servers.length === 0 ? stored.sentinels : toSentinels({ ...stored.sentinels, servers });
 }
 
-function claimsOf(online: readonly ProxyTable[], { groupAt }: FoundGroups): Claim[][] {
+function proxyRoutesOf(online: readonly ProxyTable[], { groupAt }: FoundGroups): ProxyRoute[][] {
   return ALL_SLOTS.map((slot) =>
     online.flatMap(({ routes }) => {
       const { backend_addr = '', migrate_from = '', locked = false } = routes[slot] ?? {};
@@ -118,4 +123,88 @@ function warnOfDroppedServers({ report }: Context, stored: Topology, rebuilt: To
       report.warn(`${server} was in group ${id}, and is left out: it is not seen to replicate any group's master`);
     }
   }
+}
+
+interface FoundProxies {
+  /** The records to store. */
+  readonly proxies: Proxy[];
+  /** The routing tables of those that answered, which are the last metadata that was pushed. */
+  readonly tables: ProxyTable[];
+}
+
+/** The named proxies must answer. Those that are registered or in Jodis are asked too, since any may be serving. */
+async function findProxies(cluster: Cluster, stored: Topology, named: readonly string[]): Promise<FoundProxies> {
+  const advertised = await cluster.requireStore().readJodis(stored.product);
+  const others = [...stored.proxies.map((proxy) => proxy.admin_addr), ...advertised.map((each) => each.adminAddress)];
+  const unnamed = [...new Set(others)].filter((address) => !named.some((each) => sameAddress(each, address)));
+  const answers = await allEnded([
+    ...named.map((address) => readTableAt(cluster, stored, address)),
+    ...unnamed.map((address) =>
+      readTableAt(cluster, stored, address).catch((error: unknown) => skipProxy(cluster, address, error)),
+    ),
+  ]);
+  const byToken = new Map(answers.flatMap((table) => (table ? [[table.proxy.token, table] as const] : [])));
+  // A proxy that does not answer stays registered, since it may still serve by its old routes.
+  const unreachable = stored.proxies.filter(
+    ({ token, admin_addr }) =>
+      !byToken.has(token) && ![...byToken.values()].some(({ proxy }) => proxy.admin_addr === admin_addr),
+  );
+  let lastId = Math.max(0, ...stored.proxies.map(({ id }) => id));
+  const tables = [...byToken.values()].map((table) => {
+    const known = stored.proxies.find(({ token }) => token === table.proxy.token);
+    const id = known?.id ?? ++lastId;
+    return { ...table, proxy: toProxy({ ...known, ...table.proxy, id }) };
+  });
+  return { proxies: [...unreachable, ...tables.map(({ proxy }) => proxy)].sort((a, b) => a.id - b.id), tables };
+}
+
+/** Online with no routes, as after a cutover or in a product that was created anew. */
+export function servesNothing({ stats, routes }: ProxyTable): boolean {
+  return stats.online && routes.every((route) => route.backend_addr === undefined);
+}
+
+async function readTableAt(context: Context, stored: Topology, address: string): Promise<ProxyTable> {
+  const proxy = await readProxyModel(address, context.settings.timeoutMs);
+  if (proxy.product_name !== stored.product) {
+    throw refused('wrong-product', `proxy ${address} serves product ${proxy.product_name}, not ${stored.product}`, {
+      hint: `leave it out, or pass --product ${shellWord(proxy.product_name)}`,
+    });
+  }
+  return checkProxy(context, stored, proxy);
+}
+
+function skipProxy({ report }: Context, address: string, error: unknown): undefined {
+  if (!(error instanceof CodisError) || error.code === 'auth-failed' || error.code === 'interrupted') throw error;
+  report.warn(`the routes of proxy ${address} are left out: ${error.message}`);
+}
+
+/** Reads each group's key counts and move receipts, which tell who owns each slot. */
+async function readKeyEvidence(
+  context: Context,
+  members: ReadonlyMap<number, readonly FoundServer[]>,
+): Promise<Omit<SlotEvidence, 'proxyRoutes'>> {
+  const { remotes, report } = context;
+  const copiedSlots: CopiedSlot[] = [];
+  const counts = [...members].map(async ([group, servers]) => {
+    // If the master is dead, count on a replica: otherwise the group's slots would seem empty, and go to another.
+    const address = servers.find(({ server }) => server !== undefined)?.address;
+    if (address !== servers[0]?.address) {
+      const counting = address === undefined ? 'are not counted' : `are counted on ${address}`;
+      report.warn(`${servers[0]?.address}, the master of group ${group}, does not answer, so its keys ${counting}`);
+    }
+    if (address === undefined) return [group, undefined] as const;
+    const { keys, ownKeys } = await takeCensus(context, address);
+    for (const key of ownKeys.filter(isReceiptKey)) {
+      const stages = (await readReceipt(await remotes.server(address), key))?.stages ?? '';
+      for (const slot of ALL_SLOTS.filter((each) => (stages[each] ?? STAGES.none) !== STAGES.none)) {
+        copiedSlots.push({
+          slot,
+          group,
+          hasSwitched: stages[slot] === STAGES.switched || stages[slot] === STAGES.disputed,
+        });
+      }
+    }
+    return [group, keys] as const;
+  });
+  return { keys: new Map(await allEnded(counts)), copiedSlots };
 }

@@ -1,43 +1,49 @@
-/** Returns or drops strays. It changes no metadata, so it also works beside a dashboard and under an unfinished move. */
+/**
+ * Returns stray keys to their owners, or drops them. It changes no metadata, so it also works beside a dashboard and
+ * under an unfinished move.
+ */
+import { isDeepStrictEqual } from 'node:util';
 import { readInfo } from '../../clients/server-info.js';
 import { permitDeletion } from '../../deletion/guard.js';
 import type { DeletionContext, DeletionPermit } from '../../deletion/guard.js';
-import type { Backend } from '../../edit/backend.js';
-import type { Cluster } from '../../edit/cluster.js';
 import { afterChanges } from '../../edit/edit.js';
-import { withHistory } from '../../edit/history.js';
 import { MemoryGuard } from '../../migrate/memory-guard.js';
 import { describeSlots } from '../../model/change.js';
+import { failed } from '../../model/errors.js';
 import { queuedSlots, unfinishedSlots } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
+import type { StrayAction, StrayReport, StrayWork } from '../../model/reports.js';
 import type { Pacing } from '../../model/settings.js';
-import type { StrayAction, StrayReport, StrayWork } from '../../model/strays.js';
+import { pause } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
+import type { Backend } from '../../product/backend.js';
+import { existing } from '../../product/cluster.js';
+import type { Cluster } from '../../product/cluster.js';
+import { withHistory } from '../../product/history.js';
+import { takeLock } from '../../product/lock.js';
 import { refuseFailovers } from '../../routing/failovers.js';
 import { Meter } from '../../run/meter.js';
 import { Steering } from '../../run/steering.js';
 import type { Writer } from '../../zk-store/store.js';
-import { StrayEnds } from './ends.js';
-import { describeStrays, listStrays, slotsInMotion } from './list.js';
+import { findStrayServers, StrayComparer, visitStrays } from './find.js';
+import type { SlotSet, StrayServer } from './find.js';
+import { describeStrays, listStrays, slotsBeingMoved } from './list.js';
 import type { StrayRequest } from './list.js';
-import { findStrayServers, visitStrays } from './lots.js';
-import type { Lot, StrayServer } from './lots.js';
-import { PageReturner } from './return-page.js';
-import { LockInTurns } from './turns.js';
+import { PageReturner } from './return.js';
 
-export interface ClearRequest extends StrayRequest {
+interface ClearRequest extends StrayRequest {
   readonly action: StrayAction;
   readonly pacing: Pick<Pacing, 'rate' | 'allowEviction'>;
   /** Gets the strays after the checks, and throws to decline. Without it they are not compared beforehand. */
   readonly confirm?: (found: StrayReport) => Promise<void>;
 }
 
-interface Clearing extends DeletionContext {
+interface ClearContext extends DeletionContext {
   readonly request: ClearRequest;
   readonly meter: Meter;
   readonly work: StrayWork;
   /** Absent beside a dashboard, and in a dry run. */
-  readonly lock: LockInTurns | undefined;
+  readonly lock: YieldingLock | undefined;
 }
 
 interface Job {
@@ -46,39 +52,39 @@ interface Job {
 }
 
 /** Redis 3.2's scan can miss keys while deletions shrink its table, so passes go on until one finds nothing to do. */
-const MOST_PASSES = 5;
+const MAX_PASSES = 5;
 /** A server's time for WATCH grows with the square of the keys. */
 const PAGE_KEYS = 500;
-const PERMIT_LIFE_MS = 1000;
+const PERMIT_TTL_MS = 1000;
 const NOTE_INTERVAL_MS = 10_000;
 
-/** Makes the checks of `clearStrays`, and gives the strays. */
+/** Runs the checks of `clearStrays` and lists the strays, without changing anything. */
 export async function previewClearing(cluster: Cluster, request: ClearRequest): Promise<StrayReport> {
   const topology = await cluster.read();
-  const found = await findStrayServers(cluster, topology, request, await slotsInMotion(cluster, topology));
-  await prepareJobs(clearingOf(cluster, request, topology), found.answers);
+  const found = await findStrayServers(cluster, topology, request, await slotsBeingMoved(cluster, topology));
+  await prepareJobs(clearContextOf(cluster, request, topology), found.answers);
   return describeStrays(cluster, topology, found, request.limit);
 }
 
-/** Gives what was done, and the strays that a new search still finds. */
+/** Returns what was done, and the strays that a new search still finds. */
 export async function clearStrays(cluster: Cluster, request: ClearRequest): Promise<StrayWork & StrayReport> {
   const backend = await cluster.backend();
   const { via, product } = backend;
-  const lock = via === 'coordinator' ? await LockInTurns.take(cluster, product) : undefined;
+  const lock = via === 'coordinator' ? await YieldingLock.take(cluster, product) : undefined;
   const journalLock = lock === undefined ? await lockCopies(cluster, backend) : undefined;
   const release = async (): Promise<void> => (lock ?? journalLock)?.release();
   try {
     const topology = lock?.topology ?? (await cluster.read());
     const unlocked = journalLock ? queuedSlots(topology) : unfinishedSlots(topology).map(({ slot }) => slot);
-    const clearing = clearingOf(cluster, request, topology, lock);
-    const { work, meter } = clearing;
+    const context = clearContextOf(cluster, request, topology, lock);
+    const { work, meter } = context;
     const found = await findStrayServers(cluster, topology, request, lock === undefined ? unlocked : []);
-    const jobs = await prepareJobs(clearing, found.answers);
+    const jobs = await prepareJobs(context, found.answers);
     if (jobs.size === 0) return { ...work, ...(await describeStrays(cluster, topology, found, request.limit)) };
     await request.confirm?.(await describeStrays(cluster, topology, found, request.limit));
     return await withHistory(cluster, describeJobs(request.action, found.answers), async () => {
       try {
-        for (const server of found.answers) await clearServer(clearing, server, jobs);
+        for (const server of found.answers) await clearServer(context, server, jobs);
         await release();
         return { ...work, evicted: meter.totals.evicted, ...(await listStrays(cluster, request)) };
       } catch (error) {
@@ -97,7 +103,12 @@ async function lockCopies({ caller }: Cluster, backend: Backend): Promise<Writer
   return hasCopies ? store?.tryLockJournal(backend.product, caller) : undefined;
 }
 
-function clearingOf(cluster: Cluster, request: ClearRequest, topology: Topology, lock?: LockInTurns): Clearing {
+function clearContextOf(
+  cluster: Cluster,
+  request: ClearRequest,
+  topology: Topology,
+  lock?: YieldingLock,
+): ClearContext {
   const { settings, remotes, report, signal } = cluster;
   const writer = lock ?? { topology, confirmLock: () => Promise.resolve() };
   const meter = new Meter({ progress: () => undefined }, new Steering(request.pacing));
@@ -105,44 +116,44 @@ function clearingOf(cluster: Cluster, request: ClearRequest, topology: Topology,
 }
 
 /** Every permit is obtained before the first key is touched. Keys of slots with no group have nowhere to return to. */
-async function prepareJobs(clearing: Clearing, servers: readonly StrayServer[]): Promise<Map<Lot, Job>> {
-  const { remotes, writer, request, meter, work } = clearing;
-  const ends = new StrayEnds(clearing, writer.topology);
-  const jobs = new Map<Lot, Job>();
-  for (const { group, lots } of servers) {
+async function prepareJobs(context: ClearContext, servers: readonly StrayServer[]): Promise<Map<SlotSet, Job>> {
+  const { remotes, writer, request, meter, work } = context;
+  const comparer = new StrayComparer(context, writer.topology);
+  const jobs = new Map<SlotSet, Job>();
+  for (const { group, slotSets } of servers) {
     await refuseFailovers(remotes, writer.topology, [group]);
-    const stray = await ends.of(group);
-    for (const lot of lots) {
-      const ownerGroup = lot.owners.at(-1);
-      const asked = { server: stray.server, slots: lot.slots };
+    const stray = await comparer.of(group);
+    for (const slotSet of slotSets) {
+      const ownerGroup = slotSet.owners.at(-1);
+      const asked = { server: stray.server, slots: slotSet.slots };
       if (request.action === 'drop') {
-        const permit = await permitDeletion(clearing, { ...asked, grounds: 'unwanted' });
+        const permit = await permitDeletion(context, { ...asked, grounds: 'unwanted' });
         const clear: Job['clear'] = async (database, keys) => {
           await permit.deleteKeys(database, keys);
           work.deleted += keys.length;
         };
-        jobs.set(lot, { permit, clear });
+        jobs.set(slotSet, { permit, clear });
       } else if (ownerGroup !== undefined) {
-        const permit = await permitDeletion(clearing, { ...asked, grounds: 'handed-over' });
-        const owner = await ends.of(ownerGroup);
+        const permit = await permitDeletion(context, { ...asked, grounds: 'handed-over' });
+        const owner = await comparer.of(ownerGroup);
         const memory = new MemoryGuard(owner.server, await readInfo(owner.server), { pacing: request.pacing, meter });
-        const returner = new PageReturner(clearing, { group, lot, ends, stray, owner, memory, permit }, work);
-        jobs.set(lot, { permit, clear: (database, keys) => returner.returnPage(database, keys) });
+        const returner = new PageReturner(context, { group, slotSet, comparer, stray, owner, memory, permit }, work);
+        jobs.set(slotSet, { permit, clear: (database, keys) => returner.returnPage(database, keys) });
       }
     }
   }
   return jobs;
 }
 
-async function clearServer(clearing: Clearing, server: StrayServer, jobs: ReadonlyMap<Lot, Job>): Promise<void> {
-  const { meter, signal, work, lock, report } = clearing;
+async function clearServer(context: ClearContext, server: StrayServer, jobs: ReadonlyMap<SlotSet, Job>): Promise<void> {
+  const { meter, signal, work, lock, report } = context;
   const renewedAt = new Map<Job, number>();
   let notedAt = performance.now();
   const clearPage = async (job: Job, database: number, page: readonly Buffer[]): Promise<void> => {
-    if (await lock?.giveWay()) renewedAt.clear();
+    if (await lock?.yieldIfDue()) renewedAt.clear();
     const since = performance.now();
     // A dashboard can begin a move at any time, so beside one the proxies are asked before each page.
-    if (lock === undefined || since - (renewedAt.get(job) ?? -Infinity) >= PERMIT_LIFE_MS) {
+    if (lock === undefined || since - (renewedAt.get(job) ?? -Infinity) >= PERMIT_TTL_MS) {
       await job.permit.renew();
       renewedAt.set(job, since);
     }
@@ -152,10 +163,10 @@ async function clearServer(clearing: Clearing, server: StrayServer, jobs: Readon
     notedAt = since;
     report.note(describeWork(work));
   };
-  for (let pass = 0, before = -1; pass < MOST_PASSES && work.returned + work.deleted > before; pass++) {
+  for (let pass = 0, before = -1; pass < MAX_PASSES && work.returned + work.deleted > before; pass++) {
     before = work.returned + work.deleted;
-    await visitStrays(clearing, server, async (lot, database, keys) => {
-      const job = jobs.get(lot);
+    await visitStrays(context, server, async (slotSet, database, keys) => {
+      const job = jobs.get(slotSet);
       while (job && keys.length > 0) await clearPage(job, database, keys.splice(0, meter.batchSize(PAGE_KEYS)));
     });
   }
@@ -167,7 +178,59 @@ function describeWork({ returned, deleted }: StrayWork): string {
 
 function describeJobs(action: StrayAction, servers: readonly StrayServer[]): string[] {
   return servers.map(
-    ({ group, lots }) =>
-      `${action} the stray keys of group ${group} in ${describeSlots(lots.flatMap(({ slots }) => slots))}`,
+    ({ group, slotSets }) =>
+      `${action} the stray keys of group ${group} in ${describeSlots(slotSets.flatMap(({ slots }) => slots))}`,
   );
+}
+
+const LOCK_HOLD_MS = 5000;
+/** Longer than the retry interval of a command that waits for the lock. */
+const LOCK_GAP_MS = 300;
+
+/**
+ * The product's lock, released every few seconds: clearing strays can take an hour, and a promotion cannot wait that
+ * long.
+ */
+class YieldingLock implements Pick<Writer, 'topology' | 'confirmLock'> {
+  private takenAt = performance.now();
+
+  private constructor(
+    private readonly cluster: Cluster,
+    private writer: Writer,
+  ) {}
+
+  static async take(cluster: Cluster, product: string): Promise<YieldingLock> {
+    const writer = await takeLock(cluster, cluster.requireStore(), product);
+    if (!writer.exists) await writer.release().then(() => existing(undefined, product));
+    return new YieldingLock(cluster, writer);
+  }
+
+  get topology(): Topology {
+    return this.writer.topology;
+  }
+
+  confirmLock(): Promise<void> {
+    return this.writer.confirmLock();
+  }
+
+  /**
+   * Call only between pages. Returns whether it released the lock, and throws if the slots or groups changed meanwhile.
+   */
+  async yieldIfDue(): Promise<boolean> {
+    if (performance.now() - this.takenAt < LOCK_HOLD_MS) return false;
+    const { cluster, topology: before } = this;
+    await this.writer.release();
+    await pause(LOCK_GAP_MS, cluster.signal);
+    this.writer = await takeLock(cluster, cluster.requireStore(), before.product);
+    this.takenAt = performance.now();
+    const basisOf = ({ slots, groups, journal, corrupt }: Topology): unknown[] => [slots, groups, journal, corrupt];
+    if (isDeepStrictEqual(basisOf(before), basisOf(this.topology))) return true;
+    throw failed('metadata-changed', 'another command has changed the groups or the slots', {
+      hint: 'run the command again',
+    });
+  }
+
+  release(): Promise<void> {
+    return this.writer.release();
+  }
 }
