@@ -1,12 +1,13 @@
-/** The commands that delete. Only this folder may call them, and the linter holds that. */
-import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK } from '../clients/digest.js';
+/** The commands that delete. Only this folder may call them, which the linter enforces. */
+import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK, MATCH_PACK, matchPack } from '../clients/compare-scripts.js';
+import type { PackedMatch } from '../clients/compare-scripts.js';
+import { headroomOf } from '../clients/headroom.js';
+import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, MEMBERS_PER_CALL } from '../clients/key-size.js';
 import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
-import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, MEMBERS_PER_CALL } from '../clients/measure.js';
-import { MATCH_PACK, matchPack } from '../clients/packed-match.js';
-import type { PackedMatch } from '../clients/packed-match.js';
-import { asList, asNumber, asText, isReplyError } from '../clients/redis.js';
-import type { RedisConnection, Reply } from '../clients/redis.js';
-import { roomOf } from '../clients/room.js';
+import { isReplyError } from '../clients/redis.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { asList, asNumber, asText } from '../clients/resp.js';
+import type { Reply } from '../clients/resp.js';
 import { sum } from '../model/quantities.js';
 
 export type MemberType = 'hash' | 'set' | 'zset';
@@ -27,7 +28,7 @@ const PAGE_BYTES = 512 * 1024;
 const ITEMS_AT_ONCE = 50_000;
 
 /**
- * Takes the packed names. Gives how many it looked at, which can be freed at once but for the big collections among
+ * Takes the packed names. Returns how many it looked at, which can be freed at once but for the big collections among
  * them, and the position, type, length and bytes of each collection.
  */
 const MEASURE_KEYS = `${OWN_SCRIPT}
@@ -60,7 +61,7 @@ until cursor == '0' or members >= ${MEMBERS_AT_ONCE} or bytes >= ${BYTES_AT_ONCE
 return cursor`;
 
 /**
- * Takes the packed names and their digests. Gives how many keys it looked at, the positions of those that differ, and
+ * Takes the packed names and their digests. Returns how many keys it looked at, the positions of those that differ, and
  * those of the large ones that seem equal, which it leaves.
  */
 const REMOVE_IF_EQUAL = `${OWN_SCRIPT}
@@ -117,7 +118,7 @@ export async function removeKeys(server: RedisConnection, database: number, keys
   }
 }
 
-/** Gives the keys that it left, but for absent ones. A large key is known only by its type and length. */
+/** Returns the keys that exist and were not deleted. A large key's digest covers only its type and length. */
 export async function removeIfEqual(
   server: RedisConnection,
   database: number,
@@ -149,12 +150,12 @@ export async function removeIfEqual(
   return left;
 }
 
-/** Those that it leaves are no longer `wanted`. */
+/** Deletes the strings that match the pack. Those that differ are no longer `wanted`. */
 export function removeIfAsPacked(server: RedisConnection, match: PackedMatch): Promise<void> {
   return matchPack(server, match, REMOVE_IF_AS_PACKED);
 }
 
-/** Gives 0 if a key that the caller watches on this connection was written meanwhile. */
+/** Returns 0 if a key that the caller watches on this connection was written meanwhile. */
 export async function removeWatchedKeys(server: RedisConnection, keys: readonly Buffer[]): Promise<number> {
   const replies = await Promise.all([server.call(['MULTI']), server.call(['DEL', ...keys]), server.call(['EXEC'])]);
   return asNumber(asList(replies[2])[0]);
@@ -170,7 +171,7 @@ export async function removeMembers(
   if (members.length > 0) await server.callIn(database, [BY_TYPE[type].remove, key, ...members]);
 }
 
-/** Gives what `MEASURE_KEYS` does, but for the bytes. */
+/** `MEASURE_KEYS` for a server without scripts. It reports 0 bytes for each key. */
 async function measureOneByOne(server: RedisConnection, database: number, keys: readonly Buffer[]): Promise<Reply[]> {
   const measure = async (key: Buffer, index: number): Promise<Reply[]> => {
     const type = await server.callIn(database, ['TYPE', key]);
@@ -212,6 +213,6 @@ async function shrink(
     await removeMembers(server, database, key, type, members);
     return next;
   };
-  do cursor = asText(await roomOf(server).use(PAGE_BYTES, removePage));
+  do cursor = asText(await headroomOf(server).use(PAGE_BYTES, removePage));
   while (cursor !== '0');
 }

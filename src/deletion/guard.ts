@@ -4,11 +4,12 @@
  * 1. No proxy sends these slots to the server that loses the keys.
  * 2. The server that keeps the slots is another one, is a master, and no sentinel is replacing it.
  * 3. Its group's replicas have what it has.
- * Whether it has each key is the caller's to show: the engine's purge does so for whole slots.
+ * The caller must check that the keeper has each key, as the engine's purge does for whole slots.
  */
+import type { PackedMatch } from '../clients/compare-scripts.js';
 import type { Context } from '../clients/context.js';
-import type { PackedMatch } from '../clients/packed-match.js';
 import type { RedisConnection } from '../clients/redis.js';
+import { asNumber } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import { describeSlots } from '../model/change.js';
@@ -17,7 +18,7 @@ import { failed, refused } from '../model/errors.js';
 import { isSplit, servingGroup } from '../model/routes.js';
 import { slotOfKey } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
-import { masterOf, requireGroup, requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
+import { findServer, masterOf, requireGroup, requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { refuseFailovers } from '../routing/failovers.js';
 import { readProxyTable } from '../routing/proxy-tables.js';
@@ -47,16 +48,16 @@ export interface DeletionRequest {
 export interface DeletionPermit {
   /** Fails for a key outside the permit's slots, or of a slot that the server has come to serve. */
   deleteKeys(database: number, keys: readonly Buffer[]): Promise<void>;
-  /** In the selected database, and only if no key that the caller watches has changed. Gives the number deleted. */
+  /** In the selected database, and only if no key that the caller watches has changed. Returns the number deleted. */
   deleteWatchedKeys(keys: readonly Buffer[]): Promise<number>;
-  /** Deletes each key that has its digest, in one step with the look. Gives those that it left, but for absent ones. */
+  /** Atomically deletes each key that still matches its digest. Returns the keys that exist and were not deleted. */
   deleteIfEqual(database: number, keys: readonly Buffer[], digests: Buffer): Promise<Buffer[]>;
   /** The same for the strings of a pack, which must be among the keys. */
   deleteIfAsPacked(keys: readonly Buffer[], match: PackedMatch): Promise<void>;
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
   /** Asks the cluster again, for these slots or all. Long work does so every so often, with no slot locked. */
   renew(slots?: readonly number[]): Promise<void>;
-  /** Asks only 2 and 3 again: after the caller has written keys to the keeper, and before it deletes them here. */
+  /** Repeats only checks 2 and 3: after the caller has written keys to the keeper, and before it deletes them here. */
   confirmKeepers(): Promise<void>;
 }
 
@@ -177,4 +178,68 @@ function requireOtherMaster(keeper: ServerInfo, loser: ServerInfo, group: number
   if (keeper.isMaster) return;
   const message = `${keeper.address}, the recorded master of group ${group}, is a replica of ${keeper.masterAddress}`;
   throw refused('not-a-master', message, { hint: 'codis-admin check' });
+}
+
+export interface DuplicateRequest {
+  /** The server that loses keys, and the one whose copies count. Both connections are the caller's own. */
+  readonly server: RedisConnection;
+  readonly keeper: RedisConnection;
+  readonly slots: readonly number[];
+}
+
+/** Valid until the slots are unlocked. */
+export interface DuplicatePermit {
+  /** Deletes those of the keys that the keeper has too. */
+  deleteDuplicates(database: number, keys: readonly Buffer[]): Promise<void>;
+  /** For duplicates that a client has deleted from the keeper alone, which the caller must establish. */
+  repeatDeletion(database: number, keys: readonly Buffer[]): Promise<void>;
+}
+
+const KEYS_AT_ONCE = 1000;
+
+/**
+ * The guard for a split slot, which both of its servers serve. A key that is on both may be deleted from one, and the
+ * live cluster is asked first:
+ * 1. Every proxy holds the slots locked, so no client can write either copy.
+ * 2. The keeper is another server, is a master, and no sentinel is replacing it.
+ * 3. The keeper has that very key, unless a client has just deleted it there.
+ */
+export async function permitDuplicateDeletion(
+  { remotes, writer }: DeletionContext,
+  { server, keeper, slots }: DuplicateRequest,
+): Promise<DuplicatePermit> {
+  const { topology } = writer;
+  refuseIfCutOver(topology, 'delete keys');
+  const unsafe = (cause: string): Error =>
+    failed('deletion-unsafe', `${cause}, so no key on ${server.address} is deleted`, { hint: 'codis-admin check' });
+  const requireLocks = topology.proxies.map(async (proxy) => {
+    const routes = await remotes.proxy(proxy).routes();
+    const open = slots.filter((slot) => routes[slot]?.locked !== true);
+    if (open.length > 0) throw unsafe(`proxy ${proxy.admin_addr} does not hold ${describeSlots(open)} locked`);
+  });
+  const requireOtherMaster = Promise.all([readInfo(keeper), readInfo(server, 'server')]).then(([kept, losing]) => {
+    if (!kept.isMaster || kept.runId === losing.runId) throw unsafe(`${keeper.address} is not another master`);
+  });
+  const group = findServer(topology, keeper.address)?.group.id;
+  const requireNoFailover = refuseFailovers(remotes, topology, group === undefined ? [] : [group]);
+  await allEnded([...requireLocks, requireOtherMaster, requireNoFailover, writer.confirmLock()]);
+
+  const permitted = new Set(slots);
+  const deleteWhere = async (isOnKeeper: boolean, database: number, keys: readonly Buffer[]): Promise<void> => {
+    if (!keys.every((key) => permitted.has(slotOfKey(key))))
+      throw new RangeError('a key is outside the permit to delete');
+    for (let start = 0; start < keys.length; start += KEYS_AT_ONCE) {
+      const some = keys.slice(start, start + KEYS_AT_ONCE);
+      const found = await Promise.all(some.map((key) => keeper.callIn(database, ['EXISTS', key])));
+      await removeKeys(
+        server,
+        database,
+        some.filter((_, index) => asNumber(found[index]) === Number(isOnKeeper)),
+      );
+    }
+  };
+  return {
+    deleteDuplicates: (database, keys) => deleteWhere(true, database, keys),
+    repeatDeletion: (database, keys) => deleteWhere(false, database, keys),
+  };
 }

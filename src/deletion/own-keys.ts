@@ -1,6 +1,6 @@
 import { OWN_SCRIPT } from '../clients/lua.js';
 import type { RedisConnection } from '../clients/redis.js';
-import { isOwnKey, SETTINGS_KEY } from '../model/own-keys.js';
+import { isOwnKey, SETTINGS_KEY } from '../model/keys.js';
 
 /** Deletes one of this tool's own keys, which are all in database 0. It needs no permit, and refuses any other key. */
 export async function deleteOwnKey(server: RedisConnection, key: Buffer): Promise<void> {

@@ -1,6 +1,6 @@
 /** Deletion on the target of a cutover. Codis still serves the keys, and only a copy that the cutover made can go. */
-import type { Argument, Reply } from '../clients/redis.js';
-import { isOwnKey } from '../model/own-keys.js';
+import type { Argument, Reply } from '../clients/resp.js';
+import { isOwnKey } from '../model/keys.js';
 import type { MemberType } from './commands.js';
 
 const REMOVALS = { hash: 'HDEL', set: 'SREM', zset: 'ZREM' } as const;
@@ -12,7 +12,7 @@ export interface TargetDatabase {
   claimed(keys: readonly Buffer[]): Promise<Buffer[]>;
 }
 
-/** Gives the keys that were copies. One command for each, since a cluster refuses keys of several slots together. */
+/** Returns the keys that were copies. One command for each, since a cluster refuses keys of several slots together. */
 export async function deleteCopies(target: TargetDatabase, keys: readonly Buffer[]): Promise<Buffer[]> {
   const copies = await target.claimed(keys);
   await target.call(copies.map((key) => ['UNLINK', key]));

@@ -2,11 +2,11 @@
 import { formatNumber } from '../model/quantities.js';
 import type { Clock } from './interfaces.js';
 
-/** Older figures count for half after each such period. */
+/** The rates decay with this half-life. */
 const HALF_LIFE_MS = 10_000;
-/** The writes are winning if most of such a period goes on written keys. */
+/** A scan is starved if recopying written keys takes most of a period of this length. */
 const PERIOD_MS = 5000;
-const MOST_SHARE = 0.6;
+const MAX_BUSY_FRACTION = 0.6;
 
 export class Backpressure {
   private writes = 0;
@@ -35,13 +35,15 @@ export class Backpressure {
     this.copyingMs += elapsedMs;
   }
 
-  /** Takes time that a scan has lost to written keys. Says whether a period has just ended in which it did little else. */
+  /**
+   * Records time that a scan spent on written keys. Returns whether a period has just ended in which it was starved.
+   */
   isStarvedAfter(elapsedMs: number): boolean {
     const periodMs = this.clock.now() - this.period.since;
     const spentMs = (this.period.spentMs += elapsedMs);
     if (periodMs < PERIOD_MS) return false;
     this.period = { since: this.clock.now(), spentMs: 0 };
-    return spentMs > periodMs * MOST_SHARE;
+    return spentMs > periodMs * MAX_BUSY_FRACTION;
   }
 
   describe(): string {

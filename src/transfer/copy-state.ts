@@ -1,10 +1,8 @@
 /** What is known of the copies of one source's keys. It does no I/O, and its memory is bounded. */
-import { isOwnKey } from '../model/own-keys.js';
+import { isOwnKey } from '../model/keys.js';
 import { sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
-import { DirtyKeys } from './dirty-keys.js';
-import type { KeyWrite } from './feeds/feed.js';
-import type { BigKey } from './interfaces.js';
+import type { BigKey, KeyWrite } from './interfaces.js';
 
 /**
  * - `new`: the sink has none of its keys.
@@ -17,7 +15,7 @@ export type SlotState = 'new' | 'stale' | 'copying' | 'comparing' | 'ready' | 's
 
 export interface FollowedKey {
   readonly big: BigKey;
-  /** Since the sink's feed was last read, so that what the feed says of it may be our own doing. */
+  /** The engine wrote the copy since the sink's feed was last read, so a write that the feed reports may be its own. */
   hasWritten: boolean;
 }
 
@@ -35,7 +33,7 @@ export class CopyState {
   private readonly outdated = new Set<number>();
   private readonly bigKeys = new Map<number, Map<string, FollowedKey[]>>();
 
-  constructor(private readonly mostBytes: number) {}
+  constructor(private readonly maxBytes: number) {}
 
   of(slot: number): SlotState | undefined {
     return this.states[slot];
@@ -53,7 +51,7 @@ export class CopyState {
     }
   }
 
-  /** Keys that are still dirty were written under the lock, or have expired. The witness tells which. */
+  /** Keys that are still dirty were written under the lock, or have expired. `LateWriteDetector` tells which. */
   beginSwitch(slots: readonly number[]): void {
     this.dirty.moveTo(this.late, slots);
     this.set(slots, 'switching');
@@ -74,23 +72,23 @@ export class CopyState {
     return this.outdated.has(slot);
   }
 
-  /** It is time to work some of them off, well before any slot has to be given up. */
+  /** Half of the memory limit is used: time to process written keys, well before a slot must be marked stale. */
   get isOverHighWater(): boolean {
-    return Math.max(this.dirty.bytes, this.unverified.bytes, this.late.bytes) > this.mostBytes / 2;
+    return Math.max(this.dirty.bytes, this.unverified.bytes, this.late.bytes) > this.maxBytes / 2;
   }
 
   /** Keys and parts. Infinity while a big key needs a whole pass. */
-  backlog(slots: readonly number[]): number {
-    return this.dirty.count(slots) + sum(this.bigKeysOf(slots).map(({ big }) => big.backlog));
+  dirtyCount(slots: readonly number[]): number {
+    return this.dirty.count(slots) + sum(this.bigKeysOf(slots).map(({ big }) => big.dirtyCount));
   }
 
-  /** Without the written values that can only go whole, which wait for the lock. */
-  backlogBeforeLock(slots: readonly number[]): number {
-    const due = this.bigKeysOf(slots).filter(({ big }) => big.wholeMs === 0 || big.backlog === Infinity);
-    return this.dirty.count(slots) + sum(due.map(({ big }) => big.backlog));
+  /** Leaves out the big keys that must be copied in one step, since those wait for the lock. */
+  dirtyCountBeforeLock(slots: readonly number[]): number {
+    const due = this.bigKeysOf(slots).filter(({ big }) => big.wholeMs === 0 || big.dirtyCount === Infinity);
+    return this.dirty.count(slots) + sum(due.map(({ big }) => big.dirtyCount));
   }
 
-  /** Says whether the write was to a slot that is followed. */
+  /** Returns whether the write was to a slot that is followed. */
   sourceWrote(write: KeyWrite): boolean {
     const { key, database } = write;
     const slot = slotOfKey(key);
@@ -112,17 +110,20 @@ export class CopyState {
     if ((state !== 'comparing' && state !== 'ready' && state !== 'switching') || isOwnKey(key)) return;
     if (database !== undefined) this.databases.add(database);
     this.unverified.add(slot, key, database);
-    if (this.unverified.bytes > this.mostBytes) this.giveUpBusiestSlots(this.unverified);
+    if (this.unverified.bytes > this.maxBytes) this.markBusiestSlotsStale(this.unverified);
   }
 
   markDirty(key: Buffer, slot = slotOfKey(key), database?: number): void {
     if (!this.follows(slot)) return;
     this.dirty.add(slot, key, database);
-    if (this.dirty.bytes > this.mostBytes) this.giveUpBusiestSlots();
+    if (this.dirty.bytes > this.maxBytes) this.markBusiestSlotsStale();
   }
 
-  /** Stops following the slots that have half of these keys. They are compared whole later, and the others go on. */
-  giveUpBusiestSlots(keys = this.dirty): void {
+  /**
+   * Stops following the slots that have half of these keys. They are compared in full later; the other slots are still
+   * followed.
+   */
+  markBusiestSlotsStale(keys = this.dirty): void {
     const half = keys.bytes / 2;
     for (const slot of keys.busiestSlots()) {
       if (keys.bytes > half && this.follows(slot)) this.set([slot], 'stale');
@@ -133,7 +134,7 @@ export class CopyState {
     return this.bigKeys.size > 0;
   }
 
-  /** Whether the key goes in parts, so that nothing else may write its copy. */
+  /** Whether the key is copied in parts, in which case nothing else may write its copy. */
   isBig(database: number, key: Buffer): boolean {
     return this.hasBigKeys && this.findBigKeys(slotOfKey(key), key, database).length > 0;
   }
@@ -163,5 +164,96 @@ export class CopyState {
     const others = this.findBigKeys(slot, big.key).filter((each) => each.big !== big);
     this.bigKeys.get(slot)?.set(big.key.toString('latin1'), others);
     this.markDirty(big.key, slot);
+  }
+}
+
+/** What the runtime spends on an entry of a map, beyond the name's bytes. */
+const ENTRY_BYTES = 80;
+
+interface SlotKeys {
+  /** With a bit for each database in which it may have been written. */
+  readonly names: Map<string, number>;
+  bytes: number;
+}
+
+/** An unknown database, or one too high to have a bit, sets all bits. */
+const bitsOf = (database = Infinity): number => (database < 30 ? 1 << database : -1);
+
+/** Names of written keys, by slot. They are kept as latin1 strings, which hold any bytes and can be looked up. */
+export class DirtyKeys {
+  private readonly bySlot = new Map<number, SlotKeys>();
+  /** Estimated memory use. */
+  bytes = 0;
+
+  add(slot: number, key: Buffer, database?: number): void {
+    this.addName(slot, key.toString('latin1'), bitsOf(database));
+  }
+
+  /** With a database: whether it may have been written in that one. */
+  has(slot: number, key: Buffer, database?: number): boolean {
+    return ((this.bySlot.get(slot)?.names.get(key.toString('latin1')) ?? 0) & bitsOf(database)) !== 0;
+  }
+
+  count(slots: Iterable<number>): number {
+    let count = 0;
+    for (const slot of slots) count += this.bySlot.get(slot)?.names.size ?? 0;
+    return count;
+  }
+
+  /** The slots that have any, those with the most first. */
+  busiestSlots(): number[] {
+    return [...this.bySlot].sort(([, a], [, b]) => b.bytes - a.bytes).map(([slot]) => slot);
+  }
+
+  /** The keys that may have been written in that database. */
+  list(slots: readonly number[], database: number): Buffer[] {
+    const entries = slots.flatMap((slot) => [...(this.bySlot.get(slot)?.names ?? [])]);
+    return entries.filter(([, bits]) => bits & bitsOf(database)).map(([name]) => Buffer.from(name, 'latin1'));
+  }
+
+  /** Empties these slots into another set. */
+  moveTo(other: DirtyKeys, slots: readonly number[]): void {
+    for (const slot of slots) {
+      const keys = this.bySlot.get(slot);
+      if (keys === undefined) continue;
+      if (other.bySlot.has(slot)) {
+        for (const [name, bits] of keys.names) other.addName(slot, name, bits);
+      } else {
+        other.bySlot.set(slot, keys);
+        other.bytes += keys.bytes;
+      }
+      this.take(slot);
+    }
+  }
+
+  /** Empties a slot. */
+  take(slot: number): Iterable<string> {
+    const { names, bytes = 0 } = this.bySlot.get(slot) ?? {};
+    this.bytes -= bytes;
+    this.bySlot.delete(slot);
+    return names?.keys() ?? [];
+  }
+
+  /** Empties each slot when its turn comes. Names become buffers `max` at a time, since those take far more memory. */
+  *takeInBatches(slots: readonly number[], max: number): Generator<Buffer[]> {
+    let keys: Buffer[] = [];
+    for (const slot of slots) {
+      for (const name of this.take(slot)) {
+        if (keys.push(Buffer.from(name, 'latin1')) < max) continue;
+        yield keys;
+        keys = [];
+      }
+    }
+    if (keys.length > 0) yield keys;
+  }
+
+  private addName(slot: number, name: string, bits: number): void {
+    let keys = this.bySlot.get(slot);
+    if (keys === undefined) this.bySlot.set(slot, (keys = { names: new Map(), bytes: 0 }));
+    const before = keys.names.get(name);
+    keys.names.set(name, (before ?? 0) | bits);
+    if (before !== undefined) return;
+    keys.bytes += name.length + ENTRY_BYTES;
+    this.bytes += name.length + ENTRY_BYTES;
   }
 }

@@ -1,9 +1,9 @@
 /**
- * The one way in which keys are copied: for a move and for a cutover. It keeps five rules.
+ * The engine that copies keys, for both moves and cutovers. It keeps five rules.
  * 1. Looking does no harm: until the switch, the source is only read, in bounded steps.
  * 2. Every key is accounted for: each is copied and compared, or the transfer fails and names it.
- * 3. A switch needs an unbroken lock, and the feed stays on afterwards as its witness.
- * 4. Only what was compared is deleted, and only while its keeper is sound.
+ * 3. A switch needs an unbroken lock, and the feed stays on afterwards to detect late writes.
+ * 4. Only what was compared is deleted, and only while the server that keeps it (the keeper) is healthy.
  * 5. Doubt is not success.
  */
 import { describeSlots } from '../model/change.js';
@@ -16,9 +16,9 @@ import { purge } from './purge.js';
 import { switchWave } from './switch-wave.js';
 
 /** Rounds in a row in which writes outrun the copy, and no slot switches. */
-const MOST_FRUITLESS_ROUNDS = 3;
+const MAX_STALLED_ROUNDS = 3;
 
-/** The progress has its own words for some phases, which pipelines read. The caller says when all is done. */
+/** The phase names in the progress output, which users' scripts read. The caller reports `done`. */
 const SHOWN_AS: Record<Exclude<Phase, 'done'>, MoveProgress['phase']> = {
   copy: 'copy',
   compare: 'verify',
@@ -31,20 +31,20 @@ const SHOWN_AS: Record<Exclude<Phase, 'done'>, MoveProgress['phase']> = {
 export async function runTransfer<S extends Source>(given: Transfer<S>): Promise<void> {
   const followers = await Followers.start(given);
   const { transfer } = followers;
-  const { switch: routes, throttle } = transfer;
+  const { switch: switcher, throttle } = transfer;
   const enter = (phase: keyof typeof SHOWN_AS): void => throttle.enter(SHOWN_AS[phase]);
   const unpurged = [...(transfer.switched ?? [])];
   const purgeSwitched = async (): Promise<void> => {
-    if (routes.release === undefined || unpurged.length === 0) return;
+    if (switcher.release === undefined || unpurged.length === 0) return;
     enter('purge');
-    const witnesses = followers.all.map(({ witness }) => witness);
-    await routes.release(unpurged.splice(0), (ends) => purge(transfer, ends, witnesses));
+    const detectors = followers.all.map(({ lateWrites }) => lateWrites);
+    await switcher.release(unpurged.splice(0), (scope) => purge(transfer, scope, detectors));
   };
 
   try {
     if (followers.remaining().length === 0) await purgeSwitched();
-    for (let fruitless = 0; followers.remaining().length > 0;) {
-      const slots = await followers.followWhile(() => routes.nextSlots(followers.remaining()));
+    for (let stalledRounds = 0; followers.remaining().length > 0;) {
+      const slots = await followers.followWhile(() => switcher.nextSlots(followers.remaining()));
       const before = followers.remaining().length;
 
       enter('copy');
@@ -56,9 +56,9 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
       let hasKeptUp = followers.areReady(slots);
 
       // Where slots switch in waves, following is a part of the switch.
-      enter(routes.release === undefined ? 'follow' : 'switch');
+      enter(switcher.release === undefined ? 'follow' : 'switch');
       for (let last: FailedWave | undefined; ;) {
-        const wave = await followers.followWhile(() => routes.nextWave(followers, transfer.signal, last));
+        const wave = await followers.followWhile(() => switcher.nextWave(followers, transfer.signal, last));
         if (wave === 'compare-again') followers.forgetComparison();
         if (typeof wave !== 'object') break;
 
@@ -74,11 +74,11 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
       await followers.unwatchSink();
       await purgeSwitched();
 
-      fruitless = hasKeptUp || followers.remaining().length < before ? 0 : fruitless + 1;
-      if (fruitless === MOST_FRUITLESS_ROUNDS) throw cannotCatchUp(followers.stale(), followers.describeRates());
+      stalledRounds = hasKeptUp || followers.remaining().length < before ? 0 : stalledRounds + 1;
+      if (stalledRounds === MAX_STALLED_ROUNDS) throw cannotCatchUp(followers.stale(), followers.describeRates());
     }
   } finally {
-    await followers.checkWitnesses().finally(() => followers.close());
+    await followers.checkLateWrites().finally(() => followers.close());
   }
 }
 

@@ -3,18 +3,19 @@
  * the scan, the feed, or both. What is copied is a key's state and never a command, so any retry is safe.
  * Call one method at a time: two copies of a key that were under way together could land in the wrong order.
  */
-import { sum } from '../model/quantities.js';
+import { failed } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
+import { nameOf } from '../model/keys.js';
+import { formatNumber, sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
-import { throwIfStopped } from '../model/stop.js';
+import { allEnded, throwIfStopped } from '../model/stop.js';
 import { Backpressure } from './backpressure.js';
 import { CopyState } from './copy-state.js';
-import type { FollowedKey } from './copy-state.js';
-import type { DirtyKeys } from './dirty-keys.js';
+import type { DirtyKeys, FollowedKey } from './copy-state.js';
 import type { CopyResult, Difference, Feed, Page, Source, Throttle, Transfer } from './interfaces.js';
-import { inPages, PAGE_KEYS, Pipeline, widthFor } from './pipeline.js';
-import type { PipelineOptions, Step, StepResult } from './pipeline.js';
-import { Repairs } from './repairs.js';
-import { Witness } from './witness.js';
+import { LateWriteDetector } from './late-writes.js';
+import { concurrencyFor, inPages, PAGE_KEYS, StepQueue } from './step-queue.js';
+import type { Step, StepQueueOptions, StepResult } from './step-queue.js';
 
 /** The most written keys that are in memory as buffers. */
 const BATCH_KEYS = 20_000;
@@ -22,22 +23,24 @@ const BATCH_KEYS = 20_000;
 const KEYS_PER_TURN = 10_000;
 /** A big key's pass can take minutes, so it and the other keys take turns of this length. */
 const TURN_MS = 250;
-/** A backlog of this size takes one step, so another round would gain nothing. */
-const SMALL_BACKLOG = 250;
-/** Rounds of one catch-up after which a big key needs a whole pass. Clients can make new ones for ever. */
-const MOST_RESTARTS = 5;
+/** This many dirty keys take one step, so another round would gain nothing. */
+const SMALL_DIRTY_COUNT = 250;
+/**
+ * Rounds of one catch-up after which a big key needs a whole pass. Bounded, since clients can keep causing new passes.
+ */
+const MAX_RESTARTS = 5;
 const FOLLOW_INTERVAL_MS = 50;
 /** Only a barrier shows that an idle feed has broken. */
 const BARRIER_INTERVAL_MS = 500;
 
-/** Under a lock there is a deadline and no safe point. */
-type Timing = Pick<PipelineOptions, 'deadline'>;
+/** Work under a lock has a deadline, and is never paused. */
+type Timing = Pick<StepQueueOptions, 'deadline'>;
 
 export class Follower<S extends Source> {
   readonly state: CopyState;
-  readonly witness: Witness<S>;
+  readonly lateWrites: LateWriteDetector<S>;
   readonly backpressure: Backpressure;
-  /** That of the lane in which it works just now. */
+  /** The throttle of the lane in which it is running. */
   throttle: Throttle;
   /** The feed of the sink, while it has one. */
   sinkFeed: Feed | undefined;
@@ -46,7 +49,7 @@ export class Follower<S extends Source> {
   /** By slot, the keys that have been counted as progress. */
   private readonly counted = new Uint32Array(SLOT_COUNT);
   private pacedKeys = 0;
-  private readonly repairs: Repairs<S>;
+  private readonly repairs: RepairPolicy<S>;
   private lastRoundAt = -Infinity;
   private feed!: Feed;
 
@@ -56,8 +59,8 @@ export class Follower<S extends Source> {
     dirtyBytes: number,
   ) {
     this.state = new CopyState(dirtyBytes);
-    this.witness = new Witness(transfer, this);
-    this.repairs = new Repairs(transfer, source);
+    this.lateWrites = new LateWriteDetector(transfer, this);
+    this.repairs = new RepairPolicy(transfer, source);
     this.backpressure = new Backpressure(transfer.clock);
     this.throttle = transfer.throttle;
     this.state.set(source.slots, 'new');
@@ -69,7 +72,7 @@ export class Follower<S extends Source> {
     this.feed = await this.source.watch((write) => this.state.sourceWrote(write) && this.backpressure.addWrite());
   }
 
-  /** The copies of slots that have not switched will be made again, so they are no progress. */
+  /** The copies of slots that have not switched will be made again, so they are subtracted from the progress. */
   async close(): Promise<void> {
     const moved = this.state.among(this.source.slots, 'switching', 'switched').map((slot) => this.counted[slot] ?? 0);
     this.transfer.throttle.takeBackKeys(Math.max(0, this.pacedKeys - sum(moved)));
@@ -91,7 +94,7 @@ export class Follower<S extends Source> {
     state.set(slots, 'copying');
     const pace = (keys: number, since: number): Promise<void> => {
       this.backpressure.addCopies(keys, this.transfer.clock.now() - since);
-      return this.count(keys, since);
+      return this.countProgress(keys, since);
     };
     await this.scan(slots, pace, {
       found: (slot) => void (counted[slot] = (counted[slot] ?? 0) + 1),
@@ -109,11 +112,11 @@ export class Follower<S extends Source> {
       followed.big.compare();
       followed.hasWritten = false;
     }
-    let fresh = 0;
+    let newlyFound = 0;
     const pace = async (keys: number, since: number): Promise<void> => {
-      const found = fresh;
-      fresh = 0;
-      if (found > 0) await this.count(found, since);
+      const found = newlyFound;
+      newlyFound = 0;
+      if (found > 0) await this.countProgress(found, since);
       await this.throttle.paceCompared(keys, since, transfer.signal);
     };
     await this.scan(slots, pace, {
@@ -121,13 +124,13 @@ export class Follower<S extends Source> {
         const seen = (compared[slot] = (compared[slot] ?? 0) + 1);
         if (!state.isOutdated(slot) || seen <= (counted[slot] ?? 0)) return;
         counted[slot] = seen;
-        fresh++;
+        newlyFound++;
       },
       step: (page) => this.compareStep(page),
     });
   }
 
-  /** Takes keys that the sink has. It only reads, so it may be called beside any other method. */
+  /** Checks whether keys of the sink exist on the source. It only reads, so it may run concurrently with any method. */
   async checkForExtras({ database, keys }: Page): Promise<void> {
     const { state } = this;
     state.databases.add(database);
@@ -152,8 +155,8 @@ export class Follower<S extends Source> {
         await this.barrier();
         barrierAt = clock.now();
       }
-      await this.round();
-      isBehind = this.state.backlogBeforeLock(this.source.slots) > SMALL_BACKLOG;
+      await this.followOnce();
+      isBehind = this.state.dirtyCountBeforeLock(this.source.slots) > SMALL_DIRTY_COUNT;
     }
   }
 
@@ -161,13 +164,13 @@ export class Follower<S extends Source> {
   async catchUp(slots: readonly number[]): Promise<void> {
     const { state } = this;
     await this.barrier();
-    for (let before = Infinity, restarts = 0; restarts < MOST_RESTARTS;) {
+    for (let before = Infinity, restarts = 0; restarts < MAX_RESTARTS;) {
       await this.finishPasses();
       await this.recopy(slots, {});
       await this.verify(slots, {});
-      const left = state.backlogBeforeLock(slots);
+      const left = state.dirtyCountBeforeLock(slots);
       if (left === Infinity) restarts++;
-      else if (left <= SMALL_BACKLOG || left >= before * 0.8) return;
+      else if (left <= SMALL_DIRTY_COUNT || left >= before * 0.8) return;
       before = left;
     }
   }
@@ -176,8 +179,8 @@ export class Follower<S extends Source> {
   async copyLastKeys(slots: readonly number[], deadline: number): Promise<boolean> {
     await this.barrier(slots);
     // A whole pass is never begun under a lock.
-    if (this.state.backlog(slots) === Infinity) return false;
-    return (await this.recopy(slots, { deadline })) && this.state.bigKeysOf(slots).every(({ big }) => !big.backlog);
+    if (this.state.dirtyCount(slots) === Infinity) return false;
+    return (await this.recopy(slots, { deadline })) && this.state.bigKeysOf(slots).every(({ big }) => !big.dirtyCount);
   }
 
   /** Compares the keys whose copies have been written. False if one differs, or some were left for lack of time. */
@@ -185,13 +188,13 @@ export class Follower<S extends Source> {
     const { state } = this;
     await this.sinkFeed?.barrier();
     let isEqual = true;
-    const unstarted = await Pipeline.run(this.options(timing), async (pipeline) => {
+    const unstarted = await StepQueue.run(this.queueOptions(timing), async (queue) => {
       for (const keys of state.unverified.takeInBatches(slots, BATCH_KEYS)) {
         for (const { big, hasWritten } of keys.flatMap((key) => state.findBigKeys(slotOfKey(key), key))) {
           if (!hasWritten && !big.isExpiring) big.compare();
         }
         for (const page of this.pagesOf(keys, state.databases)) {
-          await pipeline.add(this.compareStep(page, () => (isEqual = false)));
+          await queue.add(this.compareStep(page, () => (isEqual = false)));
         }
       }
     });
@@ -200,7 +203,7 @@ export class Follower<S extends Source> {
     return isEqual && unstarted.length === 0;
   }
 
-  /** The keys in each of the databases, without those that go in parts. */
+  /** The keys in each of the databases, without those that are copied in parts. */
   *pagesOf(keys: readonly Buffer[], databases: Iterable<number>): Generator<Page> {
     for (const database of [...databases]) {
       const small = this.state.hasBigKeys ? keys.filter((key) => !this.state.isBig(database, key)) : keys;
@@ -215,7 +218,7 @@ export class Follower<S extends Source> {
     ]);
   }
 
-  /** A feed may not name the database of a write. Gives the databases that were not known before. */
+  /** A feed may not name the database of a write. Returns the databases that were not known before. */
   async findDatabases(): Promise<number[]> {
     const { databases } = this.state;
     const found = (await this.source.databases()).filter((database) => !databases.has(database));
@@ -223,13 +226,18 @@ export class Follower<S extends Source> {
     return found;
   }
 
-  /** A key is also gone from a source that has just been flushed, and its copy is then the last. The barrier fails then. */
+  /**
+   * The barrier comes first: it fails if the keys are missing because the source was flushed, in which case these are
+   * the last copies.
+   */
   async removeCopies(page: Page): Promise<void> {
     await this.barrier();
     await this.transfer.sink.remove(page, this.source);
   }
 
-  /** Gives each key of the slots to a step, unless it waits to be copied again. It advances whatever is written. */
+  /**
+   * Passes each key of the slots to a step, unless it is already dirty. The scan makes progress under any write load.
+   */
   private async scan(
     slots: readonly number[],
     pace: (keys: number, since: number) => Promise<void>,
@@ -238,8 +246,8 @@ export class Follower<S extends Source> {
     const { state, transfer } = this;
     if (slots.length === 0) return;
     const size = (): number => this.throttle.batchSize(PAGE_KEYS);
-    const width = (): number => (size() < PAGE_KEYS ? 1 : widthFor(this.source.roundTripMs));
-    await Pipeline.run({ clock: transfer.clock, width, afterEach: pace }, async (pipeline) => {
+    const concurrency = (): number => (size() < PAGE_KEYS ? 1 : concurrencyFor(this.source.roundTripMs));
+    await StepQueue.run({ clock: transfer.clock, concurrency, afterEach: pace }, async (queue) => {
       for await (const { database, keys } of this.source.scan(slots)) {
         state.databases.add(database);
         let skipped = 0;
@@ -253,19 +261,19 @@ export class Follower<S extends Source> {
         });
         for (const some of inPages(due, size)) {
           // A round may have found some of them to be big meanwhile.
-          for (const page of this.pagesOf(some, [database])) await pipeline.add(visitor.step(page));
-          await this.relieve(pipeline);
+          for (const page of this.pagesOf(some, [database])) await queue.add(visitor.step(page));
+          await this.yieldToWrittenKeys(queue);
         }
         await pace(skipped, transfer.clock.now());
-        await this.relieve(pipeline);
+        await this.yieldToWrittenKeys(queue);
         if (!slots.some((slot) => state.follows(slot))) return;
       }
     });
     await this.finishPasses();
   }
 
-  /** Lets the written keys have a turn, if they are many. */
-  private async relieve(scan: Pipeline): Promise<void> {
+  /** Pauses the scan to copy written keys, if they are over the high-water mark or big keys are due. */
+  private async yieldToWrittenKeys(scan: StepQueue): Promise<void> {
     const { state, transfer } = this;
     const areBigKeysDue = state.hasBigKeys && transfer.clock.now() - this.lastRoundAt > TURN_MS;
     if (!state.isOverHighWater && !areBigKeysDue) return;
@@ -273,33 +281,33 @@ export class Follower<S extends Source> {
     await this.finishPasses();
     const isOver = state.isOverHighWater;
     const since = transfer.clock.now();
-    await this.round(isOver ? KEYS_PER_TURN : 0);
-    if (isOver && this.backpressure.isStarvedAfter(transfer.clock.now() - since)) state.giveUpBusiestSlots();
+    await this.followOnce(isOver ? KEYS_PER_TURN : 0);
+    if (isOver && this.backpressure.isStarvedAfter(transfer.clock.now() - since)) state.markBusiestSlotsStale();
   }
 
-  /** Only those that are due now, since others can keep coming. */
+  /** Finishes only the big keys' passes that are due now, since new ones can keep coming. */
   private async finishPasses(): Promise<void> {
     const { state, source } = this;
-    const inPass = (): FollowedKey[] => state.bigKeysOf(source.slots).filter(({ big }) => big.backlog === Infinity);
+    const inPass = (): FollowedKey[] => state.bigKeysOf(source.slots).filter(({ big }) => big.dirtyCount === Infinity);
     for (let due = new Set(inPass()); due.size > 0; due = new Set(inPass().filter((key) => due.has(key)))) {
-      await this.round(state.isOverHighWater ? KEYS_PER_TURN : 0);
+      await this.followOnce(state.isOverHighWater ? KEYS_PER_TURN : 0);
     }
   }
 
-  /** One turn for the big keys, and one for about `mostKeys` others, from the busiest slots. */
-  private async round(mostKeys = 5 * KEYS_PER_TURN): Promise<void> {
+  /** One turn for the big keys, and one for about `maxKeys` others, from the busiest slots. */
+  private async followOnce(maxKeys = 5 * KEYS_PER_TURN): Promise<void> {
     const { state, source } = this;
     await this.stepBigKeys(source.slots, {});
     let taken = 0;
     const busiest = state.dirty.busiestSlots().filter((slot) => {
-      const fits = taken < mostKeys;
+      const fits = taken < maxKeys;
       taken += state.dirty.count([slot]);
       return fits;
     });
     await this.recopyKeys(busiest, {});
     const followed = source.slots.filter((slot) => state.follows(slot));
     if (state.isOverHighWater || state.unverified.count(followed) > PAGE_KEYS) await this.verify(followed, {});
-    await this.witness.check();
+    await this.lateWrites.check();
     this.lastRoundAt = this.transfer.clock.now();
   }
 
@@ -315,19 +323,19 @@ export class Follower<S extends Source> {
     const { state, transfer } = this;
     const since = transfer.clock.now();
     let copied = 0;
-    const unstarted = await Pipeline.run(this.options(timing), async (pipeline) => {
+    const unstarted = await StepQueue.run(this.queueOptions(timing), async (queue) => {
       for (const keys of state.dirty.takeInBatches(slots, BATCH_KEYS)) {
         copied += keys.length;
         const known = [...state.databases];
-        // Asked beside the keys, to save a round trip.
+        // Sent concurrently with the keys, to save a round trip.
         const finding = this.findDatabases();
         finding.catch(() => undefined);
-        for (const page of this.pagesOf(keys, known)) await pipeline.add(this.copyStep(page, true));
+        for (const page of this.pagesOf(keys, known)) await queue.add(this.copyStep(page, true));
         await finding;
         const added = [...state.databases].filter((database) => !known.includes(database));
-        for (const page of this.pagesOf(keys, added)) await pipeline.add(this.copyStep(page, true));
+        for (const page of this.pagesOf(keys, added)) await queue.add(this.copyStep(page, true));
         // The next batch may have a key of this one again.
-        await pipeline.finish();
+        await queue.finish();
       }
     });
     for (const key of unstarted.flatMap((step) => step.keys)) state.markDirty(key);
@@ -343,7 +351,8 @@ export class Follower<S extends Source> {
     const stepOf = (followed: FollowedKey, partsLeft: number): Step[] => {
       const { big } = followed;
       const mayPass = !isLocked && transfer.clock.now() < turnEndsAt;
-      const isDue = big.backlog === Infinity ? mayPass : big.backlog > 0 && partsLeft > 0 && (isLocked || !big.wholeMs);
+      const isDue =
+        big.dirtyCount === Infinity ? mayPass : big.dirtyCount > 0 && partsLeft > 0 && (isLocked || !big.wholeMs);
       const run = async (): Promise<StepResult> => {
         const { parts, hasWritten } = await big.step(this.feed);
         followed.hasWritten ||= hasWritten;
@@ -354,11 +363,11 @@ export class Follower<S extends Source> {
     };
     const afterEach = (parts: number, since: number): Promise<void> | void =>
       isLocked ? undefined : this.throttle.paceMembers(parts, since, transfer.signal);
-    await Pipeline.run({ ...this.options(timing), afterEach }, async (pipeline) => {
+    await StepQueue.run({ ...this.queueOptions(timing), afterEach }, async (queue) => {
       for (const followed of state.bigKeysOf(slots)) {
-        const { backlog } = followed.big;
-        for (const step of stepOf(followed, isLocked ? Infinity : backlog < Infinity ? backlog : 0)) {
-          await pipeline.add(step);
+        const { dirtyCount } = followed.big;
+        for (const step of stepOf(followed, isLocked ? Infinity : dirtyCount < Infinity ? dirtyCount : 0)) {
+          await queue.add(step);
         }
       }
     });
@@ -409,13 +418,13 @@ export class Follower<S extends Source> {
   }
 
   /** Written keys are not held to the rate: a copy that falls behind the writes only has more to do. */
-  private options({ deadline }: Timing): PipelineOptions {
+  private queueOptions({ deadline }: Timing): StepQueueOptions {
     const { clock, signal } = this.transfer;
     const afterEach = deadline === undefined ? () => this.throttle.checkpoint(signal) : undefined;
-    return { clock, width: () => widthFor(this.source.roundTripMs), deadline, afterEach };
+    return { clock, concurrency: () => concurrencyFor(this.source.roundTripMs), deadline, afterEach };
   }
 
-  private count(keys: number, since: number): Promise<void> {
+  private countProgress(keys: number, since: number): Promise<void> {
     throwIfStopped(this.transfer.signal);
     this.pacedKeys += keys;
     return this.throttle.pace(keys, since, this.transfer.signal);
@@ -425,4 +434,53 @@ export class Follower<S extends Source> {
 /** For a step on keys that another step has counted. */
 function uncounted(step: Step): Step {
   return { ...step, run: async () => ({ done: 0, next: (await step.run()).next?.map(uncounted) }) };
+}
+
+const MAX_REPAIRS_OF_A_KEY = 3;
+const MAX_REMEMBERED_REPAIRS = 100_000;
+
+/**
+ * Decides whether to recopy keys that differ from their source though no write explains it: someone else changed them.
+ */
+class RepairPolicy<S extends Source> {
+  private readonly counts = new Map<string, number>();
+
+  constructor(
+    private readonly transfer: Transfer<S>,
+    private readonly source: S,
+  ) {}
+
+  /** Fails unless these copies may be made again. */
+  async allow(database: number, differences: readonly Difference[]): Promise<void> {
+    const { sink, onRepair } = this.transfer;
+    // A flush or an eviction would explain the difference, so it is reported first.
+    await allEnded([sink.confirmIntact(differences.map(({ key }) => slotOfKey(key))), this.source.confirmIntact()]);
+    if (this.counts.size > MAX_REMEMBERED_REPAIRS) this.counts.clear();
+    for (const difference of differences) {
+      const name = difference.key.toString('latin1');
+      const repairs = (this.counts.get(name) ?? 0) + 1;
+      if (onRepair === undefined || repairs > MAX_REPAIRS_OF_A_KEY) {
+        throw this.differs(database, difference, differences.length - 1);
+      }
+      this.counts.set(name, repairs);
+      onRepair(difference.key);
+    }
+  }
+
+  private differs(database: number, { key, kind }: Difference, others: number): CodisError {
+    const what = `key ${nameOf(key)} in database ${database}`;
+    const cause = {
+      missing: `lacks ${what}`,
+      evicted: `has evicted ${what}`,
+      extra: `has a stray ${what}`,
+      type: `has another type for ${what}`,
+      value: `has another value for ${what}`,
+      ttl: `has another TTL for ${what}`,
+    }[kind];
+    const more = others > 0 ? `, and differs in at least ${formatNumber(others)} more` : '';
+    const sides = `the copy differs from ${this.source.name}, and no write explains it`;
+    return failed('copy-differs', `${sides}: ${this.transfer.sink.name} ${cause}${more}`, {
+      hint: 'the source still serves these slots and has all their keys; stop whatever changes keys on the target',
+    });
+  }
 }

@@ -1,4 +1,6 @@
-/** The followers of all the sources of a transfer. While one does a phase's work, the others keep their copies current. */
+/**
+ * The followers of all the sources of a transfer. While one does a phase's work, the others keep their copies current.
+ */
 import pLimit from 'p-limit';
 import { hasCode } from '../model/errors.js';
 import { sum } from '../model/quantities.js';
@@ -7,16 +9,16 @@ import { allEnded } from '../model/stop.js';
 import type { SlotState } from './copy-state.js';
 import { Follower } from './follower.js';
 import type { BigKey, CopyStatus, Feed, Source, Transfer } from './interfaces.js';
-import { inPages, Pipeline, widthFor } from './pipeline.js';
+import { concurrencyFor, inPages, StepQueue } from './step-queue.js';
 import { slowestKey } from './switch-wave.js';
 
-/** Some 170,000 names for one source. The heap grows to several times this. */
-const DIRTY_BYTES = { ofAllSources: 48 * 1024 * 1024, ofOne: 16 * 1024 * 1024, least: 4 * 1024 * 1024 };
+/** Memory for the names of dirty keys: about 170,000 for one source. The heap grows to several times this. */
+const DIRTY_BYTES = { ofAllSources: 48 * 1024 * 1024, ofOne: 16 * 1024 * 1024, minimum: 4 * 1024 * 1024 };
 const HIGH_WATER_POLL_MS = 10;
 
 export class Followers<S extends Source> implements CopyStatus {
   readonly all: readonly Follower<S>[];
-  /** Its signal also ends the others' work when one fails. */
+  /** Its signal also aborts when any follower fails. */
   readonly transfer: Transfer<S>;
   private readonly failure = new AbortController();
   private readonly bySlot = new Array<Follower<S> | undefined>(SLOT_COUNT).fill(undefined);
@@ -24,8 +26,8 @@ export class Followers<S extends Source> implements CopyStatus {
 
   private constructor(given: Transfer<S>) {
     const { sources } = given;
-    const { ofAllSources, ofOne, least } = DIRTY_BYTES;
-    const dirtyBytes = given.dirtyBytes ?? Math.min(ofOne, Math.max(least, ofAllSources / sources.length));
+    const { ofAllSources, ofOne, minimum } = DIRTY_BYTES;
+    const dirtyBytes = given.dirtyBytes ?? Math.min(ofOne, Math.max(minimum, ofAllSources / sources.length));
     this.transfer = { ...given, signal: AbortSignal.any([given.signal, this.failure.signal]) };
     this.all = sources.map((source) => new Follower(this.transfer, source, dirtyBytes));
     for (const follower of this.all) for (const slot of follower.source.slots) this.bySlot[slot] = follower;
@@ -63,8 +65,8 @@ export class Followers<S extends Source> implements CopyStatus {
     return sum(this.all.map(({ compared }) => sum(compared)));
   }
 
-  backlog(slots?: readonly number[]): number {
-    return sum(this.all.map(({ state, source }) => state.backlog(slots ?? source.slots)));
+  dirtyCount(slots?: readonly number[]): number {
+    return sum(this.all.map(({ state, source }) => state.dirtyCount(slots ?? source.slots)));
   }
 
   slowestKey(slots: readonly number[]): BigKey | undefined {
@@ -77,14 +79,14 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   copy(slots: readonly number[]): Promise<void> {
-    return this.inTurn((follower) => follower.copy(slots));
+    return this.forEachFollower((follower) => follower.copy(slots));
   }
 
   /** Both ways: each key of a source against its copy, and each key of the sink against its source. */
   async compare(wanted: readonly number[]): Promise<void> {
     const slots = [...new Set(this.all.flatMap(({ state }) => state.among(wanted, 'stale', 'copying')))];
     if (slots.length === 0) return;
-    await this.inTurn((follower) => follower.compare(slots));
+    await this.forEachFollower((follower) => follower.compare(slots));
     await this.catchUp(slots);
     await this.followWhile(() => this.findExtras(slots));
     await this.catchUp(slots);
@@ -96,10 +98,10 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   catchUp(slots: readonly number[]): Promise<void> {
-    return this.inTurn((follower) => follower.catchUp(follower.own(slots)), Infinity);
+    return this.forEachFollower((follower) => follower.catchUp(follower.own(slots)), Infinity);
   }
 
-  /** From before the comparison, so that a copy which is changed after it is compared again. */
+  /** Call it before the comparison, so that a copy which is changed after it is compared again. */
   async watchSink(slots: readonly number[]): Promise<void> {
     this.setSinkFeed(
       await this.transfer.sink.watch?.([...new Set([...slots, ...this.ready()])], ({ key, database }) => {
@@ -116,10 +118,10 @@ export class Followers<S extends Source> implements CopyStatus {
     this.setSinkFeed(undefined);
   }
 
-  /** Runs a task that writes no copy. */
+  /** Keeps the copies current while a task runs. The task must not write to the sink. */
   async followWhile<T>(task: () => Promise<T>): Promise<T> {
     const result = task();
-    await this.together([
+    await this.allOrAbort([
       result,
       ...this.all.map((follower) => this.inLane(follower, () => follower.followUntil(result))),
     ]);
@@ -127,8 +129,8 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   /** Throws only to report a late write, which matters more than whatever else has ended the transfer. */
-  async checkWitnesses(): Promise<void> {
-    for (const check of await Promise.allSettled(this.all.map(({ witness }) => witness.checkLastTime()))) {
+  async checkLateWrites(): Promise<void> {
+    for (const check of await Promise.allSettled(this.all.map(({ lateWrites }) => lateWrites.finalCheck()))) {
       if (check.status === 'rejected' && hasCode(check.reason, 'late-write')) throw check.reason;
     }
   }
@@ -140,7 +142,7 @@ export class Followers<S extends Source> implements CopyStatus {
   /** One scan of the sink serves all the sources. */
   private async findExtras(slots: readonly number[]): Promise<void> {
     const { sink, clock, throttle, signal } = this.transfer;
-    const width = (): number => widthFor(Math.max(...this.all.map(({ source }) => source.roundTripMs)));
+    const concurrency = (): number => concurrencyFor(Math.max(...this.all.map(({ source }) => source.roundTripMs)));
     const afterEach = async (keys: number, since: number): Promise<void> => {
       await throttle.paceMembers(keys, since, signal);
       while (this.all.some(({ state }) => state.isOverHighWater)) {
@@ -148,7 +150,7 @@ export class Followers<S extends Source> implements CopyStatus {
         await throttle.checkpoint(signal);
       }
     };
-    await Pipeline.run({ clock, width, afterEach }, async (pipeline) => {
+    await StepQueue.run({ clock, concurrency, afterEach }, async (queue) => {
       for await (const { database, keys: found } of sink.scan(slots)) {
         for (const keys of inPages(found)) {
           const run = async (): Promise<{ done: number }> => {
@@ -156,7 +158,7 @@ export class Followers<S extends Source> implements CopyStatus {
             await allEnded(shares.map(([owner, own]) => owner.checkForExtras({ database, keys: own })));
             return { done: keys.length };
           };
-          await pipeline.add({ keys, run });
+          await queue.add({ keys, run });
         }
         await throttle.checkpoint(signal);
       }
@@ -176,10 +178,13 @@ export class Followers<S extends Source> implements CopyStatus {
   }
 
   /** Each follower does the work once. It follows while it waits for its turn, and for the others. */
-  private async inTurn(work: (follower: Follower<S>) => Promise<void>, most = this.transfer.parallel): Promise<void> {
+  private async forEachFollower(
+    work: (follower: Follower<S>) => Promise<void>,
+    max = this.transfer.parallel,
+  ): Promise<void> {
     const [only] = this.all;
     if (this.all.length === 1 && only !== undefined) return work(only);
-    const limit = pLimit(most ?? Infinity);
+    const limit = pLimit(max ?? Infinity);
     const turns = this.all.map((follower) => {
       let [begin, end] = [(): void => undefined, (): void => undefined];
       const [begun, ended] = [new Promise<void>((done) => (begin = done)), new Promise<void>((done) => (end = done))];
@@ -193,10 +198,10 @@ export class Followers<S extends Source> implements CopyStatus {
       end();
       await follower.followUntil(allDone);
     };
-    await this.together(turns.map((turn) => this.inLane(turn.follower, () => take(turn))));
+    await this.allOrAbort(turns.map((turn) => this.inLane(turn.follower, () => take(turn))));
   }
 
-  /** A run is at rest only when each part of it is, so work beside other work needs a lane of its own. */
+  /** A run counts as paused only when all its lanes are, so each concurrent task needs its own lane. */
   private async inLane<T>(follower: Follower<S>, work: () => Promise<T>): Promise<T> {
     const { throttle } = this.transfer;
     if (this.all.length === 1) return work();
@@ -210,8 +215,10 @@ export class Followers<S extends Source> implements CopyStatus {
     }
   }
 
-  /** After a failure the others stop at their next safe point. It throws that failure, once all have. */
-  private async together(tasks: readonly Promise<unknown>[]): Promise<void> {
+  /**
+   * After one task fails, the others stop at their next checkpoint. The first failure is thrown once all have ended.
+   */
+  private async allOrAbort(tasks: readonly Promise<unknown>[]): Promise<void> {
     const errors: unknown[] = [];
     const stopOthers = (error: unknown): void => {
       errors.push(error);

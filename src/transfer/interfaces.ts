@@ -1,11 +1,8 @@
 /**
  * What the engine copies from, copies to and switches with. All its I/O and time come in through these. A method that
- * gives some of the keys of a page gives the very buffers that it was given.
+ * returns some of a page's keys returns the same buffer objects, so callers can compare by identity.
  */
 import type { MoveProgress } from '../model/progress.js';
-import type { KeyWrite, Marker } from './feeds/feed.js';
-
-export type { Marker };
 
 export type Phase = 'copy' | 'compare' | 'follow' | 'switch' | 'purge' | 'done';
 
@@ -15,7 +12,7 @@ export interface Page {
   readonly keys: readonly Buffer[];
 }
 
-/** One end of a transfer. None of this tool's own keys is ever listed. */
+/** The source or the sink of a transfer. This tool's own keys are never listed. */
 export interface Keyspace {
   /** What errors call it. */
   readonly name: string;
@@ -23,11 +20,35 @@ export interface Keyspace {
   scan(slots: readonly number[]): AsyncIterable<Page>;
 }
 
-/** Reports every write that one end runs after the feed has started. */
+/** The buffers share memory with the feed's input, so keep a copy of one (a latin1 string, say) and not the buffer. */
+export interface KeyWrite {
+  readonly key: Buffer;
+  /** Undefined where the feed cannot tell: the key may then have changed in any database. */
+  readonly database: number | undefined;
+  /** The command that made the write, name first, where the feed has it. */
+  readonly command?: readonly Buffer[];
+  /**
+   * All that a write without a command can have changed. A master replicates neither an LTRIM that removes nothing nor
+   * every new consumer of a stream.
+   */
+  readonly changedOnly?: 'ttl' | 'trim' | 'group';
+  /** The write did no more than delete the whole key, as an expiry does. */
+  readonly isRemoval?: boolean;
+}
+
+/** Places a read in the order of the reported writes. */
+export interface Marker {
+  /** To send in the same MULTI as the read. */
+  readonly command: (string | number | Buffer)[];
+  /** Call it before sending. The listener runs after each earlier write was reported, and before any later one. */
+  onSeen(listener: () => void): void;
+}
+
+/** Reports every write that a source or sink runs after the feed has started. */
 export interface Feed {
   /**
    * Once this returns, every write that was acknowledged before the call has been reported. So has each key of `slots`
-   * that can change unseen. It fails for good if a write may have been missed, or the end was flushed.
+   * that can change unseen. It fails permanently if a write may have been missed, or the server was flushed.
    */
   barrier(slots?: readonly number[]): Promise<void>;
   /** A new one each time. Undefined while the feed has no commands. */
@@ -38,15 +59,17 @@ export interface Feed {
 
 /** Where the keys are until the switch. Nothing here changes it. */
 export interface Source extends Keyspace {
-  /** Those that are to be transferred. Sources that share one need `Transfer.sourceOf`. */
+  /** The slots to transfer. Sources that share a slot need `Transfer.sourceOf`. */
   readonly slots: readonly number[];
-  /** To it or to the sink, whichever is farther. */
+  /** To the source or to the sink, whichever is longer. */
   readonly roundTripMs: number;
-  /** Those that have keys now. */
+  /** The databases that have keys now. */
   databases(): Promise<readonly number[]>;
-  /** Those of the keys that it lacks. */
+  /** The keys of the page that the source lacks. */
   absent(page: Page): Promise<readonly Buffer[]>;
-  /** Of keys that the feed has named, those that a client must have written, since expiry does not explain it. */
+  /**
+   * Filters keys that the feed reported down to those that a client must have written, as expiry cannot explain them.
+   */
   notExpired(page: Page): Promise<readonly Buffer[]>;
   watch(onWrite: (write: KeyWrite) => void): Promise<Feed>;
   /** Fails unless it is still the master that was read, and nobody is replacing it. */
@@ -57,15 +80,18 @@ export interface Source extends Keyspace {
 export interface Sink<S extends Source> extends Keyspace {
   /** Makes its copies of the keys equal to the source's. Unless `mayExist`, it has none of them yet. */
   copy(source: S, page: Page, mayExist: boolean): Promise<CopyResult>;
-  /** By type, value and TTL. A key that is written meanwhile can get any verdict. Others' keys are never `extra`. */
+  /**
+   * By type, value and TTL. A key that is written meanwhile can get any verdict. A key that this transfer did not
+   * create is never `extra`.
+   */
   compare(source: S, page: Page): Promise<readonly Difference[]>;
   /** Deletes copies whose originals are gone. A key may not exist. */
   remove(page: Page, source: S): Promise<void>;
-  /** For a sink whose scan also lists others' keys: takes keys that the source lacks, and gives those that are copies. */
+  /** For a sink that also holds unrelated keys: of keys that the source lacks, returns those that are copies. */
   copiesAmong?(page: Page): Promise<readonly Buffer[]>;
-  /** Undefined where its writes cannot be seen. It reports the copy's own too. */
+  /** Undefined if the sink's writes cannot be followed. The feed also reports the engine's own writes. */
   watch?(slots: readonly number[], onWrite: (write: KeyWrite) => void): Promise<Feed | undefined>;
-  /** Says whether its replicas have, within `waitMs`, all that it has now of these slots. */
+  /** Returns whether, within `waitMs`, the sink's replicas have caught up with its current data for these slots. */
   awaitReplicas(slots: readonly number[], waitMs: number): Promise<boolean>;
   /** Fails if it may have lost a write that it acknowledged: by a flush, an eviction, a restart or a failover. */
   confirmIntact(slots: readonly number[]): Promise<void>;
@@ -76,7 +102,7 @@ export interface CopyResult {
   readonly copied: number;
   /** The source lacks these. Their copies have been left alone. */
   readonly absent?: readonly Buffer[];
-  /** These go in parts, and none has begun. */
+  /** These must be copied in parts, which has not started yet. */
   readonly big?: readonly BigKey[];
   /** These did not fit into the step. */
   readonly rest?: readonly {
@@ -91,8 +117,11 @@ export interface BigKey {
   readonly database: number;
   readonly key: Buffer;
   /** About how many parts are left; Infinity during a whole pass. At 0 after a barrier, the copy is equal. */
-  readonly backlog: number;
-  /** Above 0 for a value that can only go whole: how long that takes. Once written it waits for the lock of its slot. */
+  readonly dirtyCount: number;
+  /**
+   * Above 0 for a value that must be copied in one step: how long that takes. After a write, its next copy waits until
+   * its slot is locked.
+   */
   readonly wholeMs: number;
   /** It is gone, or is no longer big, and must be copied like any other key. */
   readonly hasEnded: boolean;
@@ -108,7 +137,9 @@ export interface BigKey {
 
 export interface Difference {
   readonly key: Buffer;
-  /** `missing` is only on the source, and `extra` only on the sink. `evicted` is missing from a cache that may evict. */
+  /**
+   * `missing` is only on the source, and `extra` only on the sink. `evicted` is missing from a cache that may evict.
+   */
   readonly kind: 'missing' | 'evicted' | 'extra' | 'type' | 'value' | 'ttl';
 }
 
@@ -128,14 +159,14 @@ export interface CopyStatus {
   /** How many keys the last comparison of each slot went through. */
   compared(): number;
   /** Keys and parts that wait to be copied again. */
-  backlog(slots?: readonly number[]): number;
+  dirtyCount(slots?: readonly number[]): number;
   /** The slowest of the written values in these slots that can only go whole. */
   slowestKey(slots: readonly number[]): Pick<BigKey, 'key' | 'wholeMs'> | undefined;
   /** How fast keys are written, and how fast they can be copied, in words. */
   describeRates(): string;
 }
 
-/** A try at a switch that was given up, with nothing changed. */
+/** An attempt to switch that was abandoned with nothing changed. */
 export interface FailedWave extends Wave {
   readonly reason: string;
 }
@@ -151,28 +182,31 @@ export interface Switch {
   nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | 'compare-again' | undefined>;
   /** Runs `work` while no client can reach the slots, unless they cannot be locked in time. Then it unlocks them. */
   whileLocked(wave: Wave, work: (budgetMs: number) => Promise<void>): Promise<void>;
-  /** Under the lock, behind the last key. Gives why the commit may not follow, as when a proxy has been unlocked. */
+  /** Called under the lock, after the last key. Returns a reason not to commit, such as a proxy that was unlocked. */
   prepare(slots: readonly number[]): Promise<string | undefined>;
   /** The point of no return. It may end the lock. */
   commit(slots: readonly number[]): Promise<void>;
   /** After the unlock, once the feed has shown that the sink has every write which the source took for these slots. */
   confirm(slots: readonly number[]): Promise<void>;
-  /** These were written on the source after their slots had switched. No purge deletes them. To stop, it throws `late-write`. */
+  /**
+   * These were written on the source after their slots had switched. No purge deletes them. To stop, it throws
+   * `late-write`.
+   */
   reportLateWrites(keys: readonly Buffer[]): Promise<void>;
-  /** Absent where the source keeps its keys. It gives `purge` the two ends, and afterwards ends the slots' move. */
-  release?(slots: readonly number[], purge: (ends: PurgeEnds) => Promise<void>): Promise<void>;
+  /** Absent where the source keeps its keys. It calls `purge`, and then finishes the slots' move. */
+  release?(slots: readonly number[], purge: (scope: PurgeScope) => Promise<void>): Promise<void>;
 }
 
 /** One fingerprint of type and value for each key of a page. */
 export type Digests = Buffer;
 
-/** An end that holds keys of slots which another end serves. */
+/** A server that still holds keys of slots which another server now serves. */
 export interface Leftovers extends Keyspace {
   absent(page: Page): Promise<readonly Buffer[]>;
   digest(page: Page): Promise<Digests>;
-  /** Deletes each key that has its digest, in one step with the look. Gives those that it left, but for absent ones. */
+  /** Atomically deletes each key that still matches its digest. Returns the keys that exist and were not deleted. */
   removeIfEqual(page: Page, digests: Digests): Promise<readonly Buffer[]>;
-  /** A short cut: deletes the keys that both ends have as they were copied, in the same way. Gives the others. */
+  /** A fast path: atomically deletes the keys that are unchanged on both servers since the copy. Returns the others. */
   removeIfAsCopied?(page: Page): Promise<readonly Buffer[]>;
   /** Fails if a proxy routes the slots here, or their keeper is being replaced or is ahead of its replicas. */
   confirmUnused(): Promise<void>;
@@ -184,17 +218,17 @@ export interface Leftovers extends Keyspace {
  * Whether a key that the keeper lacks, or has with another value, can be taken to have been changed by a client.
  * - `proven`: its data has an unbroken history since it held them all.
  * - `evicting`: it is a cache that has dropped keys, as the operator has allowed.
- * - `likely`: nothing speaks against that, and nothing proves it.
+ * - `likely`: there is no evidence either way.
  * - `doubted`: it may have lost keys, or have older values. Only a key that it has with the same value may go.
  */
 export type Trust =
   { readonly level: 'proven' | 'evicting' | 'likely' } | { readonly level: 'doubted'; readonly reason: string };
 
-/** The end that serves some of the slots of a purge. */
+/** The server that now serves some of the slots of a purge, and so keeps their keys. */
 export interface Keeper extends Keyspace {
   readonly slots: readonly number[];
   absent(page: Page): Promise<readonly Buffer[]>;
-  /** That of a key which is too large to read at once equals no other. */
+  /** The digest of a key that is too large to read at once matches no other. */
   digest(page: Page): Promise<Digests>;
   /** Those of the keys whose values differ from the leftovers, however large. */
   differing(page: Page): Promise<readonly Buffer[]>;
@@ -202,7 +236,7 @@ export interface Keeper extends Keyspace {
   trust(): Promise<Trust>;
 }
 
-export interface PurgeEnds {
+export interface PurgeScope {
   readonly leftovers: Leftovers;
   readonly keepers: readonly Keeper[];
 }
@@ -214,18 +248,21 @@ export interface Clock {
   sleep(milliseconds: number, signal?: AbortSignal): Promise<void>;
 }
 
-/** Counts the work, and holds it to its pace. Each call that takes a signal may wait for hours, so no slot may be locked. */
+/**
+ * Counts the work, and holds it to its pace. Each call that takes a signal may wait for hours, so no slot may be
+ * locked.
+ */
 export interface Throttle {
   enter(phase: MoveProgress['phase']): void;
-  batchSize(most: number): number;
+  batchSize(max: number): number;
   pace(keys: number, since: number, signal: AbortSignal): Promise<void>;
   paceCompared(keys: number, since: number, signal: AbortSignal): Promise<void>;
   pacePurged(keys: number, since: number, signal: AbortSignal): Promise<void>;
   paceMembers(parts: number, since: number, signal: AbortSignal): Promise<void>;
   checkpoint(signal: AbortSignal): Promise<void>;
-  /** For keys whose copies were given up. */
+  /** Subtracts keys whose copies were discarded from the progress. */
   takeBackKeys(keys: number): void;
-  /** For work that runs beside other work. */
+  /** Gives concurrent work a throttle of its own. */
   inLane<T>(work: (throttle: Throttle) => Promise<T>): Promise<T>;
 }
 
@@ -245,8 +282,10 @@ export interface Transfer<S extends Source> {
   readonly switched?: readonly number[];
   /** Most sources that are scanned at once. */
   readonly parallel?: number;
-  /** For the names of each source's written keys. */
+  /** The memory limit for the names of each source's dirty keys. */
   readonly dirtyBytes?: number;
-  /** With it, a copy that someone else has changed is made again, and it is told. Without it, that stops the transfer. */
+  /**
+   * If set, a copy that someone else changed is made again and reported here. If not, such a copy fails the transfer.
+   */
   readonly onRepair?: (key: Buffer) => void;
 }

@@ -1,7 +1,7 @@
 /**
- * Deletes one end's keys of slots that another end serves. A key that the keeper has with the same value can always go.
- * Any other goes only if it has not been written since the switch, and all that is known says that clients changed it on
- * the keeper. Those that the keeper lacks go last.
+ * Deletes a server's keys of slots that another server, the keeper, now serves. A key that the keeper has with the same
+ * value can always go. Any other goes only if it has not been written since the switch, and all that is known says that
+ * clients changed it on the keeper. Those that the keeper lacks go last.
  */
 import { describeSlots } from '../model/change.js';
 import { refused } from '../model/errors.js';
@@ -9,8 +9,8 @@ import type { CodisError } from '../model/errors.js';
 import { counted, sum } from '../model/quantities.js';
 import { ALL_SLOTS, formatSlots, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
-import type { Clock, Keeper, Leftovers, Page, PurgeEnds, Throttle, Trust } from './interfaces.js';
-import { inPages, PAGE_KEYS, Pipeline } from './pipeline.js';
+import type { Clock, Keeper, Leftovers, Page, PurgeScope, Throttle, Trust } from './interfaces.js';
+import { inPages, PAGE_KEYS, StepQueue } from './step-queue.js';
 
 export interface PurgeContext {
   readonly clock: Clock;
@@ -18,8 +18,8 @@ export interface PurgeContext {
   readonly signal: AbortSignal;
 }
 
-/** The feed of the end that loses the keys, if it has been on since they were compared. */
-export interface PurgeWitness {
+/** The feed of the server that loses the keys, if it has been on since they were compared. */
+export interface LateWriteCheck {
   readonly isOverHighWater: boolean;
   barrier(): Promise<void>;
   isWritten(key: Buffer): boolean;
@@ -30,44 +30,46 @@ export interface PurgeWitness {
 type Visit = (keeper: Keeper, page: Page) => Promise<void>;
 
 const PAGES_IN_FLIGHT = 4;
-/** How long the evidence that nobody uses the leftovers is good for. */
+/** How long a successful `confirmUnused` stays valid. */
 const EVIDENCE_LIFE_MS = 1000;
 /** With more absent keys than this, a second scan finds them again. */
-const MOST_REMEMBERED_KEYS = 50_000;
+const MAX_REMEMBERED_KEYS = 50_000;
 /** A key that keeps being written makes a sweep find it each time. */
-const MOST_SWEEPS = 10;
-/** Clients do not delete this many keys, in slots that lie side by side, and leave not one. */
+const MAX_SWEEPS = 10;
+/**
+ * If adjacent slots that held this many keys are all empty on the keeper, that is a loss and not clients' deletions.
+ */
 const VANISHED_KEYS = 32;
-/** The same, where that is all that the slots held in a database. */
+/** The same threshold for when all the slots are empty in one database. */
 const VANISHED_DATABASE_KEYS = 8;
 
 export async function purge(
   context: PurgeContext,
-  ends: PurgeEnds,
-  witnesses: readonly PurgeWitness[] = [],
+  scope: PurgeScope,
+  detectors: readonly LateWriteCheck[] = [],
 ): Promise<void> {
-  const slots = ends.keepers.flatMap((keeper) => keeper.slots);
+  const slots = scope.keepers.flatMap((keeper) => keeper.slots);
   if (slots.length === 0) return;
-  await refuseLastCopies(context, ends);
+  await refuseLastCopies(context, scope);
   for (let sweeps = 1; ; sweeps++) {
-    const { hasDeleted, hasSpared } = await new Sweep(context, ends, witnesses).run();
-    if (!hasSpared && !(hasDeleted && (await ends.leftovers.hasKeysLeft(slots)))) return;
-    if (sweeps < MOST_SWEEPS) continue;
-    const message = `keys of ${describeSlots(slots)} keep changing on ${ends.leftovers.name}, which does not serve them`;
+    const { hasDeleted, hasLeftKeys } = await new Sweep(context, scope, detectors).run();
+    if (!hasLeftKeys && !(hasDeleted && (await scope.leftovers.hasKeysLeft(slots)))) return;
+    if (sweeps < MAX_SWEEPS) continue;
+    const message = `keys of ${describeSlots(slots)} keep changing on ${scope.leftovers.name}, which does not serve them`;
     throw refused('deletion-unsafe', message, { hint: 'stop whatever writes to it past the proxies' });
   }
 }
 
 /** Changes nothing. Where a keeper is not proven, every key is looked up before the first one is deleted. */
-export async function refuseLastCopies(context: PurgeContext, { leftovers, keepers }: PurgeEnds): Promise<void> {
-  const unproven = new Map<Keeper, { trust: Trust; found: Findings }>();
+export async function refuseLastCopies(context: PurgeContext, { leftovers, keepers }: PurgeScope): Promise<void> {
+  const unproven = new Map<Keeper, { trust: Trust; found: KeyCounts }>();
   for (const [index, trust] of (await allEnded(keepers.map((keeper) => keeper.trust()))).entries()) {
     const isUnproven = trust.level === 'likely' || trust.level === 'doubted';
-    if (isUnproven) unproven.set(keepers[index] as Keeper, { trust, found: new Findings() });
+    if (isUnproven) unproven.set(keepers[index] as Keeper, { trust, found: new KeyCounts() });
   }
   if (unproven.size === 0) return;
-  const rest = (): Promise<void> => context.throttle.checkpoint(context.signal);
-  await visitKeys(context, { leftovers, keepers: [...unproven.keys()] }, rest, async (keeper, page) => {
+  const checkpoint = (): Promise<void> => context.throttle.checkpoint(context.signal);
+  await visitKeys(context, { leftovers, keepers: [...unproven.keys()] }, checkpoint, async (keeper, page) => {
     const { trust, found } = unproven.get(keeper) ?? {};
     const absent = await keeper.absent(page);
     const present = without(page, absent);
@@ -85,9 +87,9 @@ export async function refuseLastCopies(context: PurgeContext, { leftovers, keepe
 /** Changes nothing. Whether a purge would take each key that the keeper lacks for one that a client deleted. */
 export async function isKeeperIntact(context: PurgeContext, leftovers: Leftovers, keeper: Keeper): Promise<boolean> {
   if (keeper.slots.length === 0 || (await keeper.trust()).level !== 'proven') return false;
-  const found = new Findings();
-  const rest = (): Promise<void> => context.throttle.checkpoint(context.signal);
-  await visitKeys(context, { leftovers, keepers: [keeper] }, rest, async (_, page) => {
+  const found = new KeyCounts();
+  const checkpoint = (): Promise<void> => context.throttle.checkpoint(context.signal);
+  await visitKeys(context, { leftovers, keepers: [keeper] }, checkpoint, async (_, page) => {
     const absent = await keeper.absent(page);
     found.add('present', without(page, absent));
     found.add('absent', { ...page, keys: absent });
@@ -97,58 +99,58 @@ export async function isKeeperIntact(context: PurgeContext, leftovers: Leftovers
 
 /** One scan, and the deletion of what it finds. */
 class Sweep {
-  private readonly findings: Map<Keeper, Findings>;
+  private readonly keyCounts: Map<Keeper, KeyCounts>;
   private absentPages: Page[] | undefined = [];
   /** Not deleted because the feed had named them, which an expiry may yet explain. */
-  private readonly passedOver: Buffer[] = [];
+  private readonly skipped: Buffer[] = [];
   private hasDeleted = false;
-  private hasSpared = false;
+  private hasLeftKeys = false;
   private confirmedAt = -Infinity;
 
   constructor(
     private readonly context: PurgeContext,
-    private readonly ends: PurgeEnds,
-    private readonly witnesses: readonly PurgeWitness[],
+    private readonly scope: PurgeScope,
+    private readonly detectors: readonly LateWriteCheck[],
   ) {
-    this.findings = new Map(ends.keepers.map((keeper) => [keeper, new Findings()]));
+    this.keyCounts = new Map(scope.keepers.map((keeper) => [keeper, new KeyCounts()]));
   }
 
-  /** `hasSpared`: a key was left that another sweep may delete. */
-  async run(): Promise<{ hasDeleted: boolean; hasSpared: boolean }> {
-    const { context, ends } = this;
-    await this.checkWitnesses();
+  /** `hasLeftKeys`: a key was left that another sweep may delete. */
+  async run(): Promise<{ hasDeleted: boolean; hasLeftKeys: boolean }> {
+    const { context, scope } = this;
+    await this.checkLateWrites();
     await this.visit((keeper, page) => this.deletePresent(keeper, page), true);
 
-    if (sum([...this.findings.values()].map(({ absent }) => absent)) > 0) {
-      for (const [keeper, found] of this.findings) {
+    if (sum([...this.keyCounts.values()].map(({ absent }) => absent)) > 0) {
+      for (const [keeper, found] of this.keyCounts) {
         if (found.absent === 0) continue;
         // Asked again, since the keeper may have been flushed during the scan.
         const trust = await keeper.trust();
         if (trust.level === 'evicting') continue;
         if (trust.level === 'doubted' || (await found.anyVanished(keeper, context))) {
-          throw lastCopies(ends.leftovers, keeper, found, trust);
+          throw lastCopies(scope.leftovers, keeper, found, trust);
         }
       }
       await this.confirmUnused();
       if (this.absentPages === undefined) await this.visit((keeper, page) => this.deleteChanged(keeper, page), false);
       else await this.deleteRemembered(this.absentPages);
     }
-    await this.checkWitnesses();
-    return { hasDeleted: this.hasDeleted, hasSpared: this.hasSpared };
+    await this.checkLateWrites();
+    return { hasDeleted: this.hasDeleted, hasLeftKeys: this.hasLeftKeys };
   }
 
   private async deletePresent(keeper: Keeper, found: Page): Promise<void> {
-    const { leftovers } = this.ends;
+    const { leftovers } = this.scope;
     const page = this.unwritten(found);
     if (page.keys.length === 0) return;
     let left = { ...page, keys: (await leftovers.removeIfAsCopied?.(page)) ?? page.keys };
     if (left.keys.length > 0) left = { ...page, keys: await leftovers.removeIfEqual(left, await keeper.digest(left)) };
     const absent = left.keys.length === 0 ? [] : await keeper.absent(left);
-    const findings = this.findings.get(keeper) as Findings;
-    findings.add('present', without(page, absent));
-    findings.add('absent', { ...page, keys: absent });
+    const keyCounts = this.keyCounts.get(keeper) as KeyCounts;
+    keyCounts.add('present', without(page, absent));
+    keyCounts.add('absent', { ...page, keys: absent });
     this.hasDeleted ||= absent.length < page.keys.length;
-    if (findings.absent > MOST_REMEMBERED_KEYS) this.absentPages = undefined;
+    if (keyCounts.absent > MAX_REMEMBERED_KEYS) this.absentPages = undefined;
     // Copies, since a key is a view that would keep its whole page alive.
     if (absent.length > 0) this.absentPages?.push({ ...page, keys: absent.map((key) => Buffer.from(key)) });
     await this.deleteChanged(keeper, without(left, absent));
@@ -159,40 +161,40 @@ class Sweep {
    * only if it still has its digest, so that no write can slip in between.
    */
   private async deleteChanged(keeper: Keeper, found: Page): Promise<void> {
-    const { leftovers } = this.ends;
+    const { leftovers } = this.scope;
     let page = this.unwritten(found);
     if (page.keys.length === 0) return;
     let digests = await leftovers.digest(page);
-    const [trust] = await Promise.all([keeper.trust(), allEnded(this.witnesses.map((witness) => witness.barrier()))]);
+    const [trust] = await Promise.all([keeper.trust(), allEnded(this.detectors.map((detector) => detector.barrier()))]);
     if (trust.level === 'doubted') {
       const lacking = [...(await keeper.absent(page)), ...(await keeper.differing(page))];
-      const last = new Findings();
+      const last = new KeyCounts();
       last.add('absent', await stillOn(leftovers, { ...page, keys: [...new Set(lacking)] }));
       if (last.absent > 0) throw lastCopies(leftovers, keeper, last, trust);
     }
     const unwritten = this.unwritten(page);
     if (unwritten.keys.length < page.keys.length) {
       const size = digests.length / page.keys.length;
-      const spared = new Set(unwritten.keys);
+      const deletable = new Set(unwritten.keys);
       const each = page.keys.flatMap((key, at) =>
-        spared.has(key) ? digests.subarray(at * size, (at + 1) * size) : [],
+        deletable.has(key) ? digests.subarray(at * size, (at + 1) * size) : [],
       );
       [page, digests] = [unwritten, Buffer.concat(each)];
     }
     if (page.keys.length === 0) return;
     const left = await leftovers.removeIfEqual(page, digests);
     this.hasDeleted = true;
-    this.hasSpared ||= left.length > 0;
+    this.hasLeftKeys ||= left.length > 0;
   }
 
   private async deleteRemembered(pages: readonly Page[]): Promise<void> {
-    const options = { clock: this.context.clock, width: () => PAGES_IN_FLIGHT };
-    await Pipeline.run(options, async (pipeline) => {
+    const options = { clock: this.context.clock, concurrency: () => PAGES_IN_FLIGHT };
+    await StepQueue.run(options, async (queue) => {
       for (const page of pages) {
         const slot = slotOfKey(page.keys[0] as Buffer);
-        const keeper = this.ends.keepers.find(({ slots }) => slots.includes(slot)) as Keeper;
+        const keeper = this.scope.keepers.find(({ slots }) => slots.includes(slot)) as Keeper;
         await this.confirmUnusedIfDue();
-        await pipeline.add({ keys: page.keys, run: () => this.deleteChanged(keeper, page).then(() => ({ done: 0 })) });
+        await queue.add({ keys: page.keys, run: () => this.deleteChanged(keeper, page).then(() => ({ done: 0 })) });
       }
     });
   }
@@ -200,17 +202,17 @@ class Sweep {
   private visit(visit: Visit, isCounted: boolean): Promise<void> {
     const { throttle, signal, clock } = this.context;
     let since = clock.now();
-    const beforePage = async (keys: number, pipeline: Pipeline): Promise<void> => {
+    const beforePage = async (keys: number, queue: StepQueue): Promise<void> => {
       await throttle.pacePurged(isCounted ? keys : 0, since, signal);
       since = clock.now();
-      if (this.witnesses.some(({ isOverHighWater }) => isOverHighWater)) {
-        await pipeline.finish();
-        await this.checkWitnesses();
+      if (this.detectors.some(({ isOverHighWater }) => isOverHighWater)) {
+        await queue.finish();
+        await this.checkLateWrites();
       }
-      // A safe point can last for hours, so the age of the evidence is looked at after it.
+      // The throttle can pause for hours, so the age of the last confirmation is checked after it.
       await this.confirmUnusedIfDue();
     };
-    return visitKeys(this.context, this.ends, beforePage, visit);
+    return visitKeys(this.context, this.scope, beforePage, visit);
   }
 
   private async confirmUnusedIfDue(): Promise<void> {
@@ -219,52 +221,52 @@ class Sweep {
 
   private async confirmUnused(): Promise<void> {
     const askedAt = this.context.clock.now();
-    await this.ends.leftovers.confirmUnused();
+    await this.scope.leftovers.confirmUnused();
     this.confirmedAt = askedAt;
   }
 
-  private async checkWitnesses(): Promise<void> {
-    for (const witness of this.witnesses) {
-      await witness.barrier();
-      await witness.check();
+  private async checkLateWrites(): Promise<void> {
+    for (const detector of this.detectors) {
+      await detector.barrier();
+      await detector.check();
     }
-    const passed = this.passedOver.splice(0);
-    this.hasSpared ||= passed.some((key) => !this.isWritten(key));
+    const skipped = this.skipped.splice(0);
+    this.hasLeftKeys ||= skipped.some((key) => !this.isWritten(key));
   }
 
   private unwritten(page: Page): Page {
     const written = page.keys.filter((key) => this.isWritten(key));
-    this.passedOver.push(...written.map((key) => Buffer.from(key)));
+    this.skipped.push(...written.map((key) => Buffer.from(key)));
     return without(page, written);
   }
 
   private isWritten(key: Buffer): boolean {
-    return this.witnesses.some((witness) => witness.isWritten(key));
+    return this.detectors.some((detector) => detector.isWritten(key));
   }
 }
 
 /** One scan serves all the keepers. */
 async function visitKeys(
   { clock, throttle }: PurgeContext,
-  { leftovers, keepers }: PurgeEnds,
-  beforePage: (keys: number, pipeline: Pipeline) => Promise<void>,
+  { leftovers, keepers }: PurgeScope,
+  beforePage: (keys: number, queue: StepQueue) => Promise<void>,
   visit: Visit,
 ): Promise<void> {
   const keeperOf = new Uint16Array(SLOT_COUNT);
   keepers.forEach(({ slots }, index) => slots.forEach((slot) => (keeperOf[slot] = index)));
   const share = (keys: Buffer[], index: number): Buffer[] =>
     keepers.length === 1 ? keys : keys.filter((key) => keeperOf[slotOfKey(key)] === index);
-  await Pipeline.run({ clock, width: () => PAGES_IN_FLIGHT }, async (pipeline) => {
+  await StepQueue.run({ clock, concurrency: () => PAGES_IN_FLIGHT }, async (queue) => {
     for await (const { database, keys: found } of leftovers.scan(keepers.flatMap(({ slots }) => slots))) {
-      if (found.length === 0) await beforePage(0, pipeline);
+      if (found.length === 0) await beforePage(0, queue);
       for (const keys of inPages(found, () => Math.min(PAGE_KEYS, 10 * throttle.batchSize(PAGE_KEYS)))) {
-        await beforePage(keys.length, pipeline);
+        await beforePage(keys.length, queue);
         const run = async (): Promise<{ done: number }> => {
           const shares = keepers.map((keeper, index) => ({ keeper, page: { database, keys: share(keys, index) } }));
           await allEnded(shares.flatMap(({ keeper, page }) => (page.keys.length === 0 ? [] : visit(keeper, page))));
           return { done: keys.length };
         };
-        await pipeline.add({ keys, run });
+        await queue.add({ keys, run });
       }
     }
   });
@@ -276,13 +278,13 @@ function without(page: Page, others: readonly Buffer[]): Page {
   return { ...page, keys: page.keys.filter((key) => !left.has(key)) };
 }
 
-/** A key that has expired since the scan is missing from both ends, and is no loss. */
+/** A key that has expired since the scan is missing from both servers, and is no loss. */
 async function stillOn(leftovers: Leftovers, page: Page): Promise<Page> {
   return page.keys.length === 0 ? page : without(page, await leftovers.absent(page));
 }
 
 /** How many of the leftovers the keeper has and lacks, by database and slot. */
-class Findings {
+class KeyCounts {
   private readonly byDatabase = new Map<number, { present: Uint32Array; absent: Uint32Array }>();
   present = 0;
   absent = 0;
@@ -334,10 +336,10 @@ class Findings {
   }
 }
 
-function lastCopies(leftovers: Leftovers, keeper: Keeper, findings: Findings, trust: Trust): CodisError {
-  const slots = findings.slotsWithAbsentKeys;
+function lastCopies(leftovers: Leftovers, keeper: Keeper, keyCounts: KeyCounts, trust: Trust): CodisError {
+  const slots = keyCounts.slotsWithAbsentKeys;
   const cause = trust.level === 'doubted' ? trust.reason : `${keeper.name} seems to have lost keys`;
-  const holding = `${leftovers.name} holds ${counted(findings.absent, 'key')} of ${describeSlots(slots)}`;
+  const holding = `${leftovers.name} holds ${counted(keyCounts.absent, 'key')} of ${describeSlots(slots)}`;
   const strays = `codis-admin key strays --slots ${formatSlots(keeper.slots)}`;
   return refused('last-copy', `${cause}, and ${holding} that it lacks or has with another value, so those are kept`, {
     hint:

@@ -3,7 +3,7 @@
  * Whatever it excuses is a loss of Redis's own or one of the WINDOWS, each under a narrow condition.
  */
 import type { Page, Wave } from '../../src/transfer/interfaces.js';
-import { PAGE_KEYS } from '../../src/transfer/pipeline.js';
+import { PAGE_KEYS } from '../../src/transfer/step-queue.js';
 import { areEqual, digestOf, isBig, live, show } from './servers.js';
 import type { Change, Key, Server, Value } from './servers.js';
 import type { Tool } from './tool.js';

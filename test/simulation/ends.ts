@@ -1,8 +1,8 @@
 /** The engine's Source and Sink, on model servers. They promise what the real ones do, and no more. */
 import { failed } from '../../src/model/errors.js';
-import { isOwnKey } from '../../src/model/own-keys.js';
+import { isOwnKey } from '../../src/model/keys.js';
 import { allEnded } from '../../src/model/stop.js';
-import type { KeyWrite } from '../../src/transfer/feeds/feed.js';
+import type { KeyWrite } from '../../src/transfer/interfaces.js';
 import type { BigKey, CopyResult, Difference, Feed, Page, Sink, Source } from '../../src/transfer/interfaces.js';
 import { areEqual, BIG_PARTS, digestOf, isBig, keyOf, live } from './servers.js';
 import type { Change, Group, Key, Value } from './servers.js';
@@ -131,11 +131,11 @@ export class ModelSource implements Source {
 
   async watch(onWrite: (write: KeyWrite) => void): Promise<Feed> {
     this.feed = new ModelFeed(this.tool, this.group, onWrite);
-    if ((await this.databases()).length > 1) this.wantDetail();
+    if ((await this.databases()).length > 1) this.wantCommands();
     return this.feed.start();
   }
 
-  wantDetail(): void {
+  wantCommands(): void {
     if (this.feed && this.tool.world.plan.canUpgradeFeed) this.feed.hasDetail = true;
   }
 
@@ -294,12 +294,12 @@ class ModelBigKey implements BigKey {
   }
 
   /** A part of a value that goes whole stands for many. */
-  get backlog(): number {
+  get dirtyCount(): number {
     return this.pass.length > 0 ? Infinity : this.dirty.size * (this.wholeMs > 0 ? 100 : 1);
   }
 
   written({ members }: KeyWrite): void {
-    this.source.wantDetail();
+    this.source.wantCommands();
     if (this.wholeMs > 0) for (const part of ALL_PARTS) this.dirty.add(part);
     else if (members) this.dirty.add(members[0][0]);
     else [this.pass, this.passes] = [[...ALL_PARTS], this.passes + 1];

@@ -56,7 +56,7 @@ const BUGS: readonly Bug[] = [
     to: '',
   },
   {
-    ...{ rule: 3, name: 'carries a late write over a newer one', file: 'witness.ts' },
+    ...{ rule: 3, name: 'carries a late write over a newer one', file: 'late-writes.ts' },
     plan: { load: 0.5, ...under('foreign push', 'write on the source') },
     from: '!state.unverified.has(slotOfKey(key), key, database)',
     to: 'true',
@@ -64,7 +64,7 @@ const BUGS: readonly Bug[] = [
   {
     ...{ rule: 4, name: 'purges a key that was written after the switch', file: 'purge.ts' },
     plan: under('write on the source'),
-    from: 'return this.witnesses.some((witness) => witness.isWritten(key));',
+    from: 'return this.detectors.some((detector) => detector.isWritten(key));',
     to: 'return false;',
   },
   {
@@ -76,9 +76,9 @@ const BUGS: readonly Bug[] = [
   {
     ...{ rule: 4, name: 'asks only before the purge whether a keeper is sound', file: 'purge.ts' },
     plan: { use: 'move by waves', ...under('sink eviction') },
-    from: 'await refuseLastCopies(context, ends);',
-    to: `await refuseLastCopies(context, ends);
-      ends = { ...ends, keepers: ends.keepers.map((each) => ({ ...each, trust: async () => ({ level: 'proven' }) })) };`,
+    from: 'await refuseLastCopies(context, scope);',
+    to: `await refuseLastCopies(context, scope);
+      scope = { ...scope, keepers: scope.keepers.map((each) => ({ ...each, trust: async () => ({ level: 'proven' }) })) };`,
   },
   {
     ...{ rule: 5, name: 'switches before the replicas have the keys', file: 'switch-wave.ts' },
@@ -89,7 +89,7 @@ const BUGS: readonly Bug[] = [
   {
     ...{ rule: 5, name: 'ends well though the sink was flushed just before the commit', file: 'switch-wave.ts' },
     plan: { use: 'cutover', ...under('sink flush') },
-    from: 'if (routes.release === undefined && !isCarried) await sink.confirmIntact(wave.slots);',
+    from: 'if (switcher.release === undefined && !isCarried) await sink.confirmIntact(wave.slots);',
     to: '',
   },
 ];

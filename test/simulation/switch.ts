@@ -143,7 +143,7 @@ export class ModelSwitch implements Engine.Switch {
     throw failed('late-write', `the source took writes to ${keys.join(', ')} after the switch`);
   }
 
-  async cleanUp(slots: readonly number[], purge: (ends: Engine.PurgeEnds) => Promise<void>): Promise<void> {
+  async cleanUp(slots: readonly number[], purge: (ends: Engine.PurgeScope) => Promise<void>): Promise<void> {
     const { world, tool } = this;
     const [source] = world.sources;
     world.checker.purgeBegins(slots);

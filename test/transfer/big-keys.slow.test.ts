@@ -1,9 +1,9 @@
 /** One big key, copied in parts between real servers while it is written. */
 import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
-import type { Argument } from '../../src/clients/redis.js';
+import type { Argument } from '../../src/clients/resp.js';
 import { BigKeyCopy } from '../../src/transfer/big-keys/big-key-copy.js';
-import { PassBudget } from '../../src/transfer/big-keys/pass-budget.js';
+import { PassBudget } from '../../src/transfer/big-keys/big-key-copy.js';
 import { Copier } from '../../src/transfer/redis/copier.js';
 import type { Destination } from '../../src/transfer/redis/destination.js';
 import type { Feed } from '../../src/transfer/interfaces.js';
@@ -26,7 +26,7 @@ interface Setup {
   sourceArgs?: string[];
 }
 
-async function startEnds({ from, to, byKey, sourceArgs }: Setup, wantsDetail = true) {
+async function startEnds({ from, to, byKey, sourceArgs }: Setup, wantsCommands = true) {
   const servers = await Promise.all([startServer(from, { args: sourceArgs }), startServer(to)]);
   const context = { ...feedContext(), settings: { timeoutMs: 30_000 } };
   const [source, target] = [servers[0].client(), servers[1].client()];
@@ -49,7 +49,7 @@ async function startEnds({ from, to, byKey, sourceArgs }: Setup, wantsDetail = t
     direct: byKey ? undefined : { call: (_, command) => send(command) },
   };
   const server = await ServerSource.open(context as any, {
-    ...{ address: servers[0].address, slots: [], sinkRoundTripMs: 0, feed: { wantsDetail } },
+    ...{ address: servers[0].address, slots: [], sinkRoundTripMs: 0, feed: { wantsCommands } },
     confirmMaster: async () => {},
   });
   const copies = new Map<string, BigKeyCopy>();
@@ -66,10 +66,10 @@ async function startEnds({ from, to, byKey, sourceArgs }: Setup, wantsDetail = t
     async function catchUp() {
       const result = { steps: 0, hasWritten: false };
       await feed.barrier();
-      for (; copy.backlog > 0 && result.steps < 300; result.steps++) {
+      for (; copy.dirtyCount > 0 && result.steps < 300; result.steps++) {
         if ((await copy.step(feed)).hasWritten) result.hasWritten = true;
       }
-      expect(copy.backlog).toBe(0);
+      expect(copy.dirtyCount).toBe(0);
       if (!copy.hasEnded) expect(await contents(target, key)).toEqual(await contents(source, key));
       return result;
     }
@@ -112,7 +112,7 @@ describe.each<Setup>([
         const write = () => run(source, randomWrite(key, type, random, isWild));
         for (const phase of ['copy', 'compare']) {
           if (phase === 'compare') copy.compare();
-          for (let rounds = 0; rounds < 6; rounds += Number(copy.backlog < Infinity)) {
+          for (let rounds = 0; rounds < 6; rounds += Number(copy.dirtyCount < Infinity)) {
             await Promise.all([step(), ...Array.from({ length: 20 }, write)]);
           }
           await catchUp();
@@ -129,7 +129,7 @@ describe.each<Setup>([
       const { copy, catchUp } = await startCopy(key);
       await catchUp();
       copy.compare();
-      expect(copy.backlog).toBe(Infinity);
+      expect(copy.dirtyCount).toBe(Infinity);
       expect((await catchUp()).hasWritten).toBe(false);
       sent.bytes = 0;
       for (let turn = 0; turn < 10; turn++) await run(source, randomWrite(key, type, random));
@@ -163,7 +163,7 @@ describe.each<Setup>([
         ],
       };
       // Comparisons in quick succession would leave the key for the lock.
-      const spy = vi.spyOn(PassBudget.prototype, 'isSpent', 'get').mockReturnValue(false);
+      const spy = vi.spyOn(PassBudget.prototype, 'isExhausted', 'get').mockReturnValue(false);
       onTestFinished(() => spy.mockRestore());
       for (const change of [...changes[type], ['EXPIRE', key, 100], ['PERSIST', key]]) {
         await run(target, change);
@@ -275,10 +275,10 @@ describe.each<Setup>([
     await step();
     await waitFor(async () => (await source.hlen('ttls')) < MEMBERS);
     await ends.feed.barrier();
-    expect(copy.backlog).toBe(0);
+    expect(copy.dirtyCount).toBe(0);
     await source.hdel('ttls', 'm1');
     await ends.feed.barrier();
-    expect(copy.backlog).toBe(1);
+    expect(copy.dirtyCount).toBe(1);
   });
 });
 
@@ -294,7 +294,7 @@ test.each(['hash', 'list', 'string', 'stream'] as const)(
     await feed.barrier();
     await waitFor(() => copy.wholeMs > 0);
     copy.compare();
-    expect(copy.backlog).toBe(1);
+    expect(copy.dirtyCount).toBe(1);
     expect(await catchUp()).toEqual({ steps: 1, hasWritten: true });
     expect(sent.longest).toBeLessThan(600_000);
     expect(await source.info('commandstats')).not.toContain('cmdstat_dump');
@@ -310,8 +310,8 @@ test('a key that is rewritten during each pass waits for the lock, until it has 
     await source.sunionstore('rewritten', 'rewritten');
     await feed.barrier();
   }
-  expect(copy.backlog).toBe(1);
+  expect(copy.dirtyCount).toBe(1);
   await waitFor(() => copy.wholeMs === 0);
-  expect(copy.backlog).toBe(Infinity);
+  expect(copy.dirtyCount).toBe(Infinity);
   await catchUp();
 });

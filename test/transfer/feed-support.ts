@@ -1,5 +1,5 @@
-import { WrittenMembers } from '../../src/transfer/big-keys/written-members.js';
-import type { KeyWrite } from '../../src/transfer/feeds/feed.js';
+import { WrittenMembers } from '../../src/transfer/big-keys/member-copier.js';
+import type { KeyWrite } from '../../src/transfer/interfaces.js';
 import { Remotes } from '../../src/clients/remotes.js';
 import { type FeedOptions, ServerFeed } from '../../src/transfer/feeds/server-feed.js';
 import { hasValkey, onCleanup, type Server, type ServerKind } from '../support/index.js';
@@ -51,7 +51,7 @@ export function recorder() {
 }
 
 /** Follows a server with the feed that has commands, unless the options say otherwise. */
-export async function follow(address: string, options: FeedOptions = { wantsDetail: true }, context = feedContext()) {
+export async function follow(address: string, options: FeedOptions = { wantsCommands: true }, context = feedContext()) {
   const heard = recorder();
   const feed = await ServerFeed.start(context, address, heard.written, { onCrossSlot: heard.crossedSlots, ...options });
   onCleanup(() => feed.close());

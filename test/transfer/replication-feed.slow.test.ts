@@ -1,6 +1,6 @@
 import { readdirSync } from 'node:fs';
 import { describe, expect, test } from 'vitest';
-import { SETTINGS_KEY } from '../../src/model/own-keys.js';
+import { SETTINGS_KEY } from '../../src/model/keys.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { REPLICATE_EFFECTS } from '../../src/clients/lua.js';
 import { readInfo } from '../../src/clients/server-info.js';
@@ -317,7 +317,7 @@ describe.each(KINDS)('on %s', (kind) => {
     const { context, heard, feed } = await follow(server.address);
     const push = (key: string) =>
       client.eval("redis.call('RPUSH', KEYS[1], '\"\\n') redis.call('LREM', KEYS[1], 0, 'no')", 1, key);
-    feed.wantDetail(Buffer.from('queue'));
+    feed.wantCommands(Buffer.from('queue'));
     await push('small');
     await feed.barrier();
     expect(await client.call('CLIENT', 'LIST')).not.toMatch(/flags=\w*O/);
@@ -381,7 +381,7 @@ test('streams count as written at each barrier of their slot, until the feed has
 
   heard.clear();
   relay.release();
-  await feed.becomeDetailed();
+  await feed.upgradeToReplication();
   expect(heard.keys()).toContain('jobs');
   heard.clear();
   // The second was read before the change.

@@ -1,7 +1,7 @@
 import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, test } from 'vitest';
-import { ValueComparer, type Verdict } from '../../src/transfer/values/comparer.js';
-import { serverSide, type ValueSide } from '../../src/transfer/values/side.js';
+import { ValueComparer, type Verdict } from '../../src/transfer/redis/value-comparer.js';
+import { serverSide, type ValueSide } from '../../src/transfer/redis/value-comparer.js';
 import { hasRedis8, hasValkey, type Server, type ServerKind, startServer } from '../support/index.js';
 import { feedContext } from './feed-support.js';
 

@@ -4,7 +4,7 @@ import type { Redis } from 'ioredis';
 import { beforeAll, describe, expect, test } from 'vitest';
 import type { WriteFeed } from '../../src/transfer/feeds/feed.js';
 import { startReplicationFeed } from '../../src/transfer/feeds/replication.js';
-import { startTrackingFeed } from '../../src/transfer/feeds/tracking.js';
+import { startTrackingFeed } from '../../src/transfer/feeds/server-feed.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { hasRealCodis, portOf, type Server, startServer, waitFor } from '../support/index.js';
 import { feedContext, KINDS, recorder } from './feed-support.js';

@@ -1,19 +1,21 @@
 /**
  * Copies a list page by page while its ends move. An index means something only at one moment, so each page is read in
- * a transaction with a marker of the feed. The writes before the marker are then done to the copy, and the page is placed.
+ * a transaction with a marker of the feed. The writes before the marker are then done to the copy, and the page is
+ * placed.
  */
-import { asList, asNumber, isReplyError } from '../../clients/redis.js';
-import type { Argument, Reply } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
+import { asList, asNumber } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
 import { failed } from '../../model/errors.js';
 import { allEnded, endsWithin } from '../../model/stop.js';
+import type { Words } from '../feeds/feed.js';
 import type { Marker } from '../interfaces.js';
-import { bytesIn } from '../redis/page-reader.js';
-import { PAGE_ELEMENTS, PageSize } from '../redis/page-size.js';
-import { sameElements } from '../values/sequences.js';
-import { CopyInvalid } from './key-ends.js';
-import type { KeyEnds, PartCopier, StepFeed, Words } from './key-ends.js';
+import { sameElements } from '../redis/compare-by-type.js';
+import { bytesIn, PAGE_ELEMENTS, PageSize } from '../redis/page-reader.js';
 import { ListWindow, listWritesOf } from './list-window.js';
 import type { Change, End, ListWrite } from './list-window.js';
+import { CopyInvalid } from './part-copier.js';
+import type { KeyPair, PartCopier, StepFeed } from './part-copier.js';
 
 /** What a page is read for. */
 type Task = End | 'compare';
@@ -26,13 +28,13 @@ interface Snapshot {
   readonly writes: number;
 }
 
-const MOST_WAITING_BYTES = 32 * 1024 * 1024;
+const MAX_WAITING_BYTES = 32 * 1024 * 1024;
 /** What a waiting write costs beyond its words. */
 const WRITE_OVERHEAD_BYTES = 200;
-/** Pages in a row that the list had moved away from. */
-const MOST_MISSES = 20;
-const MOST_COMPARISONS_AFTER_GUESSES = 2;
-const LEAST_MARGIN = 8;
+/** Consecutive pages that were useless, because the list had shifted before they were read. */
+const MAX_MISSES = 20;
+const MAX_COMPARISONS_AFTER_GUESSES = 2;
+const MIN_MARGIN = 8;
 /** After this a barrier is sent, which fails if the feed has. */
 const MARKER_WAIT_MS = 100;
 
@@ -44,7 +46,7 @@ export class ListCopier implements PartCopier {
   private readonly waiting: ListWrite[] = [];
   private waitingBytes = 0;
   private lastWords: Words | undefined;
-  /** Of the items that the list had when the pass began. */
+  /** How many of the items that the list had when the pass began are still to be copied. */
   private uncopied = Infinity;
   private readonly pageSize = new PageSize();
   /** By how much the last page of each task was off. */
@@ -55,9 +57,9 @@ export class ListCopier implements PartCopier {
   private hasGuessed = false;
   private comparisonsAfterGuesses = 0;
 
-  constructor(private readonly ends: KeyEnds) {}
+  constructor(private readonly pair: KeyPair) {}
 
-  get backlog(): number {
+  get dirtyCount(): number {
     const { window } = this;
     if (window === undefined || this.uncopied > 0 || window.uncompared.start < window.uncompared.end) return Infinity;
     return this.waiting.length + window.listLength - window.length;
@@ -67,10 +69,10 @@ export class ListCopier implements PartCopier {
     // A command that moves an item within the list is reported for both its keys.
     if (words === this.lastWords) return true;
     this.lastWords = words;
-    const writes = listWritesOf(this.ends.key, name, words);
+    const writes = listWritesOf(this.pair.key, name, words);
     this.waiting.push(...(writes ?? []));
     this.waitingBytes += WRITE_OVERHEAD_BYTES + bytesIn(words);
-    return writes !== undefined && this.waitingBytes <= MOST_WAITING_BYTES;
+    return writes !== undefined && this.waitingBytes <= MAX_WAITING_BYTES;
   }
 
   compare(): void {
@@ -87,7 +89,7 @@ export class ListCopier implements PartCopier {
     const writes = this.waiting.splice(0, snapshot.writes);
     this.waitingBytes *= this.waiting.length / Math.max(1, this.waiting.length + writes.length);
     if (this.window === undefined) {
-      this.window = new ListWindow(this.ends.key, snapshot.length, () => this.ends.readsBack);
+      this.window = new ListWindow(this.pair.key, snapshot.length, () => this.pair.verifiesWrites);
       this.uncopied = snapshot.length;
     } else await this.replay(this.window, writes, snapshot.length);
     const { window } = this;
@@ -105,7 +107,7 @@ export class ListCopier implements PartCopier {
 
   /** A list that keeps needing guesses would be compared for ever. */
   private compareAfterGuess(): void {
-    if (++this.comparisonsAfterGuesses > MOST_COMPARISONS_AFTER_GUESSES) throw new CopyInvalid('outrun');
+    if (++this.comparisonsAfterGuesses > MAX_COMPARISONS_AFTER_GUESSES) throw new CopyInvalid('outrun');
     this.compare();
   }
 
@@ -115,13 +117,13 @@ export class ListCopier implements PartCopier {
     return task === 'compare' ? window.uncompared.start < window.uncompared.end : window.missing[task] > 0;
   }
 
-  /** They take turns, since an end can be written for ever. */
+  /** Round robin, since a constantly written end would starve the other tasks. */
   private nextTask(): Task | undefined {
     const due = (['head', 'tail', 'compare'] as const).filter((task) => this.isDue(task));
     return due[this.turn++ % due.length];
   }
 
-  /** The index in the list at which the task goes on. That of the head goes backwards from there. */
+  /** The index in the list at which the task goes on. The `head` task works backwards from there. */
   private indexFor(task: Task): number {
     const { window } = this;
     if (window === undefined) return 0;
@@ -133,7 +135,7 @@ export class ListCopier implements PartCopier {
     const { count } = this.pageSize;
     const expected = this.indexFor(task) + this.waitingShift(task);
     const drift = this.drift[task];
-    const margin = Math.min(Math.floor(count / 2), Math.abs(drift) + LEAST_MARGIN);
+    const margin = Math.min(Math.floor(count / 2), Math.abs(drift) + MIN_MARGIN);
     if (task !== 'head') return { first: Math.max(0, expected + drift - margin), count: PAGE_ELEMENTS, expected };
     const end = Math.max(1, expected + drift + margin);
     // A page is cut off at its end, which is here the part that is needed.
@@ -152,7 +154,7 @@ export class ListCopier implements PartCopier {
 
   /** Undefined if the list was written beside a read that has no marker. */
   private async read(feed: StepFeed, range?: { first: number; count: number }): Promise<Snapshot | undefined> {
-    const { key, source } = this.ends;
+    const { key, source } = this.pair;
     const marker = feed.marker?.();
     let [length, writes] = [0, undefined as number | undefined];
     const withLength = async (...commands: (readonly Argument[])[]): Promise<Reply> => {
@@ -180,7 +182,7 @@ export class ListCopier implements PartCopier {
     marker: Marker,
     reads: readonly (readonly Argument[])[],
   ): Promise<{ replies: Reply[]; writes: number } | undefined> {
-    const { source } = this.ends;
+    const { source } = this.pair;
     let writes: number | undefined;
     const seen = new Promise<void>((resolve) => marker.onSeen(() => resolve(void (writes = this.waiting.length))));
     const calls = [['MULTI'], ...reads, marker.command, ['EXEC']].map(source.call);
@@ -217,7 +219,7 @@ export class ListCopier implements PartCopier {
     window: ListWindow,
     write: Extract<ListWrite, { kind: 'insert' | 'remove' }>,
   ): Promise<void> {
-    const { key } = this.ends;
+    const { key } = this.pair;
     const { missing, isComplete, length } = window;
     const [count, change] = write.kind === 'insert' ? [1, 1] : [write.count, -1];
     window.edit(write.kind === 'insert' ? ['LINSERT', key, ...write.words] : ['LREM', key, count, write.item]);
@@ -234,7 +236,7 @@ export class ListCopier implements PartCopier {
     window.resize(changed);
   }
 
-  /** Gives how many items it placed. */
+  /** Returns how many items it placed. */
   private fill(window: ListWindow, end: End, first: number, items: readonly Buffer[]): number {
     const at = this.indexFor(end) - first;
     if (at < 0 || at > items.length) return 0;
@@ -245,38 +247,38 @@ export class ListCopier implements PartCopier {
   }
 
   private async comparePage(window: ListWindow, first: number, items: readonly Buffer[]): Promise<number> {
-    const { key, target } = this.ends;
+    const { key, target } = this.pair;
     const { start, end } = window.uncompared;
     const at = this.indexFor('compare') - first;
-    const ours = at < 0 ? [] : items.slice(at, at + end - start);
-    if (ours.length === 0) return 0;
-    const [theirs] = await target.callAll(bytesIn(ours), [['LRANGE', key, start, start + ours.length - 1]]);
-    if (!sameElements(ours, theirs)) throw new CopyInvalid('differs');
-    window.uncompared = { start: start + ours.length, end };
-    return ours.length;
+    const onSource = at < 0 ? [] : items.slice(at, at + end - start);
+    if (onSource.length === 0) return 0;
+    const [onTarget] = await target.callAll(bytesIn(onSource), [['LRANGE', key, start, start + onSource.length - 1]]);
+    if (!sameElements(onSource, onTarget)) throw new CopyInvalid('differs');
+    window.uncompared = { start: start + onSource.length, end };
+    return onSource.length;
   }
 
-  /** Gives the length of the copy. Unless `isKnown`, the window learns it from this. */
+  /** Returns the length of the copy. Unless `isKnown`, the window learns it from this. */
   private async send(window: ListWindow, isKnown = true): Promise<number> {
-    const { ends } = this;
+    const { pair } = this;
     const changes = window.takeChanges();
     const length = asNumber(
-      changes.length === 0 ? await ends.target.call(['LLEN', ends.key]) : await this.run(changes),
+      changes.length === 0 ? await pair.target.call(['LLEN', pair.key]) : await this.run(changes),
     );
     if (isKnown && length !== window.length) throw new CopyInvalid('differs');
     return length;
   }
 
-  /** A page at a time, since the replies of the reads take room too. Gives the reply of LLEN. */
+  /** A page at a time, since the replies of the reads take room too. Returns the reply of LLEN. */
   private async run(changes: readonly Change[]): Promise<Reply | undefined> {
-    const { ends } = this;
+    const { pair } = this;
     let replies: Reply[] = [];
     for (let start = 0, end = 0; start < changes.length; start = end) {
-      for (let bytes = 0; end < changes.length && bytes < ends.source.pageBytes; end++) {
+      for (let bytes = 0; end < changes.length && bytes < pair.source.pageBytes; end++) {
         bytes += bytesIn(changes[end]?.command ?? null);
       }
       const some = changes.slice(start, end);
-      replies = await ends.write([...some.map(({ command }) => command), ['LLEN', ends.key]]);
+      replies = await pair.write([...some.map(({ command }) => command), ['LLEN', pair.key]]);
       const differs = some.some(({ expected }, at) => expected !== undefined && !sameElements(expected, replies[at]));
       if (differs) throw new CopyInvalid('differs');
     }
@@ -285,7 +287,7 @@ export class ListCopier implements PartCopier {
 
   private countMiss(placed: number): number {
     this.misses = placed > 0 ? 0 : this.misses + 1;
-    if (this.misses > MOST_MISSES) throw new CopyInvalid('outrun');
+    if (this.misses > MAX_MISSES) throw new CopyInvalid('outrun');
     return 1;
   }
 }

@@ -2,9 +2,9 @@
  * Where the copy of a list lies in the list: some items before it, those that it has, and some behind it. It takes the
  * list's writes in order, and gives the commands that do the same to the copy. It does no I/O.
  */
+import type { Words } from '../feeds/feed.js';
 import type { KeyCommand } from '../redis/destination.js';
-import { PAGE_BYTES, PAGE_ELEMENTS } from '../redis/page-size.js';
-import type { Words } from './key-ends.js';
+import { PAGE_BYTES, PAGE_ELEMENTS } from '../redis/page-reader.js';
 
 export type End = 'head' | 'tail';
 
@@ -47,7 +47,7 @@ export class ListWindow {
   readonly missing = { head: 0, tail: 0 };
   /** The indexes of the copy that are still to be compared. `end` is exclusive. */
   uncompared = { start: 0, end: 0 };
-  /** Of the items that the copy has once `changes` have run. */
+  /** How many items the copy has once `changes` have run, without `pushed` and `trimmed`. */
   private kept = 0;
   /** Writes at the ends are gathered, so that a busy queue takes few commands. Each list goes outwards. */
   private readonly pushed = { head: [] as Buffer[], tail: [] as Buffer[] };
@@ -57,12 +57,12 @@ export class ListWindow {
   constructor(
     private readonly key: Buffer,
     length: number,
-    private readonly readsBack: () => boolean,
+    private readonly verifiesWrites: () => boolean,
   ) {
     this.missing.tail = length;
   }
 
-  /** That of the copy. */
+  /** The length of the copy. */
   get length(): number {
     return this.pushed.head.length + this.kept + this.pushed.tail.length;
   }
@@ -119,7 +119,7 @@ export class ListWindow {
     const at = (index < 0 ? this.listLength + index : index) - this.missing.head;
     if (at < 0 || at >= this.length) return;
     this.edit(['LSET', this.key, at, item]);
-    if (this.readsBack()) this.changes.push({ command: ['LINDEX', this.key, at], expected: item });
+    if (this.verifiesWrites()) this.changes.push({ command: ['LINDEX', this.key, at], expected: item });
   }
 
   /** For a command that works in the middle of the copy. */
@@ -154,7 +154,7 @@ export class ListWindow {
     this.uncompared = { start: moved(this.uncompared.start), end: moved(this.uncompared.end) };
   }
 
-  /** An empty copy lies nowhere, and is filled from the head. */
+  /** An empty copy has no position in the list, so it is refilled from the head. */
   private joinIfEmpty(): void {
     if (this.length === 0) Object.assign(this.missing, { head: 0, tail: this.listLength });
   }
@@ -166,7 +166,7 @@ export class ListWindow {
     for (const end of ['head', 'tail'] as const) {
       for (const items of inPages(pushed[end].splice(0))) {
         changes.push({ command: [end === 'head' ? 'LPUSH' : 'RPUSH', key, ...items] });
-        if (!this.readsBack()) continue;
+        if (!this.verifiesWrites()) continue;
         const range = end === 'head' ? [0, items.length - 1] : [-items.length, -1];
         changes.push({ command: ['LRANGE', key, ...range], expected: end === 'head' ? items.reverse() : items });
       }

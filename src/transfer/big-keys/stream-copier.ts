@@ -1,24 +1,33 @@
 /**
  * Copies a stream by ids. Entries never change, so new ones show in its last id, and trimming in its first. Any other
  * write names ids or a group. An entry can be pending after it was deleted, but can be claimed only while it exists.
- * So the copy gets its pending entries before it loses an entry, and a stand-in for one that it never had.
+ * So the copy gets its pending entries before it loses an entry, and a placeholder for one that it never had.
  */
-import { asFields, asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
-import type { Reply } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
+import { asFields, asList, asNumber, asText } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
 import { allEnded } from '../../model/stop.js';
+import type { Words } from '../feeds/feed.js';
+import {
+  byId,
+  callBoth,
+  formatId,
+  idOf,
+  parseId,
+  PENDING_ENTRY_BYTES,
+  sameElements,
+  sameFields,
+} from '../redis/compare-by-type.js';
+import type { StreamId } from '../redis/compare-by-type.js';
 import type { KeyCommand } from '../redis/destination.js';
-import { PAGE_ELEMENTS, PageSize } from '../redis/page-size.js';
-import { callBoth, sameElements, sameFields } from '../values/sequences.js';
-import { byId, formatId, idOf, parseId } from '../values/stream-ids.js';
-import type { StreamId } from '../values/stream-ids.js';
-import { CopyInvalid } from './key-ends.js';
-import type { KeyEnds, PartCopier, StepFeed, Words } from './key-ends.js';
-import { StreamGroups } from './stream-groups.js';
-import type { IdRange } from './stream-groups.js';
+import { toleranceSince } from '../redis/expiry.js';
+import { PAGE_ELEMENTS, PageSize } from '../redis/page-reader.js';
+import { CopyInvalid } from './part-copier.js';
+import type { KeyPair, PartCopier, StepFeed } from './part-copier.js';
 
-const MOST_WRITTEN_IDS = 300_000;
+const MAX_WRITTEN_IDS = 300_000;
 const COUNTER_FIELDS = ['last-generated-id', 'entries-added', 'max-deleted-entry-id'];
-const STAND_IN = [Buffer.from('deleted'), Buffer.alloc(0)];
+const PLACEHOLDER = [Buffer.from('deleted'), Buffer.alloc(0)];
 /** Only a group can create a stream that has no entries. */
 const FIRST_GROUP = 'codis-admin';
 const ID = /^\d+(-\d+)?$/;
@@ -40,11 +49,11 @@ export class StreamCopier implements PartCopier {
   private readonly pending = new Map<string, Set<StreamId> | 'all'>();
   private pendingCount = 0;
 
-  constructor(private readonly ends: KeyEnds) {
-    this.groups = new StreamGroups(ends);
+  constructor(private readonly pair: KeyPair) {
+    this.groups = new StreamGroups(pair);
   }
 
-  get backlog(): number {
+  get dirtyCount(): number {
     if (this.passEnd === undefined || this.copied < this.passEnd || this.uncompared !== undefined) return Infinity;
     const uncopied = this.copied < this.lastId ? PAGE_ELEMENTS : 0;
     return uncopied + this.deleted.size + this.pendingCount + this.pending.size;
@@ -66,7 +75,7 @@ export class StreamCopier implements PartCopier {
       for (const id of ids) this.deleted.add(id);
       for (const group of this.groups.names) this.addPending(group, ids);
     } else if (name !== 'XADD' && name !== 'XTRIM') return false;
-    return this.deleted.size + this.pendingCount <= MOST_WRITTEN_IDS;
+    return this.deleted.size + this.pendingCount <= MAX_WRITTEN_IDS;
   }
 
   groupsWritten(): void {
@@ -79,10 +88,10 @@ export class StreamCopier implements PartCopier {
   }
 
   async step(feed: StepFeed): Promise<number> {
-    const { ends, groups } = this;
-    const { key } = ends;
+    const { pair, groups } = this;
+    const { key } = pair;
     if (this.passEnd === undefined) {
-      await ends.write([
+      await pair.write([
         ['XGROUP', 'CREATE', key, FIRST_GROUP, 0, 'MKSTREAM'],
         ['XGROUP', 'DESTROY', key, FIRST_GROUP],
       ]);
@@ -94,7 +103,7 @@ export class StreamCopier implements PartCopier {
     this.pendingCount = 0;
     for (const id of deleted) this.deleted.delete(id);
 
-    const [summary, added] = await Promise.all([ends.source.call(['XINFO', 'STREAM', key]), groups.copyGroups()]);
+    const [summary, added] = await Promise.all([pair.source.call(['XINFO', 'STREAM', key]), groups.copyGroups()]);
     for (const group of added) written.set(group.toString('latin1'), 'all');
     this.lastId = parseId(asFields(summary).get('last-generated-id'));
     this.passEnd ??= this.lastId;
@@ -118,7 +127,7 @@ export class StreamCopier implements PartCopier {
     this.pendingCount += ids.length;
   }
 
-  /** Those of later ids are copied with their entries. */
+  /** Pending entries with later ids are copied together with their stream entries. */
   private copyWrittenPending(group: Buffer, ids: Set<StreamId> | 'all' = 'all'): Promise<void> {
     if (ids === 'all') return this.groups.copyPending(group, { from: 0n, to: this.copied });
     const copied = [...ids].filter((id) => id <= this.copied);
@@ -127,7 +136,7 @@ export class StreamCopier implements PartCopier {
 
   /** A page of entries, and the pending entries of the same ids. */
   private async copyEntries(): Promise<number> {
-    const { ends, groups } = this;
+    const { pair, groups } = this;
     const from = this.copied + 1n;
     const page = await this.readEntries('source', { from, to: this.lastId });
     // Read after the entries, so that each id which is pending then is in the page, or is gone for good.
@@ -139,14 +148,14 @@ export class StreamCopier implements PartCopier {
     const fields = new Map(page.entries.map((entry) => [idOf(entry), asList(asList(entry)[1]) as Buffer[]]));
     for (const { id } of pending.flat()) {
       if (id > to || fields.has(id)) continue;
-      fields.set(id, STAND_IN);
+      fields.set(id, PLACEHOLDER);
       this.deleted.add(id);
     }
     const ids = [...fields.keys()].filter((id) => id <= to).sort(byId);
-    const writes = ids.map((id): KeyCommand => ['XADD', ends.key, formatId(id), ...(fields.get(id) ?? [])]);
-    const isReadBack = ends.readsBack && ids.length > 0;
-    const reads: KeyCommand[] = isReadBack ? [['XRANGE', ends.key, formatId(from), '+', 'COUNT', ids.length + 1]] : [];
-    const stored = (await ends.write([...writes, ...reads])).at(-1);
+    const writes = ids.map((id): KeyCommand => ['XADD', pair.key, formatId(id), ...(fields.get(id) ?? [])]);
+    const isReadBack = pair.verifiesWrites && ids.length > 0;
+    const reads: KeyCommand[] = isReadBack ? [['XRANGE', pair.key, formatId(from), '+', 'COUNT', ids.length + 1]] : [];
+    const stored = (await pair.write([...writes, ...reads])).at(-1);
     const expected = (): Reply[] => ids.map((id) => [Buffer.from(formatId(id)), fields.get(id) ?? []]);
     if (isReadBack && !sameElements(expected(), stored)) throw new CopyInvalid('differs');
     const within = pending.map((entries) => entries.filter(({ id }) => id <= to));
@@ -157,8 +166,8 @@ export class StreamCopier implements PartCopier {
 
   /** Deletes those of the ids that are gone, and trims the copy as far as the stream. */
   private async removeEntries(feed: StepFeed, named: readonly StreamId[]): Promise<void> {
-    const { ends, groups } = this;
-    const { key, source } = ends;
+    const { pair, groups } = this;
+    const { key, source } = pair;
     const gone: StreamId[] = [];
     const ids = named.filter((id) => id <= this.copied);
     for (let at = 0, count = this.pageSize.count; at < ids.length; at += count) {
@@ -184,25 +193,25 @@ export class StreamCopier implements PartCopier {
         }),
       ]);
     }
-    if (deleted.length > 0) await ends.write([['XDEL', key, ...deleted.map(formatId)]], 0);
+    if (deleted.length > 0) await pair.write([['XDEL', key, ...deleted.map(formatId)]], 0);
     if (mustTrim) await this.trim(trimmed);
     this.firstId = firstId;
   }
 
   private async hasEntries({ from, to }: IdRange): Promise<boolean> {
-    const { target, key } = this.ends;
+    const { target, key } = this.pair;
     return asList(await target.call(['XRANGE', key, formatId(from), formatId(to), 'COUNT', 1])).length > 0;
   }
 
   private async trim(range: IdRange): Promise<void> {
-    const { ends } = this;
+    const { pair } = this;
     try {
-      await ends.write([['XTRIM', ends.key, 'MINID', formatId(range.to + 1n)]], 0);
+      await pair.write([['XTRIM', pair.key, 'MINID', formatId(range.to + 1n)]], 0);
     } catch (error) {
       // Redis 6.0 trims only by length.
       if (!isReplyError(error, /syntax error/i)) throw error;
       for (let page; (page = await this.readEntries('target', range)).entries.length > 0;) {
-        await ends.write([['XDEL', ends.key, ...page.entries.map((entry) => formatId(idOf(entry)))]], 0);
+        await pair.write([['XDEL', pair.key, ...page.entries.map((entry) => formatId(idOf(entry)))]], 0);
       }
     }
   }
@@ -210,40 +219,40 @@ export class StreamCopier implements PartCopier {
   /** The copy is read first, so that it has each entry which the stream still has afterwards. */
   private async comparePage(range: IdRange): Promise<number> {
     const { groups } = this;
-    const theirs = await this.readEntries('target', range);
-    const ours = await this.readEntries('source', theirs.range);
-    const copies = new Map(theirs.entries.map((entry) => [idOf(entry), entry]));
-    for (const entry of ours.entries) {
+    const onTarget = await this.readEntries('target', range);
+    const onSource = await this.readEntries('source', onTarget.range);
+    const copies = new Map(onTarget.entries.map((entry) => [idOf(entry), entry]));
+    for (const entry of onSource.entries) {
       if (!sameElements(entry, copies.get(idOf(entry)))) throw new CopyInvalid('differs');
       copies.delete(idOf(entry));
     }
-    const { to } = ours.range;
+    const { to } = onSource.range;
     for (const id of copies.keys()) if (id <= to && id >= this.firstId) this.deleted.add(id);
-    await allEnded(groups.names.map((group) => groups.copyPending(group, ours.range)));
+    await allEnded(groups.names.map((group) => groups.copyPending(group, onSource.range)));
     this.uncompared = to < range.to ? { from: to + 1n, to: range.to } : undefined;
-    return ours.entries.length;
+    return onSource.entries.length;
   }
 
   /** `range` is the part of the given one that the page covers. */
   private async readEntries(side: 'source' | 'target', range: IdRange): Promise<{ entries: Reply[]; range: IdRange }> {
     const request = {
       command: 'XRANGE',
-      key: this.ends.key,
+      key: this.pair.key,
       from: formatId(range.from),
       to: formatId(range.to),
     } as const;
-    const { elements, isLast } = await this.ends[side].read(request, this.pageSize);
+    const { elements, isLast } = await this.pair[side].read(request, this.pageSize);
     return { entries: elements, range: { from: range.from, to: isLast ? range.to : idOf(elements.at(-1)) } };
   }
 
   /** `summary` is XINFO's from when the stream's last id was the one that has been copied. */
   private async copyCounters(summary: Reply): Promise<void> {
-    const { ends } = this;
-    const { key, source, target } = ends;
-    const [now, theirs] = await callBoth([source, target], ['XINFO', 'STREAM', key]);
-    const [fields, copy] = [asFields(summary), asFields(theirs)];
+    const { pair } = this;
+    const { key, source, target } = pair;
+    const [now, onTarget] = await callBoth([source, target], ['XINFO', 'STREAM', key]);
+    const [fields, copy] = [asFields(summary), asFields(onTarget)];
     this.hasSameLength = asNumber(asFields(now).get('length')) === asNumber(copy.get('length'));
-    if (!sameFields([summary, theirs], COUNTER_FIELDS)) {
+    if (!sameFields([summary, onTarget], COUNTER_FIELDS)) {
       const [lastId, added, deletedId] = COUNTER_FIELDS.map((name) => asText(fields.get(name))) as [
         string,
         string,
@@ -251,7 +260,7 @@ export class StreamCopier implements PartCopier {
       ];
       const isCounted = fields.has('entries-added') && copy.has('entries-added');
       const counters = isCounted ? ['ENTRIESADDED', added, 'MAXDELETEDID', deletedId] : [];
-      const [, stored = null] = await ends.write([
+      const [, stored = null] = await pair.write([
         ['XSETID', key, lastId, ...counters],
         ['XINFO', 'STREAM', key],
       ]);
@@ -260,4 +269,179 @@ export class StreamCopier implements PartCopier {
     }
     await this.groups.copyPositions();
   }
+}
+
+/** Both ends are included. */
+export interface IdRange {
+  readonly from: StreamId;
+  readonly to: StreamId;
+}
+
+export interface PendingEntry {
+  readonly id: StreamId;
+  readonly consumer: Buffer;
+  readonly idleMs: number;
+  readonly deliveries: number;
+}
+
+const POSITION_FIELDS = ['last-delivered-id', 'entries-read'];
+/** Written ids are read as one range, unless more than this many others are pending among them. */
+const SPARE_ENTRIES = 100;
+
+/**
+ * Makes the consumer groups of a stream's copy equal to the stream's: their consumers, pending entries and positions.
+ */
+class StreamGroups {
+  /** As of the last `copyGroups`. */
+  names: Buffer[] = [];
+
+  constructor(private readonly pair: KeyPair) {}
+
+  /** Returns those that it has created. */
+  async copyGroups(): Promise<Buffer[]> {
+    const { pair } = this;
+    const [onSource, onTarget] = await this.list('GROUPS');
+    this.names = [...onSource.keys()].map(bytesOf);
+    const added = onlyIn(onSource, onTarget);
+    await pair.write([
+      ...onlyIn(onTarget, onSource).map((name): KeyCommand => ['XGROUP', 'DESTROY', pair.key, name]),
+      ...added.map((name): KeyCommand => ['XGROUP', 'CREATE', pair.key, name, 0]),
+    ]);
+    return added;
+  }
+
+  /** After the stream's own counters, since a server limits `entries-read` by them. */
+  async copyPositions(): Promise<void> {
+    const { pair } = this;
+    const [onSource, onTarget] = await this.list('GROUPS');
+    const moved = [...onSource].filter(
+      ([name, group]) => onTarget.has(name) && !samePosition(group, onTarget.get(name)),
+    );
+    const commands = moved.map(([name, group]): KeyCommand => {
+      const fields = asFields(group);
+      const isCounted = fields.has('entries-read') && asFields(onTarget.get(name)).has('entries-read');
+      const count = isCounted ? ['ENTRIESREAD', asText(fields.get('entries-read') ?? -1)] : [];
+      return ['XGROUP', 'SETID', pair.key, bytesOf(name), asText(fields.get('last-delivered-id')), ...count];
+    });
+    if (commands.length === 0) return;
+    const stored = byName((await pair.write([...commands, ['XINFO', 'GROUPS', pair.key]])).at(-1));
+    const isStored = moved.every(([name, group]) =>
+      sameFields([group, stored.get(name) ?? null], ['last-delivered-id']),
+    );
+    if (!isStored) throw new CopyInvalid('differs');
+  }
+
+  /** After the pending entries, which create their consumers. */
+  async copyConsumers(group: Buffer): Promise<void> {
+    const { key } = this.pair;
+    const [onSource, onTarget] = await this.list('CONSUMERS', group);
+    await this.pair.write([
+      ...onlyIn(onTarget, onSource).map((name): KeyCommand => ['XGROUP', 'DELCONSUMER', key, group, name]),
+      ...onlyIn(onSource, onTarget).map((name): KeyCommand => ['XGROUP', 'CREATECONSUMER', key, group, name]),
+    ]);
+  }
+
+  /** How many pending entries are read at once. */
+  get pageCount(): number {
+    return Math.floor(this.pair.source.pageBytes / PENDING_ENTRY_BYTES);
+  }
+
+  async readPending(side: 'source' | 'target', group: Buffer, range: IdRange, count: number): Promise<PendingEntry[]> {
+    const command = ['XPENDING', this.pair.key, group, formatId(range.from), formatId(range.to), count];
+    const [page] = await this.pair[side].callAll(count * PENDING_ENTRY_BYTES, [command]);
+    return asList(page)
+      .map(asList)
+      .map(([id, consumer, idleMs, deliveries]) => ({
+        id: parseId(id),
+        consumer: consumer as Buffer,
+        idleMs: asNumber(idleMs),
+        deliveries: asNumber(deliveries),
+      }));
+  }
+
+  /** The copy must have the stream's entries of that range, since only an entry that exists can be claimed. */
+  async copyPending(group: Buffer, { from, to }: IdRange): Promise<void> {
+    for (let next = from; next <= to;) next = await this.copyPendingPage(group, { from: next, to }, this.pageCount);
+  }
+
+  async copyPendingIds(group: Buffer, ids: readonly StreamId[]): Promise<void> {
+    const sorted = [...ids].sort(byId);
+    const [from, to] = [sorted[0], sorted.at(-1)];
+    if (from === undefined || to === undefined) return;
+    const count = Math.min(this.pageCount, ids.length + SPARE_ENTRIES);
+    const next = await this.copyPendingPage(group, { from, to }, count);
+    const left = sorted.filter((id) => id >= next);
+    const half = Math.ceil(left.length / 2);
+    await allEnded([left.slice(0, half), left.slice(half)].map((some) => this.copyPendingIds(group, some)));
+  }
+
+  /** Returns the id at which to go on. */
+  private async copyPendingPage(group: Buffer, range: IdRange, count: number): Promise<StreamId> {
+    const since = performance.now();
+    const pages = await Promise.all([
+      this.readPending('source', group, range, count),
+      this.readPending('target', group, range, count),
+    ]);
+    const [to = range.to] = pages.flatMap((page) => page[count - 1]?.id ?? []).sort(byId);
+    const [onSource = [], onTarget = []] = pages.map((page) => page.filter(({ id }) => id <= to));
+    const copies = new Map(onTarget.map((entry) => [entry.id, entry]));
+    const toleranceMs = toleranceSince(since);
+    const changed = onSource.filter((entry) => {
+      const copy = copies.get(entry.id);
+      copies.delete(entry.id);
+      return !sameDelivery(entry, copy) || (copy?.idleMs ?? 0) - entry.idleMs > toleranceMs;
+    });
+    await this.storePending(group, { from: range.from, to }, onSource, changed, [...copies.keys()]);
+    return to + 1n;
+  }
+
+  /** `all` is what the copy must have in the range afterwards. */
+  async storePending(
+    group: Buffer,
+    range: IdRange,
+    all: readonly PendingEntry[],
+    changed = all,
+    acknowledged: readonly StreamId[] = [],
+  ): Promise<void> {
+    const { pair } = this;
+    const commands = changed.map(({ id, consumer, idleMs, deliveries }): KeyCommand => {
+      const options = ['IDLE', idleMs, 'RETRYCOUNT', deliveries, 'FORCE', 'JUSTID'];
+      return ['XCLAIM', pair.key, group, consumer, 0, formatId(id), ...options];
+    });
+    if (acknowledged.length > 0) commands.push(['XACK', pair.key, group, ...acknowledged.map(formatId)]);
+    await pair.write(commands);
+    if (commands.length === 0 || !pair.verifiesWrites) return;
+    const stored = await this.readPending('target', group, range, all.length + 1);
+    if (stored.length !== all.length || !all.every((entry, at) => sameDelivery(entry, stored[at]))) {
+      throw new CopyInvalid('differs');
+    }
+  }
+
+  private async list(what: string, ...group: Argument[]): Promise<[Map<string, Reply>, Map<string, Reply>]> {
+    const { source, target, key } = this.pair;
+    const [onSource, onTarget] = await callBoth([source, target], ['XINFO', what, key, ...group]);
+    return [byName(onSource), byName(onTarget)];
+  }
+}
+
+function byName(records: Reply | undefined): Map<string, Reply> {
+  return new Map(
+    asList(records).map((record) => [(asFields(record).get('name') as Buffer).toString('latin1'), record]),
+  );
+}
+
+function bytesOf(name: string): Buffer {
+  return Buffer.from(name, 'latin1');
+}
+
+function onlyIn(first: ReadonlyMap<string, Reply>, second: ReadonlyMap<string, Reply>): Buffer[] {
+  return [...first.keys()].filter((name) => !second.has(name)).map(bytesOf);
+}
+
+function samePosition(first: Reply, second: Reply | undefined): boolean {
+  return sameFields([first, second ?? null], POSITION_FIELDS);
+}
+
+function sameDelivery({ id, consumer, deliveries }: PendingEntry, other: PendingEntry | undefined): boolean {
+  return other?.id === id && other.deliveries === deliveries && other.consumer.equals(consumer);
 }

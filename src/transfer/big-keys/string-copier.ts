@@ -1,10 +1,12 @@
 /** Copies a string by ranges. A string only grows, so APPEND shows in its length, and any other write names a range. */
-import { asNumber, isReplyError } from '../../clients/redis.js';
-import type { Reply } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
+import { asNumber } from '../../clients/resp.js';
+import type { Reply } from '../../clients/resp.js';
 import { sum } from '../../model/quantities.js';
+import type { Words } from '../feeds/feed.js';
 import type { KeyCommand } from '../redis/destination.js';
-import { CopyInvalid } from './key-ends.js';
-import type { KeyEnds, PartCopier, Words } from './key-ends.js';
+import { CopyInvalid } from './part-copier.js';
+import type { KeyPair, PartCopier } from './part-copier.js';
 
 interface Range {
   readonly start: number;
@@ -16,12 +18,12 @@ interface Range {
 const BLOCK_BYTES = 512;
 const BLOCKS_AT_ONCE = 1000;
 /** Some 20 MB of this process's memory. */
-const MOST_WRITTEN_BLOCKS = 500_000;
+const MAX_WRITTEN_BLOCKS = 500_000;
 const ZERO = Buffer.alloc(1);
 
 export class StringCopier implements PartCopier {
   hasSameLength = true;
-  /** The source's, as last read. */
+  /** The length on the source, as last read. */
   private length = 0;
   /** Undefined until the first step. */
   private passEnd: number | undefined;
@@ -30,9 +32,9 @@ export class StringCopier implements PartCopier {
   private uncompared: Range = { start: 0, end: 0 };
   private readonly blocks = new Set<number>();
 
-  constructor(private readonly ends: KeyEnds) {}
+  constructor(private readonly pair: KeyPair) {}
 
-  get backlog(): number {
+  get dirtyCount(): number {
     if (this.copied < (this.passEnd ?? Infinity) || this.uncompared.start < this.uncompared.end) return Infinity;
     return this.blocks.size + blocksIn(this.length - this.copied);
   }
@@ -43,7 +45,7 @@ export class StringCopier implements PartCopier {
       const last = Math.min(end, this.copied);
       for (let block = Math.floor(start / BLOCK_BYTES); block * BLOCK_BYTES < last; block++) this.blocks.add(block);
     }
-    return ranges !== undefined && this.blocks.size <= MOST_WRITTEN_BLOCKS;
+    return ranges !== undefined && this.blocks.size <= MAX_WRITTEN_BLOCKS;
   }
 
   compare(): void {
@@ -51,12 +53,12 @@ export class StringCopier implements PartCopier {
   }
 
   async step(): Promise<number> {
-    const { key, source, target } = this.ends;
+    const { key, source, target } = this.pair;
     const length = asNumber(await source.call(['STRLEN', key]));
     if (length < this.length) throw new CopyInvalid('outrun');
     this.length = length;
     if (this.passEnd === undefined) await this.allocate();
-    const isInPass = this.backlog === Infinity;
+    const isInPass = this.dirtyCount === Infinity;
     let parts = !isInPass || this.blocks.size >= BLOCKS_AT_ONCE ? await this.copy(this.takeBlocks()) : 0;
     if (this.copied < length) {
       const range = { start: this.copied, end: Math.min(length, this.copied + source.pageBytes) };
@@ -64,20 +66,20 @@ export class StringCopier implements PartCopier {
       parts += await this.copy([range]);
     }
     if (this.uncompared.start < this.uncompared.end) parts += await this.comparePage();
-    if (this.backlog === 0) this.hasSameLength = asNumber(await target.call(['STRLEN', key])) === length;
+    if (this.dirtyCount === 0) this.hasSameLength = asNumber(await target.call(['STRLEN', key])) === length;
     return Math.max(1, parts);
   }
 
   /** A string that grew part by part would be moved in memory again and again, and hold the target each time. */
   private async allocate(): Promise<void> {
     if (this.length === 0) throw new CopyInvalid('outrun');
-    await this.write([['SETRANGE', this.ends.key, this.length - 1, ZERO]], allocationOf(this.length));
+    await this.write([['SETRANGE', this.pair.key, this.length - 1, ZERO]], allocationOf(this.length));
     this.passEnd = this.length;
   }
 
   /** Neighbours are joined. */
   private takeBlocks(): Range[] {
-    const most = Math.min(BLOCKS_AT_ONCE, this.ends.source.pageBytes / BLOCK_BYTES);
+    const most = Math.min(BLOCKS_AT_ONCE, this.pair.source.pageBytes / BLOCK_BYTES);
     const ranges: Range[] = [];
     let taken = 0;
     for (const block of this.blocks) {
@@ -98,12 +100,12 @@ export class StringCopier implements PartCopier {
   /** A block that differs because it has been written is repaired like any other. */
   private async comparePage(): Promise<number> {
     const { start, end } = this.uncompared;
-    const page = { start, end: Math.min(end, start + this.ends.source.pageBytes) };
-    const [ours, theirs] = (await Promise.all([this.read('source', [page]), this.read('target', [page])])).flat();
+    const page = { start, end: Math.min(end, start + this.pair.source.pageBytes) };
+    const [onSource, onTarget] = (await Promise.all([this.read('source', [page]), this.read('target', [page])])).flat();
     const [ranges, values] = [[] as Range[], [] as Buffer[]];
-    for (let at = 0; ours && theirs && at < ours.length; at += BLOCK_BYTES) {
-      const value = ours.subarray(at, at + BLOCK_BYTES);
-      if (value.equals(theirs.subarray(at, at + BLOCK_BYTES))) continue;
+    for (let at = 0; onSource && onTarget && at < onSource.length; at += BLOCK_BYTES) {
+      const value = onSource.subarray(at, at + BLOCK_BYTES);
+      if (value.equals(onTarget.subarray(at, at + BLOCK_BYTES))) continue;
       ranges.push({ start: start + at, end: start + at + value.length });
       values.push(value);
     }
@@ -114,25 +116,25 @@ export class StringCopier implements PartCopier {
 
   private async read(side: 'source' | 'target', ranges: readonly Range[]): Promise<Buffer[]> {
     const bytes = sum(ranges.map(({ start, end }) => end - start));
-    const commands = ranges.map(({ start, end }) => ['GETRANGE', this.ends.key, start, end - 1]);
-    return (await this.ends[side].callAll(bytes, commands)) as Buffer[];
+    const commands = ranges.map(({ start, end }) => ['GETRANGE', this.pair.key, start, end - 1]);
+    return (await this.pair[side].callAll(bytes, commands)) as Buffer[];
   }
 
   private async store(ranges: readonly Range[], values: readonly Buffer[]): Promise<void> {
-    const { key, readsBack } = this.ends;
+    const { key, verifiesWrites } = this.pair;
     const isShort = ranges.some(({ start, end }, index) => values[index]?.length !== end - start);
     if (isShort) throw new CopyInvalid('outrun');
     const writes = ranges.map(({ start }, index): KeyCommand => ['SETRANGE', key, start, values[index] as Buffer]);
-    const reads = readsBack ? ranges.map(({ start, end }): KeyCommand => ['GETRANGE', key, start, end - 1]) : [];
+    const reads = verifiesWrites ? ranges.map(({ start, end }): KeyCommand => ['GETRANGE', key, start, end - 1]) : [];
     const growth = sum(ranges.map(({ start, end }) => Math.max(0, end - Math.max(start, this.passEnd ?? 0))));
     const stored = (await this.write([...writes, ...reads], growth)).slice(writes.length) as Buffer[];
     if (stored.some((value, index) => !value.equals(values[index] as Buffer))) throw new CopyInvalid('differs');
   }
 
   private write(commands: readonly KeyCommand[], growth: number): Promise<Reply[]> {
-    const { ends } = this;
-    return ends.write(commands, growth).catch((error: unknown) => {
-      throw isReplyError(error, /maximum allowed size/) ? ends.writer.refusedSize(ends.key, this.length, error) : error;
+    const { pair } = this;
+    return pair.write(commands, growth).catch((error: unknown) => {
+      throw isReplyError(error, /maximum allowed size/) ? pair.writer.refusedSize(pair.key, this.length, error) : error;
     });
   }
 }

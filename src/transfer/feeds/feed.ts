@@ -1,23 +1,11 @@
 /** A write feed says which keys of one master change. Copy their state again, and never replay a command. */
-import type { Argument } from '../../clients/redis.js';
+import type { KeyWrite, Marker } from '../interfaces.js';
 
 /** A command's name, then its arguments. */
 export type Words = readonly Buffer[];
 
-/** The buffers share memory with the feed's input, so keep a copy of one (a latin1 string, say) and not the buffer. */
-export interface KeyWrite {
-  readonly key: Buffer;
-  /** Undefined where the feed cannot tell: the key may then have changed in any database. */
-  readonly database: number | undefined;
-  /** The command that made the write, name first, where the feed has it. */
-  readonly command?: readonly Buffer[];
-  /**
-   * All that a write without a command can have changed. A master replicates neither an LTRIM that removes nothing nor
-   * every new consumer of a stream.
-   */
-  readonly changedOnly?: 'ttl' | 'trim' | 'group';
-  /** The write did no more than delete the whole key, as an expiry does. */
-  readonly isRemoval?: boolean;
+export function everyNth(step: number, words: Words, first: number): Buffer[] {
+  return words.filter((_, index) => index >= first && (index - first) % step === 0);
 }
 
 /** Called in the server's order, for keys of every slot. A key that did not change may be reported too. */
@@ -28,14 +16,6 @@ export interface FeedListener {
   flushed(): void;
   /** One command or script wrote outside the slot by which a proxy routed it. Gets that first key, then the others. */
   readonly crossedSlots?: ((keys: Buffer[]) => void) | undefined;
-}
-
-/** Places a read in the order of the reported writes. */
-export interface Marker {
-  /** To send in the same MULTI as the read. */
-  readonly command: Argument[];
-  /** Call it before sending. The listener runs after each earlier write was reported, and before any later one. */
-  onSeen(listener: () => void): void;
 }
 
 /**
@@ -50,8 +30,8 @@ export type FeedKind = 'tracking' | 'replication';
 export interface WriteFeed {
   readonly kind: FeedKind;
   /**
-   * Once this returns, the listener has been told of every write that the server acknowledged before the call. It
-   * takes one round trip, and calls may overlap. If a write may have been missed it fails, and so does every later call:
+   * Once this returns, the listener has been told of every write that the server acknowledged before the call. It takes
+   * one round trip, and calls may overlap. If a write may have been missed it fails, and so does every later call:
    * - `feed-broken`: the stream was cut, the server is no longer a master, or notifications were switched off;
    * - `unknown-write`: the server ran a command whose keys cannot be told;
    * - `server-unreachable`.

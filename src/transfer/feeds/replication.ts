@@ -6,25 +6,25 @@
 import { randomUUID } from 'node:crypto';
 import { readCommandTable } from '../../clients/command-table.js';
 import type { CommandTable } from '../../clients/command-table.js';
-import { asList, isReplyError, scriptsSentTo } from '../../clients/redis.js';
-import type { RedisConnection, Reply } from '../../clients/redis.js';
-import { replyReader } from '../../clients/resp.js';
+import { isReplyError, scriptsSentTo } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asList, replyReader } from '../../clients/resp.js';
+import type { Reply } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { CodisError, failed, hasCode, messageOf } from '../../model/errors.js';
 import { formatDuration } from '../../model/quantities.js';
-import { backlogLimit, joinStream, replicationId } from './backlog.js';
-import type { FeedContext } from './backlog.js';
-import type { FeedListener, Marker, Words, WriteFeed } from './feed.js';
-import { hasFlushed, readCalls, wereReset } from './flush-counter.js';
-import type { Calls } from './flush-counter.js';
-import { EVENT_PATTERN, eventReader, sameBytes, withFeedFlags } from './notifications.js';
-import type { KeyEvent } from './notifications.js';
+import type { Marker } from '../interfaces.js';
+import { hasFlushed, readCommandCounts, wereReset } from './command-stats.js';
+import type { CommandCounts } from './command-stats.js';
+import type { FeedListener, Words, WriteFeed } from './feed.js';
+import { EVENT_PATTERN, eventReader, MARKER_CHANNEL, sameBytes, SideChannel, withFeedFlags } from './notifications.js';
+import type { KeyEvent, SideWindow, StreamItem } from './notifications.js';
+import { backlogLimit, joinStream, replicationId } from './psync.js';
+import type { FeedContext } from './psync.js';
 import { HeldSettings, NOTIFICATIONS, readSettings, settingsLeft, subscriberLimit } from './settings.js';
-import { MARKER_CHANNEL, SideChannel } from './side-channel.js';
-import type { SideWindow } from './side-channel.js';
 import { notificationsOff, WriteReporter } from './write-reporter.js';
-import type { Events, StreamItem } from './write-reporter.js';
+import type { EventOrder } from './write-reporter.js';
 
 export interface ReplicationOptions {
   /** Without them, what a script does not declare or does not replicate is missed. */
@@ -38,7 +38,7 @@ const HEARTBEAT_MS = 400;
 /** The longest that a write waits for a marker before it is reported. */
 const MARKER_INTERVAL_MS = 25;
 /** A marker whose transaction was never sent is forgotten after so many others. */
-const MOST_MARKERS = 10_000;
+const MAX_MARKERS = 10_000;
 const PMESSAGE = Buffer.from('pmessage');
 const PSUBSCRIBE = Buffer.from('psubscribe');
 const MARKERS = Buffer.from(MARKER_CHANNEL);
@@ -107,21 +107,21 @@ export class ReplicationFeed implements WriteFeed {
   private onSubscribed: (() => void) | undefined;
 
   private side: SideChannel | undefined;
-  /** `starting` is also where it stays if the server refuses MONITOR. */
+  /** It stays at `starting` if the server refuses MONITOR. */
   private monitoring: 'off' | 'starting' | 'on' = 'off';
   private startingMonitor: Promise<void> | undefined;
   /** The big keys whose commands are wanted. Undefined stands for any key. */
   private readonly wantedKeys = new Set<string | undefined>();
-  /** Those of them that scripts write, with their databases. */
+  /** The wanted keys that scripts write, with their databases. */
   private readonly monitoredKeys = new Map<string, number>();
-  private calls!: Calls;
+  private calls!: CommandCounts;
 
   constructor(
     private readonly context: FeedContext,
     /** It never reconnects, so its answers come from the process that streams. */
     private readonly control: RedisConnection,
     private readonly server: ServerInfo,
-    private readonly events: Events,
+    private readonly events: EventOrder,
     table: CommandTable,
     private readonly listener: FeedListener,
   ) {
@@ -152,7 +152,7 @@ export class ReplicationFeed implements WriteFeed {
     if (events === 'beside' || needsMonitor) await this.openSideChannel(this.firstMarker);
     if (needsMonitor) this.monitoring = 'on';
     const ownScripts = scriptsSentTo(server.address);
-    this.calls = await readCalls(control);
+    this.calls = await readCommandCounts(control);
     this.reporter.silent.startFrom(this.calls, ownScripts);
     await this.barrierAt(this.firstMarker);
     if (events === 'none') return;
@@ -168,7 +168,7 @@ export class ReplicationFeed implements WriteFeed {
   marker(): Marker {
     const marker = this.nextMarker();
     const onSeen = (listener: () => void): void => {
-      if (this.onMarker.size >= MOST_MARKERS) this.onMarker.delete(this.onMarker.keys().next().value as string);
+      if (this.onMarker.size >= MAX_MARKERS) this.onMarker.delete(this.onMarker.keys().next().value as string);
       this.onMarker.set(marker, listener);
     };
     return { command: ['PUBLISH', MARKER_CHANNEL, marker], onSeen };
@@ -186,7 +186,7 @@ export class ReplicationFeed implements WriteFeed {
   private async barrierAt(marker: string): Promise<void> {
     try {
       const [calls] = await Promise.all([
-        readCalls(this.control).then((now) => this.takeCalls(now)),
+        readCommandCounts(this.control).then((now) => this.recordCounts(now)),
         this.publish(marker),
         this.requireMaster(),
         this.events !== 'none' && this.requireNotifications(),
@@ -322,7 +322,7 @@ export class ReplicationFeed implements WriteFeed {
     }
     // The counts take over from a moment up to which MONITOR's lines have been read.
     const ownScripts = scriptsSentTo(server.address);
-    const calls = await readCalls(control);
+    const calls = await readCommandCounts(control);
     await this.publish();
     if (monitoredKeys.size > 0) return;
     reporter.silent.startFrom(calls, ownScripts);
@@ -334,7 +334,7 @@ export class ReplicationFeed implements WriteFeed {
     );
   }
 
-  private takeCalls(now: Calls): Calls {
+  private recordCounts(now: CommandCounts): CommandCounts {
     const before = this.calls;
     this.calls = now;
     // A script can hide a flush from replicas too.
@@ -343,7 +343,7 @@ export class ReplicationFeed implements WriteFeed {
     return now;
   }
 
-  private requireSilentCommandsSeen(calls: Calls): void {
+  private requireSilentCommandsSeen(calls: CommandCounts): void {
     const unseen = this.events === 'inline' && this.monitoring !== 'on' && this.reporter.silent.findUnseen(calls);
     if (!unseen) return;
     needMonitor.add(this.server.runId);

@@ -4,22 +4,22 @@
  * setting is put back only when its channel has no subscriber. A subscription ends with its process.
  */
 import { setTimeout as sleep } from 'node:timers/promises';
-import { asFields, asNumber, asText } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import type { Remotes } from '../../clients/remotes.js';
+import { asFields, asNumber, asText } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { forgetSettings, recordSettings } from '../../deletion/own-keys.js';
 import { failed, messageOf } from '../../model/errors.js';
-import { SETTINGS_KEY } from '../../model/own-keys.js';
+import { SETTINGS_KEY } from '../../model/keys.js';
 import { allEnded } from '../../model/stop.js';
 
 export const NOTIFICATIONS = 'notify-keyspace-events';
 export const BACKLOG_SIZE = 'repl-backlog-size';
-export const BUFFER_LIMITS = 'client-output-buffer-limit';
+const BUFFER_LIMITS = 'client-output-buffer-limit';
 
 /** By setting, gives the value that is needed in place of the present one. */
-export type Needs = Readonly<Record<string, (value: string) => string>>;
+export type SettingOverrides = Readonly<Record<string, (value: string) => string>>;
 
 /** A field of the record: the run id, since replicas get the record too, and the setting. */
 interface Change {
@@ -35,7 +35,7 @@ const POLL_MS = 20;
 /** A master frees an unused backlog within three seconds, at a `repl-backlog-ttl` of one. */
 const BACKLOG_FREED_MS = 5000;
 /** A lower limit would cut a subscriber off at one large script. */
-const LEAST_BUFFER_BYTES = 1024 * 1024;
+const MIN_BUFFER_BYTES = 1024 * 1024;
 
 export class HeldSettings {
   /** A flush or an eviction can take the record. */
@@ -54,8 +54,8 @@ export class HeldSettings {
   }
 
   /** Passes over a setting that the server does not have. */
-  async hold(control: RedisConnection, needs: Needs): Promise<void> {
-    const names = Object.keys(needs);
+  async hold(control: RedisConnection, overrides: SettingOverrides): Promise<void> {
+    const names = Object.keys(overrides);
     for (const name of names) this.names.add(name);
     const subscriber = await (this.subscriber ??= this.remotes.connect(this.server.address));
     await subscriber.call(['subscribe', ...names.map(channelOf)]);
@@ -70,7 +70,7 @@ export class HeldSettings {
     for (const [name, value] of values) {
       const field = `${this.server.runId} ${name}`;
       const earlier = recorded.find((change) => change.field === field && isSame(name, change.after, value));
-      const change = { field, name, before: earlier?.before ?? value, after: needs[name]?.(value) ?? value };
+      const change = { field, name, before: earlier?.before ?? value, after: overrides[name]?.(value) ?? value };
       if (change.after !== value) due.push(change);
       if (change.after !== value || earlier !== undefined) this.changes.set(name, change);
     }
@@ -123,13 +123,15 @@ export function settingsLeft(error: unknown): string {
 }
 
 /** How many bytes a server can take before it evicts keys or refuses writes. */
-export function roomOf({ maxMemory, usedMemory }: ServerInfo): number {
+export function freeMemoryOf({ maxMemory, usedMemory }: ServerInfo): number {
   return maxMemory === 0 ? Infinity : Math.max(0, maxMemory - usedMemory);
 }
 
-/** A subscriber's unread messages count against `maxmemory`, so one that stalls must be cut off before keys are evicted. */
-export function subscriberLimit(server: ServerInfo): Needs {
-  const most = Math.max(LEAST_BUFFER_BYTES, Math.floor(roomOf(server) / 2));
+/**
+ * A subscriber's unread messages count against `maxmemory`, so one that stalls must be cut off before keys are evicted.
+ */
+export function subscriberLimit(server: ServerInfo): SettingOverrides {
+  const most = Math.max(MIN_BUFFER_BYTES, Math.floor(freeMemoryOf(server) / 2));
   const lower = (all: string, hard: string): string =>
     most === Infinity || (Number(hard) > 0 && Number(hard) <= most) ? all : `pubsub ${most}`;
   return { [BUFFER_LIMITS]: (limits) => limits.replace(/pubsub (\d+)/, lower) };
@@ -163,12 +165,14 @@ function restore(remotes: Remotes, address: string, remembered: readonly Change[
   );
 }
 
-/** A backlog that exists takes its new size at once. With a real replica attached, it would have had that size anyway. */
+/**
+ * A backlog that exists takes its new size at once. With a real replica attached, it would have had that size anyway.
+ */
 async function awaitRoomForBacklog(control: RedisConnection, bytes: number): Promise<void> {
   for (const deadline = Date.now() + BACKLOG_FREED_MS; ; await sleep(5 * POLL_MS)) {
     const server = await readInfo(control);
     const isUsed = server.replicas.length > 0 || !server.isMaster;
-    if (isUsed || server.fields.get('repl_backlog_active') !== '1' || bytes <= roomOf(server) / 2) return;
+    if (isUsed || server.fields.get('repl_backlog_active') !== '1' || bytes <= freeMemoryOf(server) / 2) return;
     if (Date.now() < deadline) continue;
     throw failed('feed-broken', `server ${server.address} has no room for its ${BACKLOG_SIZE}`, {
       hint: 'codis-admin check',

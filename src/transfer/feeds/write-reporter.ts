@@ -1,17 +1,18 @@
 /** Reports each write once: by its command where the replication stream has it, and else by its keyspace event. */
+import { keyPositions } from '../../clients/command-table.js';
 import type { CommandTable } from '../../clients/command-table.js';
 import { OWN_SCRIPT, OWN_SCRIPT_CHANNEL } from '../../clients/lua.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { quoteKey } from '../../model/key-name.js';
-import { isOwnKey } from '../../model/own-keys.js';
-import { CrossSlotWrites, declaredKeys } from './cross-slot.js';
-import type { FeedListener, KeyWrite, Words } from './feed.js';
+import { isOwnKey, quoteKey } from '../../model/keys.js';
+import { slotOfKey } from '../../model/slots.js';
+import type { KeyWrite } from '../interfaces.js';
+import { FLUSHES, SilentCommands } from './command-stats.js';
+import { everyNth } from './feed.js';
+import type { FeedListener, Words } from './feed.js';
 import { ALWAYS_NOTIFY, DELETIONS, EventTally, sameBytes } from './notifications.js';
-import type { KeyEvent } from './notifications.js';
-import { writesOf } from './replicated-commands.js';
+import type { KeyEvent, StreamItem } from './notifications.js';
 import { NOTIFICATIONS } from './settings.js';
-import { SilentCommands } from './silent-commands.js';
 
 /**
  * How events are placed among the commands.
@@ -19,20 +20,17 @@ import { SilentCommands } from './silent-commands.js';
  * - `beside`: they come on another connection, so only those between two markers belong together.
  * - `none`: there are none, and a script's declared keys count as written.
  */
-export type Events = 'inline' | 'beside' | 'none';
-
-/** A stream has both in the server's order. */
-export type StreamItem = Words | KeyEvent;
+export type EventOrder = 'inline' | 'beside' | 'none';
 
 const CHANGES_NO_KEY = new Set('PING REPLCONF SPUBLISH SCRIPT FUNCTION'.split(' '));
-const FLUSHES = new Set('FLUSHALL FLUSHDB SWAPDB SLOTSDEL'.split(' '));
+const FLUSH_NAMES = new Set(FLUSHES.map((name) => name.toUpperCase()));
 /** What a master replicates when a key or a field of a hash expires. */
 const EXPIRIES = new Set('DEL UNLINK HDEL'.split(' '));
 const SCRIPTS = new Set('EVAL EVALSHA FCALL'.split(' '));
 const LONGEST_NAME_SHOWN = 64;
 
 export class WriteReporter {
-  /** A master names it only when it changes. A feed begins at its own message, which it sends in database 0. */
+  /** A master sends SELECT only when the database changes. A feed begins at its own marker, which is in database 0. */
   private database = 0;
   private isInTransaction = false;
   /** The transaction that is open, or comes next, is that of one of this tool's scripts. */
@@ -45,7 +43,7 @@ export class WriteReporter {
   constructor(
     private readonly address: string,
     private readonly table: CommandTable,
-    private readonly events: Events,
+    private readonly events: EventOrder,
     private readonly listener: FeedListener,
     /** Gets each write that the stream had no command for, once it has been reported. */
     private readonly onScriptWrite: (event: KeyEvent) => void,
@@ -106,7 +104,7 @@ export class WriteReporter {
     for (const write of writes) this.listener.written(write);
   }
 
-  /** Gives the script, unless it is this tool's own. */
+  /** Returns the script, unless it is this tool's own. */
   private readScript(words: Words, writes: KeyWrite[]): Words | undefined {
     if (words[1]?.toString('latin1', 0, OWN_SCRIPT.length) === OWN_SCRIPT) return undefined;
     this.silent.hasSeenScripts = true;
@@ -124,7 +122,7 @@ export class WriteReporter {
     } else if (name === 'EXEC') {
       this.isInTransaction = this.isOwnScript = false;
       this.crossSlot?.commit();
-    } else if (FLUSHES.has(name)) this.listener.flushed();
+    } else if (FLUSH_NAMES.has(name)) this.listener.flushed();
     else return CHANGES_NO_KEY.has(name);
     return true;
   }
@@ -189,4 +187,110 @@ function unknownCommand(address: string, [name = Buffer.alloc(0)]: Words): Codis
   return failed('unknown-write', `server ${address} ran ${shown}, and which keys that changes cannot be told`, {
     hint: 'stop the clients that send this renamed or module command, then try again',
   });
+}
+
+/** Returns the keys that a command changes. They are in the selected database, unless they say otherwise. */
+type Rule = (words: Words) => (Omit<KeyWrite, 'database'> & { readonly database?: undefined })[];
+
+/** For commands that only read some of their keys, or whose keys COMMAND gets wrong. */
+const RULES = new Map<string, Rule>(
+  Object.entries<Rule>({
+    'SUNIONSTORE SINTERSTORE SDIFFSTORE ZUNIONSTORE ZINTERSTORE ZDIFFSTORE ZRANGESTORE GEOSEARCHSTORE PFMERGE': (
+      words,
+    ) => whole(words.slice(1, 2)),
+    'SORT GEORADIUS GEORADIUSBYMEMBER': (words) =>
+      whole(words.filter((_, index) => /^STORE(DIST)?$/i.test(String(words[index - 1])))),
+    MOVE: (words) => words.slice(1, 2).map((key) => ({ key, database: undefined })),
+    COPY: (words) => words.slice(2, 3).map((key) => ({ key, database: undefined })),
+    // A master sends these for a key that expires, even if they have been renamed.
+    'DEL UNLINK': (words) => words.slice(1).map((key) => ({ key, isRemoval: true })),
+    SLOTSRESTORE: (words) => whole(everyNth(3, words, 1)),
+    'SLOTSRESTORE-ASYNC PFDEBUG BITOP': (words) => whole(words.slice(2, 3)),
+  }).flatMap(([names, rule]) => names.split(' ').map((name) => [name, rule] as const)),
+);
+
+/**
+ * What a command of a replication stream changes. A master rewrites many before it sends them, as SPOP to SREM. `name`
+ * is the command's, in capitals. Returns none for a command whose keys cannot be told.
+ */
+export function writesOf(table: CommandTable, name: string, words: Words, database: number | undefined): KeyWrite[] {
+  const writes = RULES.get(name)?.(words) ?? keyPositions(table, words).map((at) => ({ key: words[at] as Buffer }));
+  return writes.map((write) => ({ database, command: words, ...write }));
+}
+
+function whole(keys: Words): ReturnType<Rule> {
+  return keys.map((key) => ({ key }));
+}
+
+/** Where a proxy finds the key to route by, in the commands that can write another. It splits MSET and DEL itself. */
+const ROUTED_BY = new Map([
+  ...'RPOPLPUSH LMOVE SMOVE COPY SORT GEORADIUS GEORADIUSBYMEMBER'.split(' ').map((name) => [name, 1] as const),
+  ...'ZINTERSTORE ZUNIONSTORE'.split(' ').map((name) => [name, 3] as const),
+]);
+const SCRIPT_ROUTED_BY = 3;
+const NO_KEY = Buffer.alloc(0);
+const MAX_UNDECIDED = 1000;
+
+/** Detects writes outside the slot by which a proxy routed a command or script. Such a key lives on the wrong group. */
+export class CrossSlotWrites {
+  /** The keys of the open transaction. A proxy passes on no MULTI, so these are the effects of a script. */
+  private transaction: Buffer[] | undefined;
+  /** Undeclared keys that were written just before a script ended. */
+  private undecided: Buffer[][] = [];
+  private hasHiddenWrites = false;
+
+  constructor(private readonly report: (keys: Buffer[]) => void) {}
+
+  begin(): void {
+    this.transaction = [];
+  }
+
+  commit(): void {
+    const keys = this.transaction ?? [];
+    this.transaction = undefined;
+    // The key that it was routed by is not in the stream, but it cannot have been in two slots.
+    if (keys[0] !== undefined) this.check(keys[0], keys, this.report);
+  }
+
+  /** For each write of a client's command. An expiry is none. */
+  written(name: string, words: Words, { key }: KeyWrite): void {
+    if (this.transaction !== undefined) return void this.transaction.push(key);
+    const routedBy = words[ROUTED_BY.get(name) ?? -1];
+    if (routedBy !== undefined && routedBy !== key) this.check(routedBy, [key], this.report);
+  }
+
+  /** For a script whose text was replicated, with the keys that were written since the command before it. */
+  script(words: Words, written: readonly Buffer[]): void {
+    const declared = declaredKeys(words);
+    this.check(words[SCRIPT_ROUTED_BY] ?? NO_KEY, written, (keys) => {
+      if (keys.slice(1).some((key) => declared.some((each) => each.equals(key)))) this.report(keys);
+      else if (this.undecided.length < MAX_UNDECIDED) this.undecided.push(keys);
+    });
+  }
+
+  /** Some script hides its writes from replicas, and so those before another script need not be that one's. */
+  foundHiddenWrite(): void {
+    this.hasHiddenWrites = true;
+  }
+
+  /** Call it at each barrier. */
+  decide(): void {
+    for (const keys of this.undecided.splice(0)) if (!this.hasHiddenWrites) this.report(keys);
+  }
+
+  get isUndecided(): boolean {
+    return this.undecided.length > 0;
+  }
+
+  private check(routedBy: Buffer, written: readonly Buffer[], found: (keys: Buffer[]) => void): void {
+    const slot = slotOfKey(routedBy);
+    const others = written.filter((key) => slotOfKey(key) !== slot && !isOwnKey(key));
+    if (others.length === 0 || isOwnKey(routedBy)) return;
+    const names = new Set([routedBy, ...others].map((key) => key.toString('latin1')));
+    found([...names].map((name) => Buffer.from(name, 'latin1')));
+  }
+}
+
+function declaredKeys(script: Words): Words {
+  return script.slice(3, 3 + Number(script[2]));
 }

@@ -1,15 +1,14 @@
 /** Makes one destination's copies of keys equal to one server's, in bounded steps. It never changes the source. */
 import pLimit from 'p-limit';
-import { isBig } from '../../clients/measure.js';
+import { isBig } from '../../clients/key-size.js';
 import { sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
-import { BigKeyCopy } from '../big-keys/big-key-copy.js';
-import { KeyEnds } from '../big-keys/key-ends.js';
-import { PassBudget } from '../big-keys/pass-budget.js';
+import { BigKeyCopy, PassBudget } from '../big-keys/big-key-copy.js';
+import { KeyPair } from '../big-keys/part-copier.js';
 import type { BigKey, CopyResult, Page } from '../interfaces.js';
+import { KeyWriter } from './destination.js';
 import type { Destination } from './destination.js';
 import type { KeyReader, SizedKey } from './key-reader.js';
-import { KeyWriter } from './key-writer.js';
 import type { ServerSource } from './server-source.js';
 
 /** Values that a script left unread are fetched in groups of this size. */
@@ -18,10 +17,10 @@ const GROUP_BYTES = 2 * 1024 * 1024;
 const ALWAYS_WHOLE_BYTES = 128 * 1024;
 /** About what two servers manage with large values. */
 const USUAL_BYTES_PER_MS = 50_000;
-const MOST_BUDGETS = 10_000;
+const MAX_BUDGETS = 10_000;
 
-/** Memory belongs to the process, so this limit is shared by every copy in it. */
-const fewGroupsAtOnce = pLimit(4);
+/** Memory belongs to the process, so all copiers share this limit. */
+const limitGroups = pLimit(4);
 
 export class Copier {
   private readonly reader: KeyReader;
@@ -39,11 +38,11 @@ export class Copier {
     this.writer = new KeyWriter(destination, this.reader.traits.clock);
   }
 
-  /** `again` says that the destination may have these keys. */
-  async copy({ database, keys }: Page, again: boolean): Promise<CopyResult> {
+  /** `mayExist` says that the destination may have these keys. */
+  async copy({ database, keys }: Page, mayExist: boolean): Promise<CopyResult> {
     const { reader, writer } = this;
     const { storeStrings } = this.destination;
-    const packing = writer.takesPacks ? 'all' : storeStrings && !again ? 'strings' : 'nothing';
+    const packing = writer.takesPacks ? 'all' : storeStrings && !mayExist ? 'strings' : 'nothing';
     const batch = await reader.readBatch(database, keys, packing, this.destination.room?.limit);
     const { values, strings, valueCount, absent, unread, unvisited } = batch;
     this.source.foundStreams(batch.streams);
@@ -52,14 +51,14 @@ export class Copier {
     else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount));
     if (strings && storeStrings) writes.push(storeStrings(database, strings));
     await allEnded(writes);
-    if (!again && Buffer.isBuffer(values)) this.onPack?.(keys.slice(0, keys.length - unvisited.length), values);
+    if (!mayExist && Buffer.isBuffer(values)) this.onPack?.(keys.slice(0, keys.length - unvisited.length), values);
     const big = unread.filter((size) => this.isBig(size)).map((size) => this.inParts(database, size));
     const rest = this.inGroups(
       database,
       unread.filter((size) => !this.isBig(size)),
     );
     if (unvisited.length > 0) {
-      rest.push({ keys: unvisited, expectedMs: 0, copy: () => this.copy({ database, keys: unvisited }, again) });
+      rest.push({ keys: unvisited, expectedMs: 0, copy: () => this.copy({ database, keys: unvisited }, mayExist) });
     }
     return { copied: valueCount, absent, big, rest };
   }
@@ -74,11 +73,10 @@ export class Copier {
 
   private inGroups(database: number, unread: readonly SizedKey[]): NonNullable<CopyResult['rest']>[number][] {
     const groups: { members: SizedKey[]; bytes: number }[] = [];
-    const mostBytes = Math.min(GROUP_BYTES, this.roomBytes);
+    const maxBytes = Math.min(GROUP_BYTES, this.roomBytes);
     for (const each of unread) {
       const last = groups.at(-1);
-      if (last === undefined || last.bytes + each.bytes > mostBytes)
-        groups.push({ members: [each], bytes: each.bytes });
+      if (last === undefined || last.bytes + each.bytes > maxBytes) groups.push({ members: [each], bytes: each.bytes });
       else {
         last.members.push(each);
         last.bytes += each.bytes;
@@ -87,7 +85,7 @@ export class Copier {
     return groups.map(({ members, bytes }) => ({
       keys: members.map(({ key }) => key),
       expectedMs: bytes / USUAL_BYTES_PER_MS,
-      copy: () => fewGroupsAtOnce(() => this.copyWhole(database, members)),
+      copy: () => limitGroups(() => this.copyWhole(database, members)),
     }));
   }
 
@@ -97,10 +95,10 @@ export class Copier {
     const key = Buffer.from(size.key);
     const name = `${database} ${key.toString('latin1')}`;
     const budget = budgets.get(name) ?? new PassBudget();
-    if (budgets.size === MOST_BUDGETS) budgets.clear();
+    if (budgets.size === MAX_BUDGETS) budgets.clear();
     budgets.set(name, budget);
-    const ends = new KeyEnds(database, key, source, writer);
-    return new BigKeyCopy(ends, { ...size, key }, budget, (now) => this.isBig(now));
+    const pair = new KeyPair(database, key, source, writer);
+    return new BigKeyCopy(pair, { ...size, key }, budget, (now) => this.isBig(now));
   }
 
   private async copyWhole(database: number, keys: readonly SizedKey[]): Promise<CopyResult> {

@@ -1,8 +1,17 @@
-/** Where a copy puts its keys: one server, or a cluster of them. */
-import type { Argument, Reply } from '../../clients/redis.js';
-import type { Room } from '../../clients/room.js';
-import type { PackedStrings } from './packed-strings.js';
-import type { ServerTraits } from './server-traits.js';
+/** Where a copy puts its keys (one server, or a cluster), and the writer that stores them there. */
+import type { Headroom } from '../../clients/headroom.js';
+import { OWN_SCRIPT, REPLICATE_EFFECTS } from '../../clients/lua.js';
+import type { Argument, Reply } from '../../clients/resp.js';
+import { parseAddress } from '../../model/address.js';
+import { failed, messageOf } from '../../model/errors.js';
+import type { CodisError } from '../../model/errors.js';
+import { nameOf } from '../../model/keys.js';
+import { formatBytes, sum } from '../../model/quantities.js';
+import { shellWord } from '../../model/shell.js';
+import { clockShiftMs, shiftedExpireTime } from './expiry.js';
+import type { KeyValue, PackedStrings } from './key-reader.js';
+import type { MemberType } from './page-reader.js';
+import type { ClockOffset, ServerTraits } from './server-traits.js';
 
 /** A command that names one key, which `keyOf` finds. It may be a read. */
 export type KeyCommand =
@@ -13,8 +22,6 @@ export type KeyCommand =
 export function keyOf(command: KeyCommand): Buffer {
   return typeof command[1] === 'object' ? command[1] : (command.find((word) => typeof word === 'object') as Buffer);
 }
-
-export type MemberType = 'hash' | 'set' | 'zset';
 
 export interface Destination {
   /** What errors call it. */
@@ -36,8 +43,8 @@ export interface Destination {
   /** Called before a batch is stored. Throws if there is no room for it. */
   admit?(bytes: number): Promise<void>;
 
-  /** That of a single server, so that no command or reply is larger than it has room for. */
-  readonly room?: Room;
+  /** Present for a single server. It keeps commands and replies within the server's free memory. */
+  readonly room?: Headroom;
   /** A faster way than `send` for a first copy of strings that never expire, where there is no `direct`. */
   readonly storeStrings?: (database: number, strings: PackedStrings) => Promise<void>;
 
@@ -45,10 +52,116 @@ export interface Destination {
   readonly mayEvict?: boolean;
 
   /** Present when the destination is a single stock server, which allows faster ways than `send`. */
-  readonly direct?: DirectRoute;
+  readonly direct?: DirectConnection;
 }
 
-export interface DirectRoute {
+export interface DirectConnection {
   /** Sends any command. It is pipelined behind earlier calls of `send`. */
   call(database: number, command: readonly Argument[]): Promise<Reply>;
+}
+
+/** What a key costs a server beyond its bytes. */
+const KEY_OVERHEAD_BYTES = 100;
+/** No server can be set to refuse a value of this size. */
+const ALWAYS_FITS_BYTES = 1_000_000;
+const ANY_KEY = Buffer.alloc(0);
+
+/** Takes a pack, and the milliseconds to add to each expire time. */
+export const STORE_PACK = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}
+local call = redis.call
+local lasting, rest = cmsgpack.unpack(ARGV[1])
+local shift = tonumber(ARGV[2])
+if #lasting > 0 then call('MSET', unpack(lasting)) end
+for n = 1, #rest, 4 do
+  if rest[n + 3] == 1 then call('RESTORE', rest[n], 0, rest[n + 1], 'REPLACE') else call('SET', rest[n], rest[n + 1]) end
+  if rest[n + 2] > 0 then call('PEXPIREAT', rest[n], string.format('%.0f', rest[n + 2] + shift)) end
+end`;
+
+/** Stores keys on a destination, with their expire times shifted to its clock. */
+export class KeyWriter {
+  constructor(
+    readonly destination: Destination,
+    private readonly sourceClock: ClockOffset,
+  ) {}
+
+  get takesPacks(): boolean {
+    return this.destination.direct !== undefined && this.destination.traitsFor(ANY_KEY).hasScripts;
+  }
+
+  async storePack(database: number, pack: Buffer, count: number): Promise<void> {
+    await this.destination.admit?.(pack.length + count * KEY_OVERHEAD_BYTES);
+    await this.destination.direct?.call(database, ['EVAL', STORE_PACK, 0, pack, this.shiftFor(ANY_KEY)]);
+  }
+
+  async store(database: number, values: readonly KeyValue[], timeoutMs?: number): Promise<void> {
+    if (values.length === 0) return;
+    await this.destination.admit?.(sum(values.map(({ key, value }) => key.length + value.length + KEY_OVERHEAD_BYTES)));
+    const commands: KeyCommand[] = [];
+    for (const { key, value, isDump, expireTime } of values) {
+      commands.push(isDump ? ['RESTORE', key, 0, value, 'REPLACE'] : ['SET', key, value]);
+      if (expireTime !== 'never') commands.push(this.expiryCommand(key, expireTime));
+    }
+    await this.send(database, commands, timeoutMs);
+  }
+
+  expiryCommand(key: Buffer, expireTime: bigint): KeyCommand {
+    return ['PEXPIREAT', key, shiftedExpireTime(expireTime, this.shiftFor(key))];
+  }
+
+  /**
+   * A server answers a value over its limit by closing the connection without a reason, so such a value is never sent.
+   */
+  async send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    let largest: { key: Buffer; bytes: number } | undefined;
+    for (const command of commands) {
+      for (const part of command) {
+        if (typeof part !== 'object' || part.length <= (largest?.bytes ?? ALWAYS_FITS_BYTES)) continue;
+        largest = { key: keyOf(command), bytes: part.length };
+        if (!this.fits(largest.key, largest.bytes)) throw this.tooLarge(largest.key, largest.bytes);
+      }
+    }
+    try {
+      return await this.destination.send(database, commands, timeoutMs);
+    } catch (error) {
+      // A server without CONFIG does not tell its limit.
+      const isRefused = /invalid bulk length|closed|reset|EPIPE|ECONNRESET/i.test(messageOf(error));
+      if (largest === undefined || !isRefused) throw error;
+      if (this.destination.traitsFor(largest.key).sizeLimit.isKnown) throw error;
+      throw this.refusedSize(largest.key, largest.bytes, error);
+    }
+  }
+
+  refusedSize(key: Buffer, bytes: number, cause: unknown): CodisError {
+    const refusal = `${this.destination.name} did not take it: ${messageOf(cause)}`;
+    return failed('key-too-large', `key ${nameOf(key)} has a value of ${formatBytes(bytes)}, and ${refusal}`, {
+      hint: `raise proto-max-bulk-len and client-query-buffer-limit there to ${2 * bytes}`,
+      cause,
+    });
+  }
+
+  fits(key: Buffer, bytes: number): boolean {
+    return bytes <= ALWAYS_FITS_BYTES || bytes <= this.destination.traitsFor(key).sizeLimit.largestValue;
+  }
+
+  tooLarge(key: Buffer, bytes: number): CodisError {
+    return keyTooLarge(this.destination.traitsFor(key), key, bytes);
+  }
+
+  shiftFor(key: Buffer): number {
+    return clockShiftMs(this.sourceClock, this.destination.traitsFor(key).clock);
+  }
+}
+
+export function keyTooLarge(
+  { address, sizeLimit }: Pick<ServerTraits, 'address' | 'sizeLimit'>,
+  key: Buffer,
+  bytes: number,
+): CodisError {
+  const { host, port } = parseAddress(address);
+  const limit = `${sizeLimit.setting} of ${formatBytes(sizeLimit.bytes)}`;
+  const raise = `redis-cli -h ${shellWord(host)} -p ${port} CONFIG SET ${sizeLimit.setting} ${2 * bytes}`;
+  return failed('key-too-large', `key ${nameOf(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`, {
+    hint: `raise it there and on its replicas: ${raise}`,
+  });
 }

@@ -1,7 +1,9 @@
 /** Functions belong to a server, not to a slot, so keys would arrive where the code that uses them is missing. */
 import type { Context } from '../../clients/context.js';
-import { asFields, asList, asText, isReplyError } from '../../clients/redis.js';
-import type { RedisConnection, Reply } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asFields, asList, asText } from '../../clients/resp.js';
+import type { Reply } from '../../clients/resp.js';
 import { refused } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 
@@ -25,7 +27,7 @@ export async function copyFunctions({ remotes, report }: Context, { source, targ
   await copyLibraries(report, await remotes.server(source), await remotes.server(target));
 }
 
-/** Gives those that the target lacks. Refuses where one could not be loaded without replacing another. */
+/** Returns those that the target lacks. Refuses where one could not be loaded without replacing another. */
 export async function compareLibraries(from: RedisConnection, to: RedisConnection): Promise<Library[]> {
   const [source, target] = [from.address, to.address];
   const wanted = await readLibraries(from);

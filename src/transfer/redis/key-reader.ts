@@ -1,17 +1,15 @@
 /** Reads keys from the source of a copy. It changes nothing there. */
-import { packNames } from '../../clients/lua.js';
-import { LENGTH_COMMANDS, WHOLE_BYTES, WHOLE_MEMBERS } from '../../clients/measure.js';
-import { asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
-import type { Argument, RedisConnection, Reply } from '../../clients/redis.js';
-import { roomOf } from '../../clients/room.js';
-import type { Room } from '../../clients/room.js';
-import { readDeadline } from './deadlines.js';
-import type { Deadline } from './deadlines.js';
-import { COMMANDS, isMemberType, SCAN_START } from './member-reader.js';
-import { PackedStrings } from './packed-strings.js';
-import { bytesIn, PageReader } from './page-reader.js';
-import { PAGE_BYTES, PageSize } from './page-size.js';
-import { DUMP_KEY, MEASURE_KEY, READ_KEYS } from './scripts.js';
+import { headroomOf } from '../../clients/headroom.js';
+import type { Headroom } from '../../clients/headroom.js';
+import { LENGTH_COMMANDS, MEASURE_FUNCTION, WHOLE_BYTES, WHOLE_MEMBERS } from '../../clients/key-size.js';
+import { OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../clients/lua.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asList, asNumber, asText } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
+import { readExpireTime } from './expiry.js';
+import type { ExpireTime } from './expiry.js';
+import { bytesIn, COMMANDS, isMemberType, PAGE_BYTES, PageReader, PageSize, SCAN_START } from './page-reader.js';
 import type { ServerTraits } from './server-traits.js';
 
 /** A value that has grown by more since it was measured is not read. */
@@ -24,7 +22,7 @@ export interface KeyValue {
   /** A string as it is, or any value as DUMP gives it. */
   readonly value: Buffer;
   readonly isDump: boolean;
-  readonly deadline: Deadline;
+  readonly expireTime: ExpireTime;
 }
 
 export interface SizedKey {
@@ -39,7 +37,7 @@ export interface SizedKey {
 const PACKINGS = ['nothing', 'all', 'strings'] as const;
 export type Packing = (typeof PACKINGS)[number];
 
-export interface Batch {
+export interface BatchReadResult {
   /** The small keys: listed, or packed for `STORE_PACK`. */
   readonly values: KeyValue[] | Buffer;
   /** Those that never expire, if they were packed apart from `values`. */
@@ -61,52 +59,59 @@ export class KeyReader {
     private readonly timeoutMs: number,
   ) {}
 
-  get room(): Room {
-    return roomOf(this.source);
+  get room(): Headroom {
+    return headroomOf(this.source);
   }
 
-  /** Reads those of the keys that are small, up to about `mostBytes`, and measures the others. */
-  async readBatch(database: number, keys: readonly Buffer[], packing: Packing, mostBytes = PAGE_BYTES): Promise<Batch> {
+  /** Reads those of the keys that are small, up to about `maxBytes`, and measures the others. */
+  async readBatch(
+    database: number,
+    keys: readonly Buffer[],
+    packing: Packing,
+    maxBytes = PAGE_BYTES,
+  ): Promise<BatchReadResult> {
     const { hasScripts, hasMemoryUsage, hasExpireTime } = this.traits;
     if (!hasScripts) return this.measureAll(database, keys);
     const flags = [hasMemoryUsage, hasExpireTime, PACKINGS.indexOf(packing)].map(Number);
-    const reply = await this.room.use(Math.min(PAGE_BYTES, mostBytes), (bytes) => {
+    const reply = await this.room.use(Math.min(PAGE_BYTES, maxBytes), (bytes) => {
       const names = packNames(bytes < PAGE_BYTES ? firstNames(keys, bytes / 2) : keys);
       return this.source.callIn(database, ['EVAL', READ_KEYS, 0, names, database, ...flags, bytes]);
     });
     const [count, values, absent, unread, streams, visited] = asList(reply);
-    const [lasting] = asList(values);
+    const [persistent] = asList(values);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
     return {
       values: Buffer.isBuffer(values) ? values : listValues(asList(values)),
-      strings: Buffer.isBuffer(lasting) ? new PackedStrings(lasting) : undefined,
+      strings: Buffer.isBuffer(persistent) ? new PackedStrings(persistent) : undefined,
       valueCount: asNumber(count),
       absent: asList(absent).map(keyAt),
-      unread: asList(unread).map((facts) => sized(keyAt(asList(facts)[0]), asList(facts).slice(1))),
+      unread: asList(unread).map((facts) => parseSizedKey(keyAt(asList(facts)[0]), asList(facts).slice(1))),
       unvisited: keys.slice(asNumber(visited)),
       streams: asList(streams).map(keyAt),
     };
   }
 
-  /** Undefined if the key is gone, has grown much, or is no longer a string. That took a write, so it is copied again. */
+  /**
+   * Undefined if the key is gone, has grown much, or is no longer a string. That took a write, so it is copied again.
+   */
   readValue(database: number, { key, bytes }: SizedKey, isDump: boolean): Promise<KeyValue | undefined> {
     const { hasScripts, hasMemoryUsage } = this.traits;
-    const mostBytes = bytes + GROWTH_BYTES;
+    const maxBytes = bytes + GROWTH_BYTES;
     // A script would hold a second copy of a big dump.
     const isGuarded = hasScripts && bytes <= WHOLE_BYTES;
     const dump = isGuarded
       ? ['EVAL', DUMP_KEY, 1, key, Number(hasMemoryUsage), WHOLE_BYTES + GROWTH_BYTES]
       : ['DUMP', key];
-    const command = isDump ? dump : ['GETRANGE', key, 0, mostBytes];
+    const command = isDump ? dump : ['GETRANGE', key, 0, maxBytes];
     return this.room.use(bytes, async () => {
-      const [value, deadline] = await Promise.all([
+      const [value, expireTime] = await Promise.all([
         this.source.callIn(database, command, this.timeoutFor(bytes)).catch(unlessRetyped),
-        this.readDeadline(database, key, bytes),
+        this.readExpireTime(database, key, bytes),
       ]);
-      if (!Buffer.isBuffer(value) || deadline === undefined) return undefined;
+      if (!Buffer.isBuffer(value) || expireTime === undefined) return undefined;
       // GETRANGE also answers for a key that does not exist.
-      const isWhole = isDump || (value.length <= mostBytes && (value.length > 0 || bytes === 0));
-      return isWhole ? { key, value, isDump, deadline } : undefined;
+      const isWhole = isDump || (value.length <= maxBytes && (value.length > 0 || bytes === 0));
+      return isWhole ? { key, value, isDump, expireTime } : undefined;
     });
   }
 
@@ -114,7 +119,7 @@ export class KeyReader {
   async measure(database: number, key: Buffer): Promise<SizedKey> {
     const { hasScripts, hasMemoryUsage } = this.traits;
     const call = (...command: Argument[]): Promise<Reply> => this.source.callIn(database, command);
-    if (hasScripts) return sized(key, asList(await call('EVAL', MEASURE_KEY, 1, key, Number(hasMemoryUsage))));
+    if (hasScripts) return parseSizedKey(key, asList(await call('EVAL', MEASURE_KEY, 1, key, Number(hasMemoryUsage))));
     const type = asText(await call('TYPE', key));
     const lengthCommand = LENGTH_COMMANDS[type];
     const length = lengthCommand === undefined ? 0 : asNumber(await call(lengthCommand, key).catch(unlessRetyped));
@@ -125,8 +130,8 @@ export class KeyReader {
     return { key, type, length, bytes: asNumber(bytes) };
   }
 
-  readDeadline(database: number, key: Buffer, behindBytes = 0): Promise<Deadline | undefined> {
-    return readDeadline(
+  readExpireTime(database: number, key: Buffer, behindBytes = 0): Promise<ExpireTime | undefined> {
+    return readExpireTime(
       (command) => this.source.callIn(database, command, this.timeoutFor(behindBytes)),
       this.traits,
       key,
@@ -137,7 +142,7 @@ export class KeyReader {
     return this.timeoutMs + Math.round(bytes / SLOWEST_BYTES_PER_MS);
   }
 
-  private async measureAll(database: number, keys: readonly Buffer[]): Promise<Batch> {
+  private async measureAll(database: number, keys: readonly Buffer[]): Promise<BatchReadResult> {
     const measured = await Promise.all(keys.map((key) => this.measure(database, key)));
     const unread = measured.filter(({ type }) => type !== 'none');
     const namesOf = (wanted: string): Buffer[] => measured.filter(({ type }) => type === wanted).map(({ key }) => key);
@@ -164,28 +169,33 @@ export class KeyReader {
 }
 
 /** At least one. */
-function firstNames(keys: readonly Buffer[], mostBytes: number): readonly Buffer[] {
+function firstNames(keys: readonly Buffer[], maxBytes: number): readonly Buffer[] {
   let bytes = 0;
-  return keys.filter((key, index) => (bytes += key.length) <= mostBytes || index === 0);
+  return keys.filter((key, index) => (bytes += key.length) <= maxBytes || index === 0);
 }
 
-function sized(key: Buffer, [type, length, bytes]: Reply[]): SizedKey {
+function parseSizedKey(key: Buffer, [type, length, bytes]: Reply[]): SizedKey {
   return { key, type: asText(type), length: asNumber(length), bytes: asNumber(bytes) };
 }
 
-function listValues([lastingReply, restReply]: Reply[]): KeyValue[] {
-  const [lasting, rest] = [asList(lastingReply), asList(restReply)];
+function listValues([persistentReply, restReply]: Reply[]): KeyValue[] {
+  const [persistent, rest] = [asList(persistentReply), asList(restReply)];
   const values: KeyValue[] = [];
-  for (let at = 0; at < lasting.length; at += 2) {
-    values.push({ key: lasting[at] as Buffer, value: lasting[at + 1] as Buffer, isDump: false, deadline: 'never' });
+  for (let at = 0; at < persistent.length; at += 2) {
+    values.push({
+      key: persistent[at] as Buffer,
+      value: persistent[at + 1] as Buffer,
+      isDump: false,
+      expireTime: 'never',
+    });
   }
   for (let at = 0; at < rest.length; at += 4) {
-    const deadline = BigInt(asText(rest[at + 2])) || 'never';
+    const expireTime = BigInt(asText(rest[at + 2])) || 'never';
     values.push({
       key: rest[at] as Buffer,
       value: rest[at + 1] as Buffer,
       isDump: asNumber(rest[at + 3]) === 1,
-      deadline,
+      expireTime,
     });
   }
   return values;
@@ -195,3 +205,160 @@ function unlessRetyped(error: unknown): null {
   if (isReplyError(error, /WRONGTYPE/)) return null;
   throw error;
 }
+
+const SHORT_ARRAY = { marker: 0x90, mask: 0xf0 };
+const SHORT_STRING = { marker: 0xa0, mask: 0xe0 };
+/** By marker, how many bytes hold the length. */
+const LENGTH_BYTES: Readonly<Record<number, number>> = { 0xd9: 1, 0xda: 2, 0xdb: 4, 0xdc: 2, 0xdd: 4 };
+
+/** Names and values of strings, in the MessagePack array that `READ_KEYS` made. It allocates no object per key. */
+export class PackedStrings {
+  readonly count: number;
+  /** For each string: where its name starts and ends in `bytes`, then its value. */
+  private readonly bounds: Uint32Array;
+
+  constructor(readonly bytes: Buffer) {
+    let at = 0;
+    const readLength = (short: typeof SHORT_STRING): number => {
+      const marker = bytes.readUInt8(at++);
+      if ((marker & short.mask) === short.marker) return marker & ~short.mask;
+      const size = LENGTH_BYTES[marker] ?? 0;
+      return bytes.readUIntBE((at += size) - size, size);
+    };
+    this.count = readLength(SHORT_ARRAY) / 2;
+    this.bounds = new Uint32Array(4 * this.count);
+    for (let index = 0; index < this.bounds.length; index += 2) {
+      const length = readLength(SHORT_STRING);
+      this.bounds[index] = at;
+      this.bounds[index + 1] = at += length;
+    }
+  }
+
+  keyStart(index: number): number {
+    return this.bounds[4 * index] ?? 0;
+  }
+
+  keyEnd(index: number): number {
+    return this.bounds[4 * index + 1] ?? 0;
+  }
+
+  valueStart(index: number): number {
+    return this.bounds[4 * index + 2] ?? 0;
+  }
+
+  valueEnd(index: number): number {
+    return this.bounds[4 * index + 3] ?? 0;
+  }
+
+  key(index: number): Buffer {
+    return this.bytes.subarray(this.keyStart(index), this.keyEnd(index));
+  }
+
+  value(index: number): Buffer {
+    return this.bytes.subarray(this.valueStart(index), this.valueEnd(index));
+  }
+}
+
+// Most keys are small, and a command for each would cost more than its bytes. So a script reads a batch of them, and
+// where the destination runs scripts too, they travel as one packed value that this process hands on unread.
+
+/** A key with its name up to this size is read by the script. */
+const SMALL_BYTES = 8192;
+/** A script ends once it has gone through this many members, which takes some milliseconds. */
+const SCRIPT_MEMBERS = 4 * WHOLE_MEMBERS;
+/** This many bytes cost a script about as much time as one member. */
+const MEMBER_BYTES = 200;
+/** Lua's numbers are exact only up to 2^53, so a longer time to live is left to `readExpireTime`. */
+const LONGEST_TTL_MS = 2 ** 50;
+
+/**
+ * Takes the packed names, the database, three flags, and the bytes after which to stop. The flags say that the server
+ * has MEMORY USAGE, that it has PEXPIRETIME, and what to pack (1 for all, 2 for the strings that never expire).
+ * Returns:
+ * 1. how many keys it read;
+ * 2. the strings that never expire, as name and value, and the rest, as name, value, expire time or 0, and 1 for a
+ * dump;
+ * 3. the positions of the keys that do not exist;
+ * 4. for each key that it left: position, type, length and bytes;
+ * 5. the positions of the streams;
+ * 6. how many keys it looked at.
+ */
+export const READ_KEYS = `${OWN_SCRIPT}
+${MEASURE_FUNCTION}
+local call, pcall = redis.call, redis.pcall
+local keys = cmsgpack.unpack(ARGV[1])
+local lasting, rest, absent, left, streams = {}, {}, {}, {}, {}
+local room, members, seen = tonumber(ARGV[6]), 0, #keys
+local keyspace = pcall('INFO', 'keyspace')
+local noneExpire = type(keyspace) == 'string' and keyspace:find('db' .. ARGV[2] .. ':keys=%d+,expires=0,')
+
+local function keep(index, value, kind)
+  local key = keys[index]
+  local ttl = noneExpire and -1 or call('PTTL', key)
+  if not value or ttl == -2 then
+    absent[#absent + 1] = index
+  elseif ttl > ${LONGEST_TTL_MS} then
+    left[#left + 1] = {index, kind, 0, #value}
+  elseif ttl == -1 and kind == 'string' then
+    local n = #lasting
+    lasting[n + 1], lasting[n + 2] = key, value
+  else
+    local n, deadline = #rest, 0
+    if ttl >= 0 and ARGV[4] == '1' then
+      deadline = call('PEXPIRETIME', key)
+    elseif ttl >= 0 then
+      local time = call('TIME')
+      deadline = time[1] * 1000 + math.floor(time[2] / 1000) + ttl
+    end
+    rest[n + 1], rest[n + 2], rest[n + 3], rest[n + 4] = key, value, deadline, kind == 'string' and 0 or 1
+  end
+end
+
+local function readOther(index, key)
+  local kind = call('TYPE', key).ok
+  if kind == 'none' then return keep(index, false) end
+  if kind == 'stream' then streams[#streams + 1] = index end
+  local length, bytes = measure(key, kind, ARGV[3] == '1')
+  if bytes + #key <= ${SMALL_BYTES} and length <= ${WHOLE_MEMBERS} then
+    local dump = call('DUMP', key)
+    room = room - #key - (dump and #dump or 0)
+    keep(index, dump, kind)
+  else
+    left[#left + 1] = {index, kind, length, bytes}
+  end
+  members = members + math.min(${WHOLE_MEMBERS}, ARGV[3] == '1' and length or length + bytes / ${MEMBER_BYTES})
+  if members > ${SCRIPT_MEMBERS} then room = 0 end
+end
+
+for index = 1, #keys do
+  local key = keys[index]
+  -- One lookup gives a small string whole, and only the start of a large one.
+  local value = pcall('GETRANGE', key, '0', '${SMALL_BYTES}')
+  if type(value) ~= 'string' then
+    readOther(index, key)
+  elseif #value + #key > ${SMALL_BYTES} then
+    local length = call('STRLEN', key)
+    left[#left + 1] = {index, 'string', length, length}
+  else
+    room = room - #value - #key
+    keep(index, (value ~= '' or call('EXISTS', key) == 1) and value, 'string')
+  end
+  if room <= 0 then
+    seen = index
+    break
+  end
+end
+local read = ARGV[5] == '1' and cmsgpack.pack(lasting, rest) or {ARGV[5] == '2' and cmsgpack.pack(lasting) or lasting, rest}
+return {#lasting / 2 + #rest / 4, read, absent, left, streams, seen}`;
+
+/** Takes a key, and the flag for MEMORY USAGE. Returns its type, length and bytes. */
+const MEASURE_KEY = `${OWN_SCRIPT}
+${MEASURE_FUNCTION}
+local kind = redis.call('TYPE', KEYS[1]).ok
+return {kind, measure(KEYS[1], kind, ARGV[1] == '1')}`;
+
+/** Takes the same, and the most bytes. Returns nothing for a key that has outgrown them since it was measured. */
+export const DUMP_KEY = `${OWN_SCRIPT}
+${MEASURE_FUNCTION}
+local _, bytes = measure(KEYS[1], redis.call('TYPE', KEYS[1]).ok, ARGV[1] == '1')
+return bytes <= tonumber(ARGV[2]) and redis.call('DUMP', KEYS[1])`;

@@ -2,17 +2,16 @@
  * Reads a page of one key. A count cannot bound a reply, since any element may be large, so a script fills the page up
  * to a number of bytes. Where there are no scripts, the count follows the size of the last page.
  */
+import { Headroom } from '../../clients/headroom.js';
+import { MEMBERS_PER_CALL } from '../../clients/key-size.js';
 import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
-import { MEMBERS_PER_CALL } from '../../clients/measure.js';
-import { asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
-import type { Argument, Reply } from '../../clients/redis.js';
-import { Room } from '../../clients/room.js';
+import { isReplyError } from '../../clients/redis.js';
+import { asList, asNumber, asText } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { nameOf } from '../../model/key-name.js';
+import { nameOf } from '../../model/keys.js';
 import { formatBytes, sum } from '../../model/quantities.js';
-import { PAGE_BYTES, PAGE_ELEMENTS } from './page-size.js';
-import type { PageSize } from './page-size.js';
 
 /** Sends a command to one database. Calls made without waiting are pipelined, in order. */
 export type Call = (command: readonly Argument[]) => Promise<Reply>;
@@ -31,7 +30,7 @@ export interface PageRequest {
 export interface ElementPage {
   /** As the command gives them. */
   readonly elements: Reply[];
-  /** That of a scan. */
+  /** The next cursor, for a scan. */
   readonly cursor: string;
   /** Nothing follows it. */
   readonly isLast: boolean;
@@ -42,7 +41,7 @@ const FRAME_BYTES = 12;
 
 /**
  * Takes the command, where to begin and end, the most elements, the bytes of a page, and the most bytes of one element.
- * Gives the page's bytes, its elements, the cursor, and 1 at the end; or only the bytes, if they are too many.
+ * Returns the page's bytes, its elements, the cursor, and 1 at the end; or only the bytes, if they are too many.
  */
 const READ_PAGE = `${OWN_SCRIPT}
 local key, command, cursor = KEYS[1], ARGV[1], ARGV[2]
@@ -87,7 +86,7 @@ end
 if bytes > tonumber(ARGV[6]) then return {bytes} end
 return {bytes, elements, tostring(cursor), isLast and 1 or 0}`;
 
-/** Takes a command, packed names, and the same two limits. Gives the bytes, and the replies for the first names. */
+/** Takes a command, packed names, and the same two limits. Returns the bytes, and the replies for the first names. */
 const LOOK_UP = `${OWN_SCRIPT}
 local replies, bytes = {}, 0
 for n, name in ipairs(cmsgpack.unpack(ARGV[2])) do
@@ -102,16 +101,16 @@ return {bytes, replies}`;
 export interface PageReaderOptions {
   /** What errors call the server. */
   readonly name?: string;
-  readonly room?: Room;
-  /** That of the server that the pages are written to. */
-  readonly targetRoom?: Room;
-  /** Found out by trying, if absent. */
+  readonly room?: Headroom;
+  /** The room of the server that the pages are written to. */
+  readonly targetRoom?: Headroom;
+  /** If undefined, scripts are tried first. */
   readonly hasScripts?: boolean;
 }
 
 export class PageReader {
   readonly name: string;
-  readonly room: Room;
+  readonly room: Headroom;
   private hasScripts: boolean;
 
   constructor(
@@ -119,7 +118,7 @@ export class PageReader {
     private readonly options: PageReaderOptions = {},
   ) {
     this.name = options.name ?? 'its server';
-    this.room = options.room ?? new Room();
+    this.room = options.room ?? new Headroom();
     this.hasScripts = options.hasScripts ?? true;
   }
 
@@ -209,4 +208,100 @@ export function noRoomToRead(server: string, key: Buffer, bytes: number): CodisE
   return failed('key-too-large', `key ${nameOf(key)} cannot be read: ${cause}`, {
     hint: `raise its maxmemory until twice ${size} is free, and run the command again`,
   });
+}
+
+const FIRST_COUNT = 4;
+const MAX_GROWTH = 8;
+/** A few milliseconds of a server's time. */
+export const PAGE_ELEMENTS = 2000;
+/** Half of the lowest value that `proto-max-bulk-len` can have. */
+export const PAGE_BYTES = 512 * 1024;
+
+/** How many elements to ask for at once: few at first, since any may be large, and then as many as fill a page. */
+export class PageSize {
+  count = FIRST_COUNT;
+
+  /** Takes the size of the last page. */
+  adjust(elements: number, bytes: number, pageBytes = PAGE_BYTES): void {
+    if (elements === 0) return;
+    const fitting = Math.floor((pageBytes * elements) / bytes);
+    this.count = Math.max(1, Math.min(fitting, Math.max(this.count, elements * MAX_GROWTH), PAGE_ELEMENTS));
+  }
+}
+
+export type MemberType = 'hash' | 'set' | 'zset';
+
+export interface Collection {
+  readonly key: Buffer;
+  readonly type: MemberType;
+}
+
+export interface Member {
+  readonly name: Buffer;
+  /** A field's value, a score as the server prints it, or empty in a set. Undefined if there is no such member. */
+  readonly value: Buffer | undefined;
+}
+
+export const COMMANDS = {
+  hash: { length: 'HLEN', scan: 'HSCAN', lookUp: 'HGET' },
+  set: { length: 'SCARD', scan: 'SSCAN', lookUp: 'SISMEMBER' },
+  zset: { length: 'ZCARD', scan: 'ZSCAN', lookUp: 'ZSCORE' },
+} as const;
+
+export const SCAN_START = '0';
+const NO_VALUE = Buffer.alloc(0);
+
+export function isMemberType(type: string): type is MemberType {
+  return Object.hasOwn(COMMANDS, type);
+}
+
+/** Reads hashes, sets and sorted sets a few members at a time, on a server of any version. */
+export class MemberReader extends PageReader {
+  private hasFieldTtls = true;
+
+  async length({ key, type }: Collection): Promise<number> {
+    return asNumber(await this.call([COMMANDS[type].length, key]));
+  }
+
+  /** The cursor is `SCAN_START` again after the last page. A member can come twice. */
+  async scan({ key, type }: Collection, from: string, size: PageSize): Promise<{ cursor: string; members: Member[] }> {
+    const { cursor, elements } = await this.read({ command: COMMANDS[type].scan, key, from }, size);
+    const words = elements as Buffer[];
+    const members: Member[] = [];
+    for (let at = 0; at < words.length; at += type === 'set' ? 1 : 2) {
+      members.push({ name: words[at] as Buffer, value: type === 'set' ? NO_VALUE : words[at + 1] });
+    }
+    return { cursor, members };
+  }
+
+  /** The named members in order, a page at a time. */
+  async *pagesOf({ key, type }: Collection, names: readonly Buffer[], size = new PageSize()): AsyncGenerator<Member[]> {
+    const valueOf = (reply: Reply): Buffer | undefined => {
+      if (type === 'set') return asNumber(reply) === 1 ? NO_VALUE : undefined;
+      return Buffer.isBuffer(reply) ? reply : undefined;
+    };
+    for (let left = names; left.length > 0;) {
+      const replies = await this.lookUp(COMMANDS[type].lookUp, key, left, size);
+      yield replies.map((reply, at) => ({ name: left[at] as Buffer, value: valueOf(reply) }));
+      left = left.slice(replies.length);
+    }
+  }
+
+  /** For each member, -1 if it never expires and -2 if it is gone. Only fields expire, from Redis 7.4 and Valkey 9. */
+  async expiries(
+    { key, type }: Collection,
+    members: readonly Member[],
+    command: 'HPTTL' | 'HPEXPIRETIME',
+  ): Promise<number[]> {
+    let replies: Reply[] = [];
+    try {
+      if (type === 'hash' && members.length > 0 && this.hasFieldTtls) {
+        replies = asList(await this.call([command, key, 'FIELDS', members.length, ...members.map(({ name }) => name)]));
+      }
+    } catch (error) {
+      if (!isReplyError(error, /unknown command/i)) throw error;
+      this.hasFieldTtls = false;
+    }
+    return members.map((_, index) => asNumber(replies[index] ?? -1));
+  }
 }

@@ -1,19 +1,24 @@
-/** Lists and looks up the keys of one server. It only reads. */
-import { readDigests } from '../../clients/digest.js';
-import type { PageDigest } from '../../clients/digest.js';
-import { asList, asNumber, asText, isReplyError } from '../../clients/redis.js';
-import type { RedisConnection, Reply } from '../../clients/redis.js';
-import { roomOf } from '../../clients/room.js';
+/** Lists and looks up the keys of one server, and compares them with another's. It only reads. */
+import { LARGE_MARK, readDigests, sameDigest } from '../../clients/compare-scripts.js';
+import type { PageDigest } from '../../clients/compare-scripts.js';
+import { headroomOf } from '../../clients/headroom.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asList, asNumber, asText } from '../../clients/resp.js';
+import type { Reply } from '../../clients/resp.js';
 import { namesThatFit, pageSizeFor, scanDatabase } from '../../clients/scan.js';
 import { readDatabases } from '../../clients/server-info.js';
-import { isOwnKey } from '../../model/own-keys.js';
+import { isOwnKey } from '../../model/keys.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
-import type { Keyspace, Page } from '../interfaces.js';
-import { PAGE_KEYS } from '../pipeline.js';
+import type { Difference, Keyspace, Page } from '../interfaces.js';
+import { PAGE_KEYS } from '../step-queue.js';
+import { sameTtl, toleranceSince } from './expiry.js';
+import { serverSide, ValueComparer } from './value-comparer.js';
+import type { Verdict } from './value-comparer.js';
 
 /** A name keeps its whole reply in memory, so a page that is not full goes out after this many replies. */
-const MOST_HELD_REPLIES = 50;
-const MOST_SCANS_OF_A_SLOT = 3;
+const MAX_HELD_REPLIES = 50;
+const MAX_SCANS_OF_A_SLOT = 3;
 const KEYS_IN_PART = 32;
 
 interface SlotCursor {
@@ -41,7 +46,7 @@ export class ServerKeyspace implements Keyspace {
   /** A codis-server lists just the slots. Any other server is scanned whole. */
   async *scan(slots: readonly number[], listDatabases = () => this.databases()): AsyncGenerator<Page> {
     const since = performance.now();
-    const [databases] = await Promise.all([listDatabases(), roomOf(this.connection).refresh()]);
+    const [databases] = await Promise.all([listDatabases(), headroomOf(this.connection).refresh()]);
     const roundTripMs = performance.now() - since;
     const wanted = new Uint8Array(SLOT_COUNT);
     for (const slot of slots) wanted[slot] = 1;
@@ -57,7 +62,7 @@ export class ServerKeyspace implements Keyspace {
           yield { database, keys };
           [keys, held] = [[], 0];
         }
-        if (++held < MOST_HELD_REPLIES) continue;
+        if (++held < MAX_HELD_REPLIES) continue;
         yield { database, keys };
         [keys, held] = [[], 0];
       }
@@ -65,7 +70,7 @@ export class ServerKeyspace implements Keyspace {
     }
   }
 
-  /** Usually it has all or none, which one call shows. */
+  /** The server usually has all of the keys or none, which one EXISTS shows. */
   async absent({ database, keys }: Page): Promise<readonly Buffer[]> {
     if (keys.length === 0) return keys;
     const found = await this.connection.callIn(database, ['EXISTS', ...keys]).then(asNumber, (error: unknown) => {
@@ -128,18 +133,52 @@ export class ServerKeyspace implements Keyspace {
     }
   }
 
-  private async scanSlot(database: number, at: SlotCursor, goOn: (next: SlotCursor) => void): Promise<Buffer[]> {
+  private async scanSlot(database: number, at: SlotCursor, requeue: (next: SlotCursor) => void): Promise<Buffer[]> {
     const command = ['SLOTSSCAN', at.slot, at.cursor, 'COUNT', namesThatFit(this.connection, PAGE_KEYS)];
     const [next, names]: Reply[] = asList(await this.connection.callIn(database, command));
     const [cursor, keys] = [asText(next), asList(names) as Buffer[]];
     const seen = at.seen + keys.length;
-    if (cursor !== '0') goOn({ ...at, cursor, seen });
-    else if (at.cursor !== '0' && seen < at.expected && at.scans < MOST_SCANS_OF_A_SLOT) {
+    if (cursor !== '0') requeue({ ...at, cursor, seen });
+    else if (at.cursor !== '0' && seen < at.expected && at.scans < MAX_SCANS_OF_A_SLOT) {
       // Redis 3.2 skips keys when a table shrinks between two pages, so a scan that came up short is repeated.
       const expected = (await this.countSlots(database, at.slot, 1))?.get(at.slot) ?? 0;
       if (seen < expected || expected < at.expected / 2)
-        goOn({ ...at, cursor, expected, seen: 0, scans: at.scans + 1 });
+        requeue({ ...at, cursor, expected, seen: 0, scans: at.scans + 1 });
     }
     return keys;
   }
+}
+
+const KINDS: Partial<Record<Verdict, Difference['kind']>> = {
+  'only-first': 'missing',
+  'only-second': 'extra',
+  type: 'type',
+  value: 'value',
+  ttl: 'ttl',
+};
+
+/** Compares a page of keys on two servers by digest. Only keys whose digests are inconclusive are read. */
+export async function compareServers(source: ServerKeyspace, sink: ServerKeyspace, page: Page): Promise<Difference[]> {
+  const start = performance.now();
+  const [first, second] = await Promise.all([source.digest(page, true), sink.digest(page, true)]);
+  const toleranceMs = toleranceSince(start);
+  const areAllSame = first.digests.equals(second.digests) && !first.digests.includes(LARGE_MARK);
+  if (areAllSame && first.ttls.length + second.ttls.length === 0) return [];
+  // A key that is on neither has no TTL either.
+  const ttlOf = (ttl = -1): number => Math.max(-1, ttl);
+  const unsure = page.keys.filter(
+    (_, at) =>
+      !(areAllSame || sameDigest(first.digests, second.digests, at)) ||
+      !sameTtl(ttlOf(first.ttls[at]), ttlOf(second.ttls[at]), toleranceMs),
+  );
+  const sides = [serverSide(source.connection, page.database), serverSide(sink.connection, page.database)] as const;
+  return differencesOf(unsure, await new ValueComparer(...sides).compare(unsure));
+}
+
+/** Takes the verdict on each key, with the source as the first side. */
+export function differencesOf(keys: readonly Buffer[], verdicts: readonly Verdict[]): Difference[] {
+  return keys.flatMap((key, index) => {
+    const kind = KINDS[verdicts[index] as Verdict];
+    return kind === undefined ? [] : [{ key, kind }];
+  });
 }

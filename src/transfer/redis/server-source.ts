@@ -1,11 +1,10 @@
 /** One master, as the source of a transfer. */
 import type { Context } from '../../clients/context.js';
-import { asText } from '../../clients/redis.js';
+import { asText } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
-import type { KeyWrite } from '../feeds/feed.js';
 import { ServerFeed } from '../feeds/server-feed.js';
 import type { FeedOptions } from '../feeds/server-feed.js';
-import type { Feed, Page, Source } from '../interfaces.js';
+import type { Feed, KeyWrite, Page, Source } from '../interfaces.js';
 import { KeyReader } from './key-reader.js';
 import { ServerKeyspace } from './server-keyspace.js';
 import { readTraits } from './server-traits.js';
@@ -65,7 +64,7 @@ export class ServerSource implements Source {
     );
     for (const database of keyspace.keys()) this.databasesSeen.add(database);
     // Tracking names no database, so a removal in one would pass for a write to the same name in another.
-    if (this.databasesSeen.size > 1) await this.feed?.becomeDetailed();
+    if (this.databasesSeen.size > 1) await this.feed?.upgradeToReplication();
     return [...keyspace.keys()].filter((database) => database === (this.options.database ?? database));
   }
 
@@ -87,7 +86,7 @@ export class ServerSource implements Source {
 
   /** From Redis 7.4 and Valkey 9 a hash also changes when a field of it expires. */
   async notExpired(page: Page): Promise<readonly Buffer[]> {
-    const databases = this.feed?.isDetailed ? [page.database] : [...new Set([page.database, ...this.databasesSeen])];
+    const databases = this.feed?.hasCommands ? [page.database] : [...new Set([page.database, ...this.databasesSeen])];
     const absent = new Set((await Promise.all(databases.map((database) => this.absent({ ...page, database })))).flat());
     const present = page.keys.filter((key) => !absent.has(key));
     if (!this.hasHadExpiringFields) return present;
@@ -103,8 +102,8 @@ export class ServerSource implements Source {
     };
     this.onWrite = onWrite;
     // Unless the feed names databases, an expiry in one looks like a write to the key of that name in another.
-    const wantsDetail = feed?.wantsDetail === true || (await this.databases()).length > 1;
-    return (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsDetail }));
+    const wantsCommands = feed?.wantsCommands === true || (await this.databases()).length > 1;
+    return (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsCommands }));
   }
 
   /** Has the key copied again, as if it had been written. */
@@ -116,16 +115,16 @@ export class ServerSource implements Source {
     await this.options.confirmMaster();
   }
 
-  /** Call it right after reading them. */
+  /** Call it right after reading these streams. */
   foundStreams(keys: readonly Buffer[]): void {
     this.feed?.foundStreams(keys);
   }
 
-  /** A big key is being written, so the feed should say how. Says whether it can, once that is known. Never fails. */
-  async wantDetail(key: Buffer): Promise<boolean> {
-    this.feed?.wantDetail(key);
-    await this.feed?.becomeDetailed();
-    return this.feed?.isDetailed ?? false;
+  /** A big key is being written, so the feed should report the commands. Returns whether it can. Never fails. */
+  async wantCommands(key: Buffer): Promise<boolean> {
+    this.feed?.wantCommands(key);
+    await this.feed?.upgradeToReplication();
+    return this.feed?.hasCommands ?? false;
   }
 
   close(): void {

@@ -1,18 +1,20 @@
 /** What a copy must know about a server before it reads from it or writes to it. */
-import { asFields, asList, asNumber, isReplyError } from '../../clients/redis.js';
-import type { Argument, RedisConnection, Reply } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asFields, asList, asNumber } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
 
 export const USUAL_LARGEST_VALUE = 512 * 1024 * 1024;
 /** The settings that limit the size of one value in a command. The query buffer also holds what surrounds the value. */
 const SIZE_LIMITS = [
-  { setting: 'proto-max-bulk-len', usual: USUAL_LARGEST_VALUE, margin: 0 },
-  { setting: 'client-query-buffer-limit', usual: 1024 * 1024 * 1024, margin: 32 * 1024 },
+  { setting: 'proto-max-bulk-len', defaultBytes: USUAL_LARGEST_VALUE, margin: 0 },
+  { setting: 'client-query-buffer-limit', defaultBytes: 1024 * 1024 * 1024, margin: 32 * 1024 },
 ];
 const CLOCK_SAMPLES = 3;
 /** Only read, so that a command is tried on a key that does not exist. */
 const ABSENT_KEY = 'codis-admin:probe:absent';
 
-export interface Clock {
+export interface ClockOffset {
   /** How far the server's clock is ahead of ours. */
   readonly aheadMs: number;
   /** By how much `aheadMs` can be wrong. */
@@ -22,7 +24,7 @@ export interface Clock {
 export interface ServerTraits {
   readonly address: string;
   readonly roundTripMs: number;
-  readonly clock: Clock;
+  readonly clock: ClockOffset;
   /** The setting that limits a value most. */
   readonly sizeLimit: {
     readonly setting: string;
@@ -57,9 +59,9 @@ export async function readTraits(connection: RedisConnection): Promise<ServerTra
 
 export async function readSizeLimit(connection: RedisConnection): Promise<ServerTraits['sizeLimit']> {
   const limits = await Promise.all(
-    SIZE_LIMITS.map(async ({ setting, usual, margin }) => {
+    SIZE_LIMITS.map(async ({ setting, defaultBytes, margin }) => {
       const reply = await attempt(connection, ['CONFIG', 'GET', setting]);
-      const bytes = asNumber(asFields(reply).get(setting)) || usual;
+      const bytes = asNumber(asFields(reply).get(setting)) || defaultBytes;
       return { setting, bytes, largestValue: bytes - margin, isKnown: reply !== undefined };
     }),
   );

@@ -4,11 +4,22 @@
  */
 import { slotOfKey } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
-import { DirtyKeys } from './dirty-keys.js';
-import type { Follower } from './follower.js';
-import type { CopyResult, Page, Source, Transfer } from './interfaces.js';
+import { DirtyKeys } from './copy-state.js';
+import type { CopyState } from './copy-state.js';
+import type { CopyResult, Feed, Page, Source, Transfer } from './interfaces.js';
 
-export class Witness<S extends Source> {
+/** What the detector needs of the source's follower. */
+interface FollowedSource<S extends Source> {
+  readonly source: S;
+  readonly state: CopyState;
+  readonly sinkFeed: Feed | undefined;
+  barrier(): Promise<void>;
+  findDatabases(): Promise<unknown>;
+  pagesOfWritten(written: DirtyKeys, slots: readonly number[]): Page[];
+  removeCopies(page: Page): Promise<void>;
+}
+
+export class LateWriteDetector<S extends Source> {
   /** Reported, and so never purged. */
   private readonly kept = new DirtyKeys();
   /** Late writes that the sink lacks, and those of them that it still lacked after `carryOver`. */
@@ -17,7 +28,7 @@ export class Witness<S extends Source> {
 
   constructor(
     private readonly transfer: Transfer<S>,
-    private readonly follower: Follower<S>,
+    private readonly follower: FollowedSource<S>,
   ) {}
 
   barrier(): Promise<void> {
@@ -45,15 +56,15 @@ export class Witness<S extends Source> {
   async check(): Promise<void> {
     const { state, source } = this.follower;
     if (state.late.bytes === 0) return;
-    await this.sift(state.among(source.slots, 'switched'), async (page) => {
+    await this.collect(state.among(source.slots, 'switched'), async (page) => {
       const keys = page.keys.filter((key) => !this.kept.has(slotOfKey(key), key));
       return keys.length === 0 ? [] : this.differing({ ...page, keys: await source.notExpired({ ...page, keys }) });
     });
     await this.report();
   }
 
-  /** However the transfer ends: no later run can know of these writes, and it would purge their keys. */
-  async checkLastTime(): Promise<void> {
+  /** Must run however the transfer ends: a later run cannot know of these writes, and would purge their keys. */
+  async finalCheck(): Promise<void> {
     const { state, source } = this.follower;
     if (state.among(source.slots, 'switched').length > 0) {
       // What a broken feed has reported is still true.
@@ -66,7 +77,7 @@ export class Witness<S extends Source> {
   async findLateWrites(slots: readonly number[]): Promise<void> {
     const { source, sinkFeed } = this.follower;
     await this.barrier();
-    await this.sift(slots, async (page) => {
+    await this.collect(slots, async (page) => {
       const differing = await this.differing(page);
       if (differing.length === 0) return differing;
       const [live] = await Promise.all([source.notExpired({ ...page, keys: differing }), sinkFeed?.barrier()]);
@@ -97,7 +108,7 @@ export class Witness<S extends Source> {
     );
   }
 
-  /** Once the sink is known to hold what was carried over. */
+  /** Call it once the sink is known to hold what was carried over. */
   forgetCarried(): void {
     this.unreported = this.notCarried ?? this.unreported;
   }
@@ -109,7 +120,7 @@ export class Witness<S extends Source> {
     if (keys.length > 0) await this.transfer.switch.reportLateWrites(keys);
   }
 
-  /** Without a feed on the sink, nothing shows that. */
+  /** False without a feed on the sink, since it cannot then be known. */
   private isUntouchedOnSink({ database }: Page, key: Buffer): boolean {
     const { sinkFeed, state } = this.follower;
     return sinkFeed !== undefined && !state.unverified.has(slotOfKey(key), key, database);
@@ -120,8 +131,11 @@ export class Witness<S extends Source> {
     return (await this.transfer.sink.compare(this.follower.source, page)).map(({ key }) => key);
   }
 
-  /** Notes those of the slots' written keys that `pick` gives. They are taken first, so that a later write stays. */
-  private async sift(slots: readonly number[], pick: (page: Page) => Promise<readonly Buffer[]>): Promise<void> {
+  /**
+   * Adds the late keys that `pick` returns to `unreported`. They leave `state.late` first, so that a later write marks
+   * them again.
+   */
+  private async collect(slots: readonly number[], pick: (page: Page) => Promise<readonly Buffer[]>): Promise<void> {
     const { follower } = this;
     const taken = new DirtyKeys();
     follower.state.late.moveTo(taken, slots);

@@ -1,22 +1,19 @@
-/** One big key on its source, and its copy. */
-import type { Argument, Reply } from '../../clients/redis.js';
+/** What the copiers of all types share: their interface, and access to a big key and its copy. */
+import type { Argument, Reply } from '../../clients/resp.js';
 import { sum } from '../../model/quantities.js';
 import type { Words } from '../feeds/feed.js';
 import type { Feed } from '../interfaces.js';
-import type { KeyCommand, MemberType } from '../redis/destination.js';
-import type { KeyWriter } from '../redis/key-writer.js';
-import { MemberReader } from '../redis/member-reader.js';
-import type { Call } from '../redis/member-reader.js';
-import { bytesIn } from '../redis/page-reader.js';
+import type { KeyCommand, KeyWriter } from '../redis/destination.js';
+import { bytesIn, MemberReader } from '../redis/page-reader.js';
+import type { Call, MemberType } from '../redis/page-reader.js';
 import type { ServerSource } from '../redis/server-source.js';
 
-export type { Words };
 export type StepFeed = Omit<Feed, 'close'>;
 
 /** Copies a value of one type onto a key that does not exist, and keeps it equal. The TTL is not its concern. */
 export interface PartCopier {
   /** About how many parts are left; Infinity until it has been through the value, to copy or to compare it. */
-  readonly backlog: number;
+  readonly dirtyCount: number;
   /** False if it cannot tell what the command has changed. `name` is in capitals. */
   written(name: string, words: Words): boolean;
   /** Asked first of each write. True if it has only removed fields that the copy loses by itself. */
@@ -26,32 +23,32 @@ export interface PartCopier {
   groupsWritten?(): void;
   /** Called between steps. It then goes through all that it has copied. */
   compare(): void;
-  /** Gives how many parts it did. */
+  /** Returns how many parts it did. */
   step(feed: StepFeed): Promise<number>;
-  /** Whether the copy's length was the source's in the last step. It counts only if nothing was written meanwhile. */
+  /** Whether the copy's length was the source's in the last step. Meaningful only if nothing was written meanwhile. */
   readonly hasSameLength: boolean;
 }
 
 /** The copy must be made again. */
 export class CopyInvalid extends Error {
-  /** `outrun`: the writes came faster than they could be placed. `differs`: no write explains what the copy holds. */
+  /** `outrun`: the writes came faster than they could be applied. `differs`: no write explains what the copy holds. */
   constructor(readonly reason: 'outrun' | 'differs') {
     super(`the copy of a big key is invalid: ${reason}`);
   }
 }
 
-export class KeyEnds {
+export class KeyPair {
   readonly source: MemberReader;
   readonly target: MemberReader;
   /** Whatever is written must be read back. */
-  readsBack = false;
+  verifiesWrites = false;
   /** Set by each write to the copy. */
   hasWritten = false;
 
   constructor(
     readonly database: number,
     readonly key: Buffer,
-    readonly server: Pick<ServerSource, 'name' | 'reader' | 'roundTripMs' | 'wantDetail'>,
+    readonly server: Pick<ServerSource, 'name' | 'reader' | 'roundTripMs' | 'wantCommands'>,
     readonly writer: KeyWriter,
   ) {
     const { reader } = server;
@@ -75,7 +72,7 @@ export class KeyEnds {
     return this.writer.send(this.database, commands);
   }
 
-  /** A key is also gone from a source that has just been flushed, and its copy is then the last. The barrier fails then. */
+  /** The barrier comes first: it fails if the source was flushed, in which case this is the last copy. */
   async deleteCopy(feed: StepFeed): Promise<void> {
     const [exists] = await Promise.all([this.target.call(['EXISTS', this.key]), feed.barrier()]);
     if (String(exists) === '0') return;
