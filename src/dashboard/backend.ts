@@ -3,29 +3,46 @@ import pLimit from 'p-limit';
 import { AdminApi } from '../clients/codis-api.js';
 import { readDashboardMethod, readDashboardState, SERVE_OWNER } from '../clients/dashboard.js';
 import type { Change, ChangeOf } from '../model/change.js';
-import { refused } from '../model/errors.js';
+import { CodisError, refused } from '../model/errors.js';
 import { withPaceChange } from '../model/run.js';
 import type { ForwardMethod } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
-import type { Backend, Work } from '../product/backend.js';
+import type { Backend, ChangeControl } from '../product/backend.js';
 import type { Cluster } from '../product/cluster.js';
 import { Meter } from '../run/meter.js';
 import type { Records } from '../zk-store/records.js';
 import type { Store } from '../zk-store/store.js';
-import { checkDashboardCan, refuseKeyLimits } from './checks.js';
-import type { DashboardContext, Steps } from './context.js';
+import { WITHOUT_DASHBOARD } from './context.js';
+import type { CheckContext, Checks, DashboardContext, Steps } from './context.js';
 import { freeCopiedSlots } from './copy.js';
-import { groupSteps } from './group.js';
-import { JournalLock, storeBehind } from './journal.js';
-import { moveSteps } from './move.js';
+import { groupChecks, groupSteps } from './group.js';
+import { JournalLock, storeIfOwnedBy } from './journal-lock.js';
+import { moveChecks, moveSteps, refuseKeyLimits } from './move.js';
 import type { MoveState } from './move.js';
-import { promoteSteps } from './promote.js';
-import { proxySteps } from './proxy.js';
+import { promotionChecks, promotionSteps } from './promotion.js';
+import { proxyChecks, proxySteps } from './proxy.js';
 import { setSlotActions } from './queue.js';
 import { sentinelSteps } from './sentinel.js';
-import { serverSteps } from './server.js';
+import { serverChecks, serverSteps } from './server.js';
 import { slotSteps } from './slot.js';
-import { askToStandBy, standBy } from './standing-by.js';
+import { askToStandBy, standBy } from './stand-by.js';
+
+const productChecks: Checks<'remove-product'> = {
+  'remove-product'({ api }, { product }) {
+    const message = `product ${product} is locked by the dashboard at ${api.peer.address}`;
+    throw new CodisError('locked', 'locked', message, { hint: WITHOUT_DASHBOARD });
+  },
+};
+
+/** What a dashboard cannot do, or cannot do safely. These run after the checks that every change gets. */
+const CHECKS: Partial<Checks<Change['kind']>> = {
+  ...productChecks,
+  ...groupChecks,
+  ...serverChecks,
+  ...promotionChecks,
+  ...proxyChecks,
+  ...moveChecks,
+};
 
 const nothing = (): Promise<void> => Promise.resolve();
 
@@ -35,11 +52,11 @@ const STEPS: Steps<Exclude<Change['kind'], 'move-slots' | 'abort-moves'>> = {
   'remove-product': nothing,
   'restore-metadata': nothing,
   'rebuild-metadata': nothing,
-  // The mark is only in the journal.
+  // The drained mark is stored only in the journal.
   'set-drained': nothing,
   ...groupSteps,
   ...serverSteps,
-  ...promoteSteps,
+  ...promotionSteps,
   ...slotSteps,
   ...proxySteps,
   ...sentinelSteps,
@@ -55,13 +72,13 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     });
   }
   report.note(`working through the dashboard at ${address}`);
-  const given = await storeBehind(context, api, named);
+  const given = await storeIfOwnedBy(context, api, named);
   const findStore = async (): Promise<Store | undefined> => (named ? given : context.storeOfDashboard(api));
   let method: Promise<ForwardMethod> | undefined;
 
   let toldToStop = false;
 
-  async function contextFor({ pacing, meter, signal }: Omit<Work, 'checkAgain'>): Promise<DashboardContext> {
+  async function contextFor({ pacing, meter, signal }: Omit<ChangeControl, 'checkAgain'>): Promise<DashboardContext> {
     const migration = { ...settings.migration, method: await (method ??= readDashboardMethod(api)) };
     const wasToldToStop = (): boolean => toldToStop;
     return { settings: { ...settings, migration }, remotes, report, signal, api, pacing, meter, wasToldToStop };
@@ -84,7 +101,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     records,
     findStore,
     async check(change, topology, pacing) {
-      if (api.model.owner === SERVE_OWNER) refuseUnlessHook(address, change);
+      if (api.model.owner === SERVE_OWNER) refuseUnlessProxyChange(address, change);
       const hasJournal = (await findStore()) !== undefined;
       if (change.kind === 'set-drained' && change.drained && !hasJournal) {
         report.warn(
@@ -92,7 +109,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
             `remove the group, or give it --weight ${change.group}=0`,
         );
       }
-      await checkDashboardCan(
+      await checkDashboardSupport(
         { ...(await contextFor({ pacing, signal, meter: new Meter(report) })), topology, hasJournal },
         change,
       );
@@ -101,7 +118,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
     // The dashboard is the one writer.
     async edit({ caller, urgent }) {
       const store = await findStore();
-      const letMoveGoOn = urgent && store ? await askToStandBy(context, store.records(product), caller) : undefined;
+      const endStandBy = urgent && store ? await askToStandBy(context, store.records(product), caller) : undefined;
       const journal = store && new JournalLock(context, store, product, caller);
       const state: MoveState = { journal, isDashboardMoving: false, standByEvents: 0 };
       const inTurn = pLimit(1);
@@ -114,7 +131,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
           if (journal === undefined) return;
           await freeCopiedSlots(await contextFor({ pacing: {}, signal, meter: new Meter(report) }), journal);
         },
-        async carryOut<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, work: Work) {
+        async execute<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, work: ChangeControl) {
           // First, since the dashboard may finish a move after this run has ended.
           await journal?.record(change);
           const step: Steps<Change['kind']> = { ...STEPS, ...moveSteps(state, work.checkAgain) };
@@ -128,16 +145,23 @@ export async function dashboardBackend(context: Cluster, address: string, named:
           state.standByEvents++;
           await inTurn(standBy, context, posted, run).finally(() => state.standByEvents++);
         },
-        release: async () => void (await Promise.all([letMoveGoOn?.(), journal?.release()])),
+        release: async () => void (await Promise.all([endStandBy?.(), journal?.release()])),
       };
     },
   };
 }
 
-/** Before any step: some lock slots on the proxies themselves, and count on the dashboard to unlock them. */
-function refuseUnlessHook(address: string, { kind }: Change): void {
+/** Runs before any step, since some steps lock slots on the proxies and rely on a real dashboard to unlock them. */
+function refuseUnlessProxyChange(address: string, { kind }: Change): void {
   if (kind === 'add-proxy' || kind === 'remove-proxy') return;
   throw refused('not-a-dashboard', `${address} is codis-admin serve, which only adds and removes proxies`, {
     hint: 'name the coordinator in place of --dashboard: --zookeeper, --etcd, --filesystem or --config',
   });
+}
+
+async function checkDashboardSupport<Kind extends Change['kind']>(
+  context: CheckContext,
+  change: ChangeOf<Kind> & { kind: Kind },
+): Promise<void> {
+  await CHECKS[change.kind]?.(context, change);
 }

@@ -1,3 +1,4 @@
+/** What a check and a step through a dashboard are given, and how they read and change its metadata. */
 import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
 import { readDashboardState } from '../clients/dashboard.js';
@@ -14,15 +15,15 @@ export interface DashboardContext extends Context {
   readonly api: AdminApi;
   readonly pacing: Pacing;
   readonly meter: Meter;
-  /** `move stop` has asked for the end, which unlike a signal stops the dashboard too. */
+  /** Whether `move stop` was requested. Unlike a signal, it also cancels the dashboard's queue. */
   readonly wasToldToStop: () => boolean;
-  /** A line in the original's syntax may have been given none, and can then only read. */
+  /** A command in the original's syntax may have no password, and can then only read from servers and proxies. */
   readonly lacksPassword?: boolean;
 }
 
 /**
- * A step carries out one checked change. The dashboard refuses what is already done, and others may use it at the
- * same time, so a step looks before it calls.
+ * A step applies one checked change. The dashboard refuses what is already done, and others may use it at the same
+ * time, so a step reads the state before it calls.
  */
 export type Steps<Kind extends Change['kind']> = Handlers<DashboardContext, Kind, Promise<MoveTotals | void>>;
 
@@ -31,8 +32,8 @@ export async function readTopology({ api, remotes }: DashboardContext): Promise<
 }
 
 /**
- * Has the dashboard change its metadata, unless `isDone` already, and gives the metadata as it is read back. A call
- * that failed may have been applied, so it is sent again only after another look.
+ * Calls the dashboard unless `isDone` already holds, and returns the metadata as read back. A failed call may have
+ * been applied, so the state is read again before each retry.
  */
 export async function editMetadata(
   context: DashboardContext,
@@ -55,7 +56,21 @@ export async function confirmMetadata(
   throw failed('metadata-changed', message, { hint: 'see who else is using it, then run the command again' });
 }
 
-/** For what the API lacks: holding slots locked, and reading routes back. It pushes what the dashboard itself would. */
+/**
+ * A router for what the dashboard's API lacks: locking slots, and reading routes back. It pushes what the dashboard
+ * would.
+ */
 export function routerFor(context: DashboardContext, topology: Topology): Router {
   return new Router(context, { topology, confirmLock: () => Promise.resolve() });
 }
+
+export interface CheckContext extends DashboardContext {
+  /** As the plan's earlier changes will leave it. */
+  readonly topology: Topology;
+  /** The coordinator can be reached. */
+  readonly hasJournal: boolean;
+}
+
+export type Checks<Kind extends Change['kind']> = Handlers<CheckContext, Kind>;
+
+export const WITHOUT_DASHBOARD = 'stop the dashboard, and run the command on its coordinator';

@@ -21,7 +21,7 @@ const RETRY_MS = 100;
 
 /** By then a write that a dashboard sent to the coordinator just before it died has been applied. */
 const LAST_WRITE_MS = 300;
-const MOST_REFUSALS = 3;
+const MAX_REFUSALS = 3;
 
 /** Several times what a dashboard takes to store a slot. */
 const SLOT_ALLOWANCE_MS = 10;
@@ -29,13 +29,13 @@ const SLOT_ALLOWANCE_MS = 10;
 export class DashboardWriter implements LiveWriter {
   readonly hasTransactions = false;
   readonly slotsPerSwitch = SLOTS_PER_ASSIGNMENT;
-  /** An assignment of these is on its way, or may be. Their old route must not be pushed. */
+  /** Slots with an assignment that is, or may be, in flight. Their old route must not be pushed. */
   readonly slotsInDoubt = new Set<number>();
   /** By slot, the owner that only this run may change. */
   private readonly owners: number[];
   private stored: Topology;
   private reads = 0;
-  /** Which read each slot and the rest are from, so that a slow read never replaces a later one. */
+  /** The sequence number of the read behind each slot and the rest, so that a slow read never replaces a later one. */
   private readonly readOf = { slots: new Map<number, number>(), rest: 0 };
 
   private constructor(
@@ -50,7 +50,7 @@ export class DashboardWriter implements LiveWriter {
 
   static async open(context: DashboardContext, store: Store, journal: Writer): Promise<DashboardWriter> {
     const { product } = journal.topology;
-    // It answers only after any assignment that an earlier run left under way.
+    // The dashboard answers only once any assignment that an earlier run left in flight has ended.
     await context.api.ping();
     return new DashboardWriter(context, store, journal, existing(await store.load(product), product));
   }
@@ -81,7 +81,7 @@ export class DashboardWriter implements LiveWriter {
     return Promise.resolve();
   }
 
-  /** With no dashboard left, the routes are still this run's to put right, until another run takes the product. */
+  /** If the dashboard has died, this run may still repair the routes, until another run takes the product's lock. */
   async confirmLock(): Promise<void> {
     const reading = this.store.readLock(this.stored.product);
     await allEnded<unknown>([this.journal.confirmLock(), reading]);
@@ -140,12 +140,12 @@ export class DashboardWriter implements LiveWriter {
   }
 
   /**
-   * The dashboard stores the slots one by one, and then pushes them, which unlocks them. Only what is read back counts.
-   * A call that got no answer may yet be applied, so from then on the only way is forward, unless the dashboard is dead.
+   * The dashboard stores the slots one by one and then pushes them, which unlocks them. Only what is read back counts.
+   * An unanswered call may still be applied, so after one there is no rollback, unless the dashboard is dead.
    */
   private async assign(records: readonly Slot[]): Promise<void> {
     const { api, settings } = this.context;
-    const deadline = performance.now() + api.patient.peer.timeoutMs;
+    const deadline = performance.now() + api.withLongTimeout.peer.timeoutMs;
     let [left, mayYetApply, refusals] = [records, false, 0];
     for (;;) {
       const slots = left.map(({ id }) => id);
@@ -170,7 +170,7 @@ export class DashboardWriter implements LiveWriter {
 
       const cause = error === undefined ? `dashboard ${this.address} accepted the call` : messageOf(error);
       const unstored = describeSlots(left.map(({ id }) => id));
-      if (!mayYetApply && (isDead || ++refusals === MOST_REFUSALS)) {
+      if (!mayYetApply && (isDead || ++refusals === MAX_REFUSALS)) {
         throw unconfirmed(`${cause}; it has not stored the new owner of ${unstored}`);
       }
       if (mayYetApply && performance.now() > deadline) {

@@ -13,9 +13,15 @@ import type { Move, Topology } from '../model/topology.js';
 import { hasArrived, idsOf, isQueued, nextWave, slotBySlot } from '../plan/dashboard-waves.js';
 import { readTopology, routerFor } from './context.js';
 import type { DashboardContext } from './context.js';
-import { cancelPending, refuseMeddling } from './enqueue.js';
 import { MoveGuard } from './move-guard.js';
-import { SteeredWave } from './steered-wave.js';
+import {
+  cancelPending,
+  enqueue,
+  pauseDashboard,
+  refuseChangedByOthers,
+  setSlotActions,
+  waitForSlots,
+} from './queue.js';
 
 export function moveByDashboard(context: DashboardContext, moves: readonly Move[]): Promise<MoveTotals> {
   return moveSlots(context, slotBySlot(moves), 'run the command again to follow it, or slot-migrate --abort');
@@ -58,11 +64,11 @@ async function moveSlots(context: DashboardContext, slots: readonly SlotMove[], 
     let left = slots.toSorted((a, b) => Number(isQueued(topology, b)) - Number(isQueued(topology, a)));
     while (left.length > 0) {
       await (done.size > 0 ? meter.betweenWaves(signal) : meter.checkpoint(signal));
-      const wave = new SteeredWave(context, nextWave(left, pacing));
+      const wave = new QueuedWave(context, nextWave(left, pacing));
       await guard.beforeWave(wave.slots);
       topology = await wave.run(topology, (seen) => {
         count(seen);
-        return guard.look(seen, wave.slots);
+        return guard.duringWave(seen, wave.slots);
       });
       await verify(context, topology, wave.slots);
       await guard.afterWave(topology, wave.slots);
@@ -97,7 +103,7 @@ async function countKeys(
 }
 
 async function verify(context: DashboardContext, topology: Topology, wave: readonly SlotMove[]): Promise<void> {
-  refuseMeddling(wave.filter((move) => !hasArrived(topology, move)));
+  refuseChangedByOthers(wave.filter((move) => !hasArrived(topology, move)));
   const behind = await countKeys(context, topology, wave);
   const populated = idsOf(wave).filter((slot) => behind.get(slot) !== 0);
   if (populated.length > 0) {
@@ -110,4 +116,66 @@ async function verify(context: DashboardContext, topology: Topology, wave: reado
     if (reads) await context.api.put('group/resync', [target]);
   }
   await routerFor(context, topology).verify(idsOf(wave));
+}
+
+/**
+ * A wave in the dashboard's queue, which moves whether or not this run waits. A pause therefore disables the
+ * dashboard's slot actions, and a stop or a smaller batch cancels the slots that have not started.
+ */
+class QueuedWave {
+  private hasDisabledActions = false;
+
+  constructor(
+    private readonly context: DashboardContext,
+    /** Excludes slots that were cancelled. */
+    public slots: readonly SlotMove[],
+  ) {}
+
+  /** Returns the metadata once the wave has left the queue. */
+  async run(known: Topology, onPoll: (topology: Topology) => Promise<void>): Promise<Topology> {
+    const { context } = this;
+    await enqueue(context, this.slots);
+    let pace = JSON.stringify(context.pacing);
+    try {
+      return await waitForSlots(context, known, idsOf(this.slots), async (seen) => {
+        await onPoll(seen);
+        if (context.meter.isHeld) {
+          await this.disableActions();
+          await context.meter.checkpoint(context.signal);
+        }
+        if (pace !== JSON.stringify(context.pacing)) {
+          pace = JSON.stringify(context.pacing);
+          const waiting = this.slots.filter((move) => !hasArrived(seen, move));
+          const kept = nextWave(waiting, context.pacing);
+          await this.dequeue(waiting.filter((move) => !kept.includes(move)));
+        }
+        await this.enableActions();
+      });
+    } catch (error) {
+      // A paused wave must not continue unpaced once its run has ended.
+      if (this.hasDisabledActions || context.wasToldToStop())
+        await this.dequeue(this.slots).finally(() => this.enableActions());
+      throw error;
+    }
+  }
+
+  /** With the actions off, since the dashboard would start slots as fast as they can be cancelled. */
+  private async dequeue(slots: readonly SlotMove[]): Promise<void> {
+    if (slots.length === 0) return;
+    this.hasDisabledActions = true;
+    await setSlotActions(this.context.api, 'off');
+    await cancelPending(this.context, slots);
+    const now = await readTopology(this.context);
+    this.slots = this.slots.filter((move) => !slots.includes(move) || isQueued(now, move) || hasArrived(now, move));
+  }
+
+  private disableActions(): Promise<void> {
+    this.hasDisabledActions = true;
+    return pauseDashboard(this.context);
+  }
+
+  private async enableActions(): Promise<void> {
+    if (this.hasDisabledActions) await setSlotActions(this.context.api, 'on');
+    this.hasDisabledActions = false;
+  }
 }

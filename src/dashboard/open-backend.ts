@@ -1,5 +1,5 @@
 /** Picks the backend of a product. The dashboard's is loaded only when one runs. */
-import { directBackend } from '../edit/direct/backend.js';
+import { directBackend } from '../edit/direct-backend.js';
 import type { Backend } from '../product/backend.js';
 import type { Cluster } from '../product/cluster.js';
 

@@ -1,20 +1,33 @@
+/** Edits of a proxy through a dashboard: their checks and steps. */
 import { SERVE_OWNER } from '../clients/dashboard.js';
 import { readProxyModel } from '../clients/proxy.js';
-import { hasExited, proxyState } from '../edit/proxy-plans.js';
+import { hasExited, proxyState } from '../edit/proxy.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import type { Proxy, Topology } from '../model/topology.js';
+import { refuseFailovers } from '../routing/failovers.js';
 import { editMetadata, readTopology, routerFor } from './context.js';
-import type { DashboardContext, Steps } from './context.js';
-import { confirmRoutes, failureOf, slotsAtRest } from './routes.js';
-import { confirmFollows } from './sentinel.js';
+import type { CheckContext, Checks, DashboardContext, Steps } from './context.js';
+import { confirmRoutes, idleSlots, tryPush } from './routes.js';
+import { confirmProxySentinels } from './sentinel.js';
+
+export const proxyChecks: Checks<'add-proxy' | 'resync-proxy'> = {
+  // A dashboard pushes the master that it has recorded, which would undo a failover.
+  'add-proxy': refuseAnyFailover,
+  'resync-proxy': refuseAnyFailover,
+};
+
+function refuseAnyFailover({ remotes, topology }: CheckContext): Promise<void> {
+  const groups = topology.groups.map(({ id }) => id);
+  return refuseFailovers(remotes, topology, groups);
+}
 
 export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = {
   async 'add-proxy'(context, { address }) {
     const { api, remotes, settings } = context;
     const { token, admin_addr } = await remotes.retrying(() => readProxyModel(address, settings.timeoutMs));
     // Unlike `create`, this also takes a proxy that has restarted.
-    const failure = await failureOf(context, () => api.put('proxy/online', [admin_addr]));
+    const failure = await tryPush(context, () => api.put('proxy/online', [admin_addr]));
     await confirmServing(context, token, failure);
     // A record with another token at this address is of a proxy that is gone, and would fail every push.
     for (const old of (await readTopology(context)).proxies) {
@@ -23,7 +36,7 @@ export const proxySteps: Steps<'add-proxy' | 'resync-proxy' | 'remove-proxy'> = 
   },
 
   async 'resync-proxy'(context, { token }) {
-    await confirmServing(context, token, await failureOf(context, () => context.api.put('proxy/reinit', [token])));
+    await confirmServing(context, token, await tryPush(context, () => context.api.put('proxy/reinit', [token])));
   },
 
   async 'remove-proxy'(context, { token, force, unreachable }) {
@@ -78,13 +91,13 @@ export async function confirmServing(context: DashboardContext, token: string, f
   if (proxy === undefined) throw error;
   const isOnline = async (): Promise<boolean> => (await remotes.retrying(() => remotes.proxy(proxy).stats())).online;
   // Only the dashboard can route a slot that it is moving, and `serve` pushes only under the product's lock.
-  const isOursToPush = slotsAtRest(topology, ALL_SLOTS).length === ALL_SLOTS.length && api.model.owner !== SERVE_OWNER;
+  const isOursToPush = idleSlots(topology, ALL_SLOTS).length === ALL_SLOTS.length && api.model.owner !== SERVE_OWNER;
   if (failure !== undefined && !isOursToPush) throw error;
   if (!(await isOnline())) {
     if (isOursToPush) await remotes.retrying(() => routerFor(context, topology).bringOnline(proxy));
     if (!(await isOnline())) throw error;
   }
   await confirmRoutes(context, await readTopology(context), ALL_SLOTS, [proxy]);
-  await confirmFollows(context, topology, proxy);
+  await confirmProxySentinels(context, topology, proxy);
   if (failure !== undefined) report.warn(`${failure}; proxy ${proxy.admin_addr} was set up directly`);
 }

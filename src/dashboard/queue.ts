@@ -1,16 +1,20 @@
-/** Follows the dashboard's queue of slots, and says why it stands still. */
+/** The dashboard's queue of slots: adding and cancelling, waiting for it, and finding why it is stalled. */
 import type { AdminApi } from '../clients/codis-api.js';
 import { readDashboardState } from '../clients/dashboard.js';
 import type { DashboardState } from '../clients/dashboard.js';
 import { describeSlots } from '../model/change.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
-import { unfinishedSlots } from '../model/moves.js';
+import { groupByPair, unfinishedSlots } from '../model/moves.js';
+import type { SlotMove } from '../model/moves.js';
 import { formatDuration } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
+import { slotRuns } from '../model/slots.js';
 import { pause } from '../model/stop.js';
 import { slotOf } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { hasArrived, idsOf, isQueued } from '../plan/dashboard-waves.js';
+import { readTopology } from './context.js';
 import type { DashboardContext } from './context.js';
 
 const POLL_MS = 200;
@@ -18,6 +22,38 @@ const POLL_MS = 200;
 const IDLE_MS = 2000;
 /** After a failure it rests for six seconds, so by now it has tried again. */
 const RETRIED_MS = 8000;
+
+export async function enqueue(context: DashboardContext, wave: readonly SlotMove[]): Promise<void> {
+  const topology = await readTopology(context);
+  const fresh = wave.filter((move) => !isQueued(topology, move) && !hasArrived(topology, move));
+  // Nothing keeps others from using the dashboard, and a slot that has another owner now was never checked.
+  refuseChangedByOthers(fresh.filter(({ slot, source }) => slotOf(topology, slot).group_id !== source));
+  for (const { target, slots } of groupByPair(fresh)) {
+    for (const [from, to] of slotRuns(slots))
+      await context.api.withLongTimeout.put('slots/action/create-range', [from, to, target]);
+  }
+}
+
+/** From the head of the queue, since cancelling a slot is quicker than moving one. */
+export async function cancelPending(context: DashboardContext, slots: readonly SlotMove[]): Promise<void> {
+  const topology = await readTopology(context);
+  const pending = slots
+    .map(({ slot }) => slotOf(topology, slot))
+    .filter(({ action }) => action.state === 'pending')
+    .sort((a, b) => (a.action.index ?? 0) - (b.action.index ?? 0));
+  for (const { id } of pending) {
+    await context.api.put('slots/action/remove', [id]).catch(async (error: unknown) => {
+      // It is no failure if the dashboard has just started the slot.
+      if (!hasCode(error, 'dashboard-error')) throw error;
+      if (slotOf(await readTopology(context), id).action.state === 'pending') throw error;
+    });
+  }
+}
+
+export function refuseChangedByOthers(slots: readonly SlotMove[]): void {
+  if (slots.length === 0) return;
+  throw failed('metadata-changed', `someone else cancelled or redirected the move of ${describeSlots(idsOf(slots))}`);
+}
 
 export function slotActionsCommand(address: string, turn: 'on' | 'off'): string {
   return `codis-admin --dashboard=${shellWord(address)} --slot-action --disabled=${Number(turn === 'off')}`;
@@ -27,43 +63,43 @@ export async function setSlotActions(api: AdminApi, turn: 'on' | 'off'): Promise
   await api.put('slots/action/disabled', [turn === 'off']);
 }
 
-/** Returns once no batch of keys is on its way. The dashboard then stands still until its actions are on again. */
-export async function holdDashboard({ api, signal }: DashboardContext): Promise<void> {
+/** Disables the dashboard's slot actions, and returns once no batch of keys is in flight. */
+export async function pauseDashboard({ api, signal }: DashboardContext): Promise<void> {
   await setSlotActions(api, 'off');
   while ((await readDashboardState(api)).mover.executor > 0) await pause(POLL_MS / 4, signal);
 }
 
-/** Returns once none of the slots is queued or moving. `onLook` is given the metadata of each look. */
+/** Returns once none of the slots is queued or moving. `onPoll` gets the metadata of each poll. */
 export async function waitForSlots(
   context: DashboardContext,
   known: Topology,
   slots: readonly number[],
-  onLook: (topology: Topology) => Promise<void>,
+  onPoll: (topology: Topology) => Promise<void>,
 ): Promise<Topology> {
-  let last = { signs: '', at: Date.now() };
+  let last = { progress: '', at: Date.now() };
   for (;;) {
-    const state = await look(context, known);
+    const state = await pollState(context, known);
     const { topology, mover } = state;
-    // `onLook` may wait out a pause, which is not the dashboard standing still.
-    const lookedAt = Date.now();
-    await onLook(topology);
-    last.at += Date.now() - lookedAt;
+    // `onPoll` may wait out a pause, which does not count as a stall.
+    const polledAt = Date.now();
+    await onPoll(topology);
+    last.at += Date.now() - polledAt;
     const left = slots.filter((slot) => slotOf(topology, slot).action.state !== undefined);
     if (left.length === 0) return topology;
-    // Of the whole queue, since someone else's slots may be ahead of ours.
-    const signs = JSON.stringify([
+    // Progress is measured on the whole queue, since someone else's slots may be ahead of ours.
+    const progress = JSON.stringify([
       unfinishedSlots(topology),
       mover.progress.status.startsWith('[OK]') && mover.progress,
     ]);
-    if (signs !== last.signs) last = { signs, at: Date.now() };
-    const obstacle = await findObstacle(context, state, left, Date.now() - last.at);
-    if (obstacle !== undefined) throw obstacle;
+    if (progress !== last.progress) last = { progress, at: Date.now() };
+    const cause = await findStallCause(context, state, left, Date.now() - last.at);
+    if (cause !== undefined) throw cause;
     await pause(POLL_MS, context.signal);
   }
 }
 
-/** A dashboard shows no state while it waits for a frozen proxy, so its silence may not be its own fault. */
-async function look(context: DashboardContext, known: Topology): Promise<DashboardState> {
+/** A dashboard does not answer while it waits for a frozen proxy, so the proxies are checked before it is blamed. */
+async function pollState(context: DashboardContext, known: Topology): Promise<DashboardState> {
   try {
     return await readDashboardState(context.api);
   } catch (error) {
@@ -74,13 +110,13 @@ async function look(context: DashboardContext, known: Topology): Promise<Dashboa
   }
 }
 
-async function findObstacle(
+async function findStallCause(
   context: DashboardContext,
   { topology, mover }: DashboardState,
   left: readonly number[],
-  stillMs: number,
+  stalledMs: number,
 ): Promise<CodisError | undefined> {
-  if (stillMs < IDLE_MS) return undefined;
+  if (stalledMs < IDLE_MS) return undefined;
   const { address } = context.api.peer;
   const stuck = (cause: string, hint: string): CodisError =>
     failed('move-stuck', `dashboard ${address} cannot move ${describeSlots(left)}: ${cause}`, { hint });
@@ -89,21 +125,21 @@ async function findObstacle(
   if (mover.executor > 0) return undefined;
   const dead = await findDeadProxy(context, topology);
   if (dead !== undefined) return stuck(dead.cause, dead.hint);
-  if (stillMs < RETRIED_MS) return undefined;
+  if (stalledMs < RETRIED_MS) return undefined;
   const promoting = topology.groups.find((group) => group.promoting.state !== undefined);
   if (promoting) return stuck(`group ${promoting.id} is in the middle of a promotion`, 'codis-admin check');
   if (mover.progress.status.startsWith('[ERROR]')) {
     return stuck(`it reports ${mover.progress.status}`, 'codis-admin check');
   }
-  if (stillMs < RETRIED_MS + context.settings.migration.timeoutMs) return undefined;
-  return stuck(`nothing has happened for ${formatDuration(stillMs)}`, "read the dashboard's log");
+  if (stalledMs < RETRIED_MS + context.settings.migration.timeoutMs) return undefined;
+  return stuck(`nothing has happened for ${formatDuration(stalledMs)}`, "read the dashboard's log");
 }
 
 async function findDeadProxy(
   { remotes }: DashboardContext,
   { proxies }: Topology,
 ): Promise<{ cause: string; hint: string } | undefined> {
-  const troubles = await Promise.all(
+  const failures = await Promise.all(
     proxies.map((proxy) =>
       remotes
         .proxy(proxy)
@@ -117,5 +153,5 @@ async function findDeadProxy(
         ),
     ),
   );
-  return troubles.find((trouble) => trouble !== undefined);
+  return failures.find((failure) => failure !== undefined);
 }

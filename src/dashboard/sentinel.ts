@@ -7,18 +7,17 @@ import { CodisError, failed, hasCode } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
 import type { Proxy, Topology } from '../model/topology.js';
 import {
-  forgetDeparted,
   observeSentinels,
   onEachSentinel,
   planWatches,
+  resetWatches,
   sentinelsOf,
   UNREACHABLE_SENTINEL_HINT,
   unwatch,
   watchMasters,
 } from '../replication/sentinels.js';
 import type { IfUnreachable } from '../replication/sentinels.js';
-import { awaitFailoverEnd, tellOfSentinels } from '../routing/failover-end.js';
-import { refuseFailovers } from '../routing/failovers.js';
+import { awaitFailoverEnd, pushSentinels, refuseFailovers } from '../routing/failovers.js';
 import { editMetadata, readTopology } from './context.js';
 import type { DashboardContext, Steps } from './context.js';
 
@@ -26,7 +25,7 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
   async 'add-sentinel'(context, { address }) {
     const isListed = (topology: Topology): boolean => sentinelsOf(topology).includes(address);
     const topology = await readTopology(context);
-    // What it may remember of an earlier life would be taken for a failover.
+    // A stale watch from earlier use would look like a failover.
     if (!isListed(topology)) await unwatch(context, address, topology.product);
     await editMetadata(context, isListed, () => context.api.put('sentinels/add', [address]));
     await updateSentinels(context, 'warn');
@@ -38,9 +37,11 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
     await releaseSentinel(context, address, force);
     const isGone = (topology: Topology): boolean => !sentinelsOf(topology).includes(address);
     // Forced, since the dashboard's own call to the sentinel has nothing left to do.
-    const topology = await editMetadata(context, isGone, () => api.patient.put('sentinels/del', [address, true]));
-    // The others would go on counting it toward the majority that a failover needs.
-    await onEachSentinel(topology, (other) => forgetDeparted(context, other, product));
+    const topology = await editMetadata(context, isGone, () =>
+      api.withLongTimeout.put('sentinels/del', [address, true]),
+    );
+    // The other sentinels would keep counting it toward the majority that a failover needs.
+    await onEachSentinel(topology, (other) => resetWatches(context, other, product));
     await updateSentinels(context, 'warn');
   },
 
@@ -50,7 +51,7 @@ export const sentinelSteps: Steps<'add-sentinel' | 'remove-sentinel' | 'resync-s
       ifUnreachable: 'fail',
       reconfigure: failure !== undefined,
     });
-    if (failure !== undefined) throw failed(failure.code, describeMark(failure), { hint: RESYNC_HINT });
+    if (failure !== undefined) throw failed(failure.code, describeOutOfSync(failure), { hint: RESYNC_HINT });
   },
 };
 
@@ -64,11 +65,11 @@ export async function releaseSentinel(context: DashboardContext, address: string
 
 const RESYNC_HINT = 'once the dashboard reaches every sentinel and proxy: codis-admin sentinel resync';
 
-function describeMark({ message }: CodisError): string {
+function describeOutOfSync({ message }: CodisError): string {
   return `${message}; the sentinels were set up directly, but the dashboard still marks them as out of sync`;
 }
 
-/** The resync that ends another change. The dashboard only marks the sentinels as behind, and leaves it at that. */
+/** Resyncs the sentinels as the last part of another change. The dashboard only marks them as out of sync. */
 export async function updateSentinels(context: DashboardContext, ifUnreachable: IfUnreachable): Promise<void> {
   const before = await readTopology(context);
   if (sentinelsOf(before).length === 0 && !before.sentinels.out_of_sync) return;
@@ -81,11 +82,14 @@ export async function updateSentinels(context: DashboardContext, ifUnreachable: 
   const reconfigure = failure !== undefined;
   const isComplete = await confirmWatches(context, await readTopology(context), { ifUnreachable, reconfigure });
   // A refusal would promise that nothing has changed.
-  if (failure?.kind === 'refused') throw failed(failure.code, describeMark(failure), { hint: failure.hint });
-  if (failure !== undefined && isComplete) context.report.warn(`${describeMark(failure)}; ${RESYNC_HINT}`);
+  if (failure?.kind === 'refused') throw failed(failure.code, describeOutOfSync(failure), { hint: failure.hint });
+  if (failure !== undefined && isComplete) context.report.warn(`${describeOutOfSync(failure)}; ${RESYNC_HINT}`);
 }
 
-/** Only the dashboard's own resync clears its mark, and makes it follow the sentinels. Gives its error, if it failed. */
+/**
+ * Only the dashboard's own resync clears its `out_of_sync` mark, and makes it follow the sentinels. Returns its error,
+ * if any.
+ */
 async function resync(context: DashboardContext): Promise<CodisError | undefined> {
   const { api, remotes } = context;
   await awaitFailoverEnd(context, await readTopology(context));
@@ -95,11 +99,11 @@ async function resync(context: DashboardContext): Promise<CodisError | undefined
       // The dashboard makes the sentinels watch the masters that it has recorded, which would undo a failover.
       const groups = topology.groups.map(({ id }) => id);
       await refuseFailovers(remotes, topology, groups);
-      await api.patient.put('sentinels/resync-all');
+      await api.withLongTimeout.put('sentinels/resync-all');
     });
     return undefined;
   } catch (error) {
-    // It begins by ending every watch, so whatever went wrong, they must be looked at.
+    // The dashboard's resync begins by ending every watch, so after any failure the caller must verify them.
     if (!hasCode(error, 'dashboard-error', 'dashboard-unreachable')) throw error;
     return error;
   }
@@ -137,7 +141,7 @@ export async function confirmWatches(
     if (first !== undefined && ifUnreachable === 'fail') throw first.withHint(UNREACHABLE_SENTINEL_HINT);
     views = await observeSentinels(context, topology);
   }
-  await allEnded(topology.proxies.map((proxy) => confirmFollows(context, topology, proxy)));
+  await allEnded(topology.proxies.map((proxy) => confirmProxySentinels(context, topology, proxy)));
   for (const { address, state } of views) {
     if (state === 'out-of-sync') {
       throw failed('sentinel-stale', `sentinel ${address} does not watch the masters that it was given`, {
@@ -153,11 +157,15 @@ export async function confirmWatches(
 }
 
 /** A proxy that does not follow the sentinels would go on writing to a master that they have replaced. */
-export async function confirmFollows(context: DashboardContext, topology: Topology, proxy: Proxy): Promise<void> {
+export async function confirmProxySentinels(
+  context: DashboardContext,
+  topology: Topology,
+  proxy: Proxy,
+): Promise<void> {
   const { remotes } = context;
   await remotes.retrying(async () => {
     const followed = (await remotes.proxy(proxy).stats()).sentinels?.servers ?? [];
     if (followed.toSorted().join() !== sentinelsOf(topology).toSorted().join())
-      await tellOfSentinels(context, topology, proxy);
+      await pushSentinels(context, topology, proxy);
   });
 }

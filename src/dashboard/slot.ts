@@ -1,17 +1,18 @@
+/** Assigns slots through a dashboard. Moves are in move.ts. */
 import { refuseStrandedKeys } from '../migrate/assign.js';
 import { slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { editMetadata, readTopology } from './context.js';
 import type { Steps } from './context.js';
-import { whileLocked } from './locking.js';
-import { confirmRoutes, resyncGroup, slotsAtRest } from './routes.js';
+import { confirmRoutes, idleSlots, resyncGroup, whileLocked } from './routes.js';
 
 export const slotSteps: Steps<'assign-slots'> = {
   async 'assign-slots'(context, { group, slots, force }) {
     const topology = await readTopology(context);
-    const served = slotsAtRest(topology, slots).filter((slot) => slotOf(topology, slot).group_id !== UNASSIGNED);
+    const served = idleSlots(topology, slots).filter((slot) => slotOf(topology, slot).group_id !== UNASSIGNED);
     const records = slots.map((id) => ({ id, group_id: group }));
-    // Locked, no two proxies can write one slot to different groups, and an empty slot stays empty.
+    // While the slots are locked, no two proxies can write one slot to different groups, and an empty slot stays
+    // empty.
     await whileLocked(context, topology, served, {
       async prepare() {
         if (!force && topology.proxies.length > 0)
@@ -22,7 +23,7 @@ export const slotSteps: Steps<'assign-slots'> = {
         editMetadata(
           context,
           (now) => isAssigned(now, slots, group),
-          () => context.api.patient.put('slots/assign', group === UNASSIGNED ? ['offline'] : [], records),
+          () => context.api.withLongTimeout.put('slots/assign', group === UNASSIGNED ? ['offline'] : [], records),
         ),
     });
     await confirmRoutes(context, await readTopology(context), slots);

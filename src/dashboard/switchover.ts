@@ -6,31 +6,35 @@
  * 3. The old master becomes a replica, and only then the new one a master. No route can lose a write from here on.
  * 4. The dashboard records the new master, and its push unlocks.
  */
-import { describeSlots } from '../model/change.js';
+import { describeSlots, withMaster } from '../model/change.js';
 import type { ChangeOf } from '../model/change.js';
 import { CodisError, failed, hasCode, messageOf } from '../model/errors.js';
-import { withMaster } from '../model/project.js';
 import { shellWord } from '../model/shell.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import { masterOf, requireGroup, requireMaster, slotsInvolving, withGroup } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import { approachMaster, catchUp, catchUpIfBack } from '../replication/catch-up.js';
-import { outwaitingProxies } from '../replication/hung-master.js';
 import { infoIfAlive } from '../replication/links.js';
+import {
+  catchUp,
+  catchUpIfBack,
+  catchUpStateOf,
+  mustCatchUp,
+  reasonNotToAttach,
+  waitForLowLag,
+  waitingForBlockedProxies,
+} from '../replication/promotion.js';
 import { demote, detach, replicate } from '../replication/role.js';
 import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
-import { mustCatchUp, reasonNotToAttach, successionOf } from '../replication/succession.js';
-import { tellOfSentinels } from '../routing/failover-end.js';
-import { refuseFailovers } from '../routing/failovers.js';
+import { pushSentinels, refuseFailovers } from '../routing/failovers.js';
 import type { Router } from '../routing/router.js';
 import { editMetadata, readTopology, routerFor } from './context.js';
 import type { DashboardContext } from './context.js';
-import { confirmLocked } from './locking.js';
+import { confirmLocked } from './routes.js';
 import { confirmWatches } from './sentinel.js';
 
 type Promotion = ChangeOf<'promote-server'>;
 
-/** Gives the new master's run id, if it is known to have every write. */
+/** Returns the new master's run id, if it is known to have every write. */
 export function switchOver(
   context: DashboardContext,
   topology: Topology,
@@ -44,7 +48,7 @@ export async function recordMaster(context: DashboardContext, group: number, ser
   await editMetadata(
     context,
     (topology) => masterOf(topology, group) === server && requireGroup(topology, group).promoting.state === undefined,
-    () => context.api.patient.put('group/promote', [group, server]),
+    () => context.api.withLongTimeout.put('group/promote', [group, server]),
   );
 }
 
@@ -52,7 +56,7 @@ class Switchover {
   private readonly master: string;
   private readonly slots: readonly number[];
   private readonly router: Router;
-  private caughtUpRun: string | undefined;
+  private caughtUpRunId: string | undefined;
   private isLocked = false;
   /** These two are set before their command is sent, since one whose reply is lost may have been applied. */
   private isDemoted = false;
@@ -75,24 +79,24 @@ class Switchover {
     const isMasterDead = !canCatchUp && (await infoIfAlive(context, master)) === undefined;
     // A promotion that is resumed may have slots locked, so it neither waits nor stops.
     if (requireGroup(topology, group).promoting.state === undefined) {
-      if (canCatchUp) await approachMaster(context, server, master);
+      if (canCatchUp) await waitForLowLag(context, server, master);
       await refuseFailovers(context.remotes, topology, [group]);
       throwIfStopped(context.signal);
     }
     try {
       if (canCatchUp) {
         await this.stopSentinelsAndLock();
-        this.caughtUpRun = await catchUp(context, server, master);
+        this.caughtUpRunId = await catchUp(context, server, master);
       } else if (isMasterDead) {
-        await outwaitingProxies(context, master, () => this.stopSentinelsAndLock());
-        this.caughtUpRun = await catchUpIfBack(context, server, master);
+        await waitingForBlockedProxies(context, master, () => this.stopSentinelsAndLock());
+        this.caughtUpRunId = await catchUpIfBack(context, server, master);
       } else await this.stopSentinels();
-      await (this.caughtUpRun === undefined ? this.detachSuccessor() : this.swapRoles());
+      await (this.caughtUpRunId === undefined ? this.detachSuccessor() : this.swapRoles());
     } catch (error) {
-      throw await this.turnBack(error);
+      throw await this.rollBack(error);
     }
     await this.record();
-    return this.caughtUpRun;
+    return this.caughtUpRunId;
   }
 
   private async stopSentinels(): Promise<void> {
@@ -101,7 +105,7 @@ class Switchover {
     await unwatchForPromotion(context, topology, change);
     // A proxy drops any answer that it is still waiting for, which would switch it back to the old master.
     await allEnded(
-      topology.proxies.map((proxy) => context.remotes.retrying(() => tellOfSentinels(context, topology, proxy))),
+      topology.proxies.map((proxy) => context.remotes.retrying(() => pushSentinels(context, topology, proxy))),
     );
   }
 
@@ -114,7 +118,7 @@ class Switchover {
   /** An old master that cannot follow the new one keeps its data and its role, and the dashboard detaches the replica. */
   private async swapRoles(): Promise<void> {
     const { context, master, change } = this;
-    // Found dead here, the dashboard has changed nothing. It may also have added a proxy.
+    // If the dashboard is found dead here, nothing has changed yet. This read also finds any proxy that it has added.
     const now = await readTopology(context);
     const successor = await context.remotes.info(change.server);
     if (!(await reasonNotToAttach(context, { server: master, isOldMaster: true }, successor, 'caught-up'))) {
@@ -123,7 +127,7 @@ class Switchover {
     }
     // After the demotion, when no further write can reach the old master unseen.
     await confirmLocked(context, now, this.slots);
-    if ((await successionOf(context, change.server, this.caughtUpRun)) !== 'caught-up') {
+    if ((await catchUpStateOf(context, change.server, this.caughtUpRunId)) !== 'caught-up') {
       throw failed('replica-not-synced', `${change.server} has restarted`, { hint: 'run the command again' });
     }
     if (this.isDemoted) await this.detachSuccessor();
@@ -141,7 +145,7 @@ class Switchover {
       // A try that fails unlocks the slots, so another is safe only if the old master takes no writes.
       await (this.isDetached
         ? recordMaster(context, group, server)
-        : context.api.patient.put('group/promote', [group, server]));
+        : context.api.withLongTimeout.put('group/promote', [group, server]));
     } catch (error) {
       const now = await readTopology(context).catch(() => undefined);
       const isRecorded = now !== undefined && masterOf(now, group) === server;
@@ -151,7 +155,7 @@ class Switchover {
         now &&
         !isRecorded &&
         requireGroup(now, group).promoting.state !== 'prepared';
-      if (isRefused && this.caughtUpRun !== undefined) throw await this.turnBack(error, now);
+      if (isRefused && this.caughtUpRunId !== undefined) throw await this.rollBack(error, now);
       if (!isRecorded && !this.isDetached) throw this.leftLocked(error);
       await this.serveDirectly(now ?? this.topology).catch((cause: unknown) => {
         throw this.leftLocked(cause);
@@ -162,7 +166,9 @@ class Switchover {
     }
   }
 
-  /** The sentinels stay away: a dashboard that heard of this master in mid-promotion would then promote the old one. */
+  /**
+   * The sentinels are not told: a dashboard that heard of this master in mid-promotion would then promote the old one.
+   */
   private async serveDirectly(known: Topology): Promise<void> {
     const { group, server } = this.change;
     const promoted = withGroup(withMaster(known, group, server), group, (record) => ({
@@ -173,8 +179,8 @@ class Switchover {
     await this.unlock(this.routerOf(promoted));
   }
 
-  /** Only while no proxy has been routed to the new master. Gives the error to throw. */
-  private async turnBack(cause: unknown, topology = this.topology): Promise<CodisError> {
+  /** Call only while no proxy has been routed to the new master. Returns the error to throw. */
+  private async rollBack(cause: unknown, topology = this.topology): Promise<CodisError> {
     const { context, master } = this;
     const { group, server } = this.change;
     const hint = cause instanceof CodisError ? cause.hint : undefined;
@@ -183,7 +189,7 @@ class Switchover {
     const attempt = (step: () => Promise<unknown>): Promise<unknown> =>
       step().catch((error: unknown) => failures.push(error));
     if (this.isDemoted) await attempt(() => context.remotes.retrying(() => detach(context, master)));
-    // It is still a replica, so the way out is forward.
+    // The old master is still a replica, so the promotion can only be finished, not rolled back.
     if (failures.length > 0) return this.leftLocked(cause);
     if (this.isLocked) await attempt(() => this.unlock(this.routerOf(topology)));
     if (this.isDemoted && this.isDetached) await attempt(() => replicate(context, topology, { group, server }));
@@ -200,7 +206,10 @@ class Switchover {
     });
   }
 
-  /** A split slot keeps the dashboard's method, since a route in sync must not meet a transfer of its own. */
+  /**
+   * A split slot keeps the dashboard's method, since a route with the sync method is unsafe beside the dashboard's
+   * async transfer.
+   */
   private routerOf(topology: Topology): Router {
     const router = routerFor(this.context, topology);
     router.useMethod(this.slots, this.context.settings.migration.method);

@@ -10,11 +10,16 @@ import { finishAdding, planDifference } from '../plan/difference.js';
 import type { ProxyDifference } from '../plan/difference.js';
 import type { ClusterFile } from '../plan/formats/cluster-file.js';
 import type { SavedPlan } from '../plan/formats/saved-plan.js';
-import { remainingChanges, toSavedPlan } from '../plan/replay.js';
-import { describeAuthors, describeDifferences, factsOf } from '../plan/staleness.js';
+import {
+  describeAuthors,
+  describeDifferences,
+  describeTopology,
+  remainingChanges,
+  toSavedPlan,
+} from '../plan/replay.js';
 import type { Cluster } from '../product/cluster.js';
 import type { Outcome } from './edit.js';
-import { planProxyAdd, planResyncs } from './proxy-plans.js';
+import { planProxyAdd, planResyncs } from './proxy.js';
 
 export async function planFile(
   cluster: Cluster,
@@ -29,7 +34,7 @@ export async function planFile(
 }
 
 export async function savePlan(cluster: Cluster, { before, changes, otherRun }: Outcome): Promise<SavedPlan> {
-  const origin = { savedAt: new Date().toISOString(), otherRun: otherRun ?? null, facts: factsOf(before) };
+  const origin = { savedAt: new Date().toISOString(), otherRun: otherRun ?? null, facts: describeTopology(before) };
   return { ...toSavedPlan(await withoutAddedProxies(cluster, before, changes), changes), origin };
 }
 

@@ -1,11 +1,15 @@
-/** The one path of every edit: lock, plan, check everything, confirm, carry out. */
-import { describeChange, movesSlots } from '../model/change.js';
+/** The path of every edit: lock, plan, check everything, confirm, execute. */
+import { describeCaller } from '../model/audit.js';
+import { afterChange, describeChange, movesSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { refuseIfReopened, refuseReopening, unfinishedCutover } from '../model/cutover.js';
 import { CodisError, refused } from '../model/errors.js';
-import type { Forecast } from '../model/forecast.js';
+import { groupByPair, slotsOfMoves, unfinishedSlots } from '../model/moves.js';
+import { addTotals } from '../model/progress.js';
 import type { MoveTotals } from '../model/progress.js';
-import { project } from '../model/project.js';
+import { counted } from '../model/quantities.js';
+import type { Forecast } from '../model/reports.js';
+import { isLive } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { throwIfStopped } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
@@ -14,25 +18,42 @@ import type { Backend, Editor, Plan } from '../product/backend.js';
 import { existing } from '../product/cluster.js';
 import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
-import { readPromptTables } from '../routing/proxy-tables.js';
+import { describeOwner } from '../product/lock.js';
+import { readResponsiveTables } from '../routing/proxy-tables.js';
+import { Meter } from '../run/meter.js';
 import type { Run } from '../run/run.js';
-import { carryOutAll } from './carry-out.js';
-import type { CheckContext } from './checks/context.js';
-import { checkChange } from './checks/index.js';
-import { planRun, startRun } from './edit-run.js';
-import type { RunPlan } from './edit-run.js';
-import { restoreLeftSettings } from './left-settings.js';
-import { findOtherRun } from './other-run.js';
+import type { CheckContext, Checks } from './context.js';
+import { groupChecks } from './group.js';
+import { restoreLeftSettings } from './leftover-settings.js';
+import { planRun, startRun } from './move-run.js';
+import type { RunPlan } from './move-run.js';
+import { productChecks, restoreChecks } from './product.js';
+import { promotionChecks } from './promotion-checks.js';
+import { proxyChecks } from './proxy.js';
+import { sentinelChecks } from './sentinel.js';
+import { refuseRetiredServers } from './server-admission.js';
+import { serverChecks } from './server.js';
+import { slotChecks } from './slot.js';
 
-export { afterChanges } from './carry-out.js';
+/** A kind that is absent is always safe. */
+const CHECKS: Partial<Checks<Change['kind']>> = {
+  ...productChecks,
+  ...restoreChecks,
+  ...groupChecks,
+  ...serverChecks,
+  ...promotionChecks,
+  ...sentinelChecks,
+  ...slotChecks,
+  ...proxyChecks,
+};
 
 export interface Edit {
-  /** Gives no change where the result already holds. */
+  /** Returns no changes if the result already holds. */
   plan(topology: Topology, exists: boolean): readonly Change[] | Promise<readonly Change[]>;
   /** Runs after the checks, when there is something to do. It throws to decline. */
   confirm?(plan: Plan): Promise<void>;
   readonly dryRun: boolean;
-  /** Given by a command that may move slots. A move that is resumed keeps the rest of its pace; without this, all of it. */
+  /** Set by a command that may move slots. A resumed move keeps its stored pace, except for the limits given here. */
   readonly pacing?: Pacing;
   /** For the lock and the history, in place of `--reason`. */
   readonly reason?: string;
@@ -76,7 +97,7 @@ export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome
     if (plan.changes.length === 0) return plan;
     await edit.confirm?.(plan);
     run = runPlan && startRun(cluster, editor, runPlan, caller);
-    const work = (): Promise<MoveTotals | undefined> => carryOutAll({ cluster, backend, editor, run }, plan.changes);
+    const work = (): Promise<MoveTotals | undefined> => executeChanges({ cluster, backend, editor, run }, plan.changes);
     const moved = await withHistory(cluster, plan.changes.flatMap(describeChange), work, caller);
     isDone = true;
     if (plan.changes.some(({ kind }) => kind === 'remove-product')) await (await backend.records())?.forgetRuns();
@@ -108,7 +129,7 @@ async function checkedPlan(
   for (const change of changes) {
     throwIfStopped(cluster.signal);
     await checkPlanned(cluster, backend, { pacing, actual: before, topology: after }, change);
-    after = project(after, change);
+    after = afterChange(after, change);
   }
   return { plan: { changes, before, after }, runPlan };
 }
@@ -137,9 +158,90 @@ export async function checkPlanned(
   change: Change,
 ): Promise<void> {
   refuseReopening(state.topology, change);
-  // Any push would wipe out the routes that show it. The undo needs a dead proxy out of its way.
+  // Any push would erase the proxies' routes that show a half-done switch. Removing a proxy stays possible, since the
+  // undo needs a dead one out of its way.
   if (unfinishedCutover(state.actual) === 'cutover switch' && change.kind !== 'remove-proxy')
-    refuseIfReopened(state.actual, await readPromptTables(cluster.remotes, state.actual));
+    refuseIfReopened(state.actual, await readResponsiveTables(cluster.remotes, state.actual));
   await checkChange({ cluster, via: backend.via, ...state }, change);
   await backend.check?.(change, state.topology, state.pacing);
+}
+
+async function checkChange<Kind extends Change['kind']>(
+  context: CheckContext,
+  change: Extract<Change, { kind: Kind }> & { kind: Kind },
+): Promise<void> {
+  await refuseRetiredServers(context, change);
+  await CHECKS[change.kind]?.(context, change);
+}
+
+export interface Execution {
+  readonly cluster: Cluster;
+  readonly backend: Backend;
+  readonly editor: Editor;
+  /** Only a plan that moves slots has one. */
+  readonly run: Run | undefined;
+}
+
+async function executeChanges(execution: Execution, changes: readonly Change[]): Promise<MoveTotals | undefined> {
+  const { cluster, editor, run } = execution;
+  const { meter, signal } = run ?? { meter: new Meter(cluster.report), signal: cluster.signal };
+  const pacing = run?.steering.pacing ?? {};
+  const writesBefore = editor.writes;
+  let moved: MoveTotals | undefined;
+  for (const [done, change] of changes.entries()) {
+    let hasBegun = false;
+    try {
+      await meter.checkpoint(signal);
+      // Some checks of a move need the earlier changes to have been applied.
+      if (editor.hasLent || (done > 0 && change.kind === 'move-slots')) await checkNow(execution, change);
+      if (moved !== undefined && movesSlots(change)) meter.restarted();
+      hasBegun = true;
+      const checkAgain = (): Promise<void> => checkRest(execution, change);
+      const totals = await meter.beforeOtherMoves(changes.slice(done + 1).filter(movesSlots).length, () =>
+        editor.execute(change, { meter, pacing, signal, checkAgain }),
+      );
+      if (totals) moved = addTotals(moved, totals);
+    } catch (error) {
+      if (done > 0) {
+        throw afterChanges(error, `${done} of ${counted(changes.length, 'change')} ${done === 1 ? 'is' : 'are'} done`);
+      }
+      // A move may transfer keys before it writes any metadata.
+      throw editor.writes > writesBefore || (hasBegun && movesSlots(change)) ? afterChanges(error) : error;
+    }
+  }
+  return moved;
+}
+
+/** Exits 2, 3 and 4 promise that nothing has changed. So once something has, a refusal is a failure. */
+export function afterChanges(error: unknown, whatIsDone?: string): unknown {
+  if (!(error instanceof CodisError)) return error;
+  const kind = error.kind === 'interrupted' ? error.kind : 'failed';
+  const message = whatIsDone === undefined ? error.message : `${error.message}; ${whatIsDone}`;
+  return new CodisError(kind, error.code, message, { hint: error.hint ?? 'run the command again', cause: error });
+}
+
+async function checkNow({ cluster, backend, editor, run }: Execution, change: Change): Promise<void> {
+  const topology = existing(await editor.read(), backend.product);
+  const pacing = run?.steering.pacing ?? {};
+  await checkChange({ cluster, via: backend.via, pacing, actual: topology, topology }, change);
+}
+
+/** Checks what is left of a change that has begun, as a resume would. */
+async function checkRest(execution: Execution, change: Change): Promise<void> {
+  if (!movesSlots(change)) return checkNow(execution, change);
+  const slots = new Set(slotsOfMoves(change.moves));
+  const topology = existing(await execution.editor.read(), execution.backend.product);
+  const moves = groupByPair(unfinishedSlots(topology).filter(({ slot }) => slots.has(slot)));
+  if (moves.length > 0) await checkNow(execution, { ...change, moves });
+}
+
+/** Describes any other run that is changing the product now. A dry run takes no lock, so it would not notice. */
+async function findOtherRun({ store }: Cluster, backend: Backend): Promise<string | undefined> {
+  const [owner, runs] = await Promise.all([
+    backend.via === 'coordinator' ? store?.readLock(backend.product) : undefined,
+    backend.records().then((records) => records?.readRuns().catch(() => undefined)),
+  ]);
+  const run = runs?.find((each) => isLive(each) && each.kind !== 'cutover');
+  if (run !== undefined) return `"${run.command}", by ${describeCaller(run)}`;
+  return owner?.kind === 'codis-admin' && owner.alive !== false ? describeOwner(owner) : undefined;
 }

@@ -1,11 +1,9 @@
-/** Sees and steers the move under way, from any process. */
+/** Reads the status of the running move, and pauses, paces or stops it from any process. */
 import { CodisError, refused } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
-import { currentRuns, movesLeftBy, moveStatus } from '../model/move-status.js';
-import type { MoveStatus } from '../model/move-status.js';
 import { slotsOfMoves, unfinishedMoves } from '../model/moves.js';
-import { describePace, isLive, withPaceChange } from '../model/run.js';
-import type { PaceChange, RunRecord } from '../model/run.js';
+import { currentRuns, describePace, isLive, movesLeftBy, moveStatus, withPaceChange } from '../model/run.js';
+import type { MoveStatus, PaceChange, RunRecord } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import { pause } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
@@ -14,7 +12,7 @@ import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
 import { readLockOwner } from '../product/lock-removal.js';
 import { describeOwner } from '../product/lock.js';
-import { askRun } from '../run/ask-run.js';
+import { askRun } from '../run/requests.js';
 import { newRecordId } from '../zk-store/records.js';
 import type { Records } from '../zk-store/records.js';
 
@@ -84,7 +82,7 @@ export async function giveOrder(cluster: Cluster, move: MoveUnderWay, order: Ord
   const records = await requireRecords(cluster);
   await withHistory(cluster, [line], async () => {
     const run = move.run ?? recordFor(cluster, move.topology ? unfinishedMoves(move.topology) : []);
-    if (isLive(run)) await askRun({ records, caller, signal }, run, order, patienceOf(settings));
+    if (isLive(run)) await askRun({ records, caller, signal }, run, order, replyTimeoutOf(settings));
     else if (order.action === 'pace') await records.writeRun({ ...run, pace: withPaceChange(run.pace, order.pace) });
     else await records.writeRun({ ...run, state: 'stopped', heldBy: caller });
   });
@@ -97,11 +95,11 @@ export async function confirmRunning(cluster: Cluster, run: RunRecord): Promise<
     { records: await requireRecords(cluster), caller, signal },
     run,
     { action: 'resume' },
-    patienceOf(settings),
+    replyTimeoutOf(settings),
   );
 }
 
-/** A run that was killed while it kept its dashboard waiting has left it so. */
+/** Re-enables the slot actions of a dashboard whose run was killed while it had them disabled. */
 export async function releaseDashboard(cluster: Cluster, run: RunRecord): Promise<void> {
   const wasHeld = run.progress.waiting === 'paused' || run.progress.waiting === 'lending';
   if (run.kind !== 'dashboard-move' || !wasHeld) return;
@@ -109,7 +107,7 @@ export async function releaseDashboard(cluster: Cluster, run: RunRecord): Promis
   if ((await cluster.read()).journal.copies.length === 0) await (await cluster.backend()).endPause?.();
 }
 
-/** The slots that ended runs were to give a dashboard, and never did. Only their records know of them. */
+/** The slots that ended runs planned to queue on a dashboard, but never did. Only their run records list them. */
 export async function readUnqueuedMoves(cluster: Cluster, topology: Topology): Promise<Move[]> {
   const queued = new Set(slotsOfMoves(unfinishedMoves(topology)));
   const [run] = await endedDashboardRuns(cluster, topology);
@@ -137,7 +135,7 @@ async function endedDashboardRuns(cluster: Cluster, topology?: Topology): Promis
 }
 
 /** A server may take this long over one transfer, and a safe point comes after it. */
-function patienceOf({ migration, timeoutMs }: Settings): number {
+function replyTimeoutOf({ migration, timeoutMs }: Settings): number {
   return migration.timeoutMs + timeoutMs;
 }
 

@@ -1,3 +1,4 @@
+/** The interface to where the metadata lives. edit/ implements it on the coordinator, and dashboard/ on a dashboard. */
 import type { Change } from '../model/change.js';
 import type { MoveTotals } from '../model/progress.js';
 import type { PostedRequest } from '../model/run.js';
@@ -22,34 +23,34 @@ export interface Backend {
   check?(change: Change, topology: Topology, pacing: Pacing): Promise<void>;
   /** Ends a pause that outlived its run. Only a dashboard has one: the run pauses it by disabling its slot actions. */
   endPause?(): Promise<void>;
-  /** Becomes the one writer, as far as this backend can. */
+  /** Opens an editor. The direct backend takes the product's lock; a dashboard is itself the only writer. */
   edit(request: LockRequest): Promise<Editor>;
 }
 
-/** How one change is to be carried out. */
-export interface Work {
+/** Controls for the execution of one change. */
+export interface ChangeControl {
   readonly meter: Meter;
-  /** `move pace` changes it in place. */
+  /** `move pace` mutates this object while the change runs. */
   readonly pacing: Pacing;
-  /** The command's signal, and `move stop`. */
+  /** Aborted by the command's signal or by `move stop`. */
   readonly signal: AbortSignal;
   /** Throws unless the rest of the change is still safe. */
   readonly checkAgain: () => Promise<void>;
 }
 
 export interface Editor {
-  /** A running move has stepped aside for this editor, and will go on after it. */
+  /** This editor borrowed the lock from a running move, which continues afterwards. */
   readonly isBorrowing: boolean;
-  /** It has stepped aside for urgent work, so what was checked before may no longer hold. */
+  /** This editor has lent its lock to urgent work, so earlier checks may no longer hold. */
   readonly hasLent: boolean;
   /** Goes up with each write to the metadata. */
   readonly writes: number;
   /** The metadata now; undefined while the product does not exist. */
   read(): Promise<Topology | undefined>;
-  /** Ends the locks that a killed move has left on the proxies. Checks may fail, so it comes before them. */
+  /** Unlocks slots that a killed move left locked on the proxies. Runs before the checks, since they may fail. */
   freeLockedSlots?(): Promise<void>;
-  /** Returns once the change is done and verified. A change that moves slots gives its totals. */
-  carryOut(change: Change, work: Work): Promise<MoveTotals | void>;
+  /** Returns once the change is done and verified. A change that moves slots returns its totals. */
+  execute(change: Change, work: ChangeControl): Promise<MoveTotals | void>;
   /** Does this backend's part of a request from another command, or throws to refuse it. */
   onRequest(posted: PostedRequest, run: Run): Promise<void>;
   /** Never throws. */

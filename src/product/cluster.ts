@@ -1,9 +1,9 @@
 import type { AdminApi } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
 import { Remotes } from '../clients/remotes.js';
+import type { Caller } from '../model/audit.js';
 import { refused, usage } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
-import type { Caller } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
 import { openStore } from '../zk-store/index.js';
@@ -12,7 +12,7 @@ import type { Store } from '../zk-store/store.js';
 import type { Backend } from './backend.js';
 import { inspectLock } from './lock.js';
 
-const CHOICE_LIFETIME_MS = 2000;
+const BACKEND_CACHE_MS = 2000;
 
 /** Opens the backend for the dashboard at this address, or the direct one when there is none. */
 export type BackendOpener = (cluster: Cluster, dashboard: string | undefined) => Promise<Backend>;
@@ -55,12 +55,12 @@ export class Cluster implements Context {
     });
   }
 
-  /** The choice is made again after a moment, or a failure: a dashboard may start or stop while this process lives. */
+  /** Cached only briefly, and not after a failure: a dashboard may start or stop while this process lives. */
   backend(): Promise<Backend> {
     if (this.chosen !== undefined && performance.now() < this.chosen.until) return this.chosen.backend;
     const chosen = { backend: this.chooseBackend(), until: Infinity };
     chosen.backend.then(
-      () => (chosen.until = performance.now() + CHOICE_LIFETIME_MS),
+      () => (chosen.until = performance.now() + BACKEND_CACHE_MS),
       () => (chosen.until = 0),
     );
     return (this.chosen = chosen).backend;
@@ -72,7 +72,7 @@ export class Cluster implements Context {
     return (await this.backend()).records();
   }
 
-  /** The coordinator that a dashboard says it uses, if it can be reached from here, and that dashboard holds its lock. */
+  /** The dashboard's coordinator, if it is reachable from here and its product lock is held by that dashboard. */
   storeOfDashboard(api: AdminApi): Promise<Store | undefined> {
     const opening = import('./dashboard-coordinator.js');
     return (this.dashboardStore ??= opening.then(({ openStoreOf }) => openStoreOf(api, this.settings.timeoutMs)));

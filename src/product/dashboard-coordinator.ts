@@ -17,7 +17,7 @@ const KINDS = new Map<string | undefined, CoordinatorSettings['kind']>([
   ['filesystem', 'filesystem'],
 ]);
 /** The coordinator may be behind a firewall, and the command works without it. */
-const FIND_MS = 2000;
+const CONNECT_TIMEOUT_MS = 2000;
 
 /** As the dashboard's config names it. */
 export async function coordinatorOf(dashboard: AdminApi['peer']): Promise<CoordinatorSettings | undefined> {
@@ -26,16 +26,18 @@ export async function coordinatorOf(dashboard: AdminApi['peer']): Promise<Coordi
   return kind && { kind, address: config?.coordinator_addr ?? '' };
 }
 
-/** Never throws. The dashboard's token in the lock proves that the address means the same here as on its host. */
+/**
+ * Never throws. The dashboard's token in the lock proves that the address names the same coordinator from this host.
+ */
 export async function openStoreOf(api: AdminApi, timeoutMs: number): Promise<Store | undefined> {
   let store: Store | undefined;
   try {
     const coordinator = await coordinatorOf(api.peer);
     if (coordinator === undefined) return undefined;
-    store = openStore(coordinator, Math.min(timeoutMs, FIND_MS));
+    store = openStore(coordinator, Math.min(timeoutMs, CONNECT_TIMEOUT_MS));
     if ((await store.readLock(api.model.product_name))?.token === api.model.token) return store;
   } catch {
-    // It may need a password, which a dashboard does not tell.
+    // The coordinator may need a password, which a dashboard does not reveal.
   }
   await store?.close();
   return undefined;

@@ -1,14 +1,13 @@
 /** Leaves an entry in the history for each piece of work that changes something. */
-import { shortened, withoutPasswords } from '../model/caller.js';
-import { messageOf } from '../model/errors.js';
-import { exitCodeOf } from '../model/exit-code.js';
-import type { HistoryEntry } from '../model/history.js';
+import { truncateForRecord, withoutPasswords } from '../model/audit.js';
+import type { HistoryEntry } from '../model/audit.js';
+import { exitCodeOf, messageOf } from '../model/errors.js';
 import { newRecordId } from '../zk-store/records.js';
 import type { Cluster } from './cluster.js';
 
-const MOST_LINES = 20;
+const MAX_LINES = 20;
 
-/** The entry is written first, so that a killed process leaves one too. The work never fails for its sake. */
+/** The entry is written first, so that a killed process leaves one too. A failed write never fails the work. */
 export async function withHistory<T>(
   cluster: Cluster,
   changes: readonly string[],
@@ -16,18 +15,18 @@ export async function withHistory<T>(
   caller = cluster.caller,
 ): Promise<T> {
   const { settings, report, signal } = cluster;
-  const storable = (text: string): string => shortened(withoutPasswords(text, settings));
+  const storable = (text: string): string => truncateForRecord(withoutPasswords(text, settings));
   const warn = (error: unknown): void =>
     report.warn(`this change may be missing from the history: ${messageOf(error)}`);
   const records = await cluster.records().catch(warn);
   if (!records) return work();
 
   const [id, startedAt] = [newRecordId(), new Date()];
-  const rest = changes.length > MOST_LINES ? [`and ${changes.length - MOST_LINES} more`] : [];
+  const rest = changes.length > MAX_LINES ? [`and ${changes.length - MAX_LINES} more`] : [];
   const begun = {
     at: startedAt.toISOString(),
     ...caller,
-    changes: [...changes.slice(0, MOST_LINES).map(storable), ...rest],
+    changes: [...changes.slice(0, MAX_LINES).map(storable), ...rest],
   };
   const write = (end: Pick<HistoryEntry, 'exitCode' | 'elapsedMs' | 'error'>): Promise<void> =>
     records.writeHistory(id, { ...begun, ...end }).catch(warn);

@@ -7,10 +7,11 @@ import { setTimeout } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
 import pLimit from 'p-limit';
 import type { Context } from '../clients/context.js';
+import { describeCaller } from '../model/audit.js';
+import type { Caller } from '../model/audit.js';
 import { unfinishedSlots } from '../model/moves.js';
 import { isSplit } from '../model/routes.js';
-import { describeCaller } from '../model/run.js';
-import type { Caller, PostedRequest, RunRecord } from '../model/run.js';
+import type { PostedRequest, RunRecord } from '../model/run.js';
 import { findGroup } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import type { Run } from '../run/run.js';
@@ -25,8 +26,8 @@ const CLAIM_MS = 5000;
 export class Lender {
   hasLent = false;
   private readonly inTurn = pLimit(1);
-  private attempt = { groups: [] as readonly number[], spoilt: new AbortController() };
-  /** While the lock is out. */
+  private attempt = { groups: [] as readonly number[], invalidated: new AbortController() };
+  /** Set while the lock is lent. */
   private loan: Promise<void> | undefined;
   private outdated: Topology | undefined;
   private closed = false;
@@ -37,18 +38,18 @@ export class Lender {
     private readonly writer: Writer,
   ) {}
 
-  get isOut(): boolean {
+  get isLent(): boolean {
     return this.loan !== undefined;
   }
 
-  /** The signal tells one attempt at work on these groups that a loan has made what it knows stale, so it must start again. */
+  /** Starts an attempt at work on these groups. The signal aborts if a loan makes the attempt's metadata stale. */
   beginAttempt(groups: readonly number[]): AbortSignal {
-    this.attempt = { groups, spoilt: new AbortController() };
+    this.attempt = { groups, invalidated: new AbortController() };
     this.outdated = undefined;
-    return this.attempt.spoilt.signal;
+    return this.attempt.invalidated.signal;
   }
 
-  /** Waits for the end of a loan that is under way. Gives the metadata as the attempt knew it. */
+  /** Waits for any loan to end. Returns the metadata as the attempt knew it. */
   async returned(): Promise<Topology> {
     await this.loan;
     return this.outdated ?? this.writer.topology;
@@ -60,15 +61,15 @@ export class Lender {
       const isWanted = (): boolean => run.isWanted(posted.id) && !this.closed;
       run.steering.hold('lending');
       try {
-        while (isWanted() && !run.steering.isAtRest) await setTimeout(POLL_MS);
+        while (isWanted() && !run.steering.isAtSafePoint) await setTimeout(POLL_MS);
         // Stored before the lock is free, so that ordinary commands know not to take it.
         if (isWanted()) await run.setLending(true);
-        if (!isWanted() || !run.steering.isAtRest) return;
+        if (!isWanted() || !run.steering.isAtSafePoint) return;
         this.context.report.note(`lending the lock to ${describeCaller(posted.by)}: "${posted.by.command}"`, 'always');
         await (this.loan = this.giveUpAndRetake(run.signal, isWanted));
       } finally {
         this.loan = undefined;
-        run.steering.letGo('lending');
+        run.steering.release('lending');
         await run.setLending(false);
       }
     });
@@ -88,9 +89,9 @@ export class Lender {
     while (isWanted() && !signal.aborted && performance.now() < deadline) await setTimeout(POLL_MS);
     // Without the lock, the next attempt fails as it does for a lost coordinator, and recovers in the same way.
     const isBack = await this.retake(signal).catch(() => false);
-    if (isBack && canGoOn(this.attempt.groups, before, this.writer.topology)) return;
+    if (isBack && canContinue(this.attempt.groups, before, this.writer.topology)) return;
     this.outdated ??= before;
-    this.attempt.spoilt.abort('a loan of the lock');
+    this.attempt.invalidated.abort('a loan of the lock');
   }
 
   /** It waits for as long as another run of this tool works, since a promotion may wait for a long sync. */
@@ -107,10 +108,11 @@ export class Lender {
 }
 
 /**
- * Going on where it was spares a stock move its whole copy. A split slot rules that out: the borrower has cut the
- * mover's connections and may have pushed that slot's route in sync, which an async transfer must not meet.
+ * Whether an attempt can continue after a loan, which saves a copy from starting over. Not with a split slot: the
+ * borrower has cut the mover's connections, and may have pushed that slot's route with the sync method, which is
+ * unsafe beside an async transfer.
  */
-function canGoOn(groups: readonly number[], before: Topology, after: Topology): boolean {
+function canContinue(groups: readonly number[], before: Topology, after: Topology): boolean {
   const reliedOn = (topology: Topology): unknown => [
     topology.slots.map((slot) => slot.group_id),
     unfinishedSlots(topology),
@@ -124,7 +126,7 @@ function addressOf({ server }: { readonly server: string }): string {
   return server;
 }
 
-/** Keeps one request for the lock before the move that holds it. See `Lender`. */
+/** Keeps one request for the lock posted to the move that holds it. See `Lender`. */
 export class Borrower {
   private asked: { readonly id: string; readonly run: string } | undefined;
 
@@ -133,7 +135,7 @@ export class Borrower {
     private readonly caller: Caller,
   ) {}
 
-  /** An answer means that the loan is over, and that someone else got the lock, so it asks again. */
+  /** Posts again if the request was answered: that loan is over, and someone else got the lock. */
   async keepAsking(run: RunRecord): Promise<void> {
     if (this.asked?.run === run.id && (await this.records.readAnswer(this.asked.id)) === undefined) return;
     await this.withdraw();
@@ -141,7 +143,7 @@ export class Borrower {
     await this.records.post({ ...this.asked, by: this.caller, request: { action: 'lend' } });
   }
 
-  /** Never throws: a request that stays costs the move a few seconds, and goes with its record. */
+  /** Never throws: a leftover request delays the move by a few seconds, and is deleted with its run record. */
   async withdraw(): Promise<void> {
     if (this.asked !== undefined) await this.records.withdraw(this.asked.id).catch(() => {});
     this.asked = undefined;

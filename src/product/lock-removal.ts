@@ -1,3 +1,4 @@
+/** Shows and removes a product's lock. */
 import { CodisError, refused } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import type { Cluster } from './cluster.js';
@@ -22,7 +23,7 @@ export async function readLockOwner(cluster: Cluster): Promise<LockOwner | undef
   return inspectLock(cluster.requireStore(), cluster.requireProduct(), cluster.settings.timeoutMs);
 }
 
-/** Gives the owner whose lock was removed, or would be; undefined if there was no lock. */
+/** Returns the owner whose lock was removed, or would be; undefined if there was no lock. */
 export async function removeLock(cluster: Cluster, removal: LockRemoval): Promise<LockOwner | undefined> {
   const [store, product] = [cluster.requireStore(), cluster.requireProduct()];
   const owner = await readLockOwner(cluster);

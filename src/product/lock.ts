@@ -2,11 +2,12 @@
 import { callCodis, parseReply } from '../clients/codis-api.js';
 import type { CodisPeer } from '../clients/codis-api.js';
 import type { Context } from '../clients/context.js';
+import type { Caller } from '../model/audit.js';
 import { CodisError } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { formatDuration } from '../model/quantities.js';
 import { isLive } from '../model/run.js';
-import type { Caller, RunRecord } from '../model/run.js';
+import type { RunRecord } from '../model/run.js';
 import { pause } from '../model/stop.js';
 import type { Records } from '../zk-store/records.js';
 import type { Store, Writer } from '../zk-store/store.js';
@@ -20,7 +21,7 @@ export interface LockRequest {
 
 const RETRY_MS = 200;
 
-/** A dashboard's node outlives it, so it counts as alive only if its API answers with the same token. */
+/** A dashboard's lock node outlives its process, so it counts as alive only if its API answers with the same token. */
 export async function inspectLock(store: Store, product: string, timeoutMs: number): Promise<LockOwner | undefined> {
   const owner = await store.readLock(product);
   if (owner?.kind !== 'dashboard') return owner;
@@ -72,16 +73,16 @@ export async function takeOrBorrowLock(
   try {
     for (let announced = false; ;) {
       const writer = move?.lending && !urgent ? undefined : await store.tryLock(product, caller);
-      // Read after the lock is taken, since a move says that it lends before it lets go.
+      // Read after taking the lock, since a move records that it is lending before it releases the lock.
       move = await runningMove(records);
       const isBorrowed = move?.lending === true;
       if (writer !== undefined && (urgent || !isBorrowed)) return { writer, isBorrowed };
       await writer?.release();
       const owner = await inspectLock(store, product, settings.timeoutMs);
       // A move whose server hangs reaches no safe point until its transfer has timed out.
-      const patienceMs = settings.lockTimeoutMs + (urgent && move ? settings.migration.timeoutMs : 0);
+      const maxWaitMs = settings.lockTimeoutMs + (urgent && move ? settings.migration.timeoutMs : 0);
       // Only a run of this tool gives the lock up by itself.
-      if (Date.now() - startedAt >= patienceMs || (owner && owner.kind !== 'codis-admin')) {
+      if (Date.now() - startedAt >= maxWaitMs || (owner && owner.kind !== 'codis-admin')) {
         throw lockedError(product, owner, move);
       }
       if (move !== undefined) await borrower?.keepAsking(move);

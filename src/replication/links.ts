@@ -13,8 +13,8 @@ import { endsWithin, pause } from '../model/stop.js';
 const STALL_TIMEOUTS = 12;
 const POLL_MS = 50;
 
-/** A server that has let a whole `--timeout` pass gets this share of it next time, until it answers again. */
-const SECOND_CHANCE = 0.1;
+/** A server that has timed out gets only this share of `--timeout` next time, until it answers again. */
+const HUNG_TIMEOUT_SHARE = 0.1;
 const hungServers = new WeakMap<Remotes, Set<string>>();
 
 /** Undefined when the server cannot be reached. A promotion asks a hung master several times, and waits only once. */
@@ -29,11 +29,11 @@ export async function infoIfAlive(
     (info) => (hung.delete(address), info),
     (error: unknown) => {
       if (!hasCode(error, 'server-unreachable')) throw error;
-      if (performance.now() - askedAt > remotes.timeoutMs * (1 - SECOND_CHANCE)) hung.add(address);
+      if (performance.now() - askedAt > remotes.timeoutMs * (1 - HUNG_TIMEOUT_SHARE)) hung.add(address);
       return undefined;
     },
   );
-  return !hung.has(address) || (await endsWithin(asking, remotes.timeoutMs * SECOND_CHANCE)) ? asking : undefined;
+  return !hung.has(address) || (await endsWithin(asking, remotes.timeoutMs * HUNG_TIMEOUT_SHARE)) ? asking : undefined;
 }
 
 export function keyCount({ keyspace }: ServerInfo): number {
@@ -100,21 +100,21 @@ export function wouldLoseData(server: ServerInfo, master: ServerInfo): boolean {
 }
 
 /**
- * Waits until a replica has loaded its master's data and the writes made meanwhile, for as long as that advances.
- * It stops on a signal, so no slot may be locked. `atRest` is called between looks.
+ * Waits until a replica has loaded its master's data and the writes made meanwhile, for as long as that advances. It
+ * stops on a signal, so no slot may be locked. `checkpoint` is called between polls.
  */
 export async function waitForSync(
   context: Context,
   address: string,
   master: string,
-  atRest?: () => Promise<void>,
+  checkpoint?: () => Promise<void>,
 ): Promise<void> {
   const stallMs = context.settings.timeoutMs * STALL_TIMEOUTS;
   const hint = `see the logs of both, then: codis-admin server sync ${shellWord(address)}`;
-  const records: number[] = [];
+  const highs: number[] = [];
   let goal: number | undefined;
   for (let advancedAt = Date.now(); Date.now() - advancedAt < stallMs; await pause(POLL_MS, context.signal)) {
-    await atRest?.();
+    await checkpoint?.();
     // Either can fall silent for a while: the master as it forks, the replica as it drops its old data.
     const [replica, source] = await Promise.all([infoIfAlive(context, address), infoIfAlive(context, master)]);
     if (replica === undefined || source === undefined) continue;
@@ -122,10 +122,10 @@ export async function waitForSync(
     goal = linked ? (goal ?? numberField(source, 'master_repl_offset')) : undefined;
     if (goal !== undefined && source.onlineReplicas > 0 && numberField(replica, 'slave_repl_offset') >= goal) return;
     context.report.note(`waiting for ${address} to sync with ${master}`);
-    // Only a new record counts, so that a sync that keeps starting over is a stall too.
+    // Only a new high counts as progress, so that a sync that keeps restarting is a stall too.
     for (const [index, gauge] of syncGauges(replica, source).entries()) {
-      if (gauge <= (records[index] ?? -Infinity)) continue;
-      records[index] = gauge;
+      if (gauge <= (highs[index] ?? -Infinity)) continue;
+      highs[index] = gauge;
       advancedAt = Date.now();
     }
   }

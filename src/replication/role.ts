@@ -1,7 +1,9 @@
 /** The only file that sends REPLICAOF. A server that is given a master loses its data, so the live cluster is asked first. */
 import type { Context } from '../clients/context.js';
-import { asList, asText, isReplyError } from '../clients/redis.js';
-import type { Argument, RedisConnection, Reply } from '../clients/redis.js';
+import { isReplyError } from '../clients/redis.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { asList, asText } from '../clients/resp.js';
+import type { Argument, Reply } from '../clients/resp.js';
 import { checkMaster } from '../migrate/check-master.js';
 import { parseAddress } from '../model/address.js';
 import { refused } from '../model/errors.js';
@@ -12,7 +14,7 @@ import { follows, hasSkippedWrites, infoIfAlive } from './links.js';
 import { saveConfig, setMasterLogin } from './server-config.js';
 import { refuseOnlyCopy, refuseServing, refuseUnfitReplica } from './sync-safety.js';
 
-export interface SyncOrder {
+export interface SyncRequest {
   readonly group: number;
   readonly server: string;
   /** Copy everything again, even if the server already follows the master. */
@@ -25,14 +27,14 @@ export interface SyncOrder {
 const COMMAND_NAMES = ['SLAVEOF', 'REPLICAOF'] as const;
 
 /** Makes a server replicate its group's master. `topology` is the metadata now: the checks' answers may be old. */
-export async function replicate(context: Context, topology: Topology, order: SyncOrder): Promise<void> {
+export async function replicate(context: Context, topology: Topology, request: SyncRequest): Promise<void> {
   const { remotes } = context;
-  const { group, server: address, afresh = false, mayErase = false } = order;
+  const { group, server: address, afresh = false, mayErase = false } = request;
   await refuseFailovers(remotes, topology, [group]);
   const server = await remotes.inspect(address);
   // A promotion attaches the other servers before it ends.
-  const atRest = withGroup(topology, group, (record) => ({ ...record, promoting: {} }));
-  const master = await checkMaster(context, atRest, group);
+  const notPromoting = withGroup(topology, group, (record) => ({ ...record, promoting: {} }));
+  const master = await checkMaster(context, notPromoting, group);
   await refuseUnfitReplica(context, server, master, 'in-use');
   await refuseServing(context, topology, server);
   if (!mayErase) await refuseOnlyCopy(context, topology, server, master);
@@ -67,7 +69,7 @@ export async function detach({ remotes }: Context, address: string): Promise<voi
 }
 
 /** Detaches a replica that leaves its group. Left attached, it could be promoted by a sentinel. */
-export async function detachLeaver(context: Context, address: string, master: string): Promise<void> {
+export async function detachRemovedReplica(context: Context, address: string, master: string): Promise<void> {
   const info = await infoIfAlive(context, address);
   if (info === undefined) {
     context.report.warn(
@@ -79,7 +81,7 @@ export async function detachLeaver(context: Context, address: string, master: st
   }
 }
 
-/** Refuses a server whose role we could not change. One that will not say passes. */
+/** Refuses a server on which REPLICAOF is renamed or forbidden. A server that will not tell is accepted. */
 export async function refuseFixedRole({ remotes }: Context, address: string): Promise<void> {
   const connection = await remotes.server(address);
   const allowed = await Promise.all(COMMAND_NAMES.map((name) => isAllowed(connection, name, remotes.login.user)));

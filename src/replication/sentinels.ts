@@ -9,9 +9,9 @@ import type { Change, ChangeOf } from '../model/change.js';
 import { CodisError, failed, hasCode } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
 import type { Topology } from '../model/topology.js';
-import { readVerdict, withFailovers } from '../routing/failovers.js';
+import { readFailoverState, withFailovers } from '../routing/failovers.js';
 
-export { awaitFailoverEnd } from '../routing/failover-end.js';
+export { awaitFailoverEnd } from '../routing/failovers.js';
 
 export interface SentinelView {
   readonly address: string;
@@ -51,7 +51,9 @@ export async function observeSentinels(context: Context, topology: Topology): Pr
   );
 }
 
-/** A resync, if an earlier run left one undone. While a sentinel is down, only for a fault that it can mend. */
+/**
+ * Plans a resync if an earlier run left one undone. While a sentinel is down, only if a reachable one is out of sync.
+ */
 export async function planSentinelResync(context: Context, topology: Topology): Promise<Change[]> {
   const states = (await observeSentinels(context, topology)).map(({ state }) => state);
   const unfinished = topology.sentinels.out_of_sync && !states.includes('unreachable');
@@ -73,7 +75,7 @@ export interface WatchPlan {
 }
 
 export async function planWatches({ remotes }: Context, recorded: Topology): Promise<WatchPlan> {
-  const { failovers, underWay } = await readVerdict(remotes, recorded);
+  const { failovers, underWay } = await readFailoverState(remotes, recorded);
   const masters = withFailovers(recorded, failovers).groups.flatMap(
     ({ id, servers: [master], promoting }): [number, string][] =>
       master && !promoting.state ? [[id, master.server]] : [],
@@ -101,7 +103,7 @@ export async function watchMasters(
     const kept = new Set(plan.failingOver);
     for (const watched of await readWatchedMasters(sentinel, product)) {
       const { group } = watched;
-      if ((await isWanted(context, watched, plan)) || (await isOvertaken(context, topology, plan, group)))
+      if ((await isWanted(context, watched, plan)) || (await hasNewFailover(context, topology, plan, group)))
         kept.add(group);
       else await endWatch(sentinel, { product, group });
     }
@@ -118,7 +120,7 @@ export async function watchMasters(
 }
 
 /** A watch that differs from the plan may be the first to know of a failover that began after the plan was made. */
-async function isOvertaken(context: Context, topology: Topology, plan: WatchPlan, group: number): Promise<boolean> {
+async function hasNewFailover(context: Context, topology: Topology, plan: WatchPlan, group: number): Promise<boolean> {
   if (!plan.masters.has(group)) return false;
   const now = await planWatches(context, topology);
   return now.failingOver.has(group) || now.masters.get(group) !== plan.masters.get(group);
@@ -162,7 +164,7 @@ export async function unwatchForPromotion(
 }
 
 /** Makes a sentinel forget the replicas and sentinels that have left one group, or every group. */
-export async function forgetDeparted(context: Context, address: string, product: string, only?: number): Promise<void> {
+export async function resetWatches(context: Context, address: string, product: string, only?: number): Promise<void> {
   const { remotes } = context;
   for (const { group, flags } of await watchedBy(context, address, product)) {
     // It learns of replicas from the master, so with the master down it would be left with none to promote.

@@ -1,12 +1,13 @@
 /** A server's own settings. CONFIG is often disabled, so each reader can come back with nothing. */
 import type { Context } from '../clients/context.js';
-import { asList, asText, isReplyError } from '../clients/redis.js';
+import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import type { Remotes } from '../clients/remotes.js';
+import { asList, asText } from '../clients/resp.js';
 import { messageOf } from '../model/errors.js';
 
 /** More than any proxy is given: it opens a connection for each. */
-const MOST_DATABASES = 2 ** 16;
+const MAX_DATABASES = 2 ** 16;
 
 /** Undefined where CONFIG is disabled, or the server has no such setting. */
 export async function readConfig(remotes: Remotes, address: string, name: string): Promise<string | undefined> {
@@ -43,7 +44,7 @@ export async function countDatabases(remotes: Remotes, address: string): Promise
 }
 
 async function countBySelecting(connection: RedisConnection): Promise<number> {
-  let [has, lacks] = [0, MOST_DATABASES];
+  let [has, lacks] = [0, MAX_DATABASES];
   while (lacks - has > 1) {
     const middle = (has + lacks) >> 1;
     try {

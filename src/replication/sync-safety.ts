@@ -1,7 +1,7 @@
 /** When a server must not be made a replica. The checks ask these before any change, and `replicate` asks again. */
-import { canLoad, describeCannotLoad } from '../clients/compatibility.js';
 import type { Context } from '../clients/context.js';
 import type { Server } from '../clients/remotes.js';
+import { canLoad, describeCannotLoad } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import { describeSlots } from '../model/change.js';
 import { CodisError, failed, refused } from '../model/errors.js';
@@ -59,7 +59,7 @@ export async function refuseFewerDatabases(
   });
 }
 
-/** What a proxy writes to the server is nowhere else. A proxy that does not answer cannot be asked. */
+/** Refuses a server that a proxy writes to, since that data is nowhere else. Proxies that do not answer are skipped. */
 export async function refuseServing({ remotes }: Context, topology: Topology, server: ServerInfo): Promise<void> {
   if (!server.isMaster) return;
   const { address } = server;

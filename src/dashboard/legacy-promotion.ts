@@ -1,0 +1,132 @@
+/**
+ * The original's `--promote-server` takes the path of `server promote`. Failover scripts rely on two things that this
+ * lacks: it replaces a dead master without `--force`, and it needs no password for that.
+ */
+import { afterChanges, editCluster } from '../edit/edit.js';
+import { planPromotion } from '../edit/promotion.js';
+import type { ChangeOf } from '../model/change.js';
+import { failed, hasCode, messageOf, refused } from '../model/errors.js';
+import { shellWord } from '../model/shell.js';
+import { findServer, requireGroup, requireMaster, slotsInvolving } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
+import type { Cluster } from '../product/cluster.js';
+import { infoIfAlive } from '../replication/links.js';
+import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
+import { refuseFailovers } from '../routing/failovers.js';
+import { readTopology } from './context.js';
+import type { DashboardContext } from './context.js';
+import { isKnownEmpty } from './legacy-checks.js';
+import { confirmRoutes } from './routes.js';
+import { confirmWatches, sentinelSteps, updateSentinels } from './sentinel.js';
+import { recordMaster } from './switchover.js';
+
+type Promotion = Omit<ChangeOf<'promote-server'>, 'kind'>;
+
+export async function promoteAsOriginal(
+  cluster: Cluster,
+  context: DashboardContext,
+  request: Promotion,
+): Promise<void> {
+  const { group, server } = request;
+  const topology = await readTopology(context);
+  refuseAsOriginal(topology, request);
+  const master = requireMaster(topology, group);
+  // It is the master already in a promotion that the dashboard has all but finished.
+  const isMasterDead = server !== master && (await isDead(cluster, context, master));
+  const force = request.force || isMasterDead;
+  if (context.lacksPassword) {
+    if (!isMasterDead && server !== master) await refuseLiveWrites(context, topology, request);
+    else if (isMasterDead)
+      context.report.warn(`${master} is unreachable: writes that had not reached ${server} are lost`);
+    await promoteByDashboard(context, topology, { ...request, force });
+  } else {
+    await editCluster(cluster, {
+      urgent: true,
+      dryRun: false,
+      plan: (now) => planPromotion(cluster, now, server, force),
+    });
+  }
+  if (!isMasterDead || request.force) return;
+  // A sentinel that is down does not hold up a failover, but could undo it, and nobody has said that it stays down.
+  await confirmWatches(context, await readTopology(context), { ifUnreachable: 'fail', reconfigure: false }).catch(
+    (error: unknown) => {
+      throw afterChanges(error, `${server} is now the master of group ${group}`);
+    },
+  );
+}
+
+function refuseAsOriginal(topology: Topology, { group, server }: Promotion): void {
+  const { promoting } = requireGroup(topology, group);
+  const found = findServer(topology, server);
+  if (found?.group.id !== group) throw refused('server-missing', `group ${group} has no server ${server}`);
+  if (found.index > 0 || promoting.state !== undefined) return;
+  throw refused('server-in-use', `${server} is the master of group ${group} already`, {
+    hint: `to finish a promotion that failed: codis-admin server promote ${shellWord(server)}`,
+  });
+}
+
+/** A master that only this host cannot reach is still taking writes. */
+async function isDead(cluster: Cluster, { api }: DashboardContext, master: string): Promise<boolean> {
+  const answer = await infoIfAlive(cluster, master).catch((error: unknown) => {
+    if (!hasCode(error, 'auth-failed')) throw error;
+    return error;
+  });
+  if (answer !== undefined) return false;
+  try {
+    await api.serverInfo(master);
+  } catch (error) {
+    if (!hasCode(error, 'dashboard-error')) throw error;
+    return true;
+  }
+  throw refused(
+    'master-unreachable',
+    `${master} answers the dashboard but not this host, so its writes cannot be kept`,
+    {
+      hint: 'run the command where the servers and proxies can be reached',
+    },
+  );
+}
+
+/** Without the password no slot can be locked, so the old master must have nothing to lose. */
+async function refuseLiveWrites({ api }: DashboardContext, topology: Topology, request: Promotion): Promise<void> {
+  const { group, server } = request;
+  const master = requireMaster(topology, group);
+  const isServed = topology.proxies.length > 0 && slotsInvolving(topology, group).length > 0;
+  if (!isServed && (await isKnownEmpty(api, master))) return;
+  const message = `${master} is alive, and without the product's password its writes cannot be held until ${server} has them`;
+  throw refused('auth-failed', message, { hint: 'pass product_auth with --auth or CODIS_AUTH' });
+}
+
+/** Sentinels take no password, a proxy shows its routes without one, and the dashboard logs in to the servers. */
+async function promoteByDashboard(context: DashboardContext, topology: Topology, request: Promotion): Promise<void> {
+  const { api, remotes, report } = context;
+  const { group, server, force } = request;
+  const roleOf = async (): Promise<string | undefined> => (await remotes.retrying(() => api.serverInfo(server))).role;
+  // The dashboard would promote a dead server too.
+  await roleOf();
+  await refuseFailovers(remotes, topology, [group]);
+  try {
+    await unwatchForPromotion(context, topology, { kind: 'promote-server', ...request });
+    await recordMaster(context, group, server);
+  } catch (error) {
+    // A dashboard that heard from the sentinels in mid-promotion would promote the wrong server.
+    const now = await readTopology(context);
+    if (sentinelsOf(now).length === 0 || requireGroup(now, group).promoting.state !== undefined) throw error;
+    await sentinelSteps['resync-sentinels'](context, { kind: 'resync-sentinels' }).catch((cause: unknown) =>
+      report.warn(`group ${group} may be unwatched: ${messageOf(cause)}`),
+    );
+    throw error;
+  }
+  try {
+    if ((await roleOf()) !== 'master') {
+      throw failed('not-a-master', `the dashboard has not detached ${server}, so it refuses writes`, {
+        hint: `with --auth or CODIS_AUTH: codis-admin server promote ${shellWord(server)}`,
+      });
+    }
+    const now = await readTopology(context);
+    await confirmRoutes(context, now, slotsInvolving(now, group));
+    await updateSentinels(context, force ? 'warn' : 'fail');
+  } catch (error) {
+    throw afterChanges(error, `${server} is now the recorded master of group ${group}`);
+  }
+}

@@ -1,0 +1,15 @@
+import type { Context } from '../clients/context.js';
+import type { Backend } from '../product/backend.js';
+import type { Store } from '../zk-store/store.js';
+
+/** For when no dashboard runs. The steps and the movers are loaded only by a command that edits. */
+export function directBackend(context: Context, store: Store, product: string): Backend {
+  return {
+    via: 'coordinator',
+    product,
+    read: () => store.load(product),
+    records: () => Promise.resolve(store.records(product)),
+    findStore: () => Promise.resolve(store),
+    edit: async (request) => (await import('./direct-editor.js')).openEditor(context, store, product, request),
+  };
+}
