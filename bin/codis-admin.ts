@@ -34,7 +34,7 @@ async function run(): Promise<void> {
 }
 
 const [major = 0, minor = 0] = process.versions.node.split('.').map(Number);
-// The slot function needs zlib.crc32, which Node 21 and the first releases of 22 lack.
+// SLOTSMGRT batching needs zlib.crc32, which Node 21 and the first releases of 22 lack.
 if (major > 22 || (major === 22 && minor >= 2) || (major === 20 && minor >= 15)) {
   void run();
 } else {

@@ -1,16 +1,16 @@
-import type { Cluster } from '../edit/cluster.js';
+import { planFile, planSaved } from '../edit/apply.js';
 import type { Edit } from '../edit/edit.js';
 import { usage } from '../model/errors.js';
 import { parseClusterFile } from '../plan/formats/cluster-file.js';
 import { isSavedPlan, parseSavedPlan } from '../plan/formats/saved-plan.js';
-import { planFile, planSaved } from '../plan/live/apply.js';
-import { balanceTable, groupBalances } from '../terminal/balance.js';
+import type { Cluster } from '../product/cluster.js';
+import { balanceTable, groupBalances } from '../terminal/plan.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { inputName, readTomlFile } from './input-file.js';
 import type { Session } from './session.js';
-import { chosenPacing, withPacingOptions } from './slot-options.js';
-import type { PacingOptions } from './slot-options.js';
+import { chosenPacing, withPacingOptions } from './shared-options.js';
+import type { PacingOptions } from './shared-options.js';
 
 export interface ApplyOptions extends PacingOptions {
   readonly prune?: boolean;

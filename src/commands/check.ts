@@ -1,16 +1,16 @@
-import type { Cluster } from '../edit/cluster.js';
-import { quorumLossOf } from '../health/diagnose/coordinator.js';
-import { diagnose } from '../health/diagnose/index.js';
-import { precautions } from '../health/diagnose/precautions.js';
-import { observeOnce } from '../health/observe/observer.js';
+import { diagnose } from '../health/diagnose.js';
+import { quorumLossOf } from '../health/findings/coordinator.js';
+import { precautions } from '../health/findings/precautions.js';
+import { observeOnce } from '../health/observer.js';
 import type { Change } from '../model/change.js';
+import type { ErrorCode } from '../model/error-codes.js';
 import { hasCode, messageOf } from '../model/errors.js';
 import { problemsOf } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
-import { changeLines } from '../terminal/changes.js';
-import { checkView } from '../terminal/check.js';
+import type { Cluster } from '../product/cluster.js';
+import { checkView, countFindings } from '../terminal/check.js';
 import type { CheckReport } from '../terminal/check.js';
-import { tally } from '../terminal/findings.js';
+import { changeLines } from '../terminal/plan.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
@@ -47,7 +47,7 @@ async function run(session: Session, { deep = false, fix = false }: Options): Pr
 
 async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
   try {
-    const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'suspects', config: true, coordinator: true });
+    const seen = await observeOnce(cluster, { keys: deep ? 'all' : 'misrouted', config: true, coordinator: true });
     throwIfStopped(cluster.signal);
     const findings = [...diagnose(seen), ...precautions(seen)];
     return { product: seen.recorded.product, deep, findings, coordinator: seen.coordinator ?? null };
@@ -77,7 +77,11 @@ async function confirm(session: Session, changes: readonly Change[]): Promise<bo
 function toResult(report: CheckReport): Result {
   const { product, findings, changes, dryRun } = report;
   const [first] = problemsOf(findings);
-  const error = first && { code: 'problems-found', message: `${product} has ${tally(findings)}`, hint: first.hint };
+  const error = first && {
+    code: 'problems-found' satisfies ErrorCode,
+    message: `${product} has ${countFindings(findings)}`,
+    hint: first.hint,
+  };
   const changed = changes && !dryRun && changes.length > 0;
   return {
     json: { ok: error === undefined, error, changed, ...report },

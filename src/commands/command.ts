@@ -1,5 +1,6 @@
 import { createRequire } from 'node:module';
 import type * as Commander from 'commander';
+import type { Option } from 'commander';
 import type { Result } from '../terminal/terminal.js';
 import type { Session } from './session.js';
 
@@ -29,7 +30,7 @@ export class CliCommand extends Command {
     return new CliCommand(name);
   }
 
-  /** What no command knows loses its `=value`, with which it would be too unlike any option to get a suggestion. */
+  /** Strips `=value` from an unknown option, since commander would otherwise find no similar option to suggest. */
   override parseOptions(args: string[]): Commander.ParseOptionsResult {
     const { operands, unknown } = super.parseOptions(args);
     if (this.commands.length > 0) return { operands, unknown };
@@ -57,4 +58,25 @@ export class CliCommand extends Command {
   private get root(): CliCommand {
     return this.parent instanceof CliCommand ? this.parent.root : this;
   }
+}
+
+export interface CommandEntry {
+  /** Such as `codis-admin group add`. */
+  readonly path: string;
+  readonly command: CliCommand;
+  readonly children: readonly CliCommand[];
+  /** Its own, without `--help`. */
+  readonly options: readonly Option[];
+}
+
+/** The command tree as a list, for completion and the man page: parents first, and without hidden commands. */
+export function listCommands(command: CliCommand, path = command.name()): CommandEntry[] {
+  const visible = command.createHelp().visibleCommands(command);
+  const children = command.commands.filter(
+    (child): child is CliCommand => child instanceof CliCommand && visible.includes(child),
+  );
+  return [
+    { path, command, children, options: command.options.filter((option) => !option.hidden) },
+    ...children.flatMap((child) => listCommands(child, `${path} ${child.name()}`)),
+  ];
 }

@@ -3,15 +3,14 @@ import type { Option } from 'commander';
 import { COMPLETION_SCRIPTS } from '../terminal/completion.js';
 import type { Completable, CompletableOption, Values } from '../terminal/completion.js';
 import type { Result } from '../terminal/terminal.js';
-import { listCommands } from './command-tree.js';
-import type { CommandEntry } from './command-tree.js';
-import type { CliCommand } from './command.js';
-import { buildProgram } from './program.js';
-import type { Session } from './session.js';
+import { listCommands } from './command.js';
+import type { CliCommand, CommandEntry } from './command.js';
+
+type Shell = keyof typeof COMPLETION_SCRIPTS;
 
 const HELP: CompletableOption = { flags: ['--help'], summary: 'show the help' };
 
-export function define(command: CliCommand): void {
+export function define(command: CliCommand, buildTree: () => Promise<CliCommand>): void {
   command
     .description('Print a script that makes a shell complete commands and options.')
     .addArgument(new Argument('<shell>', 'the shell').choices(Object.keys(COMPLETION_SCRIPTS)))
@@ -20,11 +19,11 @@ export function define(command: CliCommand): void {
       'completion zsh > "${fpath[1]}/_codis-admin"',
       'completion fish > ~/.config/fish/completions/codis-admin.fish',
     )
-    .handle(run);
+    .handle(async (_session, _options, shell: Shell) => scriptFor(shell, await buildTree()));
 }
 
-async function run(_session: Session, _options: object, shell: keyof typeof COMPLETION_SCRIPTS): Promise<Result> {
-  const script = COMPLETION_SCRIPTS[shell](listCommands(await buildProgram()).map(toCompletable));
+function scriptFor(shell: Shell, program: CliCommand): Result {
+  const script = COMPLETION_SCRIPTS[shell](listCommands(program).map(toCompletable));
   return { json: { shell, script }, text: () => script, verbatim: true };
 }
 

@@ -2,11 +2,10 @@ import { formatAddress, parseAddressList } from '../model/address.js';
 import type { Change } from '../model/change.js';
 import { formatCodisJson } from '../model/codis-json.js';
 import { refuseReopening } from '../model/cutover.js';
-import type { Dump } from '../model/dump.js';
 import { formatSlots } from '../model/slots.js';
 import { slotsOwnedBy } from '../model/topology.js';
-import { convertCodis2Dump } from '../plan/formats/codis2-dump.js';
-import { dumpDocument, MAX_DUMP_BYTES, parseDump } from '../plan/formats/dump-file.js';
+import type { Dump } from '../model/topology.js';
+import { convertCodis2Dump, dumpDocument, MAX_DUMP_BYTES, parseDump } from '../plan/formats/dump-file.js';
 import { planRestore } from '../plan/restore.js';
 import type { Rebuild } from '../repair/rebuild/plan.js';
 import { escapeControls } from '../terminal/printable.js';
@@ -71,7 +70,7 @@ async function dump(session: Session, { codis2 }: { codis2?: boolean }): Promise
 
 async function restore(session: Session, { force = false }: { force?: boolean }, file: string): Promise<Result> {
   const dump = parseDump(await readInputFile(file, session.terminal.io, MAX_DUMP_BYTES), inputName(file));
-  const { warnOfContradictions } = await import('../repair/rebuild/contradictions.js');
+  const { warnOfContradictions } = await import('../repair/check-dump.js');
   const cluster = await session.cluster();
   let contradictions: string[] = [];
   return session.edit({
@@ -87,7 +86,7 @@ async function restore(session: Session, { force = false }: { force?: boolean },
   });
 }
 
-/** As the original restores: it asks no server or proxy. */
+/** For the original's `--config-restore`, which contacts no server or proxy. */
 export function restoreDump(session: Session, dump: Dump): Promise<Result> {
   return session.edit(restoreEdit(dump));
 }

@@ -1,26 +1,50 @@
 import { resolve } from 'node:path';
 import { setFlagsFromString } from 'node:v8';
-import type { RunRequest } from '../cutover/follow/runner.js';
+import type { RunRequest } from '../cutover/run.js';
 import type { TargetAccess } from '../cutover/target/node.js';
 import { formatTargetUrl } from '../cutover/target/url.js';
 import { normalizeAddress } from '../model/address.js';
-import { countDifferences } from '../model/cutover-report.js';
-import type { SwitchResult } from '../model/cutover-report.js';
-import { counted } from '../model/quantities.js';
+import { countDifferences } from '../model/cutover.js';
+import type { StrayChoice, SwitchResult } from '../model/cutover.js';
+import { usage } from '../model/errors.js';
+import { counted, parseDuration, parseWholeNumber } from '../model/quantities.js';
 import type { RunRecord } from '../model/run.js';
 import { comparisonView, findingsView, switchView, undoView } from '../terminal/cutover.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { accessTo, recordedOptions, withSwitchOptions, withTarget } from './cutover-options.js';
-import type { RunOptions, SwitchOptions, TargetOptions } from './cutover-options.js';
+import { readInputBytes } from './input-file.js';
 import type { Session } from './session.js';
-import { chosenPacing, withPacingOptions } from './slot-options.js';
+import { chosenPacing, withPacingOptions } from './shared-options.js';
+import type { PacingOptions } from './shared-options.js';
 
-const USUAL_HOLD_MS = 500;
-/** A cutover has no waves and no transfers between servers. They are taken, so that one set of flags suits any move. */
-const IDLE_PACE_OPTIONS = ['--batch', '--pause', '--method', '--allow-cross-slot'];
+interface TargetOptions {
+  readonly database?: number;
+  readonly strays?: StrayChoice;
+  readonly tlsCa?: string;
+  readonly tlsCert?: string;
+  readonly tlsKey?: string;
+  /** Only from a run's record, whose URL has no login. */
+  readonly user?: string;
+}
+
+interface SwitchOptions {
+  readonly forward?: string;
+  readonly maxHold?: number;
+}
+
+interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
+  readonly switch?: boolean;
+  readonly allowEmptied?: boolean;
+}
+
+const URL_HELP = 'HOST:PORT, redis:// or rediss://, of any node; the password may be in CODIS_CUTOVER_AUTH';
+const FORWARD_HELP = 'after the switch, the proxies send every request there: the target, or a proxy before it';
+const MAX_TLS_BYTES = 4 * 1024 * 1024;
+const DEFAULT_MAX_HOLD_MS = 500;
+/** Accepted and ignored, so that one set of flags suits any move: a cutover has no waves and no SLOTSMGRT. */
+const IGNORED_PACE_OPTIONS = ['--batch', '--pause', '--method', '--allow-cross-slot'];
 
 export function define(cutover: CliCommand): void {
   cutover
@@ -40,7 +64,7 @@ export function define(cutover: CliCommand): void {
     .example('cutover run redis://10.0.1.1:6379 --rate 20000', 'cutover run 10.0.1.1:6379 --switch')
     .handle(run);
   for (const option of runCommand.options) {
-    if (IDLE_PACE_OPTIONS.includes(option.long ?? '')) option.hideHelp();
+    if (IGNORED_PACE_OPTIONS.includes(option.long ?? '')) option.hideHelp();
     if (option.long === '--parallel') option.description = 'most groups to copy at once (default: all)';
   }
   withTarget(cutover.command('verify'))
@@ -87,7 +111,7 @@ async function check(session: Session, options: RunOptions, url: string): Promis
 async function run(session: Session, options: RunOptions, url: string): Promise<Result> {
   limitHeapGrowth();
   const { runCutover } = await import('../cutover/run.js');
-  const { database, forward, maxHold = USUAL_HOLD_MS, tlsCa, tlsCert, tlsKey } = options;
+  const { database, forward, maxHold = DEFAULT_MAX_HOLD_MS, tlsCa, tlsCert, tlsKey } = options;
   const request: RunRequest = {
     access: await accessTo(session, url, options),
     database,
@@ -163,7 +187,7 @@ async function abort(session: Session): Promise<Result> {
 }
 
 async function undo(session: Session): Promise<Result> {
-  const { undoCutover } = await import('../cutover/switch/undo.js');
+  const { undoCutover } = await import('../cutover/undo.js');
   const dryRun = session.options.dryRun === true;
   const plan = await undoCutover(await session.cluster(), {
     dryRun,
@@ -177,4 +201,52 @@ async function undo(session: Session): Promise<Result> {
       return `${screen.style.green('done:')} undo the cutover to ${printable(plan.target)}`;
     },
   };
+}
+
+function withTarget(command: CliCommand): CliCommand {
+  return command
+    .argument('<url>', URL_HELP)
+    .option('--database <n>', "only this database of Codis's; on a cluster it becomes 0", (text) =>
+      parseWholeNumber(text, '--database', 0, 65_535),
+    )
+    .option('--strays <what>', 'copy or leave the keys on a group that does not own their slot', (text) => {
+      if (text === 'copy' || text === 'leave') return text;
+      throw usage('usage', '--strays takes copy or leave', { hint: 'codis-admin key strays lists those keys' });
+    })
+    .option('--tls-ca <file>', 'the authority that signed the certificate of a rediss:// target')
+    .option('--tls-cert <file>', 'a client certificate')
+    .option('--tls-key <file>', "that certificate's key");
+}
+
+function withSwitchOptions(command: CliCommand): CliCommand {
+  return command
+    .option('--forward <addr>', FORWARD_HELP, normalizeAddress)
+    .option('--max-hold <duration>', 'how long one try at the switch may hold clients (default: 500ms)', (text) => {
+      if (parseDuration(text) > 0) return parseDuration(text);
+      throw usage('bad-duration', '--max-hold must be more than 0', { hint: 'write --max-hold 500ms' });
+    });
+}
+
+async function accessTo(session: Session, url: string, options: TargetOptions): Promise<TargetAccess> {
+  const { targetAccess } = await import('../cutover/target/node.js');
+  const cluster = await session.cluster();
+  const read = async (path?: string): Promise<Buffer | undefined> =>
+    path === undefined ? undefined : readInputBytes(path, undefined, MAX_TLS_BYTES);
+  const certificates = {
+    ca: await read(options.tlsCa),
+    cert: await read(options.tlsCert),
+    key: await read(options.tlsKey),
+  };
+  const product = session.settings.product ?? (await cluster.backend()).product;
+  const access = targetAccess(cluster, product, {
+    url,
+    auth: session.terminal.io.env.CODIS_CUTOVER_AUTH,
+    certificates,
+  });
+  return { ...access, url: { ...access.url, user: access.url.user ?? options.user } };
+}
+
+function recordedOptions(record: RunRecord | undefined): RunOptions {
+  const options = (record?.detail.options ?? {}) as RunOptions & { maxHoldMs?: number };
+  return { ...options, maxHold: options.maxHoldMs };
 }

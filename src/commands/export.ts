@@ -1,6 +1,6 @@
 import { refused } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
-import { exportCluster, formatClusterFile } from '../plan/export.js';
+import { exportCluster, formatClusterFile } from '../plan/formats/cluster-file.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';

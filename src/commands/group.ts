@@ -1,12 +1,16 @@
-import { formatSlots } from '../model/slots.js';
+import { planResyncs } from '../edit/proxy.js';
+import { ALL_SLOTS, formatSlots } from '../model/slots.js';
 import { findGroup, parseGroupId, parseGroupIds, requireGroup, slotsOwnedBy } from '../model/topology.js';
 import { planGroupRemoval } from '../plan/difference.js';
+import { planDrain } from '../plan/slot-requests.js';
 import { planRemovalResync } from '../replication/sentinels.js';
+import { balanceTable, groupBalances } from '../terminal/plan.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { defineDrain } from './group-drain.js';
 import type { Session } from './session.js';
+import { chosenPacing, withPacingOptions } from './shared-options.js';
+import type { PacingOptions } from './shared-options.js';
 
 export function define(group: CliCommand): void {
   group.description('A group is one master and its replicas. It owns slots.').example('group list');
@@ -85,5 +89,31 @@ function resync(session: Session, _options: object, id?: number): Promise<Result
       const groups = id === undefined ? topology.groups : [requireGroup(topology, id)];
       return groups.map((group) => ({ kind: 'resync-group', group: group.id }));
     },
+  });
+}
+
+function defineDrain(command: CliCommand): void {
+  withPacingOptions(command)
+    .description('Move all the slots of some groups to the rest. They stay empty until given a weight or slots.')
+    .argument('<gid...>', 'the groups to empty')
+    .example('group drain 3 4 --batch 25 --pause 30s')
+    .handle(drain);
+}
+
+async function drain(session: Session, options: PacingOptions, words: string[]): Promise<Result> {
+  const ids = parseGroupIds(words);
+  const cluster = await session.cluster();
+  return session.edit({
+    ask: true,
+    pacing: chosenPacing(options),
+    unchanged: ids.length === 1 ? `group ${ids[0]} is drained` : `groups ${ids.join(', ')} are drained`,
+    plan(topology) {
+      const changes = planDrain(topology, ids);
+      // A dashboard alone has nowhere to keep the marks, so there an empty group is as drained as it can be.
+      const isDone = changes.every(({ kind }) => kind === 'set-drained' && cluster.store === undefined);
+      return isDone ? planResyncs(cluster, topology, ALL_SLOTS) : changes;
+    },
+    preview: balanceTable,
+    json: (outcome) => ({ groups: groupBalances(outcome) }),
   });
 }

@@ -1,5 +1,6 @@
 import { createReadStream } from 'node:fs';
-import { addAbortSignal, type Readable } from 'node:stream';
+import { addAbortSignal } from 'node:stream';
+import type { Readable } from 'node:stream';
 import { getSystemErrorMap } from 'node:util';
 import { messageOf, usage } from '../model/errors.js';
 import { formatBytes } from '../model/quantities.js';
@@ -13,7 +14,7 @@ export async function readTomlFile(path: string, io?: Io, maxBytes = MAX_TOML_BY
   return new TextDecoder().decode(await readInputBytes(path, io, maxBytes));
 }
 
-/** The text of a file that is stored as it is read, so that every byte counts. Where `io` is given, `-` is stdin. */
+/** Strict UTF-8, for a file whose content gets stored. Where `io` is given, `-` is stdin. */
 export async function readInputFile(path: string, io?: Io, maxBytes = MAX_TOML_BYTES): Promise<string> {
   const bytes = await readInputBytes(path, io, maxBytes);
   try {

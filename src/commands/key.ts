@@ -1,19 +1,25 @@
 import { Option } from 'commander';
-import { usage } from '../model/errors.js';
-import type { KeyLocation } from '../model/inspection.js';
-import { keyFields } from '../model/key-name.js';
-import { parseDuration, parseWholeNumber } from '../model/quantities.js';
-import { slotOfKey } from '../model/slots.js';
+import { hasCode, usage } from '../model/errors.js';
+import { keyFields } from '../model/keys.js';
+import { formatNumber, parseDuration, parseWholeNumber } from '../model/quantities.js';
+import type { KeyLocation, StrayReport } from '../model/reports.js';
+import { formatSlots, slotOfKey } from '../model/slots.js';
 import { parseGroupId } from '../model/topology.js';
-import { bigKeysView, hotKeysView, locationsView } from '../terminal/keys.js';
-import { prefixesView } from '../terminal/prefixes.js';
-import type { Result } from '../terminal/terminal.js';
+import {
+  bigKeysView,
+  hotKeysView,
+  locationsView,
+  prefixesView,
+  strayCleanupView,
+  strayPlanView,
+  straysView,
+} from '../terminal/keys.js';
+import type { Io, Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { readKeyList } from './key-list.js';
-import { defineStrays } from './key-strays.js';
+import { readInputBytes } from './input-file.js';
 import type { Session } from './session.js';
-import { chosenSlots, withSlotOptions } from './slot-options.js';
-import type { SlotOptions } from './slot-options.js';
+import { chosenSlots, withSlotOptions } from './shared-options.js';
+import type { SlotOptions } from './shared-options.js';
 
 interface SearchOptions extends SlotOptions {
   readonly group?: number;
@@ -43,9 +49,9 @@ interface HotOptions extends SearchOptions {
   readonly maxCommands: number;
 }
 
-const MOST_SHOWN = 1000;
-const MOST_DEPTH = 32;
-const LONGEST_WATCH_MS = 5 * 60_000;
+const MAX_SHOWN = 1000;
+const MAX_DEPTH = 32;
+const MAX_MONITOR_MS = 5 * 60_000;
 
 export function define(key: CliCommand): void {
   key
@@ -92,7 +98,7 @@ export function define(key: CliCommand): void {
       'Estimate keys, memory, types and the share without a TTL by prefix, across all groups and databases, ' +
         'from a paced sample of a healthy replica or else the master.',
     )
-    .option('--depth <n>', 'parts of a name in a prefix', (text) => parseWholeNumber(text, '--depth', 1, MOST_DEPTH), 1)
+    .option('--depth <n>', 'parts of a name in a prefix', (text) => parseWholeNumber(text, '--depth', 1, MAX_DEPTH), 1)
     .option('--sample <keys>', 'keys to measure in all', (text) => parseWholeNumber(text, '--sample', 1), 50_000)
     .option('--separator <text>', 'what stands between the parts of a name', parseSeparator, ':')
     .example('key prefixes', 'key prefixes --depth 2 --sample 200000')
@@ -104,7 +110,9 @@ export function define(key: CliCommand): void {
         'which can cost a busy server half its throughput or more. Values are never shown.',
     )
     .addOption(
-      new Option('--duration <duration>', 'how long to watch, up to 5m').argParser(parseWatch).default(5000, '5s'),
+      new Option('--duration <duration>', 'how long to watch, up to 5m')
+        .argParser(parseMonitorDuration)
+        .default(5000, '5s'),
     )
     .option(
       '--max-commands <n>',
@@ -131,12 +139,12 @@ function parseSeparator(text: string): string {
 function withSearchOptions(command: CliCommand, shown: string, top: number): CliCommand {
   return withSlotOptions(command)
     .option('--group <gid>', 'only this group', parseGroupId)
-    .option('--top <n>', shown, (text) => parseWholeNumber(text, '--top', 1, MOST_SHOWN), top);
+    .option('--top <n>', shown, (text) => parseWholeNumber(text, '--top', 1, MAX_SHOWN), top);
 }
 
-function parseWatch(text: string): number {
+function parseMonitorDuration(text: string): number {
   const milliseconds = parseDuration(text);
-  if (milliseconds > 0 && milliseconds <= LONGEST_WATCH_MS) return milliseconds;
+  if (milliseconds > 0 && milliseconds <= MAX_MONITOR_MS) return milliseconds;
   throw usage('bad-duration', `--duration must be from 1ms to 5m, not "${text}"`);
 }
 
@@ -173,4 +181,110 @@ async function hot(session: Session, options: HotOptions): Promise<Result> {
   const { findHotKeys } = await import('../inspect/hot-keys.js');
   const report = await findHotKeys(await session.cluster(), request);
   return { json: { ...report }, text: (screen) => hotKeysView(screen, report) };
+}
+
+const MAX_STDIN_KEYS = 100_000;
+const MAX_STDIN_BYTES = 16 * 1024 ** 2;
+const SPLIT_HINT = 'give the keys in several runs';
+
+/** The keys given to `key locate`, as bytes. A word `-` stands for the lines of stdin. */
+async function readKeyList(io: Io, words: readonly string[], hex: boolean): Promise<Buffer[]> {
+  const lines = words.includes('-') ? await readLines(io) : [];
+  const stdinAt = words.indexOf('-');
+  const keys = words.flatMap((word, index) => (index === stdinAt ? lines : word === '-' ? [] : [fromArgument(word)]));
+  if (keys.length === 0) throw usage('no-keys', 'stdin holds no key', { hint: 'write one key to a line' });
+  return hex ? keys.map(fromHex) : keys;
+}
+
+async function readLines(io: Io): Promise<Buffer[]> {
+  const bytes = await readInputBytes('-', io, MAX_STDIN_BYTES).catch((error: unknown) => {
+    throw hasCode(error, 'too-large') ? error.withHint(SPLIT_HINT) : error;
+  });
+  // Latin-1 keeps every byte. A byte order mark belongs to the file, not to its first key.
+  const text = bytes.toString('latin1').replace(/^\xef\xbb\xbf/, '');
+  const lines = text.split(/\r?\n/).filter((line) => line !== '');
+  if (lines.length > MAX_STDIN_KEYS) {
+    throw usage('too-large', `stdin holds more than ${formatNumber(MAX_STDIN_KEYS)} keys`, { hint: SPLIT_HINT });
+  }
+  return lines.map((line) => Buffer.from(line, 'latin1'));
+}
+
+/** Node has already replaced an argument's bytes that are not UTF-8, which would give another key's slot. */
+function fromArgument(word: string): Buffer {
+  if (!word.includes('\ufffd')) return Buffer.from(word);
+  throw usage('bad-key', `the key "${word}" is not UTF-8`, { hint: 'give it on stdin with -, or in hex with --hex' });
+}
+
+function fromHex(word: Buffer, index: number): Buffer {
+  const digits = word.toString().trim();
+  const key = Buffer.from(digits, 'hex');
+  if (key.length * 2 === digits.length) return key;
+  throw usage('bad-key', `key ${index + 1} is not pairs of hex digits`, { hint: 'for plain names, leave out --hex' });
+}
+
+interface StrayOptions extends SlotOptions {
+  readonly group?: number;
+  readonly return?: boolean;
+  readonly drop?: boolean;
+  readonly limit: number;
+  readonly rate?: number;
+  readonly allowEviction?: boolean;
+}
+
+const MAX_NAMED = 1000;
+
+function defineStrays(command: CliCommand): void {
+  withSlotOptions(command)
+    .summary('Find, return or drop keys that no client can see.')
+    .description(
+      'List the keys that a group holds of slots that it does not serve, in every database: absent from the owner, ' +
+        'equal, or conflicting. Exits 5 while there are any.',
+    )
+    .option('--group <gid>', 'only the strays that this group holds', parseGroupId)
+    .option('--return', 'move the absent ones to their owner, never overwriting, and delete the equal ones')
+    .addOption(new Option('--drop', 'delete them for good').conflicts('return'))
+    .option('--limit <n>', 'keys to name of each state', (text) => parseWholeNumber(text, '--limit', 0, MAX_NAMED), 20)
+    .option('--rate <keys>', 'most keys a second to return or drop', (text) => parseWholeNumber(text, '--rate', 1))
+    .option('--allow-eviction', 'for caches: return keys although the owner is full and evicts')
+    .example('key strays', 'key strays --return', 'key strays --group 2 --slots 0-63 --drop')
+    .handle(strays);
+}
+
+async function strays(session: Session, options: StrayOptions): Promise<Result> {
+  const { group, limit, rate, allowEviction } = options;
+  const request = { group, limit, slots: chosenSlots(options) };
+  const action = options.drop ? 'drop' : options.return ? 'return' : undefined;
+  const scope = [request.slots && `--slots ${formatSlots(request.slots)}`, group && `--group ${group}`];
+  const command = ['codis-admin key strays', ...scope.filter((part) => part)].join(' ');
+  const cluster = await session.cluster();
+
+  if (action === undefined) {
+    const { listStrays } = await import('../repair/strays/list.js');
+    const report = await listStrays(cluster, request);
+    return { ...exitOf(report), json: { ...report }, text: (screen) => straysView(screen, report, command) };
+  }
+
+  const { clearStrays, previewClearing } = await import('../repair/strays/clear.js');
+  const clearing = { ...request, action, pacing: { rate, allowEviction } } as const;
+  if (session.options.dryRun) {
+    const report = await previewClearing(cluster, clearing);
+    return {
+      json: { changed: false, dryRun: true, ...report },
+      text: (screen) => strayPlanView(screen, report, action, 'would'),
+    };
+  }
+  // A return overwrites nothing, so a script need not confirm it.
+  const asks = !session.options.yes && (action === 'drop' || session.terminal.canAsk);
+  const confirm = (found: StrayReport): Promise<void> =>
+    session.confirm((screen) => strayPlanView(screen, found, action, 'will'));
+  const result = await clearStrays(cluster, { ...clearing, ...(asks && { confirm }) });
+  return {
+    ...exitOf(result),
+    json: { changed: result.returned + result.deleted > 0, dryRun: false, ...result },
+    text: (screen) => strayCleanupView(screen, result, command),
+  };
+}
+
+function exitOf({ total, unanswered }: StrayReport): Pick<Result, 'exitCode'> {
+  return total > 0 || unanswered.length > 0 ? { exitCode: 5 } : {};
 }

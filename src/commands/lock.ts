@@ -24,7 +24,7 @@ export function define(lock: CliCommand): void {
 }
 
 async function show(session: Session): Promise<Result> {
-  const { readLockOwner } = await import('../edit/lock/remove.js');
+  const { readLockOwner } = await import('../product/lock-removal.js');
   const cluster = await session.cluster();
   const owner = await readLockOwner(cluster);
   if (owner === undefined) {
@@ -51,8 +51,8 @@ async function show(session: Session): Promise<Result> {
 }
 
 async function remove(session: Session, { force = false }: { force?: boolean }): Promise<Result> {
-  const { removeLock } = await import('../edit/lock/remove.js');
-  const { describeOwner } = await import('../edit/lock/take.js');
+  const { removeLock } = await import('../product/lock-removal.js');
+  const { describeOwner } = await import('../product/lock.js');
   const dryRun = session.options.dryRun === true;
   const step = (owner: LockOwner): string => printable(`remove the lock held by ${describeOwner(owner)}`);
   const confirm = (owner: LockOwner): Promise<void> =>

@@ -1,7 +1,8 @@
 /** Runs a line's command, and prints its result or its error. */
+import { exitCodeOf, exitCodeOfSignal } from '../model/errors.js';
 import type { Io, OutputOptions } from '../terminal/terminal.js';
 import type { Invocation } from './command.js';
-import { isOriginalLine } from './legacy/words.js';
+import { isOriginalLine } from './legacy/tokens.js';
 import { parseLine } from './parse.js';
 import type { GlobalOptions } from './settings.js';
 
@@ -19,7 +20,6 @@ export async function main(io: Io): Promise<number> {
     failure = error;
   }
   const { STREAMED, Terminal } = await import('../terminal/terminal.js');
-  const { exitCodeOf, exitCodeOfSignal } = await import('../model/exit-code.js');
   const terminal = new Terminal(io, options);
   try {
     if (invocation === undefined) throw failure;

@@ -3,10 +3,10 @@ import type { MoveUnderWay, Order } from '../edit/steer.js';
 import { hasCode, usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
 import { SLOT_COUNT } from '../model/slots.js';
-import { typedValue } from '../model/typed-text.js';
+import { normalizeInput } from '../model/user-input.js';
 import { joinLines } from '../terminal/layout.js';
 import type { Frame } from '../terminal/live.js';
-import { moveView } from '../terminal/move.js';
+import { moveView } from '../terminal/progress.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
@@ -73,18 +73,18 @@ export function define(move: CliCommand): void {
 }
 
 function orNone(parse: (text: string) => number): (text: string) => Limit {
-  return (text) => (typedValue(text).toLowerCase() === 'none' ? 'none' : parse(text));
+  return (text) => (normalizeInput(text).toLowerCase() === 'none' ? 'none' : parse(text));
 }
 
 async function status(session: Session, options: { readonly watch?: boolean }): Promise<Result> {
   const { readMove } = await import('../edit/steer.js');
   const cluster = await session.cluster();
-  const look = async (): Promise<Frame> => {
+  const render = async (): Promise<Frame> => {
     const { status } = await readMove(cluster);
     return { json: { ...status }, text: (screen) => moveView(screen, status) };
   };
-  if (!options.watch) return look();
-  return (await import('./watch.js')).watch(session, look, WATCH_INTERVAL_MS);
+  if (!options.watch) return render();
+  return (await import('./watch.js')).watch(session, render, WATCH_INTERVAL_MS);
 }
 
 function pace(session: Session, { rate, batch, pause, maxLatency }: PaceOptions): Promise<Result> {
@@ -97,7 +97,7 @@ function pace(session: Session, { rate, batch, pause, maxLatency }: PaceOptions)
   return steer(session, { action: 'pace', pace: change });
 }
 
-/** If the run ends before it obeys, the order applies to what it has left. */
+/** If the run ends before it answers, the request is tried again on what the run left unfinished. */
 function steer(session: Session, order: Order, options: ResumeOptions = {}): Promise<Result> {
   return steerOnce(session, order, options).catch((error: unknown) => {
     if (!hasCode(error, 'run-gone')) throw error;

@@ -1,12 +1,11 @@
 /** Turns a line into an invocation, or into a usage error that shows no password. */
 import type { Argument, Command, Option } from 'commander';
 import { CodisError, usage } from '../model/errors.js';
-import { describeLookAlike, parseChoice, withPlainCharacters } from '../model/typed-text.js';
+import { describeLookAlike, parseChoice, withPlainCharacters } from '../model/user-input.js';
 import type { Io } from '../terminal/terminal.js';
 import { CommanderError } from './command.js';
 import type { Invocation } from './command.js';
 import { buildProgram } from './program.js';
-import { safeSuggestion } from './suggestions.js';
 
 const PASSWORD_OPTION = /^--(\w+-)?auth(=|$)/;
 const LIKE_A_COMMAND = /^[a-z-]{0,24}$/i;
@@ -16,7 +15,7 @@ export async function parseLine(io: Io): Promise<Invocation | undefined> {
   const program = await buildProgram(io.argv);
   const words = io.argv.includes('--') ? io.argv.slice(0, io.argv.indexOf('--')) : io.argv;
   refuseLookAlikeOptions(program, words);
-  refuseLostValues(program, words);
+  refuseMissingValues(program, words);
   configure(program, io, 'codis-admin');
   try {
     await program.parseAsync(io.argv, { from: 'user' });
@@ -43,7 +42,7 @@ function refuseLookAlikeOptions(program: Command, words: readonly string[]): voi
 }
 
 /** In `--auth $EMPTY --dry-run`, commander would take `--dry-run` for the password, and the run would be real. */
-function refuseLostValues({ options }: Command, words: readonly string[]): void {
+function refuseMissingValues({ options }: Command, words: readonly string[]): void {
   for (const [index, word] of words.entries()) {
     const option = options.find(({ long, short }) => word === long || word === short);
     const next = words[index + 1]?.split('=')[0];
@@ -71,7 +70,7 @@ function configure(command: Command, io: Io, path: string): void {
   for (const child of command.commands) configure(child, io, `${path} ${child.name()}`);
 }
 
-/** Takes choices in any case. A refusal may leave out the value, so it says whose value that was. */
+/** Accepts choices in any case. An error may not quote the value, so this adds the name of the option or argument. */
 function configureValue(target: Option | Argument, name: string, hint: string): void {
   const { argChoices, parseArg } = target as Pick<Option, 'argChoices' | 'parseArg'>;
   if (parseArg === undefined) return;
@@ -116,4 +115,35 @@ function wordsAfterPasswords(argv: readonly string[]): (string | undefined)[] {
   return argv.flatMap((word, index) =>
     PASSWORD_OPTION.test(word) ? [argv[index + (word.includes('=') ? 1 : 2)]] : [],
   );
+}
+
+/** An allow-list: any other flag without a value may switch, force or discard. */
+const HARMLESS_FLAGS = new Set([
+  ...['--help', '--version', '--json', '--dry-run', '--quiet', '--verbose', '--no-color', '--read-only'],
+  ...['--deep', '--watch', '--prometheus', '--hex', '--ranges', '--masters', '--no-ttl', '--no-keys'],
+]);
+const RISKY_VALUE_OPTIONS = new Set(['--forward', '--exec', '--strays']);
+const RISKY_COMMANDS = new Set([
+  ...['switch', 'undo', 'abort', 'promote', 'restart', 'sync', 'apply'],
+  ...['remove', 'drain', 'delete', 'expire', 'restore', 'rebuild'],
+]);
+
+/**
+ * Filters commander's "Did you mean" for a word given to `command`. It guesses from spelling alone, and a guess gets
+ * pasted, so only harmless guesses are kept.
+ */
+function safeSuggestion(command: Command, suggestion: string): string {
+  const guesses = /Did you mean (?:one of )?(.*)\?/.exec(suggestion)?.[1]?.split(', ') ?? [];
+  const safe = guesses.filter((guess) => isSafe(command, guess));
+  return safe.length === 0 ? '' : ` (Did you mean ${safe.length > 1 ? 'one of ' : ''}${safe.join(', ')}?)`;
+}
+
+function isSafe(command: Command, guess: string): boolean {
+  if (!guess.startsWith('--')) return !RISKY_COMMANDS.has(guess);
+  const takesValue = optionsOf(command).some(({ long, required }) => long === guess && required);
+  return takesValue ? !RISKY_VALUE_OPTIONS.has(guess) : HARMLESS_FLAGS.has(guess);
+}
+
+function optionsOf(command: Command | null): Option[] {
+  return command === null ? [] : [...command.options, ...optionsOf(command.parent)];
 }

@@ -1,13 +1,11 @@
 import { realpath, writeFile } from 'node:fs/promises';
+import { savePlan } from '../edit/apply.js';
 import { editCluster } from '../edit/edit.js';
 import { failed, messageOf, usage } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
 import { formatSavedPlan } from '../plan/formats/saved-plan.js';
-import { savePlan } from '../plan/live/apply.js';
-import { balanceTable, groupBalances } from '../terminal/balance.js';
-import { changeLines } from '../terminal/changes.js';
-import { forecastView } from '../terminal/forecast.js';
 import { joinLines } from '../terminal/layout.js';
+import { balanceTable, changeLines, forecastView, groupBalances } from '../terminal/plan.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import { editFromFile } from './apply.js';
@@ -15,7 +13,7 @@ import type { ApplyOptions } from './apply.js';
 import type { CliCommand } from './command.js';
 import { inputName } from './input-file.js';
 import type { Session } from './session.js';
-import { withPacingOptions } from './slot-options.js';
+import { withPacingOptions } from './shared-options.js';
 
 interface Options extends ApplyOptions {
   readonly out?: string;

@@ -1,5 +1,5 @@
-import type { Result } from '../terminal/terminal.js';
 import { printable } from '../terminal/printable.js';
+import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
 

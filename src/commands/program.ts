@@ -1,14 +1,15 @@
 import { createRequire } from 'node:module';
 import { CliCommand } from './command.js';
 
-interface Noun {
+interface TopLevelCommand {
   readonly name: string;
   readonly summary: string;
-  load(): Promise<{ define(command: CliCommand): void }>;
+  /** `buildTree` is for `completion`, which describes every command. */
+  readonly load: () => Promise<{ define(command: CliCommand, buildTree: () => Promise<CliCommand>): void }>;
 }
 
 /** The top-level commands, in the order of the help. */
-const NOUNS: readonly Noun[] = [
+const COMMANDS: readonly TopLevelCommand[] = [
   { name: 'status', summary: 'show the cluster on one screen', load: () => import('./status.js') },
   { name: 'check', summary: 'find problems, and mend the safe ones', load: () => import('./check.js') },
   { name: 'slot-migrate', summary: 'move slots with their keys', load: () => import('./slot-migrate.js') },
@@ -71,9 +72,9 @@ export async function buildProgram(words?: readonly string[]): Promise<CliComman
     .version(version)
     .addHelpText('afterAll', ({ command }) => (command.parent === null ? ROOT_FOOTER : COMMAND_FOOTER))
     .example('--zookeeper zk1.example:2181 --product orders status', 'slot-migrate --help');
-  for (const noun of NOUNS) {
-    const command = program.command(noun.name).summary(noun.summary);
-    if (words?.includes(noun.name) ?? true) (await noun.load()).define(command);
+  for (const { name, summary, load } of COMMANDS) {
+    const command = program.command(name).summary(summary);
+    if (words?.includes(name) ?? true) (await load()).define(command, buildProgram);
   }
   return program;
 }

@@ -1,15 +1,11 @@
-import {
-  describeMissingProxy,
-  planProxyAdd,
-  planProxyRemove,
-  planProxyResync,
-  proxyState,
-} from '../edit/proxy-plans.js';
+import { describeMissingProxy, planProxyAdd, planProxyRemove, planProxyResync, proxyState } from '../edit/proxy.js';
+import { readTraffic } from '../inspect/traffic.js';
 import { normalizeAddress, normalizeProxyName } from '../model/address.js';
+import { parseDuration } from '../model/quantities.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
+import { trafficView } from '../terminal/traffic.js';
 import type { CliCommand } from './command.js';
-import { defineStats } from './proxy-stats.js';
 import type { Session } from './session.js';
 
 interface ForceOption {
@@ -87,4 +83,23 @@ async function remove(session: Session, { force = false }: ForceOption, name: st
     unchanged: describeMissingProxy(name),
     plan: (topology) => planProxyRemove(cluster, topology, name, force),
   });
+}
+
+function defineStats(proxy: CliCommand): void {
+  proxy
+    .command('stats')
+    .description('Show calls, failures and mean latency, by proxy and by command.')
+    .argument('[proxy]', 'its address, token or id; every proxy by default', normalizeProxyName)
+    .option(
+      '--duration <duration>',
+      "count only what happens in this time, not since each proxy's start",
+      parseDuration,
+    )
+    .example('proxy stats', 'proxy stats --duration 10s')
+    .handle(stats);
+}
+
+async function stats(session: Session, { duration }: { duration?: number }, proxy?: string): Promise<Result> {
+  const report = await readTraffic(await session.cluster(), { proxy, durationMs: duration });
+  return { json: { ...report }, text: (screen) => trafficView(screen, report) };
 }

@@ -1,23 +1,23 @@
 import { Option } from 'commander';
-import { planResyncs } from '../edit/proxy-plans.js';
+import { planResyncs } from '../edit/proxy.js';
 import { usage } from '../model/errors.js';
 import { counted, formatBytes } from '../model/quantities.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { parseGroupId } from '../model/topology.js';
-import { shownValue, splitList, typedValue } from '../model/typed-text.js';
+import { describeValue, normalizeInput, splitList } from '../model/user-input.js';
 import { parseWeight } from '../model/weights.js';
 import type { Weights } from '../model/weights.js';
-import type { HeavySlot } from '../plan/balance-load.js';
+import type { HeavySlot } from '../plan/balance.js';
 import { measureSlots } from '../plan/live/slot-loads.js';
-import { planRebalance } from '../plan/rebalance.js';
-import type { Rebalance } from '../plan/rebalance.js';
-import { balanceTable, groupBalances } from '../terminal/balance.js';
-import type { SlotLoads } from '../terminal/balance.js';
+import { planRebalance } from '../plan/slot-requests.js';
+import type { Rebalance } from '../plan/slot-requests.js';
+import { balanceTable, groupBalances } from '../terminal/plan.js';
+import type { SlotLoads } from '../terminal/plan.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
-import { chosenPacing, withPacingOptions } from './slot-options.js';
-import type { PacingOptions } from './slot-options.js';
+import { chosenPacing, withPacingOptions } from './shared-options.js';
+import type { PacingOptions } from './shared-options.js';
 
 interface Options extends PacingOptions {
   readonly by?: 'slots' | 'keys' | 'memory';
@@ -87,10 +87,10 @@ function describeHeavySlot(
 
 function addWeights(text: string, earlier?: Weights): Weights {
   const weights = new Map(earlier);
-  for (const pair of splitList(typedValue(text).replace(/ ?= ?/g, '='))) {
+  for (const pair of splitList(normalizeInput(text).replace(/ ?= ?/g, '='))) {
     const [id = '', weight, ...rest] = pair.split('=');
     if (weight === undefined || rest.length > 0)
-      throw usage('bad-weight', `${shownValue(pair)} is not GID=WEIGHT, such as 3=2`);
+      throw usage('bad-weight', `${describeValue(pair)} is not GID=WEIGHT, such as 3=2`);
     const group = parseGroupId(id);
     if (weights.has(group)) throw usage('bad-weight', `group ${group} is given two weights`);
     weights.set(group, parseWeight(weight));
@@ -99,8 +99,8 @@ function addWeights(text: string, earlier?: Weights): Weights {
 }
 
 function parsePercent(text: string): number {
-  const value = typedValue(text);
+  const value = normalizeInput(text);
   const percent = Number(/^(\d+|\d*\.\d+) ?%?$/.exec(value)?.[1]);
   if (percent > 0 && percent <= 100) return percent;
-  throw usage('bad-number', `--threshold must be a percentage above 0 and up to 100, not ${shownValue(value)}`);
+  throw usage('bad-number', `--threshold must be a percentage above 0 and up to 100, not ${describeValue(value)}`);
 }

@@ -1,5 +1,5 @@
-import type { Cluster } from '../edit/cluster.js';
 import { normalizeAddress } from '../model/address.js';
+import type { Cluster } from '../product/cluster.js';
 import {
   awaitFailoverEnd,
   findSentinel,
@@ -41,15 +41,18 @@ export function define(sentinel: CliCommand): void {
     .handle(remove);
 }
 
-/** The checks wait too, but under the lock, which a repair may need meanwhile. */
-async function clusterAtRest(session: Session): Promise<Cluster> {
+/**
+ * Waits for a failover to end before the lock is taken. The checks wait too, but would hold the lock that a repair may
+ * need.
+ */
+async function clusterAfterFailover(session: Session): Promise<Cluster> {
   const cluster = await session.cluster();
   await awaitFailoverEnd(cluster, await cluster.read());
   return cluster;
 }
 
 async function add(session: Session, _options: object, address: string): Promise<Result> {
-  const cluster = await clusterAtRest(session);
+  const cluster = await clusterAfterFailover(session);
   return session.edit({
     urgent: true,
     unchanged: `sentinel ${address} is registered`,
@@ -71,7 +74,7 @@ async function list(session: Session): Promise<Result> {
 }
 
 async function resync(session: Session): Promise<Result> {
-  await clusterAtRest(session);
+  await clusterAfterFailover(session);
   return session.edit({
     urgent: true,
     unchanged: 'no sentinel is registered',
@@ -81,7 +84,7 @@ async function resync(session: Session): Promise<Result> {
 }
 
 async function remove(session: Session, { force = false }: { force?: boolean }, name: string): Promise<Result> {
-  const cluster = await clusterAtRest(session);
+  const cluster = await clusterAfterFailover(session);
   return session.edit({
     urgent: true,
     unchanged: `no sentinel ${name} is registered`,

@@ -2,16 +2,16 @@ import { Option } from 'commander';
 import { parseAddress } from '../model/address.js';
 import type { Address } from '../model/address.js';
 import { usage } from '../model/errors.js';
-import { splitList, typedValue } from '../model/typed-text.js';
-import { parseNetwork } from '../serve/allowed.js';
-import type { Network } from '../serve/allowed.js';
-import type { Log } from '../serve/log.js';
+import { normalizeInput, splitList } from '../model/user-input.js';
+import { parseNetwork } from '../serve/allowed-hosts.js';
+import type { Network } from '../serve/allowed-hosts.js';
+import type { Log } from '../serve/status-cache.js';
 import { printable } from '../terminal/printable.js';
 import { STREAMED } from '../terminal/terminal.js';
 import type { Result, Terminal } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { DEFAULT_INTERVAL_MS, observationTimeoutMs, parseInterval } from './observing.js';
 import type { Session } from './session.js';
+import { DEFAULT_INTERVAL_MS, observationTimeoutMs, parseInterval } from './watch.js';
 
 interface Options {
   readonly listen?: Address;
@@ -45,7 +45,7 @@ export function define(command: CliCommand): void {
 }
 
 function listOf<Item>(parse: (text: string) => Item): (text: string, earlier?: Item[]) => Item[] {
-  return (text, earlier = []) => [...earlier, ...splitList(typedValue(text)).map(parse)];
+  return (text, earlier = []) => [...earlier, ...splitList(normalizeInput(text)).map(parse)];
 }
 
 /** A port, if one is given, does not count. */
@@ -55,7 +55,7 @@ function parseHostName(text: string): string {
 
 /** Port 0 has the system choose one. */
 function parseListen(typed: string): Address {
-  const text = typedValue(typed);
+  const text = normalizeInput(typed);
   if (/^:?\d+$/.test(text)) {
     throw usage('bad-address', '--listen takes HOST:PORT', {
       hint: 'for this machine only: --listen 127.0.0.1:PORT; for every interface: --listen 0.0.0.0:PORT',

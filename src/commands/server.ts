@@ -1,12 +1,7 @@
 import { Argument } from 'commander';
-import {
-  planPromotion,
-  planReplicaReads,
-  planServerAdd,
-  planServerRemove,
-  planServerSync,
-} from '../edit/server-plans.js';
-import { observeServers } from '../health/observe/server-views.js';
+import { planPromotion } from '../edit/promotion.js';
+import { planReplicaReads, planServerAdd, planServerRemove, planServerSync } from '../edit/server.js';
+import { observeServers } from '../health/server-facts.js';
 import { normalizeAddress } from '../model/address.js';
 import { parseGroupId } from '../model/topology.js';
 import { table } from '../terminal/screen.js';

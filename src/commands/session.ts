@@ -1,12 +1,12 @@
-import type { Cluster } from '../edit/cluster.js';
-import type { Edit, Outcome, Plan } from '../edit/edit.js';
-import { callerOf } from '../model/caller.js';
+import type { Edit, Outcome } from '../edit/edit.js';
+import { callerOf } from '../model/audit.js';
 import type { Settings } from '../model/settings.js';
 import { productFlags } from '../model/shell.js';
 import { parseProductName } from '../model/topology.js';
-import { changeLines, totalsLine } from '../terminal/changes.js';
-import { forecastView } from '../terminal/forecast.js';
+import type { Plan } from '../product/backend.js';
+import type { Cluster } from '../product/cluster.js';
 import { joinLines } from '../terminal/layout.js';
+import { changeLines, forecastView, totalsLine } from '../terminal/plan.js';
 import { printable } from '../terminal/printable.js';
 import type { Screen } from '../terminal/screen.js';
 import type { Result, Terminal } from '../terminal/terminal.js';
@@ -14,13 +14,13 @@ import { overridesShell, resolveSettings } from './settings.js';
 import type { GlobalOptions } from './settings.js';
 
 /** `on-terminal` lets a script go ahead without `--yes`. */
-type Asking = boolean | 'on-terminal';
+type ConfirmPolicy = boolean | 'on-terminal';
 
 export interface EditRequest extends Omit<Edit, 'dryRun' | 'confirm'> {
   /** What to say when the result already holds. */
   readonly unchanged: string;
   /** Show the plan and ask: for a plan that the command worked out itself, or one that destroys something. */
-  readonly ask?: Asking | ((plan: Plan) => Asking | Promise<Asking>);
+  readonly ask?: ConfirmPolicy | ((plan: Plan) => ConfirmPolicy | Promise<ConfirmPolicy>);
   /** Shown above the changes, wherever they are previewed. */
   preview?(screen: Screen, plan: Plan): string;
   /** More fields for the JSON document. */
@@ -39,10 +39,13 @@ export class Session {
 
   /** `product` is for the commands that name theirs as an argument; the first call decides. */
   async cluster(product?: string): Promise<Cluster> {
-    const { Cluster } = await import('../edit/cluster.js');
+    const [{ Cluster }, { openBackend }] = await Promise.all([
+      import('../product/cluster.js'),
+      import('../dashboard/open-backend.js'),
+    ]);
     const settings = product === undefined ? this.settings : { ...this.settings, product: parseProductName(product) };
     const { argv, env, signal } = this.terminal.io;
-    return (this.opened ??= new Cluster(settings, this.terminal, signal, callerOf(settings, argv, env)));
+    return (this.opened ??= new Cluster(settings, this.terminal, signal, callerOf(settings, argv, env), openBackend));
   }
 
   async edit(request: EditRequest): Promise<Result> {

@@ -26,32 +26,32 @@ export interface GlobalOptions extends OutputOptions {
 }
 
 const COORDINATORS = ['zookeeper', 'etcd', 'filesystem'] as const;
-const PLACES = [...COORDINATORS, 'dashboard'] as const;
+const ENDPOINTS = [...COORDINATORS, 'dashboard'] as const;
 
 /** A flag beats the environment, which beats the config file. */
 export async function resolveSettings(options: GlobalOptions, env: Io['env']): Promise<Settings> {
-  // As in --zookeeper "$LOST": falling back could edit another cluster.
-  const empty = [...PLACES, 'product' as const, 'config' as const].find((name) => options[name]?.trim() === '');
+  // As in --zookeeper "$UNSET": falling back to the environment could edit another cluster.
+  const empty = [...ENDPOINTS, 'product' as const, 'config' as const].find((name) => options[name]?.trim() === '');
   if (empty !== undefined) throw usage('usage', `the value of --${empty} is empty`);
   const variables = readVariables(env);
   const configPath = options.config ?? variables.config;
   const file = configPath === undefined ? {} : await readConfig(configPath);
   const product = options.product ?? variables.product ?? file.product;
-  const timeoutMs = named('--timeout', parseDuration, options.timeout ?? '5s');
+  const timeoutMs = parseSetting('--timeout', parseDuration, options.timeout ?? '5s');
   if (timeoutMs === 0) throw usage('bad-duration', '--timeout must be at least 1ms');
   const { migration, sentinel } = file;
   return {
-    ...choosePlace(options, variables, file),
+    ...chooseEndpoint(options, variables, file),
     product:
       product === undefined
         ? undefined
-        : named(options.product ? '--product' : 'CODIS_PRODUCT', parseProductName, product),
+        : parseSetting(options.product ? '--product' : 'CODIS_PRODUCT', parseProductName, product),
     auth: options.auth ?? variables.auth ?? file.auth ?? '',
     user: options.user?.trim() || variables.user?.trim() || undefined,
     reason: options.reason,
     timeoutMs,
-    // Longer than the session of a run that was killed on another host.
-    lockTimeoutMs: named('--lock-timeout', parseDuration, options.lockTimeout ?? '15s'),
+    // Longer than the coordinator session of a run that was killed on another host, so that its lock expires first.
+    lockTimeoutMs: parseSetting('--lock-timeout', parseDuration, options.lockTimeout ?? '15s'),
     migration: {
       method: migration?.method ?? 'semi-async',
       asyncMaxBulks: migration?.asyncMaxBulks ?? 200,
@@ -73,7 +73,7 @@ export async function resolveSettings(options: GlobalOptions, env: Io['env']): P
 /** Whether flags point this run elsewhere than the shell's variables may point the next one. */
 export function overridesShell(options: GlobalOptions, env: Io['env']): boolean {
   const namesProduct = (level: GlobalOptions): boolean =>
-    [...PLACES, 'product' as const, 'config' as const].some((name) => level[name] !== undefined);
+    [...ENDPOINTS, 'product' as const, 'config' as const].some((name) => level[name] !== undefined);
   return namesProduct(options) && namesProduct(readVariables(env));
 }
 
@@ -101,13 +101,13 @@ async function readConfig(path: string): Promise<DashboardConfig> {
 }
 
 /** The first level that names a coordinator or a dashboard decides both: a lower one may mean another cluster. */
-function choosePlace(
+function chooseEndpoint(
   flags: GlobalOptions,
   variables: GlobalOptions,
   file: DashboardConfig,
 ): Pick<Settings, 'coordinator' | 'dashboard'> {
-  const namesPlace = (level: GlobalOptions): boolean => PLACES.some((name) => level[name] !== undefined);
-  const level = [flags, variables].find(namesPlace) ?? placeInFile(file);
+  const namesEndpoint = (level: GlobalOptions): boolean => ENDPOINTS.some((name) => level[name] !== undefined);
+  const level = [flags, variables].find(namesEndpoint) ?? endpointInFile(file);
   const kinds = COORDINATORS.filter((kind) => level[kind] !== undefined);
   if (kinds.length > 1) {
     const names = kinds.map((kind) => (level === flags ? `--${kind}` : `CODIS_${kind.toUpperCase()}`));
@@ -117,7 +117,7 @@ function choosePlace(
   const dashboard =
     level.dashboard === undefined
       ? undefined
-      : named(level === flags ? '--dashboard' : 'CODIS_DASHBOARD', normalizeAddress, level.dashboard);
+      : parseSetting(level === flags ? '--dashboard' : 'CODIS_DASHBOARD', normalizeAddress, level.dashboard);
   if (kind === undefined) return { dashboard };
   const address = level[kind] ?? '';
   if (kind === 'filesystem') return { dashboard, coordinator: { kind, address } };
@@ -126,7 +126,7 @@ function choosePlace(
   return { dashboard, coordinator: { kind, address, auth: auth || undefined } };
 }
 
-function placeInFile(file: DashboardConfig): GlobalOptions {
+function endpointInFile(file: DashboardConfig): GlobalOptions {
   const { coordinatorName, coordinatorAddress } = file;
   if (coordinatorName === undefined && coordinatorAddress === undefined) return {};
   const kind = kindInFile(file);
@@ -145,8 +145,8 @@ function kindInFile({ coordinatorName = '' }: DashboardConfig): CoordinatorSetti
   return COORDINATORS.find((kind) => kind === spelled);
 }
 
-/** A refusal may leave out the value, so this says whose value it was. */
-function named<T>(name: string, parse: (text: string) => T, text: string): T {
+/** An error may not quote the value, so this adds the name of the flag or variable. */
+function parseSetting<T>(name: string, parse: (text: string) => T, text: string): T {
   try {
     return parse(text);
   } catch (error) {

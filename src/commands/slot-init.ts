@@ -1,13 +1,13 @@
 import { Option } from 'commander';
-import { planResyncs } from '../edit/proxy-plans.js';
+import { planResyncs } from '../edit/proxy.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { parseGroupId, UNASSIGNED } from '../model/topology.js';
 import { planAssignment } from '../plan/slot-requests.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
-import { chosenSlots, withSlotOptions } from './slot-options.js';
-import type { SlotOptions } from './slot-options.js';
+import { chosenSlots, withSlotOptions } from './shared-options.js';
+import type { SlotOptions } from './shared-options.js';
 
 interface Options extends SlotOptions {
   readonly group?: number;

@@ -1,5 +1,5 @@
 import { Option } from 'commander';
-import { planResyncs } from '../edit/proxy-plans.js';
+import { planResyncs } from '../edit/proxy.js';
 import { forgetUnqueuedMoves, readUnqueuedMoves } from '../edit/steer.js';
 import { usage } from '../model/errors.js';
 import { parseWholeNumber } from '../model/quantities.js';
@@ -12,8 +12,8 @@ import type { MoveRequest } from '../plan/slot-requests.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
-import { chosenPacing, chosenSlots, withPacingOptions, withSlotOptions } from './slot-options.js';
-import type { PacingOptions, SlotOptions } from './slot-options.js';
+import { chosenPacing, chosenSlots, withPacingOptions, withSlotOptions } from './shared-options.js';
+import type { PacingOptions, SlotOptions } from './shared-options.js';
 
 interface Options extends SlotOptions, PacingOptions {
   readonly count?: number;

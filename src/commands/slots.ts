@@ -7,8 +7,8 @@ import { slotsView } from '../terminal/slots.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
-import { chosenSlots, withSlotOptions } from './slot-options.js';
-import type { SlotOptions } from './slot-options.js';
+import { chosenSlots, withSlotOptions } from './shared-options.js';
+import type { SlotOptions } from './shared-options.js';
 
 interface Options extends SlotOptions {
   readonly group?: number;

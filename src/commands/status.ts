@@ -2,6 +2,7 @@ import { Option } from 'commander';
 import { quorumLossOf } from '../health/findings/coordinator.js';
 import { Observer } from '../health/observer.js';
 import { summarize } from '../health/status.js';
+import type { ErrorCode } from '../model/error-codes.js';
 import { CodisError, usage } from '../model/errors.js';
 import type { Frame } from '../terminal/live.js';
 import { noQuorumView, statusView } from '../terminal/status.js';
@@ -37,7 +38,7 @@ export function define(command: CliCommand): void {
 
 async function run(session: Session, options: Options): Promise<Result> {
   const observer = new Observer(await session.cluster(), observationTimeoutMs(session));
-  const look = async (): Promise<Frame> => {
+  const render = async (): Promise<Frame> => {
     try {
       const status = summarize(await observer.observe({ keys: 'none', coordinator: true }));
       return { json: { ...status }, text: (screen, height) => statusView(screen, status, height) };
@@ -47,7 +48,7 @@ async function run(session: Session, options: Options): Promise<Result> {
   };
   try {
     if (options.prometheus) return await metrics(session, observer);
-    return await (options.watch ? watch(session, look, options.interval ?? DEFAULT_INTERVAL_MS) : look());
+    return await (options.watch ? watch(session, render, options.interval ?? DEFAULT_INTERVAL_MS) : render());
   } finally {
     observer.close();
   }
@@ -58,7 +59,7 @@ function noQuorumFrame({ settings }: Session, failure: unknown): Frame {
   const loss = quorumLossOf(failure);
   const problem = loss?.findings[0];
   if (loss === undefined || problem === undefined) throw failure;
-  const error = { code: 'coordinator-lost', message: problem.message, hint: problem.hint };
+  const error = { code: 'coordinator-lost' satisfies ErrorCode, message: problem.message, hint: problem.hint };
   const status = { product: settings.product ?? 'the product', verdict: 'degraded', ...loss };
   return { json: { ok: false, error, ...status }, text: (screen) => noQuorumView(screen, status), exitCode: 1 };
 }

@@ -1,4 +1,4 @@
-/** How the members of a ZooKeeper or etcd ensemble are. */
+/** The health of the members of a ZooKeeper or etcd ensemble. */
 import { CodisError } from './errors.js';
 
 export interface MemberStatus {
@@ -7,7 +7,7 @@ export interface MemberStatus {
   readonly state: 'up' | 'not-serving' | 'unreachable';
   /** Null unless it is up. */
   readonly role: 'leader' | 'follower' | 'observer' | 'standalone' | null;
-  /** The round trip of one question, on a new connection. */
+  /** The round trip of one request, on a new connection. */
   readonly latencyMs: number | null;
   /** Why it is not up. */
   readonly error: string | null;
@@ -15,14 +15,14 @@ export interface MemberStatus {
 
 export interface CoordinatorStatus {
   readonly kind: 'zookeeper' | 'etcd';
-  /** Whether any member serves. They know best, since the address need not list them all. */
+  /** True if any member serves requests. Members are not counted, since the address need not list them all. */
   readonly quorum: boolean;
   readonly members: readonly MemberStatus[];
 }
 
 export const COORDINATOR_NAMES = { zookeeper: 'ZooKeeper', etcd: 'etcd' } as const;
 
-/** The metadata could not be read, and this is what the members said. */
+/** The metadata could not be read. Carries the members' status. */
 export class CoordinatorLostError extends CodisError {
   constructor(
     cause: CodisError,

@@ -1,27 +1,23 @@
-/** A product that has been cut over: its data lives on the target, and what its own servers hold is stale. */
+/** The rules for a product that has been cut over, whose own servers hold stale data; and the reports of `cutover`. */
 import { isDeepStrictEqual } from 'node:util';
 import { sameAddress } from './address.js';
 import { describeChange } from './change.js';
 import type { Change } from './change.js';
-import type { Dump } from './dump.js';
+import type { ErrorCode } from './error-codes.js';
 import { refused } from './errors.js';
 import type { CodisError } from './errors.js';
+import type { KeyFields } from './keys.js';
 import type { Route } from './routes.js';
 import { ALL_SLOTS } from './slots.js';
-import { findGroup, UNASSIGNED, withJournal, withSlots } from './topology.js';
-import type { Cutover, Group, Topology } from './topology.js';
+import { cutoverOf, findGroup, UNASSIGNED, withJournal, withSlots } from './topology.js';
+import type { Cutover, Dump, Group, Topology } from './topology.js';
 
-/** Kept apart from the product's metadata, so that it outlives a loss or a removal of that. */
+/** Marks a product's servers as stale. It is stored apart from the metadata, to survive the loss or removal of that. */
 export interface Retirement {
   readonly target: string;
   readonly switchedAt: string;
-  /** Those that held the product's keys at the switch. */
+  /** The servers that held the product's keys at the switch. */
   readonly servers: readonly string[];
-}
-
-/** Undefined unless the product has been switched, and not reopened since. */
-export function cutoverOf({ journal }: Pick<Topology, 'journal'>): Cutover | undefined {
-  return journal.cutover?.undone ? undefined : journal.cutover;
 }
 
 /** The command that finishes a switch or an undo that was cut short; undefined if there is none. */
@@ -43,8 +39,8 @@ export const REOPENED = {
 } as const;
 
 /**
- * Every proxy was locked when the switch was stored. If one serves the old servers now, a dashboard has pushed from the
- * slots' records, which a kill left as they were. Codis then has writes that the target lacks.
+ * Every proxy was locked when the switch was stored. If one serves the old servers now, the switch was killed before it
+ * updated the slots' records, and a dashboard has pushed those. Codis then has writes that the target lacks.
  */
 export function isReopened(topology: Topology, tables: readonly { readonly routes: readonly Route[] }[]): boolean {
   const cutover = cutoverOf(topology);
@@ -58,7 +54,7 @@ export function refuseIfReopened(topology: Topology, tables: readonly { readonly
   if (isReopened(topology, tables)) throw refused('cutover-reopened', REOPENED.message, { hint: REOPENED.hint });
 }
 
-/** Says in Codis's own records what the cutover says, for a dashboard, which reads nothing else. */
+/** Writes the cutover into Codis's own slot and group records, since a dashboard does not read the journal. */
 export function withSlotsCutOver(topology: Topology, { forward }: Cutover): Topology {
   const switched = withSlots(topology, ALL_SLOTS, (slot) => ({ ...slot, group_id: forward?.group ?? UNASSIGNED }));
   if (forward === undefined || findGroup(topology, forward.group)) return switched;
@@ -84,7 +80,7 @@ export function withoutCutover(topology: Topology): Topology {
   return withJournal({ ...withFormerOwners(topology, cutover), groups }, { cutover: undefined });
 }
 
-/** For work that takes the old servers' keys for live data. `what` completes "cannot …". */
+/** For work that treats the old servers' keys as live data. `what` completes "cannot …". */
 export function refuseIfCutOver(topology: Topology, what: string): void {
   if (topology.journal.cutover !== undefined) throw cutOverError(topology, topology.journal.cutover, what);
 }
@@ -92,7 +88,7 @@ export function refuseIfCutOver(topology: Topology, what: string): void {
 /** Throws for a change that would reopen the old data, or would treat the target as one of the product's servers. */
 export function refuseReopening(topology: Topology, change: Change): void {
   const { cutover } = topology.journal;
-  if (cutover === undefined || isHarmless(change, cutover)) return;
+  if (cutover === undefined || isAllowedAfterCutover(change, cutover)) return;
   throw cutOverError(topology, cutover, describeChange(change)[0] ?? change.kind);
 }
 
@@ -111,8 +107,8 @@ export function retiredServerError({ target, switchedAt }: Retirement, server: s
   });
 }
 
-/** A kind that is not listed is refused, so that a new one is safe until someone has thought about it. */
-function isHarmless(change: Change, cutover: Cutover): boolean {
+/** An allow-list, so that a new kind of change is refused by default. */
+function isAllowedAfterCutover(change: Change, cutover: Cutover): boolean {
   switch (change.kind) {
     case 'add-proxy':
     case 'resync-proxy':
@@ -121,7 +117,8 @@ function isHarmless(change: Change, cutover: Cutover): boolean {
     case 'remove-sentinel':
     case 'create-product':
       return true;
-    // Afterwards only the retirement says that the servers' keys are old.
+    // Once the product is removed, only the retirement record marks its servers as stale, and an unfinished switch may
+    // not have stored it.
     case 'remove-product':
       return cutover.unfinished !== true;
     case 'add-group':
@@ -157,4 +154,69 @@ function cutOverError(
       ? 'the switch is unfinished: codis-admin cutover switch'
       : 'use the target; to reopen Codis without the writes made since: codis-admin cutover undo',
   });
+}
+
+/** What becomes of keys on a group that does not own their slot. */
+export type StrayChoice = 'copy' | 'leave';
+
+export interface CutoverFinding {
+  /** Scripts match on it, so none is ever renamed. */
+  readonly code: ErrorCode;
+  /** A problem stops the copy. A warning is for the operator to weigh. */
+  readonly severity: 'problem' | 'warning';
+  readonly message: string;
+  readonly hint: string;
+  /** Of keys, calls or slots. */
+  readonly count?: number;
+  /** Key names as `quoteKey` gives them, or the names of commands. */
+  readonly examples?: readonly string[];
+}
+
+export interface Difference extends KeyFields {
+  /** `missing` is only on Codis, and `extra` only on the target. */
+  readonly kind: 'missing' | 'extra' | 'different';
+  /** What differs, where both have the key. */
+  readonly in?: 'type' | 'value' | 'ttl';
+  /** On Codis. */
+  readonly database: number;
+}
+
+export interface Comparison {
+  /** Keys that Codis serves. */
+  readonly compared: number;
+  readonly missing: number;
+  readonly extra: number;
+  readonly different: number;
+  /** Keys that both sides changed too often to be seen equal. They are not verified. */
+  readonly changing: number;
+  readonly examples: readonly Difference[];
+}
+
+export interface SwitchResult {
+  /** False if the product had been switched already. */
+  readonly changed: boolean;
+  readonly target: string;
+  readonly forward: string | null;
+  /** Null in a dry run. */
+  readonly switchedAt: string | null;
+  /** From the first lock to the last new route. These two are null unless this run made the switch. */
+  readonly heldMs: number | null;
+  readonly verified: Comparison | null;
+  /** Keys that the target evicted during the run; more than 0 only under `--allow-eviction`. */
+  readonly evicted?: number;
+  /** Copies that someone changed on the target before the switch, and that got Codis's value again. */
+  readonly repaired?: { readonly count: number; readonly examples: readonly string[] };
+  /** Keys on a group that does not own their slot, copied or left as `--strays` said. */
+  readonly strays?: number;
+}
+
+export function countDifferences({ missing, extra, different }: Comparison): number {
+  return missing + extra + different;
+}
+
+export interface UndoPlan {
+  readonly target: string;
+  readonly switchedAt: string;
+  /** What Codis would serve. None if the metadata is lost: the undo then only allows a restore or a rebuild. */
+  readonly groups: readonly { readonly group: number; readonly master: string; readonly keys: number | null }[];
 }

@@ -1,3 +1,5 @@
+import type { ErrorCode } from './error-codes.js';
+
 /** What an error means to the caller. Each kind has one exit code. */
 export type FailureKind = 'failed' | 'usage' | 'refused' | 'locked' | 'interrupted';
 
@@ -13,7 +15,7 @@ export class CodisError extends Error {
 
   constructor(
     readonly kind: FailureKind,
-    readonly code: string,
+    readonly code: ErrorCode,
     message: string,
     details: FailureDetails = {},
   ) {
@@ -27,28 +29,39 @@ export class CodisError extends Error {
 }
 
 /** Something was unreachable, or broke part-way. */
-export function failed(code: string, message: string, details?: FailureDetails): CodisError {
+export function failed(code: ErrorCode, message: string, details?: FailureDetails): CodisError {
   return new CodisError('failed', code, message, details);
 }
 
-const USAGE_ENDS = 300;
+const KEPT_AT_EACH_END = 300;
 
 /** Bad usage or a bad input file. The message may quote input of any size, so a long one loses its middle. */
-export function usage(code: string, message: string, details?: FailureDetails): CodisError {
-  const isLong = message.length > 3 * USAGE_ENDS;
-  const short = isLong ? `${message.slice(0, USAGE_ENDS)}...${message.slice(-USAGE_ENDS)}` : message;
+export function usage(code: ErrorCode, message: string, details?: FailureDetails): CodisError {
+  const isLong = message.length > 3 * KEPT_AT_EACH_END;
+  const short = isLong ? `${message.slice(0, KEPT_AT_EACH_END)}...${message.slice(-KEPT_AT_EACH_END)}` : message;
   return new CodisError('usage', code, short, details);
 }
 
-/** A safety check said no, and nothing has changed. */
-export function refused(code: string, message: string, details?: FailureDetails): CodisError {
+/** A safety check failed, and nothing has changed. */
+export function refused(code: ErrorCode, message: string, details?: FailureDetails): CodisError {
   return new CodisError('refused', code, message, details);
 }
 
-export function hasCode(error: unknown, ...codes: string[]): error is CodisError {
+export function hasCode(error: unknown, ...codes: ErrorCode[]): error is CodisError {
   return error instanceof CodisError && codes.includes(error.code);
 }
 
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
+}
+
+const EXIT_CODES = { failed: 1, usage: 2, refused: 3, locked: 4 };
+
+export function exitCodeOf(error: unknown, signal: AbortSignal): number {
+  if (!(error instanceof CodisError)) return EXIT_CODES.failed;
+  return error.kind === 'interrupted' ? exitCodeOfSignal(signal) : EXIT_CODES[error.kind];
+}
+
+export function exitCodeOfSignal(signal: AbortSignal): number {
+  return signal.reason === 'SIGTERM' ? 143 : 130;
 }

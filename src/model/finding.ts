@@ -1,6 +1,7 @@
+/** What `check` and `status` report as wrong. */
 import type { Change } from './change.js';
 
-/** Pipelines match on these, so none is ever renamed. docs/check.md explains each. */
+/** Scripts match on these, so none is ever renamed. docs/check.md explains each. */
 export const FINDING_CODES = [
   'coordinator-no-quorum',
   'coordinator-member-down',
@@ -61,7 +62,7 @@ export interface Finding {
   /** Only a problem fails `check`. */
   readonly severity: 'problem' | 'warning';
   readonly message: string;
-  /** The command that mends it. */
+  /** The command that fixes it. */
   readonly hint: string;
   readonly path?: string;
   readonly group?: number;
@@ -70,7 +71,7 @@ export interface Finding {
   /** As ranges. */
   readonly slots?: string;
   readonly keys?: readonly StrayKeys[];
-  /** Someone who is alive is at work on it, so it is only a warning. */
+  /** A live process is working on it, so it is only a warning. */
   readonly running?: boolean;
   /** Present only where it is provably safe. */
   readonly fix?: Change;

@@ -14,7 +14,7 @@ import type { Route } from './routes.js';
 export interface KeysBySlot {
   /** The keys that were counted. */
   readonly seen: readonly number[];
-  /** The keys that they stand for, which are more if the count is of a sample. */
+  /** The estimated total, which exceeds `seen` if the count is of a sample. */
   readonly keys: readonly number[];
 }
 
@@ -27,16 +27,16 @@ export interface Contradiction {
 }
 
 /** An owner lacks keys if another server has this many times as many. */
-const FAR_MORE = 4;
-/** Fewer keys than this can be strays that fell side by side. */
-const LEAST_KEYS = 16;
-/** Other strays raise that limit, since they come in clusters, up to this. */
-const MOST_CLUSTERED_KEYS = 200;
+const IMBALANCE_FACTOR = 4;
+/** Fewer keys than this may be strays that landed in adjacent slots by chance. */
+const MIN_KEYS = 16;
+/** Strays come in clusters, so strays outside the range raise that minimum, up to this. */
+const MAX_CLUSTERED_KEYS = 200;
 const NEARLY_ALL = 0.9;
-const UNLIKELY = 1e-6;
-/** No key bears a gap out, so it must be wide, and so must the slots in use beside it. */
-const LEAST_GAP_SLOTS = 32;
-const LEAST_SLOTS_IN_USE = 128;
+const MAX_CHANCE = 1e-6;
+/** Empty slots are weak evidence, so a gap must be wide, and many other slots must be in use. */
+const MIN_GAP_SLOTS = 32;
+const MIN_SLOTS_IN_USE = 128;
 
 /** `servers` is by address. Nothing is concluded of the slots of a server that is not in it. */
 export function findContradiction(
@@ -54,10 +54,10 @@ export function findContradiction(
       if (found !== undefined) return { owner, slots: found, holder };
     }
   }
-  if (sum(owners.map(({ own, slots }) => inUse(slots, own).length)) < LEAST_SLOTS_IN_USE) return undefined;
+  if (sum(owners.map(({ own, slots }) => inUse(slots, own).length)) < MIN_SLOTS_IN_USE) return undefined;
   for (const { owner, own, slots } of owners) {
     const gap = longestGap(slots, own);
-    if (gap.length >= LEAST_GAP_SLOTS && areOddlyEmpty(gap, slots, own)) return { owner, slots: gap };
+    if (gap.length >= MIN_GAP_SLOTS && areImprobablyEmpty(gap, slots, own)) return { owner, slots: gap };
   }
   return undefined;
 }
@@ -65,26 +65,28 @@ export function findContradiction(
 /** The range in which the other server outweighs the owner most, if that is by more than a few keys. */
 function rangeElsewhere(slots: readonly number[], own: KeysBySlot, held: KeysBySlot): number[] | undefined {
   const seen = sum(slots.map((slot) => held.seen[slot] ?? 0));
-  if (seen < LEAST_KEYS) return undefined;
-  // In keys that were seen, so that one stray in a sample does not pass for thousands.
+  if (seen < MIN_KEYS) return undefined;
+  // The excess is measured in sampled keys, so that one stray in a sample does not count as thousands.
   const weight = sum(slots.map((slot) => held.keys[slot] ?? 0)) / seen;
   let best = { start: 0, end: 0, excess: 0 };
   let [start, excess] = [0, 0];
   for (const [index, slot] of slots.entries()) {
     if (excess <= 0) [start, excess] = [index, 0];
-    excess += ((held.keys[slot] ?? 0) - FAR_MORE * (own.keys[slot] ?? 0)) / weight;
+    excess += ((held.keys[slot] ?? 0) - IMBALANCE_FACTOR * (own.keys[slot] ?? 0)) / weight;
     if (excess > best.excess) best = { start, end: index + 1, excess };
   }
   const range = slots.slice(best.start, best.end);
   const strays = seen - sum(range.map((slot) => held.seen[slot] ?? 0));
-  return best.excess >= Math.max(LEAST_KEYS, Math.min(strays, MOST_CLUSTERED_KEYS)) ? range : undefined;
+  return best.excess >= Math.max(MIN_KEYS, Math.min(strays, MAX_CLUSTERED_KEYS)) ? range : undefined;
 }
 
 /** Slots with a few keys each, if the other server has keys in just those in which the owner has none. */
 function scatteredElsewhere(slots: readonly number[], own: KeysBySlot, held: KeysBySlot): number[] | undefined {
   const elsewhere = inUse(slots, held);
   const lacking = elsewhere.filter((slot) => !own.seen[slot]);
-  return lacking.length > NEARLY_ALL * elsewhere.length && areOddlyEmpty(lacking, slots, own) ? lacking : undefined;
+  return lacking.length > NEARLY_ALL * elsewhere.length && areImprobablyEmpty(lacking, slots, own)
+    ? lacking
+    : undefined;
 }
 
 /** Keys spread evenly, so a gap among slots in use has gone to a server that the routes do not know of. */
@@ -104,9 +106,9 @@ function inUse(slots: readonly number[], { seen }: KeysBySlot): number[] {
 }
 
 /** Whether nearly all the owner's other slots are in use, and so many that chance would not have left these empty. */
-function areOddlyEmpty(empty: readonly number[], slots: readonly number[], own: KeysBySlot): boolean {
+function areImprobablyEmpty(empty: readonly number[], slots: readonly number[], own: KeysBySlot): boolean {
   const used = inUse(slots, own).length;
   let chance = 1;
   for (const index of empty.keys()) chance *= (slots.length - used - index) / (slots.length - index);
-  return used >= NEARLY_ALL * (slots.length - empty.length) && chance < UNLIKELY;
+  return used >= NEARLY_ALL * (slots.length - empty.length) && chance < MAX_CHANCE;
 }

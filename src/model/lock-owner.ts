@@ -8,7 +8,7 @@ export interface LockOwner {
   readonly hostname?: string;
   readonly pid?: number;
   readonly startedAt?: Date;
-  /** Only a run of this tool tells these three. */
+  /** These three are set only when the owner is a run of this tool. */
   readonly user?: string;
   readonly command?: string;
   readonly reason?: string;

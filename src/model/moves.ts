@@ -37,7 +37,7 @@ export function queuedSlots({ slots }: Topology): number[] {
   return slots.filter(({ action }) => action.state !== undefined).map(({ id }) => id);
 }
 
-/** Whether the target has become the truth for a slot that is copied to it. */
+/** Whether the target of a copy is now authoritative for the slot. */
 export function hasSwitched(slot: Slot, target: number): boolean {
   return slot.group_id === target || (slot.action.state === 'finished' && slot.action.target_id === target);
 }

@@ -1,4 +1,4 @@
-/** One look at a product: its metadata, and what its servers, proxies and sentinels say of themselves. */
+/** One observation of a product: its metadata, and the state that its servers, proxies and sentinels report. */
 import type { CoordinatorStatus } from './coordinator.js';
 import type { LockOwner } from './lock-owner.js';
 import type { Route } from './routes.js';
@@ -6,15 +6,15 @@ import { isLive } from './run.js';
 import type { RunRecord } from './run.js';
 import type { Proxy, Topology } from './topology.js';
 
-/** Why a component told us nothing. */
-export interface Silence {
+/** Why a component could not be observed. */
+export interface ObservationFailure {
   readonly state: 'unreachable' | 'wrong-password';
   readonly error: string;
   /** `busy` is a proxy that runs, and is held up by a server. Absent where the component refused the call. */
   readonly cause?: 'no-connection' | 'busy';
 }
 
-export type Answer<Facts> = (Facts & { readonly state: 'up' }) | Silence;
+export type Observed<Facts> = (Facts & { readonly state: 'up' }) | ObservationFailure;
 
 export interface ServerFacts {
   readonly flavour: 'codis' | 'stock' | 'pika';
@@ -36,9 +36,9 @@ export interface ServerFacts {
   readonly evictedKeys: number;
   /** What it last failed to write to disk. */
   readonly failedSave?: 'snapshot' | 'AOF';
-  /** Only where the look asked for it, the group has a replica, and CONFIG is allowed. */
+  /** Present only if the observation asked for it, the group has a replica, and CONFIG is allowed. */
   readonly config?: { readonly persists: boolean; readonly databases: number };
-  /** The settings that a run which is gone has left changed. Only where the look asked for its config. */
+  /** Settings that a dead run changed and did not restore. Present only if the observation asked for the config. */
   readonly leftSettings?: readonly string[];
   /** How far it is in the replication stream; null on Pika. */
   readonly offset: number | null;
@@ -46,7 +46,7 @@ export interface ServerFacts {
   readonly upstream?: {
     readonly master: string;
     readonly link: 'up' | 'syncing' | 'down';
-    /** The group's master has started since the link fell, so it may lack writes that the replica has. */
+    /** The group's master has restarted since the link went down, so it may lack writes that the replica has. */
     readonly hasRestarted?: boolean;
   };
 }
@@ -73,7 +73,7 @@ export interface KeyCounts {
   readonly byDatabase: ReadonlyMap<number, readonly number[]>;
 }
 
-interface Advertisement {
+interface JodisEntry {
   readonly token: string;
   readonly adminAddress: string;
   readonly proxyAddress: string;
@@ -86,26 +86,26 @@ export interface Observation {
   readonly recorded: Topology;
   /** As the proxies must see it: with the masters that Sentinel has chosen. */
   readonly topology: Topology;
-  /** Slots whose metadata changed while we looked, so that nothing can be concluded of them. */
+  /** Slots whose metadata changed during the observation, so that nothing can be concluded about them. */
   readonly changing: ReadonlySet<number>;
-  /** Never our own. */
+  /** Never the lock of this process. */
   readonly lock: LockOwner | undefined;
-  /** The lock's holder is a run of this tool that shows no sign of life: frozen, or dead on another host. */
+  /** The lock's holder is a run of this tool that has stopped updating its record: frozen, or dead on another host. */
   readonly holderStalled: boolean;
   /** Newest first. The run of a stalled holder reads as ended. A cutover's result is in the journal. */
   readonly runs: readonly RunRecord[];
   /** Undefined without a coordinator. */
-  readonly jodis: readonly Advertisement[] | undefined;
+  readonly jodis: readonly JodisEntry[] | undefined;
   /** By address. */
-  readonly servers: ReadonlyMap<string, Answer<ServerFacts>>;
-  readonly proxies: readonly (Answer<ProxyFacts> & { readonly proxy: Proxy })[];
-  readonly sentinels: readonly (Answer<SentinelFacts> & { readonly address: string })[];
-  /** Only where the look asked for it, and the coordinator has members that can be asked. */
+  readonly servers: ReadonlyMap<string, Observed<ServerFacts>>;
+  readonly proxies: readonly (Observed<ProxyFacts> & { readonly proxy: Proxy })[];
+  readonly sentinels: readonly (Observed<SentinelFacts> & { readonly address: string })[];
+  /** Present only if the observation asked for it, and the coordinator is an ensemble. */
   readonly coordinator?: CoordinatorStatus;
   /** Whether the keys of every master were counted. */
   readonly deep: boolean;
   /** By address; only the servers that were counted. */
-  readonly keyCounts: ReadonlyMap<string, Answer<KeyCounts>>;
+  readonly keyCounts: ReadonlyMap<string, Observed<KeyCounts>>;
 }
 
 /** Undefined unless the server answered. */
@@ -125,7 +125,7 @@ export function hasLiveEdit(seen: Observation): boolean {
   return hasLiveWriter(seen) && seen.lock?.kind === 'codis-admin' && !isMoving;
 }
 
-/** Whether a master has so much less than a replica that it has more likely restarted empty than moved on. */
+/** Whether a master has so few keys, compared with a replica, that it has probably restarted empty. */
 export function hasFarFewerKeys(masterKeys: number, replicaKeys: number): boolean {
   return masterKeys * 2 < replicaKeys;
 }

@@ -1,7 +1,7 @@
 /** What `serve` sends to its page. Null means unknown, or none. */
+import type { HistoryEntry } from './audit.js';
 import type { CoordinatorStatus } from './coordinator.js';
 import type { Finding } from './finding.js';
-import type { HistoryEntry } from './history.js';
 import type { Status } from './status.js';
 
 /** A piece of a hint: prose, or a command to copy. */
@@ -18,7 +18,7 @@ export interface PageFinding {
   readonly hint: readonly HintPart[];
 }
 
-/** Neighbouring slots that have the same owner, destination and trouble. */
+/** Adjacent slots with the same owner, target and `trouble`. */
 export interface SlotRange {
   readonly from: number;
   readonly to: number;
@@ -65,7 +65,7 @@ export type TrendName = 'commands' | 'latency' | 'errors' | 'clients' | 'keys' |
 /** Columns of equal length, oldest first. `at` is in Unix seconds, `latency` in milliseconds, `memory` in bytes. */
 export type Trends = { readonly at: number[] } & Readonly<Record<TrendName, (number | null)[]>>;
 
-export interface KeyHome {
+export interface KeyLookup {
   readonly slot: number;
   /** Two while the slot's keys are split between a source and a target; none if it is unassigned. */
   readonly places: readonly { readonly group: number; readonly server: string | null }[];

@@ -21,7 +21,7 @@ export interface MoveProgress {
   readonly remainingMs: number | null;
   /** Why no keys move just now. */
   readonly waiting: 'paused' | 'between-waves' | 'lending' | null;
-  /** Only in a cutover: the written keys that wait to be copied again, and for how long it has not been caught up. */
+  /** Only in a cutover: the written keys that wait to be copied again, and how long the copy has lagged. */
   readonly behind?: { readonly keys: number; readonly ms: number };
 }
 
@@ -42,9 +42,9 @@ export function describeActivity({ phase, waiting, keysCompared }: MoveProgress)
   return phase === 'move' && keysCompared !== null ? 'switching' : PHASE_WORDS[phase];
 }
 
-/** How the lower layers speak to the operator while they work. */
+/** How the lower layers report to the operator while they work. */
 export interface Reporter {
-  /** A line that was said a moment ago is dropped, unless it tells of an event that may `always` come again. */
+  /** A recently printed line is dropped, unless `repeat` is `always`. */
   note(message: string, repeat?: 'always'): void;
   warn(message: string): void;
   /** Shown only with `--verbose`. */

@@ -1,5 +1,6 @@
+/** Parses and prints durations, sizes and counts. */
 import { usage } from './errors.js';
-import { shownValue, strangeCharacterIn, typedValue } from './typed-text.js';
+import { describeValue, nonAsciiNote, normalizeInput } from './user-input.js';
 
 const DAY_MS = 86_400_000;
 const MILLISECONDS = new Map(
@@ -27,14 +28,21 @@ export function parseDuration(text: string): number {
 
 /** For a duration that no timer has to hold. */
 export function parseLongDuration(text: string, longestMs = Number.MAX_SAFE_INTEGER): number {
-  const value = typedValue(text).toLowerCase();
+  const value = normalizeInput(text).toLowerCase();
   // `1,500s` may be a second and a half, but nobody writes a fraction of a millisecond so.
-  const spelled = /^[\d.]+$/.test(value) ? `${value}s` : /^[\d, _']+ms$/.test(value) ? ungrouped(value) : value;
+  const spelled = /^[\d.]+$/.test(value)
+    ? `${value}s`
+    : /^[\d, _']+ms$/.test(value)
+      ? withoutDigitSeparators(value)
+      : value;
   const parts = [...spelled.matchAll(/(\d+(?:\.\d*)?|\.\d+) ?(\p{L}+) ?/guy)];
   const total = sum(parts.map(([, amount, unit = '']) => Number(amount) * (MILLISECONDS.get(unit) ?? NaN)));
   if (parts.length === 0 || parts.map(([part]) => part).join('') !== spelled || Number.isNaN(total)) {
-    const cause = /\d,\d/.test(value) ? '; a comma is ambiguous, so write 1.5s or 1500s' : strangeCharacterIn(value);
-    throw usage('bad-duration', `${shownValue(value)} is not a duration such as 500ms, 10s, 2m, 1h30m or 7d${cause}`);
+    const cause = /\d,\d/.test(value) ? '; a comma is ambiguous, so write 1.5s or 1500s' : nonAsciiNote(value);
+    throw usage(
+      'bad-duration',
+      `${describeValue(value)} is not a duration such as 500ms, 10s, 2m, 1h30m or 7d${cause}`,
+    );
   }
   if (total > longestMs) throw usage('bad-duration', `a duration is at most ${counted(longestMs / DAY_MS, 'day')}`);
   // A short one must not become 0, which often means no limit.
@@ -51,11 +59,11 @@ export function formatDuration(milliseconds: number): string {
 
 /** Reads `32mb` as bytes, in powers of 1024. */
 export function parseBytes(text: string): number {
-  const value = typedValue(text).toLowerCase();
+  const value = normalizeInput(text).toLowerCase();
   const [, amount, prefix = ' '] = /^(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgtp])(?:i?b)?|b)?$/.exec(value) ?? [];
   const bytes = Math.round(Number(amount) * 1024 ** ' kmgtp'.indexOf(prefix));
   if (Number.isSafeInteger(bytes)) return bytes;
-  throw usage('bad-size', `${shownValue(value)} is not a size such as 512kb or 32mb${strangeCharacterIn(value)}`);
+  throw usage('bad-size', `${describeValue(value)} is not a size such as 512kb or 32mb${nonAsciiNote(value)}`);
 }
 
 export function formatBytes(bytes: number): string {
@@ -65,17 +73,17 @@ export function formatBytes(bytes: number): string {
 
 /** Its digits may be grouped by thousands. */
 export function parseWholeNumber(text: string, what: string, least: number, most = Number.MAX_SAFE_INTEGER): number {
-  const value = typedValue(text);
-  const number = /^\+?\d+$/.test(ungrouped(value)) ? Number(ungrouped(value)) : NaN;
+  const value = normalizeInput(text);
+  const number = /^\+?\d+$/.test(withoutDigitSeparators(value)) ? Number(withoutDigitSeparators(value)) : NaN;
   if (number >= least && number <= most) return number;
   const isUnbounded = most === Number.MAX_SAFE_INTEGER && !(number > most);
   const range = isUnbounded ? `of at least ${least}` : `from ${least} to ${most}`;
-  const cause = strangeCharacterIn(value);
-  throw usage('bad-number', `${what} must be a whole number ${range}, not ${shownValue(value)}${cause}`);
+  const cause = nonAsciiNote(value);
+  throw usage('bad-number', `${what} must be a whole number ${range}, not ${describeValue(value)}${cause}`);
 }
 
 /** Takes the separators out of the number that starts a value. */
-export function ungrouped(value: string): string {
+export function withoutDigitSeparators(value: string): string {
   return value.replace(GROUPED_DIGITS, (digits) => digits.replace(/\D/g, ''));
 }
 

@@ -1,7 +1,6 @@
 /** Routes are derived from one snapshot of the metadata, and never stored. */
-import { cutoverOf } from './cutover.js';
 import type { ForwardMethod } from './settings.js';
-import { findGroup, masterOf, slotOf, UNASSIGNED } from './topology.js';
+import { cutoverOf, findGroup, masterOf, slotOf, UNASSIGNED } from './topology.js';
 import type { Cutover, Group, GroupServer, Proxy, Slot, Topology } from './topology.js';
 
 /** One slot in a proxy's table, as its API spells it. Empty fields are omitted. */
@@ -18,7 +17,7 @@ export interface Route {
 }
 
 /** Where a proxy runs, which decides the order of its replicas. */
-export type ProxyPlace = Pick<Proxy, 'admin_addr' | 'datacenter'>;
+export type ProxyLocation = Pick<Proxy, 'admin_addr' | 'datacenter'>;
 
 export interface RouteOptions {
   readonly locked?: boolean;
@@ -39,7 +38,7 @@ export function servingGroup(slot: Slot): number {
  * A dashboard locks a `prepared` slot; here that is the mover's choice. Every proxy confirmed its lock before
  * `prepared` was stored, so the unlocked route is already safe, and a resync ends the stall.
  */
-export function routeFor(topology: Topology, id: number, proxy: ProxyPlace, options: RouteOptions = {}): Route {
+export function routeFor(topology: Topology, id: number, proxy: ProxyLocation, options: RouteOptions = {}): Route {
   const cutover = cutoverOf(topology);
   if (cutover !== undefined) return routeAfterCutover(cutover, id, options);
   const stored = slotOf(topology, id);
@@ -76,7 +75,7 @@ export function readersOf(group: Group): GroupServer[] {
 }
 
 /** The servers that take reads, nearest to the proxy first: its own host, its datacenter, the rest. */
-function replicaTiers(group: Group, proxy: ProxyPlace): string[][] {
+function replicaTiers(group: Group, proxy: ProxyLocation): string[][] {
   const tiers: string[][] = [[], [], []];
   for (const { server, datacenter } of readersOf(group)) {
     const distance = datacenter !== proxy.datacenter ? 2 : hostOf(server) === hostOf(proxy.admin_addr) ? 0 : 1;

@@ -1,17 +1,15 @@
-/** A command that moves keys, as other commands see it and steer it. */
+/** The record of a command that moves keys, the requests that control it, and the status derived from it. */
+import type { Caller } from './audit.js';
+import type { ErrorCode } from './error-codes.js';
 import type { FailureKind } from './errors.js';
+import type { LockOwner } from './lock-owner.js';
+import { slotsOfMoves, unfinishedSlots } from './moves.js';
+import { describeActivity } from './progress.js';
 import type { MoveProgress } from './progress.js';
 import { formatDuration } from './quantities.js';
 import type { Pacing } from './settings.js';
-import type { Move } from './topology.js';
-
-/** Who runs a command, and why. It holds no password. */
-export interface Caller {
-  readonly user: string;
-  readonly host: string;
-  readonly command: string;
-  readonly reason: string | null;
-}
+import { slotOf } from './topology.js';
+import type { Move, Topology } from './topology.js';
 
 /** `stopped` is on purpose, and nothing resumes it by itself. `interrupted` is a failure, or a process that died. */
 export type RunState = 'running' | 'paused' | 'stopped' | 'interrupted';
@@ -31,11 +29,11 @@ export interface RunRecord extends Caller {
   readonly pace: Pacing;
   readonly progress: MoveProgress;
   readonly moves: readonly Move[];
-  /** It has given the product's lock up for urgent work, and will take it back. */
+  /** It has released the product's lock for urgent work, and will take it back. */
   readonly lending: boolean;
   /** Who paused or stopped it. */
   readonly heldBy: Caller | null;
-  /** Whatever else this kind of run has to tell. */
+  /** Fields specific to this kind of run. */
   readonly detail: Readonly<Record<string, unknown>>;
 }
 
@@ -57,7 +55,7 @@ export interface PostedRequest {
 
 export interface RunAnswer {
   readonly result?: unknown;
-  readonly error?: Readonly<{ kind: FailureKind; code: string; message: string; hint?: string }>;
+  readonly error?: Readonly<{ kind: FailureKind; code: ErrorCode; message: string; hint?: string }>;
 }
 
 export function isLive({ state }: Pick<RunRecord, 'state'>): boolean {
@@ -65,10 +63,13 @@ export function isLive({ state }: Pick<RunRecord, 'state'>): boolean {
 }
 
 export function withPaceChange(pace: Pacing, change: PaceChange): Pacing {
-  return withoutBlanks({ ...pace, ...Object.fromEntries(Object.entries(change).filter(([, to]) => to !== undefined)) });
+  return withoutUnsetLimits({
+    ...pace,
+    ...Object.fromEntries(Object.entries(change).filter(([, to]) => to !== undefined)),
+  });
 }
 
-export function withoutBlanks(pace: Pacing | PaceChange): Pacing {
+export function withoutUnsetLimits(pace: Pacing | PaceChange): Pacing {
   return Object.fromEntries(Object.entries(pace).filter(([, value]) => value !== undefined && value !== null));
 }
 
@@ -92,6 +93,102 @@ export function describePace(pace: Pacing): string {
   ].join(' ');
 }
 
-export function describeCaller({ user, host, reason }: Caller): string {
-  return `${user}@${host}${reason === null ? '' : ` (${reason})`}`;
+type OrNull<T> = { readonly [Field in keyof T]: T[Field] | null };
+
+/** The document of `move status`. A field is null with no move, or when the move left no record. */
+export interface MoveStatus
+  extends
+    OrNull<MoveProgress>,
+    OrNull<Pick<RunRecord, keyof Caller | 'id' | 'kind' | 'pid' | 'startedAt' | 'updatedAt'>> {
+  readonly state: RunState | 'none';
+  /** The phase, or the wait, in words. */
+  readonly activity: string | null;
+  readonly pace: Pacing;
+  readonly heldBy: Caller | null;
+  readonly detail: RunRecord['detail'];
 }
+
+/** The runs that still matter: live before ended, and a move before a cutover. */
+export function currentRuns(runs: readonly RunRecord[], topology: Topology): RunRecord[] {
+  const rank = (run: RunRecord): number => (isLive(run) ? 0 : 2) + (run.kind === 'cutover' ? 1 : 0);
+  return runs
+    .filter((run) => isLive(run) || run.kind === 'cutover' || movesLeftBy(run, topology).length > 0)
+    .sort((a, b) => rank(a) - rank(b));
+}
+
+/**
+ * The part of a run's moves that is not done. A dashboard is given one wave at a time, so only the run record knows of
+ * the slots not yet queued; a copy made beside a dashboard is journalled in full.
+ */
+export function movesLeftBy({ kind, moves, detail }: RunRecord, topology: Topology): Move[] {
+  const unfinished = new Map(unfinishedSlots(topology).map(({ slot, source, target }) => [slot, [source, target]]));
+  const isLeft = ({ source, target }: Move, slot: number): boolean =>
+    // Either way round, since an abort sends slots back.
+    unfinished.get(slot)?.every((group) => group === source || group === target) ??
+    (kind === 'dashboard-move' && detail.journalled !== true && slotOf(topology, slot).group_id === source);
+  return moves
+    .map((move) => ({ ...move, slots: move.slots.filter((slot) => isLeft(move, slot)) }))
+    .filter(({ slots }) => slots.length > 0);
+}
+
+/** The ended runs that these moves continue, newest first. */
+export function runsContinuedBy(runs: readonly RunRecord[], topology: Topology, moves: readonly Move[]): RunRecord[] {
+  const slots = new Set(slotsOfMoves(moves));
+  return runs.filter((run) => !isLive(run) && slotsOfMoves(movesLeftBy(run, topology)).some((slot) => slots.has(slot)));
+}
+
+/** `lockOwner` may be moving the unfinished slots without a run record: a dashboard, or an earlier release. */
+export function moveStatus(runs: readonly RunRecord[], topology: Topology, lockOwner?: LockOwner): MoveStatus {
+  const unfinished = unfinishedSlots(topology).length;
+  const canMove = lockOwner?.kind !== 'dashboard' || topology.slots.some(({ action }) => action.state !== undefined);
+  const hasMover = lockOwner !== undefined && lockOwner.alive !== false && lockOwner.command === undefined && canMove;
+  // Neither of those honours a stop, so their activity overrides the record of a stopped move.
+  const isOverruled = (run: RunRecord): boolean => run.kind === 'cutover' || (hasMover && run.kind === 'move');
+  const [run] = currentRuns(runs, topology).filter((each) => isLive(each) || !unfinished || !isOverruled(each));
+  if (run === undefined) {
+    if (unfinished === 0) return NO_MOVE;
+    return { ...NO_MOVE, state: hasMover ? 'running' : 'interrupted', slotsDone: 0, slotsTotal: unfinished };
+  }
+  const { id, state, kind, user, host, command, reason, pid, startedAt, updatedAt, pace, heldBy, detail } = run;
+  const progress = isLive(run) ? run.progress : progressAtEnd(run, topology);
+  const who = { user, host, command, reason, pid };
+  const activity = describeActivity(progress);
+  return { state, kind, ...progress, activity, pace, ...who, id, startedAt, updatedAt, heldBy, detail };
+}
+
+/** The metadata may be ahead of the record: a killed run's last one is a moment old, and a dashboard goes on alone. */
+function progressAtEnd(run: RunRecord, topology: Topology): MoveProgress {
+  const { progress } = run;
+  const arrived = run.kind === 'cutover' ? 0 : progress.slotsTotal - slotsOfMoves(movesLeftBy(run, topology)).length;
+  const slotsDone = Math.max(progress.slotsDone, arrived);
+  return { ...progress, slotsDone, keysPerSecond: 0, remainingMs: null, waiting: null };
+}
+
+const NO_MOVE: MoveStatus = {
+  state: 'none',
+  kind: null,
+  phase: null,
+  activity: null,
+  percent: null,
+  slotsDone: null,
+  slotsTotal: null,
+  keysDone: null,
+  keysTotal: null,
+  keysCompared: null,
+  keysPurged: null,
+  elapsedMs: null,
+  keysPerSecond: null,
+  remainingMs: null,
+  waiting: null,
+  pace: {},
+  user: null,
+  host: null,
+  command: null,
+  reason: null,
+  pid: null,
+  id: null,
+  startedAt: null,
+  updatedAt: null,
+  heldBy: null,
+  detail: {},
+};

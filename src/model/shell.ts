@@ -1,7 +1,7 @@
 import { resolve } from 'node:path';
 import type { Settings } from './settings.js';
 
-/** Makes outside text one word of a suggested command. */
+/** Quotes untrusted text as one shell word, for a suggested command. */
 export function shellWord(text: string): string {
   return /^[\w.:,/@=+-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 }

@@ -1,6 +1,7 @@
+/** Codis's slot function, and lists of slots as text. */
 import { usage } from './errors.js';
-import { ungrouped } from './quantities.js';
-import { refuseGroupedDigits, shownValue, splitList, strangeCharacterIn, typedValue } from './typed-text.js';
+import { withoutDigitSeparators } from './quantities.js';
+import { describeValue, nonAsciiNote, normalizeInput, refuseGroupedDigits, splitList } from './user-input.js';
 
 export const SLOT_COUNT = 1024;
 export const ALL_SLOTS: readonly number[] = Array.from({ length: SLOT_COUNT }, (_, slot) => slot);
@@ -31,10 +32,10 @@ export function slotOfKey(key: Buffer): number {
 }
 
 export function parseSlot(text: string): number {
-  const value = ungrouped(typedValue(text));
+  const value = withoutDigitSeparators(normalizeInput(text));
   if (/^\d+$/.test(value) && Number(value) < SLOT_COUNT) return Number(value);
   const rule = `slots are whole numbers from 0 to ${SLOT_COUNT - 1}`;
-  throw usage('bad-slot', `${shownValue(value)} is not a slot: ${rule}${strangeCharacterIn(value)}`);
+  throw usage('bad-slot', `${describeValue(value)} is not a slot: ${rule}${nonAsciiNote(value)}`);
 }
 
 /** Both ends are included. */
@@ -45,13 +46,13 @@ export function slotRange(from: number, to: number): number[] {
 
 /** Reads `0-99, 200` or `0~99 200` into sorted, distinct slots. */
 export function parseSlots(text: string): number[] {
-  const list = typedValue(text).replace(/ ?(?:-|~|\.\.) ?/g, '-');
+  const list = normalizeInput(text).replace(/ ?(?:-|~|\.\.) ?/g, '-');
   refuseGroupedDigits(list, 'bad-slot');
   const isChosen = new Uint8Array(SLOT_COUNT);
   for (const part of new Set(splitList(list))) {
     if (!/^\d+(-\d+)?$/.test(part)) {
-      const what = part === '' ? 'an empty item' : shownValue(part);
-      throw usage('bad-slot', `${what} is not a slot or a range such as 0-99${strangeCharacterIn(part)}`);
+      const what = part === '' ? 'an empty item' : describeValue(part);
+      throw usage('bad-slot', `${what} is not a slot or a range such as 0-99${nonAsciiNote(part)}`);
     }
     const [from = 0, to = from] = part.split('-').map(parseSlot);
     isChosen.fill(1, from, from + slotRange(from, to).length);

@@ -2,22 +2,32 @@
 import type { CoordinatorStatus } from './coordinator.js';
 import type { Finding } from './finding.js';
 import type { LockStatus } from './lock-owner.js';
-import type { MoveStatus } from './move-status.js';
 import type { UnfinishedSlot } from './moves.js';
-import type { Observation, Silence } from './observation.js';
+import type { Observation, ObservationFailure } from './observation.js';
+import type { MoveStatus } from './run.js';
 
-/** How a server plays its part. `loading` and `not-a-master` are a master's; the four after them, a replica's. */
+/**
+ * Whether a server is in its recorded role. `loading` and `not-a-master` apply to a master; the next four, to a
+ * replica.
+ */
 export type ServerCondition =
-  'ok' | 'loading' | 'not-a-master' | 'syncing' | 'link-down' | 'detached' | 'misdirected' | Silence['state'];
+  | 'ok'
+  | 'loading'
+  | 'not-a-master'
+  | 'syncing'
+  | 'link-down'
+  | 'detached'
+  | 'misdirected'
+  | ObservationFailure['state'];
 
 export interface ServerStatus {
   readonly address: string;
   readonly datacenter: string;
   readonly replicaReads: boolean;
-  readonly state: 'up' | 'loading' | Silence['state'];
+  readonly state: 'up' | 'loading' | ObservationFailure['state'];
   readonly condition: ServerCondition;
   readonly software: string | null;
-  /** As the server says, whatever the metadata does. */
+  /** As the server reports it, which may differ from the metadata. */
   readonly role: 'master' | 'replica' | null;
   readonly keys: number | null;
   readonly usedMemory: number | null;
@@ -46,7 +56,7 @@ export interface ProxyStatus {
   readonly token: string;
   readonly adminAddress: string;
   readonly proxyAddress: string;
-  readonly state: 'online' | 'offline' | Silence['state'];
+  readonly state: 'online' | 'offline' | ObservationFailure['state'];
   /** It runs, and gives no answer while it waits for a server. */
   readonly busy: boolean;
   readonly clients: number | null;
@@ -55,7 +65,7 @@ export interface ProxyStatus {
 
 interface SentinelStatus {
   readonly address: string;
-  readonly state: 'up' | Silence['state'];
+  readonly state: 'up' | ObservationFailure['state'];
   readonly groupsWatched: number | null;
 }
 

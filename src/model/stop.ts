@@ -1,3 +1,4 @@
+/** Waiting and cancellation. The signal is the one that SIGINT and SIGTERM abort. */
 import { setTimeout } from 'node:timers/promises';
 import { CodisError } from './errors.js';
 
@@ -18,7 +19,7 @@ export async function allEnded<T>(tasks: readonly Promise<T>[]): Promise<T[]> {
   return Promise.all(tasks);
 }
 
-/** Whether the task ends, well or badly, in that time. It goes on either way. */
+/** Whether the task settles in that time. It keeps running either way. */
 export async function endsWithin(task: Promise<unknown>, milliseconds: number): Promise<boolean> {
   const ended = Promise.allSettled([task]).then(() => true);
   return Promise.race([ended, setTimeout(milliseconds, false, { ref: false })]);

@@ -6,7 +6,7 @@ import { sameAddress } from './address.js';
 import { refused, usage } from './errors.js';
 import { parseWholeNumber } from './quantities.js';
 import { ALL_SLOTS } from './slots.js';
-import { refuseGroupedDigits, splitList, strangeCharacterIn, typedValue } from './typed-text.js';
+import { nonAsciiNote, normalizeInput, refuseGroupedDigits, splitList } from './user-input.js';
 
 /** The `group_id` of a slot that no group owns. */
 export const UNASSIGNED = 0;
@@ -21,7 +21,7 @@ export interface SlotAction {
   readonly target_id?: number;
   /** Ours, and ignored by a dashboard: this move undoes an aborted one, so `--abort` must not cancel it. */
   readonly return_trip?: boolean;
-  /** Ours too: what the target was and held, by which a later run sees that it has lost keys. */
+  /** Ours too: the target's identity and contents, from which a later run detects that it has lost keys. */
   readonly receipt?: string;
   /** Ours too: a loss of keys as a run reported it. Every run reports it again, until one accepts it. */
   readonly lost?: string;
@@ -82,7 +82,7 @@ export interface JournalledCopy extends Move {
   readonly return_trip?: boolean;
   /** Names the receipt that the copy keeps on its target. Absent in an entry of release 1.0, which kept none. */
   readonly receipt?: string;
-  /** Slots, as ranges, that this move has purged from the source. While it lasts, the receipt must still vouch for them. */
+  /** Slots, as ranges, that this move has purged from the source. Until the move ends, the receipt must cover them. */
   readonly handed_over?: string;
 }
 
@@ -102,7 +102,7 @@ export interface Cutover {
   readonly undone?: boolean;
 }
 
-/** What Codis has no place for. It lives in a sibling node, which a dashboard never reads. */
+/** State for which Codis has no field. It lives in a sibling node, which a dashboard never reads. */
 export interface Journal {
   /** As stored, a journal with a cutover has version 2. */
   readonly version: 1;
@@ -144,25 +144,31 @@ export function emptyTopology(product: string): Topology {
 }
 
 export function parseProductName(text: string): string {
-  const name = typedValue(text);
+  const name = normalizeInput(text);
   if (/^\w[\w.-]{0,254}$/.test(name)) return name;
   if (name === '') throw usage('bad-product', "the product's name is empty");
   // The name is left out, since it may be a password.
   const rule = 'use up to 255 letters, digits, "_", "." and "-", and start with none of the last two';
-  throw usage('bad-product', `the value given is not a product name: ${rule}${strangeCharacterIn(name)}`);
+  throw usage('bad-product', `the value given is not a product name: ${rule}${nonAsciiNote(name)}`);
 }
 
 export function parseGroupId(text: string): number {
   // `1,200` would be read as one id.
-  if (/\d[ ,]+\d/.test(typedValue(text))) throw usage('bad-number', 'one group id is wanted, with no comma or space');
+  if (/\d[ ,]+\d/.test(normalizeInput(text)))
+    throw usage('bad-number', 'one group id is wanted, with no comma or space');
   return parseWholeNumber(text, 'a group id', 1, MAX_GROUP_ID);
 }
 
 /** Reads `1 2`, `1,2` or `1, 2` as distinct ids. */
 export function parseGroupIds(words: readonly string[]): number[] {
-  const lists = words.map(typedValue);
+  const lists = words.map(normalizeInput);
   for (const list of lists) refuseGroupedDigits(list, 'bad-number');
   return [...new Set(lists.flatMap(splitList).map(parseGroupId))];
+}
+
+/** Undefined unless the product has been switched, and not reopened since. */
+export function cutoverOf({ journal }: Pick<Topology, 'journal'>): Cutover | undefined {
+  return journal.cutover?.undone ? undefined : journal.cutover;
 }
 
 export function slotOf(topology: Topology, id: number): Slot {
@@ -234,4 +240,25 @@ export function withGroup(topology: Topology, id: number, edit: (group: Group) =
 
 export function withJournal(topology: Topology, fields: Partial<Journal>): Topology {
   return { ...topology, journal: { ...topology.journal, ...fields } };
+}
+
+/** A product's metadata, apart from its name. */
+export interface Dump extends Pick<Topology, 'slots' | 'groups' | 'proxies' | 'sentinels' | 'journal'> {
+  /** The text of the nodes that a fork keeps beside Codis's, by path below the product. */
+  readonly siblings: Readonly<Record<string, string>>;
+}
+
+/** The children of a product that are not siblings. */
+export const KNOWN_NODES: readonly string[] = [
+  'slots',
+  'group',
+  'proxy',
+  'sentinel',
+  'topom',
+  'codis-admin',
+  'codis-admin-lock',
+];
+
+export function withDump(topology: Topology, { slots, groups, proxies, sentinels, journal }: Dump): Topology {
+  return { ...topology, slots, groups, proxies, sentinels, journal };
 }

@@ -1,11 +1,10 @@
 /** The screens of `cutover`. */
-import { countDifferences } from '../model/cutover-report.js';
-import type { Comparison, CutoverFinding, Difference, SwitchResult, UndoPlan } from '../model/cutover-report.js';
-import { quoteKey } from '../model/key-name.js';
+import { countDifferences } from '../model/cutover.js';
+import type { Comparison, CutoverFinding, Difference, SwitchResult, UndoPlan } from '../model/cutover.js';
+import { quoteKey } from '../model/keys.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
-import { joinLines, joinParagraphs, truncate, wrap } from './layout.js';
+import { joinLines, joinParagraphs, truncate, wordsOf, wrap } from './layout.js';
 import { printable } from './printable.js';
-import { wordsOf } from './prose.js';
 import { table } from './screen.js';
 import type { Screen } from './screen.js';
 

@@ -1,4 +1,4 @@
-import type { HistoryEntry } from '../model/history.js';
+import type { HistoryEntry } from '../model/audit.js';
 import { formatDuration } from '../model/quantities.js';
 import { joinLines, joinParagraphs } from './layout.js';
 import { printable } from './printable.js';
@@ -17,13 +17,13 @@ function entryView(screen: Screen, entry: HistoryEntry): string {
     ...(error ? [`error: ${error}`] : []),
   ];
   return joinLines(
-    `${style.bold(at.replace(/\.\d+Z$/, 'Z'))}  ${printable(`${user}@${host}`)}  ${ending(screen, entry)}`,
+    `${style.bold(at.replace(/\.\d+Z$/, 'Z'))}  ${printable(`${user}@${host}`)}  ${outcomeOf(screen, entry)}`,
     style.dim(`  $ ${printable(command)}`),
     ...details.map((line) => `  ${printable(line)}`),
   );
 }
 
-function ending({ style }: Screen, { exitCode, elapsedMs }: HistoryEntry): string {
+function outcomeOf({ style }: Screen, { exitCode, elapsedMs }: HistoryEntry): string {
   if (exitCode === null) return style.yellow('still running, or killed');
   const took = formatDuration(elapsedMs ?? 0);
   return exitCode === 0 ? style.green(`done in ${took}`) : style.red(`exit ${exitCode} after ${took}`);

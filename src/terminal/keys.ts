@@ -1,12 +1,19 @@
 /** The views of `key`. A name comes last on its line, so that a long one pushes no column aside. */
-import type { BigKeyReport, HotKeyReport, KeyLocation } from '../model/inspection.js';
-import { quoteKey } from '../model/key-name.js';
-import type { KeyFields } from '../model/key-name.js';
-import { counted, formatBytes, formatDuration, sum } from '../model/quantities.js';
-import { bytesCell, figureCell, shareCell } from './figures.js';
-import { joinParagraphs } from './layout.js';
+import { quoteKey } from '../model/keys.js';
+import type { KeyFields } from '../model/keys.js';
+import { counted, formatBytes, formatDuration, formatNumber, sum } from '../model/quantities.js';
+import type {
+  BigKeyReport,
+  HotKeyReport,
+  KeyLocation,
+  PrefixReport,
+  StrayAction,
+  StrayCleanup,
+  StrayReport,
+} from '../model/reports.js';
+import { joinLines, joinParagraphs, truncateRanges } from './layout.js';
 import { printable } from './printable.js';
-import { table } from './screen.js';
+import { bytesCell, figureCell, idCell, shareCell, table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
 
 const LONGEST_NAME_BYTES = 200;
@@ -42,7 +49,7 @@ export function bigKeysView(screen: Screen, { keys, types }: BigKeyReport): stri
         key.group,
         key.slot,
         key.database,
-        nameOf(key),
+        formatKeyName(key),
       ]),
     ),
     table(
@@ -74,7 +81,7 @@ export function hotKeysView(screen: Screen, report: HotKeyReport): string {
         key.slot,
         key.database,
         Object.keys(key.commands)[0] ?? '',
-        nameOf(key),
+        formatKeyName(key),
       ]),
     ),
     table(
@@ -93,7 +100,7 @@ function locationLines({ style }: Screen, keys: readonly KeyLocation[], withOwne
   const width = keys.reduce((widest, key) => Math.max(widest, serverOf(key).length), 'SERVER'.length);
   const line = (slot: string, group: string, server: string, name: string): string =>
     [slot.padStart(4), ...(withOwners ? [group.padStart(5), server.padEnd(width)] : []), name].join('  ');
-  const rows = keys.map((key) => line(String(key.slot), String(key.group ?? '-'), serverOf(key), nameOf(key)));
+  const rows = keys.map((key) => line(String(key.slot), String(key.group ?? '-'), serverOf(key), formatKeyName(key)));
   return [style.bold(line('SLOT', 'GROUP', 'SERVER', 'KEY')), ...rows].join('\n');
 }
 
@@ -103,8 +110,135 @@ function formatTtl(milliseconds: number): string {
   return days < 36_500 ? `${Math.round(days)}d` : '>100y';
 }
 
-export function nameOf({ keyHex }: Pick<KeyFields, 'keyHex'>): string {
+export function formatKeyName({ keyHex }: Pick<KeyFields, 'keyHex'>): string {
   const key = Buffer.from(keyHex, 'hex');
   if (key.length <= LONGEST_NAME_BYTES) return quoteKey(key);
   return `${quoteKey(key.subarray(0, LONGEST_NAME_BYTES))} and ${counted(key.length - LONGEST_NAME_BYTES, 'more byte')}`;
+}
+
+export function prefixesView(screen: Screen, report: PrefixReport): string {
+  const { prefixes, others, keys, bytes, sampled, exact } = report;
+  if (prefixes.length === 0) return exact ? 'No keys found.' : 'No keys in the sample.';
+  const withError = <Column>(figure: Column, error: Column): Column[] => (exact ? [figure] : [figure, error]);
+  const errorCell = (error: number, figure: number): Cell =>
+    figureCell((100 * error) / Math.max(1, figure), (percent) => `±${Math.ceil(percent)}%`);
+  const rows = prefixes.map((usage) => [
+    ...withError(bytesCell(usage.bytes), errorCell(usage.bytesError, usage.bytes)),
+    shareCell(usage.bytes, bytes),
+    ...withError(figureCell(usage.keys), errorCell(usage.keysError, usage.keys)),
+    shareCell(usage.withoutTtl, 1),
+    Object.keys(usage.types).join(','),
+    usage.prefixHex === '' ? '(no prefix)' : formatKeyName({ keyHex: usage.prefixHex }),
+  ]);
+  const head = [...withError('MEMORY', 'ERROR'), 'SHARE', ...withError('KEYS', 'ERROR'), 'NO-TTL', 'TYPES', 'PREFIX'];
+  const rest = `${counted(others.keys, 'key')} and ${formatBytes(others.bytes)}`;
+  return joinParagraphs(
+    table(screen, head, rows),
+    joinLines(
+      others.prefixes > 0 ? `${counted(others.prefixes, 'more prefix has', 'more prefixes have')} ${rest}.` : '',
+      exact
+        ? `${counted(keys, 'key')}, about ${formatBytes(bytes)}. Every key was measured, so there is no sampling error.`
+        : `About ${counted(keys, 'key')} and ${formatBytes(bytes)}, from a sample of ${formatNumber(sampled)}.`,
+      exact ? '' : unexplainedLine(report),
+      exact ? '' : 'ERROR holds with 95% confidence, but not for huge keys. To find them all: codis-admin key big',
+    ),
+  );
+}
+
+function unexplainedLine({ serverBytes, unexplainedBytes }: PrefixReport): string {
+  if (serverBytes === null || unexplainedBytes === null) return '';
+  const rest = unexplainedBytes === 0 ? 'explains it all' : `leaves ${formatBytes(unexplainedBytes)} unexplained`;
+  return `The servers count about ${formatBytes(serverBytes)} of data, and the sample ${rest}.`;
+}
+
+const SLOTS_WIDTH = 40;
+
+/** `command` lists the same strays, and so can start the commands that deal with them. */
+export function straysView(screen: Screen, report: StrayReport, command: string): string {
+  if (report.total === 0) return noStrays(report);
+  const unowned = report.groups.filter(({ owner }) => owner === null);
+  const returnable = report.groups.some(({ owner, absent, equal }) => owner !== null && absent + equal > 0);
+  return joinParagraphs(
+    tables(screen, report),
+    joinLines(
+      summary(report),
+      returnable ? `To move the absent ones to their owner, and delete the equal ones: ${command} --return` : '',
+      ...unowned.map(
+        ({ group, slots }) =>
+          `To serve those that have no owner: codis-admin slot-init --slots ${slots} --group ${group}`,
+      ),
+      report.conflicting > 0 ? 'To keep a conflicting value, read it on its server and write it through a proxy.' : '',
+      `To delete them all for good: ${command} --drop`,
+    ),
+  );
+}
+
+export function strayPlanView(screen: Screen, report: StrayReport, action: StrayAction, label: string): string {
+  if (report.total === 0) return noStrays(report);
+  const verb = screen.style.yellow(label);
+  const { absent, equal } = returnableOf(report);
+  const lost = formatNumber(report.absent + report.conflicting);
+  const plan =
+    action === 'drop'
+      ? `${verb} delete ${counted(report.total, 'stray key')} for good, ${lost} of them with no other copy`
+      : `${verb} move ${counted(absent, 'key')} to the owner, delete ${counted(equal, 'equal one')}, ` +
+        `and leave ${formatNumber(report.total - absent - equal)}`;
+  const risk = action === 'return' && absent > 0 ? 'A key that a client deleted after it strayed comes back too.' : '';
+  return joinParagraphs(tables(screen, report), joinLines(summary(report), plan, risk));
+}
+
+export function strayCleanupView(screen: Screen, result: StrayCleanup & StrayReport, command: string): string {
+  const { returned, deleted, evicted } = result;
+  const parts = [
+    returned > 0 ? `returned ${counted(returned, 'key')}` : '',
+    deleted > 0 ? `deleted ${counted(deleted, 'stray')}` : '',
+    evicted ? `the owners evicted ${counted(evicted, 'key')} meanwhile` : '',
+  ].filter((part) => part);
+  const done = parts.length > 0 ? `${screen.style.green('done:')} ${parts.join(', ')}` : '';
+  return joinParagraphs(done, straysView(screen, result, command));
+}
+
+function returnableOf({ groups }: StrayReport): { absent: number; equal: number } {
+  return groups
+    .filter(({ owner }) => owner !== null)
+    .reduce((all, { absent, equal }) => ({ absent: all.absent + absent, equal: all.equal + equal }), {
+      absent: 0,
+      equal: 0,
+    });
+}
+
+function noStrays({ unanswered }: StrayReport): string {
+  return unanswered.length === 0 ? 'No stray keys.' : 'No stray keys on the servers that answered.';
+}
+
+function summary({ total, absent, equal, conflicting, strays }: StrayReport): string {
+  const states = `${formatNumber(absent)} absent from the owner, ${formatNumber(equal)} equal, ${formatNumber(conflicting)} conflicting`;
+  const more =
+    strays.length > 0 && strays.length < total ? ` ${formatNumber(strays.length)} are named; --limit names more.` : '';
+  return `${counted(total, 'stray key')}: ${states}.${more}`;
+}
+
+function tables(screen: Screen, { strays, groups }: StrayReport): string {
+  const named = strays.map((key) => [
+    key.state,
+    key.group,
+    idCell(key.owner),
+    key.slot,
+    key.database,
+    formatKeyName(key),
+  ]);
+  return joinParagraphs(
+    named.length > 0 ? table(screen, ['STATE', 'GROUP', 'OWNER', 'SLOT', 'DB', 'KEY'], named) : '',
+    table(
+      screen,
+      ['GROUP', 'SERVER', 'OWNER', 'ABSENT', 'EQUAL', 'CONFLICTING', 'SLOTS'],
+      groups.map((tally) => [
+        tally.group,
+        tally.server,
+        idCell(tally.owner),
+        ...[tally.absent, tally.equal, tally.conflicting].map((count) => figureCell(count)),
+        truncateRanges(tally.slots, SLOTS_WIDTH),
+      ]),
+    ),
+  );
 }

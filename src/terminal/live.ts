@@ -25,7 +25,7 @@ export class LiveView {
     const { stdout, env } = terminal.io;
     this.inPlace = stdout.isTTY === true && env.TERM !== 'dumb' && terminal.options.json !== true;
     terminal.jsonLines = true;
-    stdout.on('error', this.hangUp).on('close', this.hangUp).on('resize', this.draw);
+    stdout.on('error', this.onReaderGone).on('close', this.onReaderGone).on('resize', this.draw);
   }
 
   /** Aborted once nobody reads any more, as after `| head`. */
@@ -50,11 +50,11 @@ export class LiveView {
 
   end(): void {
     const { stdout } = this.terminal.io;
-    stdout.off('error', this.hangUp).off('close', this.hangUp).off('resize', this.draw);
+    stdout.off('error', this.onReaderGone).off('close', this.onReaderGone).off('resize', this.draw);
     if (this.inPlace && this.last !== undefined) stdout.write(LEAVE);
   }
 
-  private readonly hangUp = (): void => this.readerGone.abort();
+  private readonly onReaderGone = (): void => this.readerGone.abort();
 
   /** One write that covers the old frame, with no clearing first, so nothing flickers. */
   private readonly draw = (): void => {

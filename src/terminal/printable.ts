@@ -1,6 +1,6 @@
 import { stringify } from 'lossless-json';
 
-/** Escapes whatever a terminal would act on, or that would reorder the line, so that outside text stays text. */
+/** Escapes control characters and those that reorder a line, so that untrusted text cannot act on a terminal. */
 export function printable(text: string): string {
   return text.replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => {
     const code = character.codePointAt(0) ?? 0;

@@ -1,6 +1,6 @@
 /** Shows what `config rebuild` has worked out. */
 import { counted } from '../model/quantities.js';
-import type { Doubt, SlotDecision } from '../model/rebuild.js';
+import type { Ambiguity, SlotDecision } from '../model/reports.js';
 import { formatSlots, parseSlots } from '../model/slots.js';
 import { slotsOwnedBy } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
@@ -10,7 +10,7 @@ import { table } from './screen.js';
 import type { Screen } from './screen.js';
 
 const RANGES_WIDTH = 40;
-const DOUBTS: Readonly<Record<Doubt, string>> = {
+const AMBIGUITY_LABELS: Readonly<Record<Ambiguity, string>> = {
   empty: 'empty everywhere',
   'claimed-twice': 'claimed twice',
   'proxies-disagree': 'proxies disagree',
@@ -53,5 +53,5 @@ function decisionLine({ style }: Screen, { doubt, slots, group, target, reason, 
   const count = parseSlots(slots).length;
   // The ranges of many slots come last, where they push nothing aside.
   const [subject, ranges] = count === 1 ? [`slot ${slots}`, ''] : [counted(count, 'slot'), ` (${slots})`];
-  return `${style.yellow(`${DOUBTS[doubt]}:`)} ${subject} ${outcome}, as ${reason}${keys && `; ${keys}`}${ranges}`;
+  return `${style.yellow(`${AMBIGUITY_LABELS[doubt]}:`)} ${subject} ${outcome}, as ${reason}${keys && `; ${keys}`}${ranges}`;
 }

@@ -1,6 +1,8 @@
+/** The output device as a view sees it, and tables. */
 import { createRequire } from 'node:module';
 import type { ChalkInstance } from 'chalk';
 import type Table from 'cli-table3';
+import { formatBytes, formatNumber } from '../model/quantities.js';
 import { printable } from './printable.js';
 
 /** What a view needs to know of the place where it is shown. */
@@ -43,4 +45,21 @@ function toTableCell(cell: Cell): Table.CellOptions {
   if (typeof cell === 'string') return { content: printable(cell) };
   const text = printable(cell.text);
   return { content: cell.paint ? cell.paint(text) : text, hAlign: cell.right ? 'right' : 'left' };
+}
+
+/** Null is an unknown figure. */
+export function figureCell(value: number | null, format: (value: number) => string = formatNumber): Cell {
+  return { text: value === null ? '-' : format(value), right: true };
+}
+
+export function bytesCell(bytes: number | null): Cell {
+  return figureCell(bytes, formatBytes);
+}
+
+export function shareCell(part: number | null, whole: number): Cell {
+  return figureCell(whole > 0 ? part : null, (value) => `${((100 * value) / whole).toFixed(1)}%`);
+}
+
+export function idCell(id: number | null): Cell {
+  return figureCell(id, String);
 }

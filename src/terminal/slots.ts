@@ -1,13 +1,12 @@
-import type { SlotUsage } from '../model/inspection.js';
 import { counted, formatBytes, sum } from '../model/quantities.js';
+import type { SlotUsage } from '../model/reports.js';
 import { formatSlots } from '../model/slots.js';
-import { bytesCell, figureCell, idCell, shareCell } from './figures.js';
-import { table } from './screen.js';
+import { bytesCell, figureCell, idCell, shareCell, table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
 
 export interface SlotsView {
   readonly shown: readonly SlotUsage[];
-  /** The slots that were looked at, of which the shares are. */
+  /** Every slot that was measured. Shares are relative to these. */
   readonly all: readonly SlotUsage[];
   readonly asRanges: boolean;
   readonly by: 'keys' | 'bytes';
@@ -18,7 +17,7 @@ export function slotsView(screen: Screen, { shown, all, asRanges, by }: SlotsVie
   const known = all.filter((slot) => slot.keys !== null);
   const whole = total(known, by) ?? 0;
   const figures = known.length === 0 ? [] : ['KEYS', ...(by === 'bytes' ? ['MEMORY'] : []), 'SHARE'];
-  const rows = (asRanges ? runs(shown) : shown.map((slot): Stretch => [slot])).map((run): Cell[] => [
+  const rows = (asRanges ? runs(shown) : shown.map((slot): SlotRun => [slot])).map((run): Cell[] => [
     asRanges ? formatSlots(run.map(({ slot }) => slot)) : run[0].slot,
     idCell(run[0].group),
     stateCell(screen, run[0]),
@@ -37,11 +36,11 @@ export function slotsView(screen: Screen, { shown, all, asRanges, by }: SlotsVie
   return `${lines}\n\n${counted(total(known, 'keys') ?? 0, 'key')}${memory} in ${counted(known.length, 'slot')}${uncounted}.`;
 }
 
-type Stretch = [SlotUsage, ...SlotUsage[]];
+type SlotRun = [SlotUsage, ...SlotUsage[]];
 
 /** Consecutive slots that differ only in their figures. */
-function runs(slots: readonly SlotUsage[]): Stretch[] {
-  const found: Stretch[] = [];
+function runs(slots: readonly SlotUsage[]): SlotRun[] {
+  const found: SlotRun[] = [];
   for (const slot of slots) {
     const run = found.at(-1);
     const alike = (['group', 'state', 'target'] as const).every((field) => run?.[0][field] === slot[field]);

@@ -4,10 +4,10 @@ import { Chalk } from 'chalk';
 import { CodisError, messageOf, refused, usage } from '../model/errors.js';
 import type { MoveProgress, Reporter } from '../model/progress.js';
 import { throwIfStopped } from '../model/stop.js';
+import { withFlags, wrapSentences } from './layout.js';
 import { printable, printableJson } from './printable.js';
 import { jsonEvents, liveBar, plainLines } from './progress.js';
 import type { ProgressView } from './progress.js';
-import { withFlags, wrapSentences } from './prose.js';
 import type { Screen } from './screen.js';
 
 type Input = NodeJS.ReadableStream & { readonly isTTY?: boolean };
@@ -17,7 +17,7 @@ export type Output = NodeJS.WritableStream & {
   readonly rows?: number;
 };
 
-/** All that the program has of its process. The signal's reason is the name of the signal. */
+/** The program's only access to its process. The abort signal's reason is the name of the Unix signal. */
 export interface Io {
   readonly argv: readonly string[];
   readonly env: Readonly<Record<string, string | undefined>>;
@@ -39,7 +39,7 @@ export interface OutputOptions {
 export interface Result {
   /** The fields of the JSON document, beside `ok`. */
   readonly json: Readonly<Record<string, unknown>>;
-  /** Outside text in it must have gone through `printable` or a table. Empty prints nothing. */
+  /** Untrusted text in it must have gone through `printable` or a table. Empty prints nothing. */
   text(screen: Screen): string;
   /** The text is a file's content, which is never wrapped. */
   readonly verbatim?: true;
@@ -47,12 +47,12 @@ export interface Result {
   readonly exitCode?: 1 | 5;
 }
 
-/** What a command that printed as it went gives back. A signal is its usual end, and no error. */
+/** The result of a command that prints as it runs. A signal is its normal end, and not an error. */
 export const STREAMED: Result = { json: {}, text: () => '' };
 
 const DEFAULT_WIDTH = 100;
-/** A line that comes up again after this long is news, to a process that lives for months. */
-const FORGET_MS = 300_000;
+/** A duplicate line is printed again after this long, since `serve` runs for months. */
+const REPEAT_AFTER_MS = 300_000;
 
 export class Terminal implements Reporter {
   /** Print each JSON document on one line, since there will be many. */
@@ -60,7 +60,7 @@ export class Terminal implements Reporter {
   commandFlags: Screen['commandFlags'];
   private readonly progressView: ProgressView | undefined;
   /** When each line last came up, oldest first. */
-  private readonly said = new Map<string, number>();
+  private readonly lastSeen = new Map<string, number>();
 
   constructor(
     readonly io: Io,
@@ -78,16 +78,16 @@ export class Terminal implements Reporter {
 
   note(message: string, repeat?: 'always'): void {
     if (this.options.quiet) return;
-    if (repeat === 'always') this.say('note', message, printable(message));
-    else this.sayOnce('note', message, printable(message));
+    if (repeat === 'always') this.print('note', message, printable(message));
+    else this.printOnce('note', message, printable(message));
   }
 
   warn(message: string): void {
-    this.sayOnce('warning', message, `${this.screen(this.io.stderr).style.yellow('warning:')} ${printable(message)}`);
+    this.printOnce('warning', message, `${this.screen(this.io.stderr).style.yellow('warning:')} ${printable(message)}`);
   }
 
   detail(message: string): void {
-    if (this.options.verbose) this.say('detail', message, this.screen(this.io.stderr).style.dim(printable(message)));
+    if (this.options.verbose) this.print('detail', message, this.screen(this.io.stderr).style.dim(printable(message)));
   }
 
   progress(progress: MoveProgress): void {
@@ -114,7 +114,7 @@ export class Terminal implements Reporter {
       this.io.stdout.write(`${this.document({ ok: false, error: details })}\n`);
     } else {
       const advice = hint === undefined ? '' : `\n${style.cyan('hint:')} ${printable(hint)}`;
-      this.say('error', message, `${style.red('error:')} ${printable(message)}${advice}`);
+      this.print('error', message, `${style.red('error:')} ${printable(message)}${advice}`);
     }
     const trace = error instanceof Error ? (error.stack ?? '') : inspect(error);
     for (const line of trace.split('\n').slice(1)) this.detail(line);
@@ -146,25 +146,25 @@ export class Terminal implements Reporter {
   /** Shows a plan on stderr, before it is carried out. */
   show(view: (screen: Screen) => string): void {
     const text = view(this.screen(this.io.stderr));
-    this.say('plan', text, text);
+    this.print('plan', text, text);
   }
 
   private document(fields: object): string {
     return printableJson(fields, this.jsonLines ? undefined : 2);
   }
 
-  /** A check runs again before its change and after a recovery, and need not repeat itself. */
-  private sayOnce(event: string, message: string, line: string): void {
+  /** Drops duplicates, since a check runs again before its change and after a recovery. */
+  private printOnce(event: string, message: string, line: string): void {
     const now = performance.now();
-    for (const [old, at] of this.said) {
-      if (now - at < FORGET_MS) break;
-      this.said.delete(old);
+    for (const [old, at] of this.lastSeen) {
+      if (now - at < REPEAT_AFTER_MS) break;
+      this.lastSeen.delete(old);
     }
-    if (!this.said.delete(line)) this.say(event, message, line);
-    this.said.set(line, now);
+    if (!this.lastSeen.delete(line)) this.print(event, message, line);
+    this.lastSeen.set(line, now);
   }
 
-  private say(event: string, message: string, line: string): void {
+  private print(event: string, message: string, line: string): void {
     this.progressView?.clear();
     const { stderr } = this.io;
     stderr.write(

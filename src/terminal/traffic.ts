@@ -1,7 +1,6 @@
-import type { CallTotals, TrafficReport } from '../model/inspection.js';
 import { counted, formatDuration, formatNumber, sum } from '../model/quantities.js';
-import { figureCell, shareCell } from './figures.js';
-import { table } from './screen.js';
+import type { CallTotals, TrafficReport } from '../model/reports.js';
+import { figureCell, shareCell, table } from './screen.js';
 import type { Cell, Screen } from './screen.js';
 
 const TOTALS = ['CALLS', 'FAILED', 'ERRORS', 'MEAN'];

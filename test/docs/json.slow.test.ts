@@ -2,6 +2,7 @@
 import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
+import { CUTOVER_FINDING_CODES, ERROR_CODES } from '../../src/model/error-codes.js';
 import { follow, PATIENT } from '../cutover/support.js';
 import {
   type CliResult,
@@ -42,19 +43,11 @@ function listedUnder(heading: string, column: number): string[] {
 
 describe('the reference lists exactly what the source has:', () => {
   test('error codes', () => {
-    // Those left out answer HTTP requests, or lines in the original's syntax, so no JSON document has them.
-    const printed = source(/^(?!serve\/(dashboard\/|edits|watchdog)|commands\/legacy\/)/);
-    const thrown = /(?:\b(?:failed|usage|refused)\)?\(|CodisError\(\s*'\w+',)\s*'([a-z-]+)'/g;
-    const codes = [
-      ...matches(printed, thrown),
-      ...matches(source(/^(commands|terminal)\//), /\bcode: [^'\n]*'([\w-]+)'/g),
-    ];
-    const byRole = [
-      ...['server', 'sentinel', 'proxy', 'dashboard'].map((role) => `${role}-unreachable`),
-      ...['proxy', 'dashboard'].map((role) => `${role}-error`),
-    ];
-    expect(sorted(matches(printed, /failed\(`\$\{[\w.]+\}-(\w+)`/g))).toEqual(['error', 'unreachable']);
-    expect(listedUnder('## Error codes', 2)).toEqual(sorted([...codes, ...byRole]));
+    expect(listedUnder('## Error codes', 2)).toEqual(sorted([...ERROR_CODES]));
+    const used = wordsIn(source(/^(?!model\/error-codes)/));
+    // These are built from the role of a peer.
+    const byRole = /^(server|sentinel|proxy|dashboard)-(unreachable|error)$/;
+    expect(ERROR_CODES.filter((code) => !used.has(code) && !byRole.test(code))).toEqual([]);
   });
 
   test('kinds of change', () => {
@@ -67,9 +60,8 @@ describe('the reference lists exactly what the source has:', () => {
     const found = /(?:\b(?:problem|warning|finding)\(|ifCalled\(\s*\[[^\]]*\],)\s*'([\w-]+)'/g;
     const codes = matches(source(/^cutover\/check\//), found);
     // The check looks for these errors, and reports them as findings.
-    expect(listedUnder('### Findings of a cutover', 1)).toEqual(
-      sorted([...codes, 'move-unfinished', 'function-conflict']),
-    );
+    expect(sorted([...CUTOVER_FINDING_CODES])).toEqual(sorted([...codes, 'move-unfinished', 'function-conflict']));
+    expect(listedUnder('### Findings of a cutover', 1)).toEqual(sorted([...CUTOVER_FINDING_CODES]));
   });
 });
 

@@ -3,14 +3,19 @@ import { refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { convertCodis2Dump } from '../../plan/formats/codis2-dump.js';
-import { MAX_DUMP_BYTES, originalDocument, parseDump, readDumpJson } from '../../plan/formats/dump-file.js';
+import {
+  convertCodis2Dump,
+  MAX_DUMP_BYTES,
+  originalDocument,
+  parseDump,
+  readDumpJson,
+} from '../../plan/formats/dump-file.js';
 import { restoreDump } from '../config.js';
 import { readInputFile } from '../input-file.js';
 import type { Session } from '../session.js';
+import { withLineSession } from './connect.js';
 import type { Form, Line } from './line.js';
 import { printJson, withSortedKeys } from './output.js';
-import { withLineSession } from './session.js';
 
 export const coordinatorForms: readonly Form[] = [
   form('remove-lock product', removeLock),
@@ -29,7 +34,7 @@ function form(needs: string, action: (line: Line, session: Session) => Promise<u
 }
 
 async function removeLock(_line: Line, session: Session): Promise<void> {
-  const { removeLock } = await import('../../edit/lock/remove.js');
+  const { removeLock } = await import('../../product/lock-removal.js');
   await removeLock(await session.cluster(), { force: true, dryRun: false });
 }
 

@@ -1,15 +1,16 @@
 /** The lines with `--dashboard`. Each makes the original's calls and reads their effects back, but one that only queues returns at once. */
-import type { Effects } from '../../dashboard/effects.js';
-import { readOverview } from '../../dashboard/unchecked.js';
-import type { AdminApi, DashboardStats, Segment } from '../../dashboard/unchecked.js';
-import { failed } from '../../model/errors.js';
+import type { Effects } from '../../dashboard/legacy-calls.js';
+import { readOverview, refuseStrandingAssignment } from '../../dashboard/legacy-checks.js';
+import type { AdminApi, DashboardStats, Segment } from '../../dashboard/legacy-checks.js';
+import { failed, usage } from '../../model/errors.js';
+import { formatNumber } from '../../model/quantities.js';
+import { SLOT_COUNT } from '../../model/slots.js';
+import { UNASSIGNED } from '../../model/topology.js';
 import type { Session } from '../session.js';
-import { logLevel, openApi } from './admin-calls.js';
+import { logLevel, openApi, withEffects, withLineSession } from './connect.js';
 import type { Form, Line } from './line.js';
 import { groupStatus, printJson, printLines, proxyStatus, rebalancePlan } from './output.js';
-import { withEffects } from './session.js';
-import { assignSlots } from './slots-assign.js';
-import { OVERVIEW_PARTS } from './words.js';
+import { OVERVIEW_PARTS } from './tokens.js';
 
 type Action = (line: Line, api: AdminApi) => Promise<unknown>;
 
@@ -124,7 +125,7 @@ async function showGroupStatus(line: Line, api: AdminApi): Promise<void> {
 async function promote(line: Line, api: AdminApi): Promise<void> {
   const [group, server] = [line.integer('gid'), line.text('addr')];
   const use = async (effects: Effects, session: Session): Promise<void> => {
-    const { promoteAsOriginal } = await import('../../dashboard/original-promotion.js');
+    const { promoteAsOriginal } = await import('../../dashboard/legacy-promotion.js');
     await promoteAsOriginal(await session.cluster(), await effects.probed(), {
       group,
       server,
@@ -184,4 +185,28 @@ async function chosenTokens(line: Line, api: AdminApi): Promise<string[]> {
   const found = (await readStats(api)).proxy.models.filter(({ id, admin_addr }) => [id, admin_addr].includes(wanted));
   if (found.length > 0 || line.has('force')) return found.map(({ token }) => token);
   throw failed('proxy-missing', `no proxy ${wanted} is registered`);
+}
+
+/** The preview takes any range, so a typo must not exhaust memory. */
+const WIDEST_RANGE = 100_000;
+
+export async function assignSlots(line: Line, api: AdminApi): Promise<void> {
+  const [first, last] = [line.integer('beg'), line.integer('end')];
+  if (last - first >= WIDEST_RANGE) {
+    throw usage('bad-slot', `the range has over ${formatNumber(WIDEST_RANGE)} slots, where there are ${SLOT_COUNT}`);
+  }
+  const offline = line.has('offline');
+  const group = offline ? UNASSIGNED : line.integer('gid');
+  const slots = Array.from({ length: last - first + 1 }, (_, index) => first + index);
+  const records = slots.map((id) => ({ id, group_id: group, action: {} }));
+  if (!line.has('confirm')) return printJson(line, records);
+  // The dashboard refuses anything else as a whole.
+  const valid = first >= 0 && last < SLOT_COUNT && (offline || group !== UNASSIGNED);
+  if (valid && !line.has('force')) {
+    await withLineSession(line, async (session) =>
+      refuseStrandingAssignment(await session.cluster(), api, { slots, group }),
+    );
+  }
+  const call = (): Promise<string> => api.put('slots/assign', offline ? ['offline'] : [], records);
+  await withEffects(line, api, call, (effects) => effects.assignSlots(slots, group));
 }

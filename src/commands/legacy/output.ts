@@ -1,5 +1,5 @@
 /** The original's stdout. */
-import type { DashboardStats, Sighting } from '../../dashboard/unchecked.js';
+import type { DashboardStats, PolledStats } from '../../dashboard/legacy-checks.js';
 import { formatCodisJson, isJsonObject } from '../../model/codis-json.js';
 import { slotRuns } from '../../model/slots.js';
 import { escapeControls, printable } from '../../terminal/printable.js';
@@ -16,7 +16,7 @@ export function printJson({ terminal }: Line, value: unknown, label = ''): void 
   terminal.showResult({
     json: {},
     verbatim: true,
-    text: () => label + escapeControls(formatCodisJson(forShowing(value))),
+    text: () => label + escapeControls(formatCodisJson(redactedInGoOrder(value))),
   });
 }
 
@@ -31,11 +31,14 @@ export function withSortedKeys(value: unknown): unknown {
   );
 }
 
-function forShowing(value: unknown): unknown {
-  if (Array.isArray(value)) return value.map(forShowing);
+function redactedInGoOrder(value: unknown): unknown {
+  if (Array.isArray(value)) return value.map(redactedInGoOrder);
   if (!isJsonObject(value)) return value;
   const shown: Record<string, unknown> = Object.fromEntries(
-    Object.entries(value).map(([key, field]) => [key, PASSWORDS.includes(key) && field ? '***' : forShowing(field)]),
+    Object.entries(value).map(([key, field]) => [
+      key,
+      PASSWORDS.includes(key) && field ? '***' : redactedInGoOrder(field),
+    ]),
   );
   // Go sorts a map's keys as text, where JavaScript puts numbers first and in order of size.
   const keys = Object.keys(shown);
@@ -48,7 +51,7 @@ export function proxyStatus({ proxy: { models, stats } }: DashboardStats): strin
   const proxyWidth = widest(models.map(({ proxy_addr }) => proxy_addr));
   return models.map(
     ({ id, token, admin_addr, proxy_addr }) =>
-      `[${troubleMark(stats[token]) ?? ' '}] proxy-${padded(id, idWidth)} [T] ${token}` +
+      `[${statusMark(stats[token]) ?? ' '}] proxy-${padded(id, idWidth)} [T] ${token}` +
       ` [A] ${admin_addr.padEnd(adminWidth)} [P] ${proxy_addr.padEnd(proxyWidth)}`,
   );
 }
@@ -62,7 +65,7 @@ export function groupStatus({ group: { models, stats } }: DashboardStats): strin
   const serverWidth = widest(rows.map(({ server }) => server));
   return rows.map(({ id, index, server, master }) => {
     const name = `group-${padded(id, idWidth)} [${padded(index, indexWidth)}] ${server.padEnd(serverWidth)}`;
-    const trouble = troubleMark(stats[server]);
+    const trouble = statusMark(stats[server]);
     if (trouble !== undefined) return `[${trouble}] ${name}`;
     const { master_addr, master_link_status = '' } = stats[server]?.stats ?? {};
     const follows = master_addr === undefined ? 'NO:ONE' : `${master_addr}:${master_link_status}`;
@@ -82,7 +85,7 @@ export function rebalancePlan(targets: Readonly<Record<string, number>>): string
   return [...runs.sort(), 'done'];
 }
 
-function troubleMark(sighting: Sighting<object> | undefined): string | undefined {
+function statusMark(sighting: PolledStats<object> | undefined): string | undefined {
   if (!sighting) return '?';
   if (sighting.error) return 'E';
   return sighting.timeout || !sighting.stats ? 'T' : undefined;

@@ -1,16 +1,15 @@
 /** The lines with `--proxy`. */
 import * as v from 'valibot';
-import { readOverview, refuseOldTable } from '../../dashboard/unchecked.js';
-import type { Segment } from '../../dashboard/unchecked.js';
+import { readOverview, refuseOldTable } from '../../dashboard/legacy-checks.js';
+import type { Segment } from '../../dashboard/legacy-checks.js';
 import { describeSlots } from '../../model/change.js';
 import { failed, usage } from '../../model/errors.js';
 import type { Route } from '../../model/routes.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { readInputFile } from '../input-file.js';
-import { logLevel, openApi, peerOf } from './admin-calls.js';
+import { logLevel, openApi, peerOf, withLineSession } from './connect.js';
 import type { Form, Line } from './line.js';
 import { printJson } from './output.js';
-import { withLineSession } from './session.js';
 
 const integer = v.pipe(v.number(), v.safeInteger());
 const unset = <Schema extends v.GenericSchema>(schema: Schema): v.GenericSchema => v.nullish(schema);

@@ -1,21 +1,27 @@
 /** Runs a line in the syntax of Codis 3.2's own codis-admin, with its stdout and its exit codes. */
-import { CodisError, hasCode, messageOf } from '../../model/errors.js';
+import type { ErrorCode } from '../../model/error-codes.js';
+import { CodisError, exitCodeOfSignal, hasCode, messageOf } from '../../model/errors.js';
 import { Terminal } from '../../terminal/terminal.js';
 import type { Io } from '../../terminal/terminal.js';
-import { exitCodeOfSignal } from '../../model/exit-code.js';
 import { withoutMisplacedPasswords } from '../misplaced-passwords.js';
 import { Line } from './line.js';
 import type { Form } from './line.js';
-import { readWords } from './words.js';
+import { tokenize } from './tokens.js';
 
 /** The refusals that the original does not have. */
-const STRANDED_KEYS = ['slots-have-keys', 'target-has-keys', 'slots-unverified', 'move-unfinished', 'metadata-stale'];
+const STRANDED_KEYS: readonly ErrorCode[] = [
+  'slots-have-keys',
+  'target-has-keys',
+  'slots-unverified',
+  'move-unfinished',
+  'metadata-stale',
+];
 
 export async function runOriginalLine(io: Io): Promise<number> {
-  const words = readWords(io.argv);
-  const terminal = new Terminal(io, { verbose: words.options.some(({ name }) => name === 'v'), quiet: true });
+  const tokens = tokenize(io.argv);
+  const terminal = new Terminal(io, { verbose: tokens.options.some(({ name }) => name === 'v'), quiet: true });
   try {
-    const line = new Line(words, terminal);
+    const line = new Line(tokens, terminal);
     await line.choose(await formsFor(line)).run(line);
     return 0;
   } catch (error) {
@@ -36,6 +42,6 @@ export async function formsFor(line: Line): Promise<readonly Form[]> {
 function onOneLine(error: unknown): CodisError {
   // `status` is a new command, which would need this line's options.
   const hint = error instanceof CodisError && error.hint !== 'codis-admin status' ? error.hint : undefined;
-  const joined = new CodisError('failed', 'failed', hint ? `${messageOf(error)} (${hint})` : messageOf(error));
+  const joined = new CodisError('failed', 'internal', hint ? `${messageOf(error)} (${hint})` : messageOf(error));
   return Object.assign(joined, { stack: error instanceof Error ? error.stack : undefined });
 }

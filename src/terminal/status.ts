@@ -1,25 +1,23 @@
 /** The screen of `status`. */
-import { counted, formatDuration } from '../../model/quantities.js';
-import { parseSlots, SLOT_COUNT } from '../../model/slots.js';
-import type { LockStatus } from '../../model/lock-owner.js';
-import type { Status } from '../../model/status.js';
-import { messageLines, severityLabel, tally } from '../findings.js';
-import { truncate, truncateRanges, wrap } from '../layout.js';
-import { moveLine } from '../move.js';
-import { printable } from '../printable.js';
-import { table } from '../screen.js';
-import type { Cell, Screen } from '../screen.js';
-import { coordinatorLines } from './coordinator.js';
-import { compact, groupRows } from './groups.js';
-import { mapLines } from './map.js';
+import type { LockStatus } from '../model/lock-owner.js';
+import { counted, formatDuration } from '../model/quantities.js';
+import { parseSlots, SLOT_COUNT } from '../model/slots.js';
+import type { Status } from '../model/status.js';
+import { coordinatorLines, countFindings, messageLines, severityLabel } from './check.js';
+import { truncate, truncateRanges, wrap } from './layout.js';
+import { printable } from './printable.js';
+import { moveLine } from './progress.js';
+import { table } from './screen.js';
+import type { Cell, Screen } from './screen.js';
+import { compact, groupRows, mapLines } from './status-groups.js';
 
-const MOST_FINDINGS = 4;
-const MOST_MOVES = 6;
+const MAX_FINDINGS = 4;
+const MAX_MOVES = 6;
 /** In a window, so that dozens of proxies do not push the groups out. */
-const MOST_PROXIES = 6;
-const LEAST_GROUP_LINES = 4;
+const MAX_PROXIES = 6;
+const MIN_GROUP_LINES = 4;
 
-/** With a height, the sound groups and proxies that do not fit are left out. */
+/** With a height, the healthy groups and proxies that do not fit are left out. */
 export function statusView(screen: Screen, status: Status, height = Infinity): string {
   const above = [...verdictLines(screen, status), ...findingLines(screen, status), '', ...mapLines(screen, status)];
   const moves = section(moveLines(screen, status));
@@ -41,8 +39,8 @@ export function statusView(screen: Screen, status: Status, height = Infinity): s
   ];
   const room = (rest: readonly string[]): number => height - above.length - moves.length - rest.length - 1;
   const all = below(Infinity);
-  const rest = room(all) >= groups(Infinity).length ? all : below(MOST_PROXIES);
-  return [...above, ...moves, ...section(groups(Math.max(LEAST_GROUP_LINES, room(rest)))), ...rest].join('\n');
+  const rest = room(all) >= groups(Infinity).length ? all : below(MAX_PROXIES);
+  return [...above, ...moves, ...section(groups(Math.max(MIN_GROUP_LINES, room(rest)))), ...rest].join('\n');
 }
 
 /** All that is known while the coordinator has no quorum. */
@@ -55,7 +53,7 @@ export function noQuorumView(screen: Screen, status: Pick<Status, 'product' | 'f
 function verdictLines({ style, width }: Screen, { product, verdict, findings, slots, keys, groups }: Status): string[] {
   const paint = { healthy: style.green, busy: style.yellow, degraded: style.red }[verdict];
   const facts = [
-    tally(findings.filter(({ running }) => !running)),
+    countFindings(findings.filter(({ running }) => !running)),
     slots.moving > 0 && `${counted(slots.moving, 'slot')} in a move`,
     `${slots.assigned === SLOT_COUNT ? SLOT_COUNT : `${slots.assigned} of ${SLOT_COUNT}`} slots on ${counted(groups.length, 'group')}`,
     keys !== null && counted(keys, 'key'),
@@ -71,7 +69,7 @@ function findingLines(screen: Screen, status: Pick<Status, 'findings'>): string[
   if (findings.length === 0) return [];
   const indent = ' '.repeat('problem: '.length);
   // A corrupt node is always named: it is why the rest of the screen may be wrong.
-  const shown = findings.filter(({ code }, index) => index < MOST_FINDINGS || code === 'corrupt-node').slice(0, 20);
+  const shown = findings.filter(({ code }, index) => index < MAX_FINDINGS || code === 'corrupt-node').slice(0, 20);
   const lines = shown.flatMap((finding) =>
     messageLines(finding, screen.width - indent.length).map(
       (line, index) => (index === 0 ? `${severityLabel(screen, finding)}: ` : indent) + line,
@@ -87,19 +85,17 @@ function moveLines(screen: Screen, { moves, move }: Status): string[] {
   const progress = move.kind === null ? [] : labelled(screen, label, moveLine(move).split(' '), ' ');
   if (moves.length === 0) return progress;
   const active = moves.toSorted((a, b) => Number(isQueued(a)) - Number(isQueued(b)));
-  const rows = active
-    .slice(0, MOST_MOVES)
-    .map(({ source, target, slotCount, slotsSwitched, slots, states }): Cell[] => {
-      const counts = Object.entries(states).map(([state, ranges]) => `${parseSlots(ranges).length} ${state}`);
-      return [
-        `${source} > ${target}`,
-        slotCount - slotsSwitched,
-        truncateRanges(slots, 20),
-        truncate(counts.join(', '), screen.width - 48),
-      ];
-    });
+  const rows = active.slice(0, MAX_MOVES).map(({ source, target, slotCount, slotsSwitched, slots, states }): Cell[] => {
+    const counts = Object.entries(states).map(([state, ranges]) => `${parseSlots(ranges).length} ${state}`);
+    return [
+      `${source} > ${target}`,
+      slotCount - slotsSwitched,
+      truncateRanges(slots, 20),
+      truncate(counts.join(', '), screen.width - 48),
+    ];
+  });
   const lines = table(screen, ['MOVE', 'SLOTS LEFT', 'RANGES', 'STATE'], rows).split('\n');
-  return [...lines, ...leftOut(screen, moves.length - rows.length, 'move', 'moves'), ...progress];
+  return [...lines, ...omittedLine(screen, moves.length - rows.length, 'move', 'moves'), ...progress];
 }
 
 function isQueued({ states, slots }: Status['moves'][number]): boolean {
@@ -120,7 +116,7 @@ function groupBlocks(screen: Screen, status: Status): (room: number) => string[]
     let left = room - 2;
     const kept = new Set(byUrgency.map(({ lines }) => lines).filter((lines) => (left -= lines.length) >= 0));
     const rows = groups.filter((lines) => kept.has(lines)).flat();
-    return [head, ...rows, ...leftOut(screen, groups.length - kept.size, 'group', 'groups')];
+    return [head, ...rows, ...omittedLine(screen, groups.length - kept.size, 'group', 'groups')];
   };
 }
 
@@ -137,24 +133,24 @@ function proxyLines(screen: Screen, { proxies }: Status, most: number): string[]
       String(id),
       adminAddress,
       ...(both ? [proxyAddress] : []),
-      { text: busy ? 'HELD UP' : STATE_NAMES[state], paint: state === 'online' ? style.green : style.red },
+      { text: busy ? 'HELD UP' : STATE_LABELS[state], paint: state === 'online' ? style.green : style.red },
       figure(clients),
       figure(opsPerSecond),
     ]);
   const head = ['PROXY', 'ADMIN', ...(both ? ['SERVES'] : []), 'STATE', 'CLIENTS', 'OPS/S'];
   return [
     ...table(screen, head, rows).split('\n'),
-    ...leftOut(screen, proxies.length - rows.length, 'proxy', 'proxies'),
+    ...omittedLine(screen, proxies.length - rows.length, 'proxy', 'proxies'),
   ];
 }
 
-const STATE_NAMES = { online: 'online', offline: 'OFFLINE', unreachable: 'DEAD', 'wrong-password': 'NO AUTH' };
+const STATE_LABELS = { online: 'online', offline: 'OFFLINE', unreachable: 'DEAD', 'wrong-password': 'NO AUTH' };
 
 function sentinelLines(screen: Screen, { sentinels }: Status): string[] {
   const { style } = screen;
   const entries = sentinels.map(
     ({ address, state }) =>
-      `${printable(address)} ${state === 'up' ? style.green(state) : style.red(STATE_NAMES[state])}`,
+      `${printable(address)} ${state === 'up' ? style.green(state) : style.red(STATE_LABELS[state])}`,
   );
   return labelled(screen, 'SENTINELS', entries, '  ');
 }
@@ -178,7 +174,7 @@ function labelled({ style, width }: Screen, label: string, words: readonly strin
   );
 }
 
-function leftOut({ style }: Screen, count: number, singular: string, plural: string): string[] {
+function omittedLine({ style }: Screen, count: number, singular: string, plural: string): string[] {
   return count === 0 ? [] : [style.dim(`… and ${counted(count, `more ${singular}`, `more ${plural}`)}`)];
 }
 

@@ -1,5 +1,5 @@
-/** What the read-only commands find. Each report is also its command's JSON document. */
-import type { KeyFields } from './key-name.js';
+/** The reports of `key`, `slots`, `proxy stats`, `config rebuild` and dry runs, as their JSON documents have them. */
+import type { KeyFields } from './keys.js';
 import type { UnfinishedSlot } from './moves.js';
 
 /** A server or proxy whose figures are missing from a report. */
@@ -68,7 +68,7 @@ export interface PrefixUsage {
   /** Keys by type, most first. */
   readonly types: Readonly<Record<string, number>>;
   readonly sampled: number;
-  /** How far off `keys` and `bytes` can be, 19 times in 20. */
+  /** The margins of error of `keys` and `bytes`, at 95% confidence. */
   readonly keysError: number;
   readonly bytesError: number;
 }
@@ -81,7 +81,7 @@ export interface PrefixReport {
   readonly keys: number;
   readonly bytes: number;
   readonly sampled: number;
-  /** The sample took in every key. */
+  /** The sample covered every key. */
   readonly exact: boolean;
   /** The memory of the keys by the servers' own count, and what `bytes` leaves of it. Null for some of the slots. */
   readonly serverBytes: number | null;
@@ -142,4 +142,98 @@ export interface TrafficReport {
   /** Null when the figures run from each proxy's start. */
   readonly durationMs: number | null;
   readonly unanswered: readonly Unanswered[];
+}
+
+/**
+ * A stray is a key on a group that does not serve its slot, so no client sees it. This is how it compares with the
+ * owner's key: an equal one has the same value and expiry.
+ */
+export type StrayState = 'absent' | 'equal' | 'conflicting';
+
+export type StrayCounts = Record<StrayState, number>;
+
+export interface Stray extends KeyFields {
+  readonly state: StrayState;
+  readonly database: number;
+  readonly slot: number;
+  /** The group that holds it. */
+  readonly group: number;
+  /** The group that serves its slot; null if none does. */
+  readonly owner: number | null;
+}
+
+/** The strays that one group holds of one owner's slots. */
+export interface StrayTally extends Readonly<StrayCounts> {
+  readonly group: number;
+  readonly server: string;
+  readonly owner: number | null;
+  /** As ranges. */
+  readonly slots: string;
+}
+
+/** Also the JSON document of `key strays`. */
+export interface StrayReport extends Readonly<StrayCounts> {
+  readonly total: number;
+  /** Up to a limit of each state. */
+  readonly strays: readonly Stray[];
+  readonly groups: readonly StrayTally[];
+  readonly unanswered: readonly Unanswered[];
+}
+
+export type StrayAction = 'return' | 'drop';
+
+export interface StrayCleanup {
+  /** Keys stored on their owner. */
+  returned: number;
+  /** Strays deleted, those that were returned among them. */
+  deleted: number;
+  /** Keys that the owners evicted meanwhile. Only under `--allow-eviction`. */
+  evicted?: number;
+}
+
+/**
+ * Why `config rebuild` could not be sure of a slot's owner:
+ * - `empty`: no proxy routes the slot, and no server has a key of it.
+ * - `claimed-twice`: more than one group has keys of it, or one that the proxies do not use has.
+ * - `proxies-disagree`: the proxies send it to different groups.
+ * - `moving`: it is part-way through a move.
+ * - `offline`: the proxies serve other slots, and not this one.
+ */
+export type Ambiguity = 'empty' | 'claimed-twice' | 'proxies-disagree' | 'moving' | 'offline';
+
+export interface SlotDecision {
+  readonly doubt: Ambiguity;
+  /** As ranges. */
+  readonly slots: string;
+  /** The owner; during a move, the source. Null for none. */
+  readonly group: number | null;
+  readonly target: number | null;
+  /** Completes "because …". */
+  readonly reason: string;
+  /** Every group that has keys of these slots. */
+  readonly holders: readonly { readonly group: number; readonly keys: number }[];
+}
+
+export interface GroupMemory {
+  readonly group: number;
+  /** The master's `used_memory`, now and after the moves. */
+  readonly bytesBefore: number;
+  readonly bytesAfter: number;
+  /** Null for no limit. */
+  readonly maxBytes: number | null;
+}
+
+/** What a dry run predicts for its moves: the `estimate` of a JSON document. */
+export interface Forecast {
+  readonly keys: number;
+  readonly bytes: number;
+  /** How many of the keys were measured one by one. The rest were taken to be like them. */
+  readonly keysMeasured: number;
+  readonly waves: number;
+  readonly durationMs: number;
+  readonly groups: readonly GroupMemory[];
+  /** Of the keys that were measured, largest first. */
+  readonly biggestKeys: readonly BigKey[];
+  /** How the figures were arrived at, in sentences. */
+  readonly basis: readonly string[];
 }

@@ -1,4 +1,4 @@
-/** Key names are arbitrary bytes. */
+/** Key names, which are arbitrary bytes: how to print them, and which belong to this tool. */
 import { isUtf8 } from 'node:buffer';
 import { formatNumber } from './quantities.js';
 
@@ -31,15 +31,33 @@ export function quoteKey(key: Buffer): string {
 }
 
 const LONGEST_QUOTED_NAME = 200;
-const MOST_QUOTED_NAMES = 3;
+const MAX_QUOTED_NAMES = 3;
 
 /** A key's name for a message. */
-export function nameOf(key: Buffer): string {
+export function describeKey(key: Buffer): string {
   return quoteKey(key.subarray(0, LONGEST_QUOTED_NAME)) + (key.length > LONGEST_QUOTED_NAME ? '...' : '');
 }
 
 /** The first few names, for a message. */
-export function namesOf(keys: readonly Buffer[]): string {
-  const more = keys.length - MOST_QUOTED_NAMES;
-  return keys.slice(0, MOST_QUOTED_NAMES).map(nameOf).join(', ') + (more > 0 ? ` and ${formatNumber(more)} more` : '');
+export function describeKeys(keys: readonly Buffer[]): string {
+  const more = keys.length - MAX_QUOTED_NAMES;
+  return (
+    keys.slice(0, MAX_QUOTED_NAMES).map(describeKey).join(', ') + (more > 0 ? ` and ${formatNumber(more)} more` : '')
+  );
+}
+
+/** The prefix of the keys that this tool keeps on servers for itself. Every copy, count and comparison skips them. */
+export const OWN_KEY_PREFIX = 'codis-admin:';
+
+/** The record of the settings that write feeds have changed on a server. */
+export const SETTINGS_KEY = `${OWN_KEY_PREFIX}feed:settings`;
+
+const OWN_NAMES = ['probe:', 'receipt:', 'cutover:', 'feed:'].map((kind) => Buffer.from(OWN_KEY_PREFIX + kind));
+
+export function isOwnKey(key: Buffer): boolean {
+  return key[0] === OWN_KEY_PREFIX.charCodeAt(0) && OWN_NAMES.some((name) => name.equals(key.subarray(0, name.length)));
+}
+
+export function isReceiptKey(key: Buffer): boolean {
+  return key.toString('latin1').startsWith(`${OWN_KEY_PREFIX}receipt:`);
 }

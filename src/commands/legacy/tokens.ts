@@ -17,7 +17,7 @@ const VALUES = new Set([...split(ORIGINAL_VALUES), 'timeout', 'lock-timeout', 'c
 
 export const OVERVIEW_PARTS = ['config', 'model', 'stats', 'slots', 'group', 'proxy'];
 
-export interface Words {
+export interface Tokens {
   /** By long name, in the order typed. An option that has no long name goes by its letter. */
   readonly options: readonly { readonly name: string; readonly value: string | undefined }[];
   readonly positionals: readonly string[];
@@ -27,13 +27,13 @@ export function takesValue(name: string): boolean {
   return VALUES.has(name);
 }
 
-export function readWords(argv: readonly string[]): Words {
+export function tokenize(argv: readonly string[]): Tokens {
   const known = [...VALUES].map((name) => {
     const short = SHORT_NAMES[name];
     return [name, { type: 'string', ...(short && { short }) }] as const;
   });
   const { tokens, positionals } = parseArgs({
-    args: argv.map(spelledOut),
+    args: argv.map(expandPrefix),
     options: Object.fromEntries(known),
     strict: false,
     tokens: true,
@@ -42,7 +42,7 @@ export function readWords(argv: readonly string[]): Words {
 }
 
 export function isOriginalLine(argv: readonly string[]): boolean {
-  const { options, positionals } = readWords(argv);
+  const { options, positionals } = tokenize(argv);
   const names = options.map(({ name }) => name).filter((name) => name !== 'v');
   if (names.some((name) => ['help', 'h', 'version', 'V'].includes(name))) return false;
   // A new line has a command, and these are the only words that an old line can have.
@@ -52,8 +52,8 @@ export function isOriginalLine(argv: readonly string[]): boolean {
   return names.some((name) => ORIGINAL.includes(name) && !SHARED.has(name));
 }
 
-/** The original takes any start of a long option that fits no other. */
-function spelledOut(word: string): string {
+/** The original accepts any unambiguous prefix of a long option. */
+function expandPrefix(word: string): string {
   const [, start, rest = ''] = /^--([^=]+)(=.*)?$/s.exec(word) ?? [];
   if (start === undefined || ORIGINAL.includes(start)) return word;
   const fitting = ORIGINAL.filter((name) => name.startsWith(start));

@@ -1,9 +1,10 @@
 /** Values as people type and paste them: from a wiki, a chat, or a Chinese keyboard. */
+import type { ErrorCode } from './error-codes.js';
 import { usage } from './errors.js';
 
 /** Every slot, listed one by one with a comma and a space, takes 5,033. */
-const MOST_CHARACTERS = 20_000;
-const MOST_CHARACTERS_SHOWN = 40;
+const MAX_CHARACTERS = 20_000;
+const MAX_CHARACTERS_SHOWN = 40;
 const FULL_WIDTH_OFFSET = 0xfee0;
 
 interface LookAlike {
@@ -31,22 +32,22 @@ const LOOK_ALIKES: readonly LookAlike[] = [
   { pattern: /\p{Cf}/gu, name: 'invisible', plain: () => '' },
 ];
 
-/** Puts plain characters for their look-alikes. */
+/** Replaces look-alike characters with ASCII. */
 export function withPlainCharacters(text: string): string {
   if (!/[^\t-~]/.test(text)) return text;
   return LOOK_ALIKES.reduce((plain, each) => plain.replace(each.pattern, each.plain), text);
 }
 
 /** A value in plain characters, with single spaces, and no quotes around it. Never for a password, a key or a path. */
-export function typedValue(text: string): string {
-  if (text.length > MOST_CHARACTERS) throw usage('too-large', 'a value is longer than the limit of 20,000 characters');
+export function normalizeInput(text: string): string {
+  if (text.length > MAX_CHARACTERS) throw usage('too-large', 'a value is longer than the limit of 20,000 characters');
   const plain = withPlainCharacters(text).replace(/\s+/g, ' ').trim();
   return /^(["'`]).*\1$/.test(plain) ? plain.slice(1, -1).trim() : plain;
 }
 
-/** What to call a refused number or the like. Text with letters or symbols is left out, since it may be a password. */
-export function shownValue(value: string): string {
-  return value.length <= MOST_CHARACTERS_SHOWN && /^[\d .,;%=+-]*$/.test(value) ? `"${value}"` : 'the value given';
+/** Names a refused value in a message. Text with letters or symbols is not quoted, since it may be a password. */
+export function describeValue(value: string): string {
+  return value.length <= MAX_CHARACTERS_SHOWN && /^[\d .,;%=+-]*$/.test(value) ? `"${value}"` : 'the value given';
 }
 
 /** Names the first character that looks like a plain one and is not, and says what to type. */
@@ -62,27 +63,30 @@ export function describeLookAlike(text: string): string | undefined {
 }
 
 /** The end of a message that refuses a value. It is empty unless the value has a character outside ASCII. */
-export function strangeCharacterIn(value: string): string {
+export function nonAsciiNote(value: string): string {
   const [character] = /[^ -~]/u.exec(value) ?? [];
   return character === undefined ? '' : `; it has the character ${codeOf(character)}`;
 }
 
 /** Takes a choice in any case, and with `_` or a space for `-`. */
 export function parseChoice<Choice extends string>(text: string, choices: readonly Choice[], what: string): Choice {
-  const value = typedValue(text);
+  const value = normalizeInput(text);
   const bare = (word: string): string => word.toLowerCase().replace(/(?<=\w)[ _-](?=\w)/g, '');
   const choice = choices.find((each) => bare(each) === bare(value));
   if (choice !== undefined) return choice;
-  throw usage('usage', `${what} must be one of ${choices.join(', ')}${strangeCharacterIn(value)}`);
+  throw usage('usage', `${what} must be one of ${choices.join(', ')}${nonAsciiNote(value)}`);
 }
 
-/** Splits at commas, semicolons and spaces; a comma may end the list. An empty item stays, as it may be a lost variable. */
+/**
+ * Splits at commas, semicolons and spaces; a comma may end the list. An empty item is kept, to be refused: it may be an
+ * unset shell variable.
+ */
 export function splitList(value: string): string[] {
   return value.replace(/(?<=.) ?[,;]$/, '').split(/ ?[,;] ?| /);
 }
 
 /** In a list of numbers, `1,023` may be one number or two. `1,100` is always two. */
-export function refuseGroupedDigits(list: string, code: string): void {
+export function refuseGroupedDigits(list: string, code: ErrorCode): void {
   const [grouped] = /(?<!\d)[1-9]\d{0,2}[, ]0\d\d(?!\d)/.exec(list) ?? [];
   if (grouped === undefined) return;
   const [first, second] = grouped.split(/[, ]/);

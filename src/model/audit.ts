@@ -1,13 +1,35 @@
-/** Describes who runs a command, in words that may be stored. */
+/** Who ran a command and what it changed, as stored in the history, the lock and the run records. */
 import { hostname, userInfo } from 'node:os';
-import type { Caller } from './run.js';
 import type { Settings } from './settings.js';
 import { shellWord } from './shell.js';
+
+/** Who runs a command, and why. It holds no password. */
+export interface Caller {
+  readonly user: string;
+  readonly host: string;
+  readonly command: string;
+  readonly reason: string | null;
+}
+
+/** One command that changed something, or began to. */
+export interface HistoryEntry extends Caller {
+  /** When it began. */
+  readonly at: string;
+  /** The planned changes, one line each. */
+  readonly changes: readonly string[];
+  /** Null while it runs, and for ever if its process was killed. */
+  readonly exitCode: number | null;
+  readonly elapsedMs: number | null;
+  readonly error: string | null;
+}
+
+/** Older entries are dropped. */
+export const MAX_HISTORY_ENTRIES = 500;
 
 type Environment = Readonly<Record<string, string | undefined>>;
 
 const HIDDEN = '***';
-const MOST_CHARACTERS = 500;
+const MAX_CHARACTERS = 500;
 const PASSWORD_FLAG = /^--?[\w-]*(auth|password)$/i;
 /** A shorter password is hidden only as a whole word, since it would match inside any text. */
 const DISTINCTIVE_LENGTH = 4;
@@ -22,14 +44,14 @@ export function callerOf(settings: Settings, argv: readonly string[], env: Envir
     return password && word.endsWith(password) ? word.slice(0, -password.length) + HIDDEN : hide(word);
   });
   return {
-    user: shortened(env.SUDO_USER || accountName()),
+    user: truncateForRecord(env.SUDO_USER || accountName()),
     host: hostname(),
-    command: shortened(['codis-admin', ...words.map(quoted)].join(' ')),
-    reason: settings.reason ? shortened(hide(settings.reason)) : null,
+    command: truncateForRecord(['codis-admin', ...words.map(quoted)].join(' ')),
+    reason: settings.reason ? truncateForRecord(hide(settings.reason)) : null,
   };
 }
 
-/** Hides the passwords that this run knows wherever they stand, and any inside a URL. */
+/** Hides every occurrence of the passwords that this run knows, and any password inside a URL. */
 export function withoutPasswords(
   text: string,
   { auth, coordinator }: Settings,
@@ -44,8 +66,8 @@ export function withoutPasswords(
     .replace(/(\w:\/\/)\S*@/g, `$1${HIDDEN}@`);
 }
 
-export function shortened(text: string): string {
-  return text.length <= MOST_CHARACTERS ? text : `${text.slice(0, MOST_CHARACTERS - 3)}...`;
+export function truncateForRecord(text: string): string {
+  return text.length <= MAX_CHARACTERS ? text : `${text.slice(0, MAX_CHARACTERS - 3)}...`;
 }
 
 function hidePassword(text: string, password: string): string {
@@ -71,4 +93,8 @@ function accountName(): string {
     // A container may run under an id that has no account.
     return `uid ${process.getuid?.()}`;
   }
+}
+
+export function describeCaller({ user, host, reason }: Caller): string {
+  return `${user}@${host}${reason === null ? '' : ` (${reason})`}`;
 }
