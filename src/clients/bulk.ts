@@ -1,51 +1,50 @@
-/** Commands in bulk: one buffer and one promise for thousands of them. `RedisConnection.callInBulk` sends them. */
-import { FRAME_BYTES, Frames } from './frames.js';
-import type { Argument, Reply } from './redis.js';
-import { replyReader } from './resp.js';
+/** Pipelines thousands of commands with one buffer and one promise. `RedisConnection.callInBulk` sends them. */
+import { FRAME_BYTES, replyReader, RespWriter } from './resp.js';
+import type { Argument, Reply } from './resp.js';
 
 export type Command = readonly Argument[];
-/** An error reply is a value, since the other commands of its batch have run. */
-export type Answer = Reply | Error;
+/** An error reply is a value, since the other commands of its request have run. */
+export type BulkReply = Reply | Error;
 
-export interface Exchange {
+export interface BulkRequest {
   readonly frames: Buffer;
-  /** How many commands they are. */
+  /** The number of commands in `frames`. */
   readonly size: number;
-  /** The usual replies. To compare their bytes is many times cheaper than to parse them. */
+  /** The bytes of the replies if all commands succeed. Comparing bytes is many times cheaper than parsing them. */
   readonly expected?: Buffer;
 }
 
-interface Batch extends Omit<Exchange, 'frames'> {
-  /** How much of `expected` has come. */
+interface PendingRequest extends Omit<BulkRequest, 'frames'> {
+  /** How many bytes of `expected` have arrived. */
   matched: number;
-  readonly answers: Answer[];
-  resolve(answers: Answer[]): void;
+  readonly replies: BulkReply[];
+  resolve(replies: BulkReply[]): void;
 }
 
-/** Deals a connection's input out to the exchanges that wait for it. */
-export class BulkReplies {
-  private readonly batches: Batch[] = [];
-  private readonly parse = replyReader((answer) => this.receive(answer));
-  /** The parser may hold part of a reply, until no batch is left. */
+/** Matches the replies on a connection to its pending requests, in order. */
+export class BulkReader {
+  private readonly pending: PendingRequest[] = [];
+  private readonly parse = replyReader((reply) => this.receive(reply));
+  /** Once used, the parser may hold part of a reply, so it gets all the input until no request is pending. */
   private isParsing = false;
 
   constructor(private readonly fail: (cause: string) => void) {}
 
-  /** Gives no answers if they were byte for byte as expected, and may give them even so. */
-  expect({ size, expected }: Exchange): Promise<Answer[]> {
-    return new Promise((resolve) => this.batches.push({ size, expected, matched: 0, answers: [], resolve }));
+  /** Resolves to the replies. It may resolve to an empty list if they were byte for byte as expected. */
+  expect({ size, expected }: BulkRequest): Promise<BulkReply[]> {
+    return new Promise((resolve) => this.pending.push({ size, expected, matched: 0, replies: [], resolve }));
   }
 
   read(received: Buffer): void {
     let chunk = received;
-    for (let [batch] = this.batches; !this.isParsing && batch?.expected !== undefined; [batch] = this.batches) {
-      const { expected, matched } = batch;
+    for (let [request] = this.pending; !this.isParsing && request?.expected !== undefined; [request] = this.pending) {
+      const { expected, matched } = request;
       const length = Math.min(chunk.length, expected.length - matched);
       if (chunk.compare(expected, matched, matched + length, 0, length) !== 0) {
         chunk = Buffer.concat([expected.subarray(0, matched), chunk]);
         break;
       }
-      if ((batch.matched += length) === expected.length) this.finish(batch);
+      if ((request.matched += length) === expected.length) this.finish(request);
       if (length === chunk.length) return;
       chunk = chunk.subarray(length);
     }
@@ -54,30 +53,30 @@ export class BulkReplies {
     } catch {
       this.fail('it does not answer like a Redis server');
     }
-    this.isParsing = this.batches.length > 0;
+    this.isParsing = this.pending.length > 0;
   }
 
-  private receive(answer: Answer): void {
-    const [batch] = this.batches;
-    if (batch === undefined) return this.fail(answer instanceof Error ? answer.message : 'it answered unasked');
-    if (batch.answers.push(answer) === batch.size) this.finish(batch);
+  private receive(reply: BulkReply): void {
+    const [request] = this.pending;
+    if (request === undefined) return this.fail(reply instanceof Error ? reply.message : 'it answered unasked');
+    if (request.replies.push(reply) === request.size) this.finish(request);
   }
 
-  private finish(batch: Batch): void {
-    this.batches.shift();
-    batch.resolve(batch.answers);
+  private finish(request: PendingRequest): void {
+    this.pending.shift();
+    request.resolve(request.replies);
   }
 }
 
 /** Strings among the arguments must be ASCII. */
-export function exchangeOf(commands: readonly Command[]): Exchange {
-  let room = 0;
+export function bulkRequestOf(commands: readonly Command[]): BulkRequest {
+  let capacity = 0;
   for (const command of commands) {
-    room += FRAME_BYTES;
+    capacity += FRAME_BYTES;
     for (const argument of command)
-      room += FRAME_BYTES + (typeof argument === 'number' ? 2 * FRAME_BYTES : argument.length);
+      capacity += FRAME_BYTES + (typeof argument === 'number' ? 2 * FRAME_BYTES : argument.length);
   }
-  const frames = new Frames(room);
+  const frames = new RespWriter(capacity);
   for (const command of commands) {
     frames.command(command.length);
     for (const argument of command) {

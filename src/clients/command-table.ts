@@ -1,6 +1,7 @@
 /** Which arguments of a command are keys. The server says so, except where their place depends on the arguments. */
-import { asList, asNumber, asText } from './redis.js';
-import type { RedisConnection, Reply } from './redis.js';
+import type { RedisConnection } from './redis.js';
+import { asList, asNumber, asText } from './resp.js';
+import type { Reply } from './resp.js';
 
 /** A command's name, then its arguments. */
 type Words = readonly (string | Buffer)[];
@@ -22,7 +23,7 @@ export async function readCommandTable(connection: RedisConnection): Promise<Com
   return new Map(specsOf(reply, library).map((spec) => [spec.name, spec]));
 }
 
-/** Indexes into `words`. An unknown or malformed command has none, lest a value pass for a key. */
+/** Indexes into `words`. An unknown or malformed command has none, so that a value is never taken for a key. */
 export function keyPositions(table: CommandTable, words: Words): number[] {
   const name = String(words[0]).toUpperCase();
   const own = table.get(name)?.keyPositions(words) ?? [];

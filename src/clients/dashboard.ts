@@ -1,4 +1,4 @@
-/** What a running dashboard says of its product. */
+/** Reads the state of a product from its running dashboard. */
 import { failed, messageOf, refused } from '../model/errors.js';
 import { parseLongDuration } from '../model/quantities.js';
 import { toGroup, toProxy, toSentinels, toSlot } from '../model/records.js';
@@ -6,14 +6,14 @@ import type { ForwardMethod, SentinelSettings } from '../model/settings.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Group, Proxy, Sentinels, Slot, Topology } from '../model/topology.js';
-import { readOverview } from './admin-api.js';
-import type { AdminApi } from './admin-api.js';
+import { readOverview } from './codis-api.js';
+import type { AdminApi } from './codis-api.js';
 
-/** The `owner` in the model of `codis-admin serve`, which answers a dashboard's reads and is none. */
+/** The `owner` in the model of `codis-admin serve`, which serves a dashboard's read API but is not a dashboard. */
 export const SERVE_OWNER = 'codis-admin serve';
 
-/** The dashboard's last look at a server or a proxy, which is a second or two old. */
-export interface Sighting<Stats> {
+/** The dashboard's last poll of a server or a proxy, which is a second or two old. */
+export interface PolledStats<Stats> {
   readonly stats?: Stats;
   readonly error?: unknown;
   readonly timeout?: boolean;
@@ -23,12 +23,12 @@ export interface DashboardStats {
   readonly slots: readonly Slot[];
   readonly group: {
     readonly models: readonly Group[];
-    readonly stats: Readonly<Record<string, Sighting<Readonly<Record<string, string>>>>>;
+    readonly stats: Readonly<Record<string, PolledStats<Readonly<Record<string, string>>>>>;
   };
-  readonly proxy: { readonly models: readonly Proxy[]; readonly stats: Readonly<Record<string, Sighting<object>>> };
+  readonly proxy: { readonly models: readonly Proxy[]; readonly stats: Readonly<Record<string, PolledStats<object>>> };
   readonly slot_action: {
     readonly disabled: boolean;
-    /** How many batches of keys are on their way. */
+    /** How many batches of keys are in flight. */
     readonly executor: number;
     /** Of the last batch; it starts with `[ERROR]` if that failed. */
     readonly progress: { readonly status: string };

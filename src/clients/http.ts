@@ -4,8 +4,8 @@ import { messageOf } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
 
 const MAX_RESPONSE_BYTES = 64 * 1024 * 1024;
-/** Too short for a firewall to forget the connection. */
-const MOST_IDLE_MS = 2000;
+/** Short enough that no firewall drops the idle connection. */
+const MAX_IDLE_MS = 2000;
 
 let keptAlive: Agent | undefined;
 
@@ -32,7 +32,7 @@ export async function httpRequest(call: HttpRequest): Promise<HttpResponse> {
   const { address, timeoutMs, body, isRepeatable, ...options } = call;
   // Not fetch: it refuses some ports that Codis uses, and is slow to load.
   const { Agent, request } = await import('node:http');
-  const agent = isRepeatable ? (keptAlive ??= new Agent({ keepAlive: true, timeout: MOST_IDLE_MS })) : false;
+  const agent = isRepeatable ? (keptAlive ??= new Agent({ keepAlive: true, timeout: MAX_IDLE_MS })) : false;
   return new Promise((resolve, reject) => {
     const outgoing = request({ ...parseAddress(address), ...options, agent }, (incoming) => {
       const chunks: Buffer[] = [];
@@ -67,7 +67,7 @@ export async function httpRequest(call: HttpRequest): Promise<HttpResponse> {
   });
 }
 
-/** A name with several addresses fails with an empty message, and only a code. */
+/** Connecting to a name with several addresses fails with an empty message, so this falls back on the code. */
 export function socketCause(error: unknown): string {
   return messageOf(error) || ((error as NodeJS.ErrnoException).code ?? 'the connection failed');
 }

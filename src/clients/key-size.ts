@@ -1,6 +1,9 @@
+/** Measures the size of keys without reading their values, and says which count as big. */
 import { sum } from '../model/quantities.js';
-import { asList, asNumber, asText, isReplyError } from './redis.js';
-import type { Argument, RedisConnection, Reply } from './redis.js';
+import { isReplyError } from './redis.js';
+import type { RedisConnection } from './redis.js';
+import { asList, asNumber, asText } from './resp.js';
+import type { Argument, Reply } from './resp.js';
 
 export interface KeySize {
   readonly key: Buffer;
@@ -14,10 +17,19 @@ export interface KeySize {
   readonly ttlMs: number | null;
 }
 
-/** What a server tells of a key. Redis 3.2 has no MEMORY USAGE, so there a few elements stand for the rest. */
-type Facts = readonly [type: string, length: number, ttlMs: number, usage: number, sampled: number, encoding: string];
+/**
+ * What a server reports of a key. Redis 3.2 has no MEMORY USAGE, so there the size is estimated from a few elements.
+ */
+type KeyStats = readonly [
+  type: string,
+  length: number,
+  ttlMs: number,
+  usage: number,
+  sampled: number,
+  encoding: string,
+];
 
-/** A script holds the server up while it runs. */
+/** A script blocks the server while it runs. */
 const KEYS_AT_ONCE = 100;
 const KEY_OVERHEAD = 96;
 const PACKED_OVERHEAD = 4;
@@ -30,8 +42,8 @@ const TYPES: Readonly<Record<string, { length: string; overhead?: number; sample
   hash: { length: 'HLEN', overhead: 80, sample: ['HSCAN', 0, 'COUNT', 5] },
 };
 
-/** Gives the `Facts` of each key, as `readFacts` does in more round trips. */
-const READ_FACTS = `
+/** Gives the `KeyStats` of each key, as `readKeyStats` does in more round trips. */
+const READ_KEY_STATS = `
 local types, facts, hasUsage = cjson.decode(ARGV[1]), {}, true
 for index, key in ipairs(KEYS) do
   local kind = redis.call('TYPE', key).ok
@@ -60,13 +72,14 @@ export async function measureKeys(connection: RedisConnection, keys: readonly Bu
   for (let start = 0; start < keys.length; start += KEYS_AT_ONCE) {
     const some = keys.slice(start, start + KEYS_AT_ONCE);
     const facts =
-      (await readFactsByScript(connection, some)) ?? (await Promise.all(some.map((key) => readFacts(connection, key))));
-    sizes.push(...some.map((key, index) => sizeOf(key, facts[index] as Facts)));
+      (await readKeyStatsByScript(connection, some)) ??
+      (await Promise.all(some.map((key) => readKeyStats(connection, key))));
+    sizes.push(...some.map((key, index) => sizeOf(key, facts[index] as KeyStats)));
   }
   return sizes;
 }
 
-function sizeOf(key: Buffer, [type, length, ttl, usage, sampled, encoding]: Facts): KeySize {
+function sizeOf(key: Buffer, [type, length, ttl, usage, sampled, encoding]: KeyStats): KeySize {
   const overhead = /ziplist|listpack|intset/.test(encoding) ? PACKED_OVERHEAD : (TYPES[type]?.overhead ?? 0);
   const estimate = KEY_OVERHEAD + key.length + length * (type === 'string' ? 1 : sampled + overhead);
   const bytes = type === 'none' ? 0 : usage || estimate;
@@ -74,10 +87,13 @@ function sizeOf(key: Buffer, [type, length, ttl, usage, sampled, encoding]: Fact
 }
 
 /** Undefined where EVAL is renamed away, or not allowed. */
-async function readFactsByScript(connection: RedisConnection, keys: readonly Buffer[]): Promise<Facts[] | undefined> {
+async function readKeyStatsByScript(
+  connection: RedisConnection,
+  keys: readonly Buffer[],
+): Promise<KeyStats[] | undefined> {
   if (lacksScripts.has(connection)) return undefined;
   try {
-    const reply = await connection.call(['EVAL', READ_FACTS, keys.length, ...keys, JSON.stringify(TYPES)]);
+    const reply = await connection.call(['EVAL', READ_KEY_STATS, keys.length, ...keys, JSON.stringify(TYPES)]);
     return asList(reply)
       .map(asList)
       .map(([type, length, ttl, usage, sampled, encoding]) => [
@@ -95,7 +111,7 @@ async function readFactsByScript(connection: RedisConnection, keys: readonly Buf
   }
 }
 
-async function readFacts(connection: RedisConnection, key: Buffer): Promise<Facts> {
+async function readKeyStats(connection: RedisConnection, key: Buffer): Promise<KeyStats> {
   // The key can be replaced by one of another type between two calls.
   const call = (...command: Argument[]): Promise<Reply> =>
     connection.call(command).catch((error: unknown) => {
@@ -120,4 +136,57 @@ async function readFacts(connection: RedisConnection, key: Buffer): Promise<Fact
   const elements = Math.max(1, type === 'hash' ? sample.length / 2 : sample.length);
   const sampled = Math.floor(sum(sample.map((element) => element.length)) / elements);
   return [type, asNumber(length), asNumber(ttl), asNumber(usage), sampled, asText(encoding)];
+}
+
+/** A value that is larger, or has more members, is never read, written or freed in one command. */
+export const WHOLE_BYTES = 1024 * 1024;
+export const WHOLE_MEMBERS = 5000;
+/** Any member may be large, so a script asks for no more in one call. */
+export const MEMBERS_PER_CALL = 64;
+
+export const LENGTH_COMMANDS: Readonly<Record<string, string>> = {
+  string: 'STRLEN',
+  hash: 'HLEN',
+  set: 'SCARD',
+  zset: 'ZCARD',
+  list: 'LLEN',
+  stream: 'XLEN',
+};
+
+/**
+ * Defines `measure(key, kind, hasMemoryUsage)`, which gives the length and the bytes from inside a script, in bounded
+ * time and without a DUMP. One large member can hide among small ones, so all are counted until the value is known to
+ * be big. From there on they are a sample.
+ */
+export const MEASURE_FUNCTION = `
+local lengthCommands = {${Object.entries(LENGTH_COMMANDS)
+  .map(([type, command]) => `${type} = '${command}'`)
+  .join(', ')}}
+local scanCommands = {hash = 'HSCAN', set = 'SSCAN', zset = 'ZSCAN'}
+
+local function measure(key, kind, hasMemoryUsage)
+  local length = lengthCommands[kind] and redis.call(lengthCommands[kind], key) or 0
+  local isLong = length > ${WHOLE_MEMBERS}
+  if kind == 'string' then return length, length end
+  if hasMemoryUsage then return length, redis.call('MEMORY', 'USAGE', key, 'SAMPLES', isLong and 16 or 0) or 0 end
+  -- Nothing tells the size of any other type.
+  if kind ~= 'list' and not scanCommands[kind] then return length, length * 200 end
+  local bytes, seen, cursor, count = 0, 0, '0', 1
+  repeat
+    local page
+    if kind == 'list' then
+      page = redis.call('LRANGE', key, seen, seen + count - 1)
+      cursor = seen + count < length and '' or '0'
+    else
+      cursor, page = unpack(redis.call(scanCommands[kind], key, cursor, 'COUNT', count))
+    end
+    for n = 1, #page do bytes = bytes + #page[n] + 4 end
+    seen = seen + ((kind == 'hash' or kind == 'zset') and #page / 2 or #page)
+    count = math.min(4 * count, ${MEMBERS_PER_CALL})
+  until cursor == '0' or bytes > ${WHOLE_BYTES} or (isLong and seen >= 16)
+  return length, math.ceil(bytes * math.max(1, length / math.max(1, seen)))
+end`;
+
+export function isBig({ type, length, bytes }: { type: string; length: number; bytes: number }): boolean {
+  return bytes > WHOLE_BYTES || (type !== 'string' && length > WHOLE_MEMBERS);
 }

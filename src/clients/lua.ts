@@ -1,15 +1,17 @@
 /** What this tool's Lua scripts have in common. */
-import { asList, isReplyError } from './redis.js';
-import type { Argument, RedisConnection, Reply } from './redis.js';
+import { isReplyError } from './redis.js';
+import type { RedisConnection } from './redis.js';
+import { asList } from './resp.js';
+import type { Argument, Reply } from './resp.js';
 
-/** Their first line, by which a feed tells them from a client's. */
+/** The first line of each script, by which a change feed distinguishes them from a client's scripts. */
 export const OWN_SCRIPT = '-- codis-admin';
 
 export const OWN_SCRIPT_CHANNEL = 'codis-admin:script';
 
 /**
- * For a script that writes. Redis 3.2 would else replicate its text, and replicas would expire its keys differently.
- * A feed then has only its writes, and knows them by the message before them.
+ * The prelude of a script that writes. Without it Redis 3.2 replicates the script's text, and replicas would expire its
+ * keys differently. With it a feed sees only the writes, and recognises them by the message published before them.
  */
 export const REPLICATE_EFFECTS = `if redis.replicate_commands then redis.replicate_commands() end
 redis.pcall('PUBLISH', '${OWN_SCRIPT_CHANNEL}', '')`;

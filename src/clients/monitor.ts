@@ -58,7 +58,7 @@ export function argumentBytes(word: string): Buffer {
   return Buffer.from(text, 'latin1');
 }
 
-/** What stands between each pair of unescaped quotes. */
+/** The text between each pair of unescaped quotes. */
 function wordsOf(line: string): string[] {
   const words: string[] = [];
   let start = -1;

@@ -1,10 +1,11 @@
+/** The calls to a proxy's admin API that routing needs, and waiting for a proxy that is busy. */
+import { setTimeout as sleep } from 'node:timers/promises';
 import { parseCodisJson } from '../model/codis-json.js';
-import { failed, hasCode, refused } from '../model/errors.js';
+import { CodisError, failed, hasCode, refused } from '../model/errors.js';
+import { formatDuration } from '../model/quantities.js';
 import type { Route } from '../model/routes.js';
 import { shellWord } from '../model/shell.js';
 import type { Proxy, Sentinels } from '../model/topology.js';
-import { callBusyProxy } from './busy-proxy.js';
-import type { OnProxyWait } from './busy-proxy.js';
 import { callCodis, parseReply, xauth } from './codis-api.js';
 import type { CodisPeer } from './codis-api.js';
 
@@ -31,7 +32,7 @@ export interface ProxyStats {
   readonly backend?: { readonly primary_only: boolean };
 }
 
-/** Asks for the commands alone: the runtime figures stop the proxy's world for a moment. */
+/** Asks for command stats only: collecting Go runtime stats pauses the whole proxy for a moment. */
 const STATS_OF_COMMANDS = 1;
 
 /** What a proxy says of itself. It needs no password, and `id` is 0. */
@@ -96,5 +97,60 @@ export class ProxyClient {
         hint: `pass its product_auth with --auth or CODIS_AUTH; if it was replaced: codis-admin proxy add ${shellWord(address)}`,
       });
     }
+  }
+}
+
+/**
+ * A proxy changes a slot's route only once the slot's requests in flight have ended. With a hung server that takes its
+ * `backend_recv_timeout`, and meanwhile it answers no admin call but `model`: that call distinguishes a busy proxy from
+ * a dead one.
+ */
+
+export type OnProxyWait = (address: string, waitedMs: number) => void;
+
+/** Ten times the default `backend_recv_timeout`: requests that arrive during one wait can cause another. */
+const MAX_PROXY_WAIT_MS = 300_000;
+
+export class BusyProxyError extends CodisError {
+  constructor(address: string, waitedMs: number) {
+    const message = `proxy ${address} runs, but gave no answer in ${formatDuration(waitedMs)}: it may be waiting for a hung server`;
+    super('failed', 'proxy-unreachable', message, { hint: 'codis-admin check' });
+  }
+}
+
+/** With `onWait`, a proxy that is only busy is waited for past the peer's deadline. */
+async function callBusyProxy(
+  peer: CodisPeer,
+  call: (peer: CodisPeer) => Promise<string>,
+  onWait?: OnProxyWait,
+): Promise<string> {
+  const startedAt = performance.now();
+  const ended = new AbortController();
+  const { signal } = ended;
+  const halfMs = Math.ceil(peer.timeoutMs / 2);
+  const timeoutMs = onWait ? Math.max(MAX_PROXY_WAIT_MS, peer.timeoutMs) : peer.timeoutMs;
+  let seenBusy = false;
+
+  async function failOnceDead(): Promise<never> {
+    for (;;) {
+      await sleep(halfMs, undefined, { signal });
+      await callCodis({ ...peer, timeoutMs: halfMs, signal }, 'GET', '/api/proxy/model');
+      seenBusy = true;
+      onWait?.(peer.address, performance.now() - startedAt);
+    }
+  }
+
+  const dead = failOnceDead();
+  dead.catch(() => undefined);
+  try {
+    return await (onWait ? Promise.race([call({ ...peer, timeoutMs, signal }), dead]) : call(peer));
+  } catch (error) {
+    // Timers can fire a millisecond early.
+    const timedOut = performance.now() - startedAt >= timeoutMs - 2;
+    throw seenBusy && timedOut && hasCode(error, 'proxy-unreachable')
+      ? new BusyProxyError(peer.address, timeoutMs)
+      : error;
+  } finally {
+    ended.abort();
   }
 }

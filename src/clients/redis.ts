@@ -1,16 +1,14 @@
-/** The only file that uses ioredis's client. */
+/** The one Redis client, for servers, proxies, sentinels and clusters. No other file uses ioredis's client. */
 import type { ConnectionOptions } from 'node:tls';
 import type { Command, Redis } from 'ioredis';
 import { parseAddress } from '../model/address.js';
 import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
-import { BulkReplies } from './bulk.js';
-import type { Answer, Exchange } from './bulk.js';
+import { BulkReader } from './bulk.js';
+import type { BulkReply, BulkRequest } from './bulk.js';
 import { socketCause } from './http.js';
-import { encodeCommand } from './long-command.js';
-
-export type Argument = string | number | Buffer;
-export type Reply = Buffer | number | null | Reply[];
+import { asText, encodeCommand } from './resp.js';
+import type { Argument, Reply } from './resp.js';
 
 export interface Login {
   /** Empty for none. */
@@ -29,14 +27,14 @@ export interface RedisOptions extends Login {
 
 /** Below the shortest idle timeout that a server can be given, which is one second. */
 const KEEP_ALIVE_MS = 400;
-/** From this many arguments on, a command is encoded here. */
+/** A command with this many arguments is encoded by `encodeCommand`, which is faster than ioredis. */
 const LONG_COMMAND = 32;
 const ACL_HINT = "the server's ACL forbids it; name a user that has +@all ~* &* with --user or CODIS_USER";
 
 const scriptsByAddress = new Map<string, number>();
 
 /**
- * One connection, which never reconnects: a command sent twice can corrupt data, and a mover must notice a restart.
+ * One connection, which never reconnects: a command sent twice can corrupt data, and a migration must notice a restart.
  * A reply that is an error fails with code `redis-error`. Anything else fails with `server-unreachable` and ends the
  * connection; the command may still have run.
  */
@@ -48,7 +46,7 @@ export class RedisConnection {
   private readonly waiting = new Set<(error: CodisError) => void>();
   private readonly keepAlive: NodeJS.Timeout;
   private pinging = false;
-  private bulk: BulkReplies | undefined;
+  private bulk: BulkReader | undefined;
   /** The deadlines of the calls in bulk. */
   private readonly bulkDeadlines = new Set<NodeJS.Timeout>();
 
@@ -103,7 +101,7 @@ export class RedisConnection {
   call(args: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
     const name = String(args[0]);
     if (name.startsWith('EVAL')) scriptsByAddress.set(this.address, scriptsSentTo(this.address) + 1);
-    return this.bounded(name, timeoutMs, () => {
+    return this.withDeadline(name, timeoutMs, () => {
       if (args.length < LONG_COMMAND) return this.client.callBuffer(name, args.slice(1)) as Promise<Reply>;
       const command = Object.assign(new this.commandClass(name), { toWritable: () => encodeCommand(args) });
       return this.client.sendCommand(command) as Promise<Reply>;
@@ -117,7 +115,7 @@ export class RedisConnection {
   /** Only for a connection that is not shared. */
   async select(database: number): Promise<void> {
     if (database === this.database) return;
-    // Noted first, for the calls that are pipelined behind this one.
+    // Set before the reply comes, for the calls that are pipelined behind this one.
     const before = this.database;
     this.database = database;
     await this.call(['SELECT', database]).catch((error: unknown) => {
@@ -162,7 +160,11 @@ export class RedisConnection {
     await this.call(['ECHO', '']);
     const socket = this.client.stream.removeAllListeners('data').on('data', listener);
     socket.write(`${command}\r\n`);
-    await this.bounded(command, this.options.timeoutMs, () => new Promise((resolve) => socket.once('data', resolve)));
+    await this.withDeadline(
+      command,
+      this.options.timeoutMs,
+      () => new Promise((resolve) => socket.once('data', resolve)),
+    );
     return new Promise((_, reject) => (this.failure ? reject(this.failure) : this.waiting.add(reject)));
   }
 
@@ -171,19 +173,19 @@ export class RedisConnection {
     // The last call, behind any PING of the keep-alive, so that no reply is still due.
     clearInterval(this.keepAlive);
     await this.call(['PING']);
-    const bulk = (this.bulk = new BulkReplies((cause) => this.end(cause)));
+    const bulk = (this.bulk = new BulkReader((cause) => this.end(cause)));
     this.client.stream.removeAllListeners('data').on('data', (chunk: Buffer) => bulk.read(chunk));
   }
 
-  /** An error reply is one of the answers. There may be none if all were as expected. */
-  callInBulk(exchange: Exchange, timeoutMs = this.options.timeoutMs): Promise<Answer[]> {
-    const send = async (): Promise<Answer[]> => {
-      if (exchange.size === 0) return [];
-      const answers = (this.bulk as BulkReplies).expect(exchange);
-      this.client.stream.write(exchange.frames);
+  /** An error reply is returned as a value. The list may be empty if all replies were as expected. */
+  callInBulk(request: BulkRequest, timeoutMs = this.options.timeoutMs): Promise<BulkReply[]> {
+    const send = async (): Promise<BulkReply[]> => {
+      if (request.size === 0) return [];
+      const answers = (this.bulk as BulkReader).expect(request);
+      this.client.stream.write(request.frames);
       return answers;
     };
-    return this.bounded('commands in bulk', timeoutMs, send, this.bulkDeadlines);
+    return this.withDeadline('commands in bulk', timeoutMs, send, this.bulkDeadlines);
   }
 
   /** Sends a command that has no reply, on a connection that streams. */
@@ -196,7 +198,7 @@ export class RedisConnection {
   }
 
   private async logIn(): Promise<void> {
-    await this.bounded('connect', this.options.timeoutMs, () => this.client.connect());
+    await this.withDeadline('connect', this.options.timeoutMs, () => this.client.connect());
     // Connecting succeeds even against a frozen server, or one that wants a password.
     await this.authenticate().catch((error: unknown) => {
       if (!isReplyError(error, /password|NOAUTH|WRONGPASS/i)) {
@@ -233,8 +235,8 @@ export class RedisConnection {
     return `${this.options.role ?? 'server'} ${this.address}`;
   }
 
-  /** The end of a call starts the other deadlines of its `queue` afresh: time spent behind it is not silence. */
-  private bounded<T>(
+  /** When a call ends, the other deadlines in its `queue` restart: waiting behind it does not count as a timeout. */
+  private withDeadline<T>(
     command: string,
     timeoutMs: number,
     send: () => Promise<T>,
@@ -291,12 +293,12 @@ export class RedisConnection {
   }
 }
 
-/** By this process. The server's own count has those of applications too. */
+/** How many scripts this process has sent to a server. The server's own count includes those of applications. */
 export function scriptsSentTo(address: string): number {
   return scriptsByAddress.get(address) ?? 0;
 }
 
-/** Loading blocks the process, so do it before any short deadline starts to run. */
+/** Loading ioredis blocks the event loop, so do it before any short deadline starts to run. */
 export async function loadRedisClient(): Promise<void> {
   await import('ioredis');
 }
@@ -304,24 +306,4 @@ export async function loadRedisClient(): Promise<void> {
 /** Whether the server answered with an error, and one that matches. */
 export function isReplyError(error: unknown, pattern = /(?:)/): boolean {
   return hasCode(error, 'redis-error') && pattern.test(messageOf(error.cause));
-}
-
-export function asText(reply: Reply | undefined): string {
-  return String(reply ?? '');
-}
-
-export function asNumber(reply: Reply | undefined): number {
-  return typeof reply === 'number' ? reply : Number(asText(reply));
-}
-
-export function asList(reply: Reply | undefined): Reply[] {
-  return Array.isArray(reply) ? reply : [];
-}
-
-/** Reads a reply of alternating names and values. */
-export function asFields(reply: Reply | undefined): Map<string, Reply> {
-  const items = asList(reply);
-  const fields = new Map<string, Reply>();
-  for (let index = 0; index < items.length; index += 2) fields.set(asText(items[index]), items[index + 1] ?? null);
-  return fields;
 }

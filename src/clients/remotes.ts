@@ -1,8 +1,11 @@
 import { setTimeout } from 'node:timers/promises';
+import type { ErrorCode } from '../model/error-codes.js';
 import { hasCode } from '../model/errors.js';
+import type { Route } from '../model/routes.js';
 import type { Proxy } from '../model/topology.js';
-import type { OnProxyWait } from './busy-proxy.js';
+import { readOverview } from './codis-api.js';
 import { ProxyClient } from './proxy.js';
+import type { OnProxyWait, ProxyStats } from './proxy.js';
 import { RedisConnection } from './redis.js';
 import type { Login, RedisOptions } from './redis.js';
 import { readFlavour, readInfo } from './server-info.js';
@@ -12,10 +15,12 @@ export interface Server extends ServerInfo {
   readonly flavour: Flavour;
 }
 
-const MOST_TRIES = 5;
+const MAX_TRIES = 5;
 const RETRY_MS = 10;
-/** A dashboard answers with an error when a connection of its own was cut. */
-const CUT = [
+/**
+ * `dashboard-error` is among them because a dashboard answers with an error when one of its own connections was cut.
+ */
+const CONNECTION_ERRORS: readonly ErrorCode[] = [
   'server-unreachable',
   'sentinel-unreachable',
   'proxy-unreachable',
@@ -50,7 +55,7 @@ export class Remotes {
   }
 
   /** During `work`, a proxy that runs and is held up by a hung server is waited for past the deadline. */
-  async withProxyPatience<T>(onWait: OnProxyWait, work: () => Promise<T>): Promise<T> {
+  async waitingForBusyProxies<T>(onWait: OnProxyWait, work: () => Promise<T>): Promise<T> {
     const before = this.onProxyWait;
     this.onProxyWait = onWait;
     try {
@@ -60,7 +65,9 @@ export class Remotes {
     }
   }
 
-  /** Repeats idempotent work whose connection was cut. A timeout is not repeated, since that would multiply the wait. */
+  /**
+   * Repeats idempotent work whose connection was cut. A timeout is not repeated, since that would multiply the wait.
+   */
   async retrying<T>(work: (isRetry: boolean) => Promise<T>): Promise<T> {
     for (let tries = 1; ; tries++) {
       const startedAt = performance.now();
@@ -68,7 +75,7 @@ export class Remotes {
         return await work(tries > 1);
       } catch (error) {
         const isTimeout = performance.now() - startedAt > this.timeoutMs * 0.9;
-        if (tries === MOST_TRIES || isTimeout || !hasCode(error, ...CUT)) throw error;
+        if (tries === MAX_TRIES || isTimeout || !hasCode(error, ...CONNECTION_ERRORS)) throw error;
       }
       await setTimeout(RETRY_MS);
     }
@@ -125,5 +132,45 @@ export class Remotes {
       this.opened.add(connection);
       if (this.closed) connection.close();
     });
+  }
+}
+
+interface Overview {
+  readonly model?: { readonly token?: string };
+  readonly stats: ProxyStats;
+  readonly slots: Route[];
+}
+
+/** A proxy shows its routes and stats to anyone, so they can be read back without the product's password. */
+export class RemotesWithUnsignedReads extends Remotes {
+  override proxy(proxy: Proxy): ProxyClient {
+    return new ProxyWithUnsignedReads(proxy, this.login.auth, this.timeoutMs);
+  }
+}
+
+class ProxyWithUnsignedReads extends ProxyClient {
+  constructor(
+    private readonly record: Proxy,
+    auth: string,
+    private readonly timeoutMs: number,
+  ) {
+    super(record, auth, timeoutMs);
+  }
+
+  override stats(): Promise<ProxyStats> {
+    return super.stats().catch(async (error: unknown) => (await this.overviewAfter(error)).stats);
+  }
+
+  override routes(): Promise<Route[]> {
+    return super.routes().catch(async (error: unknown) => (await this.overviewAfter(error)).slots);
+  }
+
+  private async overviewAfter(error: unknown): Promise<Overview> {
+    if (!hasCode(error, 'auth-failed')) throw error;
+    const { admin_addr: address, token } = this.record;
+    const overview = await readOverview<Overview>({ role: 'proxy', address, timeoutMs: this.timeoutMs });
+    // Another proxy has taken over the address.
+    if (overview.model?.token !== token) throw error;
+    return overview;
   }
 }

@@ -2,7 +2,7 @@ import { lookup } from 'node:dns/promises';
 import { setTimeout } from 'node:timers/promises';
 import { formatAddress, parseAddress, sameAddress } from '../model/address.js';
 
-/** An address in each of its IP spellings; none when the name does not resolve in time. */
+/** Every IP:PORT that an address resolves to; none when the name does not resolve in time. */
 export async function resolveAddress(address: string, timeoutMs: number): Promise<string[]> {
   const { host, port } = parseAddress(address);
   const found = await Promise.race([lookup(host, { all: true }), setTimeout(timeoutMs, [], { ref: false })]).catch(

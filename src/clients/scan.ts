@@ -1,22 +1,24 @@
+/** SCAN, and the slot commands of a codis-server that count and list keys. */
 import { SLOT_COUNT } from '../model/slots.js';
-import { asList, asNumber, asText } from './redis.js';
-import type { RedisConnection, Reply } from './redis.js';
-import { roomOf } from './room.js';
+import { headroomOf } from './headroom.js';
+import type { RedisConnection } from './redis.js';
+import { asList, asNumber, asText } from './resp.js';
+import type { Reply } from './resp.js';
 
-/** For a long name in a reply. */
+/** What a long key name takes in a reply. */
 const NAME_BYTES = 128;
 const SCAN_COUNT = 1000;
 /** Some 5 ms of a server's time. */
-const MOST_SCAN_COUNT = 10_000;
+const MAX_SCAN_COUNT = 10_000;
 
-/** Pages cannot be asked for side by side, so a distant server is asked for bigger ones. */
+/** SCAN calls cannot be pipelined, so a distant server is asked for bigger pages. */
 export function pageSizeFor(roundTripMs: number): number {
-  return Math.min(MOST_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
+  return Math.min(MAX_SCAN_COUNT, SCAN_COUNT * Math.max(1, Math.floor(roundTripMs)));
 }
 
-/** As many of them as the server has room to list at once. */
+/** Caps `wanted` at the number of key names that the server has the memory to list at once. */
 export function namesThatFit(connection: RedisConnection, wanted: number): number {
-  return Math.min(wanted, Math.floor(roomOf(connection).limit / NAME_BYTES));
+  return Math.min(wanted, Math.floor(headroomOf(connection).limit / NAME_BYTES));
 }
 
 /**
@@ -47,7 +49,7 @@ export async function* scanDatabase(
   database: number,
   roundTripMs: number,
 ): AsyncGenerator<Buffer[]> {
-  await roomOf(connection).refresh();
+  await headroomOf(connection).refresh();
   const ask = (cursor: string): Promise<Reply> =>
     connection.callIn(database, ['SCAN', cursor, 'COUNT', namesThatFit(connection, pageSizeFor(roundTripMs))]);
   for (let page: Promise<Reply> | undefined = ask('0'); page !== undefined;) {
@@ -62,7 +64,7 @@ export async function* scanDatabase(
  * Redis 3.2 skips some keys, which were there all along, when its table begins to shrink during a scan. That happens
  * once nine tenths of it are empty, as in a purge or after a wave of expiries.
  */
-export function scanMaySkipKeys({ version }: { readonly version: string }): boolean {
+function scanMaySkipKeys({ version }: { readonly version: string }): boolean {
   return Number.parseInt(version) < 5;
 }
 

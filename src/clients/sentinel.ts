@@ -1,12 +1,14 @@
+/** The SENTINEL commands that read and change which masters a sentinel monitors. */
 import { formatAddress, parseAddress } from '../model/address.js';
 import { messageOf } from '../model/errors.js';
 import type { SentinelSettings } from '../model/settings.js';
-import { asFields, asList, asNumber, asText, isReplyError } from './redis.js';
+import { isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
+import { asFields, asList, asNumber, asText } from './resp.js';
 
 export interface WatchedMaster {
   readonly group: number;
-  /** Sentinel's spelling: an IP address. */
+  /** As Sentinel reports it: an IP address. */
   readonly address: string;
   /** Grows with each failover. */
   readonly epoch: number;
@@ -44,7 +46,7 @@ async function withSuccessor(
   return { ...master, address, failover: address === master.address ? 'choosing' : 'chosen' };
 }
 
-export interface Watch {
+export interface MasterName {
   readonly product: string;
   readonly group: number;
 }
@@ -60,7 +62,7 @@ export interface WatchOptions {
 /** `master` must be an IP address. Gives what `configureWatch` does. */
 export async function startWatch(
   sentinel: RedisConnection,
-  watch: Watch,
+  watch: MasterName,
   master: string,
   options: WatchOptions,
 ): Promise<string[]> {
@@ -79,7 +81,7 @@ export async function startWatch(
  */
 export async function configureWatch(
   sentinel: RedisConnection,
-  watch: Watch,
+  watch: MasterName,
   { auth, user, settings }: WatchOptions,
 ): Promise<string[]> {
   const given = (values: object): [string, string | number][] =>
@@ -114,22 +116,22 @@ export async function configureWatch(
 }
 
 /** The servers that a sentinel will keep attached to the master, as IP addresses. */
-export async function readKnownReplicas(sentinel: RedisConnection, watch: Watch): Promise<string[]> {
+export async function readKnownReplicas(sentinel: RedisConnection, watch: MasterName): Promise<string[]> {
   const replicas = asList(await sentinel.call(['SENTINEL', 'slaves', nameOf(watch)])).map(asFields);
   return replicas.map((fields) =>
     formatAddress({ host: asText(fields.get('ip')), port: asNumber(fields.get('port')) }),
   );
 }
 
-export async function endWatch(sentinel: RedisConnection, watch: Watch): Promise<void> {
+export async function endWatch(sentinel: RedisConnection, watch: MasterName): Promise<void> {
   await sentinel.call(['SENTINEL', 'remove', nameOf(watch)]);
 }
 
 /** Makes it forget the master's replicas and other sentinels, which it never does by itself, and find them anew. */
-export async function resetWatch(sentinel: RedisConnection, watch: Watch): Promise<void> {
+export async function resetWatch(sentinel: RedisConnection, watch: MasterName): Promise<void> {
   await sentinel.call(['SENTINEL', 'reset', nameOf(watch)]);
 }
 
-function nameOf({ product, group }: Watch): string {
+function nameOf({ product, group }: MasterName): string {
   return `${product}-${group}`;
 }

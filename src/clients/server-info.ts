@@ -1,3 +1,4 @@
+/** What a server reports of itself: INFO, its flavour, which versions it can replicate, and its clients. */
 import { formatAddress } from '../model/address.js';
 import { isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
@@ -20,7 +21,7 @@ export interface ServerInfo {
   /** `redis_version`, which Valkey keeps at the Redis version that it is compatible with. */
   readonly version: string;
   readonly isMaster: boolean;
-  /** On a replica, as it spells it. */
+  /** Only on a replica, in the form that it reports. */
   readonly masterAddress: string | undefined;
   /** Without those on port 0, which only read the stream: a write feed, or `redis-cli --replica`. */
   readonly replicas: readonly AttachedReplica[];
@@ -81,4 +82,54 @@ export async function readFlavour(connection: RedisConnection, info: ServerInfo)
     if (isReplyError(error, /^(LOADING|MASTERDOWN)/)) return 'codis';
     throw error;
   }
+}
+
+/** Valkey began as this version of Redis, and kept its dump format until Valkey 9. */
+const VALKEY_FORK_VERSION = rank('7.2');
+const VALKEY_FORMAT_VERSION = rank('9.0');
+
+/**
+ * Whether `replica` can replicate `master`: a newer server may write an encoding or a command that an older one lacks.
+ * Ask first, since a replica empties itself before it finds that it cannot read the master's dump.
+ */
+export function canLoad(replica: ServerInfo, master: ServerInfo): boolean {
+  const [replicaValkey, masterValkey] = [valkeyVersion(replica), valkeyVersion(master)];
+  if (masterValkey === undefined)
+    return (replicaValkey ? VALKEY_FORK_VERSION : rank(replica.version)) >= rank(master.version);
+  if (replicaValkey !== undefined) return rank(replicaValkey) >= rank(masterValkey);
+  return rank(masterValkey) < VALKEY_FORMAT_VERSION && rank(replica.version) >= VALKEY_FORK_VERSION;
+}
+
+function describeVersion(server: ServerInfo): string {
+  const valkey = valkeyVersion(server);
+  return valkey === undefined ? `Redis ${server.version}` : `Valkey ${valkey}`;
+}
+
+export function describeCannotLoad(replica: ServerInfo, master: ServerInfo): string {
+  const named = (server: ServerInfo): string => `${server.address} (${describeVersion(server)})`;
+  return `${named(replica)} cannot load the data of ${named(master)}`;
+}
+
+function valkeyVersion({ fields }: ServerInfo): string | undefined {
+  return fields.get('valkey_version');
+}
+
+/** Patch releases change no format. */
+function rank(version: string): number {
+  const [major = 0, minor = 0] = version.split('.').map(Number);
+  return major * 1000 + minor;
+}
+
+/** A connection's fields in `CLIENT LIST`. */
+export type ListedClient = ReadonlyMap<string, string>;
+
+export async function listClients(connection: RedisConnection): Promise<ListedClient[]> {
+  return (await connection.text(['CLIENT', 'LIST']))
+    .split('\n')
+    .map((line) => new Map([...line.matchAll(/([\w-]+)=(\S*)/g)].map(([, name = '', value = '']) => [name, value])));
+}
+
+/** The caller's own connection is spared. */
+export async function killClients(connection: RedisConnection, clients: readonly ListedClient[]): Promise<void> {
+  await Promise.all(clients.map((client) => connection.call(['CLIENT', 'KILL', 'ID', client.get('id') ?? ''])));
 }

@@ -2,14 +2,13 @@
 import pLimit from 'p-limit';
 import type { Context } from '../clients/context.js';
 import { measureKeys } from '../clients/key-size.js';
+import type { KeySize } from '../clients/key-size.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { readSlotCounts, scanKeys, scanSlot } from '../clients/scan.js';
-import { isOwnKey } from '../model/own-keys.js';
+import { isOwnKey } from '../model/keys.js';
 import { sum } from '../model/quantities.js';
 import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
-import { SlotScales } from './slot-scales.js';
-import type { MeasuredKey } from './slot-scales.js';
 
 /** Each array has one figure for each of the 1024 slots. */
 export interface Census {
@@ -17,10 +16,10 @@ export interface Census {
   readonly keysByDatabase: ReadonlyMap<number, readonly number[]>;
   /** All 0 unless asked for. */
   readonly bytes: readonly number[];
-  /** How many keys `bytes` rests on, and the largest of them. */
+  /** How many keys were measured for `bytes`, and the largest of them. */
   readonly measured: number;
   readonly biggest: readonly MeasuredKey[];
-  /** This tool's own keys on a stock server, which no figure takes in. */
+  /** This tool's own keys on a stock server, which no figure includes. */
   readonly ownKeys: readonly Buffer[];
 }
 
@@ -28,23 +27,26 @@ export interface CensusOptions {
   readonly bytes?: boolean;
   /** Measure only these. Keys are counted in all. */
   readonly slots?: readonly number[];
-  /** How many keys to measure one by one. Past that, each slot is judged by a sample. */
+  /** How many keys to measure one by one. Past that, each slot is estimated from a sample. */
   readonly budget?: number;
 }
 
 type Measure = (keys: readonly Buffer[]) => Promise<void>;
 
-const USUAL_BUDGET = 20_000;
+const DEFAULT_BUDGET = 20_000;
 const SLOT_PAGE_KEYS = 100;
-const MOST_OWN_KEYS = 3;
-/** Hides the distance to a server, which still gets only a few milliseconds of work at a time. */
+const MAX_OWN_KEYS = 3;
+/** Hides the network latency. The server still gets only a few milliseconds of work at a time. */
 const SLOTS_AT_ONCE = 8;
 
 /** A codis-server keeps these counts; any other server is scanned in full. */
 export async function takeCensus(context: Context, address: string, options: CensusOptions = {}): Promise<Census> {
   const { remotes, signal } = context;
   const server = await remotes.inspect(address);
-  const scales = new SlotScales(options.bytes ? (options.slots ?? ALL_SLOTS) : [], options.budget ?? USUAL_BUDGET);
+  const estimator = new SlotMemoryEstimator(
+    options.bytes ? (options.slots ?? ALL_SLOTS) : [],
+    options.budget ?? DEFAULT_BUDGET,
+  );
   const keysByDatabase = new Map<number, number[]>();
   const ownKeys: Buffer[] = [];
   await remotes.withConnection(address, async (connection) => {
@@ -52,11 +54,11 @@ export async function takeCensus(context: Context, address: string, options: Cen
       await connection.select(database);
       const measure: Measure = async (keys) => {
         throwIfStopped(signal);
-        if (options.bytes) scales.add(database, await measureKeys(connection, scales.choose(database, keys)));
+        if (options.bytes) estimator.add(database, await measureKeys(connection, estimator.choose(database, keys)));
       };
       const counts =
         server.flavour === 'codis'
-          ? countBySlotCommands(connection, measure, (slot) => scales.appetite(database, slot))
+          ? countBySlotCommands(connection, measure, (slot) => estimator.keysWanted(database, slot))
           : countByScan(connection, measure, ownKeys);
       keysByDatabase.set(database, await counts);
     }
@@ -68,9 +70,9 @@ export async function takeCensus(context: Context, address: string, options: Cen
   return {
     keys: overDatabases((_database, _slot, keys) => keys),
     keysByDatabase,
-    bytes: overDatabases((database, slot, keys) => scales.bytesOf(database, slot, keys)),
-    measured: scales.measured,
-    biggest: scales.biggest,
+    bytes: overDatabases((database, slot, keys) => estimator.bytesOf(database, slot, keys)),
+    measured: estimator.measured,
+    biggest: estimator.biggest,
     ownKeys,
   };
 }
@@ -82,11 +84,11 @@ export function totalOver(figures: readonly number[], slots: readonly number[]):
 async function countBySlotCommands(
   connection: RedisConnection,
   measure: Measure,
-  appetite: (slot: number) => number,
+  keysWanted: (slot: number) => number,
 ): Promise<number[]> {
   const counts = await readSlotCounts(connection);
-  // The counts take in our own keys, which matters where they would make an empty slot seem to have keys.
-  const sparse = [...counts].filter(([, keys]) => keys <= MOST_OWN_KEYS);
+  // The counts include our own keys, which matters where they would make an empty slot seem to have keys.
+  const sparse = [...counts].filter(([, keys]) => keys <= MAX_OWN_KEYS);
   const recount = async ([slot]: readonly [number, number]): Promise<void> => {
     const names = new Set<string>();
     for await (const page of scanSlot(connection, slot, SLOT_PAGE_KEYS)) {
@@ -96,13 +98,13 @@ async function countBySlotCommands(
   };
   await Promise.all(sparse.map(recount));
   const measureSlot = async (slot: number): Promise<void> => {
-    for await (const page of scanSlot(connection, slot, Math.min(SLOT_PAGE_KEYS, appetite(slot)))) {
+    for await (const page of scanSlot(connection, slot, Math.min(SLOT_PAGE_KEYS, keysWanted(slot)))) {
       await measure(page.filter((key) => !isOwnKey(key)));
-      if (appetite(slot) <= 0) return;
+      if (keysWanted(slot) <= 0) return;
     }
   };
   const inTurn = pLimit(SLOTS_AT_ONCE);
-  await allEnded([...counts.keys()].filter((slot) => appetite(slot) > 0).map((slot) => inTurn(measureSlot, slot)));
+  await allEnded([...counts.keys()].filter((slot) => keysWanted(slot) > 0).map((slot) => inTurn(measureSlot, slot)));
   return ALL_SLOTS.map((slot) => counts.get(slot) ?? 0);
 }
 
@@ -115,4 +117,82 @@ async function countByScan(connection: RedisConnection, measure: Measure, ownKey
     await measure(keys);
   }
   return counts;
+}
+
+export interface MeasuredKey extends KeySize {
+  readonly database: number;
+}
+
+interface Sample {
+  chosen: number;
+  measured: number;
+  bytes: number;
+  largest: number;
+}
+
+/** Each slot of each database gets this many keys measured, even when the budget is spent. */
+const MIN_SAMPLE = 32;
+const BIGGEST_KEPT = 5;
+
+/** Estimates the memory of each slot from a sample of its keys. */
+export class SlotMemoryEstimator {
+  /** Largest first. */
+  readonly biggest: MeasuredKey[] = [];
+  private readonly samples = new Map<number, Sample[]>();
+  private readonly wanted: ReadonlySet<number>;
+
+  /** Every key of the slots is measured until the budget of keys is spent. */
+  constructor(
+    slots: readonly number[],
+    private budget: number,
+  ) {
+    this.wanted = new Set(slots);
+  }
+
+  get measured(): number {
+    return sum([...this.samples.values()].flat().map(({ measured }) => measured));
+  }
+
+  /** How many more keys of the slot should be measured. */
+  keysWanted(database: number, slot: number): number {
+    return this.wanted.has(slot) ? Math.max(this.budget, MIN_SAMPLE - this.sampleOf(database, slot).chosen) : 0;
+  }
+
+  /** Those of the keys that are to be measured. */
+  choose(database: number, keys: readonly Buffer[]): Buffer[] {
+    return keys.filter((key) => {
+      const slot = slotOfKey(key);
+      if (this.keysWanted(database, slot) <= 0) return false;
+      this.sampleOf(database, slot).chosen++;
+      this.budget--;
+      return true;
+    });
+  }
+
+  add(database: number, sizes: readonly KeySize[]): void {
+    for (const size of sizes) {
+      const sample = this.sampleOf(database, slotOfKey(size.key));
+      sample.measured++;
+      sample.bytes += size.bytes;
+      sample.largest = Math.max(sample.largest, size.bytes);
+      if (size.bytes <= (this.biggest[BIGGEST_KEPT - 1]?.bytes ?? 0)) continue;
+      if (this.biggest.some((known) => known.database === database && known.key.equals(size.key))) continue;
+      this.biggest.push({ ...size, key: Buffer.from(size.key), database });
+      this.biggest.sort((a, b) => b.bytes - a.bytes).splice(BIGGEST_KEPT);
+    }
+  }
+
+  /** A sample's largest key stands only for itself: one huge key would otherwise count for every key like it. */
+  bytesOf(database: number, slot: number, keys: number): number {
+    const { measured, bytes, largest } = this.sampleOf(database, slot);
+    const usual = measured > 1 ? (bytes - largest) / (measured - 1) : bytes;
+    return Math.round(bytes + Math.max(0, keys - measured) * usual);
+  }
+
+  private sampleOf(database: number, slot: number): Sample {
+    const samples =
+      this.samples.get(database) ?? ALL_SLOTS.map(() => ({ chosen: 0, measured: 0, bytes: 0, largest: 0 }));
+    this.samples.set(database, samples);
+    return samples[slot] as Sample;
+  }
 }

@@ -34,8 +34,8 @@ export async function readProxyTable(remotes: Remotes, topology: Topology, proxy
   return { proxy, stats, routes: routes.map(respell) };
 }
 
-/** The tables of the proxies that answer promptly, so that a hung one keeps no other locked. */
-export async function readPromptTables(remotes: Remotes, topology: Topology): Promise<ProxyTable[]> {
+/** Leaves out the proxies that are slow to answer, so that a hung one does not keep the others locked. */
+export async function readResponsiveTables(remotes: Remotes, topology: Topology): Promise<ProxyTable[]> {
   const tables: ProxyTable[] = [];
   const reading = topology.proxies.map(async (proxy) => {
     const table = await readProxyTable(remotes, topology, proxy);
@@ -47,7 +47,7 @@ export async function readPromptTables(remotes: Remotes, topology: Topology): Pr
   return [...tables];
 }
 
-/** The slots that a proxy routes otherwise than `topology` says, or holds locked. */
+/** The slots that a proxy routes differently from `topology`, or holds locked. */
 export function staleSlots(topology: Topology, table: ProxyTable, slots: readonly number[] = ALL_SLOTS): number[] {
   const primaryOnly = table.stats.backend?.primary_only === true;
   return slots.filter((id) => !sameRoute(routeFor(topology, id, table.proxy), table.routes[id] ?? { id }, primaryOnly));

@@ -12,14 +12,14 @@ import { pause } from '../model/stop.js';
 import type { Group } from '../model/topology.js';
 
 /** WAIT holds up the calls behind it, each of which has a deadline of its own. */
-const LONGEST_WAIT_MS = 250;
+const MAX_WAIT_MS = 250;
 const FIRST_SYNC_POLL_MS = 200;
 /** Longer than the first sync of any server that is fit to replicate. */
 const FIRST_SYNC_MS = 3_600_000;
 
 /**
- * The members of a group that replicated its master when this was opened. Whoever else replicates is not waited for,
- * and one that has left since has not caught up: leaving is how a replica becomes the next master.
+ * The members of a group that replicated its master when this was opened. Other replicas are not waited for. A member
+ * that has detached since counts as not caught up, because it may be becoming the next master.
  */
 export class GroupReplicas {
   private constructor(
@@ -72,7 +72,7 @@ export class GroupReplicas {
     // WAIT covers only this connection's own last write, and PUBLISH is a write that stores nothing.
     master.call(['PUBLISH', 'codis-admin', '']).catch(() => undefined);
     const start = readInfo(master, 'replication');
-    for (let wanted = this.count, sliceMs = Math.min(LONGEST_WAIT_MS, this.timeoutMs / 4); ;) {
+    for (let wanted = this.count, sliceMs = Math.min(MAX_WAIT_MS, this.timeoutMs / 4); ;) {
       const wait = Math.max(1, Math.round(Math.min(sliceMs, deadline - performance.now())));
       const waiting = master.call(['WAIT', wanted, wait], wait + this.timeoutMs).catch((error: unknown) => {
         // The INFO behind it then shows that the master has become a replica.
@@ -83,7 +83,7 @@ export class GroupReplicas {
       const goal = Number(before.fields.get('master_repl_offset'));
       if (this.among(after.replicas).every(({ online, offset }) => online && offset >= goal)) return true;
       if (performance.now() >= deadline) return false;
-      // A stranger's acknowledgement ended the wait. Asking for more than there are makes it last.
+      // A replica outside the group satisfied WAIT. Asking for more replicas than exist makes it block for the slice.
       [wanted, sliceMs] = [Number(after.fields.get('connected_slaves')) + 1, 5];
     }
   }

@@ -1,11 +1,12 @@
 /**
- * Before a proxy is brought online. A restarted proxy has no table, so if the metadata is old, as after a restore, only
- * the keys can show it. With old routes a proxy would hide keys, and take writes beside them.
+ * Checks the routes against where the keys are, before a proxy is brought online. A restarted proxy has no table, so if
+ * the metadata is old, as after a restore, only the keys can show it. With old routes a proxy would hide keys, and take
+ * writes beside them.
  */
 import { isDeepStrictEqual } from 'node:util';
 import type { Context } from '../clients/context.js';
 import { totalOver } from '../keyspace/census.js';
-import { sampleSlots } from '../keyspace/slot-sample.js';
+import { sampleSlots } from '../keyspace/slot-scan.js';
 import { describeSlots } from '../model/change.js';
 import { CodisError, refused } from '../model/errors.js';
 import { findContradiction } from '../model/key-placement.js';
@@ -13,13 +14,13 @@ import type { Contradiction, KeysBySlot } from '../model/key-placement.js';
 import { unfinishedSlots } from '../model/moves.js';
 import { counted } from '../model/quantities.js';
 import { isSplit, routeFor } from '../model/routes.js';
-import type { ProxyPlace, Route } from '../model/routes.js';
+import type { ProxyLocation, Route } from '../model/routes.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import { slotOf } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { findFailovers, withFailovers } from './failovers.js';
-import { readPromptTables } from './proxy-tables.js';
+import { readResponsiveTables } from './proxy-tables.js';
 import type { ProxyTable } from './proxy-tables.js';
 
 export interface RouteCheck {
@@ -36,36 +37,36 @@ export interface RouteCheck {
 
 type IfAuthFails = (address: string, error: CodisError) => Promise<void>;
 
-/** By address. Undefined for a server whose keys say nothing. */
-type Counting = Map<string, Promise<KeysBySlot | undefined>>;
+/** By address. Undefined for a server whose key counts prove nothing. */
+type KeyCounts = Map<string, Promise<KeysBySlot | undefined>>;
 
-interface Evidence {
+interface Observations {
   readonly tables: Promise<ProxyTable[]>;
-  readonly counting: Counting;
+  readonly keyCounts: KeyCounts;
 }
 
 /** Of a stock server, so many keys are read for each slot that is routed to it. */
 const SAMPLES_PER_SLOT = 64;
-const LEAST_SAMPLES = 1000;
+const MIN_SAMPLES = 1000;
 
 const HINT =
   'codis-admin config rebuild, with --server ADDR for each master that the metadata lacks; ' +
   'or, if the routes are right: codis-admin proxy add ADDR --force';
 
 /** An edit checks each change more than once, and may bring many proxies online. The cluster is asked once. */
-const evidence = new WeakMap<Topology['slots'], Evidence>();
+const observations = new WeakMap<Topology['slots'], Observations>();
 
 /** Refuses if the keys contradict a route that the proxy is about to serve, and that no proxy serves yet. */
-export async function checkRoutesOf(context: Context, proxy: ProxyPlace, check: RouteCheck): Promise<void> {
+export async function checkRoutesOf(context: Context, proxy: ProxyLocation, check: RouteCheck): Promise<void> {
   const { remotes } = context;
   const { topology: recorded, slots = ALL_SLOTS } = check;
-  // After a cutover the old servers' keys are meant to be out of view.
+  // After a cutover the old servers' keys are meant to be unreachable through the proxies.
   if (recorded.journal.cutover !== undefined) return;
-  const known: Evidence = evidence.get(recorded.slots) ?? {
-    tables: readPromptTables(remotes, recorded),
-    counting: new Map(),
+  const known: Observations = observations.get(recorded.slots) ?? {
+    tables: readResponsiveTables(remotes, recorded),
+    keyCounts: new Map(),
   };
-  evidence.set(recorded.slots, known);
+  observations.set(recorded.slots, known);
   const online = (await known.tables).filter(({ stats }) => stats.online);
   // Clients of a locked slot must not wait for a count. The run that locked it stored the newer route.
   const own = online.find((table) => table.proxy.admin_addr === proxy.admin_addr);
@@ -79,7 +80,7 @@ export async function checkRoutesOf(context: Context, proxy: ProxyPlace, check: 
   if (routes.length === 0) return;
 
   const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
-  const servers = await countServers(context, members, table, known.counting, check.ifAuthFails);
+  const servers = await countServers(context, members, table, known.keyCounts, check.ifAuthFails);
   if (findContradiction(routes, servers) === undefined) return;
   const now = await check.readAgain();
   const unchanged = routes.filter(({ id }) => isDeepStrictEqual(now.slots[id], recorded.slots[id]));
@@ -104,13 +105,13 @@ async function countServers(
   context: Context,
   addresses: readonly string[],
   table: readonly Route[],
-  counting: Counting,
+  keyCounts: KeyCounts,
   ifAuthFails?: IfAuthFails,
 ): Promise<Map<string, KeysBySlot>> {
   const counts = addresses.map(async (address) => {
     const slots = table.filter(({ backend_addr }) => backend_addr === address).length;
-    if (!counting.has(address)) counting.set(address, countServer(context, address, slots, ifAuthFails));
-    const keys = await counting.get(address);
+    if (!keyCounts.has(address)) keyCounts.set(address, countServer(context, address, slots, ifAuthFails));
+    const keys = await keyCounts.get(address);
     return keys === undefined ? [] : [[address, keys] as const];
   });
   const servers = new Map((await allEnded(counts)).flat());
@@ -129,7 +130,7 @@ async function countServer(
     const server = await remotes.inspect(address);
     // A replica has its master's keys, Pika can report a full slot as empty, and a server that loads has only some.
     if ((!server.isMaster && slots === 0) || server.flavour === 'pika' || server.fields.get('loading') === '1') return;
-    return await sampleSlots(remotes, server, Math.max(LEAST_SAMPLES, slots * SAMPLES_PER_SLOT));
+    return await sampleSlots(remotes, server, Math.max(MIN_SAMPLES, slots * SAMPLES_PER_SLOT));
   } catch (error) {
     if (!(error instanceof CodisError)) throw error;
     if (ifAuthFails && error.code === 'auth-failed') await ifAuthFails(address, error);

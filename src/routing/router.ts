@@ -1,27 +1,28 @@
+/** Pushes routes to the proxies, and locks and unlocks slots on them. */
 import { isDeepStrictEqual } from 'node:util';
 import type { Context } from '../clients/context.js';
+import type { Remotes } from '../clients/remotes.js';
 import { describeSlots } from '../model/change.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
-import { isSplit, routeFor } from '../model/routes.js';
+import { isSplit, routeFor, servingGroup } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
 import type { ForwardMethod } from '../model/settings.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded, endsWithin } from '../model/stop.js';
 import { slotOf } from '../model/topology.js';
 import type { Proxy, Topology } from '../model/topology.js';
+import { isLockLost, LOCK_LIFETIME_MS } from '../zk-store/client.js';
 import type { Writer } from '../zk-store/store.js';
-import { tellOfSentinels } from './failover-end.js';
-import { findFailovers, withFailovers } from './failovers.js';
+import { awaitFailovers, findFailovers, pushSentinels, readFailoverState, withFailovers } from './failovers.js';
+import type { FailoverState } from './failovers.js';
 import { readProxyTable, staleSlots } from './proxy-tables.js';
-import { PushQueue } from './push-queue.js';
-import type { PushWriter } from './push-queue.js';
 import { checkRoutesOf } from './route-check.js';
 
 /** The share of `--timeout` for which locked proxies wait on one that has not answered. */
-const LOCK_PATIENCE = 0.2;
-const LEAST_LOCK_PATIENCE_MS = 500;
+const LOCK_WAIT_SHARE = 0.2;
+const MIN_LOCK_WAIT_MS = 500;
 /** How long locked slots wait for the coordinator before a commit. Well within the lease, which then unlocks them. */
-const COMMIT_PATIENCE_MS = 1000;
+const COMMIT_WAIT_MS = 1000;
 
 /**
  * The only way routes reach proxies. Each push is derived, as it goes out, from the metadata as last stored, the
@@ -51,22 +52,24 @@ export class Router {
    */
   async lock(slots: readonly number[]): Promise<void> {
     for (const slot of slots) this.locked.add(slot);
-    await allEnded(this.fillEach(slots)).catch((error: unknown) => this.failUnlocked(slots, error));
+    await allEnded(this.fillEach(slots)).catch((error: unknown) => this.unlockAndThrow(slots, error));
   }
 
   /**
-   * Runs `work` with the slots locked, then pushes their routes as the metadata then has them, even if it failed.
-   * Only a write that is in doubt, or another writer, leaves them locked: what is stored is then unknown, until it is read.
+   * Runs `work` with the slots locked, then pushes their routes as the metadata then has them, even if it failed. Only
+   * a write that is in doubt, or another writer, leaves them locked: what is stored is then unknown, until it is read.
    */
   async whileLocked<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
-    const patienceMs = Math.max(LEAST_LOCK_PATIENCE_MS, this.context.settings.timeoutMs * LOCK_PATIENCE);
-    if (!(await this.lockUnlessOneLags(slots, patienceMs))) await this.lock(slots);
+    const maxWaitMs = Math.max(MIN_LOCK_WAIT_MS, this.context.settings.timeoutMs * LOCK_WAIT_SHARE);
+    if (!(await this.lockUnlessOneLags(slots, maxWaitMs))) await this.lock(slots);
     return this.workThenUnlock(slots, work);
   }
 
-  /** As `whileLocked`, but it gives up if one proxy keeps the others waiting for `patienceMs`. Says whether `work` ran. */
-  async ifLockedWithin(slots: readonly number[], patienceMs: number, work: () => Promise<void>): Promise<boolean> {
-    const isLocked = await this.lockUnlessOneLags(slots, patienceMs);
+  /**
+   * As `whileLocked`, but it gives up if one proxy keeps the others waiting for `maxWaitMs`. Says whether `work` ran.
+   */
+  async ifLockedWithin(slots: readonly number[], maxWaitMs: number, work: () => Promise<void>): Promise<boolean> {
+    const isLocked = await this.lockUnlessOneLags(slots, maxWaitMs);
     await this.workThenUnlock(slots, isLocked ? work : () => Promise.resolve());
     return isLocked;
   }
@@ -79,7 +82,7 @@ export class Router {
 
   private async workThenUnlock<T>(slots: readonly number[], work: () => Promise<T>): Promise<T> {
     const { writes } = this.writer;
-    const unlock = (): Promise<void> => this.unlock(slots).catch((error: unknown) => this.failUnlocked(slots, error));
+    const unlock = (): Promise<void> => this.unlock(slots).catch((error: unknown) => this.unlockAndThrow(slots, error));
     const result = await work().catch(async (error: unknown) => {
       if (hasCode(error, 'metadata-changed')) {
         const message = `${error.message}; the proxies hold ${describeSlots(slots)} locked`;
@@ -123,7 +126,7 @@ export class Router {
     const client = this.context.remotes.proxy(proxy);
     await allEnded(this.fillEach(ALL_SLOTS, [proxy]));
     await client.start();
-    await tellOfSentinels(this.context, this.writer.topology, proxy);
+    await pushSentinels(this.context, this.writer.topology, proxy);
   }
 
   /** Reads the routes back, since a proxy answers 200 even to a push that it did not understand. */
@@ -137,7 +140,7 @@ export class Router {
         // An offline proxy serves nothing, and is given the whole table when it is brought online.
         const stale = table.stats.online ? staleSlots(topology, table, slots) : [];
         if (stale.length === 0) return;
-        // If another run has taken over, it is our own push that is stale, and only a recovery puts it right.
+        // If another run has taken over, it is our own push that is stale, and only a recovery corrects it.
         await this.writer.confirmLock();
         throw failed('proxy-stale', `proxy ${proxy.admin_addr} does not route ${describeSlots(stale)} as pushed`, {
           hint: 'codis-admin proxy resync',
@@ -146,12 +149,14 @@ export class Router {
     );
   }
 
-  /** The last look before a commit: gives why the slots' lock or the product's cannot be relied on. */
+  /**
+   * The last check before a commit: gives the reason, if any, why the slots' lock or the product's cannot be relied on.
+   */
   async whyNotCommit(slots: readonly number[]): Promise<string | undefined> {
     const confirming = this.queue.confirmLock();
     const [unlocked, hasAnswered] = await Promise.all([
-      this.whoIsUnlocked(slots),
-      endsWithin(confirming, COMMIT_PATIENCE_MS),
+      this.findUnlockedProxy(slots),
+      endsWithin(confirming, COMMIT_WAIT_MS),
     ]);
     // A commit that got no answer would leave the clients waiting until the coordinator is back.
     if (!hasAnswered) return 'the coordinator did not answer in time';
@@ -160,7 +165,7 @@ export class Router {
   }
 
   /** Reads the routes back, and gives the address of a proxy that serves any of these slots. */
-  async whoIsUnlocked(slots: readonly number[]): Promise<string | undefined> {
+  async findUnlockedProxy(slots: readonly number[]): Promise<string | undefined> {
     const { proxies } = this.writer.topology;
     const tables = await allEnded(proxies.map((proxy) => this.context.remotes.proxy(proxy).routes()));
     const isOpen = (route: Route | undefined): boolean => route?.backend_addr !== undefined && route.locked !== true;
@@ -168,7 +173,7 @@ export class Router {
   }
 
   /** A proxy that was frozen may apply the lock after the unlock, so only reading back proves that it is free. */
-  private async failUnlocked(slots: readonly number[], cause: unknown): Promise<never> {
+  private async unlockAndThrow(slots: readonly number[], cause: unknown): Promise<never> {
     if (hasCode(cause, 'coordinator-lost')) throw cause;
     try {
       await this.push(slots);
@@ -188,17 +193,17 @@ export class Router {
     throw cause;
   }
 
-  /** False if the other proxies were unlocked again, to serve their clients while one took its time. */
-  private async lockUnlessOneLags(slots: readonly number[], patienceMs: number): Promise<boolean> {
+  /** False if the other proxies were unlocked again, to serve their clients while one was slow. */
+  private async lockUnlessOneLags(slots: readonly number[], maxWaitMs: number): Promise<boolean> {
     for (const slot of slots) this.locked.add(slot);
     const fills = this.fillEach(slots);
     const locking = allEnded(fills);
     await Promise.race([Promise.any(fills), locking]).catch(() => undefined);
-    const isPrompt = await endsWithin(locking, patienceMs);
+    const isInTime = await endsWithin(locking, maxWaitMs);
     // Each proxy takes this as soon as it has answered the lock. One that fails here fails the lock too.
-    if (!isPrompt) this.unlock(slots).catch(() => undefined);
-    await locking.catch((error: unknown) => this.failUnlocked(slots, error));
-    return isPrompt;
+    if (!isInTime) this.unlock(slots).catch(() => undefined);
+    await locking.catch((error: unknown) => this.unlockAndThrow(slots, error));
+    return isInTime;
   }
 
   private fillEach(slots: readonly number[], proxies = this.writer.topology.proxies, onLease = false): Promise<void>[] {
@@ -217,4 +222,120 @@ export class Router {
       return routeFor(topology, id, proxy, { locked: this.locked.has(id), method });
     });
   }
+}
+
+/** `topology` has the masters that the proxies must see. */
+export type Fill = (proxy: Proxy, topology: Topology, slots: readonly number[]) => Promise<void>;
+
+/** What the sentinels reported, at a time when the product's lock was confirmed. */
+interface PushCheck extends FailoverState {
+  readonly checkedAt: number;
+}
+
+/** Routes carry no epoch, so a check that is older than this is repeated before a push. */
+const FRESH_MS = 100;
+/** Nobody else can have the product's lock for this long after it was confirmed. ZooKeeper may shorten its lifetime. */
+const LEASE_MS = LOCK_LIFETIME_MS / 3;
+/** How long an unlock waits for the coordinator before it relies on the lease. */
+const LEASE_WAIT_MS = 100;
+
+export type PushWriter = Pick<Writer, 'topology' | 'confirmLock'> & Partial<Pick<Writer, 'fenceEarlierHolders'>>;
+
+/**
+ * Sends pushes in order for each proxy, only under the product's lock, and never to a master that is being replaced.
+ */
+export class PushQueue {
+  private readonly lastPush = new Map<string, Promise<unknown>>();
+  private lockProvedAt = -Infinity;
+  private leaseEndsAt = -Infinity;
+
+  constructor(
+    private readonly remotes: Remotes,
+    private readonly writer: PushWriter,
+  ) {}
+
+  /** A write sent at `askedAt` was stored, which confirms the lock. That counts for the next push only. */
+  noteLockProof(askedAt: number): void {
+    this.lockProvedAt = askedAt;
+    this.leaseEndsAt = askedAt + LEASE_MS;
+  }
+
+  async confirmLock(): Promise<void> {
+    const askedAt = performance.now();
+    await this.writer.confirmLock();
+    this.leaseEndsAt = Math.max(this.leaseEndsAt, askedAt + LEASE_MS);
+  }
+
+  /**
+   * Returns one promise for each proxy. With `onLease` a push goes out while the lease lasts, even if the coordinator
+   * does not answer.
+   */
+  send(proxies: readonly Proxy[], slots: readonly number[], fill: Fill, onLease = false): Promise<void>[] {
+    if (proxies.length === 0 || slots.length === 0) return [];
+    const check = (): Promise<PushCheck> => this.check(slots, onLease);
+    const shared = check();
+    return proxies.map((proxy) => this.sendTo(proxy, slots, fill, shared, check));
+  }
+
+  /** Slots of a group for which Sentinel is choosing a master are pushed once it has chosen. The others go at once. */
+  private async sendTo(
+    proxy: Proxy,
+    slots: readonly number[],
+    fill: Fill,
+    shared: Promise<PushCheck>,
+    check: () => Promise<PushCheck>,
+  ): Promise<void> {
+    // It is awaited only in the proxy's turn, and until then a rejection would be unhandled.
+    shared.catch(() => undefined);
+    const groupsOf = (id: number): number[] => {
+      const slot = slotOf(this.writer.topology, id);
+      return [slot.group_id, servingGroup(slot)];
+    };
+    const held = await this.inTurn(proxy, async () => {
+      const checked = await shared;
+      const { failovers, undecided } = isFresh(checked.checkedAt) ? checked : await check();
+      const isHeld = (slot: number): boolean => groupsOf(slot).some((group) => undecided.has(group));
+      const [free, rest] = [slots.filter((slot) => !isHeld(slot)), slots.filter(isHeld)];
+      if (free.length > 0) await fill(proxy, withFailovers(this.writer.topology, failovers), free);
+      return rest;
+    });
+    if (held.length === 0) return;
+    await awaitFailovers(this.remotes, this.writer.topology, [...new Set(held.flatMap(groupsOf))]);
+    await this.sendTo(proxy, held, fill, check(), check);
+  }
+
+  private async check(slots: readonly number[], onLease: boolean): Promise<PushCheck> {
+    const { writer } = this;
+    const provedAt = this.lockProvedAt;
+    this.lockProvedAt = -Infinity;
+    const failoverState = readFailoverState(this.remotes, writer.topology);
+    const confirm = (): Promise<void> => (onLease ? this.confirmOrUseLease() : this.confirmLock());
+    const confirmedAt = isFresh(provedAt) ? Promise.resolve(provedAt) : confirm().then(() => performance.now());
+    await allEnded<unknown>([failoverState, confirmedAt, writer.fenceEarlierHolders?.(slots) ?? Promise.resolve()]);
+    // The sentinels took so long that the confirmation is stale.
+    if (!isFresh(await confirmedAt)) await confirm();
+    return { ...(await failoverState), checkedAt: performance.now() };
+  }
+
+  private async confirmOrUseLease(): Promise<void> {
+    const confirming = this.confirmLock();
+    const isLeased = (): boolean => performance.now() < this.leaseEndsAt;
+    if (!(await endsWithin(confirming, LEASE_WAIT_MS)) && isLeased()) return;
+    await confirming.catch((error: unknown) => {
+      if (!hasCode(error, 'coordinator-lost') || isLockLost(error) || !isLeased()) throw error;
+    });
+  }
+
+  private inTurn<T>({ token }: Proxy, push: () => Promise<T>): Promise<T> {
+    const result = (this.lastPush.get(token) ?? Promise.resolve()).then(push);
+    this.lastPush.set(
+      token,
+      result.catch(() => undefined),
+    );
+    return result;
+  }
+}
+
+function isFresh(time: number): boolean {
+  return performance.now() - time < FRESH_MS;
 }

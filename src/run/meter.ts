@@ -1,32 +1,30 @@
 import type { MoveProgress, MoveTotals, Phase, Reporter } from '../model/progress.js';
-import { RecentRate } from './recent-rate.js';
+import { LIGHT_WORK_PER_KEY, NO_COUNTS, ProgressTracker, RecentRate } from './progress.js';
+import type { ProgressCounts } from './progress.js';
 import { Steering } from './steering.js';
 import type { Lane } from './steering.js';
-import { NO_COUNTS, Tally } from './tally.js';
-import type { Counts } from './tally.js';
-import { LIGHT_WORK_PER_KEY } from './work-left.js';
 
 const LOAD_WINDOW_MS = 1000;
 
 /** What the meters of all the lanes of a run have in common. */
 interface Shared {
-  tally: Tally;
-  /** Keys that have moved, and that the rate has yet to allow for, as of `owedAt`. */
-  owedKeys: number;
-  owedAt: number;
+  tracker: ProgressTracker;
+  /** A leaky bucket: the keys that have moved ahead of the rate limit, as of `drainedAt`. */
+  bucketKeys: number;
+  drainedAt: number;
   load: RecentRate;
   laterMoves: number;
-  lanesAtWork: number;
-  /** When each wait between waves began that lasts now. */
+  activeLanes: number;
+  /** The start of each wait between waves that is in progress. */
   waitsSince: number[];
-  /** When a wait between waves began that was cut short, so that the next one is only the rest of it. */
-  cutWaitSince?: number;
+  /** The start of a wait between waves that was interrupted. The next wait lasts only for the remainder. */
+  interruptedWaitSince?: number;
 }
 
 /**
- * Counts a move, and holds it to its pace. The `pace` methods, `checkpoint` and `betweenWaves` are its safe points:
- * there it may wait for hours, lend the product's lock, or throw `interrupted`. Never call one with a slot locked, or
- * between a check and the deletion that relies on it.
+ * Counts the progress of a move, and throttles it. The `pace` methods, `checkpoint` and `betweenWaves` are its safe
+ * points: there it may wait for hours, lend the product's lock, or throw `interrupted`. Never call one with a slot
+ * locked, or between a check and the deletion that relies on it.
  */
 export class Meter {
   constructor(
@@ -34,26 +32,26 @@ export class Meter {
     private readonly steering = new Steering({}),
     private readonly lane: Lane = steering.mainLane,
     private readonly shared: Shared = {
-      tally: new Tally(steering),
-      owedKeys: 0,
-      owedAt: 0,
+      tracker: new ProgressTracker(steering),
+      bucketKeys: 0,
+      drainedAt: 0,
       load: new RecentRate(LOAD_WINDOW_MS),
       laterMoves: 0,
-      lanesAtWork: 0,
+      activeLanes: 0,
       waitsSince: [],
     },
   ) {}
 
   get totals(): MoveTotals {
-    return this.shared.tally.totals;
+    return this.shared.tracker.totals;
   }
 
   get progress(): MoveProgress {
-    const { tally, lanesAtWork, waitsSince } = this.shared;
-    const { heldFor, isAtRest, pacing } = this.steering;
-    if (heldFor !== undefined && isAtRest) return tally.progress(heldFor);
+    const { tracker, activeLanes, waitsSince } = this.shared;
+    const { heldFor, isAtSafePoint, pacing } = this.steering;
+    if (heldFor !== undefined && isAtSafePoint) return tracker.progress(heldFor);
     const pauseLeftMs = Math.max(0, ...waitsSince.map((since) => since + (pacing.pauseMs ?? 0) - performance.now()));
-    return tally.progress(waitsSince.length >= Math.max(1, lanesAtWork) ? 'between-waves' : null, pauseLeftMs);
+    return tracker.progress(waitsSince.length >= Math.max(1, activeLanes) ? 'between-waves' : null, pauseLeftMs);
   }
 
   /** The lowest `--rate` that would allow the present phase's speed. */
@@ -67,13 +65,16 @@ export class Meter {
   }
 
   /** Whether a failure has cut a wait between waves short. `betweenWaves` then waits out the rest. */
-  get hasCutWait(): boolean {
-    return this.shared.cutWaitSince !== undefined;
+  get hasInterruptedWait(): boolean {
+    return this.shared.interruptedWaitSince !== undefined;
   }
 
   /** Begins to count another move, or the rest of one that an earlier run took as far as `earlier`. */
-  restarted(earlier?: Counts): Meter {
-    this.shared.tally = new Tally(this.steering, earlier ?? { ...NO_COUNTS, percent: this.progress.percent });
+  restarted(earlier?: ProgressCounts): Meter {
+    this.shared.tracker = new ProgressTracker(
+      this.steering,
+      earlier ?? { ...NO_COUNTS, percent: this.progress.percent },
+    );
     return this;
   }
 
@@ -87,14 +88,14 @@ export class Meter {
     }
   }
 
-  /** Work that runs beside other work needs a meter of its own: a run is at rest only when each part of it is. */
+  /** Concurrent work needs a meter of its own: a run is at a safe point only when each of its lanes is. */
   async inLane<T>(work: (meter: Meter) => Promise<T>): Promise<T> {
     const { report, steering, shared } = this;
-    shared.tally.lanes = ++shared.lanesAtWork;
+    shared.tracker.lanes = ++shared.activeLanes;
     try {
       return await steering.branch(this.lane, (lane) => work(new Meter(report, steering, lane, shared)));
     } finally {
-      shared.tally.lanes = Math.max(1, --shared.lanesAtWork);
+      shared.tracker.lanes = Math.max(1, --shared.activeLanes);
     }
   }
 
@@ -103,50 +104,50 @@ export class Meter {
    * cutover, whose slots switch at once. With only `verify`, the compared keys are its `keysDone`.
    */
   expectPhases(phases: readonly Phase[]): void {
-    this.shared.tally.phases = phases;
+    this.shared.tracker.phases = phases;
   }
 
   /** Sets what remains to be done. */
   expect(slots: number, keys: number): void {
-    this.shared.tally.expect(slots, keys, this.shared.laterMoves);
+    this.shared.tracker.expect(slots, keys, this.shared.laterMoves);
     this.publish();
   }
 
   /** Corrects an estimate, up or down. */
   expectMoreKeys(keys: number): void {
-    this.shared.tally.expectMore(keys);
+    this.shared.tracker.expectMore(keys);
   }
 
   enter(phase: Phase): void {
-    if (this.shared.tally.enter(phase)) this.shared.load.reset();
+    if (this.shared.tracker.enter(phase)) this.shared.load.reset();
     this.publish();
   }
 
   addSlots(slots: number): void {
-    this.shared.tally.add('switch', slots);
+    this.shared.tracker.add('switch', slots);
     this.publish();
   }
 
   /** Counts keys without waiting, so it may be called with a slot locked. */
   addKeys(keys: number): void {
-    this.shared.tally.add('copy', keys);
+    this.shared.tracker.add('copy', keys);
     this.publish();
   }
 
   /** Counts compared keys without waiting. */
   addCompared(keys: number): void {
-    this.shared.tally.add('compare', keys);
+    this.shared.tracker.add('compare', keys);
     this.publish();
   }
 
   /** For keys whose copies were given up, and which will be counted again. */
   takeBackKeys(keys: number): void {
-    this.shared.tally.takeBack(keys);
+    this.shared.tracker.takeBack(keys);
   }
 
   addEvicted(keys: number): void {
-    const { tally } = this.shared;
-    tally.evicted = (tally.evicted ?? 0) + keys;
+    const { tracker } = this.shared;
+    tracker.evicted = (tracker.evicted ?? 0) + keys;
   }
 
   /** Under a rate, a batch is a tenth of a second's worth, so that the load is even. Ask again for each batch. */
@@ -169,12 +170,12 @@ export class Meter {
 
   /** As `paceCompared`, for keys that were deleted from the source. */
   pacePurged(keys: number, since: number, signal: AbortSignal): Promise<void> {
-    this.shared.tally.add('purge', keys);
+    this.shared.tracker.add('purge', keys);
     this.publish();
     return this.throttle(keys / LIGHT_WORK_PER_KEY, since, signal);
   }
 
-  /** Holds the members of a big key to ten times the rate. They are not counted: their key is. */
+  /** Limits the members of a big key to ten times the rate. They are not counted: their key is. */
   paceMembers(count: number, since: number, signal: AbortSignal): Promise<void> {
     this.publish();
     return this.throttle(count / LIGHT_WORK_PER_KEY, since, signal);
@@ -182,22 +183,22 @@ export class Meter {
 
   /** A safe point for long work that moves no keys. It costs nothing unless the run is held or stopped. */
   checkpoint(signal: AbortSignal): Promise<void> {
-    return this.steering.rest(this.lane, signal);
+    return this.steering.safePoint(this.lane, signal);
   }
 
   /** Waits out `--pause`, which may be changed meanwhile. */
   async betweenWaves(signal: AbortSignal): Promise<void> {
     const { steering, shared } = this;
-    const since = shared.cutWaitSince ?? performance.now();
-    shared.cutWaitSince = undefined;
-    shared.tally.endWave();
+    const since = shared.interruptedWaitSince ?? performance.now();
+    shared.interruptedWaitSince = undefined;
+    shared.tracker.endWave();
     if (!steering.pacing.pauseMs) return this.checkpoint(signal);
     shared.waitsSince.push(since);
     try {
       this.publish();
-      await steering.rest(this.lane, signal, () => since + (steering.pacing.pauseMs ?? 0) - performance.now());
+      await steering.safePoint(this.lane, signal, () => since + (steering.pacing.pauseMs ?? 0) - performance.now());
     } catch (error) {
-      shared.cutWaitSince = since;
+      shared.interruptedWaitSince = since;
       throw error;
     } finally {
       shared.waitsSince.splice(shared.waitsSince.indexOf(since), 1);
@@ -209,19 +210,19 @@ export class Meter {
   }
 
   private throttle(keys: number, since: number, signal: AbortSignal): Promise<void> {
-    this.payUntil(since);
-    this.shared.owedKeys += keys;
+    this.drainBucket(since);
+    this.shared.bucketKeys += keys;
     this.shared.load.add(keys);
-    return this.steering.rest(this.lane, signal, () => this.payUntil(performance.now()));
+    return this.steering.safePoint(this.lane, signal, () => this.drainBucket(performance.now()));
   }
 
-  /** Takes off the keys that the rate allows up to `time`, and gives how long the rest will take. */
-  private payUntil(time: number): number {
+  /** Drains the bucket at the rate limit up to `time`, and returns the milliseconds until it is empty. */
+  private drainBucket(time: number): number {
     const { shared } = this;
     const keysPerMs = (this.steering.rate ?? Infinity) / 1000;
-    const allowed = keysPerMs === Infinity ? Infinity : Math.max(0, time - shared.owedAt) * keysPerMs;
-    shared.owedKeys = Math.max(0, shared.owedKeys - allowed);
-    shared.owedAt = Math.max(shared.owedAt, time);
-    return shared.owedKeys / keysPerMs;
+    const allowed = keysPerMs === Infinity ? Infinity : Math.max(0, time - shared.drainedAt) * keysPerMs;
+    shared.bucketKeys = Math.max(0, shared.bucketKeys - allowed);
+    shared.drainedAt = Math.max(shared.drainedAt, time);
+    return shared.bucketKeys / keysPerMs;
   }
 }

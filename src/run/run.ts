@@ -1,19 +1,20 @@
-/** The runner's side of the run record: it keeps the record up to date, and takes the requests left beside it. */
+/** A running move or cutover: keeps its run record up to date, and handles the requests that other commands post. */
 import { setTimeout } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import type { Context } from '../clients/context.js';
+import { describeCaller } from '../model/audit.js';
+import type { Caller } from '../model/audit.js';
 import { hasCode, messageOf, refused } from '../model/errors.js';
-import { CTRL_C, describeCaller, describePace, withoutBlanks, withPaceChange } from '../model/run.js';
-import type { Caller, PostedRequest, RunRecord } from '../model/run.js';
+import { CTRL_C, describePace, withoutUnsetLimits, withPaceChange } from '../model/run.js';
+import type { PostedRequest, RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { newRecordId } from '../zk-store/records.js';
 import type { Records } from '../zk-store/records.js';
-import { LatencyGovernor, timeRoundTrips } from './latency-governor.js';
-import type { Ping } from './latency-governor.js';
 import { Meter } from './meter.js';
-import { RunInbox } from './run-inbox.js';
-import { Steering } from './steering.js';
-import type { Counts } from './tally.js';
+import type { ProgressCounts } from './progress.js';
+import { RunInbox } from './requests.js';
+import { LatencyGovernor, Steering, timeRoundTrips } from './steering.js';
+import type { Ping } from './steering.js';
 
 export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
   readonly caller: Caller;
@@ -23,8 +24,8 @@ export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
   /** By address, the servers that `--max-latency` watches. */
   pings?(): ReadonlyMap<string, Ping> | Promise<ReadonlyMap<string, Ping>>;
   /** How far the move had come before this run. */
-  readonly earlier?: Counts;
-  /** The ids of ended runs whose records this one makes needless. */
+  readonly earlier?: ProgressCounts;
+  /** The ids of ended runs whose records this one supersedes. */
   readonly replaces?: readonly string[];
   /** Read at each write of the record. */
   detail?(): RunRecord['detail'];
@@ -34,7 +35,7 @@ export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
 
 const POLL_MS = 200;
 const WRITE_MS = 1000;
-const REST_POLL_MS = 20;
+const SAFE_POINT_POLL_MS = 20;
 
 export class Run {
   readonly id = newRecordId();
@@ -58,7 +59,9 @@ export class Run {
     this.steering = new Steering(options.pacing);
     this.meter = new Meter(context.report, this.steering).restarted(options.earlier);
     this.signal = AbortSignal.any([context.signal, this.stop.signal]);
-    this.inbox = new RunInbox(options.records, { id: this.id, ending: this.ending.signal }, (each) => this.obey(each));
+    this.inbox = new RunInbox(options.records, { id: this.id, ending: this.ending.signal }, (each) =>
+      this.handle(each),
+    );
   }
 
   /** Everything here runs beside the work, and adds no round trip to it. The caller must `end` it. */
@@ -91,7 +94,7 @@ export class Run {
     return this.inTurn(async (records) => {
       if (this.ending.signal.aborted) return;
       if (this.meter.progress.waiting !== null) this.meter.publish();
-      await records.showAlive(this.id);
+      await records.markAlive(this.id);
       await records.writeRun(this.record());
     });
   }
@@ -120,7 +123,7 @@ export class Run {
       await (workRemains ? records.writeRun(this.record()) : records.removeRun(this.id));
       await Promise.all((this.options.replaces ?? []).map((id) => records.forgetRun(id)));
     } finally {
-      await records.showEnded(this.id);
+      await records.markEnded(this.id);
     }
   }
 
@@ -130,12 +133,12 @@ export class Run {
     const detail = { ...options.detail?.(), slowedToRate: this.steering.slowedToRate };
     const times = { startedAt, updatedAt: new Date().toISOString() };
     // A loss is accepted by one run, and not by those that resume it.
-    const pace = withoutBlanks({ ...this.steering.pacing, acceptLoss: undefined });
+    const pace = withoutUnsetLimits({ ...this.steering.pacing, acceptLoss: undefined });
     const work = { moves, pace, progress: this.meter.progress, detail };
     return { id, kind, state, ...caller, pid: process.pid, ...times, ...work, lending, heldBy };
   }
 
-  private async obey(posted: PostedRequest): Promise<unknown> {
+  private async handle(posted: PostedRequest): Promise<unknown> {
     const { request, by } = posted;
     const { steering, context } = this;
     const result = await this.options.onRequest?.(posted);
@@ -152,7 +155,7 @@ export class Run {
       case 'resume':
         if (this.state === 'paused') context.report.note(`resumed by ${describeCaller(by)}`, 'always');
         [this.state, this.heldBy] = ['running', null];
-        steering.letGo('paused');
+        steering.release('paused');
         break;
       case 'pace':
         steering.setPacing(withPaceChange(steering.pacing, request.pace));
@@ -167,12 +170,12 @@ export class Run {
   private async pause(by: Caller): Promise<void> {
     const { steering } = this;
     steering.hold('paused');
-    while (!steering.isAtRest || steering.heldFor !== 'paused') {
+    while (!steering.isAtSafePoint || steering.heldFor !== 'paused') {
       if (this.ending.signal.aborted || steering.heldFor !== 'paused') {
         const message = 'the move ended, or was resumed, before it could pause';
         throw refused('no-move', message, { hint: 'codis-admin move status' });
       }
-      await setTimeout(REST_POLL_MS);
+      await setTimeout(SAFE_POINT_POLL_MS);
     }
     [this.state, this.heldBy] = ['paused', by];
     this.context.report.note(`paused by ${describeCaller(by)}; to go on: codis-admin move resume`, 'always');
@@ -184,7 +187,7 @@ export class Run {
     if (!this.ending.signal.aborted) governor.adjust(roundTrips, this.meter.load);
   }
 
-  /** The work goes on when its record cannot be kept. A lost coordinator is the work's own to report. */
+  /** The move goes on if a task fails. A lost coordinator is not reported here, since the move itself reports it. */
   private async every(intervalMs: number, task: () => Promise<void>): Promise<void> {
     const { signal } = this.ending;
     while (!signal.aborted) {

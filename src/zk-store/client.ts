@@ -1,10 +1,11 @@
-/** What the store needs of a coordinator. */
-import { hasCode, failed, type CodisError } from '../model/errors.js';
+/** The interface that each coordinator (ZooKeeper, etcd, a folder) implements for the store. */
+import { failed, hasCode } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
 
 export interface StoredNode {
   /** Empty for a directory. */
   readonly data: Buffer;
-  /** Means something only to the client that gave it. */
+  /** Opaque: meaningful only to the client that returned it. */
   readonly version: number;
 }
 
@@ -39,7 +40,9 @@ export interface Client {
   readonly locksLapse: boolean;
   /** Whether a commit is stored whole or not at all. */
   readonly hasTransactions: boolean;
-  /** Whether a commit can still land after its lock has gone to someone else, unless its nodes have been written since. */
+  /**
+   * Whether a commit can still land after its lock has gone to someone else, unless its nodes have been written since.
+   */
   readonly needsFencing: boolean;
 
   /** Names of the children. Undefined if there is no such node, and empty for a leaf. */
@@ -76,7 +79,9 @@ export function lockLost(path: string): CodisError {
   return failed('coordinator-lost', message, { hint: 'codis-admin lock show', cause: LOCK_GONE });
 }
 
-/** Whether the coordinator has said so. One that is merely out of reach keeps the lock until it lapses. */
+/**
+ * Whether the coordinator has reported the lock gone. One that is merely unreachable keeps the lock until it expires.
+ */
 export function isLockLost(error: unknown): boolean {
   return hasCode(error, 'coordinator-lost') && error.cause === LOCK_GONE;
 }

@@ -3,14 +3,17 @@
  * A write is on the disk when it returns. Reads are synchronous, which is several times quicker for a thousand small
  * files, and so is each comparison together with the renames that rely on it.
  */
-import { createHash } from 'node:crypto';
+import { createHash, randomUUID } from 'node:crypto';
 import * as fs from 'node:fs';
 import { dirname, join, resolve } from 'node:path';
+import { promisify } from 'node:util';
+import pLimit from 'p-limit';
 import { CodisError, failed, messageOf } from '../model/errors.js';
+import { allEnded } from '../model/stop.js';
 import { LOCK_LIFETIME_MS, lockLost, metadataChanged } from './client.js';
 import type { Client, HeldLock, StoredNode, Write } from './client.js';
-import { hasErrno, list, makeDirectory, read, removeEmptyDirectory, syncDirectory, withDrafts } from './files.js';
-import { isRunning, ownIdentity, type ProcessIdentity } from './process-identity.js';
+import { isRunning, ownIdentity } from './lock-node.js';
+import type { ProcessIdentity } from './lock-node.js';
 
 const LOCK_ATTEMPTS = 5;
 
@@ -38,12 +41,12 @@ export function openFilesystem(directory: string): Client {
 
   /** Readers never see half a file. A link, unlike a rename, fails if the file exists. */
   function createExclusively(file: string, data: Buffer): Promise<boolean> {
-    return withDrafts(temp, [data], ([draft = '']) => {
+    return withTempFiles(temp, [data], ([tempFile = '']) => {
       // Another run may remove the empty directory between the two steps.
       for (let attempt = 1; ; attempt++) {
         try {
           makeDirectory(dirname(file));
-          fs.linkSync(draft, file);
+          fs.linkSync(tempFile, file);
           return true;
         } catch (error) {
           if (hasErrno(error, 'EEXIST')) return false;
@@ -55,7 +58,7 @@ export function openFilesystem(directory: string): Client {
 
   async function createLock(path: string, data: Buffer): Promise<HeldLock | undefined> {
     if (!(await createExclusively(fileOf(path), data))) return undefined;
-    // An earlier holder may have stalled between its check and its renames. Without its drafts, those fail.
+    // An earlier holder may have stalled between its check and its renames. Without its temporary files, those fail.
     const prefix = `commit-${createHash('sha256').update(path).digest('hex')}-`;
     for (const name of list(temp) ?? []) if (name.startsWith(prefix)) fs.rmSync(join(temp, name), { force: true });
 
@@ -86,17 +89,17 @@ export function openFilesystem(directory: string): Client {
     prefix = '',
   ): Promise<void> {
     const contents = stages.flat().flatMap(({ data }) => data ?? []);
-    return withDrafts(
+    return withTempFiles(
       temp,
       contents,
-      (drafts) => {
+      (tempFiles) => {
         check?.();
         for (const stage of stages) {
           const parents = new Set(stage.map(({ path }) => dirname(fileOf(path))));
           parents.forEach(makeDirectory);
           for (const { path, data } of stage) {
             if (data === undefined) fs.rmSync(fileOf(path), { force: true });
-            else fs.renameSync(drafts.shift() ?? '', fileOf(path));
+            else fs.renameSync(tempFiles.shift() ?? '', fileOf(path));
           }
           parents.forEach(syncDirectory);
         }
@@ -112,7 +115,7 @@ export function openFilesystem(directory: string): Client {
 
   /**
    * Comparing and deleting are two steps, and a slow remover could delete the lock of a quick one. So a remover first
-   * claims the right to delete this very lock. The claim of a remover that died is passed over, never reused.
+   * claims the right to delete this very lock. The claim of a remover that died is skipped, never reused.
    */
   async function removeLock(path: string, data: Buffer): Promise<boolean> {
     const prefix = join(temp, `unlock-${createHash('sha256').update(path).update(data).digest('hex')}`);
@@ -153,4 +156,93 @@ function isAbandoned(claim: string): boolean {
   // A power cut can leave the file empty.
   const running = text === '' ? false : isRunning(JSON.parse(text) as ProcessIdentity, true);
   return running === undefined ? Date.now() - writtenAt > LOCK_LIFETIME_MS : !running;
+}
+
+/** Syncs that run together share a commit of the disk's journal. */
+const SYNCS_AT_ONCE = 16;
+const fsync = promisify(fs.fsync);
+
+/**
+ * Writes each content to a new file in `directory`, and calls `use` with their names. They are on the disk by then: a
+ * file that is renamed into place before it is synced can be empty after a power cut.
+ */
+async function withTempFiles<T>(
+  directory: string,
+  contents: readonly Buffer[],
+  use: (tempFiles: string[]) => T,
+  prefix = '',
+): Promise<T> {
+  const tempFiles = contents.map((data) => ({ file: join(directory, prefix + randomUUID()), data }));
+  const limit = pLimit(SYNCS_AT_ONCE);
+  try {
+    makeDirectory(directory);
+    await allEnded(tempFiles.map(({ file, data }) => limit(writeSynced, file, data)));
+    return use(tempFiles.map(({ file }) => file));
+  } finally {
+    for (const { file } of tempFiles) fs.rmSync(file, { force: true });
+  }
+}
+
+async function writeSynced(file: string, data: Buffer): Promise<void> {
+  const descriptor = fs.openSync(file, 'wx');
+  try {
+    fs.writeFileSync(descriptor, data);
+    await fsync(descriptor);
+  } finally {
+    fs.closeSync(descriptor);
+  }
+}
+
+/** Creates a directory and its parents, so that they survive a power cut. */
+function makeDirectory(directory: string): void {
+  const first = fs.mkdirSync(directory, { recursive: true });
+  for (let made = directory; first !== undefined && made.length >= first.length; made = dirname(made)) {
+    syncDirectory(dirname(made));
+  }
+}
+
+/** A new, renamed or deleted name is on the disk only once its directory is synced. */
+function syncDirectory(directory: string): void {
+  let descriptor: number | undefined;
+  try {
+    descriptor = fs.openSync(directory, 'r');
+    fs.fsyncSync(descriptor);
+  } catch (error) {
+    // It is gone, or is on a filesystem that syncs no directories.
+    if (!hasErrno(error, 'ENOENT', 'EINVAL', 'ENOTSUP', 'EISDIR', 'EPERM')) throw error;
+  } finally {
+    if (descriptor !== undefined) fs.closeSync(descriptor);
+  }
+}
+
+function list(file: string): string[] | undefined {
+  try {
+    return fs.readdirSync(file);
+  } catch (error) {
+    if (hasErrno(error, 'ENOENT')) return undefined;
+    if (hasErrno(error, 'ENOTDIR') && fs.existsSync(file)) return [];
+    throw error;
+  }
+}
+
+function read(file: string): StoredNode | undefined {
+  try {
+    return { data: fs.readFileSync(file), version: 0 };
+  } catch (error) {
+    if (hasErrno(error, 'ENOENT', 'ENOTDIR')) return undefined;
+    if (hasErrno(error, 'EISDIR')) return { data: Buffer.alloc(0), version: 0 };
+    throw error;
+  }
+}
+
+function removeEmptyDirectory(file: string): void {
+  try {
+    fs.rmdirSync(file);
+  } catch (error) {
+    if (!hasErrno(error, 'ENOENT', 'ENOTEMPTY', 'EEXIST')) throw error;
+  }
+}
+
+function hasErrno(error: unknown, ...codes: string[]): boolean {
+  return codes.includes((error as NodeJS.ErrnoException).code ?? '');
 }

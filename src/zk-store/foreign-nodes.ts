@@ -1,9 +1,11 @@
-/** Nodes that Codis 3.2 does not define: a fork's, and Codis 2's. */
+/** Reads the nodes that are not part of a product's topology: a fork's, Codis 2's, and those for Jodis clients. */
+import * as v from 'valibot';
 import { parseCodisJson } from '../model/codis-json.js';
-import { KNOWN_NODES } from '../model/dump.js';
 import { messageOf, refused } from '../model/errors.js';
+import { KNOWN_NODES } from '../model/topology.js';
 import type { Client } from './client.js';
-import { productPath } from './paths.js';
+import { jodisDirectories, productPath } from './paths.js';
+import type { JodisEntry } from './store.js';
 
 export async function readSiblings(client: Client, product: string): Promise<Map<string, Buffer>> {
   const root = productPath(product);
@@ -38,4 +40,27 @@ async function readJsonLeaf(client: Client, path: string): Promise<unknown> {
 
 async function sortedChildren(client: Client, path: string): Promise<string[]> {
   return ((await client.list(path)) ?? []).sort();
+}
+
+const text = v.fallback(v.string(), '');
+/** An entry that cannot be read still advertises something, so it is listed with empty fields. */
+const Advertisement = v.fallback(
+  v.pipe(v.string(), v.parseJson(), v.object({ token: text, admin: text, addr: text })),
+  {
+    token: '',
+    admin: '',
+    addr: '',
+  },
+);
+
+/** The nodes by which proxies advertise themselves to Jodis clients. */
+export async function readJodis(client: Client, product: string): Promise<JodisEntry[]> {
+  const entries: JodisEntry[] = [];
+  for (const directory of jodisDirectories(product)) {
+    for (const [name, { data }] of await client.readChildren(directory)) {
+      const { token, admin, addr } = v.parse(Advertisement, data.toString());
+      entries.push({ path: `${directory}/${name}`, token, adminAddress: admin, proxyAddress: addr });
+    }
+  }
+  return entries.sort((a, b) => (a.path < b.path ? -1 : 1));
 }

@@ -1,10 +1,11 @@
-import { hasCode } from '../model/errors.js';
+/** Opens the metadata store on the coordinator that the settings name. */
+import { parseAddressList } from '../model/address.js';
+import type { Address } from '../model/address.js';
+import { hasCode, usage } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import type { CoordinatorSettings } from '../model/settings.js';
 import type { Client } from './client.js';
-import { connectorFor } from './connector.js';
-import { readJsonTree, readSiblings } from './foreign-nodes.js';
-import { readJodis } from './jodis.js';
+import { readJodis, readJsonTree, readSiblings } from './foreign-nodes.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
 import { codis2Path, journalLockPath, lockPath, ROOT } from './paths.js';
 import { Records } from './records.js';
@@ -32,8 +33,8 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
     return connect();
   }
 
-  /** A connection can die unnoticed while idle. Reading again on a new one is harmless. */
-  async function reading<T>(read: (client: Client) => Promise<T>): Promise<T> {
+  /** A connection can die unnoticed while idle, so `read` is retried once on a new one. It must be safe to repeat. */
+  async function withClient<T>(read: (client: Client) => Promise<T>): Promise<T> {
     const reused = connection !== undefined;
     const client = await connect();
     try {
@@ -45,22 +46,22 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
   }
 
   function readOwner(path: string): Promise<LockOwner | undefined> {
-    return reading(async (client) => {
+    return withClient(async (client) => {
       const node = await client.read(path);
       return node && parseLockNode(node.data, client.locksLapse);
     });
   }
 
   return {
-    listProducts: () => reading(async (client) => ((await client.list(ROOT)) ?? []).sort()),
+    listProducts: () => withClient(async (client) => ((await client.list(ROOT)) ?? []).sort()),
     async load(product, onlySlots) {
-      const { topology, exists } = await reading((client) => readTree(client, product, onlySlots));
+      const { topology, exists } = await withClient((client) => readTree(client, product, onlySlots));
       return exists ? topology : undefined;
     },
-    readSiblings: (product) => reading((client) => readSiblings(client, product)),
-    loadCodis2: (product) => reading((client) => readJsonTree(client, codis2Path(product))),
-    readGroups: (product) => reading((client) => readGroups(client, product)),
-    readJodis: (product) => reading((client) => readJodis(client, product)),
+    readSiblings: (product) => withClient((client) => readSiblings(client, product)),
+    loadCodis2: (product) => withClient((client) => readJsonTree(client, codis2Path(product))),
+    readGroups: (product) => withClient((client) => readGroups(client, product)),
+    readJodis: (product) => withClient((client) => readJodis(client, product)),
     readLock: (product) => readOwner(lockPath(product)),
     readJournalLock: (product) => readOwner(journalLockPath(product)),
     async removeLock(product, owner) {
@@ -72,7 +73,7 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
     tryLock: (product, caller) => tryToLock(new LockedProduct(connect, product, caller)),
     tryLockJournal: (product, caller) =>
       tryToLock(new LockedProduct(connect, product, caller, journalLockPath(product))),
-    records: (product) => new Records(reading, product),
+    records: (product) => new Records(withClient, product),
     async close() {
       const last = connection;
       connection = undefined;
@@ -88,4 +89,55 @@ async function tryToLock(writer: Writer): Promise<Writer | undefined> {
     await writer.release();
     throw error;
   }
+}
+
+const ZOOKEEPER_PORT = 2181;
+const ETCD_PORT = 2379;
+/** `USER:PASSWORD@`, but not `HOST:PORT/` and a chroot with an `@` in it. */
+const LEADING_CREDENTIALS = /^\s*(\w+:\/\/)?[^:/,[]*:(?!\d+\s*[,/]).*@/s;
+
+/** Checks a coordinator's settings at once, and loads and connects its client only when asked. */
+export function connectorFor(coordinator: CoordinatorSettings, timeoutMs: number): () => Promise<Client> {
+  const { address } = coordinator;
+  if (coordinator.kind === 'filesystem') {
+    if (address.trim() === '') throw usage('bad-address', 'the folder of the filesystem coordinator is empty');
+    return async () => (await import('./filesystem.js')).openFilesystem(address);
+  }
+  const auth = coordinator.auth || undefined;
+  if (auth !== undefined && auth.indexOf(':') < 1) {
+    throw usage('bad-coordinator-auth', `the credentials for ${coordinator.kind} must have the form USER:PASSWORD`);
+  }
+  // Before the list is cut at commas and slashes, which would put half a password in a message.
+  if (LEADING_CREDENTIALS.test(address)) {
+    throw usage('bad-address', `the address of ${coordinator.kind} cannot hold a user and password`, {
+      hint: `give them as --${coordinator.kind}-auth USER:PASSWORD`,
+    });
+  }
+  if (coordinator.kind === 'etcd') {
+    if (/https:\/\//i.test(address)) throw usage('bad-address', 'etcd over TLS is not supported, as in Codis 3.2');
+    const hosts = hostsOf(coordinator);
+    return async () => (await import('./etcd.js')).openEtcd({ hosts, auth, timeoutMs });
+  }
+  if (address.includes('://'))
+    throw usage('bad-address', 'write ZooKeeper as HOST:PORT[,HOST:PORT][/CHROOT], not a URL');
+  const hosts = hostsOf(coordinator);
+  const chroot = parseChroot(address.replace(/^[^/]*/, ''));
+  return async () => (await import('./zookeeper.js')).connectZooKeeper(hosts, { chroot, auth, timeoutMs });
+}
+
+export function hostsOf({ kind, address }: Exclude<CoordinatorSettings, { kind: 'filesystem' }>): Address[] {
+  if (kind === 'etcd') return parseAddressList(address.replace(/http:\/\/|\/\s*(?=,|$)/gi, ''), ETCD_PORT);
+  return parseAddressList(address.replace(/\/.*/s, ''), ZOOKEEPER_PORT);
+}
+
+function parseChroot(text: string): string {
+  const chroot = text.trim().replace(/\/$/, '');
+  const names = chroot.split('/').slice(1);
+  if (names.some((name) => /^\.{0,2}$|[,\p{Cc}]/u.test(name))) {
+    throw usage(
+      'bad-address',
+      'what follows the hosts is not a chroot: write one path, such as /codis, after the last',
+    );
+  }
+  return chroot;
 }

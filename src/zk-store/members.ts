@@ -1,4 +1,7 @@
-/** Asks each member of an ensemble about itself. It needs no session, so it works while there is no quorum. */
+/**
+ * Reads the status of each member of a ZooKeeper or etcd ensemble. It needs no session, so it works while there is no
+ * quorum.
+ */
 import { connect } from 'node:net';
 import { httpRequest, socketCause } from '../clients/http.js';
 import { formatAddress } from '../model/address.js';
@@ -7,13 +10,13 @@ import type { CoordinatorStatus, MemberStatus } from '../model/coordinator.js';
 import { messageOf } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
 import type { CoordinatorSettings } from '../model/settings.js';
-import { hostsOf } from './connector.js';
+import { hostsOf } from './index.js';
 import { ROOT } from './paths.js';
 
 type Member = Omit<MemberStatus, 'address'>;
 
 const ZOOKEEPER_ROLES = ['leader', 'follower', 'observer', 'standalone'] as const;
-const MOST_REPLY_LENGTH = 64 * 1024;
+const MAX_REPLY_LENGTH = 64 * 1024;
 
 /** Undefined for a folder. */
 export async function askMembers(
@@ -55,7 +58,7 @@ function sendWord(host: Address, word: string, timeoutMs: number): Promise<strin
     );
     socket.on('data', (data) => {
       reply += data.toString();
-      if (reply.length > MOST_REPLY_LENGTH) socket.destroy();
+      if (reply.length > MAX_REPLY_LENGTH) socket.destroy();
     });
     // The server may reset the connection once it has answered.
     socket.on('error', (error) => reply === '' && reject(new Error(socketCause(error))));
@@ -69,7 +72,7 @@ function sendWord(host: Address, word: string, timeoutMs: number): Promise<strin
 async function askEtcd(host: Address, auth: string | undefined, timeoutMs: number): Promise<Member> {
   const get = async (path: string): Promise<string> =>
     (await httpRequest({ address: formatAddress(host), method: 'GET', path, timeoutMs })).body;
-  const [{ etcdRequester }] = await Promise.all([import('./etcd-api.js'), import('node:http')]);
+  const [{ etcdRequester }] = await Promise.all([import('./etcd.js'), import('node:http')]);
   const [stats, latencyMs] = await timed(() => get('/v2/stats/self'));
   if (!stats.includes('"leaderInfo"')) throw new Error("it does not serve etcd's v2 API");
   // A member that has lost its peers keeps its last role, so only a request through the leader shows that it serves.

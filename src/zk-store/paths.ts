@@ -10,7 +10,7 @@ export function lockPath(product: string): string {
   return `${productPath(product)}/${LOCK_NAME}`;
 }
 
-/** Beside a dashboard, which has the product's lock, runs of this tool take turns by this one. */
+/** While a dashboard holds the product's lock, runs of this tool exclude each other with this one. */
 export function journalLockPath(product: string): string {
   return `${productPath(product)}/codis-admin-lock`;
 }

@@ -1,6 +1,6 @@
 /** The contract of the metadata store. One test suite holds every coordinator to it. */
+import type { Caller } from '../model/audit.js';
 import type { LockOwner } from '../model/lock-owner.js';
-import type { Caller } from '../model/run.js';
 import type { Group, Topology } from '../model/topology.js';
 import type { Records } from './records.js';
 
@@ -69,15 +69,17 @@ export interface Writer {
    * transaction. Elsewhere a crash may leave any part of it, so writes whose order matters go in separate calls.
    */
   update(edit: (topology: Topology) => Topology): Promise<void>;
-  /** Writes these slots' nodes again as they are, so that a write still on its way from an earlier holder fails. */
+  /** Writes these slots' nodes again as they are, so that a write still in flight from an earlier holder fails. */
   rewriteSlots(slots: readonly number[]): Promise<void>;
   /**
-   * Call it before routes are pushed. An earlier holder may have locked these slots, confirmed its lock and stalled, and
-   * its commit must not land once clients write again. It costs nothing where a commit itself tests the lock.
+   * Call it before routes are pushed. An earlier holder may have locked these slots, confirmed its lock and stalled,
+   * and its commit must not land once clients write again. It costs nothing where a commit itself tests the lock.
    */
   fenceEarlierHolders(slots: readonly number[]): Promise<void>;
 
-  /** Before a journal write that will be made under locked slots: only the write of a node that exists can be fenced. */
+  /**
+   * Before a journal write that will be made under locked slots: only the write of a node that exists can be fenced.
+   */
   reserveJournal(): Promise<void>;
 
   /** Writes those of the nodes that are missing. Their paths are as `readSiblings` gives them. */
@@ -89,21 +91,26 @@ export interface Writer {
   /** Proves by a round trip that the lock is still ours, or fails with `coordinator-lost`. */
   confirmLock(): Promise<void>;
   /**
-   * One attempt to connect again, retake the lock and read the metadata afresh. False while someone else holds the
+   * One attempt to reconnect, retake the lock and reread the metadata. False while someone else holds the
    * lock; our own node from the lost connection is replaced without waiting for it to lapse.
    */
   recover(): Promise<boolean>;
-  /** Never throws, and `recover` may take the lock again. Leaves no trace of a product that was locked but never created. */
+  /**
+   * Never throws, and `recover` may take the lock again. Leaves no trace of a product that was locked but never
+   * created.
+   */
   release(): Promise<void>;
 }
 
-/** What work on a live cluster needs of a writer. A copy beside a dashboard has no more than this. */
+/** What work on a live cluster needs of a writer. A copy beside a dashboard can offer only this much. */
 export interface LiveWriter extends Pick<
   Writer,
   'topology' | 'hasTransactions' | 'update' | 'rewriteSlots' | 'confirmLock'
 > {
   /** The most slots to switch at once by default, where clients wait longer for each. */
   readonly slotsPerSwitch?: number;
-  /** Where others can write too: fails if they have queued or assigned these slots, or changed their groups' masters. */
+  /**
+   * Where others can write too: fails if they have queued or assigned these slots, or changed their groups' masters.
+   */
   confirmSlots?(slots: readonly number[]): Promise<void>;
 }

@@ -1,7 +1,7 @@
 /** Maps a product's nodes to a topology, and a changed topology to writes. */
 import { formatCodisJson, parseCodisJson } from '../model/codis-json.js';
-import { unfinishedSlots } from '../model/moves.js';
 import { messageOf, refused } from '../model/errors.js';
+import { unfinishedSlots } from '../model/moves.js';
 import { fromStoredJournal, toGroup, toProxy, toSentinels, toSlot, toStoredJournal } from '../model/records.js';
 import { emptyTopology, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { CorruptNode, Group, Proxy, Slot, Topology } from '../model/topology.js';

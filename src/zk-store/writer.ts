@@ -1,9 +1,12 @@
 /** Holding a product's lock, and writing under it. */
 import pLimit from 'p-limit';
-import { hasCode, messageOf, type CodisError } from '../model/errors.js';
-import type { Caller } from '../model/run.js';
-import { emptyTopology, type Topology } from '../model/topology.js';
-import { coordinatorLost, LOCK_LIFETIME_MS, lockLost, type Client, type HeldLock, type Write } from './client.js';
+import type { Caller } from '../model/audit.js';
+import { hasCode, messageOf } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
+import { emptyTopology } from '../model/topology.js';
+import type { Topology } from '../model/topology.js';
+import { coordinatorLost, LOCK_LIFETIME_MS, lockLost } from './client.js';
+import type { Client, HeldLock, Write } from './client.js';
 import { newLockNode, parseLockNode } from './lock-node.js';
 import { LOCK_NAME, lockPath, productPath, ROOT } from './paths.js';
 import type { Writer } from './store.js';
@@ -15,8 +18,8 @@ import {
   nodesToFence,
   readTree,
   sameSlotWrites,
-  type Tree,
 } from './tree.js';
+import type { Tree } from './tree.js';
 
 export class LockedProduct implements Writer {
   writes = 0;
@@ -30,7 +33,7 @@ export class LockedProduct implements Writer {
   private readonly temporary = new Set<string>();
   /** By path, the nodes on which an earlier holder's write could still land. */
   private unfenced = new Map<string, number | 'journal'>();
-  private readonly inTurn = pLimit(1);
+  private readonly serially = pLimit(1);
 
   constructor(
     private readonly connect: () => Promise<Client>,
@@ -72,13 +75,13 @@ export class LockedProduct implements Writer {
   fenceEarlierHolders(slots: readonly number[]): Promise<void> {
     const wanted = new Set<number | 'journal'>(this.unfenced.size === 0 ? [] : ['journal', ...slots]);
     const due = (): string[] => [...this.unfenced].filter(([, what]) => wanted.has(what)).map(([path]) => path);
-    // It does not wait its turn for nothing, since the coordinator may be frozen.
+    // With nothing to fence, do not queue behind other calls: the coordinator may be frozen.
     if (due().length === 0) return Promise.resolve();
     return this.underLock(async (_, lock) => {
       const { nodes, topology } = this.tree;
       const paths = due().filter((path) => !topology.corrupt.some((node) => node.path === path));
       const writes = paths.map((path) => ({ path, data: nodes.get(path)?.data, expected: nodes.get(path) }));
-      // Nothing changes, so it is no write to count.
+      // The data does not change, so `writes` does not count this.
       for (const [path, node] of await lock.commit([writes])) nodes.set(path, node);
       for (const path of due()) this.unfenced.delete(path);
     });
@@ -124,13 +127,13 @@ export class LockedProduct implements Writer {
     return this.underLock(async (_, lock) => {
       const askedAt = performance.now();
       await lock.confirm();
-      // A process that was frozen reads, on waking, an answer that is no longer true.
+      // If this process was suspended meanwhile, the confirmation that it has just read may be stale.
       if (performance.now() - askedAt > LOCK_LIFETIME_MS / 2) await lock.confirm();
     });
   }
 
   recover(): Promise<boolean> {
-    return this.inTurn(async () => {
+    return this.serially(async () => {
       this.held = undefined;
       const client = await this.connect();
       const lock = await this.takeLock(client);
@@ -143,7 +146,7 @@ export class LockedProduct implements Writer {
   }
 
   release(): Promise<void> {
-    return this.inTurn(async () => {
+    return this.serially(async () => {
       this.held = undefined;
       const nodes = this.ownNodes.splice(0);
       if (nodes.length === 0) return;
@@ -190,7 +193,7 @@ export class LockedProduct implements Writer {
     }
     for (const [path, node] of written) nodes.set(path, node);
     const corrupt = topology.corrupt.filter(({ path }) => !paths.has(path));
-    const [groups, proxies] = [inOrder(edited.groups), inOrder(edited.proxies)];
+    const [groups, proxies] = [sortedById(edited.groups), sortedById(edited.proxies)];
     this.tree = { nodes, exists: exists || paths.size > 0, topology: { ...edited, groups, proxies, corrupt } };
   }
 
@@ -206,7 +209,7 @@ export class LockedProduct implements Writer {
   }
 
   private underLock(action: (client: Client, lock: HeldLock) => Promise<void>): Promise<void> {
-    return this.inTurn(async () => {
+    return this.serially(async () => {
       if (this.held === undefined) throw this.lost;
       try {
         await action(this.held.client, this.held.lock);
@@ -218,6 +221,6 @@ export class LockedProduct implements Writer {
   }
 }
 
-function inOrder<T extends { readonly id: number }>(records: readonly T[]): readonly T[] {
+function sortedById<T extends { readonly id: number }>(records: readonly T[]): readonly T[] {
   return records.toSorted((a, b) => a.id - b.id);
 }

@@ -2,15 +2,20 @@
  * ZooKeeper as a store client.
  *
  * A transaction can test a node's version but not its identity, and every new node has version 0. So creating a lock
- * also raises two versions: the lock's own, to 1, which tells it from a dashboard's, and its parent's, which tells it
- * from the lock of any other run. Writes and removals test both.
+ * also raises two versions: the lock's own, to 1, which distinguishes it from a dashboard's, and its parent's, which
+ * distinguishes it from the lock of any other run. Writes and removals test both.
  */
 import { posix } from 'node:path';
+import zookeeper from 'node-zookeeper-client';
+import { socketCause } from '../clients/http.js';
+import { formatAddress } from '../model/address.js';
 import type { Address } from '../model/address.js';
 import { failed, messageOf } from '../model/errors.js';
-import { lockLost, metadataChanged } from './client.js';
+import type { CodisError } from '../model/errors.js';
+import { formatBytes, formatDuration, sum } from '../model/quantities.js';
+import { accessDenied, coordinatorLost, LOCK_LIFETIME_MS, lockLost, metadataChanged } from './client.js';
 import type { Client, HeldLock, StoredNode, Write } from './client.js';
-import { ZooKeeperSession, type Operation, type ZooKeeperOptions } from './zookeeper-session.js';
+import { PatchedConnection, setLastVersion } from './zookeeper-patches.js';
 
 const ANY_VERSION = -1;
 const OUR_LOCK_VERSION = 1;
@@ -148,4 +153,205 @@ function toOperation({ path, data, expected }: Write): Operation {
   if (data === undefined) return { type: 'remove', path, version: expected?.version ?? ANY_VERSION };
   if (expected === undefined) return { type: 'create', path, data, as: 'leaf' };
   return { type: 'set', path, data, version: expected.version };
+}
+
+type Operation =
+  | {
+      readonly type: 'create';
+      readonly path: string;
+      readonly data: Buffer;
+      readonly as: 'directory' | 'leaf' | 'lock';
+    }
+  | { readonly type: 'set'; readonly path: string; readonly data: Buffer; readonly version: number }
+  | { readonly type: 'remove' | 'check'; readonly path: string; readonly version: number };
+
+/** Why a transaction was not applied. */
+interface Conflict {
+  readonly operation: Operation;
+  readonly reason: 'missing' | 'exists' | 'version' | 'not-empty';
+}
+
+export interface ZooKeeperOptions {
+  /** Empty for none. */
+  readonly chroot: string;
+  readonly auth: string | undefined;
+  readonly timeoutMs: number;
+}
+
+type Callback<T> = (error: unknown, value: T) => void;
+
+const { ACL, CreateMode, Exception, Id, Permission } = zookeeper;
+const CONFLICTS = new Map<number, Conflict['reason']>([
+  [Exception.NO_NODE, 'missing'],
+  [Exception.NODE_EXISTS, 'exists'],
+  [Exception.BAD_VERSION, 'version'],
+  [Exception.NOT_EMPTY, 'not-empty'],
+]);
+const SESSION_MOVED = -118;
+const AUTH_REQUIRED = -124;
+const QUOTA_EXCEEDED = -125;
+const LOSSES = [Exception.CONNECTION_LOSS, Exception.OPERATION_TIMEOUT, Exception.SESSION_EXPIRED, SESSION_MOVED];
+const DENIALS = [Exception.NO_AUTH, Exception.AUTH_FAILED, AUTH_REQUIRED];
+/** Past this the server drops the connection, which would look like an outage. */
+const MAX_REQUEST_BYTES = 0xfffff;
+const OPERATION_OVERHEAD_BYTES = 64;
+const CLOSE_DEADLINE_MS = 1000;
+
+function codeOf(error: unknown): number | undefined {
+  return (error as { code?: number } | null | undefined)?.code;
+}
+
+/** One session, which ends for good at its first disconnection or missed deadline. */
+class ZooKeeperSession {
+  private readonly client: zookeeper.Client;
+  private readonly connection: PatchedConnection;
+  private readonly pending = new Set<(error: CodisError) => void>();
+  private endedBy: CodisError | undefined;
+  private socketError: string | undefined;
+
+  constructor(
+    private readonly host: Address,
+    private readonly options: ZooKeeperOptions,
+  ) {
+    this.connection = new PatchedConnection(host, LOCK_LIFETIME_MS, {
+      onSocketError: (error) => (this.socketError = socketCause(error)),
+      onMalformedReply: () => this.lose('the reply is not from a ZooKeeper server'),
+      onDropped: () => this.lose(),
+    });
+    this.client = this.connection.client;
+    this.client.on('disconnected', () => this.lose());
+    this.client.on('expired', () => this.lose('the session expired'));
+    if (options.auth !== undefined) this.client.addAuthInfo('digest', Buffer.from(options.auth));
+  }
+
+  get ended(): boolean {
+    return this.endedBy !== undefined;
+  }
+
+  /** Must resolve before any request, which would otherwise overtake the credentials. */
+  async connect(timeoutMs: number): Promise<void> {
+    await this.call<void>(timeoutMs, (reply) => {
+      this.client.once('connected', () => reply(null));
+      this.connection.connect();
+    });
+  }
+
+  async children(path: string): Promise<string[] | undefined> {
+    return this.fetch(path, (fullPath, reply) => this.client.getChildren(fullPath, reply));
+  }
+
+  async read(path: string): Promise<StoredNode | undefined> {
+    return this.fetch(path, (fullPath, reply) =>
+      this.client.getData(fullPath, (error, data?: Buffer, stat?: zookeeper.Stat) =>
+        reply(error, { data: data ?? Buffer.alloc(0), version: stat?.version ?? 0 }),
+      ),
+    );
+  }
+
+  /** Applies all the operations or none. A version of -1 matches any. */
+  async transact(operations: readonly Operation[]): Promise<Conflict | undefined> {
+    const transaction = this.build(operations);
+    const { error, value: results } = await this.call<{ err?: number }[] | undefined>(this.options.timeoutMs, (reply) =>
+      transaction.commit(reply),
+    );
+    const code = codeOf(error);
+    if (code === undefined) return undefined;
+    const operation = operations[results?.findIndex(({ err }) => err === code) ?? 0];
+    const reason = CONFLICTS.get(code);
+    if (reason === undefined || operation === undefined) throw this.toError(code, operation?.path ?? '/');
+    return { operation, reason };
+  }
+
+  /** Creates, empty, whichever of a directory and its parents are missing, the chroot included. */
+  async makeDirectory(path: string): Promise<void> {
+    if ((await this.read(path)) !== undefined) return;
+    let partial = '';
+    for (const name of `${this.options.chroot}${path}`.split('/').slice(1)) {
+      const directory = (partial += `/${name}`);
+      const found = await this.call<unknown>(this.options.timeoutMs, (reply) => this.client.exists(directory, reply));
+      if (found.value) continue;
+      const { error } = await this.call<string>(this.options.timeoutMs, (reply) =>
+        this.client.create(directory, Buffer.alloc(0), this.acl('directory'), reply),
+      );
+      const code = codeOf(error);
+      if (code !== undefined && !CONFLICTS.has(code)) throw this.toError(code, directory);
+    }
+  }
+
+  async close(): Promise<void> {
+    // The call ends with the socket: when the server closes it, or at the deadline if the server is frozen.
+    await this.call(Math.min(this.options.timeoutMs, CLOSE_DEADLINE_MS), () => this.client.close()).catch(() => {});
+  }
+
+  private build(operations: readonly Operation[]): zookeeper.Transaction {
+    const transaction = this.client.transaction();
+    const sizes = operations.map((operation) => {
+      const path = this.options.chroot + operation.path;
+      if (operation.type === 'create') {
+        const mode = operation.as === 'lock' ? CreateMode.EPHEMERAL : CreateMode.PERSISTENT;
+        transaction.create(path, operation.data, this.acl(operation.as), mode);
+      } else {
+        if (operation.type === 'set') transaction.setData(path, operation.data);
+        else transaction[operation.type](path);
+        setLastVersion(transaction, operation.version);
+      }
+      return Buffer.byteLength(path) + ('data' in operation ? operation.data.length : 0) + OPERATION_OVERHEAD_BYTES;
+    });
+    if (sum(sizes) > MAX_REQUEST_BYTES) {
+      const message = `the change takes ${formatBytes(sum(sizes))}, and a ZooKeeper transaction holds 1 MB`;
+      throw failed('change-too-large', message, { hint: 'make the change in smaller steps' });
+    }
+    return transaction;
+  }
+
+  /** The ACLs that Codis sets. Children do not inherit them. */
+  private acl(kind: 'directory' | 'leaf' | 'lock'): zookeeper.ACL[] {
+    const rights = kind === 'directory' ? Permission.ALL : Permission.READ | Permission.WRITE | Permission.ADMIN;
+    return [new ACL(rights, this.options.auth === undefined ? new Id('world', 'anyone') : new Id('auth', ''))];
+  }
+
+  private async fetch<T>(path: string, send: (fullPath: string, reply: Callback<T>) => void): Promise<T | undefined> {
+    const { timeoutMs, chroot } = this.options;
+    const { error, value } = await this.call<T>(timeoutMs, (reply) => send(chroot + path, reply));
+    const code = codeOf(error);
+    if (code === Exception.NO_NODE) return undefined;
+    if (code !== undefined) throw this.toError(code, path);
+    return value;
+  }
+
+  /** The package has no deadlines: a dead or frozen server gives neither an event nor a callback. */
+  private call<T>(timeoutMs: number, send: (reply: Callback<T>) => void): Promise<{ error: unknown; value: T }> {
+    return new Promise((resolve, reject) => {
+      if (this.endedBy !== undefined) return reject(this.endedBy);
+      const deadline = setTimeout(() => this.lose(`no answer in ${formatDuration(timeoutMs)}`), timeoutMs);
+      const abandon = (error: CodisError): void => {
+        clearTimeout(deadline);
+        reject(error);
+      };
+      this.pending.add(abandon);
+      this.connection.corkForThisTick();
+      send((error, value) => {
+        clearTimeout(deadline);
+        this.pending.delete(abandon);
+        resolve({ error, value });
+      });
+    });
+  }
+
+  private toError(code: number, path: string): CodisError {
+    if (LOSSES.includes(code)) return this.lose();
+    if (DENIALS.includes(code)) return accessDenied('zookeeper', path, this.options.auth !== undefined);
+    const cause = code === QUOTA_EXCEEDED ? 'its quota is used up' : `error ${code}`;
+    return failed('coordinator-refused', `ZooKeeper refused a request for ${path}: ${cause}`, {
+      hint: "see the ZooKeeper server's log, then run the command again",
+    });
+  }
+
+  private lose(cause = this.socketError ?? 'the connection closed'): CodisError {
+    const error = (this.endedBy ??= coordinatorLost(`ZooKeeper at ${formatAddress(this.host)}`, cause));
+    this.connection.destroy();
+    for (const abandon of this.pending) abandon(error);
+    this.pending.clear();
+    return error;
+  }
 }

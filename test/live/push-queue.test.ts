@@ -1,7 +1,7 @@
 import { setImmediate } from 'node:timers/promises';
 import { expect, onTestFinished, test, vi } from 'vitest';
-import { awaitFailovers, readVerdict } from '../../src/routing/failovers.js';
-import { PushQueue } from '../../src/routing/push-queue.js';
+import { awaitFailovers, readFailoverState } from '../../src/routing/failovers.js';
+import { PushQueue } from '../../src/routing/router.js';
 import { topologyOf } from '../plan/topologies.js';
 
 vi.mock('../../src/routing/failovers.js', { spy: true });
@@ -17,7 +17,7 @@ test('a lock lost while a held push waits behind another fails that push, and no
   process.on('unhandledRejection', unhandled);
   onTestFinished(() => void process.off('unhandledRejection', unhandled));
   const undecided = new Set([1]);
-  vi.mocked(readVerdict).mockResolvedValue({ failovers: new Map(), undecided, underWay: undecided });
+  vi.mocked(readFailoverState).mockResolvedValue({ failovers: new Map(), undecided, underWay: undecided });
   vi.mocked(awaitFailovers).mockReturnValue(election.opened.then(() => new Map()));
   const confirmLock = vi.fn(async () => {});
   const queue = new PushQueue({} as any, { topology: topologyOf({ 1: '0', 2: '1' }), confirmLock });

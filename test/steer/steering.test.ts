@@ -1,5 +1,5 @@
 import { afterEach, beforeEach, expect, test, vi } from 'vitest';
-import { LatencyGovernor } from '../../src/run/latency-governor.js';
+import { LatencyGovernor } from '../../src/run/steering.js';
 import { Meter } from '../../src/run/meter.js';
 import { Steering } from '../../src/run/steering.js';
 import { Terminal } from '../../src/terminal/terminal.js';
@@ -38,10 +38,10 @@ test('a run is at rest only when every lane is, and shows no rate then', async (
     }),
   );
   await vi.advanceTimersByTimeAsync(500);
-  expect([steering.isAtRest, meter.progress.keysPerSecond]).toEqual([false, 200]);
+  expect([steering.isAtSafePoint, meter.progress.keysPerSecond]).toEqual([false, 200]);
   await vi.advanceTimersByTimeAsync(500);
-  expect([steering.isAtRest, meter.progress.keysPerSecond]).toEqual([true, 0]);
-  steering.letGo('paused');
+  expect([steering.isAtSafePoint, meter.progress.keysPerSecond]).toEqual([true, 0]);
+  steering.release('paused');
   await Promise.all(lanes);
 });
 

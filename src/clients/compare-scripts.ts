@@ -1,20 +1,23 @@
 /**
- * Fingerprints of values, taken on the server, so that two servers can be compared without the values leaving them.
- * They do not depend on the encoding or the version. Equal digests mean equal values, but for a large key's.
+ * Lua scripts that compare values on the server, so that the values need not leave it: by digest, or against a pack of
+ * strings that this process already has.
+ *
+ * Digests do not depend on the encoding or the version. Equal digests mean equal values, except for large keys.
  */
+import { headroomOf } from './headroom.js';
+import { MEMBERS_PER_CALL } from './key-size.js';
 import { evalIfAllowed, OWN_SCRIPT, packNames } from './lua.js';
-import { MEMBERS_PER_CALL } from './measure.js';
-import { asList, asNumber } from './redis.js';
 import type { RedisConnection } from './redis.js';
-import { roomOf } from './room.js';
+import { asList, asNumber } from './resp.js';
+import type { Argument, Reply } from './resp.js';
 
 export const DIGEST_BYTES = 40;
-/** The first byte of the digest of a key that is not read at once, which stands only for its type and length. */
+/** The first byte of the digest of a key too large to read at once. Such a digest covers only the type and length. */
 export const LARGE_MARK = '?'.charCodeAt(0);
 const UNMATCHABLE_MARK = '!'.charCodeAt(0);
 
-const MOST_VALUE_BYTES = 128 * 1024;
-const MOST_MEMBERS = 1000;
+const MAX_VALUE_BYTES = 128 * 1024;
+const MAX_MEMBERS = 1000;
 /** What one script reads, beyond its last key: some milliseconds of a server's time. */
 const SCRIPT_BYTES = 1024 * 1024;
 /** A member costs as much time as this many bytes. */
@@ -39,9 +42,9 @@ local function readMembers(key, kind, length)
     for n = 1, #page do
       words[#words + 1], bytes, room = page[n], bytes + #page[n], room - #page[n] - ${MEMBER_BYTES}
     end
-    if bytes > ${MOST_VALUE_BYTES} then return end
+    if bytes > ${MAX_VALUE_BYTES} then return end
     at = at + count
-    count = math.min(4 * count, ${MEMBERS_PER_CALL}, math.ceil(${MOST_VALUE_BYTES} * at / (bytes + 1)))
+    count = math.min(4 * count, ${MEMBERS_PER_CALL}, math.ceil(${MAX_VALUE_BYTES} * at / (bytes + 1)))
   until cursor == '0' and (at >= length or kind == 'set' or kind == 'hash')
   return words
 end
@@ -53,7 +56,7 @@ end
 local function digestOther(key)
   local kind = call('TYPE', key).ok
   local length = lengthCommands[kind] and call(lengthCommands[kind], key) or 0
-  local words = kind ~= 'stream' and length > 0 and length <= ${MOST_MEMBERS} and readMembers(key, kind, length)
+  local words = kind ~= 'stream' and length > 0 and length <= ${MAX_MEMBERS} and readMembers(key, kind, length)
   if not words or #words == 0 then return large(kind, length) end
   if kind == 'hash' then
     local fields, entries = {}, {}
@@ -69,15 +72,17 @@ local function digestOther(key)
   return '#' .. sha(kind .. cmsgpack.pack(words)):sub(2)
 end
 local function digest(key)
-  local value = pcall('GETRANGE', key, '0', '${MOST_VALUE_BYTES}')
+  local value = pcall('GETRANGE', key, '0', '${MAX_VALUE_BYTES}')
   if type(value) ~= 'string' then return digestOther(key) end
   room = room - #value
-  if #value > ${MOST_VALUE_BYTES} then return large('string', call('STRLEN', key)) end
+  if #value > ${MAX_VALUE_BYTES} then return large('string', call('STRLEN', key)) end
   if value == '' and call('EXISTS', key) == 0 then return ABSENT end
   return sha(value)
 end`;
 
-/** Takes the packed names, and the database if TTLs are wanted. Gives the digests, and the TTLs unless no key has one. */
+/**
+ * Takes the packed names, and the database if TTLs are wanted. Gives the digests, and the TTLs unless no key has one.
+ */
 const READ_DIGESTS = `${OWN_SCRIPT}
 ${DIGEST_FUNCTION}
 local keys, digests, ttls = cmsgpack.unpack(ARGV[1]), {}, {}
@@ -106,7 +111,7 @@ export async function readDigests(
 ): Promise<PageDigest> {
   const [parts, ttls] = [[] as Buffer[], [] as (number | undefined)[]];
   for (let done = 0; done < keys.length;) {
-    const reply = await roomOf(server).use((keys.length - done) * KEY_BYTES, (bytes) => {
+    const reply = await headroomOf(server).use((keys.length - done) * KEY_BYTES, (bytes) => {
       const names = packNames(keys.slice(done, done + Math.floor(bytes / KEY_BYTES)));
       return evalIfAllowed(server, database, READ_DIGESTS, names, ...(withTtls ? [database] : []));
     });
@@ -129,4 +134,48 @@ export function unmatchable(digests: Buffer): Buffer {
   for (let at = digests.indexOf(LARGE_MARK); at >= 0; at = digests.indexOf(LARGE_MARK, at))
     digests[at] = UNMATCHABLE_MARK;
   return digests;
+}
+
+/** Strings to compare a server's keys with. That costs the server a third of what digests do. */
+export interface PackedMatch {
+  readonly database: number;
+  /** Its first MessagePack array has the names and values of strings that never expire. */
+  readonly pack: Buffer;
+  /** For each string, 1 if it is to be compared. `matchPack` sets those that differ to 0. */
+  readonly wanted: Uint8Array;
+  /** Clients may have made any of them huge, so each is read only up to its expected length. */
+  readonly mayHaveGrown?: boolean;
+}
+
+/** Takes what `matchPack` gives it. Defines `equal`, with names, and `others`, with positions in the pack. */
+export const MATCH_PACK = `
+local call = redis.call
+local strings, names, places, equal, others = cmsgpack.unpack(ARGV[1]), {}, {}, {}, {}
+for n = 1, #strings / 2 do
+  if ARGV[2]:byte(n) == 1 then names[#names + 1], places[#names + 1] = strings[2 * n - 1], n end
+end
+local keyspace = redis.pcall('INFO', 'keyspace')
+local noneExpire = type(keyspace) == 'string' and keyspace:find('db' .. ARGV[3] .. ':keys=%d+,expires=0,')
+local values = ARGV[4] == '0' and call('MGET', unpack(names))
+for n = 1, #names do
+  local expected, value = strings[2 * places[n]]
+  if values then value = values[n] else value = redis.pcall('GETRANGE', names[n], '0', tostring(#expected)) end
+  -- GETRANGE also answers for a key that does not exist, and PTTL tells.
+  if value == expected and ((noneExpire and value ~= '') or call('PTTL', names[n]) == -1) then
+    equal[#equal + 1] = names[n]
+  else
+    others[#others + 1] = places[n]
+  end
+end`;
+
+const COMPARE_PACK = `${OWN_SCRIPT}${MATCH_PACK}
+return others`;
+
+/** `script` must end by returning `others`. */
+export async function matchPack(server: RedisConnection, match: PackedMatch, script = COMPARE_PACK): Promise<void> {
+  const { database, pack, wanted, mayHaveGrown = false } = match;
+  if (!wanted.includes(1)) return;
+  const command: Argument[] = ['EVAL', script, 0, pack, Buffer.from(wanted), database, Number(mayHaveGrown)];
+  const others: Reply = await headroomOf(server).use(pack.length, () => server.callIn(database, command));
+  for (const position of asList(others)) wanted[asNumber(position) - 1] = 0;
 }

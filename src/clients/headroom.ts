@@ -7,19 +7,20 @@ import type { RedisConnection } from './redis.js';
 import { readInfo } from './server-info.js';
 
 /** Also bounds this process's memory. */
-const MOST_BYTES = 8 * 1024 * 1024;
+const MAX_BYTES = 8 * 1024 * 1024;
 /** A cache is always full, and must be read all the same. A connection's own buffers are about this large. */
-const LEAST_BYTES = 32 * 1024;
+const MIN_BYTES = 32 * 1024;
 /** A reply takes up to twice its bytes, the tool has several connections, and clients need room too. */
 const SHARE_OF_FREE = 1 / 8;
 /** One member cannot be read in parts. Up to this size, it is read even from a server that is full. */
 const ALWAYS_READ_BYTES = 1024 * 1024;
-/** Clients do not fill this much within `ROOMY_LIFE_MS`. */
-const ROOMY_BYTES = 256 * 1024 * 1024;
-const LIFE_MS = 50;
-const ROOMY_LIFE_MS = 1000;
+/** Clients do not fill this much within `AMPLE_CACHE_MS`. */
+const AMPLE_BYTES = 256 * 1024 * 1024;
+const CACHE_MS = 50;
+const AMPLE_CACHE_MS = 1000;
 
-export class Room {
+/** Limits the bytes in flight to one server to a share of its free memory. */
+export class Headroom {
   private free = Infinity;
   private readAt = -Infinity;
   private reading: Promise<void> | undefined;
@@ -29,9 +30,9 @@ export class Room {
   /** Without `readFree`, the server is taken to have no limit. */
   constructor(private readonly readFree?: () => Promise<number>) {}
 
-  /** The most bytes in flight, as of the last look. */
+  /** The most bytes in flight, as of the last refresh. */
   get limit(): number {
-    return Math.floor(Math.min(MOST_BYTES, Math.max(LEAST_BYTES, this.free * SHARE_OF_FREE)));
+    return Math.floor(Math.min(MAX_BYTES, Math.max(MIN_BYTES, this.free * SHARE_OF_FREE)));
   }
 
   /** The largest reply that may be asked for, where there is no smaller one. */
@@ -39,7 +40,7 @@ export class Room {
     return Math.floor(Math.min(Number.MAX_SAFE_INTEGER, Math.max(ALWAYS_READ_BYTES, this.free / 2)));
   }
 
-  /** Waits until the bytes fit; more than the limit go alone. `read` is told how many of them it should use. */
+  /** Waits until `wanted` bytes fit; a read above the limit runs alone. `read` is told how many bytes it may use. */
   async use<T>(wanted: number, read: (bytes: number) => Promise<T>): Promise<T> {
     await this.refresh();
     await new Promise<void>((start) => {
@@ -54,16 +55,16 @@ export class Room {
     }
   }
 
-  /** Looks at the server again, if the last look is old. */
+  /** Reads the server's free memory again, if the last figure is old. */
   async refresh(): Promise<void> {
     const ageMs = performance.now() - this.readAt;
-    if (this.readFree === undefined || ageMs < LIFE_MS) return;
+    if (this.readFree === undefined || ageMs < CACHE_MS) return;
     const isFirst = this.reading === undefined;
     this.reading ??= this.readFree()
       .then((free) => void ([this.free, this.readAt] = [free, performance.now()]))
       .finally(() => (this.reading = undefined));
     // One read need not wait for a server that had much room, which saves a round trip under a lock.
-    const mayGoOn = this.free >= ROOMY_BYTES && (ageMs < ROOMY_LIFE_MS || (isFirst && ageMs < Infinity));
+    const mayGoOn = this.free >= AMPLE_BYTES && (ageMs < AMPLE_CACHE_MS || (isFirst && ageMs < Infinity));
     if (!mayGoOn) return this.reading;
     // The read that follows fails for the same reason.
     this.reading.catch(() => undefined);
@@ -79,11 +80,11 @@ export class Room {
   }
 }
 
-const rooms = new WeakMap<RedisConnection, Room>();
+const byConnection = new WeakMap<RedisConnection, Headroom>();
 
-export function roomOf(server: RedisConnection): Room {
-  const room = rooms.get(server) ?? new Room(() => readFree(server));
-  rooms.set(server, room);
+export function headroomOf(server: RedisConnection): Headroom {
+  const room = byConnection.get(server) ?? new Headroom(() => readFree(server));
+  byConnection.set(server, room);
   return room;
 }
 
