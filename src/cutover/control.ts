@@ -1,24 +1,25 @@
 /** `cutover switch` and `cutover abort`, which act on a run from outside, or on what a dead one left. */
-import type { Cluster } from '../edit/cluster.js';
-import { withHistory } from '../edit/history.js';
-import { restoreLeftSettings } from '../edit/left-settings.js';
-import type { SwitchResult } from '../model/cutover-report.js';
-import { cutoverOf, refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
+import { restoreLeftSettings } from '../edit/leftover-settings.js';
+import { refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
+import type { SwitchResult } from '../model/cutover.js';
 import { failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
+import { cutoverOf } from '../model/topology.js';
 import type { Cutover, Topology } from '../model/topology.js';
-import { readPromptTables } from '../routing/proxy-tables.js';
-import { askRun } from '../run/ask-run.js';
-import { refuseProblems } from './check/findings.js';
+import type { Cluster } from '../product/cluster.js';
+import { withHistory } from '../product/history.js';
+import { readResponsiveTables } from '../routing/proxy-tables.js';
+import { askRun } from '../run/requests.js';
 import { checkDashboard } from './check/switch.js';
+import { refuseProblems } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
-import { finishSwitch, freeProxies, lossError, withProductLock, withRouter } from './switch/routes.js';
-import type { Loss } from './switch/routes.js';
+import { finishSwitch, unlockProxies, lossError, withProductLock, withRouter } from './routes.js';
+import type { Loss } from './routes.js';
+import { TargetClient } from './target/client.js';
 import { eraseLedgers } from './target/ledger.js';
 import type { TargetAccess } from './target/node.js';
-import { Target } from './target/target.js';
 
 export interface SwitchRequest {
   /** These two default to what the run was given. */
@@ -45,7 +46,7 @@ export async function requestSwitch(
   refuseIfCutOver(topology, 'switch');
   refuseProblems(await checkDashboard(cluster, topology.product));
   if (live === undefined) {
-    const hasFreed = !request.dryRun && (await freeProxies(cluster, topology));
+    const hasFreed = !request.dryRun && (await unlockProxies(cluster, topology));
     throw (hasFreed ? failed : refused)('no-cutover', `no cutover of product ${topology.product} is running`, {
       hint: runs.length > 0 ? 'codis-admin move resume, then switch again' : 'codis-admin cutover run URL --switch',
     });
@@ -68,7 +69,7 @@ export async function requestSwitch(
     const after = await loadProduct(cluster);
     if (cutoverOf(after) !== undefined)
       return { ...(await finishEarlierSwitch(cluster, after, request, await access())), changed: true };
-    await freeProxies(cluster, after);
+    await unlockProxies(cluster, after);
     throw error.withHint('Codis serves as before; codis-admin move resume, then switch again');
   }
 }
@@ -82,7 +83,7 @@ export async function finishEarlierSwitch(
 ): Promise<SwitchResult> {
   const cutover = cutoverOf(topology) as Cutover;
   if (forward !== undefined && forward !== cutover.forward?.address) refuseIfCutOver(topology, `forward to ${forward}`);
-  refuseIfReopened(topology, await readPromptTables(cluster.remotes, topology));
+  refuseIfReopened(topology, await readResponsiveTables(cluster.remotes, topology));
   const changed = unfinishedCutover(topology) !== undefined;
   if (dryRun) return describeSwitch(cutover, false);
   const finish = (): Promise<void> =>
@@ -94,7 +95,7 @@ export async function finishEarlierSwitch(
   const runs = await readCutoverRuns(records);
   const loss = runs.map(({ detail }) => detail.loss).find((each) => each !== undefined);
   if (loss !== undefined && acceptLoss !== true) throw lossError(loss as Loss);
-  if (access !== undefined && (await tidyTarget(cluster, access))) await removeEndedRuns(records, runs);
+  if (access !== undefined && (await removeLedger(cluster, access))) await removeEndedRuns(records, runs);
   return describeSwitch(cutover, changed);
 }
 
@@ -103,13 +104,13 @@ export function describeSwitch({ target, forward, switched_at }: Cutover, change
 }
 
 /** Removes the ledger. The switch stands without that, so a failure is a warning. Says whether it could. */
-export async function tidyTarget(
+export async function removeLedger(
   { report }: Cluster,
   access: TargetAccess,
   knownNodes?: readonly string[],
 ): Promise<boolean> {
   try {
-    const target = await Target.open({ ...access, takesOver: true }, knownNodes);
+    const target = await TargetClient.open({ ...access, takesOver: true }, knownNodes);
     await eraseLedgers(target).finally(() => target.close());
     return true;
   } catch (error) {
@@ -129,7 +130,7 @@ export async function abortCutover(cluster: Cluster, dryRun: boolean): Promise<{
   const [run] = runs;
   if (dryRun) return { run, changed: false };
   await restoreLeftSettings(cluster, topology);
-  if (run === undefined) return { changed: await freeProxies(cluster, topology) };
+  if (run === undefined) return { changed: await unlockProxies(cluster, topology) };
   await withHistory(cluster, ['abort the cutover'], async () => {
     for (const live of runs.filter(isLive)) {
       await askRun({ records, caller, signal }, live, { action: 'stop' }, settings.timeoutMs * STOP_TIMEOUTS).catch(
@@ -140,7 +141,7 @@ export async function abortCutover(cluster: Cluster, dryRun: boolean): Promise<{
     }
     const after = await loadProduct(cluster);
     refuseIfCutOver(after, 'abort the cutover');
-    await freeProxies(cluster, after);
+    await unlockProxies(cluster, after);
     await removeEndedRuns(records, await readCutoverRuns(records));
   });
   return { run, changed: true };

@@ -3,14 +3,14 @@ import type { Context } from '../clients/context.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { allEnded } from '../model/stop.js';
 import { compareLibraries, copyLibraries, readLibraries } from '../transfer/redis/functions.js';
-import type { Ends } from './sides.js';
+import type { Endpoints } from './sides.js';
 
 /** Changes nothing. Gives the sources that have libraries. */
-export async function refuseFunctionConflicts({ remotes }: Context, ends: Ends): Promise<RedisConnection[]> {
-  const servers = await allEnded(ends.sources.map(({ master }) => remotes.server(master)));
+export async function refuseFunctionConflicts({ remotes }: Context, endpoints: Endpoints): Promise<RedisConnection[]> {
+  const servers = await allEnded(endpoints.sources.map(({ master }) => remotes.server(master)));
   const libraries = await allEnded(servers.map(readLibraries));
   const sources = servers.filter((_, index) => libraries[index]?.length);
-  const masters = (await ends.target.masters()).map(({ control }) => control);
+  const masters = (await endpoints.target.masters()).map(({ control }) => control);
   for (const [index, source] of sources.entries()) {
     await allEnded([...sources.slice(0, index), ...masters].map((other) => compareLibraries(source, other)));
   }
@@ -18,9 +18,9 @@ export async function refuseFunctionConflicts({ remotes }: Context, ends: Ends):
 }
 
 /** Left until the switch: none is ever replaced, so an early copy would conflict with a later version. */
-export async function copyFunctionsToTarget(context: Context, ends: Ends): Promise<void> {
-  const masters = await ends.target.masters();
-  for (const source of await refuseFunctionConflicts(context, ends)) {
+export async function copyFunctionsToTarget(context: Context, endpoints: Endpoints): Promise<void> {
+  const masters = await endpoints.target.masters();
+  for (const source of await refuseFunctionConflicts(context, endpoints)) {
     await allEnded(masters.map(({ control }) => copyLibraries(context.report, source, control)));
   }
 }

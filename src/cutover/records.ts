@@ -1,10 +1,10 @@
 /** What the coordinator knows of a product's cutover. It is read there, and never through a dashboard, which must stop. */
-import { existing } from '../edit/cluster.js';
-import type { Cluster } from '../edit/cluster.js';
 import { CodisError } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Topology } from '../model/topology.js';
+import { existing } from '../product/cluster.js';
+import type { Cluster } from '../product/cluster.js';
 import type { Records } from '../zk-store/records.js';
 
 export async function loadProduct(cluster: Cluster): Promise<Topology> {
@@ -21,7 +21,7 @@ export async function readCutoverRuns(records: Records): Promise<RunRecord[]> {
   return (await records.readRuns()).filter(({ kind }) => kind === 'cutover');
 }
 
-/** Two runs would write to the target in no order. One that sees another gives way, so both may. */
+/** Two runs would write to the target in no order. A run that sees another stops, so both may stop. */
 export function refuseOtherRuns(runs: readonly RunRecord[], own?: string): void {
   const other = runs.find((run) => isLive(run) && run.id !== own);
   if (other === undefined) return;

@@ -1,18 +1,37 @@
-/** `cutover run`: checks, then copies and follows under a run record, until the switch. */
-import type { Cluster } from '../edit/cluster.js';
-import { withHistory } from '../edit/history.js';
-import type { SwitchResult } from '../model/cutover-report.js';
-import { cutoverOf, refuseIfCutOver } from '../model/cutover.js';
-import { withoutBlanks } from '../model/run.js';
-import { describeFinding, refuseProblems } from './check/findings.js';
+/**
+ * `cutover run`. In order:
+ * 1. Check both sides: check/index.ts.
+ * 2. Copy, compare and follow, starting again after a transient failure: transfer.ts, into target/sink.ts.
+ * 3. On request, lock every slot, copy the last keys and store the switch: switch.ts.
+ * 4. Push the new routes, and finish the metadata: routes.ts.
+ * 5. Remove the ledger from the target: control.ts.
+ */
+import { refuseIfCutOver } from '../model/cutover.js';
+import type { SwitchResult } from '../model/cutover.js';
+import type { ErrorCode } from '../model/error-codes.js';
+import { CodisError, hasCode, refused } from '../model/errors.js';
+import type { Reporter } from '../model/progress.js';
+import { withoutUnsetLimits } from '../model/run.js';
+import type { PostedRequest } from '../model/run.js';
+import { cutoverOf } from '../model/topology.js';
+import type { Cluster } from '../product/cluster.js';
+import { withHistory } from '../product/history.js';
+import { NO_COUNTS } from '../run/progress.js';
+import { Run } from '../run/run.js';
 import { checkCutover } from './check/index.js';
 import type { CheckResult } from './check/index.js';
-import { finishEarlierSwitch } from './control.js';
-import { Runner } from './follow/runner.js';
-import type { RunRequest } from './follow/runner.js';
-import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns } from './records.js';
-import { freeProxies } from './switch/routes.js';
+import { checkForward, checkProxies } from './check/switch.js';
+import { finishEarlierSwitch, removeLedger } from './control.js';
+import type { SwitchRequest } from './control.js';
+import { describeFinding, refuseProblems } from './findings.js';
+import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns, removeEndedRuns } from './records.js';
+import { unlockProxies, lossError } from './routes.js';
+import type { Loss } from './routes.js';
+import { SwitchRequests } from './switch.js';
+import type { SwitchOptions } from './switch.js';
 import { formatTargetUrl } from './target/url.js';
+import { CutoverTransfer } from './transfer.js';
+import type { TransferOptions } from './transfer.js';
 
 /** A dry run gives what the checks found. */
 export async function runCutover(
@@ -27,11 +46,11 @@ export async function runCutover(
   if (cutoverOf(topology)?.target === name)
     return finishEarlierSwitch(cluster, topology, { forward, dryRun, acceptLoss: request.pacing.acceptLoss }, access);
   refuseIfCutOver(topology, `copy to ${name}`);
-  // First, since clients may be waiting.
-  if (!dryRun) await freeProxies(cluster, topology);
+  // Before the checks, since clients may be waiting on a lock that a killed run left.
+  if (!dryRun) await unlockProxies(cluster, topology);
 
   const earlier = runs.find(({ detail }) => detail.target === name);
-  const pacing = { ...earlier?.pace, ...withoutBlanks(request.pacing) };
+  const pacing = { ...earlier?.pace, ...withoutUnsetLimits(request.pacing) };
   const [purpose, allowEviction] = [request.switches ? 'switch' : 'copy', pacing.allowEviction === true] as const;
   const checked = await checkCutover(cluster, topology, {
     access,
@@ -46,6 +65,128 @@ export async function runCutover(
   for (const finding of checked.findings) cluster.report.warn(describeFinding(finding));
   if (dryRun) return checked;
   return withHistory(cluster, [`cut over to ${name}`], () =>
-    new Runner(cluster, { ...request, pacing }, checked, earlier?.progress.percent).toTheEnd(),
+    new Runner(cluster, { ...request, pacing }, checked, earlier?.progress.percent).runToSwitch(),
   );
+}
+
+export interface RunRequest extends TransferOptions, SwitchOptions {
+  readonly switches: boolean;
+  /** For this start only, so it is not recorded. */
+  readonly allowEmptied: boolean;
+  /** The paths of the TLS files, for `move resume`. */
+  readonly tlsFiles: Readonly<Record<string, string | undefined>>;
+}
+
+/** What the engine's last check of both sides can find, after the commit. */
+const LOSS_CODES: readonly ErrorCode[] = ['late-write', 'target-changed', 'target-replaced', 'target-evicts'];
+
+/** Keeps the run's record, takes requests from other commands, and removes the ledger after the switch. */
+class Runner {
+  private readonly run: Run;
+  private readonly transfer: CutoverTransfer;
+  /** It stays in the record, so that each later command reports it too. */
+  private loss: Loss | undefined;
+  private readonly requests = new SwitchRequests((id) => this.run.isWanted(id));
+
+  constructor(
+    private readonly cluster: Cluster,
+    private readonly request: RunRequest,
+    checked: CheckResult,
+    earlierPercent = 0,
+  ) {
+    const { report, signal, caller } = cluster;
+    const withLag: Reporter = {
+      note: (...words) => report.note(...words),
+      warn: (message) => report.warn(message),
+      detail: (message) => report.detail(message),
+      progress: (progress) => report.progress({ ...progress, behind: this.behind }),
+    };
+    this.run = Run.start(
+      { report: withLag, signal },
+      {
+        kind: 'cutover',
+        moves: [],
+        caller,
+        pacing: request.pacing,
+        earlier: { ...NO_COUNTS, percent: earlierPercent },
+        records: recordsOf(cluster),
+        pings: () => this.transfer.pings(),
+        detail: () => this.detail(),
+        onRequest: (posted) => this.handleRequest(posted),
+      },
+    );
+    this.transfer = new CutoverTransfer(cluster, this.run, this.requests, request, checked);
+    this.run.meter.expectPhases(['copy', 'verify', 'follow', 'move']);
+    this.run.meter.enter('copy');
+    // If this request fails, the run fails with the same error.
+    if (request.switches) this.requests.add(request).catch(() => undefined);
+  }
+
+  async runToSwitch(): Promise<SwitchResult> {
+    const { cluster, run, transfer, requests } = this;
+    let workRemains = true;
+    try {
+      // Stored before the first look for other runs, so that of two that start together one sees the other.
+      await run.save();
+      await removeEndedRuns(recordsOf(cluster), await readCutoverRuns(recordsOf(cluster)));
+      const result = await transfer.untilSwitched();
+      workRemains = !(await removeLedger(cluster, this.request.access, transfer.knownNodes));
+      run.meter.enter('done');
+      requests.resolveAll(result);
+      return result;
+    } catch (error) {
+      if (transfer.maySwitch && hasCode(error, ...LOSS_CODES)) this.loss = { code: error.code, message: error.message };
+      const failure = this.loss === undefined ? asRunFailure(error, transfer.maySwitch) : lossError(this.loss);
+      requests.rejectAll(failure);
+      throw failure;
+    } finally {
+      await run.end(workRemains);
+    }
+  }
+
+  private get behind(): CutoverTransfer['behind'] | undefined {
+    return this.transfer.sides && this.transfer.behind;
+  }
+
+  private async handleRequest({ id, request }: PostedRequest): Promise<SwitchResult | undefined> {
+    if (request.action !== 'other') return undefined;
+    const { cluster, run } = this;
+    if (run.steering.heldFor !== undefined)
+      throw refused('paused', 'the cutover is paused', { hint: 'codis-admin move resume' });
+    const asked = request.args as Partial<SwitchRequest>;
+    const options = {
+      forward: asked.forward ?? this.request.forward,
+      maxHoldMs: asked.maxHoldMs ?? this.request.maxHoldMs,
+    };
+    // Checked now, so that the refusal does not come after hours of comparing. The switch checks again.
+    const topology = await loadProduct(cluster);
+    const { sides, strays } = this.transfer;
+    if (sides !== undefined && options.forward !== undefined)
+      refuseProblems(await checkForward(cluster, topology, sides, options.forward));
+    if (!asked.dryRun) return this.requests.add(options, id);
+
+    if (sides !== undefined)
+      refuseProblems([...(await checkProxies(cluster, topology, sides.sources)), ...(strays?.problems ?? [])]);
+    const target = formatTargetUrl(this.request.access.url);
+    return { changed: false, target, forward: options.forward ?? null, switchedAt: null, heldMs: null, verified: null };
+  }
+
+  /** It holds no password. */
+  private detail(): Record<string, unknown> {
+    const { access, database, strays, forward, maxHoldMs, switches, tlsFiles } = this.request;
+    const options = { user: access.url.user, database, strays, forward, maxHoldMs, switch: switches, ...tlsFiles };
+    const { keys = null, ms = null } = this.behind ?? {};
+    const verified = this.transfer.isVerified;
+    return { target: formatTargetUrl(access.url), pendingKeys: keys, lagMs: ms, verified, options, loss: this.loss };
+  }
+}
+
+/** The target has been written to, so a refusal is a failure, unless it is a choice that the operator has yet to make. */
+function asRunFailure(error: unknown, maySwitch: boolean): unknown {
+  if (!(error instanceof CodisError)) return error;
+  const state = maySwitch
+    ? 'run the command again to finish'
+    : 'Codis serves as before; to go on, run the command again';
+  const kind = error.kind === 'refused' && !error.code.startsWith('strays') ? 'failed' : error.kind;
+  return new CodisError(kind, error.code, error.message, { hint: error.hint ?? state, cause: error });
 }

@@ -12,8 +12,8 @@ import { sortedSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import { readVerdict, withFailovers } from '../routing/failovers.js';
-import { countFlushes } from '../transfer/feeds/flush-counter.js';
+import { readFailoverState, withFailovers } from '../routing/failovers.js';
+import { countFlushes } from '../transfer/feeds/command-stats.js';
 
 export interface SourceGroup {
   readonly group: number;
@@ -34,7 +34,7 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
   if (corrupt !== undefined) {
     throw refused('corrupt-node', `${corrupt.path} is corrupt: ${corrupt.reason}`, { hint: 'codis-admin check' });
   }
-  const { failovers, undecided } = await readVerdict(remotes, recorded);
+  const { failovers, undecided } = await readFailoverState(remotes, recorded);
   const topology = withFailovers(recorded, failovers);
   const owners = [...new Set(topology.slots.map(({ group_id }) => group_id))].filter((id) => id !== UNASSIGNED);
   const readSource = async (group: number): Promise<SourceGroup> => {
@@ -44,7 +44,7 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
     }
     const master = requireMaster(topology, group);
     const server = await remotes.server(master);
-    // Counted on both sides of the keys: a flush in between then differs from the generation before it and the one after.
+    // Flushes are counted before and after the keys, so a flush in between gives a generation of its own.
     const [before, info, after] = await Promise.all([countFlushes(server), readInfo(server), countFlushes(server)]);
     if (!info.isMaster) throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, { hint });
     // Its count of keys is not final.
@@ -76,7 +76,7 @@ export function confirmSameSources(before: readonly SourceGroup[], now: readonly
 }
 
 /** While a slot moves, its owner may not have all of its keys. Undefined if none does. */
-export function moveInTheWay(topology: Topology): CodisError | undefined {
+export function unfinishedMoveError(topology: Topology): CodisError | undefined {
   const slots = unfinishedSlots(topology).map(({ slot }) => slot);
   if (slots.length === 0) return undefined;
   return refused('move-unfinished', `the move of ${describeSlots(slots)} is unfinished`, {

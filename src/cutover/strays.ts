@@ -3,18 +3,18 @@
  * keys live there, and the application finds them again. An old move may have left such keys too, and nothing on the
  * server tells which is which. So the operator chooses.
  */
-import type { CutoverFinding, StrayChoice } from '../model/cutover-report.js';
+import type { CutoverFinding, StrayChoice } from '../model/cutover.js';
 import { counted, formatNumber } from '../model/quantities.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import type { Page } from '../transfer/interfaces.js';
-import { inPages } from '../transfer/pipeline.js';
-import { KeyCount, problem, warning } from './check/findings.js';
+import { inPages } from '../transfer/step-queue.js';
+import { KeyCount, problem, warning } from './findings.js';
 import type { Sides } from './sides.js';
 import type { SourceGroup } from './sources.js';
 
 /** Their names are all in memory. */
-const MOST_STRAYS = 1_000_000;
+const MAX_STRAYS = 1_000_000;
 const LIST_HINT = 'codis-admin key strays lists them';
 
 interface Stray {
@@ -116,7 +116,7 @@ export class Strays {
 
   get findings(): CutoverFinding[] {
     const [all, clashing] = [new KeyCount(), new KeyCount()];
-    const [groups, rivals] = [new Set<number>(), new Set<number>()];
+    const [groups, clashingGroups] = [new Set<number>(), new Set<number>()];
     for (const [name, { holders }] of [...this.known.values()].flatMap((strays) => [...strays])) {
       const key = Buffer.from(name, 'latin1');
       const misplaced = holders.filter((group) => group !== this.sides.ownerOf(key));
@@ -124,10 +124,10 @@ export class Strays {
       for (const { group } of misplaced) groups.add(group);
       if (holders.length < 2) continue;
       clashing.add([key]);
-      for (const { group } of holders) rivals.add(group);
+      for (const { group } of holders) clashingGroups.add(group);
     }
     if (all.count === 0 && !this.hasOverflowed) return [];
-    const keys = this.hasOverflowed ? `over ${formatNumber(MOST_STRAYS)} keys` : counted(all.count, 'key');
+    const keys = this.hasOverflowed ? `over ${formatNumber(MAX_STRAYS)} keys` : counted(all.count, 'key');
     const message = `${nameGroups(groups)} ${groups.size > 1 ? 'hold' : 'holds'} ${keys} outside ${groups.size > 1 ? 'their' : 'its'} own slots`;
     if (this.choice === 'leave') return [warning('strays', `${message}, left on Codis alone`, LIST_HINT, all)];
     if (this.choice === undefined) {
@@ -136,7 +136,7 @@ export class Strays {
     }
     if (this.hasOverflowed) return [problem('strays', `${message}, which is too many to copy`, LIST_HINT, all)];
     if (clashing.count === 0) return [warning('strays', `${message}, which count with the rest`, LIST_HINT, all)];
-    const clash = `${nameGroups(rivals)} hold ${counted(clashing.count, 'key')} of the same name, and the target can take only one of each`;
+    const clash = `${nameGroups(clashingGroups)} hold ${counted(clashing.count, 'key')} of the same name, and the target can take only one of each`;
     return [problem('strays-clash', clash, `${LIST_HINT}; delete the wrong one of each on its server`, clashing)];
   }
 
@@ -150,8 +150,8 @@ export class Strays {
   }
 
   private add(database: number, key: Buffer, group: SourceGroup, isFree: boolean): Stray | undefined {
-    this.hasOverflowed ||= this.size === MOST_STRAYS;
-    if (this.size === MOST_STRAYS) return undefined;
+    this.hasOverflowed ||= this.size === MAX_STRAYS;
+    if (this.size === MAX_STRAYS) return undefined;
     const home = this.homeOf(key);
     const stray = isFree
       ? { source: group, holders: [] }

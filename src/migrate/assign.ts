@@ -10,7 +10,7 @@ import { formatSlots } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import { masterOf, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import { refusePika } from './preflight/masters.js';
+import { refusePika } from './check-master.js';
 
 export interface Assignment {
   readonly slots: readonly number[];
@@ -57,7 +57,7 @@ export async function refuseStrandedKeys(context: Context, topology: Topology, a
 export async function warnOfHiddenKeys(context: Context, topology: Topology, assignment: Assignment): Promise<void> {
   const moves = new Map(unfinishedSlots(topology).map((move) => [move.slot, move]));
   const ownerOf = (slot: number): number => slotOf(topology, slot).group_id;
-  const endsOf = (slot: number): (number | undefined)[] => [
+  const groupsOf = (slot: number): (number | undefined)[] => [
     ownerOf(slot),
     moves.get(slot)?.source,
     moves.get(slot)?.target,
@@ -66,7 +66,7 @@ export async function warnOfHiddenKeys(context: Context, topology: Topology, ass
     const isGaining = id === assignment.group;
     const slots = assignment.slots.filter((slot) => {
       const record = slotOf(topology, slot);
-      if (!isGaining) return ownerOf(slot) === UNASSIGNED || endsOf(slot).includes(id);
+      if (!isGaining) return ownerOf(slot) === UNASSIGNED || groupsOf(slot).includes(id);
       return ownerOf(slot) !== UNASSIGNED && servingGroup(record) !== id && !(isSplit(record) && ownerOf(slot) === id);
     });
     if (master === undefined || slots.length === 0) return undefined;

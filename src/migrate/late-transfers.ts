@@ -2,10 +2,10 @@
  * A transfer that the source gave up can still be in the network. Arriving after its key has moved again, it would
  * overwrite newer writes. Once the target has closed that connection, nothing more of it is applied.
  */
-import { killClients, listClients } from '../clients/clients.js';
-import type { ListedClient } from '../clients/clients.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
+import { killClients, listClients } from '../clients/server-info.js';
+import type { ListedClient } from '../clients/server-info.js';
 import { pause } from '../model/stop.js';
 import type { WriteContext } from '../routing/write-context.js';
 
@@ -15,9 +15,9 @@ const LAST_COMMANDS = { async: /^slotsrestore-async/, sync: /^slotsrestore$/, mi
 const PROXY_PING_S = 5;
 const POLL_MS = 100;
 
-export interface Abandoned {
+export interface AbandonedTransfer {
   readonly kind: keyof typeof LAST_COMMANDS;
-  /** How long the source waited before it gave up; absent if no transfer was seen to fail, so there is no hurry. */
+  /** How long the source waited before it gave up. Absent if no transfer was seen to fail, so there is time to wait. */
   readonly waitedMs?: number;
   /** The source still holds its newest connection, which the proxies' requests use too. */
   readonly spareNewest?: boolean;
@@ -28,7 +28,7 @@ export interface Abandoned {
 export async function endLateTransfers(
   context: WriteContext,
   target: RedisConnection,
-  { kind, waitedMs, spareNewest, canWait }: Abandoned,
+  { kind, waitedMs, spareNewest, canWait }: AbandonedTransfer,
 ): Promise<void> {
   const clients = await listClients(target).catch((error: unknown) => {
     if (!isReplyError(error, /unknown command/i)) throw error;
@@ -49,15 +49,18 @@ export async function endLateTransfers(
   await (canWait ? closeUnlessProxies(context, target, kind, oldEnough) : close(context, target, oldEnough));
 }
 
-/** Waits for the first words of each. One that begins a transfer, or stays silent for longer than a proxy would, is closed. */
+/**
+ * Waits for the first command of each. Closes any that begins a transfer, or is silent for longer than a proxy would
+ * be.
+ */
 async function closeUnlessProxies(
   context: WriteContext,
   target: RedisConnection,
-  kind: Abandoned['kind'],
-  suspects: readonly ListedClient[],
+  kind: AbandonedTransfer['kind'],
+  candidates: readonly ListedClient[],
 ): Promise<void> {
-  const ids = new Set(suspects.map((client) => client.get('id')));
-  let silent = suspects;
+  const ids = new Set(candidates.map((client) => client.get('id')));
+  let silent = candidates;
   while (silent.some((client) => ageOf(client) <= PROXY_PING_S + 1)) {
     await pause(POLL_MS, context.signal);
     await context.meter.checkpoint(context.signal);
@@ -79,7 +82,7 @@ async function close(
   await killClients(target, clients);
 }
 
-function hasTransferred(client: ListedClient, kind: Abandoned['kind']): boolean {
+function hasTransferred(client: ListedClient, kind: AbandonedTransfer['kind']): boolean {
   return LAST_COMMANDS[kind].test(client.get('cmd') ?? '');
 }
 

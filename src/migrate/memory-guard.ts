@@ -1,3 +1,4 @@
+/** Keeps a move within its target's `maxmemory`. */
 import type { RedisConnection } from '../clients/redis.js';
 import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
@@ -8,9 +9,9 @@ import type { WriteContext } from '../routing/write-context.js';
 
 /** A move leaves a twentieth of `maxmemory` to the target's own clients. */
 const USABLE_SHARE = 0.95;
-/** A target with more room than can be sent in this time is looked at only so often, in case its limit changes. */
-const ROOMY_INTERVAL_MS = 100;
-const ROOMY_BYTES = 512 * 1024 ** 2;
+/** A target with more room than can be sent in this time is checked only this often, in case its limit changes. */
+const AMPLE_ROOM_INTERVAL_MS = 100;
+const AMPLE_ROOM_BYTES = 512 * 1024 ** 2;
 
 export function freeMemory({ maxMemory, usedMemory }: ServerInfo): number {
   return maxMemory === 0 ? Infinity : Math.max(0, maxMemory * USABLE_SHARE - usedMemory);
@@ -44,7 +45,7 @@ export class MemoryGuard {
     if (context?.pacing.allowEviction) context.meter.addEvicted(0);
   }
 
-  /** The bytes that may still be sent, as of the last look. */
+  /** The bytes that may still be sent, as of the last INFO. */
   get room(): number {
     if (mayEvict(this.context?.pacing ?? {}, this.last)) return Infinity;
     const { maxMemory, usedMemory } = this.last;
@@ -53,8 +54,8 @@ export class MemoryGuard {
 
   /** Before each batch. Where its size is unknown, it is taken to be like the last one's. */
   async admit(bytes?: number, look: 'now' | 'if-due' = 'if-due'): Promise<void> {
-    const isRecent = performance.now() - this.checkedAt < ROOMY_INTERVAL_MS;
-    if (look === 'if-due' && isRecent && this.room - (bytes ?? 0) > ROOMY_BYTES) return;
+    const isRecent = performance.now() - this.checkedAt < AMPLE_ROOM_INTERVAL_MS;
+    if (look === 'if-due' && isRecent && this.room - (bytes ?? 0) > AMPLE_ROOM_BYTES) return;
     const before = this.last.usedMemory;
     await this.confirmNoEviction();
     if (this.room > (bytes ?? Math.max(0, this.last.usedMemory - before))) return;

@@ -1,7 +1,10 @@
-/** Journals a request and carries out the journal, so that resuming is the normal code path. */
+/**
+ * `slot-migrate`: writes the request to the journal, then carries out the journal, so a resume is the normal code path.
+ * The checks of check-move.ts come first. The keys are moved by copy/move.ts, or by slotsmgrt/move.ts.
+ */
 import type { Server } from '../clients/remotes.js';
 import { describeSlots } from '../model/change.js';
-import { CodisError, failed } from '../model/errors.js';
+import { CodisError, failed, hasCode } from '../model/errors.js';
 import { slotsOfMoves, unfinishedSlots, withOwner } from '../model/moves.js';
 import type { MoveTotals } from '../model/progress.js';
 import { counted, sum } from '../model/quantities.js';
@@ -12,13 +15,12 @@ import { requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import type { WriteContext } from '../routing/write-context.js';
 import { copyFunctions } from '../transfer/redis/functions.js';
-import { forgetOvertaken } from './copy/overtaken.js';
+import { chooseMovers } from './choose-mover.js';
+import { forgetMovedByOthers } from './copy/moved-by-others.js';
 import type { Job, Mover } from './mover.js';
-import { chooseMovers } from './movers.js';
-import { runDisjoint } from './pairs.js';
 import { endTransfersAndUnlock } from './slotsmgrt/in-flight.js';
 import { refuseLossBetweenWaves } from './slotsmgrt/loss.js';
-import { reviveProxies } from './waves.js';
+import { bringProxiesOnline } from './waves.js';
 
 interface AssignedJob extends Job {
   readonly mover: Mover;
@@ -26,38 +28,40 @@ interface AssignedJob extends Job {
 
 export async function moveSlots(context: WriteContext, moves: readonly Move[]): Promise<MoveTotals> {
   const { writer, router, meter, pacing, signal } = context;
-  await withRemainder(context, moves, async () => {
-    await forgetOvertaken(context);
+  await withResumeHint(context, moves, async () => {
+    await forgetMovedByOthers(context);
     const remaining = moves.map((move) => remainderOf(writer.topology, move)).filter(({ slots }) => slots.length > 0);
-    await unlockLeftovers(context, remaining);
+    await clearStaleLocks(context, remaining);
     await refuseLossBetweenWaves(context, remaining);
     const owned = remaining.filter(({ source }) => source !== UNASSIGNED);
     const jobs = (await allEnded(owned.map((move) => assignMovers(context, move)))).flat();
     await copyAllFunctions(context, owned);
     await writer.update((topology) => jobs.reduce((result, job) => job.mover.journal(result, job), topology));
     meter.expect(slotsOfMoves(remaining).length, sum(jobs.map(({ keys }) => keys)));
-    for (const move of remaining.filter(({ source }) => source === UNASSIGNED)) await giveOwnerless(context, move);
+    for (const move of remaining.filter(({ source }) => source === UNASSIGNED))
+      await assignOwnerlessSlots(context, move);
     const limits = { parallel: pacing.parallel ?? DEFAULT_PARALLEL, signal };
     await runDisjoint(inBundles(jobs), limits, (bundle, bundleSignal) =>
       meter.inLane((lane) => bundle.mover.run({ ...context, meter: lane, signal: bundleSignal }, bundle.moves)),
     );
-    // Again, for any that were loaded meanwhile.
-    await allEnded<unknown>([copyAllFunctions(context, owned), reviveProxies(context)]);
+    // Functions are copied again, for any that were loaded during the move.
+    await allEnded<unknown>([copyAllFunctions(context, owned), bringProxiesOnline(context)]);
     await router.verify(slotsOfMoves(moves));
   });
   meter.enter('done');
   return meter.totals;
 }
 
-/** Ends any lock that an earlier run left on these slots, before anything slow or fallible is begun. */
-export async function unlockLeftovers(context: WriteContext, moves: readonly Move[]): Promise<void> {
+/** Unlocks any of these slots that an earlier run left locked, before anything slow or fallible is begun. */
+export async function clearStaleLocks(context: WriteContext, moves: readonly Move[]): Promise<void> {
   const { topology } = context.writer;
   const requested = new Set(slotsOfMoves(moves));
   const touched = unfinishedSlots(topology).filter(({ slot, state }) => requested.has(slot) && state !== 'pending');
   const isInTransit = (slot: number): boolean =>
     isSplit(slotOf(topology, slot)) && slotOf(topology, slot).group_id !== UNASSIGNED;
   const whole = touched.map(({ slot }) => slot).filter((slot) => !isInTransit(slot));
-  // An earlier `prepared` or `finished` could still be on its way, and must not land once the source takes writes.
+  // An earlier run's write of `prepared` or `finished` could still be in flight, and must not land once the source
+  // takes writes.
   await context.writer.rewriteSlots(whole);
   await context.router.push(whole);
   for (const move of moves) {
@@ -66,8 +70,8 @@ export async function unlockLeftovers(context: WriteContext, moves: readonly Mov
   }
 }
 
-/** Makes any failure say what is done and what remains. */
-export async function withRemainder(
+/** Adds to any failure how many slots are unfinished, and how to resume or abort. */
+export async function withResumeHint(
   context: WriteContext,
   moves: readonly Move[],
   work: () => Promise<void>,
@@ -128,8 +132,49 @@ function inBundles(jobs: readonly AssignedJob[]): { mover: Mover; moves: Job[] }
 }
 
 /** Slots that a dashboard queued while they had no owner have no keys to move. */
-async function giveOwnerless({ writer, router, meter }: WriteContext, { slots, target }: Move): Promise<void> {
+async function assignOwnerlessSlots({ writer, router, meter }: WriteContext, { slots, target }: Move): Promise<void> {
   await writer.update((topology) => withOwner(topology, slots, target));
   await router.push(slots);
   meter.addSlots(slots.length);
+}
+
+/** Moves that are run as one. */
+interface Bundle {
+  readonly moves: readonly Move[];
+}
+
+/**
+ * Runs bundles in order, and side by side where they share no group. After a failure the others stop at their next
+ * safe point, and this throws only when all have.
+ */
+export async function runDisjoint<B extends Bundle>(
+  bundles: readonly B[],
+  limits: { readonly parallel: number; readonly signal: AbortSignal },
+  run: (bundle: B, signal: AbortSignal) => Promise<void>,
+): Promise<void> {
+  const failure = new AbortController();
+  const signal = AbortSignal.any([limits.signal, failure.signal]);
+  const waiting = new Set(bundles);
+  const running = new Map<B, Promise<void>>();
+  const errors: unknown[] = [];
+  const groupsOf = ({ moves }: B): number[] => moves.flatMap(({ source, target }) => [source, target]);
+  const isBusy = (group: number): boolean => [...running.keys()].flatMap(groupsOf).includes(group);
+  do {
+    for (const bundle of waiting) {
+      if (errors.length > 0 || running.size >= limits.parallel) break;
+      if (groupsOf(bundle).some(isBusy)) continue;
+      waiting.delete(bundle);
+      const ended = run(bundle, signal).catch((error: unknown) => {
+        errors.push(error);
+        failure.abort();
+      });
+      running.set(
+        bundle,
+        ended.then(() => void running.delete(bundle)),
+      );
+    }
+    if (running.size > 0) await Promise.race(running.values());
+  } while (running.size > 0 || (waiting.size > 0 && errors.length === 0));
+  // A lost coordinator comes first: that pair may have left slots locked, which only a recovery unlocks.
+  if (errors.length > 0) throw errors.find((error) => hasCode(error, 'coordinator-lost')) ?? errors[0];
 }

@@ -1,4 +1,4 @@
-/** A way of moving slots between two groups. Moves, aborts and their checks know the two ways only through this. */
+/** The interface of the two ways to move slots: copy/mover.ts and slotsmgrt/mover.ts. */
 import type { Context } from '../clients/context.js';
 import type { Server } from '../clients/remotes.js';
 import type { Pacing } from '../model/settings.js';
@@ -13,7 +13,7 @@ export interface Pair {
 }
 
 /** What a check of a pair may look at. */
-export interface PairCheck extends Context {
+export interface CheckContext extends Context {
   readonly topology: Topology;
   readonly pacing: Pacing;
   readonly viaDashboard: boolean;
@@ -28,7 +28,7 @@ export interface Job extends Move {
 
 export interface Mover {
   /** Refuses a pair that this mover could not finish. It changes nothing and stalls no server. */
-  check(context: PairCheck, pair: Pair): Promise<void>;
+  check(context: CheckContext, pair: Pair): Promise<void>;
   /** What to do when `sendKey` fails. */
   readonly sendHint: string;
   /** Sends one key of database 0 to the target, the way that this mover's largest keys go. */
@@ -37,12 +37,12 @@ export interface Mover {
   countKeys(context: WriteContext, move: Move): Promise<number>;
   /** The metadata with the move queued. Slots that are queued already stay as they are. */
   journal(topology: Topology, move: Move): Topology;
-  /** Parts jobs into the lists that `run` takes at once. */
+  /** Groups jobs into the lists that `run` takes at once. */
   bundle(jobs: readonly Job[]): Job[][];
   /** Starts or resumes journalled jobs, and returns once their slots belong to their targets. */
   run(context: WriteContext, jobs: readonly Job[]): Promise<void>;
   /** Refuses an abort that would have to stop half-way, for a cause other than its return trip. */
-  checkAbort?(context: PairCheck, move: Move): Promise<void>;
+  checkAbort?(context: CheckContext, move: Move): Promise<void>;
   /**
    * Takes back slots that have started. One that clients may have written on the target is finished, and journalled
    * as a return trip for `run`.

@@ -1,8 +1,9 @@
+/** A short-lived key of our own, to test a transfer with. */
 import { randomUUID } from 'node:crypto';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { deleteOwnKey } from '../deletion/own-keys.js';
-import { OWN_KEY_PREFIX } from '../model/own-keys.js';
+import { OWN_KEY_PREFIX } from '../model/keys.js';
 import type { Move } from '../model/topology.js';
 
 export interface ProbeKey {

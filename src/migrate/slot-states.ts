@@ -1,4 +1,4 @@
-/** A slot's node is its journal, in a dashboard's states and order, so that either can finish what the other began. */
+/** Changes to a slot's `action`. They use a dashboard's states and order, so either can finish what the other began. */
 import { withOwner } from '../model/moves.js';
 import { withSlots } from '../model/topology.js';
 import type { Move, Slot, SlotAction, SlotState, Topology } from '../model/topology.js';

@@ -3,7 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, describe, expect, it } from 'vitest';
 import { productPath } from '../../src/zk-store/paths.js';
-import { connectorFor } from '../../src/zk-store/connector.js';
+import { connectorFor } from '../../src/zk-store/index.js';
 import { snapshot, startDashboard, startRedis, startServe, stopAll, succeeded, tempDir } from '../support/index.js';
 import { destinations, failure, loadFirstDatabase, PATIENT, startProduct } from './support.js';
 

@@ -1,11 +1,11 @@
 import fc from 'fast-check';
 import { beforeAll, describe, expect, it } from 'vitest';
-import { PackedStrings } from '../../src/transfer/redis/packed-strings.js';
+import { PackedStrings } from '../../src/transfer/redis/key-reader.js';
 import { packNames } from '../../src/clients/lua.js';
-import { RetryBudget } from '../../src/cutover/follow/retry-budget.js';
-import { Frames } from '../../src/clients/frames.js';
+import { RetryBudget } from '../../src/cutover/retry-budget.js';
+import { RespWriter } from '../../src/clients/resp.js';
 import { hashSlotOf, tagOf } from '../../src/cutover/target/hash-slots.js';
-import { exchangeOf } from '../../src/clients/bulk.js';
+import { bulkRequestOf } from '../../src/clients/bulk.js';
 import { RedisConnection } from '../../src/clients/redis.js';
 import { formatTargetUrl, parseTargetUrl } from '../../src/cutover/target/url.js';
 import { failed } from '../../src/model/errors.js';
@@ -58,7 +58,7 @@ describe('beside a real server', () => {
     const connection = await RedisConnection.open(relay.address, { auth: '', timeoutMs: 60_000 });
     await connection.startBulk();
     const echo = (said: string, expected: string) => {
-      const [request, reply] = [new Frames(said.length + 100), new Frames(expected.length + 100)];
+      const [request, reply] = [new RespWriter(said.length + 100), new RespWriter(expected.length + 100)];
       request.command(2);
       request.text('ECHO');
       request.word(Buffer.from(said));
@@ -69,7 +69,7 @@ describe('beside a real server', () => {
     expect(await Promise.all([echo('a', 'a'), echo(long, long), echo('', '')])).toEqual([[], [], []]);
     const mixed = await Promise.all([
       echo(`${long}a`, `${long}b`),
-      connection.callInBulk(exchangeOf([['PING']])),
+      connection.callInBulk(bulkRequestOf([['PING']])),
       echo('c', 'd'),
     ]);
     expect(mixed.map(String)).toEqual([`${long}a`, 'PONG', 'c']);
@@ -142,7 +142,7 @@ it('a product goes to a single server, and comes back', async () => {
 
 it('a whole number is framed as its text', () => {
   for (const value of [0, 9, 10, 1e9 - 1, 1e9, 1e9 + 7, 2 ** 32, 4e15 - 1, 4e15, 2 ** 52 - 1]) {
-    const frames = new Frames(32);
+    const frames = new RespWriter(32);
     frames.wholeNumber(value);
     expect(String(frames.bytes)).toBe(`$${String(value).length}\r\n${value}\r\n`);
   }

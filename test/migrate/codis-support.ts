@@ -1,5 +1,5 @@
 /** What the tests of moves between codis-servers share. */
-import type { Argument } from '../../src/clients/redis.js';
+import type { Argument } from '../../src/clients/resp.js';
 import { type Cluster, type RedisEndpoint, startCluster, startCodisServer, startRelay } from '../support/index.js';
 import { succeeded } from '../support/index.js';
 

@@ -2,7 +2,7 @@
 import { cpSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
-import { READ_KEYS } from '../../src/transfer/redis/scripts.js';
+import { READ_KEYS } from '../../src/transfer/redis/key-reader.js';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, watchedMaster } from '../replicas/support.js';
 import { type Cluster, expectKeysInPlace, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';

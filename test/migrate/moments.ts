@@ -1,10 +1,11 @@
 /** Lets a test act at an exact moment of a move that runs in this process. */
 import { afterEach, expect, vi } from 'vitest';
-import { STORE_PACK } from '../../src/transfer/redis/scripts.js';
-import { isOwnKey } from '../../src/model/own-keys.js';
+import { STORE_PACK } from '../../src/transfer/redis/destination.js';
+import { isOwnKey } from '../../src/model/keys.js';
 import type { Route } from '../../src/model/routes.js';
 import { ProxyClient } from '../../src/clients/proxy.js';
-import { type Argument, RedisConnection } from '../../src/clients/redis.js';
+import { RedisConnection } from '../../src/clients/redis.js';
+import { type Argument } from '../../src/clients/resp.js';
 import { type CliArgs, type Cluster, keyInSlot, runInProcess } from '../support/index.js';
 
 const { call } = RedisConnection.prototype;

@@ -1,6 +1,6 @@
 import { setImmediate as tick } from 'node:timers/promises';
 import { expect, it } from 'vitest';
-import { runDisjoint } from '../../src/migrate/pairs.js';
+import { runDisjoint } from '../../src/migrate/move.js';
 import { failed } from '../../src/model/errors.js';
 
 const pair = (source: number, target: number) => ({ source, target, moves: [{ source, target, slots: [] }] });

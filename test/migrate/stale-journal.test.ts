@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { refuseStaleJournal } from '../../src/migrate/preflight/stale-journal.js';
+import { refuseStaleJournal } from '../../src/migrate/check-proxies.js';
 import { emptyTopology, withSlots } from '../../src/model/topology.js';
 
 const route = (group: number, from?: number, locked = false) => ({

@@ -6,7 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { beforeAll, beforeEach, describe, expect, it, vi } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { RedisConnection } from '../../src/clients/redis.js';
-import { DUMP_KEY } from '../../src/transfer/redis/scripts.js';
+import { DUMP_KEY } from '../../src/transfer/redis/key-reader.js';
 import { hasValkey, keyInSlot, onCleanup, runInProcess, startCluster, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, storesKeys } from './moments.js';

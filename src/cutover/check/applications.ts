@@ -1,15 +1,16 @@
 /** What works on Codis, and would break in the applications once they use the target. */
 import type { Context } from '../../clients/context.js';
 import { scanDatabase } from '../../clients/scan.js';
-import type { CutoverFinding } from '../../model/cutover-report.js';
-import { isOwnKey } from '../../model/own-keys.js';
+import type { CutoverFinding } from '../../model/cutover.js';
+import type { ErrorCode } from '../../model/error-codes.js';
+import { isOwnKey } from '../../model/keys.js';
 import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
+import { KeyCount, problem, warning } from '../findings.js';
 import type { Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
 import { hasEmptyTag } from '../target/hash-slots.js';
-import { KeyCount, problem, warning } from './findings.js';
 
 /** A proxy splits these by key. */
 // eslint-disable-next-line no-restricted-syntax -- looked up in the proxies' counts, and never sent
@@ -21,11 +22,15 @@ const MULTI_KEY_COMMANDS =
   );
 
 /** The proxies' counts say how often a command was called, and not with how many keys. */
-export async function checkCommands({ remotes }: Context, topology: Topology, sides: Sides): Promise<CutoverFinding[]> {
+export async function checkClientCommands(
+  { remotes }: Context,
+  topology: Topology,
+  sides: Sides,
+): Promise<CutoverFinding[]> {
   const answers = await Promise.allSettled(topology.proxies.map((proxy) => remotes.proxy(proxy).stats()));
   const stats = answers.flatMap((answer) => (answer.status === 'fulfilled' ? (answer.value.ops.cmd ?? []) : []));
   const callsOf = (name: string): number => sum(stats.filter(({ opstr }) => opstr === name).map(({ calls }) => calls));
-  const ifCalled = (names: readonly string[], code: string, effect: string, hint: string): CutoverFinding[] => {
+  const ifCalled = (names: readonly string[], code: ErrorCode, effect: string, hint: string): CutoverFinding[] => {
     const examples = names.filter((name) => callsOf(name) > 0);
     if (examples.length === 0) return [];
     const calls = examples.map((name) => `${name} (${counted(callsOf(name), 'call')})`).join(', ');

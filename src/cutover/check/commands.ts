@@ -1,15 +1,23 @@
-/** Whether the servers have, and allow, each command that a run may need. A large value can come at any time. */
-import type { Answer, Command } from '../../clients/bulk.js';
+/** Whether the servers allow each command that a run may need, and the target takes the writes of a copy. */
+import { randomUUID } from 'node:crypto';
+import type { BulkReply, Command } from '../../clients/bulk.js';
 import type { Context } from '../../clients/context.js';
-import type { CutoverFinding } from '../../model/cutover-report.js';
-import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
+import { LENGTH_COMMANDS } from '../../clients/key-size.js';
+import { isReplyError } from '../../clients/redis.js';
+import { asList, asText } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
+import { deleteOwnKeys } from '../../deletion/target-copies.js';
+import type { CutoverFinding } from '../../model/cutover.js';
+import { OWN_KEY_PREFIX } from '../../model/keys.js';
 import { allEnded } from '../../model/stop.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
-import { serverSide } from '../../transfer/values/side.js';
+import type { KeyCommand } from '../../transfer/redis/destination.js';
+import { serverSide } from '../../transfer/redis/value-comparer.js';
+import { problem } from '../findings.js';
 import type { Sides } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
-import { problem } from './findings.js';
-import { PROBE_LIFETIME_MS, withProbeKeys } from './probe.js';
+import type { TargetClient } from '../target/client.js';
+import { tagOf } from '../target/hash-slots.js';
 
 /** Each with enough arguments, since a server counts them before it asks its ACL. The key goes first. */
 const READS =
@@ -52,8 +60,8 @@ function commandsOn(key: Buffer, list: string): Command[] {
   });
 }
 
-function lacking(server: string, commands: readonly Command[], answers: readonly Answer[]): CutoverFinding[] {
-  const isRefused = (answer?: Answer): boolean =>
+function lacking(server: string, commands: readonly Command[], answers: readonly BulkReply[]): CutoverFinding[] {
+  const isRefused = (answer?: BulkReply): boolean =>
     answer instanceof Error && /unknown command|^NOPERM/i.test(answer.message);
   const names = new Set(commands.filter((_, index) => isRefused(answers[index])).map(([name]) => String(name)));
   if (names.size === 0) return [];
@@ -61,4 +69,84 @@ function lacking(server: string, commands: readonly Command[], answers: readonly
   return [
     problem('command-missing', message, 'undo the rename-command, or give the user that right', { count: names.size }),
   ];
+}
+
+const SAMPLED_KEYS = 100;
+const SMALL_STRING_BYTES = 4096;
+const SMALL_LENGTH = 100;
+
+/** Tries what a copy does: a dump of each group's own making, and the commands that the login may lack. */
+export async function checkWrites(sides: Sides): Promise<CutoverFinding[]> {
+  const { sources, target, databases } = sides;
+  const inUse = databases.inUse(sources.map(({ info }) => info));
+  const dumps = await allEnded(sources.map((source) => smallDump(sides, source, inUse)));
+  return withProbeKeys(target, databases.onTarget(inUse.at(-1) ?? 0), async (keys) => {
+    const call = (commands: KeyCommand[]): Promise<unknown> =>
+      target.call(databases.onTarget(inUse.at(-1) ?? 0), commands);
+    const deadline = Date.now() + PROBE_LIFETIME_MS;
+    await call(
+      keys.flatMap((key): KeyCommand[] => [
+        ['SADD', key, 0],
+        ['PEXPIREAT', key, deadline],
+        ['SISMEMBER', key, 0],
+        ['SET', key, '', 'PX', PROBE_LIFETIME_MS],
+        ['GETRANGE', key, 0, 0],
+        ['PTTL', key],
+      ]),
+    );
+    const restores = sources.map(async ({ master }, index) => {
+      const dump = dumps[index];
+      try {
+        if (dump !== undefined) await call(keys.map((key) => ['RESTORE', key, PROBE_LIFETIME_MS, dump, 'REPLACE']));
+        return [];
+      } catch (error) {
+        if (!isReplyError(error, /payload|Bad data format/)) throw error;
+        const message = `the target cannot read the dumps of ${master}, whose format is newer than its own`;
+        return [
+          problem('dump-incompatible', message, 'use a target of the same kind as that server, and at least as new'),
+        ];
+      }
+    });
+    return (await allEnded(restores)).flat();
+  });
+}
+
+/** Of any small key, so that nothing is written to Codis. Undefined if none is found at once. */
+async function smallDump(sides: Sides, source: SourceGroup, databases: readonly number[]): Promise<Buffer | undefined> {
+  const database = databases.find((each) => source.info.keyspace.has(each));
+  if (database === undefined) return undefined;
+  const call = (...command: Argument[]): Promise<Reply> => sides.connection(source).callIn(database, command);
+  const [, keys] = asList(await call('SCAN', 0, 'COUNT', SAMPLED_KEYS));
+  for (const key of asList(keys) as Buffer[]) {
+    const type = asText(await call('TYPE', key));
+    const length = await call(LENGTH_COMMANDS[type] ?? 'EXISTS', key).catch((error: unknown) => {
+      if (!isReplyError(error, /WRONGTYPE/)) throw error;
+    });
+    if (!(Number(length) <= (type === 'string' ? SMALL_STRING_BYTES : SMALL_LENGTH))) continue;
+    const dump = await call('DUMP', key);
+    if (Buffer.isBuffer(dump) && dump.length <= SMALL_STRING_BYTES * SMALL_LENGTH) return dump;
+  }
+  return undefined;
+}
+
+/** Probe keys expire, in case the check is killed. */
+export const PROBE_LIFETIME_MS = 60_000;
+
+/** Gives `use` one unused name for each master, and deletes those keys afterwards. */
+export async function withProbeKeys<T>(
+  target: TargetClient,
+  database: number,
+  use: (keys: Buffer[]) => Promise<T>,
+): Promise<T> {
+  const masters = new Set(target.owners.filter((owner) => owner !== undefined));
+  const keys = [...masters].map((master) =>
+    Buffer.from(`${OWN_KEY_PREFIX}probe:{${tagOf(target.owners.indexOf(master))}}:${randomUUID()}`),
+  );
+  const remove = (): Promise<void> => deleteOwnKeys({ call: (commands) => target.call(database, commands) }, keys);
+  const result = await use(keys).catch(async (error: unknown) => {
+    await remove().catch(() => undefined);
+    throw error;
+  });
+  await remove();
+  return result;
 }

@@ -1,25 +1,23 @@
 /** `cutover check`, which is also the first step of a run. It writes only probe keys, and only to the target. */
-import type { Cluster } from '../../edit/cluster.js';
 import { describeSlots } from '../../model/change.js';
-import type { CutoverFinding, StrayChoice } from '../../model/cutover-report.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
+import type { CutoverFinding, StrayChoice } from '../../model/cutover.js';
 import { allEnded } from '../../model/stop.js';
 import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { Databases } from '../databases.js';
+import type { Cluster } from '../../product/cluster.js';
+import { asProblem, asWarning, problem, warning } from '../findings.js';
 import { refuseFunctionConflicts } from '../functions.js';
-import { Sides } from '../sides.js';
-import { moveInTheWay, readSources } from '../sources.js';
+import { Databases, Sides } from '../sides.js';
+import { unfinishedMoveError, readSources } from '../sources.js';
 import type { SourceGroup } from '../sources.js';
 import { Strays } from '../strays.js';
+import { TargetClient } from '../target/client.js';
 import type { TargetAccess } from '../target/node.js';
-import { Target } from '../target/target.js';
-import { checkCommands, checkDatabases, checkTags } from './applications.js';
-import { checkServerCommands } from './commands.js';
-import { asProblem, asWarning, problem, warning } from './findings.js';
+import { checkClientCommands, checkDatabases, checkTags } from './applications.js';
+import { checkServerCommands, checkWrites } from './commands.js';
 import { checkDashboard, checkForward, checkProxies } from './switch.js';
-import { checkKeysThere, checkLayout, checkMemory, checkNodes } from './target.js';
-import { checkWrites } from './writes.js';
+import { checkExistingKeys, checkResharding, checkMemory, checkNodes } from './target.js';
 
 export interface CheckRequest {
   readonly access: TargetAccess;
@@ -49,7 +47,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
   const [dashboard, sources, target] = await Promise.all([
     checkDashboard(cluster, topology.product),
     readSources(cluster.remotes, topology).catch(note),
-    Target.open(request.access).catch(note),
+    TargetClient.open(request.access).catch(note),
   ]);
   try {
     findings.unshift(...(request.purpose === 'switch' ? dashboard : dashboard.map(asWarning)));
@@ -59,7 +57,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
       return { findings, keys: null, isFirstCopy: false, sources: [] };
     const databases = new Databases(request.database, target.isCluster);
     const result = await Sides.use(cluster, { sources, target, databases }, (sides) =>
-      checkBoth(cluster, topology, request, sides),
+      checkSides(cluster, topology, request, sides),
     );
     return { ...result, findings: [...findings, ...result.findings] };
   } finally {
@@ -68,7 +66,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
 }
 
 function checkSlots(topology: Topology, sources: readonly SourceGroup[] = []): CutoverFinding[] {
-  const move = moveInTheWay(topology);
+  const move = unfinishedMoveError(topology);
   const findings = move === undefined ? [] : [asProblem(move)];
   for (const { master } of sources.filter(({ info }) => info.fields.has('pika_version'))) {
     findings.push(
@@ -82,7 +80,7 @@ function checkSlots(topology: Topology, sources: readonly SourceGroup[] = []): C
   return [...findings, finding('slots-unassigned', message, 'codis-admin check --deep', { count: unassigned.length })];
 }
 
-async function checkBoth(
+async function checkSides(
   cluster: Cluster,
   topology: Topology,
   request: CheckRequest,
@@ -96,14 +94,14 @@ async function checkBoth(
     checkWrites(sides),
     checkServerCommands(cluster, sides),
     strays.scan(cluster.signal).then(() => strays.findings),
-    checkKeysThere(cluster, sides, request).then(async ({ findings, copies }) => {
+    checkExistingKeys(cluster, sides, request).then(async ({ findings, copies }) => {
       isFirstCopy = copies === 0;
       return [...findings, ...(await checkMemory(sides, copies, allowEviction))];
     }),
-    checkLayout(sides.target),
+    checkResharding(sides.target),
     checkProxies(cluster, topology, sides.sources).then((found) => (purpose === 'copy' ? found.map(asWarning) : found)),
     ...(forward === undefined ? [] : [checkForward(cluster, topology, sides, forward)]),
-    checkCommands(cluster, topology, sides),
+    checkClientCommands(cluster, topology, sides),
     refuseFunctionConflicts(cluster, sides).then(() => []),
     ...(purpose === 'report' ? [checkTags(cluster, sides)] : []),
   ];

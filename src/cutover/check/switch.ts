@@ -2,21 +2,21 @@
 import type { Context } from '../../clients/context.js';
 import { RedisConnection } from '../../clients/redis.js';
 import { deleteOwnKeys } from '../../deletion/target-copies.js';
-import type { Cluster } from '../../edit/cluster.js';
-import { describeOwner, inspectLock } from '../../edit/lock/take.js';
 import { sameAddress } from '../../model/address.js';
 import { describeSlots } from '../../model/change.js';
-import type { CutoverFinding } from '../../model/cutover-report.js';
+import type { CutoverFinding } from '../../model/cutover.js';
 import { hasCode } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { findServer } from '../../model/topology.js';
 import type { Proxy, Topology } from '../../model/topology.js';
+import type { Cluster } from '../../product/cluster.js';
+import { describeOwner, inspectLock } from '../../product/lock.js';
 import { readProxyTable } from '../../routing/proxy-tables.js';
-import type { Ends } from '../sides.js';
+import { asProblem, problem } from '../findings.js';
+import type { Endpoints } from '../sides.js';
 import type { SourceGroup } from '../sources.js';
-import { asProblem, problem } from './findings.js';
-import { PROBE_LIFETIME_MS, withProbeKeys } from './probe.js';
+import { PROBE_LIFETIME_MS, withProbeKeys } from './commands.js';
 
 /** A dashboard caches the slots, and would write them and push them back. */
 export async function checkDashboard({ store, settings }: Cluster, product: string): Promise<CutoverFinding[]> {
@@ -57,7 +57,7 @@ export async function checkProxies(
     store?.readJodis(topology.product),
     Promise.all(topology.proxies.map((proxy) => check(proxy).catch((error: unknown) => unreachable(proxy, error)))),
   ]);
-  const strangers = advertised
+  const unregistered = advertised
     .filter(({ token }) => !topology.proxies.some((proxy) => proxy.token === token))
     .map(({ adminAddress }) =>
       problem(
@@ -66,17 +66,17 @@ export async function checkProxies(
         `stop it, or: codis-admin proxy add ${shellWord(adminAddress)}`,
       ),
     );
-  return [...findings.flat(), ...strangers];
+  return [...findings.flat(), ...unregistered];
 }
 
 /** Does as a proxy will: logs in with the product's password, and writes. The keys must turn up on the target. */
 export async function checkForward(
   { settings }: Context,
   topology: Topology,
-  ends: Ends,
+  endpoints: Endpoints,
   address: string,
 ): Promise<CutoverFinding[]> {
-  const { target, databases } = ends;
+  const { target, databases } = endpoints;
   const unusable = (reason: string): CutoverFinding[] => [
     problem(
       'forward-unusable',

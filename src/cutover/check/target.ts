@@ -1,31 +1,36 @@
 /** Whether the target can take the copy. */
 import type { Context } from '../../clients/context.js';
 import type { ServerInfo } from '../../clients/server-info.js';
-import type { CutoverFinding } from '../../model/cutover-report.js';
-import { counted, formatBytes, sum } from '../../model/quantities.js';
+import type { CutoverFinding } from '../../model/cutover.js';
+import { counted, formatBytes, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
 import { systemClock } from '../../transfer/clock.js';
 import type { Page } from '../../transfer/interfaces.js';
-import { Pipeline } from '../../transfer/pipeline.js';
-import type { StepResult } from '../../transfer/pipeline.js';
+import { StepQueue } from '../../transfer/step-queue.js';
+import type { StepResult } from '../../transfer/step-queue.js';
+import { asProblem, KeyCount, problem, warning } from '../findings.js';
+import { scanTarget } from '../sides.js';
 import type { Sides } from '../sides.js';
+import { EMPTIED_HINT } from '../sources.js';
+import type { SourceGroup } from '../sources.js';
+import { readMigratingSlots } from '../target/client.js';
+import type { TargetClient } from '../target/client.js';
 import { HASH_SLOT_COUNT } from '../target/hash-slots.js';
-import { Ledger } from '../target/ledger.js';
-import { scanTarget } from '../target/reading.js';
-import { readMigratingSlots } from '../target/slot-map.js';
-import { Successors } from '../target/successors.js';
-import type { Target } from '../target/target.js';
-import { EmptiedSources } from './emptied.js';
-import { asProblem, KeyCount, problem, warning } from './findings.js';
+import { findFollowed, Ledger } from '../target/ledger.js';
+import { FailoverDetector } from '../target/watch.js';
 
-/** What a server that cannot tell uses with no keys. */
+/** The memory of an empty server, where INFO does not give it. */
 const EMPTY_SERVER_BYTES = 3 * 1024 * 1024;
 const LEDGER_BYTES_PER_KEY = 10;
 const PAGES_AT_ONCE = 3;
 
 /** A problem here makes the other checks pointless. */
-export async function checkNodes({ remotes }: Context, topology: Topology, target: Target): Promise<CutoverFinding[]> {
+export async function checkNodes(
+  { remotes }: Context,
+  topology: Topology,
+  target: TargetClient,
+): Promise<CutoverFinding[]> {
   const findings: CutoverFinding[] = [];
   const masters = await target.masters();
   const members = topology.groups.flatMap(({ servers }) => servers.map(({ server }) => remotes.info(server, 'server')));
@@ -52,7 +57,7 @@ export async function checkNodes({ remotes }: Context, topology: Topology, targe
     }
   }
   if (!target.isCluster && findings.length === 0) {
-    const asking = masters.map(({ info }) => new Successors(target.access).confirmWithSentinels(info));
+    const asking = masters.map(({ info }) => new FailoverDetector(target.access).confirmWithSentinels(info));
     await allEnded(asking).catch((error: unknown) => findings.push(asProblem(error)));
   }
   const count = target.owners.filter((owner) => owner === undefined).length;
@@ -64,7 +69,7 @@ export async function checkNodes({ remotes }: Context, topology: Topology, targe
   ];
 }
 
-export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
+export async function checkResharding(target: TargetClient): Promise<CutoverFinding[]> {
   if (!target.isCluster) return [];
   const masters = await target.masters();
   const count = (await allEnded(masters.map(({ control }) => readMigratingSlots(control)))).flat().length;
@@ -74,7 +79,7 @@ export async function checkLayout(target: Target): Promise<CutoverFinding[]> {
 }
 
 /** Scans every name on the target. `copies` are those of an earlier run. */
-export async function checkKeysThere(
+export async function checkExistingKeys(
   { signal }: Context,
   sides: Sides,
   { allowEviction, allowEmptied }: { readonly allowEviction: boolean; readonly allowEmptied: boolean },
@@ -98,10 +103,10 @@ export async function checkKeysThere(
     }
     return { done: keys.length };
   };
-  await Pipeline.run({ clock: systemClock, width: () => PAGES_AT_ONCE }, async (pipeline) => {
+  await StepQueue.run({ clock: systemClock, concurrency: () => PAGES_AT_ONCE }, async (queue) => {
     for await (const page of scanTarget(target, databases)) {
       throwIfStopped(signal);
-      await pipeline.add({ keys: page.keys, run: () => look(page) });
+      await queue.add({ keys: page.keys, run: () => look(page) });
     }
   });
 
@@ -173,4 +178,47 @@ function dataBytes({ usedMemory, fields }: ServerInfo): number {
   const backlog = fields.get('repl_backlog_active') === '1' ? fields.get('repl_backlog_size') : 0;
   const idle = Number(fields.get('used_memory_startup') ?? EMPTY_SERVER_BYTES);
   return Math.max(0, usedMemory - idle - Number(fields.get('mem_replication_backlog') ?? backlog));
+}
+
+interface Tally {
+  readonly source: SourceGroup | undefined;
+  readonly database: number;
+  copies: number;
+  readonly lacking: KeyCount;
+}
+
+/** Finds groups that have lost their keys since an earlier run copied them. A new run would delete the last copies. */
+class EmptiedSources {
+  private readonly tallies = new Map<string, Tally>();
+
+  private constructor(
+    private readonly sides: Sides,
+    /** The groups that are unchanged since an earlier run. A key that they lack was deleted by a client. */
+    private readonly followed: readonly (SourceGroup | undefined)[],
+  ) {}
+
+  static async start(sides: Sides): Promise<EmptiedSources> {
+    return new EmptiedSources(sides, await findFollowed(sides));
+  }
+
+  async addCopies(database: number, copies: readonly Buffer[]): Promise<void> {
+    for (const batch of this.sides.byOwner(database, copies)) {
+      const { source, keys } = batch;
+      if (this.followed.includes(source)) continue;
+      const name = `${source?.group}/${database}`;
+      const tally = this.tallies.get(name) ?? { source, database, copies: 0, lacking: new KeyCount() };
+      this.tallies.set(name, tally);
+      tally.copies += keys.length;
+      tally.lacking.add(await this.sides.absent(batch));
+    }
+  }
+
+  get findings(): CutoverFinding[] {
+    const emptied = [...this.tallies.values()].filter(({ copies, lacking }) => lacking.count > copies / 2);
+    return emptied.map(({ source, database, copies, lacking }) => {
+      const keys = `${formatNumber(lacking.count)} of the ${counted(copies, 'key')} copied from database ${database}`;
+      const loss = source ? `${source.master} was restarted, flushed or replaced, and lacks` : 'no group owns';
+      return problem('source-emptied', `${loss} ${keys}; the target still has the copies`, EMPTIED_HINT, lacking);
+    });
+  }
 }

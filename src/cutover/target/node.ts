@@ -1,20 +1,25 @@
 /** One master of the target, and the connections to it. */
 import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
+import { createSecureContext } from 'node:tls';
 import type { ConnectionOptions } from 'node:tls';
-import { exchangeOf } from '../../clients/bulk.js';
-import type { Answer, Command } from '../../clients/bulk.js';
-import { asText, isReplyError, RedisConnection } from '../../clients/redis.js';
-import type { RedisOptions, Reply } from '../../clients/redis.js';
+import { bulkRequestOf } from '../../clients/bulk.js';
+import type { BulkReply, Command } from '../../clients/bulk.js';
+import type { Context } from '../../clients/context.js';
+import { isReplyError, RedisConnection } from '../../clients/redis.js';
+import type { RedisOptions } from '../../clients/redis.js';
+import { asText } from '../../clients/resp.js';
+import type { Reply } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { parseAddress } from '../../model/address.js';
-import { failed, hasCode, refused } from '../../model/errors.js';
+import { failed, hasCode, messageOf, refused, usage } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import type { Reporter } from '../../model/progress.js';
 import { allEnded } from '../../model/stop.js';
 import { readTraits } from '../../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../../transfer/redis/server-traits.js';
+import { parseTargetUrl } from './url.js';
 import type { TargetUrl } from './url.js';
 
 export interface TargetAccess {
@@ -31,7 +36,7 @@ export interface TargetAccess {
 
 const KEEP_ALIVE_MS = 10_000;
 /** Servers have 16 by default, and each costs a round trip. */
-const MOST_DATABASES = 256;
+const MAX_DATABASES = 256;
 
 export class TargetNode {
   /** Those that were attached when it was last asked. */
@@ -102,7 +107,7 @@ export class TargetNode {
     if (keyspace.size > 0) return [...keyspace.keys()];
     const [connection, found] = [await this.connect(), [] as number[]];
     try {
-      for (let database = 0; database < MOST_DATABASES; database++) {
+      for (let database = 0; database < MAX_DATABASES; database++) {
         if (Number(await connection.callIn(database, ['DBSIZE'])) > 0) found.push(database);
       }
     } catch (error) {
@@ -122,7 +127,9 @@ export class TargetNode {
 
   /** Fails unless it is still the master that took our writes. It also keeps the idle connections open. */
   async confirmUnchanged(): Promise<ServerInfo> {
-    const pings = [...this.writers.values()].map(async (writer) => (await writer).callInBulk(exchangeOf([['PING']])));
+    const pings = [...this.writers.values()].map(async (writer) =>
+      (await writer).callInBulk(bulkRequestOf([['PING']])),
+    );
     const [info] = await Promise.all([readInfo(this.control), allEnded(pings)]);
     this.replicaCount = info.onlineReplicas;
     // The id changes with each promotion, so this also shows a failover there and back.
@@ -183,7 +190,7 @@ export async function connectToTarget(access: TargetAccess, address: string): Pr
 }
 
 /** Turns an error reply into what `RedisConnection` would have thrown. */
-export function replyError(peer: string, [name]: Command, answer: Answer | undefined): CodisError {
+export function replyError(peer: string, [name]: Command, answer: BulkReply | undefined): CodisError {
   // An unknown command is echoed with its arguments, which can hold the password.
   const reply = (answer instanceof Error ? answer.message : asText(answer)).replace(
     /,? with args beginning with.*/s,
@@ -200,7 +207,7 @@ export function replyError(peer: string, [name]: Command, answer: Answer | undef
   });
 }
 
-export function repliesOf(peer: string, commands: readonly Command[], answers: readonly Answer[]): Reply[] {
+export function repliesOf(peer: string, commands: readonly Command[], answers: readonly BulkReply[]): Reply[] {
   const refusal = answers.findIndex((answer) => answer instanceof Error);
   if (refusal >= 0) throw replyError(peer, commands[refusal] ?? [], answers[refusal]);
   return answers as Reply[];
@@ -214,4 +221,30 @@ function connectionOptions({ url, certificates, timeoutMs }: TargetAccess, addre
   // A service may announce its nodes by IP, with a certificate for the name in the URL.
   const servername = [address, url.address].map((each) => parseAddress(each).host).find((host) => isIP(host) === 0);
   return { auth: url.auth, user: url.user, timeoutMs, tls: url.secure ? { ...certificates, servername } : undefined };
+}
+
+export interface TargetLogin {
+  readonly url: string;
+  /** `CODIS_CUTOVER_AUTH`. */
+  readonly auth: string | undefined;
+  readonly certificates: TargetAccess['certificates'];
+}
+
+export function targetAccess({ settings, report }: Context, product: string, login: TargetLogin): TargetAccess {
+  const url = parseTargetUrl(login.url, login.auth);
+  const { ca, cert, key } = login.certificates;
+  if (!url.secure && (ca ?? cert ?? key) !== undefined) {
+    throw usage('usage', 'the TLS options need a target that speaks TLS', { hint: `write rediss://${url.address}` });
+  }
+  if ((cert === undefined) !== (key === undefined)) {
+    throw usage('usage', '--tls-cert and --tls-key go together', { hint: 'pass both, or neither' });
+  }
+  try {
+    createSecureContext(login.certificates);
+  } catch (error) {
+    throw usage('bad-certificate', `the TLS files cannot be used: ${messageOf(error)}`, {
+      hint: 'give them in PEM form, with no passphrase on the key',
+    });
+  }
+  return { url, certificates: login.certificates, timeoutMs: settings.timeoutMs, product, report };
 }

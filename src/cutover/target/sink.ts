@@ -1,26 +1,25 @@
 /** The target, as the sink of a cutover's transfer. It lasts as long as the target keeps all that it acknowledged. */
 import type { Context } from '../../clients/context.js';
-import type { Comparison } from '../../model/cutover-report.js';
+import type { Comparison } from '../../model/cutover.js';
 import { sum } from '../../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { pause } from '../../model/stop.js';
 import type { CopyResult, Difference, Page, Sink } from '../../transfer/interfaces.js';
 import { Copier } from '../../transfer/redis/copier.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
-import { Differences } from '../compare/differences.js';
-import { PageComparer } from '../compare/page.js';
+import { Differences, PageComparer } from '../compare.js';
+import { readReshardState, scanTarget, targetResharded } from '../sides.js';
 import type { Sides } from '../sides.js';
 import type { Strays } from '../strays.js';
-import { TargetDestination } from './destination.js';
-import type { LostClaims } from './lost-claims.js';
-import { readReshardState, scanTarget, targetResharded } from './reading.js';
-import type { Successors } from './successors.js';
+import type { LedgerEviction } from './ledger.js';
 import { TargetWatch } from './watch.js';
+import type { FailoverDetector } from './watch.js';
+import { TargetDestination } from './writer.js';
 
 export interface SinkOptions {
   readonly mayEvict: boolean;
-  readonly lostClaims: LostClaims;
-  readonly successors: Successors;
+  readonly ledgerEviction: LedgerEviction;
+  readonly failoverDetector: FailoverDetector;
   readonly isFirstCopy: boolean;
 }
 
@@ -29,7 +28,7 @@ const RESHARD_PAUSE_MS = 500;
 export class TargetSink implements Sink<ServerSource> {
   readonly name: string;
 
-  readonly evidence: TargetWatch;
+  readonly targetWatch: TargetWatch;
   private readonly destination: TargetDestination;
   private readonly pages: PageComparer;
   private readonly copiers = new Map<ServerSource, Copier>();
@@ -42,11 +41,11 @@ export class TargetSink implements Sink<ServerSource> {
     private readonly context: Context,
     private readonly sides: Sides,
     private readonly strays: Strays,
-    { mayEvict, lostClaims, successors, isFirstCopy }: SinkOptions,
+    { mayEvict, ledgerEviction, failoverDetector, isFirstCopy }: SinkOptions,
   ) {
-    this.destination = new TargetDestination(sides.target, sides.databases, mayEvict, lostClaims, isFirstCopy);
+    this.destination = new TargetDestination(sides.target, sides.databases, mayEvict, ledgerEviction, isFirstCopy);
     this.name = this.destination.name;
-    this.evidence = new TargetWatch(sides.target, mayEvict, successors);
+    this.targetWatch = new TargetWatch(sides.target, mayEvict, failoverDetector);
     this.pages = new PageComparer(sides);
   }
 
@@ -97,7 +96,7 @@ export class TargetSink implements Sink<ServerSource> {
   }
 
   async compare(source: ServerSource, page: Page): Promise<Difference[]> {
-    const { destination, evidence } = this;
+    const { destination, targetWatch } = this;
     const { database } = page;
     // Every key has had its first copy.
     destination.expectNew = false;
@@ -108,8 +107,8 @@ export class TargetSink implements Sink<ServerSource> {
       keysOf('missing'),
       new Set(await destination.ledgerOf(database).claimed(keysOf('extra'))),
     ];
-    if (destination.mayEvict && missing.length > 0 && evidence.evictedKeys === 0) await evidence.confirmIntact();
-    const hasEvicted = evidence.evictedKeys > 0;
+    if (destination.mayEvict && missing.length > 0 && targetWatch.evictedKeys === 0) await targetWatch.confirmIntact();
+    const hasEvicted = targetWatch.evictedKeys > 0;
     if (hasEvicted) this.found.add({ database, keys: missing, verdicts: missing.map(() => 'only-first') });
     return found
       .filter(({ key, kind }) => kind !== 'extra' || copies.has(key))
@@ -130,15 +129,15 @@ export class TargetSink implements Sink<ServerSource> {
 
   /** The first master whose replicas do not have, within `waitMs`, all that it has now. */
   laggingMaster(waitMs: number): Promise<string | undefined> {
-    return this.evidence.laggingMaster(this.destination.ledgerOf(this.sides.databases.only ?? 0), waitMs);
+    return this.targetWatch.laggingMaster(this.destination.ledgerOf(this.sides.databases.only ?? 0), waitMs);
   }
 
   async confirmIntact(): Promise<void> {
-    await this.evidence.confirmIntact();
+    await this.targetWatch.confirmIntact();
   }
 
   private async select(source: ServerSource, page: Page): Promise<Page> {
-    await this.evidence.mark(this.destination.ledgerOf(page.database));
+    await this.targetWatch.mark(this.destination.ledgerOf(page.database));
     return this.strays.select(this.sides.groupOf(source), page);
   }
 }

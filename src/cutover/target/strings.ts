@@ -2,14 +2,14 @@
  * Most keys are small strings, so they get a path that makes no object for each. It only takes the usual case: whatever
  * else happens to a key, such as a redirection, is left to the caller's general path.
  */
-import type { Answer, Exchange } from '../../clients/bulk.js';
-import { FRAME_BYTES, Frames } from '../../clients/frames.js';
+import type { BulkReply, BulkRequest } from '../../clients/bulk.js';
+import { FRAME_BYTES, RespWriter } from '../../clients/resp.js';
 import { allEnded } from '../../model/stop.js';
-import type { PackedStrings } from '../../transfer/redis/packed-strings.js';
+import type { PackedStrings } from '../../transfer/redis/key-reader.js';
+import type { TargetClient } from './client.js';
 import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
 import { fingerprintOf } from './ledger.js';
 import type { Ledger } from './ledger.js';
-import type { Target } from './target.js';
 
 /** For two commands, beyond their keys and the value. */
 const ROOM_PER_KEY = 10 * FRAME_BYTES;
@@ -24,12 +24,12 @@ const PTTL = frames('*2 $4 PTTL ');
 const NEVER_EXPIRES = frames(':-1 ');
 
 /** Claims and creates each key, unless it exists. Gives the indexes of those that it did not create. */
-export function createStrings(target: Target, ledger: Ledger, strings: PackedStrings): Promise<number[]> {
+export function createStrings(target: TargetClient, ledger: Ledger, strings: PackedStrings): Promise<number[]> {
   const { bytes } = strings;
   const nameBytes = ledger.nameOf(HASH_SLOT_COUNT - 1).length;
   return onEachMaster(target, ledger.database, strings, {
     write(indexes, hashSlots, dataBytes) {
-      const request = new Frames(dataBytes + indexes.length * (ROOM_PER_KEY + nameBytes));
+      const request = new RespWriter(dataBytes + indexes.length * (ROOM_PER_KEY + nameBytes));
       for (const index of indexes) {
         request.raw(SADD);
         request.word(ledger.nameOf(hashSlots[index] ?? 0));
@@ -43,7 +43,7 @@ export function createStrings(target: Target, ledger: Ledger, strings: PackedStr
       return { frames: request.bytes, size: 2 * indexes.length, expected };
     },
     async read(indexes, answers) {
-      const claimOf = (position: number): Answer | undefined => answers[2 * position];
+      const claimOf = (position: number): BulkReply | undefined => answers[2 * position];
       const isSet = (position: number): boolean => Buffer.isBuffer(answers[2 * position + 1]);
       const keysWhere = (test: (position: number) => boolean): Buffer[] =>
         indexes.filter((_, position) => test(position)).map((index) => strings.key(index));
@@ -61,7 +61,7 @@ export function createStrings(target: Target, ledger: Ledger, strings: PackedStr
  * key's TTL.
  */
 export function matchStrings(
-  target: Target,
+  target: TargetClient,
   database: number,
   strings: PackedStrings,
   noneExpire: boolean,
@@ -72,8 +72,8 @@ export function matchStrings(
   const asksTtl = (index: number): boolean => !noneExpire || lengthOf(index) === 0;
   return onEachMaster(target, database, strings, {
     write(indexes, _, dataBytes) {
-      const request = new Frames(2 * dataBytes + indexes.length * ROOM_PER_KEY);
-      const expected = new Frames(dataBytes + indexes.length * 2 * FRAME_BYTES);
+      const request = new RespWriter(2 * dataBytes + indexes.length * ROOM_PER_KEY);
+      const expected = new RespWriter(dataBytes + indexes.length * 2 * FRAME_BYTES);
       let size = indexes.length;
       for (const index of indexes) {
         // One byte more than it should have, so that a longer value shows and is never read whole.
@@ -100,18 +100,18 @@ export function matchStrings(
   });
 }
 
-interface Conversation {
+interface BulkStep {
   /** `dataBytes` is the size of these strings' names and values. */
-  readonly write: (indexes: readonly number[], hashSlots: Uint16Array, dataBytes: number) => Exchange;
+  readonly write: (indexes: readonly number[], hashSlots: Uint16Array, dataBytes: number) => BulkRequest;
   /** Only if the answers may not be the expected ones. Gives the indexes that are left to do. */
-  readonly read: (indexes: readonly number[], answers: readonly Answer[]) => number[] | Promise<number[]>;
+  readonly read: (indexes: readonly number[], answers: readonly BulkReply[]) => number[] | Promise<number[]>;
 }
 
 async function onEachMaster(
-  target: Target,
+  target: TargetClient,
   database: number,
   strings: PackedStrings,
-  { write, read }: Conversation,
+  { write, read }: BulkStep,
 ): Promise<number[]> {
   const hashSlots = new Uint16Array(strings.count);
   const shares = new Map<string | undefined, { indexes: number[]; dataBytes: number }>();

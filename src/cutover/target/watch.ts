@@ -1,18 +1,21 @@
 /**
- * Evidence that the target still has what it acknowledged. Each master is given a mark: an entry in the ledger that is
- * no key's fingerprint. A flush takes the mark along with the copies, and a replica that has it has all before it.
+ * Checks that the target still has what it acknowledged. Each master is given a mark: an entry in the ledger that is no
+ * key's fingerprint. A flush removes the mark with the copies, and a replica that has the mark has all earlier writes.
  */
-import { exchangeOf } from '../../clients/bulk.js';
+import { bulkRequestOf } from '../../clients/bulk.js';
+import { isReplyError } from '../../clients/redis.js';
+import { asList, asNumber, asText } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
-import { failed } from '../../model/errors.js';
+import { formatAddress } from '../../model/address.js';
+import { failed, hasCode } from '../../model/errors.js';
 import { counted, sum } from '../../model/quantities.js';
-import { allEnded } from '../../model/stop.js';
+import { allEnded, endsWithin } from '../../model/stop.js';
+import type { TargetClient } from './client.js';
 import type { Ledger } from './ledger.js';
-import { repliesOf } from './node.js';
-import type { TargetNode } from './node.js';
-import type { Successors } from './successors.js';
-import type { Target } from './target.js';
+import { connectToTarget, repliesOf } from './node.js';
+import type { TargetAccess, TargetNode } from './node.js';
+import { formatTargetUrl } from './url.js';
 
 export class TargetWatch {
   /** Since the target was opened. */
@@ -22,9 +25,9 @@ export class TargetWatch {
   private lastMark = -Date.now() * 1000;
 
   constructor(
-    private readonly target: Target,
+    private readonly target: TargetClient,
     private readonly allowEviction: boolean,
-    private readonly successors: Successors,
+    private readonly failoverDetector: FailoverDetector,
   ) {}
 
   /** Call it before a database's copies are compared: a flush from then on is noticed. */
@@ -47,7 +50,7 @@ export class TargetWatch {
     const { target } = this;
     const asked = this.marks.map(({ ledger, name, mark }) => ledger.call([['SISMEMBER', name, mark]]));
     const [infos, found] = await Promise.all([target.confirmUnchanged(), allEnded(asked)]);
-    if (!target.isCluster) await this.successors.confirmNoneIsPromoted(infos[0] as ServerInfo);
+    if (!target.isCluster) await this.failoverDetector.confirmNoneIsPromoted(infos[0] as ServerInfo);
     const before = new Map((await target.masters()).map(({ info }) => [info.address, info.evictedKeys]));
     this.evictedKeys = sum(infos.map(({ address, evictedKeys }) => evictedKeys - (before.get(address) ?? 0)));
     if (this.evictedKeys > 0 && !this.allowEviction) {
@@ -62,7 +65,7 @@ export class TargetWatch {
   /** As `confirmIntact`, and it also waits to hear from any Sentinels, so no client may be held. */
   async confirmStillMaster(): Promise<void> {
     const [info] = await this.confirmIntact();
-    if (!this.target.isCluster) await this.successors.confirmWithSentinels(info as ServerInfo);
+    if (!this.target.isCluster) await this.failoverDetector.confirmWithSentinels(info as ServerInfo);
   }
 
   /** The first master whose replicas do not have, within `waitMs`, all that it has now. Undefined if there is none. */
@@ -82,7 +85,7 @@ export class TargetWatch {
     const writer = await node.writer(ledger.database);
     // WAIT covers only its own connection's last write.
     const commands = [['SADD', name, --this.lastMark] as const, ['WAIT', wanted, wait] as const];
-    const [, acknowledged] = await writer.callInBulk(exchangeOf(commands), wait + target.access.timeoutMs);
+    const [, acknowledged] = await writer.callInBulk(bulkRequestOf(commands), wait + target.access.timeoutMs);
     if (!(acknowledged instanceof Error)) return Number(acknowledged) >= wanted;
     if (!/^(NOPERM|ERR unknown command)/.test(acknowledged.message))
       repliesOf(node.address, [['WAIT']], [acknowledged]);
@@ -93,5 +96,89 @@ export class TargetWatch {
   private ledgerKeyOn({ address }: TargetNode, ledger: Ledger): Buffer | undefined {
     const hashSlot = this.target.owners.lastIndexOf(address);
     return hashSlot < 0 ? undefined : ledger.nameOf(hashSlot);
+  }
+}
+
+const HELLO_CHANNEL = '__sentinel__:hello';
+/** Each Sentinel says every two seconds which server it takes for the master. */
+const HELLO_WAIT_MS = 3000;
+/** A replica that was promoted answers at once. One that does not is down, and clients may be waiting. */
+const REPLICA_WAIT_MS = 100;
+
+/**
+ * A single server is not told that it has been replaced: after a failover it says `role:master` for several seconds
+ * more, and takes writes that it will then throw away. So its former replicas and its Sentinels are asked instead.
+ * One for a whole run, since a replica that has left is no longer listed when the target is opened again.
+ */
+export class FailoverDetector {
+  private readonly replicas = new Set<string>();
+  private readonly pendingInfos = new Map<string, Promise<ServerInfo | undefined>>();
+
+  constructor(private readonly access: TargetAccess) {}
+
+  /** Fails if a replica that has left the master, whose INFO this is, has become a master of its data. */
+  async confirmNoneIsPromoted(master: ServerInfo, waitMs = REPLICA_WAIT_MS): Promise<void> {
+    const attached = new Set(master.replicas.map(({ address }) => address));
+    for (const address of attached) this.replicas.add(address);
+    const ask = async (address: string): Promise<void> => {
+      const reading = this.readInfoOf(address);
+      const info = (await endsWithin(reading, waitMs)) ? await reading : undefined;
+      const isPromoted = info?.isMaster && info.fields.get('master_replid2') === master.fields.get('master_replid');
+      if (isPromoted) throw this.replaced(master, address);
+    };
+    await allEnded([...this.replicas].filter((address) => !attached.has(address)).map(ask));
+  }
+
+  /** Also finds a failover from before the run. Where Sentinels watch the master, it takes up to two seconds. */
+  async confirmWithSentinels(master: ServerInfo): Promise<void> {
+    const announced = await this.readHello(master.address);
+    const info = announced === undefined ? undefined : await this.readInfoOf(announced);
+    if (info?.isMaster && info.runId !== master.runId) throw this.replaced(master, info.address);
+    await this.confirmNoneIsPromoted(master, HELLO_WAIT_MS);
+  }
+
+  /** Gives the master that a Sentinel announces there; undefined if none does. */
+  private async readHello(address: string): Promise<string | undefined> {
+    const connection = await connectToTarget(this.access, address);
+    try {
+      if (asNumber(asList(await connection.call(['PUBSUB', 'NUMSUB', HELLO_CHANNEL]))[1]) === 0) return undefined;
+      const hello = new Promise<string>((resolve) => connection.onMessage((payload) => resolve(asText(payload))));
+      // ioredis knows it only in lower case.
+      await connection.call(['subscribe', HELLO_CHANNEL]);
+      if (!(await endsWithin(hello, HELLO_WAIT_MS))) return undefined;
+      const [host = '', port] = (await hello).split(',').slice(5);
+      return /^\d+$/.test(port ?? '') ? formatAddress({ host, port: Number(port) }) : undefined;
+    } catch (error) {
+      if (isReplyError(error)) return undefined;
+      throw error;
+    } finally {
+      connection.close();
+    }
+  }
+
+  /** Undefined if it does not answer, or not to this login. */
+  private readInfoOf(address: string): Promise<ServerInfo | undefined> {
+    const read = async (): Promise<ServerInfo> => {
+      const connection = await connectToTarget(this.access, address);
+      return readInfo(connection).finally(() => connection.close());
+    };
+    const unlessDown = (error: unknown): undefined => {
+      if (!hasCode(error, 'server-unreachable', 'auth-failed', 'redis-error', 'bad-address')) throw error;
+    };
+    if (!this.pendingInfos.has(address)) {
+      this.pendingInfos.set(
+        address,
+        read()
+          .catch(unlessDown)
+          .finally(() => this.pendingInfos.delete(address)),
+      );
+    }
+    return this.pendingInfos.get(address) as Promise<ServerInfo | undefined>;
+  }
+
+  private replaced(master: ServerInfo, address: string): Error {
+    return failed('target-replaced', `the target ${master.address} has failed over to ${address}`, {
+      hint: `Codis serves as before; run the cutover again with ${formatTargetUrl({ ...this.access.url, address })}`,
+    });
   }
 }

@@ -1,3 +1,6 @@
+/**
+ * Aborts a copy: drops the copies of slots that have not switched, and purges those that have before their return trip.
+ */
 import { describeSlots } from '../../model/change.js';
 import { hasCode, messageOf } from '../../model/errors.js';
 import { withoutCopies } from '../../model/moves.js';
@@ -5,31 +8,29 @@ import { requireMaster } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
 import { refuseLastCopies } from '../../transfer/purge.js';
-import type { PairCheck } from '../mover.js';
-import { cleanUp, dropCopies } from './clean-up.js';
-import { withEnds } from './ends.js';
+import { withMoveConnections } from '../connections.js';
+import type { CheckContext } from '../mover.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
-import { partByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
-import { leftoversOn, unpaced } from './leftovers.js';
-import { refuseLoss } from './loss.js';
+import { groupByReceipt, refuseLossOfPurged, sourceAsKeeper, targetAsKeeper } from './keepers.js';
+import { purgeSource, dropCopies, leftoversOn, unthrottled } from './purge.js';
 
 /** Refuses an abort that would come to delete the last copy of a key, on either side. */
-export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: PairCheck, move: Move): Promise<void> {
+export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: CheckContext, move: Move): Promise<void> {
   const switched = { ...move, slots: switchedSlots(topology, move) };
   const unswitched = { ...move, slots: unswitchedSlots(topology, move) };
   return remotes.withConnection(requireMaster(topology, move.source), (source) =>
     remotes.withConnection(requireMaster(topology, move.target), async (target) => {
-      const ends = { source, target };
+      const connections = { source, target };
       if (switched.slots.length > 0) {
-        await refuseLastCopies(unpaced(signal), {
+        await refuseLastCopies(unthrottled(signal), {
           leftovers: leftoversOn(source),
-          keepers: [targetAsKeeper(topology, switched, ends, pacing)],
+          keepers: [targetAsKeeper(topology, switched, connections, pacing)],
         });
       }
-      for (const part of await partByReceipt(topology, unswitched, target)) {
-        await refuseLastCopies(unpaced(signal), {
+      for (const part of await groupByReceipt(topology, unswitched, target)) {
+        await refuseLastCopies(unthrottled(signal), {
           leftovers: leftoversOn(target),
-          keepers: [sourceAsKeeper(topology, part, ends)],
+          keepers: [sourceAsKeeper(topology, part, connections)],
         });
       }
     }),
@@ -41,13 +42,14 @@ export async function abortCopy(context: WriteContext, move: Move, force: boolea
   const unswitched = unswitchedSlots(topology, move);
   if (unswitched.length > 0) await cancelCopy(context, { ...move, slots: unswitched }, force);
   const switched = { ...move, slots: switchedSlots(topology, move) };
-  if (switched.slots.length > 0) await withEnds(context, [switched], (ends) => cleanUp(context, ends, true));
+  if (switched.slots.length > 0)
+    await withMoveConnections(context, [switched], (connections) => purgeSource(context, connections, true));
 }
 
 /** With the source down, the copies may be all that is left, so they stay as they do when the target is down. */
 async function cancelCopy(context: WriteContext, move: Move, force: boolean): Promise<void> {
   try {
-    await refuseLoss(context, move);
+    await refuseLossOfPurged(context, move);
     await dropCopies(context, move, { isLast: true });
   } catch (error) {
     if (!hasCode(error, 'server-unreachable')) throw error;

@@ -1,32 +1,37 @@
-/** How far each end of a copy can be trusted to hold the keys that the other end is about to lose. */
-import { unmatchable } from '../../clients/digest.js';
+/**
+ * A keeper is the server that keeps the keys which the other server of a move is about to delete. This file judges, by
+ * the receipt and the server's counters, how far it can be trusted to have them.
+ */
+import { unmatchable } from '../../clients/compare-scripts.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { describeSlots } from '../../model/change.js';
+import { failed } from '../../model/errors.js';
 import type { Pacing } from '../../model/settings.js';
+import { requireMaster } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
+import type { WriteContext } from '../../routing/write-context.js';
 import type { Keeper, Page, Trust } from '../../transfer/interfaces.js';
 import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
-import { ValueComparer } from '../../transfer/values/comparer.js';
-import type { Verdict } from '../../transfer/values/comparer.js';
-import { serverSide } from '../../transfer/values/side.js';
-import type { Ends as MoveEnds } from './ends.js';
-import { receiptIdOf } from './journal.js';
-import { lossesOf, readReceipt, receiptKey, STAGES } from './receipt.js';
-import type { Losses, ReceiptData } from './receipt.js';
+import { serverSide, ValueComparer } from '../../transfer/redis/value-comparer.js';
+import type { Verdict } from '../../transfer/redis/value-comparer.js';
+import type { MoveConnections } from '../connections.js';
+import { handedOverSlots, receiptIdOf, withHandedOver } from './journal.js';
+import { lossCountersOf, readReceipt, receiptKey, STAGES } from './receipt.js';
+import type { LossCounters, ReceiptData } from './receipt.js';
 
-type Ends = Omit<MoveEnds, 'move'>;
+type Masters = Omit<MoveConnections, 'move'>;
 
-const ALIKE: readonly (Verdict | undefined)[] = ['same', 'gone', 'ttl'];
+const MATCHING_VERDICTS: readonly (Verdict | undefined)[] = ['same', 'gone', 'ttl'];
 const EVICTING: Trust = { level: 'evicting' };
 const PROVEN: Trust = { level: 'proven' };
 const LIKELY: Trust = { level: 'likely' };
 const doubted = (reason: string): Trust => ({ level: 'doubted', reason });
 
 /** For slots that have switched, whose leftovers are on the source. */
-export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { allowEviction }: Pacing): Keeper {
-  const { target } = ends;
+export function targetAsKeeper(topology: Topology, move: Move, masters: Masters, { allowEviction }: Pacing): Keeper {
+  const { target } = masters;
   const id = receiptIdOf(topology, move);
   const evicted = doubted(`${target.address} has evicted keys (--allow-eviction accepts that)`);
   const trust = async (): Promise<Trust> => {
@@ -37,16 +42,16 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     ]);
     // A cache can evict the receipt like any other key.
     if (receipt === undefined && allowEviction && info.evictedKeys > 0) {
-      return lossesOf(info).flushes === 0 ? EVICTING : LIKELY;
+      return lossCountersOf(info).flushes === 0 ? EVICTING : LIKELY;
     }
     if (receipt === undefined && info.evictedKeys > 0) return evicted;
     if (receipt === undefined) return doubted(`${target.address} has been flushed or has restarted without its data`);
     const disputed = move.slots.filter((slot) => receipt.stages[slot] === STAGES.disputed);
     if (disputed.length > 0) {
-      return doubted(`${ends.source.address} took writes to ${describeSlots(disputed)} after the switch`);
+      return doubted(`${masters.source.address} took writes to ${describeSlots(disputed)} after the switch`);
     }
     const before = receipt.target[info.runId];
-    // A snapshot can date from a try at the switch that was given up, so a new process needs the switch itself.
+    // A snapshot can date from a switch that was given up, so after a restart only `switched` counts as proof.
     const proofs: string[] = before === undefined ? [STAGES.switched] : [STAGES.received, STAGES.switched];
     const unproven = move.slots.filter((slot) => !proofs.includes(receipt.stages[slot] ?? ''));
     if (unproven.length > 0) {
@@ -56,14 +61,14 @@ export function targetAsKeeper(topology: Topology, move: Move, ends: Ends, { all
     if (info.evictedKeys <= (before?.evicted ?? 0)) return PROVEN;
     return allowEviction ? EVICTING : evicted;
   };
-  return keeperOn(target, move, ends, trust);
+  return keeperOn(target, move, masters, trust);
 }
 
 /**
- * Parts slots that have not switched by whether their copy has begun. The receipt says nothing of slots that were added
- * to the move later, and that is no reason to doubt the others.
+ * Groups slots that have not switched by whether their copy has begun. The receipt says nothing of slots that were
+ * added to the move later, and that is no reason to doubt the others.
  */
-export async function partByReceipt(
+export async function groupByReceipt(
   topology: Topology,
   move: Move,
   target: RedisConnection,
@@ -77,8 +82,8 @@ export async function partByReceipt(
 }
 
 /** For slots that have not switched, whose copies are on the target. `issued` is this run's own receipt, if any. */
-export function sourceAsKeeper(topology: Topology, move: Move, ends: Ends, issued?: ReceiptData): Keeper {
-  const { source, target } = ends;
+export function sourceAsKeeper(topology: Topology, move: Move, masters: Masters, issued?: ReceiptData): Keeper {
+  const { source, target } = masters;
   const id = receiptIdOf(topology, move);
   const trust = async (): Promise<Trust> => {
     if (id === undefined) return LIKELY;
@@ -96,27 +101,49 @@ export function sourceAsKeeper(topology: Topology, move: Move, ends: Ends, issue
     if (info.runId in receipt.source) return PROVEN;
     return info.fields.get('aof_enabled') === '1' ? LIKELY : doubted(`${source.address} has restarted`);
   };
-  return keeperOn(source, move, ends, trust);
+  return keeperOn(source, move, masters, trust);
 }
 
 /** CONFIG RESETSTAT takes the count to 0, and a restart begins it there. */
-function wasFlushed(info: ServerInfo, before: Losses): boolean {
-  const { flushes } = lossesOf(info);
+function wasFlushed(info: ServerInfo, before: LossCounters): boolean {
+  const { flushes } = lossCountersOf(info);
   return flushes > 0 && flushes !== before[info.runId]?.flushes;
 }
 
-function keeperOn(server: RedisConnection, { slots }: Move, ends: Ends, trust: () => Promise<Trust>): Keeper {
+function keeperOn(server: RedisConnection, { slots }: Move, masters: Masters, trust: () => Promise<Trust>): Keeper {
   const keyspace = new ServerKeyspace(server);
   return {
     ...{ name: server.address, slots, trust },
     scan: (some) => keyspace.scan(some),
     absent: (page) => keyspace.absent(page),
     digest: async (page) => unmatchable((await keyspace.digest(page)).digests),
-    differing: (page) => differing(ends, page),
+    differing: (page) => differing(masters, page),
   };
 }
 
-async function differing({ source, target }: Ends, { database, keys }: Page): Promise<Buffer[]> {
+async function differing({ source, target }: Masters, { database, keys }: Page): Promise<Buffer[]> {
   const verdicts = await new ValueComparer(serverSide(source, database), serverSide(target, database)).compare(keys);
-  return keys.filter((_, index) => !ALIKE.includes(verdicts[index]));
+  return keys.filter((_, index) => !MATCHING_VERDICTS.includes(verdicts[index]));
+}
+
+/**
+ * Keys that were purged from the source exist only on the target. If it has lost them, this fails with `keys-lost` in
+ * every run, until `--accept-loss` clears the journal's record of them.
+ */
+export async function refuseLossOfPurged({ remotes, writer, pacing, report }: WriteContext, move: Move): Promise<void> {
+  const { topology } = writer;
+  const slots = handedOverSlots(topology, move);
+  if (slots.length === 0) return;
+  const target = await remotes.server(requireMaster(topology, move.target));
+  // Only the target is asked, so this works while the source is down.
+  const trust = await targetAsKeeper(topology, { ...move, slots }, { source: target, target }, pacing).trust();
+  if (trust.level !== 'doubted') return;
+  const message = `${trust.reason}, so keys of ${describeSlots(slots)}, which had moved to it, are lost`;
+  if (pacing.acceptLoss !== true) {
+    throw failed('keys-lost', message, {
+      hint: 'restore them from a backup or a replica if you can; to go on without them, add --accept-loss',
+    });
+  }
+  report.warn(message);
+  await writer.update((stored) => withHandedOver(stored, move, []));
 }

@@ -2,12 +2,12 @@
 import type { Context } from '../../clients/context.js';
 import { scanSlots } from '../../keyspace/slot-scan.js';
 import { refused } from '../../model/errors.js';
-import { MOST_DUMPED_STRING_BYTES, mustGoWhole } from '../../transfer/big-keys/whole-copier.js';
-import { PAGE_KEYS } from '../../transfer/pipeline.js';
+import { MAX_DUMPED_STRING_BYTES, mustGoWhole } from '../../transfer/big-keys/big-key-copy.js';
+import { keyTooLarge } from '../../transfer/redis/destination.js';
 import { KeyReader } from '../../transfer/redis/key-reader.js';
 import type { SizedKey } from '../../transfer/redis/key-reader.js';
-import { keyTooLarge } from '../../transfer/redis/key-writer.js';
 import { readSizeLimit, readTraits, USUAL_LARGEST_VALUE } from '../../transfer/redis/server-traits.js';
+import { PAGE_KEYS } from '../../transfer/step-queue.js';
 import type { Pair } from '../mover.js';
 
 /** It takes a scan, so it is done only for a target whose limit has been lowered. Otherwise the copy names the key. */
@@ -20,7 +20,7 @@ export async function refuseLargeKeys(context: Context, { move, source, target }
     const reader = new KeyReader(connection, await readTraits(connection), settings.timeoutMs);
     // A dump is compressed, so it can fit where the value itself does not.
     const sentBytes = async (database: number, sized: SizedKey): Promise<number> =>
-      sized.bytes > Math.min(MOST_DUMPED_STRING_BYTES, reader.room.largestReply)
+      sized.bytes > Math.min(MAX_DUMPED_STRING_BYTES, reader.room.largestReply)
         ? sized.bytes
         : ((await reader.readValue(database, sized, true))?.value.length ?? 0);
     for (const database of source.keyspace.keys()) {

@@ -1,9 +1,13 @@
 /**
- * Moves slots with the engine: copy while the source serves, compare, switch, and purge.
- * Before `finished` the source is a slot's truth, and any doubt drops the target's copies and starts over.
+ * Moves slots with the engine of transfer/engine.ts:
+ * 1. Copy and compare while the source serves: sink.ts.
+ * 2. Lock a wave, copy its last keys and store `finished`: switch.ts.
+ * 3. Delete the source's keys and store the new owner: purge.ts.
+ * Before `finished` the source is a slot's source of truth, and any doubt drops the target's copies and starts over.
  * From `finished` on the target is.
  */
 import { describeSlots } from '../../model/change.js';
+import type { ErrorCode } from '../../model/error-codes.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import { slotsOfMoves } from '../../model/moves.js';
 import { counted, sum } from '../../model/quantities.js';
@@ -17,25 +21,23 @@ import { Meter } from '../../run/meter.js';
 import { systemClock } from '../../transfer/clock.js';
 import { runTransfer } from '../../transfer/engine.js';
 import { ServerSource } from '../../transfer/redis/server-source.js';
+import { confirmIsMaster, withMoveConnections } from '../connections.js';
+import type { MoveConnections } from '../connections.js';
 import type { Job } from '../mover.js';
-import { multiKeyCommandsSeen } from '../multi-key.js';
-import { cleanUp, cleanUpUnproven, dropCopies } from './clean-up.js';
-import { CrossSlotWrites } from './cross-slot.js';
-import { confirmIsMaster, withEnds } from './ends.js';
-import type { Ends } from './ends.js';
+import { multiKeyCommandsSeen } from '../waves.js';
+import { CrossSlotWrites, StrayCopies } from './cross-slot.js';
 import { journalledSlots, switchedSlots, unswitchedSlots } from './journal.js';
-import { refuseLoss } from './loss.js';
-import { forgetMovedByDashboard } from './overtaken.js';
+import { refuseLossOfPurged } from './keepers.js';
+import { forgetMovedByDashboard } from './moved-by-others.js';
+import { purgeSource, purgeUnprovenSlots, dropCopies } from './purge.js';
 import type { ReceiptData } from './receipt.js';
-import { GroupSink } from './sink.js';
-import { Strays } from './strays.js';
+import { GroupSink, TargetMaster } from './sink.js';
 import { WaveSwitch } from './switch.js';
-import { Target } from './target.js';
 import { WaveCache } from './wave-cache.js';
 
-const MOST_FAILED_PASSES = 3;
-/** Ends after which both servers are sound, and nothing on the target is worth a look. */
-const ORDERLY_STOPS = [
+const MAX_FAILED_PASSES = 3;
+/** Failures after which both servers are sound, so the copies on the target can be dropped. */
+const CLEAN_STOP_CODES: readonly ErrorCode[] = [
   'interrupted',
   'move-stalled',
   'target-full',
@@ -55,7 +57,7 @@ export async function moveByCopy(context: WriteContext, given: readonly Job[]): 
         if (hasCode(loss, 'coordinator-lost')) throw loss;
       });
     }
-    if (hasCode(error, ...ORDERLY_STOPS)) await move.dropCopiesOnCodisServers();
+    if (hasCode(error, ...CLEAN_STOP_CODES)) await move.dropCopiesOnCodisServers();
     throw error;
   });
 }
@@ -66,7 +68,7 @@ class CopyMove {
   private readonly crossSlot: CrossSlotWrites;
   private readonly owned: ReadonlySet<number>;
   private readonly isWholeGroup: boolean;
-  private strays: Strays | undefined;
+  private strays: StrayCopies | undefined;
   private failures = 0;
 
   constructor(
@@ -90,13 +92,14 @@ class CopyMove {
     meter.enter('copy');
     meter.addSlots(sum(jobs.map((job) => switchedSlots(writer.topology, job).length)));
     for (let pass = 1; this.journalled().length > 0; pass++) {
-      for (const move of this.journalled().filter(({ started }) => started || pass > 1)) await this.takeUp(move, pass);
+      for (const move of this.journalled().filter(({ started }) => started || pass > 1))
+        await this.clearEarlierAttempt(move, pass);
       const moves = this.journalled();
       if (moves.length === 0) break;
-      await withEnds(context, moves, (ends) =>
+      await withMoveConnections(context, moves, (connections) =>
         this.unswitched().length === 0
-          ? cleanUp(context, ends, false)
-          : this.pass(ends).catch((error) => this.mayRetry(error)),
+          ? purgeSource(context, connections, false)
+          : this.pass(connections).catch((error) => this.rethrowUnlessRetryable(error)),
       );
     }
     const taken = this.strays?.count ?? 0;
@@ -107,10 +110,10 @@ class CopyMove {
     );
   }
 
-  /** A dashboard that moved these slots onto a codis-server would bring stale copies to life. */
+  /** If a dashboard later moved these slots onto a codis-server, clients would see the stale copies there. */
   async dropCopiesOnCodisServers(): Promise<void> {
     const { remotes, report, writer } = this.context;
-    // The run has been told to stop, or is paused, and neither may hold this up.
+    // The run may have been stopped or paused, so this gets a signal and a meter of its own.
     const context = { ...this.context, signal: new AbortController().signal, meter: new Meter({ progress() {} }) };
     const untouched = this.narrowed(({ source, slots }) =>
       slots.filter(
@@ -129,14 +132,14 @@ class CopyMove {
     }
   }
 
-  /** Deals with what an earlier run or pass has left on the target. */
-  private async takeUp(move: Job, pass: number): Promise<void> {
+  /** Checks for a loss, then drops the copies that an earlier run or pass has left on the target. */
+  private async clearEarlierAttempt(move: Job, pass: number): Promise<void> {
     const { context } = this;
-    await refuseLoss(context, move);
+    await refuseLossOfPurged(context, move);
     await forgetMovedByDashboard(context, move);
     const unswitched = { ...move, slots: unswitchedSlots(context.writer.topology, move) };
     if (unswitched.slots.length === 0) return;
-    await cleanUpUnproven(context, unswitched).catch((error: unknown) => {
+    await purgeUnprovenSlots(context, unswitched).catch((error: unknown) => {
       // A target that is reset under this very run has a code of its own.
       if (pass === 1 || !hasCode(error, 'last-copy')) throw error;
       throw failed('target-reset', error.message, { hint: error.hint, cause: error });
@@ -144,18 +147,18 @@ class CopyMove {
     await dropCopies(context, unswitched, { issued: this.receipts.get(move.target) });
   }
 
-  /** One try at all that is left. If any part of it is lost, so is the pass. */
-  private async pass(ends: readonly Ends[]): Promise<void> {
+  /** One run of the engine over all the slots that are left. */
+  private async pass(connections: readonly MoveConnections[]): Promise<void> {
     const { context, crossSlot, isWholeGroup } = this;
     const { remotes, writer, meter, signal } = context;
-    const { source: connection, move: first } = ends[0] as Ends;
+    const { source: connection, move: first } = connections[0] as MoveConnections;
     const [{ flavour }, proxies] = await Promise.all([
       remotes.inspect(connection.address),
       allEnded(writer.topology.proxies.map((proxy) => remotes.proxy(proxy).stats())),
     ]);
     const hasMultiKeyClients = multiKeyCommandsSeen(proxies).length > 0;
     if (isWholeGroup && (hasMultiKeyClients || crossSlot.hasWrittenStrays) && this.owned.size < ALL_SLOTS.length) {
-      this.strays ??= new Strays(
+      this.strays ??= new StrayCopies(
         first,
         ALL_SLOTS.filter((slot) => !this.owned.has(slot)),
         crossSlot,
@@ -163,16 +166,16 @@ class CopyMove {
     }
     const { strays } = this;
     const isOwnCopy = strays && ((key: Buffer): boolean => strays.isCopy(key));
-    const targets = await allEnded(ends.map((each) => Target.open(context, each, isOwnCopy)));
+    const targets = await allEnded(connections.map((each) => TargetMaster.open(context, each, isOwnCopy)));
     const listsSlots = flavour === 'codis';
     let source: ServerSource | undefined;
     let cache: WaveCache | undefined;
     try {
       source = await ServerSource.open(context, {
         address: connection.address,
-        slots: [...slotsOfMoves(ends.map(({ move }) => move)), ...(strays?.slots ?? [])],
+        slots: [...slotsOfMoves(connections.map(({ move }) => move)), ...(strays?.slots ?? [])],
         sinkRoundTripMs: Math.max(...targets.map((target) => target.traitsFor().roundTripMs)),
-        feed: { wantsDetail: hasMultiKeyClients, onCrossSlot: (keys) => crossSlot.addCommand(keys) },
+        feed: { wantsCommands: hasMultiKeyClients, onCrossSlot: (keys) => crossSlot.addCommand(keys) },
         onWrite(write) {
           crossSlot.addWrite(write);
           cache?.addWrite(write);
@@ -185,7 +188,7 @@ class CopyMove {
       const sink = new GroupSink(context, targets, strays, cache);
       const onCounted = (keys: number): void => this.correctEstimate(keys);
       const plan = {
-        ends,
+        connections,
         source,
         sink,
         listsSlots,
@@ -205,11 +208,11 @@ class CopyMove {
           throttle: meter,
           signal,
         },
-        switched: ends.flatMap(({ move }) => switchedSlots(writer.topology, move)),
+        switched: connections.flatMap(({ move }) => switchedSlots(writer.topology, move)),
         stale: strays?.slots,
       });
     } finally {
-      for (const target of targets) this.receipts.set(target.ends.move.target, target.receipt.data);
+      for (const target of targets) this.receipts.set(target.connections.move.target, target.receipt.data);
       source?.close();
     }
   }
@@ -219,17 +222,17 @@ class CopyMove {
     this.expectedKeys = undefined;
   }
 
-  private async mayRetry(error: unknown): Promise<void> {
+  private async rethrowUnlessRetryable(error: unknown): Promise<void> {
     const { remotes, writer, report } = this.context;
     if (hasCode(error, 'strays-found')) return report.note(`${error.message}; starting the copy again`);
     if (!hasCode(error, 'server-unreachable', 'server-flushed', 'feed-broken', 'redis-error')) throw error;
-    // Sentinel closes a demoted master's connections, and that is no cause to try it again.
+    // Sentinel closes a demoted master's connections, and a copy must not be retried on such a server.
     await refuseFailovers(
       remotes,
       writer.topology,
       this.jobs.flatMap(({ source, target }) => [source, target]),
     );
-    if (error.code === 'redis-error' || ++this.failures === MOST_FAILED_PASSES) throw error;
+    if (error.code === 'redis-error' || ++this.failures === MAX_FAILED_PASSES) throw error;
     report.warn(`${error.message}; starting the copy again`);
   }
 

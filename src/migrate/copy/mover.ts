@@ -1,13 +1,17 @@
-import { asNumber } from '../../clients/redis.js';
+/** The mover that copies, and its checks. Every edit loads this file, so the engine is loaded only on use. */
+import { asNumber } from '../../clients/resp.js';
+import { canLoad } from '../../clients/server-info.js';
 import { takeCensus, totalOver } from '../../keyspace/census.js';
+import { describeSlots } from '../../model/change.js';
+import { refused } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
+import { isSplit } from '../../model/routes.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
-import type { Mover } from '../mover.js';
+import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
+import type { Mover, Pair, CheckContext } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
-import { checkCopyPair } from './checks.js';
 import { unswitchedSlots, withCopy } from './journal.js';
 
-/** Copy while the source serves, compare, switch, and purge. */
 export const copyMover: Mover = {
   check: checkCopyPair,
 
@@ -45,10 +49,54 @@ export const copyMover: Mover = {
   bundle: (jobs) =>
     [...new Set(jobs.map(({ source }) => source))].map((group) => jobs.filter(({ source }) => source === group)),
 
-  // The copy engine is loaded on use, since every edit loads this file.
   run: async (context, jobs) => (await import('./move.js')).moveByCopy(context, jobs),
 
   checkAbort: async (context, move) => (await import('./abort.js')).refuseUnsafeAbort(context, move),
 
   abort: async (context, move, force) => (await import('./abort.js')).abortCopy(context, move, force),
 };
+
+/** The first version with client tracking. */
+export const OLDEST_STOCK_MAJOR = 6;
+
+async function checkCopyPair(context: CheckContext, pair: Pair): Promise<void> {
+  const { move, source, target } = pair;
+  refuseUnsupportedPair(context, pair);
+  const obstacle = await whyUnfollowable(context, source.address);
+  if (obstacle !== undefined) {
+    const other = target.flavour === 'codis' ? '; or use --method sync' : '';
+    throw refused('feed-refused', `the keys cannot be copied while clients write: ${obstacle}`, {
+      hint: `allow those commands on it${other}`,
+    });
+  }
+  await (await import('./large-keys.js')).refuseLargeKeys(context, pair);
+  if (target.flavour === 'stock' && (source.flavour === 'codis' || !canLoad(source, target))) {
+    const cause = `${source.address} cannot load the data of ${target.address}`;
+    context.report.warn(`there is no way back for a slot that has moved to group ${move.target}: ${cause}`);
+  }
+}
+
+function refuseUnsupportedPair({ topology, viaDashboard }: CheckContext, { move, source, target }: Pair): void {
+  if (target.flavour === 'codis') return;
+  const isQueued = (slot: number): boolean => slotOf(topology, slot).action.state === 'pending';
+  if (viaDashboard && move.slots.some(isQueued)) {
+    throw refused('stock-needs-no-dashboard', `a dashboard cannot move slots to ${target.address}, a stock server`, {
+      hint: 'take them out of its queue, then run the command again: codis-admin slot-migrate --abort',
+    });
+  }
+  const old = [source, target].find(
+    ({ flavour, version }) => flavour === 'stock' && Number.parseInt(version) < OLDEST_STOCK_MAJOR,
+  );
+  if (old !== undefined) {
+    throw refused(
+      'unsupported-server',
+      `${old.address} runs Redis ${old.version}; moves need ${OLDEST_STOCK_MAJOR} or newer`,
+    );
+  }
+  const split = move.slots.filter((slot) => isSplit(slotOf(topology, slot)));
+  if (split.length === 0) return;
+  const message = `a dashboard began to move ${describeSlots(split)} with slot commands, which ${target.address} lacks`;
+  throw refused('unsupported-server', message, {
+    hint: 'codis-admin check --deep shows where the keys are; give the slots to that group with slot-init --force',
+  });
+}

@@ -1,20 +1,21 @@
 /**
- * A key on the target that says which slots it has received. It shares the fate of the keys that it speaks of: a
- * replica has it, a flush removes it, and an old snapshot has an old one. The journal can show none of that.
+ * A key on the target that records which slots it has received. It shares the fate of those slots' keys: a replica has
+ * it, a flush removes it, and an old snapshot has an old one. The journal can show none of that.
  */
 import { randomUUID } from 'node:crypto';
 import * as v from 'valibot';
-import { asText, isReplyError } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import type { Remotes } from '../../clients/remotes.js';
+import { asText } from '../../clients/resp.js';
 import type { ServerInfo } from '../../clients/server-info.js';
-import { OWN_KEY_PREFIX } from '../../model/own-keys.js';
+import { OWN_KEY_PREFIX } from '../../model/keys.js';
 import { sum } from '../../model/quantities.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { requireGroup } from '../../model/topology.js';
 import type { Group, Move } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
-import { FLUSHES } from '../../transfer/feeds/flush-counter.js';
+import { FLUSHES } from '../../transfer/feeds/command-stats.js';
 import { handedOverSlots, journalledSlots, receiptIdOf, switchedSlots, withReceiptId } from './journal.js';
 
 /**
@@ -24,27 +25,29 @@ import { handedOverSlots, journalledSlots, receiptIdOf, switchedSlots, withRecei
 export const STAGES = { none: '-', copying: 'c', received: 'r', switched: 's', disputed: 'd' } as const;
 type Stage = (typeof STAGES)[keyof typeof STAGES];
 
-/** How often each process of a group, by its `run_id`, had lost keys when the copy began. */
-const LOSSES = v.record(v.string(), v.object({ flushes: v.number(), evicted: v.number() }));
+/** Each process's counts of flushes and evictions when the copy began, by its `run_id`. */
+const LOSS_COUNTERS = v.record(v.string(), v.object({ flushes: v.number(), evicted: v.number() }));
 const STORED = v.pipe(
   v.string(),
   v.parseJson(),
-  v.object({ version: v.literal(1), id: v.string(), stages: v.string(), source: LOSSES, target: LOSSES }),
+  v.object({ version: v.literal(1), id: v.string(), stages: v.string(), source: LOSS_COUNTERS, target: LOSS_COUNTERS }),
 );
 export type ReceiptData = v.InferOutput<typeof STORED>;
-export type Losses = v.InferOutput<typeof LOSSES>;
+export type LossCounters = v.InferOutput<typeof LOSS_COUNTERS>;
 
 /** `info` must have every section. */
-export function lossesOf({ fields, evictedKeys }: ServerInfo): Losses[string] {
+export function lossCountersOf({ fields, evictedKeys }: ServerInfo): LossCounters[string] {
   const calls = (command: string): number => Number(/\d+/.exec(fields.get(`cmdstat_${command}`) ?? '0')?.[0]);
   return { flushes: sum(FLUSHES.map(calls)), evicted: evictedKeys };
 }
 
-/** Replicas are in it, so that one that takes over is known. One that does not answer will be a stranger. */
-async function readLosses(remotes: Remotes, { servers }: Group): Promise<Losses> {
+/**
+ * Includes the replicas, so that one that takes over is recognised. One that does not answer will count as restarted.
+ */
+async function readLossCounters(remotes: Remotes, { servers }: Group): Promise<LossCounters> {
   const answers = await Promise.allSettled(servers.map(({ server }) => remotes.info(server, 'all')));
   const infos = answers.flatMap((answer) => (answer.status === 'fulfilled' ? [answer.value] : []));
-  return Object.fromEntries(infos.map((info) => [info.runId, lossesOf(info)]));
+  return Object.fromEntries(infos.map((info) => [info.runId, lossCountersOf(info)]));
 }
 
 export function receiptKey(product: string, { source }: Pick<Move, 'source'>): Buffer {
@@ -70,8 +73,8 @@ export async function issueReceipt(
   const key = receiptKey(topology.product, move);
   const switched = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
   const [source, target, stored] = await Promise.all([
-    readLosses(remotes, requireGroup(topology, move.source)),
-    readLosses(remotes, requireGroup(topology, move.target)),
+    readLossCounters(remotes, requireGroup(topology, move.source)),
+    readLossCounters(remotes, requireGroup(topology, move.target)),
     switched.length + handedOverSlots(topology, move).length > 0 ? readReceipt(server, key, id) : undefined,
   ]);
   if (stored !== undefined) {
@@ -123,7 +126,7 @@ export class Receipt {
     await this.rewrite(slots, STAGES.disputed);
   }
 
-  /** Never brings back a receipt that is gone, since it would then speak of keys that went with it. */
+  /** Never recreates a receipt that is gone, since it would then vouch for keys that were lost with it. */
   private async rewrite(slots: readonly number[], stage: Stage): Promise<boolean> {
     this.current = { ...this.current, stages: withStage(this.current.stages, slots, stage) };
     return (await this.target.callInFirstDatabase(['SET', this.key, JSON.stringify(this.current), 'XX'])) !== null;

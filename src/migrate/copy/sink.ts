@@ -1,35 +1,55 @@
 /** The masters of a move's target groups, as the sink of its transfer. */
-import { hasCode } from '../../model/errors.js';
+import { headroomOf } from '../../clients/headroom.js';
+import type { Headroom } from '../../clients/headroom.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import type { Argument, Reply } from '../../clients/resp.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
+import { permitDeletion, permitDuplicateDeletion } from '../../deletion/guard.js';
+import type { DeletionPermit } from '../../deletion/guard.js';
+import { failed, hasCode } from '../../model/errors.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
+import { requireGroup } from '../../model/topology.js';
+import { refuseFailovers } from '../../routing/failovers.js';
+import { GroupReplicas } from '../../routing/replicas.js';
 import type { WriteContext } from '../../routing/write-context.js';
-import type { KeyWrite } from '../../transfer/feeds/feed.js';
-import { ServerFeed } from '../../transfer/feeds/server-feed.js';
-import type { CopyResult, Difference, Feed, Page, Sink } from '../../transfer/interfaces.js';
-import { compareServers } from '../../transfer/redis/compare-servers.js';
+import { startFlushCounter } from '../../transfer/feeds/command-stats.js';
+import { ServerFeed, serverFlushed } from '../../transfer/feeds/server-feed.js';
+import type { CopyResult, Difference, Feed, KeyWrite, Page, Sink } from '../../transfer/interfaces.js';
 import { Copier } from '../../transfer/redis/copier.js';
-import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
+import type { Destination, DirectConnection, KeyCommand } from '../../transfer/redis/destination.js';
+import type { MemberType } from '../../transfer/redis/page-reader.js';
+import { compareServers, ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
-import type { Strays } from './strays.js';
-import type { Target } from './target.js';
+import { readTraits } from '../../transfer/redis/server-traits.js';
+import type { ServerTraits } from '../../transfer/redis/server-traits.js';
+import { confirmIsMaster } from '../connections.js';
+import type { MoveConnections } from '../connections.js';
+import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
+import type { StrayCopies } from './cross-slot.js';
+import { isReturnTrip, switchedSlots, unswitchedSlots } from './journal.js';
+import { issueReceipt } from './receipt.js';
+import type { Receipt } from './receipt.js';
 import type { WaveCache } from './wave-cache.js';
 
-interface Member {
-  readonly target: Target;
+interface SinkTarget {
+  readonly target: TargetMaster;
   readonly keyspace: ServerKeyspace;
   copier?: Copier;
 }
 
 export class GroupSink implements Sink<ServerSource> {
   readonly name: string;
-  private readonly members: readonly Member[];
-  private readonly bySlot = new Array<Member | undefined>(SLOT_COUNT).fill(undefined);
+  private readonly members: readonly SinkTarget[];
+  private readonly bySlot = new Array<SinkTarget | undefined>(SLOT_COUNT).fill(undefined);
 
   /** With `strays` there is one target. */
   constructor(
     private readonly context: WriteContext,
-    targets: readonly Target[],
-    private readonly strays?: Strays,
+    targets: readonly TargetMaster[],
+    private readonly strays?: StrayCopies,
     private readonly cache?: WaveCache,
   ) {
     this.name = targets.map(({ connection }) => connection.address).join(' or ');
@@ -40,7 +60,7 @@ export class GroupSink implements Sink<ServerSource> {
   }
 
   /** The targets that these slots go to. */
-  targetsOf(slots: readonly number[]): Target[] {
+  targetsOf(slots: readonly number[]): TargetMaster[] {
     return this.membersOf(slots).map(({ target }) => target);
   }
 
@@ -77,7 +97,7 @@ export class GroupSink implements Sink<ServerSource> {
       const keys = (await this.cache?.compare(target.connection, share)) ?? share.keys;
       const found = keys.length === 0 ? [] : await compareServers(source.keyspace, keyspace, { ...share, keys });
       const hasEvicted =
-        target.mayEvict && found.some(({ kind }) => kind === 'missing') && (await target.explainLosses());
+        target.mayEvict && found.some(({ kind }) => kind === 'missing') && (await target.checkForLostKeys());
       return found.map((each): Difference =>
         hasEvicted && each.kind === 'missing' ? { ...each, kind: 'evicted' } : each,
       );
@@ -123,24 +143,166 @@ export class GroupSink implements Sink<ServerSource> {
   private async onEach<T>(
     source: ServerSource,
     page: Page,
-    work: (member: Member, share: Page) => Promise<T>,
+    work: (member: SinkTarget, share: Page) => Promise<T>,
   ): Promise<T[]> {
-    const [first] = this.members as [Member];
+    const [first] = this.members as [SinkTarget];
     const claimed = (await this.strays?.claim(this.context, source.keyspace, first.keyspace, page)) ?? page;
     return allEnded(this.shares(claimed).map(([member, share]) => work(member, share)));
   }
 
-  private shares(page: Page): [Member, Page][] {
+  private shares(page: Page): [SinkTarget, Page][] {
     if (page.keys.length === 0) return [];
-    if (this.members.length === 1) return [[this.members[0] as Member, page]];
+    if (this.members.length === 1) return [[this.members[0] as SinkTarget, page]];
     const keys = new Map(this.members.map((member) => [member, [] as Buffer[]]));
-    for (const key of page.keys) keys.get(this.bySlot[slotOfKey(key)] as Member)?.push(key);
+    for (const key of page.keys) keys.get(this.bySlot[slotOfKey(key)] as SinkTarget)?.push(key);
     return [...keys].flatMap(([member, own]) =>
-      own.length === 0 ? [] : [[member, { ...page, keys: own }] as [Member, Page]],
+      own.length === 0 ? [] : [[member, { ...page, keys: own }] as [SinkTarget, Page]],
     );
   }
 
-  private membersOf(slots: readonly number[]): Member[] {
+  private membersOf(slots: readonly number[]): SinkTarget[] {
     return this.members.filter((member) => slots.some((slot) => this.bySlot[slot] === member));
   }
+}
+
+interface TargetState {
+  readonly info: ServerInfo;
+  readonly traits: ServerTraits;
+  readonly permit: DeletionPermit;
+  readonly replicas: GroupReplicas;
+  readonly receipt: Receipt;
+  readonly wasFlushed: () => Promise<boolean>;
+}
+
+/** The master of a group that slots are copied to, for the length of one pass. */
+export class TargetMaster implements Destination {
+  readonly name: string;
+  readonly connection: RedisConnection;
+  readonly slots: readonly number[];
+  readonly mayEvict: boolean;
+  readonly memory: MemoryGuard;
+  readonly direct: DirectConnection;
+  readonly replicas: GroupReplicas;
+  readonly receipt: Receipt;
+  /** While slots are locked, memory is not checked for each batch. It is checked before the lock and after it. */
+  skipMemoryCheck = false;
+  private bytesAwaitingRoom = 0;
+
+  private constructor(
+    private readonly context: WriteContext,
+    readonly connections: MoveConnections,
+    private readonly state: TargetState,
+  ) {
+    const { target, move } = connections;
+    [this.name, this.connection, this.slots] = [`server ${target.address}`, target, move.slots];
+    [this.replicas, this.receipt] = [state.replicas, state.receipt];
+    this.mayEvict = mayEvict(context.pacing, state.info);
+    this.memory = new MemoryGuard(target, state.info, context, isReturnTrip(context.writer.topology, move));
+    this.direct = {
+      call: (database, command) => this.write(database, command),
+    };
+  }
+
+  static async open(
+    context: WriteContext,
+    connections: MoveConnections,
+    isOwnCopy?: (key: Buffer) => boolean,
+  ): Promise<TargetMaster> {
+    const { target } = connections;
+    const move = { ...connections.move, slots: unswitchedSlots(context.writer.topology, connections.move) };
+    const group = requireGroup(context.writer.topology, move.target);
+    const info = readInfo(target);
+    const opening = [
+      info,
+      readTraits(target),
+      permitDeletion(context, { server: target, slots: move.slots, grounds: 'copies', isOwnCopy }),
+      info.then((known) => GroupReplicas.open(context, target, group, known)),
+      startFlushCounter(target),
+      issueReceipt(context, target, move).catch(async (error: unknown) => rethrowIfFull(await info, error)),
+    ] as const;
+    await allEnded<unknown>(opening);
+    const [known, traits, permit, replicas, wasFlushed, receipt] = await Promise.all(opening);
+    return new TargetMaster(context, connections, { info: known, traits, permit, replicas, receipt, wasFlushed });
+  }
+
+  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    return allEnded(commands.map((command) => this.write(database, command, timeoutMs)));
+  }
+
+  async deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
+    const { context, connections } = this;
+    const slots = switchedSlots(context.writer.topology, {
+      ...connections.move,
+      slots: [...new Set(keys.map(slotOfKey))],
+    });
+    if (!slots.some((slot) => this.slots.includes(slot))) return this.state.permit.deleteKeys(database, keys);
+    // A client has deleted them on the source while the lock was broken, and the slots are locked again.
+    const permit = await permitDuplicateDeletion(context, {
+      server: connections.target,
+      keeper: connections.source,
+      slots,
+    });
+    await permit.repeatDeletion(database, keys);
+  }
+
+  deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
+    return this.state.permit.deleteMembers(database, key, type, members);
+  }
+
+  get room(): Headroom {
+    return headroomOf(this.connection);
+  }
+
+  traitsFor(): ServerTraits {
+    return this.state.traits;
+  }
+
+  async admit(bytes: number): Promise<void> {
+    if (this.skipMemoryCheck) return;
+    // The batches that are still waiting for their answer will be stored first.
+    this.bytesAwaitingRoom += bytes;
+    await Promise.all([
+      this.memory.admit(this.bytesAwaitingRoom).finally(() => (this.bytesAwaitingRoom -= bytes)),
+      this.room.refresh(),
+    ]);
+  }
+
+  /** A slot must never switch to a server that has lost keys, has stopped being its group's master, or is about to. */
+  async confirmIntact(): Promise<void> {
+    const { context, connection, connections } = this;
+    await allEnded<unknown>([
+      refuseFailovers(context.remotes, context.writer.topology, [connections.move.target]),
+      confirmIsMaster(connection).then((info) => this.replicas.requireAttached(info)),
+      this.checkForLostKeys(),
+    ]);
+  }
+
+  /** Throws if the server itself shows that it has lost keys. True if it has evicted some, and that is allowed. */
+  async checkForLostKeys(): Promise<boolean> {
+    const { connection, state } = this;
+    const [wasFlushed, { evictedKeys }] = await Promise.all([
+      state.wasFlushed(),
+      readInfo(connection, 'stats'),
+      this.memory.confirmNoEviction(),
+    ]);
+    if (wasFlushed) throw serverFlushed(connection.address);
+    return evictedKeys > state.info.evictedKeys;
+  }
+
+  async markReceived(slots: readonly number[]): Promise<void> {
+    const isThere = await this.receipt.markReceived(slots).catch((error) => rethrowIfFull(this.state.info, error));
+    // A cache can evict the receipt like any other key.
+    if (!isThere && !(await this.checkForLostKeys())) throw serverFlushed(this.connection.address);
+  }
+
+  private write(database: number, command: readonly Argument[], timeoutMs?: number): Promise<Reply> {
+    return this.connection.callIn(database, command, timeoutMs).catch((error) => rethrowIfFull(this.state.info, error));
+  }
+}
+
+function rethrowIfFull(target: ServerInfo, error: unknown): never {
+  if (!isReplyError(error, /\bOOM\b/)) throw error;
+  throw failed('target-full', `server ${target.address} is full, and takes no more keys`, {
+    hint: hintWhenFull(target),
+  });
 }

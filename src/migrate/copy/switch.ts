@@ -1,23 +1,20 @@
 /** Switches a move's slots in waves, so that none is locked for longer than it must be. */
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
-import { nameOf, namesOf } from '../../model/key-name.js';
+import { describeKey, describeKeys } from '../../model/keys.js';
 import { counted, formatDuration } from '../../model/quantities.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { WriteContext } from '../../routing/write-context.js';
 import { cannotCatchUp } from '../../transfer/engine.js';
-import type { CopyStatus, FailedWave, PurgeEnds, Switch, Wave } from '../../transfer/interfaces.js';
+import type { CopyStatus, FailedWave, PurgeScope, Switch, Wave } from '../../transfer/interfaces.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
-import { multiKeyCommandsSeen } from '../multi-key.js';
-import { reviveProxies, waveSlots } from '../waves.js';
-import { cleanUp } from './clean-up.js';
-import type { CrossSlotWrites } from './cross-slot.js';
-import type { Ends } from './ends.js';
+import type { MoveConnections } from '../connections.js';
+import { multiKeyCommandsSeen, bringProxiesOnline, waveSlots } from '../waves.js';
+import type { CrossSlotWrites, StrayCopies } from './cross-slot.js';
 import { withSwitched } from './journal.js';
-import type { GroupSink } from './sink.js';
-import type { Strays } from './strays.js';
-import type { Target } from './target.js';
+import { purgeSource } from './purge.js';
+import type { GroupSink, TargetMaster } from './sink.js';
 import type { WaveCache } from './wave-cache.js';
 
 /** For copying under the lock, beyond the round trips. Past it the wave is unlocked, and a smaller one tried. */
@@ -30,7 +27,7 @@ const GRACE_MS = 1000;
 
 /** What one pass of a move switches. */
 export interface SwitchPlan {
-  readonly ends: readonly Ends[];
+  readonly connections: readonly MoveConnections[];
   readonly source: ServerSource;
   readonly sink: GroupSink;
   /** The source can list a slot, so each wave is copied and purged before the next, and the source shrinks meanwhile. */
@@ -40,7 +37,7 @@ export interface SwitchPlan {
   /** The proxies have seen scripts, or other commands with several keys. */
   readonly hasMultiKeyClients: boolean;
   readonly crossSlot: CrossSlotWrites;
-  readonly strays: Strays | undefined;
+  readonly strays: StrayCopies | undefined;
   readonly cache: WaveCache | undefined;
   /** Told how many keys there are, where that was only estimated. */
   readonly onCounted: (keys: number) => void;
@@ -50,7 +47,7 @@ export class WaveSwitch implements Switch {
   private hasMultiKeyClients: boolean;
   private hasFailedAtOnce = false;
   private pausePending: boolean;
-  private mostSlots = Infinity;
+  private maxSlots = Infinity;
   private budgetMs = LOCK_BUDGET_MS;
   private remaining: readonly number[] = [];
   private copying: readonly number[] = [];
@@ -66,7 +63,7 @@ export class WaveSwitch implements Switch {
   async nextSlots(remaining: readonly number[]): Promise<readonly number[]> {
     const { context, plan } = this;
     this.remaining = remaining;
-    await this.rest(context.signal);
+    await this.pauseIfDue(context.signal);
     this.refuseCrossSlot();
     // The slots of strays have no route to switch, so they go with the last wave.
     const isLast = plan.strays !== undefined && this.routed(remaining).length <= this.waveSlots;
@@ -83,27 +80,27 @@ export class WaveSwitch implements Switch {
       return void context.report.note(`${left}, and will be compared again: ${status.describeRates()}`);
     }
     if (!plan.listsSlots && status.ready().length === this.remaining.length) plan.onCounted(status.compared());
-    if (last !== undefined) this.giveWay(status, last);
-    await this.rest(signal);
-    const replicaLagMs = await this.checkEnds(status.ready());
+    if (last !== undefined) this.backOff(status, last);
+    await this.pauseIfDue(signal);
+    const replicaLagMs = await this.checkBeforeLock(status.ready());
     this.refuseCrossSlot();
 
     const ready = status.ready();
     const isAllReady = ready.length === this.remaining.length;
     // Slots that writes have overrun are compared again first.
     if (ready.length === 0 || (this.mustBeAtOnce && !isAllReady)) return undefined;
-    // No wave is of the slots of strays alone, and none leaves them alone.
+    // The slots of strays never make a wave by themselves, and are never left as the only ones remaining.
     const routedReady = this.routed(ready).length;
     if (!isAllReady && (routedReady === 0 || routedReady === this.routed(this.remaining).length)) return undefined;
-    const slots = this.isAtOnce && isAllReady ? ready : this.lightest(status, ready);
+    const slots = this.isAtOnce && isAllReady ? ready : this.pickWave(status, ready);
     const { key, wholeMs = 0 } = status.slowestKey(slots) ?? {};
     if (key !== undefined && last === undefined) {
       const wait = `${describeSlots(this.routed(slots))} may be locked for ${formatDuration(Math.ceil(wholeMs))}`;
-      context.report.note(`key ${nameOf(key)} cannot be followed in parts and travels whole, so ${wait}`);
+      context.report.note(`key ${describeKey(key)} cannot be followed in parts and travels whole, so ${wait}`);
     }
     const { roundTripMs } = plan.source;
     context.report.detail(
-      `wave: ${describeSlots(this.routed(slots))} to group ${this.targetOf(slots).ends.move.target}`,
+      `wave: ${describeSlots(this.routed(slots))} to group ${this.targetOf(slots).connections.move.target}`,
     );
     return {
       slots,
@@ -130,7 +127,7 @@ export class WaveSwitch implements Switch {
   }
 
   commit(slots: readonly number[]): Promise<void> {
-    const group = this.targetOf(slots).ends.move.target;
+    const group = this.targetOf(slots).connections.move.target;
     return this.context.router.store((topology) => withSwitched(topology, this.routed(slots), group));
   }
 
@@ -138,15 +135,15 @@ export class WaveSwitch implements Switch {
     const routed = this.routed(slots);
     this.context.meter.addSlots(routed.length);
     this.remaining = this.remaining.filter((slot) => !slots.includes(slot));
-    [this.pausePending, this.budgetMs, this.mostSlots] = [true, LOCK_BUDGET_MS, 2 * Math.min(this.mostSlots, 1024)];
+    [this.pausePending, this.budgetMs, this.maxSlots] = [true, LOCK_BUDGET_MS, 2 * Math.min(this.maxSlots, 1024)];
     await this.targetOf(slots).receipt.markSwitched(routed);
   }
 
   async reportLateWrites(keys: readonly Buffer[]): Promise<void> {
     const { context, plan } = this;
     const slots = sortedSlots(keys.map(slotOfKey));
-    const message = `${plan.source.name} took writes to ${namesOf(keys)} after the switch of ${describeSlots(slots)}`;
-    const strays = `codis-admin key strays --group ${(plan.ends[0] as Ends).move.source}`;
+    const message = `${plan.source.name} took writes to ${describeKeys(keys)} after the switch of ${describeSlots(slots)}`;
+    const strays = `codis-admin key strays --group ${(plan.connections[0] as MoveConnections).move.source}`;
     if (context.pacing.allowCrossSlot) return context.report.warn(`${message}; those keys stay there: ${strays}`);
     await allEnded(
       plan.sink
@@ -162,25 +159,27 @@ export class WaveSwitch implements Switch {
     );
   }
 
-  release(slots: readonly number[], purge: (ends: PurgeEnds) => Promise<void>): Promise<void> {
+  release(slots: readonly number[], purge: (connections: PurgeScope) => Promise<void>): Promise<void> {
     const switched = new Set(slots);
-    const ends = this.plan.ends
+    const connections = this.plan.connections
       .map((each) => ({ ...each, move: { ...each.move, slots: each.move.slots.filter((slot) => switched.has(slot)) } }))
       .filter(({ move }) => move.slots.length > 0);
     const { cache } = this.plan;
-    return cleanUp(this.context, ends, false, (both, permit) =>
-      purge(cache === undefined ? both : { ...both, leftovers: cache.speedUp(both.leftovers, permit, ends) }),
+    return purgeSource(this.context, connections, false, (both, permit) =>
+      purge(
+        cache === undefined ? both : { ...both, leftovers: cache.cachedLeftovers(both.leftovers, permit, connections) },
+      ),
     );
   }
 
-  /** Any wave but one of all the slots would part the keys of a command. */
+  /** Any smaller wave would put the keys of one command on two groups. */
   private get mustBeAtOnce(): boolean {
     const { crossSlot, isWholeGroup, strays } = this.plan;
     const isLikely = this.hasMultiKeyClients && !this.isPacedByWaves;
     return isWholeGroup && (crossSlot.areSeen || isLikely || (strays?.count ?? 0) > 0);
   }
 
-  /** Such clients may come at any time, so a whole group goes at once wherever that costs only one write. */
+  /** Multi-key clients may come at any time, so a whole group switches at once wherever that costs only one write. */
   private get isAtOnce(): boolean {
     const isFree = this.context.writer.hasTransactions && !this.isPacedByWaves && !this.hasFailedAtOnce;
     return this.mustBeAtOnce || (this.plan.isWholeGroup && isFree);
@@ -207,36 +206,39 @@ export class WaveSwitch implements Switch {
   }
 
   /** After a wave that was given up: a smaller one, or more time for one that cannot be split. */
-  private giveWay(status: CopyStatus, { slots, reason, budgetMs }: FailedWave): void {
+  private backOff(status: CopyStatus, { slots, reason, budgetMs }: FailedWave): void {
     const { report, settings } = this.context;
     report.detail(
       `${describeSlots(this.routed(slots))} did not switch in ${formatDuration(Math.round(budgetMs))}: ${reason}`,
     );
     this.hasFailedAtOnce = true;
-    this.mostSlots = Math.ceil(this.routed(slots).length / 4);
+    this.maxSlots = Math.ceil(this.routed(slots).length / 4);
     if (slots.length > 1 && !this.mustBeAtOnce) return;
     this.budgetMs *= 2;
     if (this.budgetMs <= Math.max(settings.timeoutMs, LOCK_BUDGET_MS)) return;
     const slowest = status.slowestKey(slots);
-    const cause = slowest === undefined ? reason : `key ${nameOf(slowest.key)} travels whole, and ${reason}`;
+    const cause = slowest === undefined ? reason : `key ${describeKey(slowest.key)} travels whole, and ${reason}`;
     throw cannotCatchUp(this.routed(slots), `${cause}; ${status.describeRates()}`);
   }
 
   /** A slot whose large value is being written comes last and alone, so that no other waits for that value. */
-  private lightest(status: CopyStatus, ready: readonly number[]): number[] {
+  private pickWave(status: CopyStatus, ready: readonly number[]): number[] {
     const routed = this.routed(ready);
     const light = routed.filter((slot) => status.slowestKey([slot]) === undefined);
-    const most = light.length === 0 ? 1 : Math.min(this.mostSlots, this.waveSlots);
+    const most = light.length === 0 ? 1 : Math.min(this.maxSlots, this.waveSlots);
     const slots = this.ofOneTarget(light.length === 0 ? routed : light).slice(0, most);
     // The slots of strays have no route to switch, and end with the last wave.
     return slots.length === this.routed(this.remaining).length ? [...ready] : slots;
   }
 
   /** Does all that can be done before the lock. Gives how long the replicas take to catch up. */
-  private async checkEnds(slots: readonly number[]): Promise<number> {
+  private async checkBeforeLock(slots: readonly number[]): Promise<number> {
     const { context, plan } = this;
     const targets = plan.sink.targetsOf(slots);
-    const [lags, proxies] = [allEnded(targets.map((target) => this.measureReplicaLag(target))), reviveProxies(context)];
+    const [lags, proxies] = [
+      allEnded(targets.map((target) => this.measureReplicaLag(target))),
+      bringProxiesOnline(context),
+    ];
     await allEnded<unknown>([
       plan.source.confirmIntact(),
       ...targets.flatMap((target) => [target.confirmIntact(), target.memory.admit(0)]),
@@ -246,7 +248,7 @@ export class WaveSwitch implements Switch {
     return Math.max(0, ...(await lags));
   }
 
-  private async measureReplicaLag({ replicas, connection }: Target): Promise<number> {
+  private async measureReplicaLag({ replicas, connection }: TargetMaster): Promise<number> {
     const measure = async (): Promise<number> => {
       const since = performance.now();
       if (await replicas.caughtUp(this.context.settings.timeoutMs)) return performance.now() - since;
@@ -259,7 +261,7 @@ export class WaveSwitch implements Switch {
     return first > LOCK_BUDGET_MS ? measure() : first;
   }
 
-  private async rest(signal: AbortSignal): Promise<void> {
+  private async pauseIfDue(signal: AbortSignal): Promise<void> {
     const { meter } = this.context;
     await (this.pausePending ? meter.betweenWaves(signal) : meter.checkpoint(signal));
     this.pausePending = false;
@@ -276,7 +278,7 @@ export class WaveSwitch implements Switch {
     return routed.length === 0 ? [...slots] : routed;
   }
 
-  private targetOf(slots: readonly number[]): Target {
-    return this.plan.sink.targetsOf(slots)[0] as Target;
+  private targetOf(slots: readonly number[]): TargetMaster {
+    return this.plan.sink.targetsOf(slots)[0] as TargetMaster;
   }
 }

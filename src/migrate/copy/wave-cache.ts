@@ -2,22 +2,21 @@
  * What the copy of one wave has read from a codis-server, so that the comparison and the purge need not read it again:
  * the source's one thread is what limits a move. It only saves time. Whatever it cannot vouch for is read afresh.
  */
-import { matchPack } from '../../clients/packed-match.js';
-import type { PackedMatch } from '../../clients/packed-match.js';
+import { matchPack } from '../../clients/compare-scripts.js';
+import type { PackedMatch } from '../../clients/compare-scripts.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import type { DeletionPermit } from '../../deletion/guard.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
-import { DirtyKeys } from '../../transfer/dirty-keys.js';
-import type { KeyWrite } from '../../transfer/feeds/feed.js';
-import type { Leftovers, Page } from '../../transfer/interfaces.js';
-import { inPages } from '../../transfer/pipeline.js';
-import { PackedStrings } from '../../transfer/redis/packed-strings.js';
+import { DirtyKeys } from '../../transfer/copy-state.js';
+import type { KeyWrite, Leftovers, Page } from '../../transfer/interfaces.js';
+import { PackedStrings } from '../../transfer/redis/key-reader.js';
 import type { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
-import type { Ends } from './ends.js';
+import { inPages } from '../../transfer/step-queue.js';
+import type { MoveConnections } from '../connections.js';
 
 /** For each source. A wave that is larger is read again. */
-const MOST_BYTES = 32 * 1024 * 1024;
+const MAX_BYTES = 32 * 1024 * 1024;
 /** What the runtime spends on a name, beyond its bytes. */
 const NAME_BYTES = 120;
 
@@ -27,19 +26,19 @@ interface CopiedStrings {
   readonly keys: readonly Buffer[];
 }
 
-interface Wave {
+interface CachedWave {
   readonly slots: ReadonlySet<number>;
   readonly pages: Page[];
   /** By the first key of the page that they were copied with. */
   readonly strings: Map<Buffer, CopiedStrings>;
-  /** Since the scan began. */
+  /** The keys that were written since the scan began. */
   readonly written: DirtyKeys;
   bytes: number;
   state: 'scanning' | 'scanned' | 'purging';
 }
 
 export class WaveCache {
-  private wave: Wave | undefined;
+  private wave: CachedWave | undefined;
 
   constructor(private readonly source: ServerSource) {}
 
@@ -65,8 +64,8 @@ export class WaveCache {
 
   /** The first scan of some slots reads the server, and the next ones only what has changed. */
   async *scan(slots: readonly number[]): AsyncGenerator<Page> {
-    if (this.has(slots)) return yield* this.scanAgain(this.wave as Wave, slots);
-    const wave: Wave = {
+    if (this.has(slots)) return yield* this.scanAgain(this.wave as CachedWave, slots);
+    const wave: CachedWave = {
       ...{ slots: new Set(slots), pages: [], strings: new Map(), written: new DirtyKeys() },
       ...{ bytes: 0, state: 'scanning' },
     };
@@ -97,14 +96,18 @@ export class WaveCache {
   }
 
   /** The same leftovers, with a first scan that reads nothing, and a cheaper way to delete what is as it was copied. */
-  speedUp(leftovers: Leftovers, permit: DeletionPermit, [ends, ...others]: readonly Ends[]): Leftovers {
-    if (ends === undefined || others.length > 0) return leftovers;
+  cachedLeftovers(
+    leftovers: Leftovers,
+    permit: DeletionPermit,
+    [connections, ...others]: readonly MoveConnections[],
+  ): Leftovers {
+    if (connections === undefined || others.length > 0) return leftovers;
     return {
       ...leftovers,
-      scan: (slots) => (this.has(slots) ? this.scanAgain(this.wave as Wave, slots, true) : leftovers.scan(slots)),
+      scan: (slots) => (this.has(slots) ? this.scanAgain(this.wave as CachedWave, slots, true) : leftovers.scan(slots)),
       removeIfAsCopied: (page) =>
         this.withoutMatches(page, async (match) => {
-          await matchPack(ends.target, { ...match, mayHaveGrown: true });
+          await matchPack(connections.target, { ...match, mayHaveGrown: true });
           await permit.deleteIfAsPacked(page.keys, match);
         }),
     };
@@ -116,7 +119,7 @@ export class WaveCache {
   }
 
   /** The keys that were found, those that were written since, and any slot that has more keys than those. */
-  private async *scanAgain(wave: Wave, slots: readonly number[], isLast = false): AsyncGenerator<Page> {
+  private async *scanAgain(wave: CachedWave, slots: readonly number[], isLast = false): AsyncGenerator<Page> {
     const { source } = this;
     const databases = await source.databases();
     const counts = await Promise.all(databases.map((database) => source.keyspace.countSlots(database)));
@@ -163,6 +166,6 @@ export class WaveCache {
 
   private grow(bytes: number): void {
     const { wave } = this;
-    if (wave !== undefined && (wave.bytes += bytes) + wave.written.bytes > MOST_BYTES) this.wave = undefined;
+    if (wave !== undefined && (wave.bytes += bytes) + wave.written.bytes > MAX_BYTES) this.wave = undefined;
   }
 }

@@ -1,37 +1,45 @@
 /** Empties the source of split slots, a batch at a time. */
+import { isReplyError } from '../../clients/redis.js';
+import { asList } from '../../clients/resp.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
 import type { ForwardMethod } from '../../model/settings.js';
-import { sortedSlots } from '../../model/slots.js';
+import { slotOfKey, sortedSlots } from '../../model/slots.js';
 import { allEnded, pause } from '../../model/stop.js';
-import { sendAsync, sendFromSlot } from './async-transfer.js';
-import { inBatches, scanSlots } from './batches.js';
-import type { Batch } from './batches.js';
-import { MOST_UNREPLICATED_KEYS } from './failover-watch.js';
-import { averageKeyBytes, hasExpiries, keysIn, readHolding } from './holding.js';
-import type { Holding, SlotInDatabase } from './holding.js';
-import type { Stride } from './stride.js';
-import { sendSync } from './sync-transfer.js';
-import { checkpoint, compare } from './transit.js';
-import type { Transit } from './transit.js';
+import { MAX_UNREPLICATED_KEYS } from './failover.js';
+import { cancelWhileLocked } from './in-flight.js';
+import { checkpoint, compare } from './pair-run.js';
+import type { PairRun } from './pair-run.js';
+import { sendAsync, sendFromSlot, sendSync } from './send.js';
+import {
+  averageKeyBytes,
+  hasExpiries,
+  inBatches,
+  keysIn,
+  countSlotKeys,
+  scanSlots,
+  tagChecksumOf,
+} from './slot-keys.js';
+import type { MigrationBatch, SlotKeyCounts, SlotInDatabase } from './slot-keys.js';
+import type { BatchLimits } from './tuning.js';
 
-export interface Manner {
+export interface DrainOptions {
   readonly method: ForwardMethod;
-  readonly stride: Stride;
+  readonly limits: BatchLimits;
   /** Clients run commands of several keys in semi-async, which a hash tag on two servers would break. */
   readonly needsWholeTags?: boolean;
-  /** The slots are locked, so no client is in the way and the move cannot rest. */
+  /** The slots are locked, so no client can write and the move must not pause. */
   readonly isLocked?: boolean;
 }
 
-const MOST_IDLE_PASSES = 8;
+const MAX_IDLE_PASSES = 8;
 const IDLE_PAUSE_MS = 100;
 const COMPARE_INTERVAL_MS = 200;
 /** A batch cannot be paused, so it is kept to a fraction of a second. */
-const MOST_BATCH_BYTES = 64 * 1024 ** 2;
+const MAX_BATCH_BYTES = 64 * 1024 ** 2;
 const BATCHES_OF_A_SCAN = 8;
-/** Longer than a batch takes. The first look goes further, so that the next finds no new keys. */
+/** Longer than a batch takes. The first check looks further ahead, so that the next finds no new keys. */
 const SOON_MS = { atFirst: 1000, later: 500 };
 
 /**
@@ -39,21 +47,21 @@ const SOON_MS = { atFirst: 1000, later: 500 };
  * a proxy writes to the source only while the command's key is there. `known` saves the first count.
  */
 export async function drainSlots(
-  transit: Transit,
+  run: PairRun,
   slots: readonly number[],
-  manner: Manner,
-  known?: Holding,
-): Promise<Holding> {
-  const { context, link } = transit;
-  const drain = new Drain(transit, manner);
+  options: DrainOptions,
+  known?: SlotKeyCounts,
+): Promise<SlotKeyCounts> {
+  const { context, link } = run;
+  const drain = new Drain(run, options);
   if (known !== undefined) await drain.pass(known);
   for (let fewest = Infinity, idle = 0; ;) {
-    const remaining = await readHolding(link.source, slots);
+    const remaining = await countSlotKeys(link.source, slots);
     const keys = keysIn(remaining);
     if (keys === 0) return remaining;
     idle = keys < fewest ? 0 : idle + 1;
     fewest = Math.min(fewest, keys);
-    if (idle === MOST_IDLE_PASSES) {
+    if (idle === MAX_IDLE_PASSES) {
       const where = `${describeSlots(sortedSlots(remaining.slots.map(({ slot }) => slot)))} on ${link.source.address}`;
       throw failed('move-stalled', `the ${counted(keys, 'key')} left in ${where} never get fewer`, {
         hint: 'stop whatever writes to that server past the proxies, then run the command again',
@@ -67,50 +75,50 @@ export async function drainSlots(
 class Drain {
   private comparedAt = performance.now();
   private keyBytes = 0;
-  /** The look at the last batch's expiries on the target, which runs beside the next batch. */
-  private mending: Promise<void> = Promise.resolve();
+  /** The capping of the last batch's expiries on the target, which runs beside the next batch. */
+  private cappingOnTarget: Promise<void> = Promise.resolve();
 
   constructor(
-    private readonly transit: Transit,
-    private readonly manner: Manner,
+    private readonly run: PairRun,
+    private readonly options: DrainOptions,
   ) {}
 
-  async pass({ slots, info }: Holding): Promise<void> {
-    const { link, watch } = this.transit;
-    const { method, stride, needsWholeTags, isLocked } = this.manner;
+  async pass({ slots, info }: SlotKeyCounts): Promise<void> {
+    const { link, watch } = this.run;
+    const { method, limits, needsWholeTags, isLocked } = this.options;
     this.keyBytes = averageKeyBytes(info);
-    const mostOfTag = isLocked ? 0 : watch.isNeeded && !needsWholeTags ? MOST_UNREPLICATED_KEYS : undefined;
+    const maxTagKeys = isLocked ? 0 : watch.isNeeded && !needsWholeTags ? MAX_UNREPLICATED_KEYS : undefined;
     for (const database of new Set(slots.map((each) => each.database))) {
       const expires = hasExpiries(info, database);
       // Names bound a batch, and let its expiries be looked at. Small slots go quicker by name too.
-      const needsNames = method === 'sync' || mostOfTag !== undefined || expires || stride.hasClients;
-      const isNamed = ({ keys }: SlotInDatabase): boolean => needsNames || keys < stride.asyncBatchKeys / 4;
+      const needsNames = method === 'sync' || maxTagKeys !== undefined || expires || limits.hasClients;
+      const isNamed = ({ keys }: SlotInDatabase): boolean => needsNames || keys < limits.asyncBatchKeys / 4;
       const here = slots.filter((each) => each.database === database);
       for (const slot of here.filter((each) => !isNamed(each))) await this.emptySlot(slot);
-      for await (const names of scanSlots(link.source, here.filter(isNamed), BATCHES_OF_A_SCAN * this.mostKeys)) {
-        for (const batch of inBatches(database, names, () => this.batchKeys(), mostOfTag)) {
+      for await (const names of scanSlots(link.source, here.filter(isNamed), BATCHES_OF_A_SCAN * this.maxKeys)) {
+        for (const batch of inBatches(database, names, () => this.batchKeys(), maxTagKeys)) {
           await this.sendInParts(batch, expires);
         }
       }
     }
-    await this.mending;
+    await this.cappingOnTarget;
   }
 
-  private get mostKeys(): number {
-    const { method, stride } = this.manner;
-    return method === 'sync' ? stride.syncBatchKeys : stride.asyncBatchKeys;
+  private get maxKeys(): number {
+    const { method, limits } = this.options;
+    return method === 'sync' ? limits.syncBatchKeys : limits.asyncBatchKeys;
   }
 
   private batchKeys(): number {
-    const { context, link, watch } = this.transit;
-    const fitting = Math.min(MOST_BATCH_BYTES, link.memory.room / 2) / this.keyBytes;
-    const most = Math.min(this.mostKeys, fitting, watch.isNeeded ? MOST_UNREPLICATED_KEYS : Infinity);
+    const { context, link, watch } = this.run;
+    const fitting = Math.min(MAX_BATCH_BYTES, link.memory.room / 2) / this.keyBytes;
+    const most = Math.min(this.maxKeys, fitting, watch.isNeeded ? MAX_UNREPLICATED_KEYS : Infinity);
     const keys = Math.max(1, Math.floor(most));
-    return this.manner.isLocked ? keys : context.meter.batchSize(keys);
+    return this.options.isLocked ? keys : context.meter.batchSize(keys);
   }
 
   private async emptySlot(slot: SlotInDatabase): Promise<void> {
-    const { context, link } = this.transit;
+    const { context, link } = this.run;
     for (let before = Infinity, left = slot.keys; left > 0 && left < before;) {
       before = left;
       await this.guarded(async () => {
@@ -125,14 +133,14 @@ class Drain {
    * Once a key of an async batch has expired on the source, a client's next write goes to the target, where the batch
    * then overwrites it. So keys that are about to expire go first, in sync.
    */
-  private async sendInParts(batch: Batch, expires: boolean): Promise<void> {
-    const { method, needsWholeTags, isLocked } = this.manner;
+  private async sendInParts(batch: MigrationBatch, expires: boolean): Promise<void> {
+    const { method, needsWholeTags, isLocked } = this.options;
     const isAtRisk = expires && method !== 'sync' && !needsWholeTags && !isLocked;
     for (let rest = batch.keys, soonMs = SOON_MS.atFirst; rest.length > 0; soonMs = SOON_MS.later) {
       await this.guarded(async () => {
         const keys = rest;
         const ending = new Set(
-          isAtRisk ? await this.transit.expiries.source.endingWithin(soonMs, batch.database, keys) : [],
+          isAtRisk ? await this.run.expiries.source.endingWithin(soonMs, batch.database, keys) : [],
         );
         rest = ending.size === 0 ? [] : keys.filter((key) => !ending.has(key));
         if (ending.size === 0) return this.send({ ...batch, keys }, method, expires);
@@ -141,39 +149,95 @@ class Drain {
     }
   }
 
-  private async send(batch: Batch, method: ForwardMethod, expires: boolean): Promise<number> {
-    const { context, link, watch, expiries } = this.transit;
-    const { stride } = this.manner;
+  private async send(batch: MigrationBatch, method: ForwardMethod, expires: boolean): Promise<number> {
+    const { context, link, watch, expiries } = this.run;
+    const { limits } = this.options;
     // Straight before the transfer, which keeps writes off its keys, so that no client gets in between.
-    const mayExpire = expires || (stride.hasClients && method !== 'sync');
-    const madeSafe = mayExpire ? expiries.source.makeSafe(batch.database, batch.keys) : Promise.resolve();
-    if (!expiries.source.isOneCall) await madeSafe;
+    const mayExpire = expires || (limits.hasClients && method !== 'sync');
+    const capping = mayExpire ? expiries.source.capExpiries(batch.database, batch.keys) : Promise.resolve();
+    if (!expiries.source.isOneCall) await capping;
     watch.unconfirmed = batch;
     const sending = (method === 'sync' ? sendSync : sendAsync)(context, link, batch).then((moved) => {
       watch.unconfirmed = { ...batch, moved };
       return moved;
     });
-    await allEnded<unknown>([sending, madeSafe, this.mending]);
+    await allEnded<unknown>([sending, capping, this.cappingOnTarget]);
     if (expires || expiries.source.hasChangedAny) {
-      this.mending = expiries.target.makeSafe(batch.database, batch.keys);
-      this.mending.catch(() => undefined);
+      this.cappingOnTarget = expiries.target.capExpiries(batch.database, batch.keys);
+      this.cappingOnTarget.catch(() => undefined);
     }
     return sending;
   }
 
   private async guarded(send: () => Promise<number>): Promise<void> {
-    const { transit } = this;
-    const { context, link, watch, comparison } = transit;
-    const isLocked = this.manner.isLocked === true;
-    await checkpoint(transit, isLocked);
+    const { run } = this;
+    const { context, link, watch, comparison } = run;
+    const isLocked = this.options.isLocked === true;
+    await checkpoint(run, isLocked);
     const since = performance.now();
     await allEnded([link.memory.admit(), watch.confirmIfOld()]);
     const moved = await send();
     comparison.addSent(moved);
     const isDue = performance.now() - this.comparedAt > COMPARE_INTERVAL_MS;
     if (isDue) this.comparedAt = performance.now();
-    await Promise.all([watch.confirm(() => checkpoint(transit, isLocked)), isDue && compare(transit)]);
+    await Promise.all([watch.confirm(() => checkpoint(run, isLocked)), isDue && compare(run)]);
     if (isLocked) return context.meter.addKeys(moved);
     await context.meter.pace(moved, since, context.signal);
+  }
+}
+
+/** Well below the 349,525 that fit in a command, and already a long stall for the whole source. */
+const HUGE_TAG_KEYS = 100_000;
+const SAMPLE_KEYS = 500;
+
+/**
+ * In sync a hash tag travels as one command, and a server takes only so many arguments and bytes in one. A tag that is
+ * too large for that goes by the async commands, which sync routes allow only while the slot is locked. This finds such
+ * slots by a sample.
+ */
+export async function slotsWithHugeTags({ link, hasAsync }: PairRun, { slots }: SlotKeyCounts): Promise<number[]> {
+  const found: number[] = [];
+  for (const { slot, database, keys } of slots.filter((each) => hasAsync && each.keys > HUGE_TAG_KEYS)) {
+    const [, page] = asList(await link.source.callIn(database, ['SLOTSSCAN', slot, 0, 'COUNT', SAMPLE_KEYS]));
+    const sample = asList(page) as Buffer[];
+    const sizes = new Map<number | undefined, number>();
+    for (const tag of sample.map(tagChecksumOf)) sizes.set(tag, (sizes.get(tag) ?? 0) + 1);
+    sizes.delete(undefined);
+    if ((Math.max(0, ...sizes.values()) / sample.length) * keys > HUGE_TAG_KEYS) found.push(slot);
+  }
+  return sortedSlots(found);
+}
+
+/** The slots must be split and locked. */
+export async function drainWhileLocked(run: PairRun, slots: readonly number[]): Promise<void> {
+  if (slots.length === 0) return;
+  const { context, link, start } = run;
+  context.report.warn(
+    `clients of ${describeSlots(slots)} wait while it moves: a key or hash tag is too large for sync`,
+  );
+  const limits = { ...start.limits, hasClients: false, asyncBatchKeys: 4 * context.settings.migration.asyncNumKeys };
+  try {
+    await drainSlots(run, slots, { method: 'semi-async', limits, isLocked: true });
+  } catch (error) {
+    // The unlock pushes sync routes, which must not meet a transfer in flight.
+    await cancelWhileLocked(context, { ...link.groups, slots }).catch(() => undefined);
+    throw error;
+  }
+}
+
+/** A key or hash tag that the target refuses twice may be too large for one command. */
+export async function drainInSync(run: PairRun, drain: () => Promise<SlotKeyCounts>): Promise<SlotKeyCounts> {
+  const { context, link, watch, hasAsync } = run;
+  for (const tried = new Set<number>(); ;) {
+    try {
+      return await drain();
+    } catch (error) {
+      const failing = sortedSlots(watch.unconfirmed?.keys.map(slotOfKey) ?? []);
+      const isUntried = failing.some((slot) => !tried.has(slot));
+      if (!isReplyError(error, /IOERR|migration failed/) || !hasAsync || !isUntried) throw error;
+      await allEnded([link.memory.admit(0, 'now'), watch.confirm()]);
+      for (const slot of failing) tried.add(slot);
+      await context.router.whileLocked(failing, () => drainWhileLocked(run, failing));
+    }
   }
 }

@@ -3,17 +3,18 @@
  * use for "never", then overflows: the target answers OK, and drops the key. So such an expiry is brought forward first.
  */
 import type { Context } from '../../clients/context.js';
-import { asList, asNumber, isReplyError } from '../../clients/redis.js';
-import type { Argument, RedisConnection, Reply } from '../../clients/redis.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asList, asNumber } from '../../clients/resp.js';
+import type { Argument, Reply } from '../../clients/resp.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { parseAddress } from '../../model/address.js';
 import { shellWord } from '../../model/shell.js';
-import { scanSlots } from './batches.js';
-import { hasExpiries } from './holding.js';
-import type { Holding } from './holding.js';
+import { hasExpiries, scanSlots } from './slot-keys.js';
+import type { SlotKeyCounts } from './slot-keys.js';
 
 /** Some ten years before the last moment: room for any clock, and for an append-only file that is replayed later. */
-const SAFE_MOMENT = '9223371700000000000';
+const LATEST_SAFE_EXPIRY = '9223371700000000000';
 const YEAR_MS = 365 * 24 * 3_600_000;
 const PAGE_KEYS = 1000;
 
@@ -43,16 +44,16 @@ export class Expiries {
     private readonly server: RedisConnection,
   ) {}
 
-  /** Whether `makeSafe` is one call, so that another can be pipelined behind it. */
+  /** Whether `capExpiries` is one call, so that another can be pipelined behind it. */
   get isOneCall(): boolean {
     return this.hasScripts === true;
   }
 
-  /** On a target it also mends a key that has just overflowed, which lives until the server next samples it. */
-  async makeSafe(database: number, keys: readonly Buffer[]): Promise<void> {
-    const longest = Number(SAFE_MOMENT) + YEAR_MS - Date.now();
+  /** On a target it also repairs a key that has just overflowed, which lives until the server next samples it. */
+  async capExpiries(database: number, keys: readonly Buffer[]): Promise<void> {
+    const longest = Number(LATEST_SAFE_EXPIRY) + YEAR_MS - Date.now();
     const changed =
-      (await this.byScript(database, BRING_FORWARD, keys, [longest, SAFE_MOMENT])) ??
+      (await this.byScript(database, BRING_FORWARD, keys, [longest, LATEST_SAFE_EXPIRY])) ??
       (await this.byCommands(database, keys, longest));
     if (asNumber(changed) === 0) return;
     this.hasChangedAny = true;
@@ -62,13 +63,13 @@ export class Expiries {
   }
 
   /** For a wave in sync, where a proxy moves any key that a client asks for. */
-  async sweep({ slots, info }: Holding, betweenPages?: () => Promise<void>): Promise<void> {
+  async sweep({ slots, info }: SlotKeyCounts, betweenPages?: () => Promise<void>): Promise<void> {
     for (const database of new Set(slots.map((each) => each.database))) {
       if (!hasExpiries(info, database)) continue;
       const here = slots.filter((each) => each.database === database);
       for await (const { keys } of scanSlots(this.server, here, PAGE_KEYS)) {
         for (let start = 0; start < keys.length; start += PAGE_KEYS) {
-          await this.makeSafe(database, keys.slice(start, start + PAGE_KEYS));
+          await this.capExpiries(database, keys.slice(start, start + PAGE_KEYS));
           await betweenPages?.();
         }
       }
@@ -113,7 +114,7 @@ export class Expiries {
     const ttls = await this.readTtls(database, keys);
     const late = keys.filter((_, index) => (ttls[index] ?? -1) > longest);
     const bringForward = async (key: Buffer): Promise<void> => {
-      const transaction = [['MULTI'], ['PTTL', key], ['PEXPIREAT', key, SAFE_MOMENT], ['EXEC']];
+      const transaction = [['MULTI'], ['PTTL', key], ['PEXPIREAT', key, LATEST_SAFE_EXPIRY], ['EXEC']];
       const replies = await Promise.all(transaction.map((command) => server.callIn(database, command)));
       const ttl = asNumber(asList(replies.at(-1))[0]);
       // A client has given it another expiry since the first look.

@@ -8,7 +8,7 @@
 import { setTimeout } from 'node:timers/promises';
 import type { RedisConnection } from '../../clients/redis.js';
 import { readDatabases, readInfo } from '../../clients/server-info.js';
-import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
+import { permitDuplicateDeletion } from '../../deletion/guard.js';
 import { CodisError, hasCode, messageOf } from '../../model/errors.js';
 import { groupByPair, unfinishedSlots } from '../../model/moves.js';
 import { isSplit } from '../../model/routes.js';
@@ -16,27 +16,26 @@ import { slotOfKey } from '../../model/slots.js';
 import { requireMaster, slotOf, UNASSIGNED } from '../../model/topology.js';
 import type { Move, Topology } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
+import { withMoverConnection } from '../connections.js';
 import { endLateTransfers } from '../late-transfers.js';
-import { withMoverConnection } from '../link.js';
-import { readTransfer, supportsAsync } from './async-transfer.js';
 import { Expiries } from './expiries.js';
-import { readHolding } from './holding.js';
-import { recordLossSinceReceipt } from './loss.js';
-import { isSourceReplaced } from './receipt.js';
-import { settleReturnedKeys } from './replaced-source.js';
+import { isSourceReplaced, recordLossSinceReceipt } from './loss.js';
+import { resolveDuplicates } from './replaced-source.js';
+import { readTransfer, supportsAsync } from './send.js';
+import { countSlotKeys } from './slot-keys.js';
 
 const POLL_MS = 20;
 const PROCESS_GONE = /ECONNREFUSED|ECONNRESET|connection was closed/;
 
 export async function endTransfersAndUnlock(context: WriteContext, move: Move): Promise<void> {
   const sourceDeath = await endTransfers(context, move);
-  if (sourceDeath === undefined) await settleBeforeSync(context, move);
+  if (sourceDeath === undefined) await resolveDuplicatesBeforeSync(context, move);
   await context.router.push(move.slots);
   if (sourceDeath !== undefined) throw sourceDeath;
 }
 
 /** On sync routes a request moves an old key of a replaced source over the target's. A failure is left to the move. */
-async function settleBeforeSync(context: WriteContext, move: Move): Promise<void> {
+async function resolveDuplicatesBeforeSync(context: WriteContext, move: Move): Promise<void> {
   const { remotes, writer, report } = context;
   if (!move.slots.some((id) => slotOf(writer.topology, id).action.receipt !== undefined)) return;
   try {
@@ -45,7 +44,7 @@ async function settleBeforeSync(context: WriteContext, move: Move): Promise<void
       await remotes.withConnection(requireMaster(writer.topology, move.target), async (target) => {
         // First, since the deletions that follow would explain any shortfall.
         await recordLossSinceReceipt(context, move, { source, target });
-        await settleReturnedKeys(context, { source, target }, move.slots);
+        await resolveDuplicates(context, { source, target }, move.slots);
       });
     });
   } catch (error) {
@@ -78,7 +77,7 @@ export async function endTransfersOfLostMaster(context: WriteContext, group: num
       await endOnTarget(context, move);
       await remotes.withConnection(requireMaster(writer.topology, group), (source) =>
         remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
-          settleReturnedKeys(context, { source, target }, move.slots),
+          resolveDuplicates(context, { source, target }, move.slots),
         ),
       );
     } catch (error) {
@@ -124,14 +123,14 @@ async function endOnSource(context: WriteContext, move: Move, source: RedisConne
   if (!(await supportsAsync(source))) return;
   for (const database of await readDatabases(source)) {
     await source.select(database);
-    if (await waitOut(source, settings.timeoutMs)) continue;
+    if (await waitForTransfer(source, settings.timeoutMs)) continue;
     // A target that does not answer fails this at once. The transfer then stays, guards its keys and ends after a thaw.
     await remotes.withConnection(requireMaster(writer.topology, move.target), (target) =>
       router.whileLocked(move.slots, () => cancel(context, move, { source, target, database })),
     );
   }
   // Sync routes follow, on which a client's request moves its key, whatever the key's expiry.
-  await new Expiries(context, source).sweep(await readHolding(source, move.slots));
+  await new Expiries(context, source).sweep(await countSlotKeys(source, move.slots));
 }
 
 /** For slots that are locked already, and whose routes will be sync. */
@@ -146,7 +145,7 @@ export function cancelWhileLocked(context: WriteContext, move: Move): Promise<vo
 }
 
 /** False if the transfer has stalled. Not stopped by a signal, since other slots may be locked. */
-export async function waitOut(source: RedisConnection, timeoutMs: number): Promise<boolean> {
+export async function waitForTransfer(source: RedisConnection, timeoutMs: number): Promise<boolean> {
   for (;;) {
     const transfer = await readTransfer(source);
     if (transfer === undefined || transfer.silenceMs >= timeoutMs) return transfer === undefined;

@@ -1,11 +1,12 @@
+/** The mover between two codis-servers, which send keys themselves while the proxies look for each key on both. */
 import { parseAddress } from '../../model/address.js';
-import { requireMaster } from '../../model/topology.js';
-import type { Mover } from '../mover.js';
+import { refused } from '../../model/errors.js';
+import { shellWord } from '../../model/shell.js';
+import { requireGroup, requireMaster } from '../../model/topology.js';
+import type { Mover, Pair, CheckContext } from '../mover.js';
 import { withPending } from '../slot-states.js';
-import { refuseStockReplicas } from './checks.js';
-import { keysIn, readHolding } from './holding.js';
+import { keysIn, countSlotKeys } from './slot-keys.js';
 
-/** Between two codis-servers, which hand keys over themselves while the proxies look for each key on both. */
 export const slotsmgrtMover: Mover = {
   check: refuseStockReplicas,
 
@@ -18,7 +19,7 @@ export const slotsmgrtMover: Mover = {
 
   async countKeys({ remotes, writer }, { source, slots }) {
     const master = requireMaster(writer.topology, source);
-    return keysIn(await remotes.withConnection(master, (server) => readHolding(server, slots)));
+    return keysIn(await remotes.withConnection(master, (server) => countSlotKeys(server, slots)));
   },
 
   journal: withPending,
@@ -32,3 +33,15 @@ export const slotsmgrtMover: Mover = {
 
   abort: async (context, move) => (await import('./abort.js')).abortBetweenCodisServers(context, move),
 };
+
+/** A codis-server passes the keys that it receives on as slot commands, which a stock replica skips in silence. */
+async function refuseStockReplicas({ remotes, topology }: CheckContext, { move }: Pair): Promise<void> {
+  const members = requireGroup(topology, move.target).servers.slice(1);
+  const replicas = await Promise.all(members.map(({ server }) => remotes.inspect(server).catch(() => undefined)));
+  const stock = replicas.find((replica) => replica?.flavour === 'stock' && !replica.isMaster);
+  if (stock === undefined) return;
+  const message = `${stock.address}, a stock replica in group ${move.target}, would miss the keys that its master receives`;
+  throw refused('mixed-servers', message, {
+    hint: `finish the upgrade first, or: codis-admin server remove ${shellWord(stock.address)}`,
+  });
+}

@@ -2,14 +2,14 @@
  * Of a key on both servers the source's copy counts. But a source that has restarted from a snapshot, or a replica that
  * took its place unseen, has keys back that had left it, and those would overwrite the target's newer ones.
  */
-import { asNumber, asText } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
+import { asNumber, asText } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
-import { permitDuplicateDeletion } from '../../deletion/duplicates.js';
+import { permitDuplicateDeletion } from '../../deletion/guard.js';
 import { parseAddress } from '../../model/address.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
-import { namesOf } from '../../model/key-name.js';
+import { describeKeys } from '../../model/keys.js';
 import { counted, sum } from '../../model/quantities.js';
 import { isSplit } from '../../model/routes.js';
 import { formatSlots, slotOfKey, sortedSlots } from '../../model/slots.js';
@@ -17,14 +17,13 @@ import { allEnded } from '../../model/stop.js';
 import { slotOf, withSlots } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
-import type { Link } from '../link.js';
-import { UNFINISHED_KEY_TTL_MS } from './async-transfer.js';
-import { scanSlots } from './batches.js';
+import type { Link } from '../connections.js';
+import { callsOf } from './count-comparison.js';
 import { Expiries } from './expiries.js';
-import { keysIn, readHolding } from './holding.js';
-import { isSourceReplaced } from './receipt.js';
-import { callsOf } from './removals.js';
-import type { Keys } from './successor.js';
+import type { DatabaseKeys } from './failover.js';
+import { isSourceReplaced } from './loss.js';
+import { UNFINISHED_KEY_TTL_MS } from './send.js';
+import { keysIn, countSlotKeys, scanSlots } from './slot-keys.js';
 
 const SCAN_KEYS = 2000;
 /** The source runs a whole pipeline even if each call waits on a frozen target. */
@@ -32,15 +31,15 @@ const SENT_AT_ONCE = 32;
 
 type Connections = Pick<Link, 'source' | 'target'>;
 
-export async function settleIfReplaced(
+export async function resolveDuplicatesIfReplaced(
   context: WriteContext,
-  ends: Connections,
+  connections: Connections,
   slots: readonly number[],
 ): Promise<void> {
   const { topology } = context.writer;
   const split = slots.filter((id) => isSplit(slotOf(topology, id)));
-  if (split.length === 0 || !isSourceReplaced(topology, slots, await readInfo(ends.source, 'server'))) return;
-  await settleReturnedKeys(context, ends, split);
+  if (split.length === 0 || !isSourceReplaced(topology, slots, await readInfo(connections.source, 'server'))) return;
+  await resolveDuplicates(context, connections, split);
 }
 
 /**
@@ -48,24 +47,24 @@ export async function settleIfReplaced(
  * such a key is finished without it, since a request to a split slot would overwrite the other copy.
  * Ends any lock on the slots if it has looked at their keys.
  */
-export async function settleReturnedKeys(
+export async function resolveDuplicates(
   context: WriteContext,
-  ends: Connections,
+  connections: Connections,
   slots: readonly number[],
 ): Promise<void> {
   const { router, report } = context;
-  const { source, target } = ends;
-  const [here, there] = await Promise.all([readHolding(source, slots), readHolding(target, slots)]);
+  const { source, target } = connections;
+  const [here, there] = await Promise.all([countSlotKeys(source, slots), countSlotKeys(target, slots)]);
   if (here.slots.length === 0 || there.slots.length === 0) return;
   await router.whileLocked(slots, async () => {
     const permit = await permitDuplicateDeletion(context, { server: source, keeper: target, slots });
     // A proxy writes to the source of a split slot only through this command.
     const hasServed = callsOf(await readInfo(source, 'commandstats'), 'slotsmgrt-exec-wrapper') > 0;
     const conflicting = new Set<number>();
-    const deleted = await untilNoneGoes(source, slots, async ({ database, keys }) => {
-      const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(ends, database, key)));
+    const deleted = await repeatUntilNoneRemoved(source, slots, async ({ database, keys }) => {
+      const isWhole = await Promise.all(keys.map((key) => hasArrivedWhole(connections, database, key)));
       const returned = keys.filter((_, index) => isWhole[index]);
-      const differing = new Set(hasServed ? await differingOf(ends, { database, keys: returned }) : []);
+      const differing = new Set(hasServed ? await differingOf(connections, { database, keys: returned }) : []);
       for (const key of differing) conflicting.add(slotOfKey(key));
       const stale = returned.filter((key) => !differing.has(key));
       await permit.deleteDuplicates(database, stale);
@@ -73,7 +72,7 @@ export async function settleReturnedKeys(
     });
     if (deleted > 0)
       report.warn(`${source.address} had ${counted(deleted, 'key')} back that had moved; the target's are kept`);
-    if (conflicting.size > 0) await finishDisputed(context, ends, sortedSlots([...conflicting]));
+    if (conflicting.size > 0) await finishDisputed(context, connections, sortedSlots([...conflicting]));
   });
 }
 
@@ -81,15 +80,15 @@ export async function settleReturnedKeys(
 export async function refuseDisputed({ writer }: WriteContext, source: RedisConnection, move: Move): Promise<void> {
   const disputed = move.slots.filter((id) => slotOf(writer.topology, id).action.disputed);
   if (disputed.length === 0) return;
-  const holding = await readHolding(source, disputed);
-  if (holding.slots.length === 0) return;
+  const counts = await countSlotKeys(source, disputed);
+  if (counts.slots.length === 0) return;
   const examples: Buffer[] = [];
   for await (const { keys } of pagesOf(source, disputed)) if (examples.push(...keys.slice(0, 20)) >= 20) break;
   const strays = `codis-admin key strays --group ${move.source} --slots ${formatSlots(disputed)}`;
-  const keys = `${counted(keysIn(holding), 'key')} with another value than group ${move.target}`;
+  const keys = `${counted(keysIn(counts), 'key')} with another value than group ${move.target}`;
   throw failed(
     'keys-conflict',
-    `${source.address} has ${keys}, and clients may have written both: ${namesOf(examples)}`,
+    `${source.address} has ${keys}, and clients may have written both: ${describeKeys(examples)}`,
     {
       hint: `clients see the target's; ${strays} lists them; put the right values through a proxy, then delete the source's with --drop`,
     },
@@ -97,15 +96,19 @@ export async function refuseDisputed({ writer }: WriteContext, source: RedisConn
 }
 
 /** The slots must be locked. Each key goes without the others of its hash tag, which may be in dispute. */
-async function finishDisputed(context: WriteContext, ends: Connections, slots: readonly number[]): Promise<void> {
+async function finishDisputed(
+  context: WriteContext,
+  connections: Connections,
+  slots: readonly number[],
+): Promise<void> {
   const { router, report, settings } = context;
-  const { source, target } = ends;
+  const { source, target } = connections;
   const { host, port } = parseAddress(target.address);
   const waitMs = settings.migration.timeoutMs;
-  await new Expiries(context, source).sweep(await readHolding(source, slots));
-  await untilNoneGoes(source, slots, async ({ database, keys }) => {
+  await new Expiries(context, source).sweep(await countSlotKeys(source, slots));
+  await repeatUntilNoneRemoved(source, slots, async ({ database, keys }) => {
     const send = async (key: Buffer): Promise<number> =>
-      (await hasArrivedWhole(ends, database, key))
+      (await hasArrivedWhole(connections, database, key))
         ? 0
         : asNumber(
             await source.callIn(database, ['SLOTSMGRTONE', host, port, waitMs, key], waitMs + settings.timeoutMs),
@@ -124,10 +127,10 @@ async function finishDisputed(context: WriteContext, ends: Connections, slots: r
 }
 
 /** A scan can skip keys while its table shrinks. `remove` gives how many keys it took from the server; so does this. */
-async function untilNoneGoes(
+async function repeatUntilNoneRemoved(
   server: RedisConnection,
   slots: readonly number[],
-  remove: (page: Keys) => Promise<number>,
+  remove: (page: DatabaseKeys) => Promise<number>,
 ): Promise<number> {
   for (let removed = 0; ;) {
     const before = removed;
@@ -136,20 +139,17 @@ async function untilNoneGoes(
   }
 }
 
-async function* pagesOf(server: RedisConnection, slots: readonly number[]): AsyncGenerator<Keys> {
-  const held = (await readHolding(server, slots)).slots;
+async function* pagesOf(server: RedisConnection, slots: readonly number[]): AsyncGenerator<DatabaseKeys> {
+  const held = (await countSlotKeys(server, slots)).slots;
   for (const database of new Set(held.map((each) => each.database))) {
     const inDatabase = held.filter((each) => each.database === database);
     for await (const { keys } of scanSlots(server, inDatabase, SCAN_KEYS)) yield { database, keys };
   }
 }
 
-async function differingOf({ source, target }: Connections, { database, keys }: Keys): Promise<Buffer[]> {
+async function differingOf({ source, target }: Connections, { database, keys }: DatabaseKeys): Promise<Buffer[]> {
   // Loaded on use, since every edit loads this file.
-  const [{ ValueComparer }, { serverSide }] = await Promise.all([
-    import('../../transfer/values/comparer.js'),
-    import('../../transfer/values/side.js'),
-  ]);
+  const { ValueComparer, serverSide } = await import('../../transfer/redis/value-comparer.js');
   const verdicts = await new ValueComparer(serverSide(source, database), serverSide(target, database)).compare(keys);
   return keys.filter((_, index) => ['type', 'value', 'ttl'].includes(verdicts[index] ?? ''));
 }

@@ -1,0 +1,256 @@
+/** The client of a cutover's target: a Redis or Valkey Cluster, or a single server. It needs no CONFIG, DEBUG or PSYNC. */
+import { setTimeout } from 'node:timers/promises';
+import { bulkRequestOf } from '../../clients/bulk.js';
+import type { BulkReply, Command } from '../../clients/bulk.js';
+import { isReplyError } from '../../clients/redis.js';
+import type { RedisConnection } from '../../clients/redis.js';
+import { asList, asNumber, asText } from '../../clients/resp.js';
+import type { Reply } from '../../clients/resp.js';
+import { readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
+import { formatAddress, parseAddress } from '../../model/address.js';
+import { failed } from '../../model/errors.js';
+import { allEnded } from '../../model/stop.js';
+import { keyOf } from '../../transfer/redis/destination.js';
+import type { KeyCommand } from '../../transfer/redis/destination.js';
+import type { ServerTraits } from '../../transfer/redis/server-traits.js';
+import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
+import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
+import type { TargetAccess } from './node.js';
+import { formatTargetUrl } from './url.js';
+
+const ASKING: Command = ['ASKING'];
+const RETRY_MS = 10;
+
+/**
+ * It follows a reshard, but never a failover or a lost connection, since either can lose writes that were
+ * acknowledged. Calls then fail, and whoever opens the target again must copy again.
+ */
+export class TargetClient {
+  private readonly opening = new Map<string, Promise<TargetNode>>();
+  private readonly nodes = new Map<string, TargetNode>();
+  private closed = false;
+
+  private constructor(
+    readonly access: TargetAccess,
+    readonly isCluster: boolean,
+    private map: SlotMap,
+  ) {}
+
+  /** Tries `others`, the nodes known from before, when the one in the URL does not answer. */
+  static async open(access: TargetAccess, others: readonly string[] = []): Promise<TargetClient> {
+    const [address = access.url.address, ...rest] = others;
+    let target: TargetClient | undefined;
+    try {
+      const connection = await connectToTarget(access, address);
+      try {
+        const isCluster = (await readInfo(connection)).fields.get('cluster_enabled') === '1';
+        target = new TargetClient(
+          access,
+          isCluster,
+          isCluster ? await readSlotMap(connection) : singleServerMap(address),
+        );
+      } finally {
+        connection.close();
+      }
+      await target.masters();
+      return target;
+    } catch (error) {
+      target?.close();
+      if (rest.length === 0) throw error;
+      return TargetClient.open(access, rest);
+    }
+  }
+
+  get name(): string {
+    return formatTargetUrl(this.access.url);
+  }
+
+  /** Of masters and replicas, the one in the URL first. */
+  get addresses(): string[] {
+    return [...new Set([this.access.url.address, ...[...this.map.replicas].flat(2)])];
+  }
+
+  /** The master of each hash slot. */
+  get owners(): readonly (string | undefined)[] {
+    return this.map.owners;
+  }
+
+  replicasOf(master: string): readonly string[] {
+    return this.map.replicas.get(master) ?? [];
+  }
+
+  /** Those that own slots, and those to which a redirection has led. */
+  masters(): Promise<TargetNode[]> {
+    const addresses = new Set([...this.map.replicas.keys(), ...this.opening.keys()]);
+    return allEnded([...addresses].map((address) => this.node(address)));
+  }
+
+  node(address: string): Promise<TargetNode> {
+    if (this.closed) return Promise.reject(failed('target-changed', `the connections to ${this.name} were closed`));
+    const opening =
+      this.opening.get(address) ??
+      TargetNode.open(this.access, address).then((node) => {
+        this.nodes.set(address, node);
+        if (this.closed) node.close();
+        return node;
+      });
+    this.opening.set(address, opening);
+    return opening;
+  }
+
+  ownerOf(key: Buffer): string {
+    const hashSlot = this.isCluster ? hashSlotOf(key) : 0;
+    const owner = this.map.owners[hashSlot];
+    if (owner === undefined) throw failed('target-changed', `no node of ${this.name} serves hash slot ${hashSlot}`);
+    return owner;
+  }
+
+  traitsFor(key: Buffer): ServerTraits {
+    const node = this.nodes.get(this.ownerOf(key));
+    if (node === undefined) throw failed('target-changed', `${this.name} has a new master`);
+    return node.traits;
+  }
+
+  /** Reads the slot map again, and fails if any master that took our writes is one no longer. Gives their INFO. */
+  async confirmUnchanged(): Promise<ServerInfo[]> {
+    const masters = await this.masters();
+    const maps = this.isCluster ? masters.slice(0, 1).map(({ control }) => readSlotMap(control)) : [];
+    const [infos, [map]] = await Promise.all([
+      allEnded(masters.map((node) => node.confirmUnchanged())),
+      allEnded(maps),
+    ]);
+    if (map !== undefined) {
+      await allEnded([...map.replicas.keys()].map((address) => this.node(address)));
+      this.map = map;
+    }
+    return infos;
+  }
+
+  /** An error reply fails the call. */
+  async call(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    return repliesOf(this.name, commands, await this.send(database, commands, timeoutMs));
+  }
+
+  /** Sends each command to the node that has its key. Those on one key run in order, and some may run twice. */
+  async send(database: number, commands: readonly Command[], timeoutMs?: number): Promise<BulkReply[]> {
+    const answers = new Array<BulkReply>(commands.length);
+    const deadline = performance.now() + (timeoutMs ?? this.access.timeoutMs);
+    let routes = new Map<string, number[]>();
+    commands.forEach((command, index) => append(routes, this.ownerOf(keyOf(command as KeyCommand)), index));
+    for (let round = 0, asking = new Set<number>(); routes.size > 0; round++) {
+      if (round > 1) await setTimeout(RETRY_MS);
+      const [nextRoutes, nextAsking] = [new Map<string, number[]>(), new Set<number>()];
+      await allEnded(
+        [...routes].map(async ([address, indexes]) => {
+          const batch: Command[] = [];
+          for (const index of indexes) {
+            if (asking.has(index)) batch.push(ASKING);
+            batch.push(commands[index] as Command);
+          }
+          const received = await (
+            await (await this.node(address)).writer(database)
+          ).callInBulk(bulkRequestOf(batch), timeoutMs);
+          // Once a command is turned away, the later ones on its key go with it, or it would land on top of them.
+          const redirected = new Map<string, Redirection>();
+          let position = 0;
+          for (const index of indexes) {
+            if (asking.has(index)) position++;
+            const answer = (answers[index] = received[position++] ?? null);
+            if (redirected.size === 0 && !(answer instanceof Error)) continue;
+            const command = commands[index] as Command;
+            const key = keyOf(command as KeyCommand);
+            const name = key.toString('latin1');
+            const redirection = redirected.get(name) ?? (await this.followRedirection(address, key, answer));
+            if (redirection === undefined) continue;
+            if (performance.now() > deadline)
+              throw failed('target-changed', replyError(address, command, answer).message);
+            redirected.set(name, redirection);
+            append(nextRoutes, redirection.address, index);
+            if (redirection.kind === 'ASK') nextAsking.add(index);
+          }
+        }),
+      );
+      [routes, asking] = [nextRoutes, nextAsking];
+    }
+    return answers;
+  }
+
+  close(): void {
+    this.closed = true;
+    for (const node of this.nodes.values()) node.close();
+  }
+
+  /** Where to try again; undefined if the answer is final. */
+  private async followRedirection(address: string, key: Buffer, answer: BulkReply): Promise<Redirection | undefined> {
+    if (!(answer instanceof Error)) return undefined;
+    if (answer.message.startsWith('TRYAGAIN')) return { kind: 'MOVED', address: this.ownerOf(key) };
+    if (/^(CLUSTERDOWN|LOADING|READONLY|MASTERDOWN)/.test(answer.message)) {
+      throw failed('target-changed', `the target ${address} takes no writes: ${answer.message}`);
+    }
+    const redirection = parseRedirection(answer.message, address);
+    if (redirection?.kind === 'MOVED') {
+      await this.node(redirection.address);
+      this.map.owners[hashSlotOf(key)] = redirection.address;
+    }
+    return redirection;
+  }
+}
+
+function append(routes: Map<string, number[]>, address: string, index: number): void {
+  const indexes = routes.get(address);
+  if (indexes === undefined) routes.set(address, [index]);
+  else indexes.push(index);
+}
+
+/** Which node of the target serves which hash slot. */
+export interface SlotMap {
+  /** The master of each hash slot; undefined where none serves it. */
+  readonly owners: (string | undefined)[];
+  /** By master, those that have not failed. */
+  readonly replicas: ReadonlyMap<string, readonly string[]>;
+}
+
+function singleServerMap(address: string): SlotMap {
+  return { owners: new Array<string>(HASH_SLOT_COUNT).fill(address), replicas: new Map([[address, []]]) };
+}
+
+async function readSlotMap(connection: RedisConnection): Promise<SlotMap> {
+  const owners = new Array<string | undefined>(HASH_SLOT_COUNT).fill(undefined);
+  const replicas = new Map<string, string[]>();
+  const addressOf = (node: Reply): string => {
+    const [host, port] = asList(node);
+    return announcedAddress(asText(host), asNumber(port), connection.address);
+  };
+  for (const [first, last, ...nodes] of asList(await connection.call(['CLUSTER', 'SLOTS'])).map(asList)) {
+    const [master = '', ...others] = nodes.map(addressOf);
+    owners.fill(master, asNumber(first), asNumber(last) + 1);
+    replicas.set(master, others);
+  }
+  return { owners, replicas };
+}
+
+/** The hash slots that this master is handing to another. Only it knows of them. */
+export async function readMigratingSlots(connection: RedisConnection): Promise<number[]> {
+  const nodes = await connection.text(['CLUSTER', 'NODES']).catch((error: unknown) => {
+    if (isReplyError(error)) return '';
+    throw error;
+  });
+  return [...nodes.matchAll(/\[(\d+)->-/g)].map(([, slot]) => Number(slot));
+}
+
+export interface Redirection {
+  readonly kind: 'MOVED' | 'ASK';
+  readonly address: string;
+}
+
+function parseRedirection(message: string, askedAddress: string): Redirection | undefined {
+  const [, kind, host = '', port] = /^(MOVED|ASK) \d+ (.*):(\d+)$/.exec(message) ?? [];
+  if (kind !== 'MOVED' && kind !== 'ASK') return undefined;
+  return { kind, address: announcedAddress(host, Number(port), askedAddress) };
+}
+
+/** A node that names no host means the one on which it was asked. */
+function announcedAddress(host: string, port: number, askedAddress: string): string {
+  return formatAddress({ host: host === '' || host === '?' ? parseAddress(askedAddress).host : host, port });
+}

@@ -1,0 +1,239 @@
+/** Writes copies to the target, and never onto a key that someone else put there. */
+import { exists, hasFlag } from '@ioredis/commands';
+import type { BulkReply } from '../../clients/bulk.js';
+import type { Reply } from '../../clients/resp.js';
+import { deleteMembersOfCopy } from '../../deletion/target-copies.js';
+import { failed, hasCode } from '../../model/errors.js';
+import { quoteKey } from '../../model/keys.js';
+import { keyOf } from '../../transfer/redis/destination.js';
+import type { Destination, KeyCommand } from '../../transfer/redis/destination.js';
+import type { PackedStrings } from '../../transfer/redis/key-reader.js';
+import type { MemberType } from '../../transfer/redis/page-reader.js';
+import type { ServerTraits } from '../../transfer/redis/server-traits.js';
+import type { Databases } from '../sides.js';
+import type { TargetClient } from './client.js';
+import { fingerprintOf, Ledger } from './ledger.js';
+import type { LedgerEviction } from './ledger.js';
+import { repliesOf } from './node.js';
+import { createStrings } from './strings.js';
+
+/** Every database here is one of Codis's. */
+export class TargetDestination implements Destination {
+  private readonly writers = new Map<number, CopyWriter>();
+
+  constructor(
+    readonly target: TargetClient,
+    readonly databases: Databases,
+    readonly mayEvict: boolean,
+    private readonly ledgerEviction: LedgerEviction,
+    /** This is the first copy, so a key can be created without asking first whose it is. */
+    public expectNew: boolean,
+  ) {}
+
+  get name(): string {
+    return `the target ${this.target.name}`;
+  }
+
+  get storeStrings(): Destination['storeStrings'] {
+    return this.expectNew ? (database, strings) => this.writerOf(database).storeStrings(strings) : undefined;
+  }
+
+  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
+    return this.writerOf(database).send(commands, { expectNew: this.expectNew, timeoutMs });
+  }
+
+  deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
+    return this.writerOf(database).deleteKeys(keys);
+  }
+
+  deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
+    return this.writerOf(database).deleteMembers(key, type, members);
+  }
+
+  traitsFor(key: Buffer): ServerTraits {
+    return this.target.traitsFor(key);
+  }
+
+  ledgerOf(database: number): Ledger {
+    return this.writerOf(database).ledger;
+  }
+
+  private writerOf(database: number): CopyWriter {
+    const writer =
+      this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database), this.ledgerEviction);
+    this.writers.set(database, writer);
+    return writer;
+  }
+}
+
+/** A key's first write in a batch. */
+interface FirstWrite {
+  readonly index: number;
+  readonly command: KeyCommand;
+  readonly fingerprint: number;
+}
+
+export interface WriteOptions {
+  /** The target probably has none of the keys. Only the speed depends on whether that is so. */
+  readonly expectNew: boolean;
+  readonly timeoutMs?: number;
+}
+
+/** For one database of the target. */
+class CopyWriter {
+  readonly ledger: Ledger;
+  /** By fingerprint, the last work on each key. A write takes several round trips, so the next has to wait for it. */
+  private readonly underWay = new Map<number, Promise<unknown>>();
+
+  constructor(
+    private readonly target: TargetClient,
+    database: number,
+    private readonly ledgerEviction: LedgerEviction,
+  ) {
+    this.ledger = new Ledger(target, database);
+  }
+
+  send(commands: readonly KeyCommand[], { expectNew, timeoutMs }: WriteOptions): Promise<Reply[]> {
+    const fingerprints = commands.map((command) => fingerprintOf(keyOf(command)));
+    return this.inOrder(fingerprints, async () => {
+      const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
+      const firstWrites = firstWritesOf(commands, fingerprints);
+      try {
+        await this.claim(expectNew ? firstWrites : await this.unclaimed(firstWrites), replies, timeoutMs);
+      } catch (error) {
+        const keys = firstWrites.map(({ command }) => keyOf(command));
+        if (!hasCode(error, 'key-conflict') || !(await this.claimAgain(keys))) throw error;
+      }
+      const rest = commands.filter((_, index) => replies[index] === undefined);
+      const later = await this.target.call(this.ledger.database, rest, timeoutMs);
+      let next = 0;
+      return replies.map((reply) => reply ?? later[next++] ?? null);
+    });
+  }
+
+  /** For keys that the target probably lacks. No other write of them may be under way. */
+  async storeStrings(strings: PackedStrings): Promise<void> {
+    const left = await createStrings(this.target, this.ledger, strings);
+    await this.send(
+      left.map((index) => ['SET', strings.key(index), strings.value(index)]),
+      { expectNew: false },
+    );
+  }
+
+  deleteKeys(keys: readonly Buffer[]): Promise<void> {
+    return this.inOrder(
+      keys.map((key) => fingerprintOf(key)),
+      async () => {
+        await this.claimAgain(keys);
+        await this.ledger.deleteCopies(keys);
+      },
+    );
+  }
+
+  deleteMembers(key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
+    return this.inOrder([fingerprintOf(key)], async () => {
+      await this.claimAgain([key]);
+      await deleteMembersOfCopy(this.ledger, key, type, members);
+    });
+  }
+
+  /** Only if the target may have evicted their claims. Says whether it did so. */
+  private async claimAgain(keys: readonly Buffer[]): Promise<boolean> {
+    if (keys.length === 0 || !(await this.ledgerEviction.isPossibleOn(this.target))) return false;
+    await this.ledger.call(keys.map((key) => this.ledger.entry('SADD', key)));
+    return true;
+  }
+
+  /** Leaves out the keys that are ours already, and fails on one that is someone else's. */
+  private async unclaimed(firstWrites: readonly FirstWrite[]): Promise<FirstWrite[]> {
+    const { ledger } = this;
+    const claims = await ledger.call(
+      firstWrites.map(({ command, fingerprint }) => ledger.entry('SISMEMBER', keyOf(command), fingerprint)),
+    );
+    const unclaimed = firstWrites.filter((_, index) => claims[index] === 0);
+    const found = await ledger.call(unclaimed.map(({ command }) => ['EXISTS', keyOf(command)]));
+    this.refuseForeign(unclaimed.filter((_, index) => found[index] === 1).map(({ command }) => keyOf(command)));
+    return unclaimed;
+  }
+
+  /** Claims each key and, where its command can, creates it only if it is absent. Fills in the replies of those. */
+  private async claim(
+    firstWrites: readonly FirstWrite[],
+    replies: (Reply | undefined)[],
+    timeoutMs?: number,
+  ): Promise<void> {
+    const { ledger, target } = this;
+    const batch: KeyCommand[] = [];
+    for (const { command, fingerprint } of firstWrites) {
+      batch.push(ledger.entry('SADD', keyOf(command), fingerprint), ifAbsent(command));
+    }
+    const answers = await target.send(ledger.database, batch, timeoutMs);
+    const foreign: Buffer[] = [];
+    firstWrites.forEach(({ index, command }, position) => {
+      const [claim, answer = null] = [answers[2 * position], answers[2 * position + 1]];
+      if (Buffer.isBuffer(answer)) replies[index] = answer;
+      if (!foundKey(answer)) return;
+      answers[2 * position + 1] = null;
+      if (claim === 1) foreign.push(keyOf(command));
+    });
+    await ledger.withdraw(foreign);
+    this.refuseForeign(foreign);
+    repliesOf(target.name, batch, answers);
+  }
+
+  private refuseForeign([key]: readonly Buffer[]): void {
+    if (key === undefined) return;
+    throw failed(
+      'key-conflict',
+      `${this.target.name} has a key ${quoteKey(key)} that the cutover did not put there, and Codis has one of that name`,
+      {
+        hint: 'rename or delete one of the two, then run the command again',
+      },
+    );
+  }
+
+  private async inOrder<T>(fingerprints: readonly number[], work: () => Promise<T>): Promise<T> {
+    const earlier = new Set<Promise<unknown>>();
+    for (const fingerprint of fingerprints) {
+      const other = this.underWay.get(fingerprint);
+      if (other !== undefined) earlier.add(other);
+    }
+    const result = Promise.allSettled(earlier).then(work);
+    for (const fingerprint of fingerprints) this.underWay.set(fingerprint, result);
+    try {
+      return await result;
+    } finally {
+      for (const fingerprint of fingerprints)
+        if (this.underWay.get(fingerprint) === result) this.underWay.delete(fingerprint);
+    }
+  }
+}
+
+function isWrite([name]: KeyCommand): boolean {
+  return name === 'SET' || !exists(name.toLowerCase()) || !hasFlag(name.toLowerCase(), 'readonly');
+}
+
+function firstWritesOf(commands: readonly KeyCommand[], fingerprints: readonly number[]): FirstWrite[] {
+  const seen = new Set<number>();
+  const firstWrites: FirstWrite[] = [];
+  commands.forEach((command, index) => {
+    const fingerprint = fingerprints[index] ?? 0;
+    if (seen.has(fingerprint) || !isWrite(command)) return;
+    seen.add(fingerprint);
+    firstWrites.push({ index, command, fingerprint });
+  });
+  return firstWrites;
+}
+
+/** The form of a write that leaves an existing key alone; where there is none, the question whether it exists. */
+function ifAbsent(command: KeyCommand): KeyCommand {
+  const key = keyOf(command);
+  const [name, , first = '', second = ''] = command;
+  if (name === 'SET' && command.length === 3) return [name, key, first, 'NX'];
+  if (name === 'RESTORE' && command.length === 5 && command[4] === 'REPLACE') return [name, key, first, second];
+  return ['EXISTS', key];
+}
+
+function foundKey(answer: BulkReply): boolean {
+  return answer === null || answer === 1 || (answer instanceof Error && answer.message.startsWith('BUSYKEY'));
+}
