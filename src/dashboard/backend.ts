@@ -131,11 +131,11 @@ export async function dashboardBackend(context: Cluster, address: string, named:
           if (journal === undefined) return;
           await freeCopiedSlots(await contextFor({ pacing: {}, signal, meter: new Meter(report) }), journal);
         },
-        async execute<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, work: ChangeControl) {
+        async execute<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, control: ChangeControl) {
           // First, since the dashboard may finish a move after this run has ended.
           await journal?.record(change);
-          const step: Steps<Change['kind']> = { ...STEPS, ...moveSteps(state, work.checkAgain) };
-          return step[change.kind](await contextFor(work), change);
+          const step: Steps<Change['kind']> = { ...STEPS, ...moveSteps(state, control.checkAgain) };
+          return step[change.kind](await contextFor(control), change);
         },
         async onRequest(posted, run) {
           const { request } = posted;

@@ -10,6 +10,8 @@ import type { Topology } from '../model/topology.js';
 import { Router } from '../routing/router.js';
 import type { Meter } from '../run/meter.js';
 
+export const WITHOUT_DASHBOARD = 'stop the dashboard, and run the command on its coordinator';
+
 /** `settings.migration.method` is the dashboard's own. */
 export interface DashboardContext extends Context {
   readonly api: AdminApi;
@@ -20,6 +22,15 @@ export interface DashboardContext extends Context {
   /** A command in the original's syntax may have no password, and can then only read from servers and proxies. */
   readonly lacksPassword?: boolean;
 }
+
+export interface CheckContext extends DashboardContext {
+  /** As the plan's earlier changes will leave it. */
+  readonly topology: Topology;
+  /** The coordinator can be reached. */
+  readonly hasJournal: boolean;
+}
+
+export type Checks<Kind extends Change['kind']> = Handlers<CheckContext, Kind>;
 
 /**
  * A step applies one checked change. The dashboard refuses what is already done, and others may use it at the same
@@ -57,20 +68,9 @@ export async function confirmMetadata(
 }
 
 /**
- * A router for what the dashboard's API lacks: locking slots, and reading routes back. It pushes what the dashboard
- * would.
+ * A router for what the dashboard's API lacks: locking slots, and reading routes back.
+ * It pushes the same routes as the dashboard would.
  */
 export function routerFor(context: DashboardContext, topology: Topology): Router {
   return new Router(context, { topology, confirmLock: () => Promise.resolve() });
 }
-
-export interface CheckContext extends DashboardContext {
-  /** As the plan's earlier changes will leave it. */
-  readonly topology: Topology;
-  /** The coordinator can be reached. */
-  readonly hasJournal: boolean;
-}
-
-export type Checks<Kind extends Change['kind']> = Handlers<CheckContext, Kind>;
-
-export const WITHOUT_DASHBOARD = 'stop the dashboard, and run the command on its coordinator';

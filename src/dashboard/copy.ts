@@ -40,6 +40,11 @@ interface UrgentWork {
   checkAgain(): Promise<void>;
 }
 
+type Send = (slots: readonly number[]) => Promise<void>;
+
+/** How long clients of locked slots wait for the coordinator. */
+const READ_TIMEOUT_MS = 1000;
+
 /** Errors not retried after a promotion: a retry would hide them, or they have their own recovery. */
 const FINAL_ERRORS: readonly ErrorCode[] = [
   'interrupted',
@@ -152,11 +157,6 @@ export function onlyCopies(topology: Topology): Topology {
     queued,
   );
 }
-
-type Send = (slots: readonly number[]) => Promise<void>;
-
-/** How long clients of locked slots wait for the coordinator. */
-const READ_TIMEOUT_MS = 1000;
 
 /** Locks and unlocks a copy's slots on the proxies, without undoing a push of the dashboard's. */
 class DashboardRouter extends Router {

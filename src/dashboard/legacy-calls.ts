@@ -162,7 +162,10 @@ export class Effects {
     await sentinelSteps['resync-sentinels'](await this.probed(), { kind: 'resync-sentinels' });
   }
 
-  /** A sentinel that went on watching a group with no servers would take over its old master, wherever that serves next. */
+  /**
+   * A sentinel that went on watching a group with no servers would take over its old master, wherever that
+   * serves next.
+   */
   private async endWatches(topology: Topology, group: number): Promise<void> {
     const [missed] = await onEachSentinel(topology, (each) => unwatch(this.context, each, topology.product, group));
     if (missed !== undefined) throw missed.withHint(UNREACHABLE_SENTINEL_HINT);

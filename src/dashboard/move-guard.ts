@@ -135,7 +135,7 @@ export class MoveGuard {
   }
 }
 
-/** Watches two masters while a dashboard moves keys between them. The dashboard itself looks at no replica and no result. */
+/** Monitors two masters while a dashboard moves keys between them. The dashboard checks no replica and no key count. */
 class PairMonitor {
   private ownScripts = 0;
 

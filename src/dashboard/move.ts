@@ -174,7 +174,7 @@ export function moveSteps(state: MoveState, checkAgain: () => Promise<void>): St
   };
 }
 
-export interface PartitionedMoves {
+interface PartitionedMoves {
   readonly copied: Move[];
   readonly byDashboard: Move[];
 }

@@ -80,7 +80,10 @@ async function forget(context: DashboardContext, token: string, force: boolean):
   await editMetadata(context, isGone, () => context.api.put('proxy/remove', [token, force]));
 }
 
-/** Reads back that the proxy is online, with its routes and its sentinels. `failure` is the dashboard's, if it had one. */
+/**
+ * Reads back that the proxy is online, with its routes and its sentinels. `failure` is the dashboard's, if it
+ * had one.
+ */
 export async function confirmServing(context: DashboardContext, token: string, failure?: string): Promise<void> {
   const { api, remotes, report } = context;
   const topology = await readTopology(context);

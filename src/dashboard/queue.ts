@@ -20,7 +20,7 @@ import type { DashboardContext } from './context.js';
 const POLL_MS = 200;
 /** An idle dashboard looks at its queue once a second. */
 const IDLE_MS = 2000;
-/** After a failure it rests for six seconds, so by now it has tried again. */
+/** After a failure a dashboard sleeps for six seconds, so by this time it has retried. */
 const RETRIED_MS = 8000;
 
 export async function enqueue(context: DashboardContext, wave: readonly SlotMove[]): Promise<void> {

@@ -115,7 +115,10 @@ class Switchover {
     await this.router.lock(this.slots);
   }
 
-  /** An old master that cannot follow the new one keeps its data and its role, and the dashboard detaches the replica. */
+  /**
+   * An old master that cannot follow the new one keeps its data and its role, and the dashboard detaches the
+   * replica.
+   */
   private async swapRoles(): Promise<void> {
     const { context, master, change } = this;
     // If the dashboard is found dead here, nothing has changed yet. This read also finds any proxy that it has added.

@@ -2,7 +2,7 @@ import type { Context } from '../clients/context.js';
 import type { Backend } from '../product/backend.js';
 import type { Store } from '../zk-store/store.js';
 
-/** For when no dashboard runs. The steps and the movers are loaded only by a command that edits. */
+/** The backend for when no dashboard runs. The editor is loaded only by a command that edits. */
 export function directBackend(context: Context, store: Store, product: string): Backend {
   return {
     via: 'coordinator',

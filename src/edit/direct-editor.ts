@@ -69,7 +69,7 @@ export async function openEditor(
     },
     read: () => Promise.resolve(writer.exists ? writer.topology : undefined),
     freeLockedSlots: () => freeLocks(context, writer),
-    execute: (change, work) => execute({ context, writer, lender }, change, work),
+    execute: (change, control) => execute({ context, writer, lender }, change, control),
     onRequest: async (posted, run) => (posted.request.action === 'lend' ? lender.lend(posted, run) : undefined),
     release() {
       lender.close();

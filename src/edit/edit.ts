@@ -174,7 +174,7 @@ async function checkChange<Kind extends Change['kind']>(
   await CHECKS[change.kind]?.(context, change);
 }
 
-export interface Execution {
+interface Execution {
   readonly cluster: Cluster;
   readonly backend: Backend;
   readonly editor: Editor;

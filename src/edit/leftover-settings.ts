@@ -1,4 +1,4 @@
-/** Puts back the server settings that a move or cutover changed to follow writes, and left changed when it was killed. */
+/** Restores the server settings that a killed move or cutover had changed in order to follow writes. */
 import type { Context } from '../clients/context.js';
 import { messageOf } from '../model/errors.js';
 import { endsWithin } from '../model/stop.js';

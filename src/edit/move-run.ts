@@ -1,4 +1,4 @@
-/** The run record of an edit that moves slots: what it takes over from earlier runs, and what it leaves for later ones. */
+/** The run record of an edit that moves slots: what it inherits from earlier runs, and leaves for later ones. */
 import type { Caller } from '../model/audit.js';
 import { movesSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';

@@ -89,7 +89,10 @@ export const promotionChecks: Checks<'promote-server' | 'adopt-master'> = {
   },
 };
 
-/** The servers that are to follow the new master. One that is down is left behind, and with `--force` so is any other. */
+/**
+ * The servers that are to follow the new master. One that is down is left behind, and with `--force` so is any
+ * other.
+ */
 async function checkOthers(
   { cluster }: CheckContext,
   { force }: Promotion,

@@ -286,7 +286,7 @@ async function yieldToFailover(context: WriteContext, group: number): Promise<vo
  * Cancels a promotion that has not reached `finished`. The state is cleared first, since `prepared` derives locked
  * routes.
  */
-export async function rollBack(context: WriteContext, group: number): Promise<void> {
+async function rollBack(context: WriteContext, group: number): Promise<void> {
   await storeGroup(context, group, (record) => ({ ...record, promoting: {}, out_of_sync: true }));
   try {
     await pushIfOutOfSync(context, group);

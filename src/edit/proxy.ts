@@ -19,10 +19,6 @@ import { storeChange } from './context.js';
 import type { CheckContext, Checks, Steps } from './context.js';
 import { refuseHidingKeys } from './stale-metadata.js';
 
-function resyncProxy({ admin_addr, token }: Proxy, force: boolean): Change {
-  return { kind: 'resync-proxy', address: admin_addr, token, ...(force && { force }) };
-}
-
 /**
  * A resync for each proxy that is offline, or routes these slots otherwise than the metadata says. A command whose
  * result is already stored plans these, since an earlier run may have died between storing and pushing.
@@ -40,6 +36,10 @@ export async function planResyncs(
   const behind = tables.filter((table) => !table.stats.online || staleSlots(topology, table, slots).length > 0);
   if (behind.length > 0) await refuseHidingKeys(cluster, recorded, { force });
   return behind.map((table) => resyncProxy(table.proxy, force));
+}
+
+function resyncProxy({ admin_addr, token }: Proxy, force: boolean): Change {
+  return { kind: 'resync-proxy', address: admin_addr, token, ...(force && { force }) };
 }
 
 export async function planProxyAdd(
@@ -238,7 +238,10 @@ function registeredProxy({ writer }: WriteContext, token: string): Proxy | undef
   return writer.topology.proxies.find((proxy) => proxy.token === token);
 }
 
-/** A restarted proxy keeps its token and its id. A record with another token at this address is of a proxy that is gone. */
+/**
+ * A restarted proxy keeps its token and its id. A record with another token at this address is of a proxy that
+ * is gone.
+ */
 function withProxy(topology: Topology, model: Proxy): Topology {
   const known = topology.proxies.find(({ token }) => token === model.token);
   const others = topology.proxies.filter((proxy) => proxy !== known && proxy.admin_addr !== model.admin_addr);

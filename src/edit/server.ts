@@ -65,18 +65,6 @@ export interface AddRequest extends SyncOptions {
   readonly datacenter?: string;
 }
 
-/** Under any name that resolves to the same address. */
-export async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
-  const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
-  return findServer(topology, (await matchAddress(name, members, context.remotes.timeoutMs)) ?? name);
-}
-
-export async function requireMember(context: Context, topology: Topology, name: string): Promise<Membership> {
-  const found = await findMember(context, topology, name);
-  if (found !== undefined) return found;
-  throw refused('server-missing', `server ${name} is in no group`, { hint: 'codis-admin server list' });
-}
-
 export async function planServerAdd(context: Context, topology: Topology, request: AddRequest): Promise<Change[]> {
   const { server, group, datacenter, wait, force } = request;
   const found = findServer(topology, server);
@@ -170,6 +158,18 @@ export async function needsSync(context: Context, { server, action }: GroupServe
 export async function planPendingResyncs(context: Context, topology: Topology, group: Group): Promise<Change[]> {
   const pushes: Change[] = group.out_of_sync ? [{ kind: 'resync-group', group: group.id }] : [];
   return [...pushes, ...(await planSentinelResync(context, topology))];
+}
+
+/** Under any name that resolves to the same address. */
+export async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
+  const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
+  return findServer(topology, (await matchAddress(name, members, context.remotes.timeoutMs)) ?? name);
+}
+
+export async function requireMember(context: Context, topology: Topology, name: string): Promise<Membership> {
+  const found = await findMember(context, topology, name);
+  if (found !== undefined) return found;
+  throw refused('server-missing', `server ${name} is in no group`, { hint: 'codis-admin server list' });
 }
 
 export const serverChecks: Checks<'add-server' | 'remove-server' | 'sync-server' | 'set-replica-reads'> = {

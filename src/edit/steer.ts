@@ -51,7 +51,10 @@ export async function findMove(cluster: Cluster): Promise<MoveUnderWay> {
   }
 }
 
-/** What the order would change, in one line; undefined where its result already holds. Not for resuming an ended run. */
+/**
+ * What the order would change, in one line; undefined where its result already holds. Not for resuming an ended
+ * run.
+ */
 export function planOrder({ status, run, lockOwner }: MoveUnderWay, order: Order): string | undefined {
   if (status.state === 'running' && run === undefined && order.action !== 'resume') throw cannotSteer(lockOwner);
   const { state, pace } = status;

@@ -50,7 +50,7 @@ export interface Editor {
   /** Unlocks slots that a killed move left locked on the proxies. Runs before the checks, since they may fail. */
   freeLockedSlots?(): Promise<void>;
   /** Returns once the change is done and verified. A change that moves slots returns its totals. */
-  execute(change: Change, work: ChangeControl): Promise<MoveTotals | void>;
+  execute(change: Change, control: ChangeControl): Promise<MoveTotals | void>;
   /** Does this backend's part of a request from another command, or throws to refuse it. */
   onRequest(posted: PostedRequest, run: Run): Promise<void>;
   /** Never throws. */

@@ -33,6 +33,13 @@ const NOTE_EVERY_MS = 5000;
 
 const NOT_REATTACHED = 'it is not reattached, and takes no replica reads';
 
+/**
+ * - `caught-up`: this run has seen the new master receive every write.
+ * - `unproven`: an earlier run saw that, or the operator has given up the rest with --force.
+ * - `failover`: Sentinel chose it, and the old master may have acknowledged writes that are nowhere else.
+ */
+export type CatchUpState = 'caught-up' | 'unproven' | 'failover';
+
 /** False if the master is dead and `force` is set, or if it already replicates the new master. */
 export async function mustCatchUp(
   context: Context,
@@ -55,7 +62,10 @@ export async function waitForLowLag(context: Context, replica: string, master: s
   }
 }
 
-/** For when the group's slots are locked: it ignores signals, and takes at most about `--timeout`. Returns the replica's run id. */
+/**
+ * Waits until the replica has every write, and returns its run id. The group's slots are locked meanwhile, so it
+ * ignores signals, and takes at most about `--timeout`.
+ */
 export async function catchUp(context: Context, address: string, masterAddress: string): Promise<string> {
   const { remotes, settings } = context;
   // Read once: expiry and PINGs keep the offset moving, but every acknowledged write lies before this point.
@@ -145,13 +155,6 @@ function noteWait({ report }: Context, master: string, waitedMs: number): void {
           '(30s by default); killing that server ends the wait',
   );
 }
-
-/**
- * - `caught-up`: this run has seen the new master receive every write.
- * - `unproven`: an earlier run saw that, or the operator has given up the rest with --force.
- * - `failover`: Sentinel chose it, and the old master may have acknowledged writes that are nowhere else.
- */
-export type CatchUpState = 'caught-up' | 'unproven' | 'failover';
 
 /** `caughtUpRunId` is the run id that `catchUp` gave. A new master that has restarted since may have lost it all. */
 export async function catchUpStateOf(

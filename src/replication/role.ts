@@ -1,4 +1,4 @@
-/** The only file that sends REPLICAOF. A server that is given a master loses its data, so the live cluster is asked first. */
+/** The only file that sends REPLICAOF. It erases the data of a server, so the live cluster is checked first. */
 import type { Context } from '../clients/context.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';

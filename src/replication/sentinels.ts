@@ -85,7 +85,7 @@ export async function planWatches({ remotes }: Context, recorded: Topology): Pro
 
 /**
  * Makes one sentinel watch exactly the planned masters of a product. A watch that is right is kept, so none has a gap.
- * It keeps its settings too, unless `reconfigure`: a command that was given no config file must not undo the operator's.
+ * It keeps its settings too, unless `reconfigure`: a command with no config file must not undo the operator's.
  */
 export async function watchMasters(
   context: Context,
