@@ -15,7 +15,7 @@ import { askRun } from '../run/requests.js';
 import { checkDashboard } from './check/switch.js';
 import { refuseProblems } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
-import { finishSwitch, unlockProxies, lossError, withProductLock, withRouter } from './routes.js';
+import { finishSwitch, lossError, unlockProxies, withProductLock, withRouter } from './routes.js';
 import type { Loss } from './routes.js';
 import { TargetClient } from './target/client.js';
 import { eraseLedgers } from './target/ledger.js';

@@ -25,7 +25,7 @@ import { finishEarlierSwitch, removeLedger } from './control.js';
 import type { SwitchRequest } from './control.js';
 import { describeFinding, refuseProblems } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns, removeEndedRuns } from './records.js';
-import { unlockProxies, lossError } from './routes.js';
+import { lossError, unlockProxies } from './routes.js';
 import type { Loss } from './routes.js';
 import { SwitchRequests } from './switch.js';
 import type { SwitchOptions } from './switch.js';

@@ -23,7 +23,7 @@ import { copyFunctionsToTarget } from './functions.js';
 import { isTransient } from './retry-budget.js';
 import { finishSwitch, takeProductLock, withRouter } from './routes.js';
 import type { Endpoints, Sides } from './sides.js';
-import { confirmSameSources, unfinishedMoveError, readSources } from './sources.js';
+import { confirmSameSources, readSources, unfinishedMoveError } from './sources.js';
 import type { Strays } from './strays.js';
 import type { TargetSink } from './target/sink.js';
 

@@ -24,7 +24,7 @@ import { describeFinding, KeyCount } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns } from './records.js';
 import { RetryBudget } from './retry-budget.js';
 import { Databases, Sides } from './sides.js';
-import { confirmSameSources, unfinishedMoveError, readSources, refuseEmptiedSources } from './sources.js';
+import { confirmSameSources, readSources, refuseEmptiedSources, unfinishedMoveError } from './sources.js';
 import type { SourceGroup } from './sources.js';
 import { Strays } from './strays.js';
 import { CutoverSwitch } from './switch.js';

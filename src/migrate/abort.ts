@@ -21,8 +21,8 @@ import { checkPair, sendProbeKeys } from './check-pair.js';
 import { checkProxies, refuseStaleJournal } from './check-proxies.js';
 import { moversInJournal } from './choose-mover.js';
 import { freeMemory, hintWhenFull, mayEvict } from './memory-guard.js';
-import { moveSlots, clearStaleLocks, withResumeHint } from './move.js';
-import type { Pair, CheckContext } from './mover.js';
+import { clearStaleLocks, moveSlots, withResumeHint } from './move.js';
+import type { CheckContext, Pair } from './mover.js';
 import { refuseLossBetweenWaves } from './slotsmgrt/loss.js';
 
 export async function abortMoves(

@@ -1,9 +1,9 @@
 /** The checks before a move, so that an unsafe one is refused with nothing changed. */
-import type { ErrorCode } from '../model/error-codes.js';
 import type { Context } from '../clients/context.js';
 import type { Server } from '../clients/remotes.js';
 import { takeCensus, totalOver } from '../keyspace/census.js';
 import { describeSlots } from '../model/change.js';
+import type { ErrorCode } from '../model/error-codes.js';
 import { hasCode, refused } from '../model/errors.js';
 import { slotsOfMoves, unfinishedSlots } from '../model/moves.js';
 import { counted, formatBytes, sum } from '../model/quantities.js';

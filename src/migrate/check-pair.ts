@@ -7,7 +7,7 @@ import { messageOf, refused } from '../model/errors.js';
 import { allEnded, pause } from '../model/stop.js';
 import { findMissingLibraries } from '../transfer/redis/functions.js';
 import { chooseMovers } from './choose-mover.js';
-import type { Mover, Pair, CheckContext } from './mover.js';
+import type { CheckContext, Mover, Pair } from './mover.js';
 import { withProbeKey } from './probe-key.js';
 
 export interface CheckedPair extends Pair {

@@ -4,7 +4,7 @@ import { refused } from '../model/errors.js';
 import { slotOf } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
 import { copyMover } from './copy/mover.js';
-import type { Mover, Pair, CheckContext } from './mover.js';
+import type { CheckContext, Mover, Pair } from './mover.js';
 import { isUnstarted } from './slot-states.js';
 import { slotsmgrtMover } from './slotsmgrt/mover.js';
 

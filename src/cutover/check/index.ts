@@ -9,7 +9,7 @@ import type { Cluster } from '../../product/cluster.js';
 import { asProblem, asWarning, problem, warning } from '../findings.js';
 import { refuseFunctionConflicts } from '../functions.js';
 import { Databases, Sides } from '../sides.js';
-import { unfinishedMoveError, readSources } from '../sources.js';
+import { readSources, unfinishedMoveError } from '../sources.js';
 import type { SourceGroup } from '../sources.js';
 import { Strays } from '../strays.js';
 import { TargetClient } from '../target/client.js';
@@ -17,7 +17,7 @@ import type { TargetAccess } from '../target/node.js';
 import { checkClientCommands, checkDatabases, checkTags } from './applications.js';
 import { checkServerCommands, checkWrites } from './commands.js';
 import { checkDashboard, checkForward, checkProxies } from './switch.js';
-import { checkExistingKeys, checkResharding, checkMemory, checkNodes } from './target.js';
+import { checkExistingKeys, checkMemory, checkNodes, checkResharding } from './target.js';
 
 export interface CheckRequest {
   readonly access: TargetAccess;

@@ -12,7 +12,7 @@ import { withMoveConnections } from '../connections.js';
 import type { CheckContext } from '../mover.js';
 import { switchedSlots, unswitchedSlots } from './journal.js';
 import { groupByReceipt, refuseLossOfPurged, sourceAsKeeper, targetAsKeeper } from './keepers.js';
-import { purgeSource, dropCopies, leftoversOn, unthrottled } from './purge.js';
+import { dropCopies, leftoversOn, purgeSource, unthrottled } from './purge.js';
 
 /** Refuses an abort that would come to delete the last copy of a key, on either side. */
 export function refuseUnsafeAbort({ remotes, topology, pacing, signal }: CheckContext, move: Move): Promise<void> {

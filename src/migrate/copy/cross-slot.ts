@@ -5,7 +5,7 @@
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { isOwnKey, describeKeys } from '../../model/keys.js';
+import { describeKeys, isOwnKey } from '../../model/keys.js';
 import { formatNumber } from '../../model/quantities.js';
 import { servingGroup } from '../../model/routes.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';

@@ -29,7 +29,7 @@ import { CrossSlotWrites, StrayCopies } from './cross-slot.js';
 import { journalledSlots, switchedSlots, unswitchedSlots } from './journal.js';
 import { refuseLossOfPurged } from './keepers.js';
 import { forgetMovedByDashboard } from './moved-by-others.js';
-import { purgeSource, purgeUnprovenSlots, dropCopies } from './purge.js';
+import { dropCopies, purgeSource, purgeUnprovenSlots } from './purge.js';
 import type { ReceiptData } from './receipt.js';
 import { GroupSink, TargetMaster } from './sink.js';
 import { WaveSwitch } from './switch.js';

@@ -8,7 +8,7 @@ import { sum } from '../../model/quantities.js';
 import { isSplit } from '../../model/routes.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
-import type { Mover, Pair, CheckContext } from '../mover.js';
+import type { CheckContext, Mover, Pair } from '../mover.js';
 import { isUnstarted } from '../slot-states.js';
 import { unswitchedSlots, withCopy } from './journal.js';
 

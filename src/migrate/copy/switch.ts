@@ -10,7 +10,7 @@ import { cannotCatchUp } from '../../transfer/engine.js';
 import type { CopyStatus, FailedWave, PurgeScope, Switch, Wave } from '../../transfer/interfaces.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
 import type { MoveConnections } from '../connections.js';
-import { multiKeyCommandsSeen, bringProxiesOnline, waveSlots } from '../waves.js';
+import { bringProxiesOnline, multiKeyCommandsSeen, waveSlots } from '../waves.js';
 import type { CrossSlotWrites, StrayCopies } from './cross-slot.js';
 import { withSwitched } from './journal.js';
 import { purgeSource } from './purge.js';

@@ -12,7 +12,7 @@ import { lastActionIndex } from '../slot-states.js';
 import { recordingLoss, refuseLoss } from './loss.js';
 import { moveBetweenCodisServers } from './move.js';
 import { refuseDisputed, resolveDuplicatesIfReplaced } from './replaced-source.js';
-import { averageKeyBytes, keysIn, countSlotKeys, scanSlots, within } from './slot-keys.js';
+import { averageKeyBytes, countSlotKeys, keysIn, scanSlots, within } from './slot-keys.js';
 
 const SCAN_KEYS = 2000;
 

@@ -15,7 +15,7 @@ import { shellWord } from '../../model/shell.js';
 import type { Move } from '../../model/topology.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { creationsOf, flushesOf } from './count-comparison.js';
-import { absentFrom, copyKeys, findSuccessor, replicatingMembers, keysOnlyOn } from './failover.js';
+import { absentFrom, copyKeys, findSuccessor, keysOnlyOn, replicatingMembers } from './failover.js';
 import type { DatabaseKeys } from './failover.js';
 import { endOnTarget, waitForTransfer } from './in-flight.js';
 import { refuseLossSinceReceipt } from './loss.js';
@@ -23,7 +23,7 @@ import type { Masters } from './loss.js';
 import type { PairRun } from './pair-run.js';
 import { resolveDuplicates } from './replaced-source.js';
 import { readTransfer } from './send.js';
-import { keysIn, countSlotKeys } from './slot-keys.js';
+import { countSlotKeys, keysIn } from './slot-keys.js';
 
 /**
  * Later than this, clients may have used the successor for a while. A key that only one of the two masters has may then

@@ -14,14 +14,14 @@ import type { PairRun } from './pair-run.js';
 import { sendAsync, sendFromSlot, sendSync } from './send.js';
 import {
   averageKeyBytes,
+  countSlotKeys,
   hasExpiries,
   inBatches,
   keysIn,
-  countSlotKeys,
   scanSlots,
   tagChecksumOf,
 } from './slot-keys.js';
-import type { MigrationBatch, SlotKeyCounts, SlotInDatabase } from './slot-keys.js';
+import type { MigrationBatch, SlotInDatabase, SlotKeyCounts } from './slot-keys.js';
 import type { BatchLimits } from './tuning.js';
 
 export interface DrainOptions {

@@ -12,7 +12,7 @@ import type { WriteContext } from '../../routing/write-context.js';
 import type { Link } from '../connections.js';
 import { isUnstarted } from '../slot-states.js';
 import { expiredOrEvicted, flushesOf, keysLost, maxDeleted } from './count-comparison.js';
-import { keysIn, countSlotKeys } from './slot-keys.js';
+import { countSlotKeys, keysIn } from './slot-keys.js';
 import type { SlotKeyCounts } from './slot-keys.js';
 
 /** Runs `work`, and stores the loss if it reports a new one. */

@@ -28,9 +28,9 @@ import { checkpoint, compare, openPairRun } from './pair-run.js';
 import type { PairRun } from './pair-run.js';
 import { refuseDisputed, resolveDuplicatesIfReplaced } from './replaced-source.js';
 import { withSafeResend } from './send.js';
-import { keysIn, countSlotKeys, within } from './slot-keys.js';
+import { countSlotKeys, keysIn, within } from './slot-keys.js';
 import type { SlotKeyCounts } from './slot-keys.js';
-import { chooseBatchLimits, whySemiAsyncIsUnsafe, methodOf, MAX_WAVE_SLOTS, nextWave } from './tuning.js';
+import { chooseBatchLimits, MAX_WAVE_SLOTS, methodOf, nextWave, whySemiAsyncIsUnsafe } from './tuning.js';
 
 /** The slots must be journalled, and no transfer of an earlier run may be in flight. */
 export async function moveBetweenCodisServers(context: WriteContext, move: Move, thenReturn: boolean): Promise<void> {

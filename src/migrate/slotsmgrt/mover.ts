@@ -3,9 +3,9 @@ import { parseAddress } from '../../model/address.js';
 import { refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
 import { requireGroup, requireMaster } from '../../model/topology.js';
-import type { Mover, Pair, CheckContext } from '../mover.js';
+import type { CheckContext, Mover, Pair } from '../mover.js';
 import { withPending } from '../slot-states.js';
-import { keysIn, countSlotKeys } from './slot-keys.js';
+import { countSlotKeys, keysIn } from './slot-keys.js';
 
 export const slotsmgrtMover: Mover = {
   check: refuseStockReplicas,

@@ -23,7 +23,7 @@ import { Expiries } from './expiries.js';
 import type { DatabaseKeys } from './failover.js';
 import { isSourceReplaced } from './loss.js';
 import { UNFINISHED_KEY_TTL_MS } from './send.js';
-import { keysIn, countSlotKeys, scanSlots } from './slot-keys.js';
+import { countSlotKeys, keysIn, scanSlots } from './slot-keys.js';
 
 const SCAN_KEYS = 2000;
 /** The source runs a whole pipeline even if each call waits on a frozen target. */
