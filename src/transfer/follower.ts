@@ -5,7 +5,7 @@
  */
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
-import { nameOf } from '../model/keys.js';
+import { describeKey } from '../model/keys.js';
 import { formatNumber, sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
@@ -468,7 +468,7 @@ class RepairPolicy<S extends Source> {
   }
 
   private differs(database: number, { key, kind }: Difference, others: number): CodisError {
-    const what = `key ${nameOf(key)} in database ${database}`;
+    const what = `key ${describeKey(key)} in database ${database}`;
     const cause = {
       missing: `lacks ${what}`,
       evicted: `has evicted ${what}`,

@@ -1,5 +1,5 @@
 /** Hands one wave of slots to the sink. Each round trip under the lock is one that clients wait for. */
-import { nameOf } from '../model/keys.js';
+import { describeKey } from '../model/keys.js';
 import { formatDuration } from '../model/quantities.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import type { Follower } from './follower.js';
@@ -134,5 +134,5 @@ function describeDelay<S extends Source>(sources: readonly SourceSlots<S>[], bud
   const slowest = slowestKey(sources);
   if (slowest === undefined || slowest.wholeMs < budgetMs / 2) return TOO_SLOW;
   const time = formatDuration(Math.round(slowest.wholeMs));
-  return `key ${nameOf(slowest.key)} is being written, and travels whole, which may take ${time}`;
+  return `key ${describeKey(slowest.key)} is being written, and travels whole, which may take ${time}`;
 }

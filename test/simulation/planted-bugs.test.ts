@@ -31,7 +31,7 @@ const BUGS: readonly Bug[] = [
   {
     ...{ rule: 1, name: 'holds a lock for as long as its work takes', file: 'switch-wave.ts' },
     plan: under('late message'),
-    from: 'Promise.race([work, late])',
+    from: 'Promise.race([work, timeout])',
     to: 'work',
   },
   {

@@ -8,7 +8,7 @@ import { isReplyError } from '../../clients/redis.js';
 import { asNumber } from '../../clients/resp.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { nameOf } from '../../model/keys.js';
+import { describeKey } from '../../model/keys.js';
 import type { BigKey, KeyWrite } from '../interfaces.js';
 import { sameModuleValue, sameString } from '../redis/compare-by-type.js';
 import { sameTtl, toleranceSince } from '../redis/expiry.js';
@@ -228,7 +228,7 @@ export class BigKeyCopy implements BigKey {
 
   private keepsDiffering(): CodisError {
     const { server, writer } = this.pair;
-    const cause = `${writer.destination.name} has another value for key ${nameOf(this.key)} in database ${this.database}`;
+    const cause = `${writer.destination.name} has another value for key ${describeKey(this.key)} in database ${this.database}`;
     return failed('copy-differs', `the copy differs from ${server.name} each time that it is made: ${cause}`, {
       hint: 'the source still serves this key; stop whatever changes keys on the target',
     });

@@ -141,7 +141,8 @@ export class ReplicationFeed implements WriteFeed {
     const { replica, ended } = await joinStream(context, control, server, () => this.streamReader());
     this.connections.push(replica);
     ended.catch(() => this.fail(this.cut()));
-    // A master drops a silent replica. Offset 0 keeps the feed from counting for WAIT. A subscriber may only send a blank.
+    // A master drops a silent replica. Offset 0 keeps the feed from counting for WAIT.
+    // A subscriber may only send a blank.
     this.every(HEARTBEAT_MS, () => replica.send(events === 'inline' ? '' : 'REPLCONF ACK 0'));
     this.every(HEARTBEAT_MS, () => this.requireProgress());
     if (events === 'inline') {

@@ -197,11 +197,9 @@ export function sameFields(records: readonly [Reply, Reply], names: readonly str
 }
 
 /** The id of a stream's entry, as one number that sorts as ids do. */
-
 export type StreamId = bigint;
 
 const SEQUENCE_BITS = 64n;
-const LAST_ID: StreamId = 2n ** 128n - 1n;
 
 export function parseId(text: Reply | undefined): StreamId {
   const [time = 0n, sequence = 0n] = asText(text).split('-').map(BigInt);

@@ -5,7 +5,7 @@ import type { Argument, Reply } from '../../clients/resp.js';
 import { parseAddress } from '../../model/address.js';
 import { failed, messageOf } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { nameOf } from '../../model/keys.js';
+import { describeKey } from '../../model/keys.js';
 import { formatBytes, sum } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import { clockShiftMs, shiftedExpireTime } from './expiry.js';
@@ -134,7 +134,7 @@ export class KeyWriter {
 
   refusedSize(key: Buffer, bytes: number, cause: unknown): CodisError {
     const refusal = `${this.destination.name} did not take it: ${messageOf(cause)}`;
-    return failed('key-too-large', `key ${nameOf(key)} has a value of ${formatBytes(bytes)}, and ${refusal}`, {
+    return failed('key-too-large', `key ${describeKey(key)} has a value of ${formatBytes(bytes)}, and ${refusal}`, {
       hint: `raise proto-max-bulk-len and client-query-buffer-limit there to ${2 * bytes}`,
       cause,
     });
@@ -161,7 +161,11 @@ export function keyTooLarge(
   const { host, port } = parseAddress(address);
   const limit = `${sizeLimit.setting} of ${formatBytes(sizeLimit.bytes)}`;
   const raise = `redis-cli -h ${shellWord(host)} -p ${port} CONFIG SET ${sizeLimit.setting} ${2 * bytes}`;
-  return failed('key-too-large', `key ${nameOf(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`, {
-    hint: `raise it there and on its replicas: ${raise}`,
-  });
+  return failed(
+    'key-too-large',
+    `key ${describeKey(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`,
+    {
+      hint: `raise it there and on its replicas: ${raise}`,
+    },
+  );
 }

@@ -11,9 +11,7 @@ import type { ClockOffset, ServerTraits } from './server-traits.js';
 /** In milliseconds since 1970, by the source's clock. */
 export type ExpireTime = bigint | 'never';
 
-/**
- * A time after this, some 35,000 years off, is an application's way to say "never". It is not shifted between clocks.
- */
+/** A time after this, some 35,000 years off, stands for "never". It is not shifted between clocks. */
 const MAX_REAL_EXPIRE_TIME = 2n ** 50n;
 const MAX_EXPIRE_TIME = 2n ** 63n - 1n;
 const MAX_ATTEMPTS = 3;

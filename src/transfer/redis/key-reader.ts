@@ -2,7 +2,7 @@
 import { headroomOf } from '../../clients/headroom.js';
 import type { Headroom } from '../../clients/headroom.js';
 import { LENGTH_COMMANDS, MEASURE_FUNCTION, WHOLE_BYTES, WHOLE_MEMBERS } from '../../clients/key-size.js';
-import { OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../clients/lua.js';
+import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import { asList, asNumber, asText } from '../../clients/resp.js';

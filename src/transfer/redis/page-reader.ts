@@ -10,7 +10,7 @@ import { asList, asNumber, asText } from '../../clients/resp.js';
 import type { Argument, Reply } from '../../clients/resp.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { nameOf } from '../../model/keys.js';
+import { describeKey } from '../../model/keys.js';
 import { formatBytes, sum } from '../../model/quantities.js';
 
 /** Sends a command to one database. Calls made without waiting are pipelined, in order. */
@@ -205,7 +205,7 @@ export function bytesIn(reply: Reply | Argument | readonly Argument[]): number {
 export function noRoomToRead(server: string, key: Buffer, bytes: number): CodisError {
   const size = formatBytes(bytes);
   const cause = `${size} of it can only be read at once, and ${server} is too near its maxmemory for that`;
-  return failed('key-too-large', `key ${nameOf(key)} cannot be read: ${cause}`, {
+  return failed('key-too-large', `key ${describeKey(key)} cannot be read: ${cause}`, {
     hint: `raise its maxmemory until twice ${size} is free, and run the command again`,
   });
 }
