@@ -1,5 +1,5 @@
 /** Shows a key's slot, group and server as its name is typed. */
-import type { KeyHome } from '../src/model/page.js';
+import type { KeyLookup } from '../src/model/page.js';
 import { fetchJson, HttpError } from './api.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
@@ -43,19 +43,19 @@ export class KeyBox {
   }
 
   /** Returns the key's location, or why it is not known. */
-  private async locate(key: string): Promise<KeyHome | string> {
+  private async locate(key: string): Promise<KeyLookup | string> {
     const query = new URLSearchParams({ key }).toString();
     if (this.hasLostLineBreak) return 'This box cannot hold a line break. Use codis-admin key locate --hex.';
     if (query.length > MAX_QUERY_LENGTH) return 'This name is too long for the page. Use codis-admin key locate.';
     try {
-      return (await fetchJson<KeyHome>(`locate?${query}`)).body;
+      return (await fetchJson<KeyLookup>(`locate?${query}`)).body;
     } catch (error) {
       return `Not known: serve ${error instanceof HttpError ? 'cannot look it up just now' : 'does not answer'}.`;
     }
   }
 }
 
-function describeLocation({ slot, places, target }: KeyHome): Child {
+function describeLocation({ slot, places, target }: KeyLookup): Child {
   const servers = places.map(({ group, server }, index) => [
     index === 0 ? ' on group ' : ' or, once it has moved, on group ',
     groupChip(group),

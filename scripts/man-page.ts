@@ -1,9 +1,9 @@
 /** codis-admin(1), from the same command tree as the help. */
 import type { Option } from 'commander';
-import { listCommands } from '../src/commands/command-tree.js';
-import type { CommandEntry } from '../src/commands/command-tree.js';
+import { listCommands } from '../src/commands/command.js';
+import type { CommandEntry } from '../src/commands/command.js';
 import { CliCommand } from '../src/commands/command.js';
-import { withPacingOptions } from '../src/commands/slot-options.js';
+import { withPacingOptions } from '../src/commands/shared-options.js';
 
 /** Of the release, not of the build, so that the same source gives the same page. */
 const DATE = '2026-12-27';

@@ -1,6 +1,6 @@
 /** Compares a group's keys with the target and counts the differences, for a run and for `cutover verify`. */
 import { readInfo } from '../clients/server-info.js';
-import type { Comparison, Difference as ReportedDifference } from '../model/cutover.js';
+import type { Comparison, ReportedDifference } from '../model/cutover.js';
 import { keyFields } from '../model/keys.js';
 import type { Difference, Page } from '../transfer/interfaces.js';
 import { differencesOf } from '../transfer/redis/server-keyspace.js';

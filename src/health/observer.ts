@@ -7,7 +7,7 @@ import { takeCensus } from '../keyspace/census.js';
 import { hasCode, messageOf } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { unfinishedSlots } from '../model/moves.js';
-import type { Answer, KeyCounts, Observation, ProxyFacts } from '../model/observation.js';
+import type { Observed, KeyCounts, Observation, ProxyFacts } from '../model/observation.js';
 import type { RunRecord } from '../model/run.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { findGroup, slotsInvolving } from '../model/topology.js';
@@ -150,7 +150,7 @@ export class Observer {
     });
   }
 
-  private async countKeys(seen: Observation): Promise<Map<string, Answer<KeyCounts>>> {
+  private async countKeys(seen: Observation): Promise<Map<string, Observed<KeyCounts>>> {
     const masters = seen.deep ? seen.topology.groups.flatMap(({ servers }) => servers[0]?.server ?? []) : [];
     const misrouted = seen.proxies.flatMap((proxy) => [...misdirectedWrites(seen, proxy).keys()]);
     const copyTargets = idleCopies(seen).map(({ address }) => address);

@@ -9,7 +9,7 @@ import { canLoad } from '../clients/server-info.js';
 import { receiptKey } from '../migrate/copy/receipt.js';
 import { CodisError, hasCode, messageOf } from '../model/errors.js';
 import { SETTINGS_KEY } from '../model/keys.js';
-import type { Answer, SentinelFacts, ServerFacts, Silence } from '../model/observation.js';
+import type { Observed, SentinelFacts, ServerFacts, ObservationFailure } from '../model/observation.js';
 import type { ServerCondition } from '../model/status.js';
 import { findGroup, requireMaster } from '../model/topology.js';
 import type { Group, Topology } from '../model/topology.js';
@@ -21,7 +21,7 @@ import { CachingRemotes } from './caching-remotes.js';
 import { conditionOf } from './findings/servers.js';
 
 /** Turns a component's failure into an answer, since it is a finding and not an error of the command. */
-export async function answerOf<Facts>(asking: Promise<Facts>): Promise<Answer<Facts>> {
+export async function answerOf<Facts>(asking: Promise<Facts>): Promise<Observed<Facts>> {
   try {
     return { ...(await asking), state: 'up' };
   } catch (error) {
@@ -31,7 +31,7 @@ export async function answerOf<Facts>(asking: Promise<Facts>): Promise<Answer<Fa
   }
 }
 
-function causeOf(error: unknown): Silence['cause'] {
+function causeOf(error: unknown): ObservationFailure['cause'] {
   if (error instanceof BusyProxyError) return 'busy';
   return hasCode(error, 'server-unreachable', 'proxy-unreachable', 'sentinel-unreachable')
     ? 'no-connection'
@@ -43,7 +43,7 @@ export async function askServers(
   remotes: Remotes,
   topology: Topology,
   withConfig = false,
-): Promise<Map<string, Answer<ServerFacts>>> {
+): Promise<Map<string, Observed<ServerFacts>>> {
   const asking = topology.groups.flatMap((group) =>
     group.servers.map(
       async ({ server }) => [server, await answerOf(askServer(remotes, topology, group, server, withConfig))] as const,

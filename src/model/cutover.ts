@@ -172,7 +172,7 @@ export interface CutoverFinding {
   readonly examples?: readonly string[];
 }
 
-export interface Difference extends KeyFields {
+export interface ReportedDifference extends KeyFields {
   /** `missing` is only on Codis, and `extra` only on the target. */
   readonly kind: 'missing' | 'extra' | 'different';
   /** What differs, where both have the key. */
@@ -189,7 +189,7 @@ export interface Comparison {
   readonly different: number;
   /** Keys that both sides changed too often to be seen equal. They are not verified. */
   readonly changing: number;
-  readonly examples: readonly Difference[];
+  readonly examples: readonly ReportedDifference[];
 }
 
 export interface SwitchResult {

@@ -1,7 +1,7 @@
 /** Every code that a `CodisError` can have. Scripts match on them, so none is ever renamed. */
 
 /** docs/json.md explains each, under the same headings. */
-const ERROR_CODES = [
+export const ERROR_CODES = [
   // Any command
   'actions-disabled',
   'auth-failed',
@@ -164,7 +164,7 @@ const ERROR_CODES = [
 ] as const;
 
 /** What `cutover check` can find. A finding that is a problem refuses the cutover, as an error with its code. */
-const CUTOVER_FINDING_CODES = [
+export const CUTOVER_FINDING_CODES = [
   'command-missing',
   'copies-left',
   'cross-slot-commands',

@@ -2,7 +2,7 @@
 import { sum } from '../model/quantities.js';
 import { slotRange, slotRuns } from '../model/slots.js';
 import { UNASSIGNED } from '../model/topology.js';
-import { takers } from '../model/weights.js';
+import { weightedGroups } from '../model/weights.js';
 import type { Weights } from '../model/weights.js';
 import { countSlots } from './layout.js';
 import type { Layout } from './layout.js';
@@ -16,7 +16,7 @@ type Quotas = ReadonlyMap<number, number>;
  */
 export function balanceSlots(layout: Layout, pool: readonly number[], weights: Weights): Layout {
   const held = countSlots(layout, pool);
-  const groups = takers(weights);
+  const groups = weightedGroups(weights);
   const total = sum(groups.map(({ weight }) => weight));
   const shares = groups.map(({ group, weight }) => {
     const remainder = (pool.length * weight) % total;
@@ -32,7 +32,7 @@ export function balanceSlots(layout: Layout, pool: readonly number[], weights: W
 /** Hands `slots` to the weighted groups, emptiest first, and moves nothing between those groups. */
 export function spreadSlots(layout: Layout, slots: readonly number[], weights: Weights): Layout {
   const held = countSlots(layout);
-  const groups = takers(weights).map((taker) => ({ ...taker, count: held.get(taker.group) ?? 0, gets: 0 }));
+  const groups = weightedGroups(weights).map((taker) => ({ ...taker, count: held.get(taker.group) ?? 0, gets: 0 }));
   const fullness = ({ count, gets, weight }: (typeof groups)[number]): number => (count + gets + 1) / weight;
   for (let left = slots.length; left > 0; left--) {
     groups.reduce((emptiest, group) => (fullness(group) < fullness(emptiest) ? group : emptiest)).gets++;
@@ -141,7 +141,7 @@ export function findHeavySlot(layout: Layout, goal: LoadGoal): HeavySlot | undef
 }
 
 function groupLoadsOf(layout: Layout, { loads, weights }: LoadGoal): GroupLoad[] {
-  const groups = takers(weights);
+  const groups = weightedGroups(weights);
   const held = new Map(groups.map(({ group }) => [group, new Set<number>()]));
   for (const [slot, owner] of layout.entries()) if (loads[slot]) held.get(owner)?.add(slot);
   const loadOf = (slots: Set<number>): number => sum([...slots].map((slot) => loads[slot] ?? 0));

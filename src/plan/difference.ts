@@ -7,7 +7,7 @@ import { shellWord } from '../model/shell.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { findGroup, findServer, UNASSIGNED } from '../model/topology.js';
 import type { Group, Proxy, Topology } from '../model/topology.js';
-import { takers } from '../model/weights.js';
+import { weightedGroups } from '../model/weights.js';
 import { balanceSlots } from './balance.js';
 import type { ClusterFile, GroupEntry } from './formats/cluster-file.js';
 import { drainMarks, layoutOf, settled, slotChanges } from './layout.js';
@@ -179,7 +179,7 @@ function fileLayout(topology: Topology, file: ClusterFile, prune: boolean): Layo
   };
   const pool = ALL_SLOTS.filter((slot) => !pins.has(slot) && isShared(layout[slot]));
   const weights = new Map(file.groups.map((entry) => [entry.id, weightOf(topology, entry)]));
-  if (takers(weights).length > 0) return balanceSlots(layout, pool, weights);
+  if (weightedGroups(weights).length > 0) return balanceSlots(layout, pool, weights);
 
   const ownerless = pool.filter((slot) => layout[slot] !== UNASSIGNED);
   if (ownerless.length === 0) return layout;

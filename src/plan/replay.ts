@@ -1,7 +1,7 @@
 /** Finds how far a cluster has come through a saved plan or, if it has diverged, what changed and who changed it. */
 import { describeCaller } from '../model/audit.js';
 import type { HistoryEntry } from '../model/audit.js';
-import { project } from '../model/change.js';
+import { afterChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { refused } from '../model/errors.js';
 import { formatSlots } from '../model/slots.js';
@@ -16,7 +16,10 @@ import { planResume } from './slot-requests.js';
 /** Here and in `remainingChanges`, the topology must be without the proxies that the changes add. */
 export function toSavedPlan(topology: Topology, changes: readonly Change[]): SavedPlan {
   let state = topology;
-  const fingerprints = [fingerprint(state), ...changes.map((change) => fingerprint((state = project(state, change))))];
+  const fingerprints = [
+    fingerprint(state),
+    ...changes.map((change) => fingerprint((state = afterChange(state, change)))),
+  ];
   return { product: topology.product, changes, fingerprints };
 }
 
@@ -33,7 +36,7 @@ export function remainingChanges(topology: Topology, plan: SavedPlan): Change[] 
     const change = withoutDoneSlots(state, saved);
     if (change === undefined) continue;
     remaining.push(change);
-    state = project(state, change);
+    state = afterChange(state, change);
   }
   return remaining;
 }
@@ -47,7 +50,9 @@ function countDone(topology: Topology, { product, changes, fingerprints }: Saved
     const isUnderWay = ({ source, target, slots }: Move): boolean =>
       slots.every((slot) => [source, target].includes(slotOf(topology, slot).group_id));
     return (
-      moves.length > 0 && moves.every(isUnderWay) && fingerprint(project(topology, change)) === fingerprints[index + 1]
+      moves.length > 0 &&
+      moves.every(isUnderWay) &&
+      fingerprint(afterChange(topology, change)) === fingerprints[index + 1]
     );
   });
   if (partial >= 0) return partial;

@@ -8,7 +8,7 @@ import { counted } from '../model/quantities.js';
 import { ALL_SLOTS, formatSlots } from '../model/slots.js';
 import { requireGroup, requireMaster, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Move, Topology } from '../model/topology.js';
-import { takers } from '../model/weights.js';
+import { weightedGroups } from '../model/weights.js';
 import type { Weights } from '../model/weights.js';
 import { balanceLoad, balanceSlots, findHeavySlot, spreadSlots } from './balance.js';
 import type { HeavySlot, LoadGoal } from './balance.js';
@@ -140,7 +140,7 @@ export interface Rebalance {
 export function planRebalance(topology: Topology, given: Weights, load?: Omit<LoadGoal, 'weights'>): Rebalance {
   const start = settled(topology);
   const weights = weightsOf(start, given);
-  if (takers(weights).length === 0) {
+  if (weightedGroups(weights).length === 0) {
     if (given.size > 0) throw usage('bad-weight', 'every weight is 0, so no group could take the slots');
     throw refused('no-groups', 'no group can take the slots: each is drained or has no server', {
       hint: 'codis-admin server add ADDR --group GID, or codis-admin rebalance --weight GID=1',
@@ -166,7 +166,7 @@ export function planDrain(topology: Topology, groups: readonly number[]): Change
   const weights = weightsOf(start, new Map(groups.map((group) => [group, 0])));
   const before = layoutOf(start);
   const leaving = ALL_SLOTS.filter((slot) => groups.includes(before[slot] ?? 0));
-  if (leaving.length > 0 && takers(weights).length === 0) {
+  if (leaving.length > 0 && weightedGroups(weights).length === 0) {
     throw refused('no-groups', 'no other group can take the slots: each is drained or has no server', {
       hint: 'codis-admin group add GID, then codis-admin server add ADDR --group GID',
     });

@@ -7,7 +7,7 @@ import { afterChanges, checkPlanned, editCluster } from '../edit/edit.js';
 import { restoreLeftSettings } from '../edit/leftover-settings.js';
 import { diagnose, hasLiveMove } from '../health/diagnose.js';
 import { observeOnce } from '../health/observer.js';
-import { describeChange, project } from '../model/change.js';
+import { describeChange, afterChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { CodisError, hasCode, refused } from '../model/errors.js';
 import { factsOf } from '../model/observation.js';
@@ -154,7 +154,12 @@ export async function keepAllowedFixes(
   const skipped: SkippedFix[] = [];
   for (const change of fixes) {
     try {
-      await checkPlanned(cluster, backend, { pacing: {}, actual, topology: changes.reduce(project, actual) }, change);
+      await checkPlanned(
+        cluster,
+        backend,
+        { pacing: {}, actual, topology: changes.reduce(afterChange, actual) },
+        change,
+      );
       changes.push(change);
     } catch (error) {
       if (!(error instanceof CodisError) || error.kind === 'interrupted') throw error;

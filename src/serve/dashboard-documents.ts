@@ -9,7 +9,7 @@ import { asFields, asList, asText } from '../clients/resp.js';
 import type { Reply } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import { unfinishedSlots } from '../model/moves.js';
-import type { Answer, Observation } from '../model/observation.js';
+import type { Observed, Observation } from '../model/observation.js';
 import { routeFor } from '../model/routes.js';
 import type { Route } from '../model/routes.js';
 import type { Settings } from '../model/settings.js';
@@ -58,7 +58,7 @@ export function overviewDocument(settings: Settings, model: DashboardModel, stat
 export function statsDocument({ seen, servers, proxies }: PollResult, sentinels: SentinelReports): object {
   const { recorded, topology } = seen;
   const unixtime = Math.floor(seen.at.getTime() / 1000);
-  const entry = (answer: Answer<object>, found: object | undefined): object =>
+  const entry = (answer: Observed<object>, found: object | undefined): object =>
     answer.state === 'up' ? { ...found, unixtime } : { error: remoteError(answer.error), unixtime };
   const serverEntries = [...seen.servers].map(([address, answer]) => {
     const server = servers.get(address);

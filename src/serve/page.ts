@@ -10,7 +10,7 @@ import { holdersOf } from '../inspect/survey.js';
 import type { HistoryEntry } from '../model/audit.js';
 import type { CodisError } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
-import type { HintPart, KeyHome, PageCluster, PageFinding, PageView, SlotKeys, SlotRange } from '../model/page.js';
+import type { HintPart, KeyLookup, PageCluster, PageFinding, PageView, SlotKeys, SlotRange } from '../model/page.js';
 import { isSplit, servingGroup } from '../model/routes.js';
 import type { MoveStatus } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
@@ -125,7 +125,7 @@ function failureFinding(failure: CodisError, settings: Settings): PageFinding {
   };
 }
 
-function locateKey(topology: Topology, key: Buffer): KeyHome {
+function locateKey(topology: Topology, key: Buffer): KeyLookup {
   const slot = slotOf(topology, slotOfKey(key));
   return {
     slot: slot.id,

@@ -1,6 +1,6 @@
 /** The screens of `cutover`. */
 import { countDifferences } from '../model/cutover.js';
-import type { Comparison, CutoverFinding, Difference, SwitchResult, UndoPlan } from '../model/cutover.js';
+import type { Comparison, CutoverFinding, ReportedDifference, SwitchResult, UndoPlan } from '../model/cutover.js';
 import { quoteKey } from '../model/keys.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
 import { joinLines, joinParagraphs, truncate, wordsOf, wrap } from './layout.js';
@@ -44,7 +44,7 @@ function findingBlock(
 export function comparisonView(screen: Screen, comparison: Comparison): string {
   const { style } = screen;
   const { compared, missing, extra, different, changing, examples } = comparison;
-  const row = ({ kind, in: part, database, keyHex }: Difference): (string | number)[] => [
+  const row = ({ kind, in: part, database, keyHex }: ReportedDifference): (string | number)[] => [
     DIFFERENCES[kind === 'different' ? (part ?? 'value') : kind],
     database,
     truncate(quoteKey(Buffer.from(keyHex, 'hex')), LONGEST_KEY),

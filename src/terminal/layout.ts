@@ -11,8 +11,14 @@ const CONTINUATION = '  ';
 
 /** Only for text without colour. */
 export function truncate(text: string, width: number): string {
-  const { truncated, index } = measure(text, { limit: width, ellipsis: '…' });
-  return truncated ? `${text.slice(0, Math.max(0, index))}…` : text;
+  if (widthOf(text) <= width) return text;
+  // The library's own cutting point is wrong for text that mixes wide, combining and astral characters.
+  let kept = '';
+  for (const character of text) {
+    if (widthOf(kept + character) >= width) break;
+    kept += character;
+  }
+  return `${kept}…`;
 }
 
 /** Cuts between ranges of slots, since half a number would read as another slot. */

@@ -87,7 +87,7 @@ test.for([
   ['slot-migrate --slots 0-1,023', '--slots: "1,023" is ambiguous'],
   ['slot-migrate --source 1,200', '--source: one group id is wanted'],
   ['group add 1,024', 'ambiguous'],
-  ['slot-migrate --method fast', '--method must be one of auto, semi-async, sync'],
+  ['slot-migrate --method fast', '--method must be one of auto, copy, semi-async, sync'],
   ['server add --group 1 10.0.0.7', 'host 10.0.0.7 is not an address: it has no port'],
 ])('%s is refused with its cause', async ([line, cause]) => {
   expect(await runInProcess(line!.split(' '))).toMatchObject({ code: 2, stderr: expect.stringContaining(cause!) });

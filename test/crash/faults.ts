@@ -4,7 +4,7 @@
  */
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { failed } from '../../src/model/errors.js';
-import { SETTINGS_KEY } from '../../src/model/own-keys.js';
+import { SETTINGS_KEY } from '../../src/model/keys.js';
 import type { Route } from '../../src/model/routes.js';
 import { REPLICATE_EFFECTS } from '../../src/clients/lua.js';
 import { ProxyClient } from '../../src/clients/proxy.js';

@@ -2,7 +2,7 @@
 import { expect } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotOfKey } from '../../src/model/slots.js';
-import { connectorFor } from '../../src/zk-store/connector.js';
+import { connectorFor } from '../../src/zk-store/index.js';
 import { openStore } from '../../src/zk-store/index.js';
 import { productPath } from '../../src/zk-store/paths.js';
 import { expectKeysInPlace, keyInSlot, snapshot, startCluster, succeeded } from '../support/index.js';

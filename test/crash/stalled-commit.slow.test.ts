@@ -2,7 +2,7 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, describe, expect, it } from 'vitest';
-import { connectorFor } from '../../src/zk-store/connector.js';
+import { connectorFor } from '../../src/zk-store/index.js';
 import { lockPath } from '../../src/zk-store/paths.js';
 import {
   type Cluster,

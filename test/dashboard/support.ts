@@ -1,6 +1,6 @@
 import { expect } from 'vitest';
 import type { ForwardMethod } from '../../src/model/settings.js';
-import { AdminApi } from '../../src/clients/admin-api.js';
+import { AdminApi } from '../../src/clients/codis-api.js';
 import {
   type Chunk,
   type CliArgs,

@@ -1,10 +1,10 @@
 import { existsSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { describe, expect, test } from 'vitest';
-import { listCommands } from '../../src/commands/command-tree.js';
+import { listCommands } from '../../src/commands/command.js';
 import { Line } from '../../src/commands/legacy/line.js';
 import { formsFor } from '../../src/commands/legacy/run.js';
-import { isOriginalLine, readWords } from '../../src/commands/legacy/words.js';
+import { isOriginalLine, tokenize } from '../../src/commands/legacy/tokens.js';
 import { buildProgram } from '../../src/commands/program.js';
 import { projectRoot } from '../support/index.js';
 import { listPages, type Page, readPage } from './markdown.js';
@@ -27,7 +27,7 @@ function commandLines({ blocks, prose }: Page): string[] {
 async function parse(line: string): Promise<void> {
   const argv = [...line.matchAll(WORD)].map((match) => match[1] ?? match[2] ?? match[3]!);
   if (isOriginalLine(argv)) {
-    const original = new Line(readWords(argv), undefined as never);
+    const original = new Line(tokenize(argv), undefined as never);
     return void original.choose(await formsFor(original));
   }
   const program = await buildProgram(argv);

@@ -2,7 +2,7 @@ import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { text } from 'node:stream/consumers';
 import { describe, expect, test } from 'vitest';
-import { listCommands } from '../../src/commands/command-tree.js';
+import { listCommands } from '../../src/commands/command.js';
 import { buildProgram } from '../../src/commands/program.js';
 import { CLI_PATH, cleanEnv, runInProcess, succeeded } from '../support/index.js';
 

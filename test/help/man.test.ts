@@ -3,7 +3,7 @@ import { existsSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, test } from 'vitest';
 import { manPage } from '../../scripts/man-page.js';
-import { listCommands } from '../../src/commands/command-tree.js';
+import { listCommands } from '../../src/commands/command.js';
 import { buildProgram } from '../../src/commands/program.js';
 import { findOnPath, projectRoot } from '../support/index.js';
 

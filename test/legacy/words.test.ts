@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { isOriginalLine } from '../../src/commands/legacy/words.js';
+import { isOriginalLine } from '../../src/commands/legacy/tokens.js';
 
 test.each([
   '--dashboard=d:1',

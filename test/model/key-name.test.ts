@@ -1,6 +1,6 @@
 import fc from 'fast-check';
 import { expect, test } from 'vitest';
-import { keyFields, quoteKey } from '../../src/model/key-name.js';
+import { keyFields, quoteKey } from '../../src/model/keys.js';
 import { printable } from '../../src/terminal/printable.js';
 import { check, textOf } from './properties.js';
 

@@ -1,11 +1,11 @@
 import type { Change } from '../../src/model/change.js';
-import { project } from '../../src/model/change.js';
+import { afterChange } from '../../src/model/change.js';
 import { parseSlots } from '../../src/model/slots.js';
 import { emptyTopology, type Topology, withSlots } from '../../src/model/topology.js';
 import { parseClusterFile } from '../../src/plan/formats/cluster-file.js';
 import { planDifference } from '../../src/plan/difference.js';
 
-export const carryOut = (topology: Topology, changes: readonly Change[]) => changes.reduce(project, topology);
+export const carryOut = (topology: Topology, changes: readonly Change[]) => changes.reduce(afterChange, topology);
 
 export const addServer = (group: number, server: string): Change => ({
   kind: 'add-server',

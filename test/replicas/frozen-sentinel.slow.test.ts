@@ -1,6 +1,6 @@
 /** Sentinels are asked under each lock, so a wait for one is a wait of clients. */
 import { expect, test, vi } from 'vitest';
-import { readVerdict } from '../../src/routing/failovers.js';
+import { readFailoverState } from '../../src/routing/failovers.js';
 import { hasCode } from '../../src/model/errors.js';
 import { Remotes } from '../../src/clients/remotes.js';
 import { onCleanup, startCluster } from '../support/index.js';
@@ -21,7 +21,7 @@ test('a frozen sentinel is waited out once, though the others are no majority', 
     }),
   );
   frozen.freeze();
-  await readVerdict(remotes, topology);
-  await readVerdict(remotes, topology).finally(() => frozen.thaw());
+  await readFailoverState(remotes, topology);
+  await readFailoverState(remotes, topology).finally(() => frozen.thaw());
   expect(timeouts).toBe(1);
 });

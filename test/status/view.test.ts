@@ -5,8 +5,8 @@ import { withOwner } from '../../src/model/moves.js';
 import type { Observation } from '../../src/model/observation.js';
 import { slotRange } from '../../src/model/slots.js';
 import { withGroup, withSlots } from '../../src/model/topology.js';
-import { summarize } from '../../src/health/diagnose/status.js';
-import { statusView } from '../../src/terminal/status/index.js';
+import { summarize } from '../../src/health/status.js';
+import { statusView } from '../../src/terminal/status.js';
 import { evenTopology, masterName, observed, replicaName } from '../check/observation.js';
 
 function show(seen: Observation, { width = 80, height = Infinity, level = 0 as 0 | 1 } = {}): string {

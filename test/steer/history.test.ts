@@ -2,7 +2,7 @@ import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { hostname } from 'node:os';
 import { join } from 'node:path';
 import { afterAll, beforeAll, expect, test } from 'vitest';
-import { MOST_HISTORY_ENTRIES } from '../../src/model/history.js';
+import { MAX_HISTORY_ENTRIES } from '../../src/model/audit.js';
 import { type Cluster, runInProcess, startCluster, succeeded, tempDir } from '../support/index.js';
 import { betweenWaves, order, startMove, statusWhen } from './support.js';
 
@@ -76,14 +76,14 @@ test('a change that was stopped says so', async () => {
 
 test('the list is bounded, passes over what it cannot read, and outlives its product', async () => {
   const [entry] = await history();
-  for (let n = 0; n < MOST_HISTORY_ENTRIES; n++) {
+  for (let n = 0; n < MAX_HISTORY_ENTRIES; n++) {
     writeFileSync(join(folder(), `0${n}`), JSON.stringify({ ...entry, version: 1 }));
   }
   writeFileSync(join(folder(), '1-damaged'), '{');
   writeFileSync(join(folder(), '1-later'), JSON.stringify({ ...entry, version: 2 }));
   succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
   const entries = await history();
-  expect(entries).toHaveLength(MOST_HISTORY_ENTRIES - 2);
+  expect(entries).toHaveLength(MAX_HISTORY_ENTRIES - 2);
   expect(entries[0].changes[0]).toContain('remove product');
   expect((await runInProcess(['product', 'list', '--json'], { env: cluster.env })).json.products).toEqual([]);
 });

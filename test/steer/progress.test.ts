@@ -1,5 +1,5 @@
 import { afterEach, beforeEach, expect, test, vi } from 'vitest';
-import { LatencyGovernor } from '../../src/run/latency-governor.js';
+import { LatencyGovernor } from '../../src/run/steering.js';
 import { Meter } from '../../src/run/meter.js';
 import { Steering } from '../../src/run/steering.js';
 import { describeActivity, type MoveProgress } from '../../src/model/progress.js';

@@ -2,7 +2,7 @@
 import { describeSlots } from '../../model/change.js';
 import type { Finding } from '../../model/finding.js';
 import { factsOf, hasFarFewerKeys } from '../../model/observation.js';
-import type { Answer, Observation, ServerFacts } from '../../model/observation.js';
+import type { Observed, Observation, ServerFacts } from '../../model/observation.js';
 import { counted, formatBytes } from '../../model/quantities.js';
 import { command } from '../../model/shell.js';
 import type { ServerCondition } from '../../model/status.js';
@@ -111,7 +111,11 @@ function hasOwnData(server: ServerFacts | undefined, { servers }: Group): boolea
 }
 
 /** Classifies a server, for `status`, `server list` and `check`. `master` is its group's, as the sentinels have it. */
-export function conditionOf(server: Answer<ServerFacts> | undefined, address: string, master: string): ServerCondition {
+export function conditionOf(
+  server: Observed<ServerFacts> | undefined,
+  address: string,
+  master: string,
+): ServerCondition {
   if (server?.state !== 'up') return server?.state ?? 'unreachable';
   const { upstream, loading } = server;
   if (address === master) return upstream !== undefined ? 'not-a-master' : loading ? 'loading' : 'ok';

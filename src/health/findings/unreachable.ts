@@ -1,8 +1,11 @@
 import type { Finding } from '../../model/finding.js';
-import type { Silence } from '../../model/observation.js';
+import type { ObservationFailure } from '../../model/observation.js';
 
 /** The finding for a component that did not answer. One that refuses the password is alive, and gets another hint. */
-export function unreachableFinding(silence: Silence, ifDead: Omit<Finding, 'severity' | 'message'>): Finding {
+export function unreachableFinding(
+  silence: ObservationFailure,
+  ifDead: Omit<Finding, 'severity' | 'message'>,
+): Finding {
   const finding: Finding = { ...ifDead, severity: 'problem', message: silence.error };
   if (silence.state === 'unreachable') return finding;
   return {

@@ -5,7 +5,7 @@ import { CodisError, usage } from '../../model/errors.js';
 import { ALL_SLOTS, formatSlots, parseSlots } from '../../model/slots.js';
 import { parseGroupId, parseProductName, slotsOwnedBy } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
-import { parseWeight, takers } from '../../model/weights.js';
+import { parseWeight, weightedGroups } from '../../model/weights.js';
 import { balanceSlots } from '../balance.js';
 import { layoutOf, settled } from '../layout.js';
 import { parseToml } from './toml.js';
@@ -185,7 +185,7 @@ export function exportCluster(recorded: Topology, pinSlots: boolean): ExportedFi
   const { product, groups, proxies, sentinels, journal } = topology;
   const layout = layoutOf(topology);
   const weights = new Map(groups.map(({ id }) => [id, layout.includes(id) ? 1 : 0]));
-  const isServing = takers(weights).length > 0;
+  const isServing = weightedGroups(weights).length > 0;
   const isEven = isServing && balanceSlots(layout, ALL_SLOTS, weights).every((owner, slot) => owner === layout[slot]);
   function share(id: number): { weight: number } | { slots: string } {
     if (weights.get(id) === 1 && isEven && !pinSlots) return { weight: 1 };

@@ -2,7 +2,7 @@
 import { unfinishedSlots, withOwner } from '../../model/moves.js';
 import type { UnfinishedSlot } from '../../model/moves.js';
 import { sum } from '../../model/quantities.js';
-import type { Doubt, SlotDecision } from '../../model/reports.js';
+import type { Ambiguity, SlotDecision } from '../../model/reports.js';
 import { isSplit, servingGroup } from '../../model/routes.js';
 import { ALL_SLOTS, formatSlots, SLOT_COUNT } from '../../model/slots.js';
 import { slotOf, UNASSIGNED, withSlots } from '../../model/topology.js';
@@ -32,7 +32,7 @@ export interface SlotEvidence {
 }
 
 interface Ownership extends Pick<ProxyRoute, 'group' | 'from'> {
-  readonly doubt?: Doubt;
+  readonly doubt?: Ambiguity;
   readonly reason?: string;
 }
 

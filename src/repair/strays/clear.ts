@@ -12,7 +12,7 @@ import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { queuedSlots, unfinishedSlots } from '../../model/moves.js';
 import { counted } from '../../model/quantities.js';
-import type { StrayAction, StrayReport, StrayWork } from '../../model/reports.js';
+import type { StrayAction, StrayReport, StrayCleanup } from '../../model/reports.js';
 import type { Pacing } from '../../model/settings.js';
 import { pause } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
@@ -41,7 +41,7 @@ interface ClearRequest extends StrayRequest {
 interface ClearContext extends DeletionContext {
   readonly request: ClearRequest;
   readonly meter: Meter;
-  readonly work: StrayWork;
+  readonly work: StrayCleanup;
   /** Absent beside a dashboard, and in a dry run. */
   readonly lock: YieldingLock | undefined;
 }
@@ -67,7 +67,7 @@ export async function previewClearing(cluster: Cluster, request: ClearRequest): 
 }
 
 /** Returns what was done, and the strays that a new search still finds. */
-export async function clearStrays(cluster: Cluster, request: ClearRequest): Promise<StrayWork & StrayReport> {
+export async function clearStrays(cluster: Cluster, request: ClearRequest): Promise<StrayCleanup & StrayReport> {
   const backend = await cluster.backend();
   const { via, product } = backend;
   const lock = via === 'coordinator' ? await YieldingLock.take(cluster, product) : undefined;
@@ -172,7 +172,7 @@ async function clearServer(context: ClearContext, server: StrayServer, jobs: Rea
   }
 }
 
-function describeWork({ returned, deleted }: StrayWork): string {
+function describeWork({ returned, deleted }: StrayCleanup): string {
   return `${counted(returned, 'key')} returned and ${counted(deleted, 'stray')} deleted so far`;
 }
 

@@ -16,9 +16,9 @@ import type { DeletionPermit } from '../../deletion/guard.js';
 import { freeMemory } from '../../migrate/memory-guard.js';
 import type { MemoryGuard } from '../../migrate/memory-guard.js';
 import { failed, messageOf } from '../../model/errors.js';
-import { nameOf, OWN_KEY_PREFIX } from '../../model/keys.js';
+import { describeKey, OWN_KEY_PREFIX } from '../../model/keys.js';
 import { sum } from '../../model/quantities.js';
-import type { StrayWork } from '../../model/reports.js';
+import type { StrayCleanup } from '../../model/reports.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import { clockShiftMs, shiftedExpireTime } from '../../transfer/redis/expiry.js';
 import type { ExpireTime } from '../../transfer/redis/expiry.js';
@@ -44,7 +44,7 @@ export class PageReturner {
   constructor(
     context: Context,
     private readonly job: ReturnJob,
-    private readonly work: StrayWork,
+    private readonly work: StrayCleanup,
   ) {
     this.restorer = new KeyRestorer(context, job.stray, job.owner);
   }
@@ -185,7 +185,7 @@ class KeyRestorer {
       return (await this.transact(database, [this.renaming(tempKey, key, expireTime)]))[0] === 'stored';
     } catch (error) {
       if (!isReplyError(error)) throw error;
-      if (this.warnings++ < MAX_WARNINGS) context.report.warn(`key ${nameOf(key)} stays: ${messageOf(error)}`);
+      if (this.warnings++ < MAX_WARNINGS) context.report.warn(`key ${describeKey(key)} stays: ${messageOf(error)}`);
       return false;
     } finally {
       await owner.server.callIn(database, ['PEXPIRE', tempKey, 0]).catch(() => undefined);
