@@ -2,22 +2,29 @@ import js from '@eslint/js';
 import { defineConfig } from 'eslint/config';
 import typescript from 'typescript-eslint';
 
-/** Each layer, with the layers that it may import. */
-const LAYERS = {
-  commands: ['terminal', 'serve', 'cutover', 'cluster', 'plan', 'diagnose', 'formats', 'model'],
+/** The folders of src/, lowest first. Each may import only from those before it. */
+const LAYERS = [
+  ...['model', 'clients', 'zk-store', 'keyspace', 'run', 'routing', 'deletion', 'transfer', 'migrate', 'replication'],
+  ...[
+    'product',
+    'health',
+    'plan',
+    'edit',
+    'dashboard',
+    'inspect',
+    'repair',
+    'cutover',
+    'serve',
+    'terminal',
+    'commands',
+  ],
+];
+
+/** Stricter rules: commands do not talk to servers, and the engine knows nothing of Codis's metadata. */
+const ONLY = {
+  commands: ['model', ...LAYERS.slice(LAYERS.indexOf('replication'), -1)],
   terminal: ['model'],
-  serve: ['cluster', 'live', 'zk-store', 'remote', 'diagnose', 'formats', 'model'],
-  cutover: ['cluster', 'transfer', 'live', 'zk-store', 'remote', 'model'],
-  cluster: ['migrate', 'transfer', 'live', 'zk-store', 'remote', 'plan', 'diagnose', 'formats', 'model'],
-  migrate: ['transfer', 'live', 'zk-store', 'remote', 'model'],
-  transfer: ['live', 'remote', 'model'],
-  live: ['zk-store', 'remote', 'model'],
-  'zk-store': ['remote', 'model'],
-  remote: ['model'],
-  plan: ['formats', 'model'],
-  diagnose: ['model'],
-  formats: ['model'],
-  model: [],
+  transfer: ['model', 'clients', 'deletion'],
 };
 
 const DELETING = 'DEL|UNLINK|GETDEL|HDEL|SREM|ZREM|FLUSHALL|FLUSHDB|SWAPDB|SLOTSDEL';
@@ -34,14 +41,14 @@ function forbidCommands(names, message) {
   ].map((selector) => ({ selector, message }));
 }
 
-const DELETION = 'Keys are deleted only in src/live/deletion/, which asks the live cluster first.';
+const DELETION = 'Keys are deleted only in src/deletion/, which asks the live cluster first.';
 const noDeletion = forbidCommands(DELETING, DELETION);
 const noReplication = forbidCommands(REPLICATING, 'A replica erases itself, so only one file makes one.');
 
 /** A rule's options are replaced and never merged, so each set of files gets all of its restrictions at once. */
 function restrictions(layer, files, commands) {
-  const allowed = LAYERS[layer];
-  const forbidden = Object.keys(LAYERS).filter((other) => other !== layer && !allowed.includes(other));
+  const allowed = ONLY[layer] ?? LAYERS.slice(0, LAYERS.indexOf(layer));
+  const forbidden = LAYERS.filter((other) => other !== layer && !allowed.includes(other));
   const patterns = [
     {
       regex: `^(\\.\\.\\x2f)+(${forbidden.join('|')})\\x2f`,
@@ -78,7 +85,7 @@ export default defineConfig(
     },
   },
   { files: ['test/**'], rules: { '@typescript-eslint/no-explicit-any': 'off' } },
-  Object.keys(LAYERS).map((layer) => restrictions(layer, `src/${layer}/**`, [...noDeletion, ...noReplication])),
-  restrictions('live', 'src/live/deletion/**', noReplication),
-  restrictions('cluster', 'src/cluster/replication/role.ts', noDeletion),
+  LAYERS.map((layer) => restrictions(layer, `src/${layer}/**`, [...noDeletion, ...noReplication])),
+  restrictions('deletion', 'src/deletion/**', noReplication),
+  restrictions('replication', 'src/replication/role.ts', noDeletion),
 );

@@ -13,13 +13,13 @@ async function restrictionsBroken(filePath: string, code: string): Promise<strin
 }
 
 test.for([
-  ["server.call(['UNLINK', key]);", 'src/live/deletion/new.ts'],
-  ["server.call(['del', key]);", 'src/live/deletion/new.ts'],
-  ["const script = `redis.call('HDEL', KEYS[1], ${field})`;", 'src/live/deletion/new.ts'],
+  ["server.call(['UNLINK', key]);", 'src/deletion/new.ts'],
+  ["server.call(['del', key]);", 'src/deletion/new.ts'],
+  ["const script = `redis.call('HDEL', KEYS[1], ${field})`;", 'src/deletion/new.ts'],
   ["server.call(['REPLICAOF', host, port]);", 'src/replication/role.ts'],
-  ["import { removeKeys } from '../live/deletion/commands.js';", undefined],
-  ["import { editCluster } from '../cluster/edit.js';", 'src/commands/new.ts'],
-  ["await import('../cluster/edit.js');", 'src/serve/new.ts'],
+  ["import { removeKeys } from '../deletion/commands.js';", undefined],
+  ["import { editCluster } from '../edit/edit.js';", 'src/commands/new.ts'],
+  ["await import('../edit/edit.js');", 'src/serve/new.ts'],
 ])('a mover may not say %s', async ([code, allowedIn]) => {
   expect(await restrictionsBroken('src/migrate/new.ts', code!)).not.toEqual([]);
   if (allowedIn !== undefined) expect(await restrictionsBroken(allowedIn, code!)).toEqual([]);

@@ -83,7 +83,7 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
       return removeIfEqual(server, database, keys, digests);
     },
     async deleteIfAsPacked(keys, match) {
-      requirePermitted(keys);
+      await requirePermitted(keys);
       await removeIfAsPacked(server, match);
     },
     async deleteWatchedKeys(keys) {

@@ -1,6 +1,6 @@
 /**
  * Every run-time patch of node-zookeeper-client, and every use of its private parts. package.json pins the package to
- * one exact version for their sake, and test/store/zookeeper-patches.test.ts fails if those parts change.
+ * one exact version for their sake, and zookeeper-patches.unit.test.ts fails if those parts change.
  */
 import type { Socket } from 'node:net';
 import zookeeper from 'node-zookeeper-client';

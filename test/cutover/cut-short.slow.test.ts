@@ -2,7 +2,7 @@
 import { expect, it, vi } from 'vitest';
 import { Records } from '../../src/zk-store/records.js';
 import { type Fault, runScripted } from '../crash/faults.js';
-import { addReplica } from '../replicas/support.js';
+import { addReplica } from '../replication/support.js';
 import { type Cluster, hasRealCodis, httpCall, startDashboard, startRedis, succeeded } from '../support/index.js';
 import { keyInSlot, waitFor } from '../support/index.js';
 import { destinations, failure, PATIENT, startCounters, startProduct } from './support.js';

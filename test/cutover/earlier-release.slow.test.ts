@@ -7,7 +7,7 @@ import { once } from 'node:events';
 import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, expect, it } from 'vitest';
-import { rawAccess } from '../store/raw.js';
+import { rawAccess } from '../zk-store/raw.js';
 import { cleanEnv, projectRoot, startRedis, stopAll, succeeded, tempDir, waitFor } from '../support/index.js';
 import { destinations, moveStatus, PATIENT, startProduct } from './support.js';
 

@@ -2,7 +2,7 @@
 import { rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, expect, it } from 'vitest';
-import { addReplica, addSentinels } from '../replicas/support.js';
+import { addReplica, addSentinels } from '../replication/support.js';
 import {
   hasValkey,
   keyInSlot,

@@ -2,8 +2,8 @@
 import { afterAll, afterEach, beforeAll, describe, expect, test, vi } from 'vitest';
 import { slotRange } from '../../src/model/slots.js';
 import { ProxyClient } from '../../src/clients/proxy.js';
-import { addReplica, addSentinels, failure } from '../replicas/support.js';
-import { order, startMove, statusWhen } from '../steer/support.js';
+import { addReplica, addSentinels, failure } from '../replication/support.js';
+import { order, startMove, statusWhen } from '../run/support.js';
 import {
   type CliProcess,
   expectKeysInPlace,

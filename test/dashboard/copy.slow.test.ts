@@ -3,8 +3,8 @@ import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
 import { load, named } from '../migrate/codis-support.js';
 import { callsOf } from '../migrate/stock-support.js';
-import { addReplica, failure } from '../replicas/support.js';
-import { betweenWaves, moveStatus, order, startMove, statusWhen } from '../steer/support.js';
+import { addReplica, failure } from '../replication/support.js';
+import { betweenWaves, moveStatus, order, startMove, statusWhen } from '../run/support.js';
 import {
   expectKeysInPlace,
   hasRealCodis,

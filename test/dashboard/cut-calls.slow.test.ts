@@ -1,6 +1,13 @@
 /** Each edit through a dashboard, with a call cut: ours to the dashboard, or the dashboard's to a proxy, server or sentinel. */
 import { afterAll, afterEach, beforeAll, describe, expect, test } from 'vitest';
-import { addReplica, expectReplicating, expectServing, failure, infoOf, watchedMaster } from '../replicas/support.js';
+import {
+  addReplica,
+  expectReplicating,
+  expectServing,
+  failure,
+  infoOf,
+  watchedMaster,
+} from '../replication/support.js';
 import {
   type CliArgs,
   hasRealCodis,

@@ -1,6 +1,6 @@
 /** A product beside a dashboard whose sentinels are behind relays, so that a test can cut the calls to them. */
 import { expect } from 'vitest';
-import { addReplica, expectReplicating, infoOf, watchedMaster } from '../replicas/support.js';
+import { addReplica, expectReplicating, infoOf, watchedMaster } from '../replication/support.js';
 import { type Relay, type Server, startRelay, startSentinel, succeeded } from '../support/index.js';
 import type { Chunk, Verdict } from '../support/relay.js';
 import { type DashboardCluster, startBesideDashboard } from './support.js';

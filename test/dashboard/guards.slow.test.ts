@@ -2,7 +2,7 @@
 import { afterEach, expect, test } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { load, missingThroughProxy, named } from '../migrate/codis-support.js';
-import { addReplica, failure } from '../replicas/support.js';
+import { addReplica, failure } from '../replication/support.js';
 import { keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { queuedSlots, startBesideDashboard } from './support.js';
 

@@ -1,6 +1,6 @@
 // The stand-in dashboard knows no sentinels.
 import { afterEach, describe, expect, test } from 'vitest';
-import { failure, infoOf } from '../replicas/support.js';
+import { failure, infoOf } from '../replication/support.js';
 import { hasRealCodis, startTraffic, succeeded, waitFor } from '../support/index.js';
 import { seededRandom } from '../support/traffic.js';
 import { expectOneMaster, startWatched, type Watched } from './cuts.js';

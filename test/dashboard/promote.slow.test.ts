@@ -12,7 +12,7 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
-import { addReplica, addSentinels, failOver, failure } from '../replicas/support.js';
+import { addReplica, addSentinels, failOver, failure } from '../replication/support.js';
 import { type DashboardCluster, startBesideDashboard } from './support.js';
 
 let cluster: DashboardCluster;

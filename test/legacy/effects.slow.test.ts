@@ -2,7 +2,7 @@
 import { afterEach, describe, expect, test } from 'vitest';
 import { expectOneMaster, startWatched } from '../dashboard/cuts.js';
 import { type DashboardCluster, startBesideDashboard } from '../dashboard/support.js';
-import { addReplica, failure, infoOf, watchedMaster } from '../replicas/support.js';
+import { addReplica, failure, infoOf, watchedMaster } from '../replication/support.js';
 import { hasRealCodis, runInProcess, startProxy, startRelay, startTraffic, succeeded } from '../support/index.js';
 
 const auth = 'test-password';

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { afterEach, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
-import { addReplica, addSentinels, failure, infoOf } from '../replicas/support.js';
+import { addReplica, addSentinels, failure, infoOf } from '../replication/support.js';
 import { hasRealCodis, keyInSlot, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch } from './codis-support.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';

@@ -2,7 +2,7 @@
 import { afterEach, describe, expect, it } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotsOwnedBy } from '../../src/model/topology.js';
-import { failure, infoOf } from '../replicas/support.js';
+import { failure, infoOf } from '../replication/support.js';
 import { hasRealCodis, keyInSlot, type Server, stopAll, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named, nthBatch, startCodisCluster } from './codis-support.js';
 import { beforeCommand, fillSlots, sendSlots } from './moments.js';

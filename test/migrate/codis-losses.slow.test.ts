@@ -4,7 +4,7 @@ import { afterEach, describe, expect, it } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotOfKey } from '../../src/model/slots.js';
 import { runScripted } from '../crash/faults.js';
-import { failure } from '../replicas/support.js';
+import { failure } from '../replication/support.js';
 import { keyInSlot, runInProcess, stopAll, succeeded, waitFor } from '../support/index.js';
 import { clusterWithRelayedTarget, isAsyncBatch, load, named } from './codis-support.js';
 import { nthBatch, startCodisCluster } from './codis-support.js';

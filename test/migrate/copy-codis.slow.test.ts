@@ -1,7 +1,7 @@
 /** The default way between codis-servers: copy, compare, switch and purge, wave by wave. */
 import { describe, expect, it } from 'vitest';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
-import { addReplica } from '../replicas/support.js';
+import { addReplica } from '../replication/support.js';
 import { expectKeysInPlace, keyInSlot, loadMixedKeys, runInProcess, snapshot, succeeded } from '../support/index.js';
 import type { Cluster } from '../support/index.js';
 import { load, missingThroughProxy, named, startCodisCluster } from './codis-support.js';
@@ -31,12 +31,18 @@ it('copies by default, and the source shrinks wave by wave', async () => {
 it('keeps the writes of scripts that begin after the move has, whose first key does not exist', async () => {
   const { cluster, source, proxy } = await start();
   const tags = named('u', 3000);
-  await load(source, tags.map((tag) => `{${tag}}:balance`), '0');
+  await load(
+    source,
+    tags.map((tag) => `{${tag}}:balance`),
+    '0',
+  );
   const client = proxy.connect();
   const script = "return redis.call('INCRBY', KEYS[2], 1)";
   const payAll = async () => {
     for (let at = 0; at < tags.length; at += 20) {
-      await Promise.all(tags.slice(at, at + 20).map((tag) => client.eval(script, 2, `{${tag}}:lock`, `{${tag}}:balance`)));
+      await Promise.all(
+        tags.slice(at, at + 20).map((tag) => client.eval(script, 2, `{${tag}}:lock`, `{${tag}}:balance`)),
+      );
     }
   };
   let paying: Promise<void> | undefined;

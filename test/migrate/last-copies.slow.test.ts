@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { describe, expect, test, vi } from 'vitest';
 import { READ_KEYS } from '../../src/transfer/redis/key-reader.js';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
-import { addReplica, addSentinels, failure, watchedMaster } from '../replicas/support.js';
+import { addReplica, addSentinels, failure, watchedMaster } from '../replication/support.js';
 import { type Cluster, expectKeysInPlace, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
 import { type Server, startCluster, succeeded, tempDir } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';

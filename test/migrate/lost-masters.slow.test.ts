@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest';
-import { addReplica, addSentinels, failOver, failure } from '../replicas/support.js';
+import { addReplica, addSentinels, failOver, failure } from '../replication/support.js';
 import { type Cluster, keyInSlot, startCluster, succeeded } from '../support/index.js';
 import { beforePush, fillSlots, lockedSlots, locks, migrate, sendSlots } from './moments.js';
 

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { ProxyClient } from '../../src/clients/proxy.js';
-import { addReplica } from '../replicas/support.js';
+import { addReplica } from '../replication/support.js';
 import { hasValkey, keyInSlot, startCluster, succeeded } from '../support/index.js';
 import {
   beforeCommand,

@@ -3,7 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it, vi } from 'vitest';
 import { ProxyClient } from '../../src/clients/proxy.js';
 import { RedisConnection } from '../../src/clients/redis.js';
-import { addReplica, addSentinels, watchedMaster } from '../replicas/support.js';
+import { addReplica, addSentinels, watchedMaster } from '../replication/support.js';
 import { keyInSlot, startCluster, startRelay, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
 import {

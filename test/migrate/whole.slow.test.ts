@@ -3,7 +3,7 @@ import { spawn } from 'node:child_process';
 import { describe, expect, test, vi } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { RedisConnection } from '../../src/clients/redis.js';
-import { addReplica, failure, infoOf } from '../replicas/support.js';
+import { addReplica, failure, infoOf } from '../replication/support.js';
 import { type Cluster, expectKeysInPlace, hasValkey, keyInSlot, onCleanup, runInProcess } from '../support/index.js';
 import { type ServerKind, snapshot, startCluster, startServer, succeeded } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';

@@ -9,8 +9,8 @@ import { join } from 'node:path';
 import { afterEach, describe, expect, test } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotsOwnedBy } from '../../src/model/topology.js';
-import { infoOf } from '../replicas/support.js';
-import { rawAccess } from '../store/raw.js';
+import { infoOf } from '../replication/support.js';
+import { rawAccess } from '../zk-store/raw.js';
 import { cleanEnv, keyInSlot, projectRoot, startCluster, stopAll, succeeded, waitFor } from '../support/index.js';
 import type { Cluster } from '../support/index.js';
 

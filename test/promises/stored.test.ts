@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { afterEach, describe, expect, test } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotsOwnedBy } from '../../src/model/topology.js';
-import { rawAccess } from '../store/raw.js';
+import { rawAccess } from '../zk-store/raw.js';
 import { type CliArgs, coordinatorEnv, coordinatorOf, expectKeysInPlace, keyInSlot } from '../support/index.js';
 import { loadTopology, runInProcess, type ServerKind, snapshot, startProxy, startServer } from '../support/index.js';
 import { stopAll, succeeded, tempDir, waitFor, withOwnCleanup } from '../support/index.js';

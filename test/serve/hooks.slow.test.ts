@@ -6,7 +6,7 @@ import { createServer } from 'node:http';
 import { dirname, join } from 'node:path';
 import { promisify } from 'node:util';
 import { beforeAll, describe, expect, test } from 'vitest';
-import { addSentinels } from '../replicas/support.js';
+import { addSentinels } from '../replication/support.js';
 import {
   chromiumPath,
   type Cluster,

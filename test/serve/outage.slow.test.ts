@@ -1,8 +1,8 @@
 /** The figures of `status`, the metrics and the page, against what clients and servers see when parts die. */
 import { afterEach, expect, test } from 'vitest';
-import { codes } from '../check/support.js';
+import { codes } from '../health/support.js';
 import { PATIENT } from '../cutover/support.js';
-import { addReplica, addSentinels } from '../replicas/support.js';
+import { addReplica, addSentinels } from '../replication/support.js';
 import {
   chromiumPath,
   keyInSlot,

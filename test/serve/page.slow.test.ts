@@ -7,7 +7,7 @@ import { join } from 'node:path';
 import type { BrowserContextOptions, Browser, Page } from 'playwright-core';
 import { afterEach, beforeAll, describe, expect, test } from 'vitest';
 import { xauth } from '../../src/clients/codis-api.js';
-import { addReplica } from '../replicas/support.js';
+import { addReplica } from '../replication/support.js';
 import {
   chromiumPath,
   type Cluster,

@@ -1,6 +1,6 @@
 import { expect } from 'vitest';
 import { xauth } from '../../src/clients/codis-api.js';
-import { editBehindTheProxies } from '../check/support.js';
+import { editBehindTheProxies } from '../health/support.js';
 import {
   type Cluster,
   type Proxy,

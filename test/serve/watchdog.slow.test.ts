@@ -3,9 +3,9 @@ import { afterEach, expect, test } from 'vitest';
 import { withSlotsCutOver } from '../../src/model/cutover.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { withGroup, withJournal } from '../../src/model/topology.js';
-import { editBehindTheProxies, misroute, whileLocked } from '../check/support.js';
+import { editBehindTheProxies, misroute, whileLocked } from '../health/support.js';
 import { lockedSlots } from '../migrate/moments.js';
-import { addReplica, addSentinels, expectServing, failOver, groupOf } from '../replicas/support.js';
+import { addReplica, addSentinels, expectServing, failOver, groupOf } from '../replication/support.js';
 import {
   type ClusterOptions,
   expectKeysInPlace,

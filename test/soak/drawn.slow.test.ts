@@ -6,7 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { ALL_SLOTS, slotRange } from '../../src/model/slots.js';
 import { load, missingThroughProxy, named } from '../migrate/codis-support.js';
-import { addReplica, addSentinels, infoOf } from '../replicas/support.js';
+import { addReplica, addSentinels, infoOf } from '../replication/support.js';
 import { hasRealCodis, hasRedis8, hasValkey, keyInSlot, runInProcess, seededRandom } from '../support/index.js';
 import { startCluster, startDashboard, startServer, succeeded, withOwnCleanup } from '../support/index.js';
 import type { CliArgs, CliProcess, Cluster, Dashboard, Server, ServerKind } from '../support/index.js';

@@ -3,7 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect } from 'vitest';
-import { infoOf, watchedMaster } from '../replicas/support.js';
+import { infoOf, watchedMaster } from '../replication/support.js';
 import { type CliProcess, type CliResult, type Server, succeeded, tempDir, waitFor } from '../support/index.js';
 import { ABORT, FIX, RESUME, type Site } from './site.js';
 

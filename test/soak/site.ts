@@ -4,7 +4,7 @@ import { expect } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { slotRange } from '../../src/model/slots.js';
 import { masterOf } from '../../src/model/topology.js';
-import { addReplica, addSentinels } from '../replicas/support.js';
+import { addReplica, addSentinels } from '../replication/support.js';
 import { seededRandom, startCluster, startRelay, startServer, succeeded, waitFor } from '../support/index.js';
 import type { CliArgs, CliResult, Cluster, Relay, Server, ServerKind } from '../support/index.js';
 import { Clients, type KindName, readCounts } from './clients.js';

@@ -9,6 +9,7 @@ import { describeKeys, isOwnKey } from '../../model/keys.js';
 import { formatNumber } from '../../model/quantities.js';
 import { servingGroup } from '../../model/routes.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';
+import { pause } from '../../model/stop.js';
 import { slotOf } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
@@ -17,11 +18,13 @@ import { compareServers } from '../../transfer/redis/server-keyspace.js';
 import type { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 
 const MAX_EXAMPLES = 6;
+const MIN_OBSERVATION_MS = 2000;
 
 /** What the source's feed has shown of such writes. It outlives a pass. */
 export class CrossSlotWrites {
   /** A key was written on the source in a slot that it does not own. */
   hasWrittenStrays = false;
+  private observeUntil: number | undefined;
   private readonly examples = new Map<string, Buffer>();
 
   /** `owned` are the source's slots as the move begins, and `moving` those that leave it. */
@@ -33,6 +36,12 @@ export class CrossSlotWrites {
 
   get areSeen(): boolean {
     return this.examples.size > 0;
+  }
+
+  /** A scan can outrun the first such write, so the feed gets some time, once, before their absence counts. */
+  async observe(signal: AbortSignal): Promise<void> {
+    this.observeUntil ??= performance.now() + MIN_OBSERVATION_MS;
+    while (!this.areSeen && performance.now() < this.observeUntil) await pause(20, signal);
   }
 
   /** Takes the keys of one command. It makes no difference to one whose slots all stay. */
@@ -121,6 +130,7 @@ export class StrayCopies {
     if (unclaimed.length === 0) return page;
     const gone = new Set(await source.absent({ database, keys: unclaimed }));
     const strays = unclaimed.filter((key) => !gone.has(key));
+    if (strays.length > 0) await this.crossSlot.observe(context.signal);
     const kinds = new Map(
       (await compareServers(source, target, { database, keys: strays })).map(({ key, kind }) => [key, kind]),
     );

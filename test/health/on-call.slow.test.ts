@@ -2,7 +2,7 @@ import { mkdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, test } from 'vitest';
 import { withOwner } from '../../src/model/moves.js';
-import { addReplica, expectServing, failure } from '../replicas/support.js';
+import { addReplica, expectServing, failure } from '../replication/support.js';
 import {
   type Cluster,
   expectKeysInPlace,

@@ -6,7 +6,7 @@ import { PassThrough } from 'node:stream';
 import { beforeAll, describe, expect, test } from 'vitest';
 import { main } from '../../src/commands/main.js';
 import { withGroup } from '../../src/model/topology.js';
-import { editBehindTheProxies } from '../check/support.js';
+import { editBehindTheProxies } from './support.js';
 import {
   cleanEnv,
   CLI_PATH,

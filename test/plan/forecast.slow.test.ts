@@ -1,7 +1,7 @@
 import { beforeAll, describe, expect, test, vi } from 'vitest';
 import { RedisConnection } from '../../src/clients/redis.js';
 import { times } from '../inspect/arrange.js';
-import { fileOf } from '../store/product.js';
+import { fileOf } from '../zk-store/product.js';
 import { type Cluster, keyInSlot, type ServerKind, startCluster, succeeded } from '../support/index.js';
 
 const TAG = `{${keyInSlot(7)}}`;

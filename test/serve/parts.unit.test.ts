@@ -7,7 +7,7 @@ import { AllowedHosts, parseNetwork } from '../../src/serve/allowed-hosts.js';
 import { splitHint } from '../../src/serve/page.js';
 import { TrendLog } from '../../src/serve/trends.js';
 import { RateLimit } from '../../src/serve/listener.js';
-import { evenTopology, observed, PROXY } from '../check/observation.js';
+import { evenTopology, observed, PROXY } from '../health/observation.js';
 
 const ORDERS: any = { coordinator: { kind: 'zookeeper', address: 'zk1:2181,zk2:2181' }, product: 'orders' };
 

@@ -2,7 +2,7 @@ import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { keyFields, quoteKey } from '../../src/model/keys.js';
 import { printable } from '../../src/terminal/printable.js';
-import { check, textOf } from './properties.js';
+import { check, textOf } from '../model/properties.js';
 
 const key = fc
   .oneof(fc.uint8Array(), textOf('"', '\\', 'x41', ' ', '\n', 'é', '\u202e'))

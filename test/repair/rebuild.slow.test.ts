@@ -1,7 +1,7 @@
 import { beforeAll, describe, expect, test } from 'vitest';
 import { addReplica, editMetadata, HALVES, splitSlot } from '../inspect/arrange.js';
-import { fileOf } from '../store/product.js';
-import { rawAccess } from '../store/raw.js';
+import { fileOf } from '../zk-store/product.js';
+import { rawAccess } from '../zk-store/raw.js';
 import {
   type Cluster,
   type CoordinatorKind,

@@ -2,8 +2,8 @@ import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { parseDump } from '../../src/plan/formats/dump-file.js';
 import { coordinatorOf, runInProcess, succeeded } from '../support/index.js';
-import { CODIS_2_DUMP, fileOf, productOn, sampleDump, SILENT } from './product.js';
-import { DASHBOARD_LOCK, rawAccess } from './raw.js';
+import { CODIS_2_DUMP, fileOf, productOn, sampleDump, SILENT } from '../zk-store/product.js';
+import { DASHBOARD_LOCK, rawAccess } from '../zk-store/raw.js';
 
 const newProduct = async () => productOn(await coordinatorOf('filesystem'));
 const PROXY = { id: 1, token: 'abc', admin_addr: '127.0.0.1:1', product_name: 'other' };

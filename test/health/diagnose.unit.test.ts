@@ -11,7 +11,6 @@ import { diagnose as diagnoseAll } from '../../src/health/diagnose.js';
 import { precautions } from '../../src/health/findings/precautions.js';
 import { conditionOf } from '../../src/health/findings/servers.js';
 import { withSlotsCutOver } from '../../src/model/cutover.js';
-import { projectRoot } from '../support/index.js';
 import { evenTopology, masterName, observed, PROXY, replicaName } from './observation.js';
 
 const base = evenTopology(2);
@@ -36,7 +35,7 @@ test('a sound cluster has no finding', () => {
 });
 
 test('the manual explains every code, and no other', () => {
-  const rows = readFileSync(join(projectRoot, 'docs/check.md'), 'utf8').matchAll(
+  const rows = readFileSync(join(import.meta.dirname, '../../docs/check.md'), 'utf8').matchAll(
     /^\| `([a-z-]+)` +\| (problem|warning)/gm,
   );
   expect([...rows].map(([, code]) => code).sort()).toEqual([...FINDING_CODES].sort());

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest';
 import { withGroup } from '../../src/model/topology.js';
-import { addReplica, addSentinels, expectReplicating, expectServing, watchedMaster } from '../replicas/support.js';
+import { addReplica, addSentinels, expectReplicating, expectServing, watchedMaster } from '../replication/support.js';
 import { type Cluster, hasRealCodis, hasValkey, startCluster, succeeded, waitFor } from '../support/index.js';
 import { codes, editBehindTheProxies, kinds } from './support.js';
 

@@ -4,7 +4,7 @@ import { permitDeletion } from '../../src/deletion/guard.js';
 import { GroupReplicas } from '../../src/routing/replicas.js';
 import { withOwner } from '../../src/model/moves.js';
 import { Remotes } from '../../src/clients/remotes.js';
-import { addReplica, addSentinels, failOver } from '../replicas/support.js';
+import { addReplica, addSentinels, failOver } from '../replication/support.js';
 import { keyInSlot, onCleanup, startCluster, stopAll } from '../support/index.js';
 
 const KEY = keyInSlot(5);

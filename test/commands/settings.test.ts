@@ -4,7 +4,7 @@ import { resolveSettings } from '../../src/commands/settings.js';
 import { CodisError } from '../../src/model/errors.js';
 import { parseDashboardConfig } from '../../src/plan/formats/dashboard-config.js';
 import { runInProcess } from '../support/index.js';
-import { fileOf } from './product.js';
+import { fileOf } from '../zk-store/product.js';
 
 const CONFIG = `# 订单 cluster
 coordinator_name = "zookeeper"

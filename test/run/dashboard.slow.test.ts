@@ -1,6 +1,6 @@
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { type DashboardCluster, fillSlot, ownersOf, queuedSlots, startBesideDashboard } from '../dashboard/support.js';
-import { addReplica } from '../replicas/support.js';
+import { addReplica } from '../replication/support.js';
 import { expectKeysInPlace, type Snapshot, snapshot, succeeded, waitFor } from '../support/index.js';
 import { betweenWaves, moveStatus, order, statusWhen } from './support.js';
 

@@ -1,5 +1,5 @@
 import { beforeAll, describe, expect, test } from 'vitest';
-import { kinds } from '../check/support.js';
+import { kinds } from '../health/support.js';
 import { type Cluster, type Server, startCluster, startProxy, succeeded, waitFor } from '../support/index.js';
 import {
   addReplica,

@@ -7,7 +7,7 @@ import { slotRange } from '../../src/model/slots.js';
 import { withGroup, withSlots } from '../../src/model/topology.js';
 import { summarize } from '../../src/health/status.js';
 import { statusView } from '../../src/terminal/status.js';
-import { evenTopology, masterName, observed, replicaName } from '../check/observation.js';
+import { evenTopology, masterName, observed, replicaName } from '../health/observation.js';
 
 function show(seen: Observation, { width = 80, height = Infinity, level = 0 as 0 | 1 } = {}): string {
   return statusView({ style: new Chalk({ level }), width }, summarize(seen), height);

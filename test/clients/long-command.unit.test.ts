@@ -2,7 +2,7 @@ import fc from 'fast-check';
 import { Command } from 'ioredis';
 import { expect, test } from 'vitest';
 import { encodeCommand } from '../../src/clients/resp.js';
-import { check } from './properties.js';
+import { check } from '../model/properties.js';
 
 const bytes = fc.constantFrom(0, 1, 9, 10, 99, 100, 1000).chain((n) => fc.uint8Array({ minLength: n, maxLength: n }));
 const argument = fc.oneof(bytes.map(Buffer.from), fc.integer(), fc.string({ unit: 'grapheme' }));

@@ -2,7 +2,7 @@ import { PassThrough, Readable } from 'node:stream';
 import { text } from 'node:stream/consumers';
 import { describe, expect, test } from 'vitest';
 import { main } from '../../src/commands/main.js';
-import { codes } from '../check/support.js';
+import { codes } from '../health/support.js';
 import {
   type Cluster,
   hasRealCodis,

@@ -1,7 +1,7 @@
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { slotRange } from '../../src/model/slots.js';
 import { openStore } from '../../src/zk-store/index.js';
-import { addReplica, addSentinels, failOver } from '../replicas/support.js';
+import { addReplica, addSentinels, failOver } from '../replication/support.js';
 import {
   type Cluster,
   expectKeysInPlace,

@@ -2,8 +2,8 @@
 import { afterEach, expect, it } from 'vitest';
 import { runScripted } from '../crash/faults.js';
 import { stopAll, succeeded, waitFor } from '../support/index.js';
-import { startCodisCluster } from './codis-support.js';
-import { beforePush, fillSlots, lockedSlots, locks, migrate, SEMI_ASYNC } from './moments.js';
+import { startCodisCluster } from '../migrate/codis-support.js';
+import { beforePush, fillSlots, lockedSlots, locks, migrate, SEMI_ASYNC } from '../migrate/moments.js';
 
 afterEach(stopAll);
 
