@@ -8,14 +8,17 @@ import type { CodisError } from '../../model/errors.js';
 import { namesOf } from '../../model/key-name.js';
 import { isOwnKey } from '../../model/own-keys.js';
 import { slotOfKey, sortedSlots } from '../../model/slots.js';
+import { pause } from '../../model/stop.js';
 import type { KeyWrite } from '../../transfer/feeds/feed.js';
 
 const MOST_EXAMPLES = 6;
+const MIN_OBSERVATION_MS = 2000;
 
 /** What the source's feed has shown of such writes. It outlives a pass. */
 export class CrossSlotWrites {
   /** A key was written on the source in a slot that it does not own. */
   hasWrittenStrays = false;
+  private observeUntil: number | undefined;
   private readonly examples = new Map<string, Buffer>();
 
   /** `owned` are the source's slots as the move begins, and `moving` those that leave it. */
@@ -27,6 +30,12 @@ export class CrossSlotWrites {
 
   get areSeen(): boolean {
     return this.examples.size > 0;
+  }
+
+  /** A scan can outrun the first such write, so the feed gets some time, once, before their absence counts. */
+  async observe(signal: AbortSignal): Promise<void> {
+    this.observeUntil ??= performance.now() + MIN_OBSERVATION_MS;
+    while (!this.areSeen && performance.now() < this.observeUntil) await pause(20, signal);
   }
 
   /** Takes the keys of one command. It makes no difference to one whose slots all stay. */

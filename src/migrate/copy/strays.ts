@@ -68,6 +68,7 @@ export class Strays {
     if (unclaimed.length === 0) return page;
     const gone = new Set(await source.absent({ database, keys: unclaimed }));
     const strays = unclaimed.filter((key) => !gone.has(key));
+    if (strays.length > 0) await this.crossSlot.observe(context.signal);
     const kinds = new Map(
       (await compareServers(source, target, { database, keys: strays })).map(({ key, kind }) => [key, kind]),
     );
