@@ -77,9 +77,10 @@ async function slotCounts(cluster: Cluster): Promise<number[]> {
 /** Moves 20 slots to group 2, and is killed after the first wave. */
 async function interruptMove(cluster: Cluster, from: number): Promise<void> {
   const move = cluster.spawn(
-    ...`slot-migrate --from ${from} --to ${from + 19} --target 2 --batch 5 --pause 1h`.split(' '),
+    ...`slot-migrate --from ${from} --to ${from + 19} --target 2 --batch 5 --pause 1h --progress json`.split(' '),
   );
-  await waitFor(async () => (await cluster.topology()).slots.slice(from, from + 5).every((s) => s.group_id === 2));
+  // The first wave is complete only once it has been purged.
+  await move.waitForStderr(/between-waves/);
   move.kill('SIGKILL');
   await move.done;
   await expectFinding(cluster, 'move-unfinished');
