@@ -166,7 +166,6 @@ export const ERROR_CODES = [
 /** What `cutover check` can find. A finding that is a problem refuses the cutover, as an error with its code. */
 export const CUTOVER_FINDING_CODES = [
   'command-missing',
-  'copies-left',
   'cross-slot-commands',
   'dashboard-running',
   'dump-incompatible',

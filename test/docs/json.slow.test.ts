@@ -60,7 +60,9 @@ describe('the reference lists exactly what the source has:', () => {
     const found = /(?:\b(?:problem|warning|finding)\(|ifCalled\(\s*\[[^\]]*\],)\s*'([\w-]+)'/g;
     const codes = matches(source(/^cutover\//), found);
     // The check looks for these errors, and reports them as findings.
-    expect(sorted([...CUTOVER_FINDING_CODES])).toEqual(sorted([...codes, 'move-unfinished', 'function-conflict']));
+    expect(sorted([...CUTOVER_FINDING_CODES])).toEqual(
+      sorted([...codes, 'move-unfinished', 'function-conflict', 'target-replaced']),
+    );
     expect(listedUnder('### Findings of a cutover', 1)).toEqual(sorted([...CUTOVER_FINDING_CODES]));
   });
 });
