@@ -1,6 +1,6 @@
 import { resolve } from 'node:path';
 import { setFlagsFromString } from 'node:v8';
-import type { RunRequest } from '../cutover/run.js';
+import type { CutoverRequest } from '../cutover/run.js';
 import type { TargetAccess } from '../cutover/target/node.js';
 import { formatTargetUrl } from '../cutover/target/url.js';
 import { normalizeAddress } from '../model/address.js';
@@ -112,7 +112,7 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
   limitHeapGrowth();
   const { runCutover } = await import('../cutover/run.js');
   const { database, forward, maxHold = DEFAULT_MAX_HOLD_MS, tlsCa, tlsCert, tlsKey } = options;
-  const request: RunRequest = {
+  const request: CutoverRequest = {
     access: await accessTo(session, url, options),
     database,
     strays: options.strays,

@@ -36,7 +36,7 @@ import type { TransferOptions } from './transfer.js';
 /** A dry run gives what the checks found. */
 export async function runCutover(
   cluster: Cluster,
-  request: RunRequest,
+  request: CutoverRequest,
   dryRun: boolean,
 ): Promise<SwitchResult | CheckResult> {
   const { access, database, forward, allowEmptied } = request;
@@ -69,7 +69,7 @@ export async function runCutover(
   );
 }
 
-export interface RunRequest extends TransferOptions, SwitchOptions {
+export interface CutoverRequest extends TransferOptions, SwitchOptions {
   readonly switches: boolean;
   /** For this start only, so it is not recorded. */
   readonly allowEmptied: boolean;
@@ -90,7 +90,7 @@ class Runner {
 
   constructor(
     private readonly cluster: Cluster,
-    private readonly request: RunRequest,
+    private readonly request: CutoverRequest,
     checked: CheckResult,
     earlierPercent = 0,
   ) {

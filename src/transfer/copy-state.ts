@@ -95,7 +95,8 @@ export class CopyState {
     const state = this.states[slot];
     if (state === undefined || isOwnKey(key)) return false;
     // After the switch, a removal is the purge's own or an expiry.
-    if (state === 'switching' || (state === 'switched' && !write.isRemoval)) this.late.add(slot, key, database);
+    const isExplained = write.isRemoval || write.mayBeFieldExpiry;
+    if (state === 'switching' || (state === 'switched' && !isExplained)) this.late.add(slot, key, database);
     if (!this.follows(slot)) return false;
     const found = this.findBigKeys(slot, key, database);
     for (const { big } of found) big.written(write);

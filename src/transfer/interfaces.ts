@@ -34,6 +34,8 @@ export interface KeyWrite {
   readonly changedOnly?: 'ttl' | 'trim' | 'group';
   /** The write did no more than delete the whole key, as an expiry does. */
   readonly isRemoval?: boolean;
+  /** The write did no more than delete fields of a hash, on a server where fields expire. */
+  readonly mayBeFieldExpiry?: boolean;
 }
 
 /** Places a read in the order of the reported writes. */
@@ -69,8 +71,9 @@ export interface Source extends Keyspace {
   absent(page: Page): Promise<readonly Buffer[]>;
   /**
    * Filters keys that the feed reported down to those that a client must have written, as expiry cannot explain them.
+   * After the switch a key that is left out gets purged, so in doubt it stays in.
    */
-  notExpired(page: Page): Promise<readonly Buffer[]>;
+  notExpired(page: Page, isAfterSwitch?: boolean): Promise<readonly Buffer[]>;
   watch(onWrite: (write: KeyWrite) => void): Promise<Feed>;
   /** Fails unless it is still the master that was read, and nobody is replacing it. */
   confirmIntact(): Promise<void>;

@@ -56,21 +56,27 @@ export class LateWriteDetector<S extends Source> {
   async check(): Promise<void> {
     const { state, source } = this.follower;
     if (state.late.bytes === 0) return;
-    await this.collect(state.among(source.slots, 'switched'), async (page) => {
-      const keys = page.keys.filter((key) => !this.kept.has(slotOfKey(key), key));
-      return keys.length === 0 ? [] : this.differing({ ...page, keys: await source.notExpired({ ...page, keys }) });
-    });
+    await this.collect(state.among(source.slots, 'switched'), async (page) =>
+      this.differing({ ...page, keys: await this.stillWritten(page) }),
+    );
     await this.report();
   }
 
   /** Must run however the transfer ends: a later run cannot know of these writes, and would purge their keys. */
   async finalCheck(): Promise<void> {
     const { state, source } = this.follower;
-    if (state.among(source.slots, 'switched').length > 0) {
-      // What a broken feed has reported is still true.
-      await this.barrier().catch(() => undefined);
+    const switched = state.among(source.slots, 'switched');
+    // What a broken feed has reported is still true.
+    if (switched.length > 0) await this.barrier().catch(() => undefined);
+    try {
+      await this.check();
+    } catch (error) {
+      // The sink may be what failed. A write that cannot be compared with it is reported all the same.
+      await this.collect(switched, (page) => this.stillWritten(page));
+      throw error;
+    } finally {
+      await this.report();
     }
-    await this.check().finally(() => this.report());
   }
 
   /** For slots that have just switched: notes the keys in which the source took a write that the sink lacks. */
@@ -126,6 +132,11 @@ export class LateWriteDetector<S extends Source> {
     return sinkFeed !== undefined && !state.unverified.has(slotOfKey(key), key, database);
   }
 
+  private async stillWritten(page: Page): Promise<readonly Buffer[]> {
+    const keys = page.keys.filter((key) => !this.kept.has(slotOfKey(key), key));
+    return keys.length === 0 ? [] : this.follower.source.notExpired({ ...page, keys }, true);
+  }
+
   private async differing(page: Page): Promise<readonly Buffer[]> {
     if (page.keys.length === 0) return [];
     return (await this.transfer.sink.compare(this.follower.source, page)).map(({ key }) => key);
@@ -133,18 +144,21 @@ export class LateWriteDetector<S extends Source> {
 
   /**
    * Adds the late keys that `pick` returns to `unreported`. They leave `state.late` first, so that a later write marks
-   * them again.
+   * them again, and go back if they could not be examined.
    */
   private async collect(slots: readonly number[], pick: (page: Page) => Promise<readonly Buffer[]>): Promise<void> {
     const { follower } = this;
     const taken = new DirtyKeys();
     follower.state.late.moveTo(taken, slots);
     if (taken.bytes === 0) return;
-    await follower.findDatabases();
-    const note = async (page: Page): Promise<void> => {
-      const keys = await pick(page);
-      if (keys.length > 0) this.unreported.push({ ...page, keys });
-    };
-    await allEnded(follower.pagesOfWritten(taken, slots).map(note));
+    try {
+      await follower.findDatabases();
+      const pages = follower.pagesOfWritten(taken, slots);
+      const picked = await allEnded(pages.map(async (page) => ({ ...page, keys: await pick(page) })));
+      this.unreported.push(...picked.filter(({ keys }) => keys.length > 0));
+    } catch (error) {
+      taken.moveTo(follower.state.late, slots);
+      throw error;
+    }
   }
 }

@@ -1,12 +1,22 @@
 /** The default way between codis-servers: copy, compare, switch and purge, wave by wave. */
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, vi } from 'vitest';
+import { failed } from '../../src/model/errors.js';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
+import { ServerSource } from '../../src/transfer/redis/server-source.js';
 import { addReplica } from '../replication/support.js';
-import { expectKeysInPlace, keyInSlot, loadMixedKeys, runInProcess, snapshot, succeeded } from '../support/index.js';
+import {
+  expectKeysInPlace,
+  hasRedis8,
+  keyInSlot,
+  loadMixedKeys,
+  runInProcess,
+  snapshot,
+  succeeded,
+} from '../support/index.js';
 import type { Cluster } from '../support/index.js';
 import { load, missingThroughProxy, named, startCodisCluster } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, interruptAt, locks, migrate, storesKeys, unlocks } from './moments.js';
-import { callsOf, expectError } from './stock-support.js';
+import { callsOf, expectError, startPair } from './stock-support.js';
 
 async function start() {
   const cluster = await startCodisCluster();
@@ -150,6 +160,31 @@ describe('a write that reaches the source after the switch', () => {
     expect(await Promise.all([source, target].map((server) => server.client().get(key)))).toEqual(['late', 'new']);
     succeeded(await cluster.cli('key', 'strays', '--drop', '--yes'));
     succeeded(await migrate(cluster, '5'));
+  });
+
+  it('is named though the look at it fails', async () => {
+    const { cluster, source, target } = await start();
+    const [key] = await fillSlots(cluster, [5], 3);
+    let look;
+    beforePush(unlocks(5), () => {
+      look = vi.spyOn(ServerSource.prototype, 'notExpired').mockRejectedValueOnce(failed('server-unreachable', 'cut'));
+      return Promise.all([source.client().set(key, 'late'), target.client().set(key, 'new')]);
+    });
+    expect(expectError(await migrate(cluster, '5'), 1, 'late-write').message).toContain(key);
+    expect(look.mock.settledResults[0].type).toBe('rejected');
+    expect((await migrate(cluster, '5')).json.error.code).toBe('last-copy');
+    expect(await source.client().get(key)).toBe('late');
+  });
+
+  it.skipIf(!hasRedis8)('is not taken for the expiry of a field', async () => {
+    const { cluster, source, proxy } = await startPair('redis8', 'redis8');
+    const [key, expiring] = [keyInSlot(5, 'a'), keyInSlot(5, 'b')];
+    await Promise.all([key, expiring].map((name) => proxy.client().hset(name, 'field', 'old')));
+    await source.client().call('HEXPIRE', expiring, 3600, 'FIELDS', 1, 'field');
+    const deletes = ([name, script]: readonly unknown[]) => name === 'EVAL' && String(script).includes("call('DEL'");
+    beforeCommand(deletes, () => source.client().hset(key, 'field', 'late'));
+    expect(expectError(await migrate(cluster, '5'), 1, 'late-write').message).toContain(key);
+    expect(await source.client().hget(key, 'field')).toBe('late');
   });
 
   it('is not purged, though it lands between the look and the deletion', async () => {

@@ -63,8 +63,8 @@ export class ServerSource implements Source {
       /(subexpiry|volatile_items)=[1-9]/.test(counts),
     );
     for (const database of keyspace.keys()) this.databasesSeen.add(database);
-    // Tracking names no database, so a removal in one would pass for a write to the same name in another.
-    if (this.databasesSeen.size > 1) await this.feed?.upgradeToReplication();
+    // Tracking names no database and no command, so it cannot tell a write from an expiry of a namesake or of a field.
+    if (this.databasesSeen.size > 1 || this.hasHadExpiringFields) await this.feed?.upgradeToReplication();
     return [...keyspace.keys()].filter((database) => database === (this.options.database ?? database));
   }
 
@@ -85,11 +85,13 @@ export class ServerSource implements Source {
   }
 
   /** From Redis 7.4 and Valkey 9 a hash also changes when a field of it expires. */
-  async notExpired(page: Page): Promise<readonly Buffer[]> {
-    const databases = this.feed?.hasCommands ? [page.database] : [...new Set([page.database, ...this.databasesSeen])];
+  async notExpired(page: Page, isAfterSwitch = false): Promise<readonly Buffer[]> {
+    const hasCommands = this.feed?.hasCommands ?? false;
+    const databases = [...new Set([page.database, ...(hasCommands || isAfterSwitch ? [] : this.databasesSeen)])];
     const absent = new Set((await Promise.all(databases.map((database) => this.absent({ ...page, database })))).flat());
     const present = page.keys.filter((key) => !absent.has(key));
-    if (!this.hasHadExpiringFields) return present;
+    // After the switch, a feed with commands has told writes from expired fields already.
+    if (!this.hasHadExpiringFields || (hasCommands && isAfterSwitch)) return present;
     const types = await Promise.all(present.map((key) => this.reader.source.callIn(page.database, ['TYPE', key])));
     return present.filter((_, index) => asText(types[index]) !== 'hash');
   }
@@ -98,11 +100,14 @@ export class ServerSource implements Source {
     const { address, feed, database, onWrite: first } = this.options;
     const report = (write: KeyWrite): void => {
       first?.(write);
-      if (database === undefined || (write.database ?? database) === database) onWrite(write);
+      if (database !== undefined && (write.database ?? database) !== database) return;
+      const mayBeFieldExpiry = this.hasHadExpiringFields && /^hdel$/i.test(write.command?.[0]?.toString() ?? '');
+      onWrite(mayBeFieldExpiry ? { ...write, mayBeFieldExpiry } : write);
     };
     this.onWrite = onWrite;
     // Unless the feed names databases, an expiry in one looks like a write to the key of that name in another.
-    const wantsCommands = feed?.wantsCommands === true || (await this.databases()).length > 1;
+    const wantsCommands =
+      feed?.wantsCommands === true || (await this.databases()).length > 1 || this.hasHadExpiringFields;
     return (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsCommands }));
   }
 
