@@ -67,12 +67,12 @@ export type Segment = string | number | boolean;
 export interface PeerModel {
   readonly token: string;
   readonly product_name: string;
-  /** Only `codis-admin serve` gives one. */
+  /** Set only when the peer is `codis-admin serve`. */
   readonly owner?: string;
 }
 
 const ROOTS = { proxy: 'proxy', dashboard: 'topom' };
-/** Times `--timeout`: half a minute by default. */
+/** A slow call may take this many times `--timeout`: half a minute by default. */
 const LONG_TIMEOUT_FACTOR = 6;
 
 /** Signed calls to one proxy or dashboard. */

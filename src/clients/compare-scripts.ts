@@ -98,11 +98,11 @@ return {table.concat(digests), ttls}`;
 export interface PageDigest {
   /** `DIGEST_BYTES` for each key. */
   readonly digests: Buffer;
-  /** As PTTL gives them, if they were asked for. A key that has no entry never expires, or does not exist. */
+  /** Each key's PTTL, if TTLs were asked for. A key that has no entry never expires, or does not exist. */
   readonly ttls: readonly (number | undefined)[];
 }
 
-/** It only reads. Where scripts are not allowed, every key counts as large. */
+/** Digests the keys' values, and writes nothing. Where scripts are not allowed, every key counts as large. */
 export async function readDigests(
   server: RedisConnection,
   database: number,
@@ -139,7 +139,7 @@ export function unmatchable(digests: Buffer): Buffer {
 /** Strings to compare a server's keys with. That costs the server a third of what digests do. */
 export interface PackedMatch {
   readonly database: number;
-  /** Its first MessagePack array has the names and values of strings that never expire. */
+  /** MessagePack, whose first array has the names and values of strings that never expire. */
   readonly pack: Buffer;
   /** For each string, 1 if it is to be compared. `matchPack` sets those that differ to 0. */
   readonly wanted: Uint8Array;

@@ -30,14 +30,14 @@ export interface DashboardStats {
     readonly disabled: boolean;
     /** How many batches of keys are in flight. */
     readonly executor: number;
-    /** Of the last batch; it starts with `[ERROR]` if that failed. */
+    /** The status of the last batch, which starts with `[ERROR]` if the batch failed. */
     readonly progress: { readonly status: string };
   };
   readonly sentinels: { readonly model?: Sentinels };
 }
 
 export interface DashboardState {
-  /** Without our journal, which a dashboard never reads. */
+  /** The metadata without our journal, which a dashboard never reads. */
   readonly topology: Topology;
   readonly mover: DashboardStats['slot_action'];
 }
@@ -63,7 +63,7 @@ export async function readDashboardState(api: AdminApi): Promise<DashboardState>
   }
 }
 
-/** Its `migration_method`, which only a restart can change. */
+/** The dashboard's `migration_method`, which only a restart can change. */
 export async function readDashboardMethod(api: AdminApi): Promise<ForwardMethod> {
   const { config } = await readOverview<{ config?: { migration_method?: string } }>(api.peer);
   return config?.migration_method?.toLowerCase() === 'semi-async' ? 'semi-async' : 'sync';

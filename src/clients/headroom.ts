@@ -6,7 +6,7 @@ import { isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
 import { readInfo } from './server-info.js';
 
-/** Also bounds this process's memory. */
+/** The most bytes in flight to one server, however much room it has. This also bounds our own memory. */
 const MAX_BYTES = 8 * 1024 * 1024;
 /** A cache is always full, and must be read all the same. A connection's own buffers are about this large. */
 const MIN_BYTES = 32 * 1024;

@@ -4,7 +4,7 @@ import type { RedisConnection } from './redis.js';
 
 export interface MonitoredCommand {
   readonly database: number;
-  /** A script ran it. */
+  /** Whether a Lua script ran the command. */
   readonly inScript: boolean;
   /** The command and its arguments, still escaped. They hold values and passwords: never show them. */
   readonly words: readonly string[];

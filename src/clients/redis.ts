@@ -168,7 +168,7 @@ export class RedisConnection {
     return new Promise((_, reject) => (this.failure ? reject(this.failure) : this.waiting.add(reject)));
   }
 
-  /** From here on it takes only `callInBulk`, which reads the replies itself, and it sends no keep-alive. */
+  /** From here on the connection takes only `callInBulk`, which reads the replies itself, and sends no keep-alive. */
   async startBulk(): Promise<void> {
     // The last call, behind any PING of the keep-alive, so that no reply is still due.
     clearInterval(this.keepAlive);

@@ -8,7 +8,7 @@ import type { Reply } from './resp.js';
 /** What a long key name takes in a reply. */
 const NAME_BYTES = 128;
 const SCAN_COUNT = 1000;
-/** Some 5 ms of a server's time. */
+/** A SCAN with this COUNT takes some 5 ms of a server's time. */
 const MAX_SCAN_COUNT = 10_000;
 
 /** SCAN calls cannot be pipelined, so a distant server is asked for bigger pages. */
@@ -88,7 +88,7 @@ export async function* scanSlot(connection: RedisConnection, slot: number, count
   } while (cursor !== '0');
 }
 
-/** The same for several slots, in turn. */
+/** As `scanSlot`, for several slots in turn. */
 export async function* scanEachSlot(
   connection: RedisConnection,
   slots: Iterable<number>,

@@ -8,7 +8,7 @@ import { asFields, asList, asNumber, asText } from './resp.js';
 
 export interface WatchedMaster {
   readonly group: number;
-  /** As Sentinel reports it: an IP address. */
+  /** The master's address as Sentinel reports it, with an IP and never a host name. */
   readonly address: string;
   /** Grows with each failover. */
   readonly epoch: number;
@@ -127,7 +127,7 @@ export async function endWatch(sentinel: RedisConnection, watch: MasterName): Pr
   await sentinel.call(['SENTINEL', 'remove', nameOf(watch)]);
 }
 
-/** Makes it forget the master's replicas and other sentinels, which it never does by itself, and find them anew. */
+/** Makes the sentinel forget and rediscover the master's replicas and other sentinels. It never forgets by itself. */
 export async function resetWatch(sentinel: RedisConnection, watch: MasterName): Promise<void> {
   await sentinel.call(['SENTINEL', 'reset', nameOf(watch)]);
 }

@@ -65,7 +65,7 @@ export interface CommandEntry {
   readonly path: string;
   readonly command: CliCommand;
   readonly children: readonly CliCommand[];
-  /** Its own, without `--help`. */
+  /** The command's own options, without `--help`. */
   readonly options: readonly Option[];
 }
 

@@ -25,7 +25,7 @@ interface TargetOptions {
   readonly tlsCa?: string;
   readonly tlsCert?: string;
   readonly tlsKey?: string;
-  /** Only from a run's record, whose URL has no login. */
+  /** The target's user. Set only from a run's record, whose URL has no login. */
   readonly user?: string;
 }
 

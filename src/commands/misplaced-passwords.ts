@@ -5,7 +5,7 @@ import type { Io } from '../terminal/terminal.js';
 const HIDDEN = '***';
 const PASSWORD_FLAG = /^(--(\w+-)?auth|-a)$/;
 const PASSWORD_VARIABLE = /^CODIS_(\w+_)?AUTH$/;
-/** A shorter one would match inside any text. */
+/** A password shorter than this would match inside any text. */
 const DISTINCTIVE_LENGTH = 4;
 /** `redis://USER:PASSWORD@`, `USER:PASSWORD@` and `password=PASSWORD`. */
 const CREDENTIALS = [/^\w+:\/\/(.+)@/s, /^[^:]*:(.+)@/s, /\b(?:password|passwd|pwd|auth)=([^,;&]+)/i];

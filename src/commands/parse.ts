@@ -104,13 +104,13 @@ function usageMessage(
   return `unknown command${advice !== '' || LIKE_A_COMMAND.test(word) ? ` '${word}'` : ''}${cause}`;
 }
 
-/** As in `-aPASSWORD`, `--auth:PASSWORD` or `--authPASSWORD`. */
+/** An option's name without a password stuck to it, as in `-aPASSWORD`, `--auth:PASSWORD` or `--authPASSWORD`. */
 function optionNameIn(word: string, isNearAnOption: boolean): string {
   const name = /^(--[a-z-]{0,40}|-.)/i.exec(word)?.[0] ?? '';
   return isNearAnOption ? name : name.replace(/(auth|pass(word)?).+/i, '$1...');
 }
 
-/** As in `--auth= PASSWORD`, `--auth TWO WORDS` or `--etcd-auth USER PASSWORD`. */
+/** Words that may be stray passwords, as in `--auth= PASSWORD`, `--auth TWO WORDS` or `--etcd-auth USER PASSWORD`. */
 function wordsAfterPasswords(argv: readonly string[]): (string | undefined)[] {
   return argv.flatMap((word, index) =>
     PASSWORD_OPTION.test(word) ? [argv[index + (word.includes('=') ? 1 : 2)]] : [],

@@ -81,7 +81,7 @@ export function define(server: CliCommand): void {
 async function add(session: Session, { force = false, ...options }: AddOptions, server: string): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
-    // With --force it may be the first step in replacing a dead master, which cannot wait for a move.
+    // A forced add may be the first step in replacing a dead master, which cannot wait for a move.
     urgent: force,
     ask: force && 'on-terminal',
     unchanged: `${server} is in group ${options.group}`,

@@ -132,7 +132,7 @@ export async function dashboardBackend(context: Cluster, address: string, named:
           await freeCopiedSlots(await contextFor({ pacing: {}, signal, meter: new Meter(report) }), journal);
         },
         async execute<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, control: ChangeControl) {
-          // First, since the dashboard may finish a move after this run has ended.
+          // Write the journal first, since the dashboard may finish a move after this run has ended.
           await journal?.record(change);
           const step: Steps<Change['kind']> = { ...STEPS, ...moveSteps(state, control.checkAgain) };
           return step[change.kind](await contextFor(control), change);

@@ -24,7 +24,7 @@ export interface DashboardContext extends Context {
 }
 
 export interface CheckContext extends DashboardContext {
-  /** As the plan's earlier changes will leave it. */
+  /** The metadata as the plan's earlier changes will leave it. */
   readonly topology: Topology;
   /** The coordinator can be reached. */
   readonly hasJournal: boolean;

@@ -113,7 +113,7 @@ export class DashboardWriter implements LiveWriter {
     const isTaken = (id: number): boolean =>
       slotOf(this.stored, id).action.state !== undefined || slotOf(this.stored, id).group_id !== this.owners[id];
     if (!slots.some(isTaken)) return;
-    // All of them, so that the copies of the others can be dropped.
+    // Read every slot that is being copied, so that the copies of those not taken can be dropped.
     const journalled = copies.flatMap((copy) => copy.slots);
     await this.read(journalled);
     throw this.changedByOthers(`queued or assigned ${describeSlots(journalled.filter(isTaken))}`);

@@ -79,7 +79,7 @@ export async function refuseOldRoutes(context: Context, api: AdminApi, name: str
   await checkRoutesOf(context, proxy, { topology, readAgain, ifAuthFails });
 }
 
-/** Before a proxy is started with the table that it has. */
+/** Checks the routes that an offline proxy still holds, before it is started with them. */
 export async function refuseOldTable(context: Context, api: AdminApi): Promise<void> {
   if ((await api.get<{ online?: boolean }>('stats')).online) return;
   await checkTableOf(context, api.peer.address, await api.get<Route[]>('slots'));

@@ -31,7 +31,7 @@ export async function promoteAsOriginal(
   const topology = await readTopology(context);
   refuseAsOriginal(topology, request);
   const master = requireMaster(topology, group);
-  // It is the master already in a promotion that the dashboard has all but finished.
+  // The server is already the master if the dashboard has all but finished promoting it.
   const isMasterDead = server !== master && (await isDead(cluster, context, master));
   const force = request.force || isMasterDead;
   if (context.lacksPassword) {

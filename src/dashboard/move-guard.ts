@@ -73,7 +73,7 @@ export class MoveGuard {
       try {
         await (await this.memoryOf(address)).admit(0, 'now');
       } catch (error) {
-        // Its connection is gone.
+        // The cached guard's connection is gone, so the next check needs a new guard.
         if (hasCode(error, 'server-unreachable')) this.memory.delete(address);
         throw error;
       }
@@ -103,7 +103,7 @@ export class MoveGuard {
     const { context } = this;
     const isFailover = hasCode(error, ...FAILOVER_ERRORS);
     await (isFailover ? pauseDashboard(context) : setSlotActions(context.api, 'off'));
-    // Before the slow cancelling, since Sentinel soon empties the old master.
+    // Rescue keys before the slow cancelling, since Sentinel soon empties the old master.
     const rescues = isFailover ? this.pairs.map((pair) => pair.rescue()) : [];
     const outcomes = await Promise.allSettled(rescues);
     await cancelPending(context, wave);
@@ -161,7 +161,7 @@ class PairMonitor {
     return new PairMonitor(context, topology, move, source, target, new CountComparison(context, beginning));
   }
 
-  /** Before the slots are queued. */
+  /** Call this before the slots are queued. */
   prepare(slots: readonly number[]): Promise<void> {
     const { context } = this;
     return context.remotes.withConnection(this.source.info.address, async (server) => {

@@ -195,7 +195,7 @@ async function partitionMoves(
   return partition(moves, slotsOfMoves(parts.filter(({ mover }) => mover === copyMover).map(({ move }) => move)));
 }
 
-/** For moves that have begun. It asks no server. */
+/** Splits moves that have begun by whether the journal lists them as copies. It asks no server. */
 function partitionByJournal({ journal }: Topology, moves: readonly Move[]): PartitionedMoves {
   return partition(moves, slotsOfMoves(journal.copies));
 }

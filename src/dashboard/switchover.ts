@@ -128,7 +128,7 @@ class Switchover {
       this.isDemoted = true;
       await demote(context, master, change.server);
     }
-    // After the demotion, when no further write can reach the old master unseen.
+    // Confirm the lock after the demotion, when no further write can reach the old master unseen.
     await confirmLocked(context, now, this.slots);
     if ((await catchUpStateOf(context, change.server, this.caughtUpRunId)) !== 'caught-up') {
       throw failed('replica-not-synced', `${change.server} has restarted`, { hint: 'run the command again' });

@@ -187,7 +187,7 @@ export interface DuplicateRequest {
   readonly slots: readonly number[];
 }
 
-/** Valid until the slots are unlocked. */
+/** A permit to delete duplicate keys, valid until the slots are unlocked. */
 export interface DuplicatePermit {
   /** Deletes those of the keys that the keeper has too. */
   deleteDuplicates(database: number, keys: readonly Buffer[]): Promise<void>;

@@ -79,7 +79,7 @@ async function remainingUnlessStale(cluster: Cluster, topology: Topology, saved:
     const causes = [...describeDifferences(origin.facts, topology), ...who];
     throw refused(error.code, `${error.message}: ${causes.join('; ')}`, { hint: error.hint });
   }
-  // Its fingerprints take that run's move as done, so they cannot tell that it would undo the move.
+  // The plan's fingerprints take the other run's move as done, so they cannot show that the plan would undo it.
   if (!origin?.otherRun || remaining.length === 0) return remaining;
   throw refused(
     'plan-stale',

@@ -178,7 +178,7 @@ interface Execution {
   readonly cluster: Cluster;
   readonly backend: Backend;
   readonly editor: Editor;
-  /** Only a plan that moves slots has one. */
+  /** Undefined unless the plan moves slots. */
   readonly run: Run | undefined;
 }
 

@@ -75,7 +75,7 @@ export async function refuseGroupInUse(context: CheckContext, group: number, for
   }
 }
 
-/** For a warning, so 0 if the master does not answer. */
+/** The count is only for a warning, so it is 0 if the master does not answer. */
 export async function keysOnMaster({ remotes }: Context, group: Group | undefined): Promise<number> {
   const master = group?.servers[0]?.server;
   return master === undefined ? 0 : remotes.info(master, 'keyspace').then(keyCount, () => 0);

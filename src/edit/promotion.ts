@@ -58,7 +58,7 @@ export async function planPromotion(
   // A sentinel that is down may still watch the old master, so the promotion is not done until it has been read back.
   const [missed] = await onEachSentinel(topology, (address) => watchedBy(context, address, topology.product));
   if (missed === undefined) return changes;
-  // Last, since it fails while the sentinel is down.
+  // The sentinels' resync goes last, since it fails while that sentinel is down.
   if (changes.length > 0)
     return [...changes.filter(({ kind }) => kind !== 'resync-sentinels'), { kind: 'resync-sentinels' }];
   throw failed(missed.code, `${missed.message}; ${name} is the master, but that sentinel may watch another`, {
@@ -77,7 +77,7 @@ async function planNewMaster(context: Cluster, topology: Topology, name: string,
   if (elected === member.server) return [{ kind: 'adopt-master', group: group.id, server: elected }];
   if (elected !== undefined || index > 0) return [promote];
 
-  // It is the master already, but the run that made it so may not have finished.
+  // The server is already the recorded master, but the run that promoted it may not have finished.
   const master = await context.remotes.info(member.server);
   if (!master.isMaster) return [promote];
   const syncs: Change[] = [];

@@ -109,7 +109,7 @@ export function describeMissingProxy(name: string): string {
     : 'no proxy of that name is registered';
 }
 
-/** By token, by id, or by either of its addresses under any name. */
+/** Finds a proxy by token, by id, or by either of its addresses under any host name. */
 export async function findProxy(
   { settings }: Context,
   { proxies }: Topology,

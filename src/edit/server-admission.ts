@@ -47,7 +47,7 @@ export async function refuseServerInUse(context: CheckContext, server: ServerInf
   );
   const matches = await Promise.all(
     [...ours, ...theirs].map(async (listing) => {
-      // One that is down, or has another password, is not the server that has just answered.
+      // A listed server that is down, or has another password, is not the server that has just answered.
       const info = await cluster.remotes.info(listing.address, 'server').catch(() => undefined);
       return server.runId !== '' && info?.runId === server.runId ? [listing] : [];
     }),

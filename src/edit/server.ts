@@ -91,7 +91,7 @@ async function planUnfinishedAdd(
 ): Promise<Change[]> {
   const { server } = member;
   const masterAddress = requireMaster(topology, group.id);
-  // An earlier run added it to replace the dead master.
+  // An earlier run added this server to replace the dead master.
   if (force && member.action.state !== 'syncing' && !(await infoIfAlive(context, masterAddress))) return [];
   const master = await context.remotes.info(masterAddress).catch(async (error: unknown) => {
     throw await withLostMasterHint(context, topology, group.id, error);
@@ -160,7 +160,7 @@ export async function planPendingResyncs(context: Context, topology: Topology, g
   return [...pushes, ...(await planSentinelResync(context, topology))];
 }
 
-/** Under any name that resolves to the same address. */
+/** Finds a server in the groups, under any name that resolves to the same address. */
 export async function findMember(context: Context, topology: Topology, name: string): Promise<Membership | undefined> {
   const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
   return findServer(topology, (await matchAddress(name, members, context.remotes.timeoutMs)) ?? name);

@@ -16,11 +16,11 @@ import { readResponsiveTables } from '../routing/proxy-tables.js';
 import type { ProxyTable } from '../routing/proxy-tables.js';
 
 export interface Push {
-  /** Default: all. */
+  /** The slots to check; all by default. */
   readonly slots?: readonly number[];
   /** Servers that the push is meant to take writes from. */
   readonly replaced?: readonly string[];
-  /** Warn, and go on. */
+  /** Warn instead of refusing. */
   readonly force?: boolean;
   /** The proxies' tables, if already read. */
   readonly tables?: readonly ProxyTable[];

@@ -38,7 +38,7 @@ interface ObserveOptions {
 
 /** Keeps its connections from one observation to the next. */
 export class Observer {
-  /** Until the next observation, these answer from the replies to the last one. */
+  /** Clients that answer from the last observation's replies, until the next observation. */
   readonly remotes: CachingRemotes;
   private readonly stallDetector: StallDetector;
   private readonly quorumMonitor: QuorumMonitor;

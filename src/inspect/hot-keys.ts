@@ -33,7 +33,7 @@ interface HitCounts {
   readonly hitsBySlot: number[];
 }
 
-/** These two bound the memory. A longer key counts toward its slot only. */
+/** These two limits bound the memory. A key longer than `MAX_KEY_BYTES` counts toward its slot only. */
 const TRACKED_KEYS = 10_000;
 const MAX_KEY_BYTES = 4096;
 
@@ -137,7 +137,7 @@ function rank(topology: Topology, counts: HitCounts, top: number): Pick<HotKeyRe
 interface Hitter {
   /** Counted since the name last entered the table, so a lower bound. */
   hits: number;
-  /** The most hits that it can have had before that. */
+  /** The most hits that the name can have had before it entered the table. */
   readonly uncounted: number;
   readonly hitsByKind: Map<string, number>;
 }

@@ -25,7 +25,7 @@ export interface Census {
 
 export interface CensusOptions {
   readonly bytes?: boolean;
-  /** Measure only these. Keys are counted in all. */
+  /** The slots whose bytes are measured. Keys are counted in every slot. */
   readonly slots?: readonly number[];
   /** How many keys to measure one by one. Past that, each slot is estimated from a sample. */
   readonly budget?: number;

@@ -106,7 +106,7 @@ async function sendWithRetries(
       const mayPass = isReplyError(error, attempt === 0 ? undefined : /IOERR|timeout|connect/i);
       if (!mayPass || attempt === WAITS_MS.length - 1) throw error;
     }
-    // At random, so that two runs whose probes met do not meet again.
+    // Wait a random time, so that two runs whose probes collided do not collide again.
     await pause(Math.random() * Math.min(MAX_PAUSE_MS, 2 * waitMs), context.signal);
     // The first PINGs wait out a busy server, and the second ones bound the latency between the two servers.
     await Promise.all([source.call(['PING']), target.call(['PING'])]);

@@ -52,7 +52,7 @@ export class MemoryGuard {
     return this.isReturnTrip && maxMemory > 0 ? Math.max(0, maxMemory - usedMemory) : freeMemory(this.last);
   }
 
-  /** Before each batch. Where its size is unknown, it is taken to be like the last one's. */
+  /** Checks for room before each batch. A batch of unknown size is taken to be as large as the last one. */
   async admit(bytes?: number, look: 'now' | 'if-due' = 'if-due'): Promise<void> {
     const isRecent = performance.now() - this.checkedAt < AMPLE_ROOM_INTERVAL_MS;
     if (look === 'if-due' && isRecent && this.room - (bytes ?? 0) > AMPLE_ROOM_BYTES) return;

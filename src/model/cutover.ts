@@ -166,7 +166,7 @@ export interface CutoverFinding {
   readonly severity: 'problem' | 'warning';
   readonly message: string;
   readonly hint: string;
-  /** Of keys, calls or slots. */
+  /** How many keys, calls or slots are affected. */
   readonly count?: number;
   /** Key names as `quoteKey` gives them, or the names of commands. */
   readonly examples?: readonly string[];
@@ -177,7 +177,7 @@ export interface ReportedDifference extends KeyFields {
   readonly kind: 'missing' | 'extra' | 'different';
   /** What differs, where both have the key. */
   readonly in?: 'type' | 'value' | 'ttl';
-  /** On Codis. */
+  /** The key's database on Codis. */
   readonly database: number;
 }
 

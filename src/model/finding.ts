@@ -68,7 +68,7 @@ export interface Finding {
   readonly group?: number;
   /** The server, proxy or sentinel. */
   readonly address?: string;
-  /** As ranges. */
+  /** The slots, as ranges. */
   readonly slots?: string;
   readonly keys?: readonly StrayKeys[];
   /** A live process is working on it, so it is only a warning. */

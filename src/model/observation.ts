@@ -20,7 +20,7 @@ export interface ServerFacts {
   readonly flavour: 'codis' | 'stock' | 'pika';
   /** False if it is too old for the data of its group's master. */
   readonly canLoadMaster: boolean;
-  /** It has dropped commands of its master that it does not know. */
+  /** Whether the replica has dropped commands from its master that it does not know. */
   readonly skippedWrites: boolean;
   /** For people: `codis-server 3.2.11`, `Valkey 9.1.0`. */
   readonly software: string;
@@ -32,7 +32,7 @@ export interface ServerFacts {
   /** 0 for no limit. */
   readonly maxMemory: number;
   readonly opsPerSecond: number;
-  /** Since its start, or since its counters were reset. */
+  /** Keys evicted since the server started, or since its counters were reset. */
   readonly evictedKeys: number;
   /** What it last failed to write to disk. */
   readonly failedSave?: 'snapshot' | 'AOF';

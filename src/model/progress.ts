@@ -11,7 +11,7 @@ export interface MoveProgress {
   readonly keysDone: number;
   /** An estimate, never below `keysDone`. */
   readonly keysTotal: number;
-  /** Of `keysTotal`. Null in a move that has no such phase. */
+  /** How many of `keysTotal` are compared, and purged. Null in a move that has no such phase. */
   readonly keysCompared: number | null;
   readonly keysPurged: number | null;
   readonly elapsedMs: number;

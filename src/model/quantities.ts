@@ -45,7 +45,7 @@ export function parseLongDuration(text: string, longestMs = Number.MAX_SAFE_INTE
     );
   }
   if (total > longestMs) throw usage('bad-duration', `a duration is at most ${counted(longestMs / DAY_MS, 'day')}`);
-  // A short one must not become 0, which often means no limit.
+  // A short duration must not round to 0, which often means no limit.
   return total === 0 ? 0 : Math.max(1, Math.round(total));
 }
 
@@ -71,7 +71,7 @@ export function formatBytes(bytes: number): string {
   return `${(bytes / 1024 ** power).toFixed(power === 0 ? 0 : 1)} ${BYTE_UNITS[power]}`;
 }
 
-/** Its digits may be grouped by thousands. */
+/** The number's digits may be grouped by thousands. */
 export function parseWholeNumber(text: string, what: string, least: number, most = Number.MAX_SAFE_INTEGER): number {
   const value = normalizeInput(text);
   const number = /^\+?\d+$/.test(withoutDigitSeparators(value)) ? Number(withoutDigitSeparators(value)) : NaN;

@@ -89,7 +89,7 @@ const INTEGER = scalar(v.pipe(v.number(), v.safeInteger()), 'a whole number', 0)
 const GROUP_ID = wholeNumber(1, MAX_GROUP_ID);
 const GROUP_ID_OR_NONE = wholeNumber(0, MAX_GROUP_ID);
 const ADDRESS = scalar(v.pipe(v.string(), v.nonEmpty()), 'an address', '');
-/** It becomes part of a node's name. */
+/** A proxy's token becomes part of a node's name, so its characters are restricted. */
 const TOKEN = scalar(v.pipe(v.string(), v.regex(/^[\w.-]{1,200}$/)), 'letters and digits', '');
 
 const SLOT = struct({

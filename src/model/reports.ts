@@ -55,7 +55,7 @@ export interface BigKeyReport {
   readonly unanswered: readonly Unanswered[];
 }
 
-/** Its figures are scaled up from a sample. */
+/** The keys and memory under one prefix, scaled up from a sample. */
 export interface PrefixUsage {
   /** With its last separator; empty for the keys that have none. Quoted if it is not UTF-8. */
   readonly prefix: string;
@@ -74,7 +74,7 @@ export interface PrefixUsage {
 }
 
 export interface PrefixReport {
-  /** Those with the most memory, most first. */
+  /** The prefixes with the most memory, most first. */
   readonly prefixes: readonly PrefixUsage[];
   /** The rest, taken together. */
   readonly others: { readonly prefixes: number; readonly keys: number; readonly bytes: number };
@@ -94,7 +94,7 @@ export interface HotSlot {
   readonly slot: number;
   readonly group: number;
   readonly hits: number;
-  /** Of all hits, from 0 to 1. */
+  /** The share of all hits, from 0 to 1. */
   readonly share: number;
 }
 
@@ -174,7 +174,7 @@ export interface StrayTally extends Readonly<StrayCounts> {
 /** Also the JSON document of `key strays`. */
 export interface StrayReport extends Readonly<StrayCounts> {
   readonly total: number;
-  /** Up to a limit of each state. */
+  /** The stray keys, up to a limit for each state. */
   readonly strays: readonly Stray[];
   readonly groups: readonly StrayTally[];
   readonly unanswered: readonly Unanswered[];
@@ -232,7 +232,7 @@ export interface Forecast {
   readonly waves: number;
   readonly durationMs: number;
   readonly groups: readonly GroupMemory[];
-  /** Of the keys that were measured, largest first. */
+  /** The largest of the keys that were measured, largest first. */
   readonly biggestKeys: readonly BigKey[];
   /** How the figures were arrived at, in sentences. */
   readonly basis: readonly string[];

@@ -24,12 +24,12 @@ export interface RunRecord extends Caller {
   readonly state: RunState;
   readonly pid: number;
   readonly startedAt: string;
-  /** By the runner's clock. It writes about once a second. */
+  /** When the runner last wrote this record, by its own clock. It writes about once a second. */
   readonly updatedAt: string;
   readonly pace: Pacing;
   readonly progress: MoveProgress;
   readonly moves: readonly Move[];
-  /** It has released the product's lock for urgent work, and will take it back. */
+  /** Whether the run has released the product's lock for urgent work, and will take it back. */
   readonly lending: boolean;
   /** Who paused or stopped it. */
   readonly heldBy: Caller | null;
@@ -73,7 +73,7 @@ export function withoutUnsetLimits(pace: Pacing | PaceChange): Pacing {
   return Object.fromEntries(Object.entries(pace).filter(([, value]) => value !== undefined && value !== null));
 }
 
-/** As the flags that give it. Empty for a move with no limit. */
+/** The pace as the flags that would set it. Empty for a move with no limit. */
 export function describePace(pace: Pacing): string {
   const duration = (milliseconds?: number): string | undefined =>
     milliseconds ? formatDuration(milliseconds) : undefined;
@@ -123,7 +123,7 @@ export function currentRuns(runs: readonly RunRecord[], topology: Topology): Run
 export function movesLeftBy({ kind, moves, detail }: RunRecord, topology: Topology): Move[] {
   const unfinished = new Map(unfinishedSlots(topology).map(({ slot, source, target }) => [slot, [source, target]]));
   const isLeft = ({ source, target }: Move, slot: number): boolean =>
-    // Either way round, since an abort sends slots back.
+    // The two groups match in either direction, since an abort sends slots back.
     unfinished.get(slot)?.every((group) => group === source || group === target) ??
     (kind === 'dashboard-move' && detail.journalled !== true && slotOf(topology, slot).group_id === source);
   return moves

@@ -57,7 +57,7 @@ export interface ProxyStatus {
   readonly adminAddress: string;
   readonly proxyAddress: string;
   readonly state: 'online' | 'offline' | ObservationFailure['state'];
-  /** It runs, and gives no answer while it waits for a server. */
+  /** The proxy is running, but gives no answer while it waits for a server. */
   readonly busy: boolean;
   readonly clients: number | null;
   readonly opsPerSecond: number | null;
@@ -74,7 +74,7 @@ export interface PairStatus {
   readonly source: number;
   readonly target: number;
   readonly slotCount: number;
-  /** Those of them that the target serves already. */
+  /** How many of the slots the target serves already. */
   readonly slotsSwitched: number;
   readonly slots: string;
   /** The same slots, by state. */
@@ -96,7 +96,7 @@ export interface Status {
     /** Ranges that some proxy holds locked, so that their clients wait. */
     readonly locked: string;
   };
-  /** Those that clients can reach. Unknown during a copy, when some are on two servers. */
+  /** The keys that clients can reach. Unknown during a copy, when some are on two servers. */
   readonly keys: number | null;
   readonly groups: readonly GroupStatus[];
   readonly proxies: readonly ProxyStatus[];

@@ -62,7 +62,7 @@ export interface Proxy {
   readonly hostname: string;
   readonly datacenter: string;
   readonly jodis_path?: string;
-  /** Only in forks. */
+  /** Only forks of Codis set this field. */
   readonly max_slot_num?: number;
 }
 

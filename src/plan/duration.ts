@@ -13,9 +13,9 @@ import type { Backend } from '../product/backend.js';
 import { nextWave as nextDashboardWave, slotBySlot, SLOTS_PER_ASSIGNMENT } from './dashboard-waves.js';
 
 export interface MeasuredMove extends Move {
-  /** Of its source. */
+  /** The keys and bytes of each slot on the move's source. */
   readonly census: Pick<Census, 'keys' | 'bytes'>;
-  /** Otherwise its servers send the keys with SLOTSMGRT. */
+  /** True if this tool copies the keys; false if the servers send them with SLOTSMGRT. */
   readonly isCopied: boolean;
   readonly roundTripMs: number;
 }

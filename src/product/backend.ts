@@ -60,6 +60,6 @@ export interface Editor {
 export interface Plan {
   readonly changes: readonly Change[];
   readonly before: Topology;
-  /** As the changes would leave it. */
+  /** The metadata as the changes would leave it. */
   readonly after: Topology;
 }

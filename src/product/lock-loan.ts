@@ -94,7 +94,7 @@ export class Lender {
     this.attempt.invalidated.abort('a loan of the lock');
   }
 
-  /** It waits for as long as another run of this tool works, since a promotion may wait for a long sync. */
+  /** Takes the lock back, waiting as long as another run of this tool works: a promotion may wait for a long sync. */
   private async retake(signal: AbortSignal): Promise<boolean> {
     const { product } = this.writer.topology;
     while (!signal.aborted && !this.closed) {

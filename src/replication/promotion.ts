@@ -117,7 +117,7 @@ export async function receivesWrites(context: Context, replica: ServerInfo, mast
   );
 }
 
-/** As far as counts can tell. */
+/** Whether the replica has all the master's keys, as far as counts can tell. */
 export function hasAllKeys(replica: ServerInfo, master: ServerInfo): boolean {
   return persistentKeyCount(replica) >= persistentKeyCount(master);
 }

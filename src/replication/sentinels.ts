@@ -60,7 +60,7 @@ export async function planSentinelResync(context: Context, topology: Topology): 
   return unfinished || states.includes('out-of-sync') ? [{ kind: 'resync-sentinels' }] : [];
 }
 
-/** For a removal that is run again. It is not done while a sentinel may still watch what was removed. */
+/** Plans the resync for a rerun of a removal, which is unfinished while a sentinel may still watch what was removed. */
 export async function planRemovalResync(context: Context, topology: Topology, force: boolean): Promise<Change[]> {
   return topology.sentinels.out_of_sync && !force
     ? [{ kind: 'resync-sentinels' }]
@@ -167,7 +167,7 @@ export async function unwatchForPromotion(
 export async function resetWatches(context: Context, address: string, product: string, only?: number): Promise<void> {
   const { remotes } = context;
   for (const { group, flags } of await watchedBy(context, address, product)) {
-    // It learns of replicas from the master, so with the master down it would be left with none to promote.
+    // A sentinel learns of replicas from the master, so a reset with the master down would leave it none to promote.
     const inTrouble = flags.includes('s_down') || flags.includes('failover_in_progress');
     if (group === (only ?? group) && !inTrouble) {
       await remotes.retrying(async () => resetWatch(await remotes.sentinel(address), { product, group }));

@@ -24,7 +24,7 @@ const FIRST_SYNC_MS = 3_600_000;
 export class GroupReplicas {
   private constructor(
     private readonly master: RedisConnection,
-    /** From the master's spelling of each to the metadata's. */
+    /** Maps each replica's address as the master spells it to its address in the metadata. */
     private readonly members: ReadonlyMap<string, string>,
     private readonly timeoutMs: number,
   ) {}
@@ -75,7 +75,7 @@ export class GroupReplicas {
     for (let wanted = this.count, sliceMs = Math.min(MAX_WAIT_MS, this.timeoutMs / 4); ;) {
       const wait = Math.max(1, Math.round(Math.min(sliceMs, deadline - performance.now())));
       const waiting = master.call(['WAIT', wanted, wait], wait + this.timeoutMs).catch((error: unknown) => {
-        // The INFO behind it then shows that the master has become a replica.
+        // The INFO that follows this WAIT then shows that the master has become a replica.
         if (!isReplyError(error, /slave|replica|UNBLOCKED/i)) throw error;
       });
       const [before, , after] = await Promise.all([start, waiting, readInfo(master, 'replication')]);

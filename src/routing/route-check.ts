@@ -25,9 +25,9 @@ import type { ProxyTable } from './proxy-tables.js';
 
 export interface RouteCheck {
   readonly topology: Topology;
-  /** Default: all. */
+  /** The slots to check; all by default. */
   readonly slots?: readonly number[];
-  /** Warn, and go on. */
+  /** Warn instead of refusing. */
   readonly force?: boolean;
   /** Decides on a server that refuses the password, in place of a warning. It throws to refuse. */
   readonly ifAuthFails?: IfAuthFails;
@@ -45,7 +45,7 @@ interface Observations {
   readonly keyCounts: KeyCounts;
 }
 
-/** Of a stock server, so many keys are read for each slot that is routed to it. */
+/** How many keys are sampled on a stock server for each slot that is routed to it. */
 const SAMPLES_PER_SLOT = 64;
 const MIN_SAMPLES = 1000;
 

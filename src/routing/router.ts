@@ -200,7 +200,7 @@ export class Router {
     const locking = allEnded(fills);
     await Promise.race([Promise.any(fills), locking]).catch(() => undefined);
     const isInTime = await endsWithin(locking, maxWaitMs);
-    // Each proxy takes this as soon as it has answered the lock. One that fails here fails the lock too.
+    // Each proxy gets the unlock as soon as it has answered the lock. A proxy that fails it fails the lock too.
     if (!isInTime) this.unlock(slots).catch(() => undefined);
     await locking.catch((error: unknown) => this.unlockAndThrow(slots, error));
     return isInTime;
@@ -285,7 +285,7 @@ export class PushQueue {
     shared: Promise<PushCheck>,
     check: () => Promise<PushCheck>,
   ): Promise<void> {
-    // It is awaited only in the proxy's turn, and until then a rejection would be unhandled.
+    // `shared` is awaited only in the proxy's turn, and until then a rejection would be unhandled.
     shared.catch(() => undefined);
     const groupsOf = (id: number): number[] => {
       const slot = slotOf(this.writer.topology, id);

@@ -213,7 +213,7 @@ class TimeEstimator {
     this.slotsInWave = 0;
   }
 
-  /** Without what remains of a `--pause` that has begun. */
+  /** The time that the work left will take, not counting the rest of a `--pause` that has begun. */
   remainingMs(left: Amounts, lanes: number): number {
     const waves = left.switch === 0 ? 0 : Math.ceil((left.switch + this.slotsInWave) / (this.waveSlots * lanes));
     const pausesMs = Math.max(0, waves - 1) * (this.steering.pacing.pauseMs ?? 0);

@@ -72,7 +72,7 @@ const LAST_ANSWERS_MS = 1000;
 export class RunInbox {
   /** By request, the work of handling and answering it. */
   private readonly taken = new Map<string, Promise<void>>();
-  /** These are answered only when the run has ended. */
+  /** Requests to stop, which are answered only when the run has ended. */
   private readonly stops: string[] = [];
 
   constructor(

@@ -19,7 +19,7 @@ import type { Ping } from './steering.js';
 export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
   readonly caller: Caller;
   readonly pacing: Pacing;
-  /** Without them nobody can see or steer the run, but it still keeps its pace. */
+  /** Without records nobody can see or steer the run, but it still keeps its pace. */
   readonly records: Records | undefined;
   /** By address, the servers that `--max-latency` watches. */
   pings?(): ReadonlyMap<string, Ping> | Promise<ReadonlyMap<string, Ping>>;

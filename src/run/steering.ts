@@ -147,7 +147,7 @@ const SPEED_UP = 1.25;
 /** `--max-latency`: halves the rate while a server is slow to answer, and raises it again once all are quick. */
 export class LatencyGovernor {
   private rate: number | undefined;
-  /** The rate that it had when it first slowed down. */
+  /** The move's rate when it was first slowed down. */
   private fullRate = 0;
 
   constructor(

@@ -112,7 +112,7 @@ type Fields = Readonly<Record<string, string>>;
 
 /** What a dashboard shows of a sentinel, beyond what an observation asks it. */
 export interface SentinelReport {
-  /** Its INFO. */
+  /** The sentinel's INFO. */
   readonly stats: Fields;
   /** By the name of the watch. */
   readonly sentinel: Readonly<Record<string, { readonly master: Fields; readonly slaves: readonly Fields[] }>>;

@@ -10,7 +10,7 @@ import type { Cluster } from '../product/cluster.js';
 import type { Log } from './status-cache.js';
 
 export interface ServeEdit {
-  /** For the lock and the history. */
+  /** The reason that the lock and the history record. */
   readonly reason: string;
   /** Runs under the lock. */
   plan(cluster: Cluster, topology: Topology): Promise<readonly Change[]>;

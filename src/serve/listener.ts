@@ -80,7 +80,7 @@ function refusalOf(
   rate: RateLimit,
 ): [number, string] | undefined {
   const { headers, socket } = request;
-  // First, so that another site's requests cannot use up the operator's share.
+  // Checked first, so that another site's requests cannot use up the operator's share.
   const crossSite = crossSiteRefusal(request, names);
   if (crossSite !== undefined) return [403, crossSite];
   if (!rate.admits(socket.remoteAddress ?? '')) return [429, `At most ${REQUESTS_PER_SECOND} requests a second.`];

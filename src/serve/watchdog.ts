@@ -110,7 +110,7 @@ async function planRepairs(cluster: Cluster, topology: Topology, timeoutMs: numb
   return changes;
 }
 
-/** True as soon as one answer is. One that fails or is late counts as false. */
+/** True as soon as any answer is true. An answer that fails or is late counts as false. */
 function anyWithin(answers: readonly Promise<boolean>[], timeoutMs: number): Promise<boolean> {
   return new Promise((resolve) => {
     setTimeout(() => resolve(false), timeoutMs).unref();

@@ -4,7 +4,7 @@
  */
 import { shellWord } from '../model/shell.js';
 
-/** An empty list is a value that cannot be guessed. */
+/** What to offer as a value: file names, or these words. An empty list means that the value cannot be guessed. */
 export type Values = 'files' | readonly string[];
 
 export interface CompletableOption {

@@ -6,7 +6,7 @@ import type { Screen } from './screen.js';
 import type { Result, Terminal } from './terminal.js';
 
 export interface Frame extends Result {
-  /** It should take at most `height` lines; the rest is cut. */
+  /** The text should take at most `height` lines; the rest is cut. */
   text(screen: Screen, height?: number): string;
 }
 

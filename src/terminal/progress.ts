@@ -92,7 +92,7 @@ function describeLag(keys: number, milliseconds: number): string {
 
 const LABEL_WIDTH = 11;
 
-/** Its state and how far it is, without colour. */
+/** The move's state and progress on one line, without colour. */
 export function moveLine(status: MoveStatus): string {
   const { state, phase, percent, slotsDone, slotsTotal, keysDone } = status;
   if (state === 'none') return 'no move is under way';

@@ -13,7 +13,7 @@ import { compact, groupRows, mapLines } from './status-groups.js';
 
 const MAX_FINDINGS = 4;
 const MAX_MOVES = 6;
-/** In a window, so that dozens of proxies do not push the groups out. */
+/** The most proxies to list in a window, so that dozens of them do not push the groups out. */
 const MAX_PROXIES = 6;
 const MIN_GROUP_LINES = 4;
 

@@ -57,7 +57,7 @@ export class CopyState {
     this.set(slots, 'switching');
   }
 
-  /** Those of the slots that are in one of these states. */
+  /** The given slots that are in one of these states. */
   among(slots: readonly number[], ...states: SlotState[]): number[] {
     return slots.filter((slot) => states.includes(this.states[slot] as SlotState));
   }
@@ -77,7 +77,7 @@ export class CopyState {
     return Math.max(this.dirty.bytes, this.unverified.bytes, this.late.bytes) > this.maxBytes / 2;
   }
 
-  /** Keys and parts. Infinity while a big key needs a whole pass. */
+  /** How many keys and parts of big keys are dirty. Infinity while a big key needs a whole pass. */
   dirtyCount(slots: readonly number[]): number {
     return this.dirty.count(slots) + sum(this.bigKeysOf(slots).map(({ big }) => big.dirtyCount));
   }
@@ -172,7 +172,7 @@ export class CopyState {
 const ENTRY_BYTES = 80;
 
 interface SlotKeys {
-  /** With a bit for each database in which it may have been written. */
+  /** For each key name, a bit for each database in which the key may have been written. */
   readonly names: Map<string, number>;
   bytes: number;
 }
@@ -190,7 +190,7 @@ export class DirtyKeys {
     this.addName(slot, key.toString('latin1'), bitsOf(database));
   }
 
-  /** With a database: whether it may have been written in that one. */
+  /** Whether the key may have been written: in `database` if one is given, or else in any. */
   has(slot: number, key: Buffer, database?: number): boolean {
     return ((this.bySlot.get(slot)?.names.get(key.toString('latin1')) ?? 0) & bitsOf(database)) !== 0;
   }
@@ -201,7 +201,7 @@ export class DirtyKeys {
     return count;
   }
 
-  /** The slots that have any, those with the most first. */
+  /** The slots that have dirty keys, those with the most first. */
   busiestSlots(): number[] {
     return [...this.bySlot].sort(([, a], [, b]) => b.bytes - a.bytes).map(([slot]) => slot);
   }

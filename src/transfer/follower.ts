@@ -260,7 +260,7 @@ export class Follower<S extends Source> {
           return isDue;
         });
         for (const some of inPages(due, size)) {
-          // A round may have found some of them to be big meanwhile.
+          // A round may have found some of these keys to be big meanwhile.
           for (const page of this.pagesOf(some, [database])) await queue.add(visitor.step(page));
           await this.yieldToWrittenKeys(queue);
         }

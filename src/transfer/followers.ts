@@ -18,7 +18,7 @@ const HIGH_WATER_POLL_MS = 10;
 
 export class Followers<S extends Source> implements CopyStatus {
   readonly all: readonly Follower<S>[];
-  /** Its signal also aborts when any follower fails. */
+  /** The transfer, with a signal that also aborts when any follower fails. */
   readonly transfer: Transfer<S>;
   private readonly failure = new AbortController();
   private readonly bySlot = new Array<Follower<S> | undefined>(SLOT_COUNT).fill(undefined);

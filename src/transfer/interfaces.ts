@@ -40,7 +40,7 @@ export interface KeyWrite {
 
 /** Places a read in the order of the reported writes. */
 export interface Marker {
-  /** To send in the same MULTI as the read. */
+  /** The command to send in the same MULTI as the read. */
   readonly command: (string | number | Buffer)[];
   /** Call it before sending. The listener runs after each earlier write was reported, and before any later one. */
   onSeen(listener: () => void): void;
@@ -53,7 +53,7 @@ export interface Feed {
    * that can change unseen. It fails permanently if a write may have been missed, or the server was flushed.
    */
   barrier(slots?: readonly number[]): Promise<void>;
-  /** A new one each time. Undefined while the feed has no commands. */
+  /** Makes a new marker. Undefined while the feed has no commands. */
   marker?(): Marker | undefined;
   /** Never fails. */
   close(): Promise<void>;
@@ -63,7 +63,7 @@ export interface Feed {
 export interface Source extends Keyspace {
   /** The slots to transfer. Sources that share a slot need `Transfer.sourceOf`. */
   readonly slots: readonly number[];
-  /** To the source or to the sink, whichever is longer. */
+  /** The round trip to the source or to the sink, whichever is longer. */
   readonly roundTripMs: number;
   /** The databases that have keys now. */
   databases(): Promise<readonly number[]>;
@@ -103,11 +103,11 @@ export interface Sink<S extends Source> extends Keyspace {
 /** One bounded step of a copy. Each key is counted as copied, or is in one of the three lists. */
 export interface CopyResult {
   readonly copied: number;
-  /** The source lacks these. Their copies have been left alone. */
+  /** Keys that the source lacks. Their copies have been left alone. */
   readonly absent?: readonly Buffer[];
-  /** These must be copied in parts, which has not started yet. */
+  /** Keys that must be copied in parts, which has not started yet. */
   readonly big?: readonly BigKey[];
-  /** These did not fit into the step. */
+  /** Keys that did not fit into the step. */
   readonly rest?: readonly {
     readonly keys: readonly Buffer[];
     readonly expectedMs: number;
@@ -126,11 +126,11 @@ export interface BigKey {
    * its slot is locked.
    */
   readonly wholeMs: number;
-  /** It is gone, or is no longer big, and must be copied like any other key. */
+  /** The key is gone, or is no longer big, and must be copied like any other key. */
   readonly hasEnded: boolean;
-  /** Fields of it are expiring just now, which the sink's feed reports as writes. */
+  /** Some of the key's fields are expiring just now, which the sink's feed reports as writes. */
   readonly isExpiring?: boolean;
-  /** Takes each write to it that the source's feed reports. */
+  /** Takes each write to the key that the source's feed reports. */
   written(write: KeyWrite): void;
   /** Starts a pass that compares all of it, and repairs what differs. From then on, what it writes is compared too. */
   compare(): void;
@@ -233,7 +233,7 @@ export interface Keeper extends Keyspace {
   absent(page: Page): Promise<readonly Buffer[]>;
   /** The digest of a key that is too large to read at once matches no other. */
   digest(page: Page): Promise<Digests>;
-  /** Those of the keys whose values differ from the leftovers, however large. */
+  /** The keys whose values differ from the leftovers, however large. */
   differing(page: Page): Promise<readonly Buffer[]>;
   /** Asks the live servers each time. */
   trust(): Promise<Trust>;

@@ -40,7 +40,7 @@ const MAX_SWEEPS = 10;
  * If adjacent slots that held this many keys are all empty on the keeper, that is a loss and not clients' deletions.
  */
 const VANISHED_KEYS = 32;
-/** The same threshold for when all the slots are empty in one database. */
+/** As `VANISHED_KEYS`, for when all the slots are empty in one database. */
 const VANISHED_DATABASE_KEYS = 8;
 
 export async function purge(

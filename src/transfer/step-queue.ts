@@ -92,7 +92,7 @@ export function concurrencyFor(roundTripMs: number): number {
 
 /** The most keys for one step. A script cannot unpack many more, and the server serves nobody meanwhile. */
 export const PAGE_KEYS = 1000;
-/** Well below the lowest limit that a server can put on one argument. */
+/** The most bytes of key names in one step: well below the lowest limit that a server can put on one argument. */
 const PAGE_NAME_BYTES = 256 * 1024;
 
 /** Cuts a list into the keys of one step each. `max` is called for each page, since the throttle may change it. */

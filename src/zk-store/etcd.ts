@@ -18,7 +18,7 @@ const WRITES_IN_FLIGHT = 8;
 
 export function openEtcd(options: EtcdOptions): Client {
   const request = etcdRequester(options);
-  /** By the contents of the lock. */
+  /** The timer that refreshes each lock, by the lock's contents. */
   const refreshers = new Map<string, NodeJS.Timeout>();
 
   function stopRefreshing(value: string): void {
@@ -70,7 +70,7 @@ export function openEtcd(options: EtcdOptions): Client {
   async function removeLock(path: string, data: Buffer): Promise<boolean> {
     const value = data.toString();
     stopRefreshing(value);
-    // By value where possible, since each refresh changes the index. etcd takes no empty value as a condition.
+    // Delete by value where possible, since each refresh changes the index. etcd takes no empty value as a condition.
     if (value !== '') return (await request('DELETE', path, { prevValue: value })) !== undefined;
     const node = await request('GET', path);
     if (node?.value !== '') return false;

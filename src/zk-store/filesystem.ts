@@ -208,7 +208,7 @@ function syncDirectory(directory: string): void {
     descriptor = fs.openSync(directory, 'r');
     fs.fsyncSync(descriptor);
   } catch (error) {
-    // It is gone, or is on a filesystem that syncs no directories.
+    // The directory is gone, or is on a filesystem that syncs no directories.
     if (!hasErrno(error, 'ENOENT', 'EINVAL', 'ENOTSUP', 'EISDIR', 'EPERM')) throw error;
   } finally {
     if (descriptor !== undefined) fs.closeSync(descriptor);

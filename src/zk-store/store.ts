@@ -29,7 +29,7 @@ export interface Store {
   loadCodis2(product: string): Promise<object | undefined>;
   /** The readable groups alone, which costs far less than `load`. */
   readGroups(product: string): Promise<Group[]>;
-  /** From both of the layouts that Codis 3.2 can advertise in. */
+  /** Reads the proxies' Jodis nodes, in both of the layouts that Codis 3.2 can use. */
   readJodis(product: string): Promise<JodisEntry[]>;
   readLock(product: string): Promise<LockOwner | undefined>;
   /** Deletes the lock only if it still is the very node that `readLock` returned as `owner`; says whether it did. */

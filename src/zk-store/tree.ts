@@ -148,7 +148,7 @@ export function changeWrites({ topology: before, nodes }: Tree, after: Topology)
   const journalPath = journalPathOf(before);
   const journal = writeOf(journalPath, before.journal, after.journal, toStoredJournal);
   if (journal.length > 0 && corrupt.has(journalPath)) {
-    // It may be the only record of an unfinished move.
+    // The journal may be the only record of an unfinished move.
     const message = `${journalPath} cannot be read, so it is not overwritten: ${corrupt.get(journalPath)}`;
     throw refused('corrupt-node', message, { hint: 'codis-admin check' });
   }

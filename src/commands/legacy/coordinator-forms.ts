@@ -52,7 +52,7 @@ async function convert(line: Line): Promise<void> {
   printJson(line, convertCodis2Dump(await readInputFile(file, undefined, MAX_DUMP_BYTES), file));
 }
 
-/** It refuses what the original refuses, although `config restore` can do more. */
+/** `--config-restore` refuses what the original refuses, although `config restore` can do more. */
 async function restore(line: Line, session: Session): Promise<void> {
   const file = line.text('config-restore');
   const text = await readInputFile(file, undefined, MAX_DUMP_BYTES);

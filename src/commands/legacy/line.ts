@@ -6,7 +6,7 @@ import type { Terminal } from '../../terminal/terminal.js';
 import { takesValue } from './tokens.js';
 import type { Tokens } from './tokens.js';
 
-/** As long as the original waits. */
+/** The same timeout as the original codis-admin has. */
 const DEFAULT_TIMEOUT = '1m';
 const ALWAYS_ALLOWED = ['v', 'timeout'];
 

@@ -88,7 +88,7 @@ export async function rescueAfter(run: PairRun, slots: readonly number[], cause:
     }
     const successor = newTarget ?? newSource;
     if (successor === undefined) return;
-    // Also keeps the move from going on in sync.
+    // Throwing here also keeps the move from going on with the sync method.
     throw failed(cause.code, cause.message, { hint: recordHint(successor), cause });
   } finally {
     for (const connection of connections.values()) void connection.then((opened) => opened?.close());

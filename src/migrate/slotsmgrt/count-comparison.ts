@@ -129,7 +129,7 @@ const REMOVING_COMMANDS = `
   .trim()
   .split(/\s+/);
 
-/** Each can make a key that does not exist. A script's own commands are counted too. */
+/** Commands that can create a key. The server counts them inside scripts too. */
 const CREATING_COMMANDS = `
   set setex psetex setnx mset msetnx getset append setrange setbit bitfield bitop incr incrby incrbyfloat decr decrby
   hset hsetnx hmset hincrby hincrbyfloat lpush rpush rpoplpush sadd smove sdiffstore sinterstore sunionstore sort zadd
@@ -150,7 +150,7 @@ export function flushesOf(info: ServerInfo): number {
   return callsOf(info, 'flushall', 'flushdb', 'slotsdel');
 }
 
-/** With no `before`, since the server started. After CONFIG RESETSTAT the number is unknown, and so Infinity. */
+/** Keys expired or evicted since `before`, or else since the server started. Infinity (unknown) after RESETSTAT. */
 export function expiredOrEvicted(now: ServerInfo, before?: ServerInfo): number {
   return growth(now, before, (info) => Number(info.fields.get('expired_keys') ?? 0) + info.evictedKeys);
 }

@@ -62,7 +62,7 @@ export class Expiries {
     );
   }
 
-  /** For a wave in sync, where a proxy moves any key that a client asks for. */
+  /** Caps the expiries of a whole wave, since with the sync method a proxy moves any key that a client asks for. */
   async sweep({ slots, info }: SlotKeyCounts, betweenPages?: () => Promise<void>): Promise<void> {
     for (const database of new Set(slots.map((each) => each.database))) {
       if (!hasExpiries(info, database)) continue;
@@ -76,7 +76,7 @@ export class Expiries {
     }
   }
 
-  /** Those of the keys that expire within `ms`. */
+  /** The keys that expire within `ms`. */
   async endingWithin(ms: number, database: number, keys: readonly Buffer[]): Promise<Buffer[]> {
     const positions = await this.byScript(database, FIND_ENDING, keys, [ms]);
     if (positions !== undefined) return asList(positions).map((position) => keys[asNumber(position) - 1] as Buffer);
@@ -117,7 +117,7 @@ export class Expiries {
       const transaction = [['MULTI'], ['PTTL', key], ['PEXPIREAT', key, LATEST_SAFE_EXPIRY], ['EXEC']];
       const replies = await Promise.all(transaction.map((command) => server.callIn(database, command)));
       const ttl = asNumber(asList(replies.at(-1))[0]);
-      // A client has given it another expiry since the first look.
+      // Put the expiry back if a client has changed it since the first look.
       if (ttl === -1) await server.callIn(database, ['PERSIST', key]);
       else if (ttl >= 0 && ttl <= longest) await server.callIn(database, ['PEXPIRE', key, ttl]);
     };

@@ -33,7 +33,7 @@ function canFailOver(topology: Topology, groups: readonly number[]): boolean {
   );
 }
 
-/** The members of a group that replicate its master, of which `info` is. */
+/** The members of a group that replicate its master. `info` is the master's. */
 export function replicatingMembers(topology: Topology, group: number, info: ServerInfo): string[] {
   const ports = info.replicas.map(({ address }) => parseAddress(address).port);
   const others = requireGroup(topology, group).servers.slice(1);
@@ -58,7 +58,7 @@ export class FailoverWatch {
     return new FailoverWatch(context, link, replicas, canFailOver(topology, [link.groups.source, link.groups.target]));
   }
 
-  /** Before a batch that follows a pause. */
+  /** Confirms again if the last check is old, as it is before a batch that follows a pause. */
   async confirmIfOld(): Promise<void> {
     if (performance.now() - this.confirmedAt > CHECK_INTERVAL_MS) await this.confirm();
   }
@@ -94,9 +94,9 @@ export class FailoverWatch {
 export type DatabaseKeys = Pick<MigrationBatch, 'database' | 'keys'>;
 
 const KEYS_AT_ONCE = 1000;
-/** Each is held in memory as a dump, and may be big. */
+/** Few keys at once, since each dump is held in memory and may be big. */
 const DUMPS_AT_ONCE = 16;
-/** A longer one would overflow when the server adds its clock. */
+/** A longer TTL would overflow when the server adds its clock. */
 const LONGEST_TTL = 9.2e18;
 
 /** The server that Sentinel has chosen, or one of `replicas` that was made a master by hand. It waits out an election. */

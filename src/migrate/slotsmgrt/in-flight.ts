@@ -42,7 +42,7 @@ async function resolveDuplicatesBeforeSync(context: WriteContext, move: Move): P
     await remotes.withConnection(requireMaster(writer.topology, move.source), async (source) => {
       if (!isSourceReplaced(writer.topology, move.slots, await readInfo(source, 'server'))) return;
       await remotes.withConnection(requireMaster(writer.topology, move.target), async (target) => {
-        // First, since the deletions that follow would explain any shortfall.
+        // Check for loss first, since the deletions that follow would explain any shortfall.
         await recordLossSinceReceipt(context, move, { source, target });
         await resolveDuplicates(context, { source, target }, move.slots);
       });
@@ -110,7 +110,7 @@ async function endTransfers(context: WriteContext, move: Move): Promise<CodisErr
   return undefined;
 }
 
-/** For a source that will serve no more. Later pushes are sync. */
+/** Ends async transfers on the target alone, when the source will serve no more. Later pushes use the sync method. */
 export async function endOnTarget(context: WriteContext, { target, slots }: Move): Promise<void> {
   await context.remotes.withConnection(requireMaster(context.writer.topology, target), (server) =>
     endLateTransfers(context, server, { kind: 'async', waitedMs: context.settings.timeoutMs }),

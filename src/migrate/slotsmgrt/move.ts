@@ -170,7 +170,7 @@ async function readMethodInPlace(
 
 export interface WavePlan extends DrainOptions {
   readonly slots: readonly number[];
-  /** What the source holds of them. */
+  /** The keys that the source holds in these slots. */
   readonly counts: SlotKeyCounts;
   readonly receipt: string;
   /** The slot that moves last. It carries the receipt too, so that the receipt outlives the wave. */

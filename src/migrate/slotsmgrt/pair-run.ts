@@ -19,7 +19,7 @@ export interface PairRun {
   readonly link: Link;
   readonly hasAsync: boolean;
   readonly roundTripMs: number;
-  /** As each was when the link was opened. */
+  /** The two servers' state, and the batch limits, when the link was opened. */
   readonly start: { readonly source: SlotKeyCounts; readonly target: ServerInfo; readonly limits: BatchLimits };
   readonly watch: FailoverWatch;
   readonly comparison: CountComparison;

@@ -14,9 +14,9 @@ export interface SlotInDatabase {
 }
 
 export interface SlotKeyCounts {
-  /** Only those that have keys, by database. */
+  /** The slots that have keys, by database. */
   readonly slots: readonly SlotInDatabase[];
-  /** Every section, read after the counts. */
+  /** The server's whole INFO, read after the counts. */
   readonly info: ServerInfo;
 }
 

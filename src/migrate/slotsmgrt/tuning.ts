@@ -26,7 +26,7 @@ function refusesWhenFull(source: ServerInfo): boolean {
   return freeMemory(source) === 0 && !source.fields.get('maxmemory_policy')?.startsWith('allkeys');
 }
 
-/** They trade the move's speed against its clients' wait. */
+/** The sizes of waves and batches, which trade the move's speed against how long clients wait. */
 export interface BatchLimits {
   readonly hasClients: boolean;
   readonly waveSlots: number;
@@ -34,7 +34,7 @@ export interface BatchLimits {
   readonly syncBatchKeys: number;
 }
 
-/** Unless `--batch` says more. */
+/** The most slots in a wave, unless `--batch` asks for more. */
 export const MAX_WAVE_SLOTS = 2 * DEFAULT_WAVE_SLOTS;
 /** A split slot's requests take an extra hop, so a wave is kept short. */
 const WAVE_KEYS = 100_000;

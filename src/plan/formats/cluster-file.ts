@@ -10,7 +10,7 @@ import { balanceSlots } from '../balance.js';
 import { layoutOf, settled } from '../layout.js';
 import { parseToml } from './toml.js';
 
-/** It has a `weight`, or `slots`, or neither. */
+/** One `[[group]]` of the file, which has a `weight`, or `slots`, or neither. */
 export interface GroupEntry {
   readonly id: number;
   readonly servers: readonly string[];

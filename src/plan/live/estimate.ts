@@ -27,7 +27,7 @@ interface Plan {
 interface Master {
   readonly server: Server;
   readonly roundTripMs: number;
-  /** Of the slots that leave it. */
+  /** The keys and bytes of the slots that leave this master. */
   readonly census: Census | undefined;
 }
 

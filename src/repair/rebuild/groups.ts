@@ -175,7 +175,7 @@ class ServerFinder {
       return undefined;
     });
     if (server !== undefined) refusePika(server);
-    // Its slots would seem to be empty.
+    // The slots of a master that is still loading would seem to be empty.
     if (server?.isMaster && server.fields.get('loading') === '1') {
       throw failed('server-loading', `server ${address} is still loading its data`, { hint: 'run the command again' });
     }

@@ -25,7 +25,7 @@ export interface CopiedSlot {
 
 export interface SlotEvidence {
   readonly copiedSlots: readonly CopiedSlot[];
-  /** By slot, from each online proxy that routes it. */
+  /** For each slot, its route on each online proxy that has one. */
   readonly proxyRoutes: readonly (readonly ProxyRoute[])[];
   /** For each group that has a server, its keys by slot; undefined if no server answers. */
   readonly keys: ReadonlyMap<number, readonly number[] | undefined>;

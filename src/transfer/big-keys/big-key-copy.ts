@@ -160,7 +160,7 @@ export class BigKeyCopy implements BigKey {
 
   private async beginPass(feed: StepFeed): Promise<PartCopier | undefined> {
     const { pair, key } = this;
-    // Else the pass would be lost to the first write.
+    // Wait until the feed has commands, or the first write would invalidate the pass.
     await this.hasCommands;
     // This includes a barrier, so no earlier write can be reported late and cost another pass.
     await pair.deleteCopy(feed);
@@ -264,7 +264,7 @@ export class PassBudget {
     if (hasLostPass) this.lostPasses++;
   }
 
-  /** For when every write will cost a pass. */
+  /** Call this when every write is known to cost a new pass. */
   exhaust(): void {
     this.losesEveryPass = true;
   }

@@ -24,7 +24,7 @@ type Task = End | 'compare';
 interface Snapshot {
   readonly length: number;
   readonly items: Buffer[];
-  /** How many of the waiting writes came before it. */
+  /** How many of the waiting writes came before this snapshot. */
   readonly writes: number;
 }
 
@@ -35,7 +35,7 @@ const WRITE_OVERHEAD_BYTES = 200;
 const MAX_MISSES = 20;
 const MAX_COMPARISONS_AFTER_GUESSES = 2;
 const MIN_MARGIN = 8;
-/** After this a barrier is sent, which fails if the feed has. */
+/** After waiting this long for a marker, a barrier is sent, which fails if the feed has failed. */
 const MARKER_WAIT_MS = 100;
 
 export class ListCopier implements PartCopier {

@@ -226,7 +226,7 @@ export class WrittenMembers {
     return members !== undefined && this.bytes <= MAX_BYTES;
   }
 
-  /** The oldest first. */
+  /** Takes written members out of the set, the oldest first. */
   take(most: number, maxBytes: number): Buffer[] {
     const taken: Buffer[] = [];
     const least = this.bytes - maxBytes;
@@ -240,12 +240,12 @@ export class WrittenMembers {
   }
 }
 
-/** It follows `FIELDS` and their number. */
+/** The index of a command's first field, which follows `FIELDS` and the number of fields. */
 function firstField(words: Words): number {
   return words.findIndex((word, index) => index > 1 && /^FIELDS$/i.test(word.toString('latin1', 0, 7))) + 2;
 }
 
-/** Some 20 MB of this process's memory. The expiry of any further field is treated as a write. */
+/** This many fields take some 20 MB of our memory. The expiry of any further field is treated as a write. */
 const MAX_FIELDS = 200_000;
 /** For this long after a field has left the source, it may also leave the copy. */
 const RECENT_MS = 2000;
@@ -265,7 +265,7 @@ class FieldExpiries {
     return performance.now() - this.expiredAt < RECENT_MS;
   }
 
-  /** By the source's clock. A negative one for a field that does not expire. */
+  /** `expireTime` is by the source's clock, and negative for a field that does not expire. */
   set(field: Buffer, expireTime: number): void {
     if (expireTime < 0 && this.byField.size > 0) this.byField.delete(field.toString('latin1'));
     else if (expireTime >= 0 && this.byField.size < MAX_FIELDS) this.byField.set(field.toString('latin1'), expireTime);

@@ -16,12 +16,12 @@ export interface PartCopier {
   readonly dirtyCount: number;
   /** False if it cannot tell what the command has changed. `name` is in capitals. */
   written(name: string, words: Words): boolean;
-  /** Asked first of each write. True if it has only removed fields that the copy loses by itself. */
+  /** Called first for each write. True if the write only removed fields that expire on the copy by themselves. */
   isExpiry?(name: string, words: Words): boolean;
   readonly isExpiring?: boolean;
   /** Some group of a stream has changed. */
   groupsWritten?(): void;
-  /** Called between steps. It then goes through all that it has copied. */
+  /** Makes the next steps compare all that has been copied. Call it between steps. */
   compare(): void;
   /** Returns how many parts it did. */
   step(feed: StepFeed): Promise<number>;
@@ -64,7 +64,7 @@ export class KeyPair {
     this.target = new MemberReader(read, { name: destination.name, room, hasScripts: writer.takesPacks });
   }
 
-  /** Runs them in order, and reads may be among them. `bytes` is by how much the copy may grow. */
+  /** Runs the commands in order; reads may be among them. `bytes` is by how much the copy may grow. */
   async write(commands: readonly KeyCommand[], bytes = sum(commands.map(bytesIn))): Promise<Reply[]> {
     if (commands.length === 0) return [];
     if (bytes > 0) await this.writer.destination.admit?.(bytes);

@@ -292,12 +292,12 @@ const SPARE_ENTRIES = 100;
  * Makes the consumer groups of a stream's copy equal to the stream's: their consumers, pending entries and positions.
  */
 class StreamGroups {
-  /** As of the last `copyGroups`. */
+  /** The source's consumer groups, as of the last `copyGroups`. */
   names: Buffer[] = [];
 
   constructor(private readonly pair: KeyPair) {}
 
-  /** Returns those that it has created. */
+  /** Returns the groups that it has created. */
   async copyGroups(): Promise<Buffer[]> {
     const { pair } = this;
     const [onSource, onTarget] = await this.list('GROUPS');
@@ -331,7 +331,7 @@ class StreamGroups {
     if (!isStored) throw new CopyInvalid('differs');
   }
 
-  /** After the pending entries, which create their consumers. */
+  /** Call this after copying the pending entries, which create their consumers. */
   async copyConsumers(group: Buffer): Promise<void> {
     const { key } = this.pair;
     const [onSource, onTarget] = await this.list('CONSUMERS', group);

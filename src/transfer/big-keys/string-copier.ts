@@ -17,7 +17,7 @@ interface Range {
 /** A written byte has its whole block copied again. */
 const BLOCK_BYTES = 512;
 const BLOCKS_AT_ONCE = 1000;
-/** Some 20 MB of this process's memory. */
+/** Tracking this many blocks takes some 20 MB of this process's memory. */
 const MAX_WRITTEN_BLOCKS = 500_000;
 const ZERO = Buffer.alloc(1);
 
@@ -77,7 +77,7 @@ export class StringCopier implements PartCopier {
     this.passEnd = this.length;
   }
 
-  /** Neighbours are joined. */
+  /** Takes the next written blocks as ranges, with adjacent blocks joined. */
   private takeBlocks(): Range[] {
     const most = Math.min(BLOCKS_AT_ONCE, this.pair.source.pageBytes / BLOCK_BYTES);
     const ranges: Range[] = [];

@@ -32,7 +32,7 @@ export function wereReset(before: CommandCounts, now: CommandCounts): boolean {
   return now('info') <= before('info');
 }
 
-/** Since the server started, or its counts were reset. */
+/** How many flushes the server has run since it started, or since its counts were reset. */
 export async function countFlushes(connection: RedisConnection): Promise<number> {
   return sum(FLUSHES.map(await readCommandCounts(connection)));
 }

@@ -98,11 +98,11 @@ export class EventTally {
   private readonly left: (KeyEvent | undefined)[];
   /** All before this place have been taken. */
   private first = 0;
-  /** By kind and key, the last first. Events mostly come in their commands' order, and then this is never needed. */
+  /** Indexes in `left` by kind and key, last first. Needed only when events come out of their commands' order. */
   private places: Map<string, number[]> | undefined;
   private keys: Set<string> | undefined;
 
-  /** `isOneCommand` says that they came just before one command. */
+  /** `isOneCommand` says that the events came just before one command. */
   constructor(
     private readonly events: readonly KeyEvent[],
     private readonly isOneCommand: boolean,
@@ -211,7 +211,7 @@ export class SideChannel {
   private lastLine: Buffer | undefined;
   private lastCommand: Words | undefined;
 
-  /** It begins at the marker `first`. A monitor also gets the command behind each event, which slows the server. */
+  /** The channel begins at the marker `first`. A monitor also gets each event's command, which slows the server. */
   constructor(
     private readonly first: string,
     private readonly isMonitor: boolean,
@@ -227,7 +227,7 @@ export class SideChannel {
 
   async subscribe(connection: RedisConnection): Promise<void> {
     const { isMonitor } = this;
-    // Also a monitor, since the server then limits its buffer as a subscriber's.
+    // A monitor subscribes too, since the server then limits its buffer as a subscriber's.
     const commands = [...(isMonitor ? ['MONITOR'] : []), `PSUBSCRIBE ${EVENT_PATTERN}`, `SUBSCRIBE ${MARKER_CHANNEL}`];
     await new Promise<void>((resolve, reject) => {
       const read = replyReader((reply) => {

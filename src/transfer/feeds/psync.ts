@@ -72,7 +72,7 @@ export async function joinStream(
   }
 }
 
-/** Redis 3.2 has none, and goes by its run id. */
+/** Redis 3.2 has no replication id, and goes by its run id. */
 export function replicationId(info: ServerInfo): string | undefined {
   return info.fields.get('master_replid');
 }
@@ -100,7 +100,7 @@ async function tryToJoin(
   }
 }
 
-/** A master has one from its first replica until `repl-backlog-ttl` after its last. */
+/** A master has a backlog from its first replica until `repl-backlog-ttl` after its last. */
 function hasBacklog(info: ServerInfo): boolean {
   return info.fields.get('repl_backlog_active') === '1';
 }

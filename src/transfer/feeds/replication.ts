@@ -27,7 +27,7 @@ import { notificationsOff, WriteReporter } from './write-reporter.js';
 import type { EventOrder } from './write-reporter.js';
 
 export interface ReplicationOptions {
-  /** Without them, what a script does not declare or does not replicate is missed. */
+  /** Without keyspace events, the feed misses writes that a script does not declare or does not replicate. */
   readonly withoutEvents?: boolean;
 }
 
@@ -98,7 +98,7 @@ export class ReplicationFeed implements WriteFeed {
 
   private readonly id = randomUUID();
   private markersMade = 0;
-  /** Nothing before it is reported, since the events had not begun. */
+  /** No write before this marker is reported, since the events had not begun. */
   private readonly firstMarker = this.nextMarker();
   private hasBegun = false;
   private readonly onMarker = new Map<string, () => void>();
@@ -107,7 +107,7 @@ export class ReplicationFeed implements WriteFeed {
   private onSubscribed: (() => void) | undefined;
 
   private side: SideChannel | undefined;
-  /** It stays at `starting` if the server refuses MONITOR. */
+  /** The state of MONITOR, which stays at `starting` if the server refuses the command. */
   private monitoring: 'off' | 'starting' | 'on' = 'off';
   private startingMonitor: Promise<void> | undefined;
   /** The big keys whose commands are wanted. Undefined stands for any key. */
@@ -118,7 +118,7 @@ export class ReplicationFeed implements WriteFeed {
 
   constructor(
     private readonly context: FeedContext,
-    /** It never reconnects, so its answers come from the process that streams. */
+    /** This connection never reconnects, so its answers come from the server process that streams. */
     private readonly control: RedisConnection,
     private readonly server: ServerInfo,
     private readonly events: EventOrder,

@@ -130,7 +130,7 @@ export class ServerFeed implements Feed {
     let replication: WriteFeed | undefined;
     try {
       replication = await startReplicationFeed(context, address, this.listener);
-      // The writes from before the stream began.
+      // Let tracking report the writes from before the replication stream began.
       await tracking.barrier();
     } catch (error) {
       await replication?.close();
@@ -195,7 +195,7 @@ export async function startTrackingFeed(
     const [wasFlushed, server] = await Promise.all([startFlushCounter(control), readInfo(control), track(subscriber)]);
     if (!isSink && server.maxMemory > 0) {
       settings = new HeldSettings(remotes, server);
-      // Tracking is complete without it, and many hosted servers have no CONFIG.
+      // Tracking is complete without this buffer limit, and many hosted servers have no CONFIG.
       await settings.hold(control, subscriberLimit(server)).catch((error: unknown) => {
         if (!isReplyError(error)) throw error;
       });

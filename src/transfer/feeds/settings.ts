@@ -29,7 +29,7 @@ interface Change {
   readonly after: string;
 }
 
-/** Subscribed to while settings are put back. */
+/** The channel that a feed subscribes to while it puts settings back. */
 const RESTORING = `${SETTINGS_KEY}:restoring`;
 const POLL_MS = 20;
 /** A master frees an unused backlog within three seconds, at a `repl-backlog-ttl` of one. */
@@ -38,7 +38,7 @@ const BACKLOG_FREED_MS = 5000;
 const MIN_BUFFER_BYTES = 1024 * 1024;
 
 export class HeldSettings {
-  /** A flush or an eviction can take the record. */
+  /** The changes are kept here too, since a flush or an eviction can remove their record on the server. */
   private readonly changes = new Map<string, Change>();
   private subscriber: Promise<RedisConnection> | undefined;
   private readonly names = new Set<string>();
@@ -82,7 +82,7 @@ export class HeldSettings {
     await allEnded(due.map(({ name, after }) => control.call(['CONFIG', 'SET', name, after])));
   }
 
-  /** Puts back those that no other feed holds. */
+  /** Puts back the settings that no other feed holds. */
   async release(): Promise<void> {
     const [subscribing, changes] = [this.subscriber, [...this.changes.values()]];
     this.subscriber = undefined;

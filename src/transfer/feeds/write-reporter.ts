@@ -248,11 +248,11 @@ export class CrossSlotWrites {
   commit(): void {
     const keys = this.transaction ?? [];
     this.transaction = undefined;
-    // The key that it was routed by is not in the stream, but it cannot have been in two slots.
+    // The stream does not show which key a proxy routed the transaction by, but that key cannot be in two slots.
     if (keys[0] !== undefined) this.check(keys[0], keys, this.report);
   }
 
-  /** For each write of a client's command. An expiry is none. */
+  /** Takes each write that a client's command made, which excludes expiries. */
   written(name: string, words: Words, { key }: KeyWrite): void {
     if (this.transaction !== undefined) return void this.transaction.push(key);
     const routedBy = words[ROUTED_BY.get(name) ?? -1];

@@ -223,7 +223,7 @@ export function byId(first: StreamId, second: StreamId): number {
 const DUMP_FOOTER_BYTES = 10;
 const VECTOR_SET_FIELDS = ['quant-type', 'vector-dim', 'projection-input-dim', 'size', 'attributes-count'];
 const MAX_VECTORS_AT_ONCE = 500;
-/** For an element's name and attributes. */
+/** The allowance for the name and attributes of one element of a vector set. */
 const ELEMENT_BYTES = 1024;
 
 export function sameModuleValue(readers: PageReaders, key: Buffer, type: string): Promise<boolean> {
@@ -243,7 +243,7 @@ async function readDump(reader: PageReader, key: Buffer): Promise<Reply | undefi
   return (await reader.callAll(usage, [['DUMP', key]]))[0];
 }
 
-/** Its dump has the nodes of its index in an order that changes with each load. */
+/** Dumps cannot be compared: a vector set's dump lists its index nodes in an order that changes with each load. */
 async function sameVectorSet(readers: PageReaders, key: Buffer): Promise<boolean> {
   const [first, second] = (await callBoth(readers, ['VINFO', key])).map(asFields);
   if (!VECTOR_SET_FIELDS.every((name) => asText(first?.get(name)) === asText(second?.get(name)))) return false;

@@ -48,7 +48,7 @@ export interface Destination {
   /** A faster way than `send` for a first copy of strings that never expire, where there is no `direct`. */
   readonly storeStrings?: (database: number, strings: PackedStrings) => Promise<void>;
 
-  /** It is a cache that is allowed to drop keys, so one that it lacks is no error. */
+  /** The destination is a cache that may drop keys, so a missing key is no error. */
   readonly mayEvict?: boolean;
 
   /** Present when the destination is a single stock server, which allows faster ways than `send`. */

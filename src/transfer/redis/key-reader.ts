@@ -40,7 +40,7 @@ export type Packing = (typeof PACKINGS)[number];
 export interface BatchReadResult {
   /** The small keys: listed, or packed for `STORE_PACK`. */
   readonly values: KeyValue[] | Buffer;
-  /** Those that never expire, if they were packed apart from `values`. */
+  /** The strings that never expire, if they were packed apart from `values`. */
   readonly strings?: PackedStrings;
   readonly valueCount: number;
   readonly absent: Buffer[];
@@ -168,7 +168,7 @@ export class KeyReader {
   }
 }
 
-/** At least one. */
+/** The first keys whose names fit in `maxBytes`, and always at least one. */
 function firstNames(keys: readonly Buffer[], maxBytes: number): readonly Buffer[] {
   let bytes = 0;
   return keys.filter((key, index) => (bytes += key.length) <= maxBytes || index === 0);

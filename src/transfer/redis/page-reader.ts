@@ -32,7 +32,6 @@ export interface ElementPage {
   readonly elements: Reply[];
   /** The next cursor, for a scan. */
   readonly cursor: string;
-  /** Nothing follows it. */
   readonly isLast: boolean;
 }
 
@@ -142,7 +141,7 @@ export class PageReader {
     }
   }
 
-  /** It may have fewer elements than were asked for. `call` can put the read into a transaction. */
+  /** The page may have fewer elements than were asked for. `call` can put the read into a transaction. */
   read(request: PageRequest, size: PageSize, call = this.call): Promise<ElementPage> {
     const { command, key, from, to = '+', count = PAGE_ELEMENTS } = request;
     return this.room.use(this.pageBytes, async (bytes) => {
@@ -196,7 +195,7 @@ async function readByCount(call: Call, request: PageRequest, count: number): Pro
   return { elements: asList(elements), cursor: asText(cursor), isLast: asText(cursor) === '0' };
 }
 
-/** About its size in the protocol. */
+/** The approximate size of a reply or a command in the protocol. */
 export function bytesIn(reply: Reply | Argument | readonly Argument[]): number {
   if (Buffer.isBuffer(reply)) return FRAME_BYTES + reply.length;
   return Array.isArray(reply) ? sum(reply.map(bytesIn)) : FRAME_BYTES;

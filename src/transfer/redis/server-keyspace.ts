@@ -24,7 +24,7 @@ const KEYS_IN_PART = 32;
 interface SlotCursor {
   readonly slot: number;
   readonly cursor: string;
-  /** How many keys it had when the scan began, and how many names have come since. */
+  /** How many keys the slot had when the scan began, and how many names have come since. */
   readonly expected: number;
   readonly seen: number;
   readonly scans: number;
@@ -122,7 +122,7 @@ export class ServerKeyspace implements Keyspace {
         asked.push(this.scanSlot(database, at, (next) => waiting.unshift(next)));
       }
       const replies = asked.length === 0 ? undefined : Promise.all(asked);
-      // Should the caller leave early, nobody awaits them.
+      // Should the caller leave early, nobody awaits these replies.
       replies?.catch(() => undefined);
       return replies;
     };

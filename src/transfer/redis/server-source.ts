@@ -12,7 +12,7 @@ import { readTraits } from './server-traits.js';
 export interface SourceOptions {
   readonly address: string;
   readonly slots: readonly number[];
-  /** Only this one; all if absent. */
+  /** The only database to transfer; all if absent. */
   readonly database?: number;
   /** The longest round trip to a server of the sink. */
   readonly sinkRoundTripMs: number;

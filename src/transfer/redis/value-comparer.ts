@@ -31,7 +31,7 @@ import type { Call, Collection, PageReader } from './page-reader.js';
 export type Verdict = 'same' | 'gone' | 'only-first' | 'only-second' | 'type' | 'value' | 'ttl';
 
 const KEYS_AT_ONCE = 1000;
-/** Each may hold a page from either side. */
+/** A bound on memory, since each key under comparison may hold a page from either side. */
 const DEEP_KEYS_AT_ONCE = 64;
 
 export class ValueComparer {
