@@ -28,6 +28,7 @@ interface SlotCursor {
   readonly expected: number;
   readonly seen: number;
   readonly scans: number;
+  readonly lastPage?: readonly Buffer[];
 }
 
 export class ServerKeyspace implements Keyspace {
@@ -134,18 +135,39 @@ export class ServerKeyspace implements Keyspace {
   }
 
   private async scanSlot(database: number, at: SlotCursor, requeue: (next: SlotCursor) => void): Promise<Buffer[]> {
-    const command = ['SLOTSSCAN', at.slot, at.cursor, 'COUNT', namesThatFit(this.connection, PAGE_KEYS)];
-    const [next, names]: Reply[] = asList(await this.connection.callIn(database, command));
-    const [cursor, keys] = [asText(next), asList(names) as Buffer[]];
+    const [{ cursor, keys }, counts] = await Promise.all([
+      this.readSlotPage(database, at.slot, at.cursor),
+      at.cursor === '0' ? undefined : this.countSlots(database, at.slot, 1),
+    ]);
+    const count = counts?.get(at.slot) ?? 0;
+    if (count > 0) keys.push(...(await this.skippedKeys(database, at, keys, Math.min(count, at.expected))));
     const seen = at.seen + keys.length;
-    if (cursor !== '0') requeue({ ...at, cursor, seen });
+    if (cursor !== '0') requeue({ ...at, cursor, seen, lastPage: keys });
     else if (at.cursor !== '0' && seen < at.expected && at.scans < MAX_SCANS_OF_A_SLOT) {
-      // Redis 3.2 skips keys when a table shrinks between two pages, so a scan that came up short is repeated.
-      const expected = (await this.countSlots(database, at.slot, 1))?.get(at.slot) ?? 0;
-      if (seen < expected || expected < at.expected / 2)
-        requeue({ ...at, cursor, expected, seen: 0, scans: at.scans + 1 });
+      // The count may have dipped and risen between two pages, so a scan that came up short is repeated too.
+      if (seen < count || count < at.expected / 2)
+        requeue({ slot: at.slot, cursor, expected: count, seen: 0, scans: at.scans + 1 });
     }
     return keys;
+  }
+
+  /**
+   * While a table shrinks, Redis 3.2 lists only a part of the bucket at which a scan resumes, if the cursor is too large
+   * for the new table. No count shows that, since duplicates and deleted keys make up for it. But a table never shrinks
+   * to fewer buckets than keys, so such a cursor can be told, and its bucket is read again from the start.
+   */
+  private async skippedKeys(database: number, at: SlotCursor, page: Buffer[], count: number): Promise<Buffer[]> {
+    const fewestBuckets = 2 ** Math.ceil(Math.log2(Math.max(1, count)));
+    if (Number(at.cursor) < fewestBuckets) return [];
+    const { keys } = await this.readSlotPage(database, at.slot, String(Number(at.cursor) % fewestBuckets));
+    const listed = new Set([...(at.lastPage ?? []), ...page].map((key) => key.toString('latin1')));
+    return keys.filter((key) => !listed.has(key.toString('latin1')));
+  }
+
+  private async readSlotPage(database: number, slot: number, at: string): Promise<{ cursor: string; keys: Buffer[] }> {
+    const command = ['SLOTSSCAN', slot, at, 'COUNT', namesThatFit(this.connection, PAGE_KEYS)];
+    const [next, names]: Reply[] = asList(await this.connection.callIn(database, command));
+    return { cursor: asText(next), keys: asList(names) as Buffer[] };
   }
 }
 

@@ -61,15 +61,19 @@ export function slotCommands(keyspace) {
     return counts.slice(start, start + Number(count)).filter(([, size]) => size > 0);
   }
 
-  /** The cursor is a position in the order of a hash, so that deleting keys during a scan skips none. */
+  /** As in Redis, the cursor is a bucket of a hash table, and buckets come in the order of their reversed bits. */
   async function scan({ db }, slot, cursor, option, count = 10) {
     if (cursor === undefined) throw wrongArguments('slotsscan');
     if ((option ?? 'COUNT').toUpperCase() !== 'COUNT' || !(count >= 1)) throw new Failure('ERR syntax error');
     const keys = [...(await keyspace.index(db)).slots[parseSlot(slot)]];
-    const rest = keys.map((key) => [crc32(key), key]).filter(([place]) => place >= Number(cursor));
+    const width = 2 ** (32 - Math.ceil(Math.log2(Math.max(4, keys.length))));
+    const bucketAt = (place) => place - (place % width);
+    const reversed = (bits) => Number.parseInt([...bits.toString(2).padStart(32, '0')].reverse().join(''), 2);
+    const first = bucketAt(reversed(Number(cursor)));
+    const rest = keys.map((key) => [bucketAt(crc32(key)), key]).filter(([place]) => place >= first);
     const last = rest.sort(([a], [b]) => a - b)[count - 1]?.[0] ?? Infinity;
     const page = rest.filter(([place]) => place <= last).map(([, key]) => key);
-    return [String(page.length < rest.length ? last + 1 : 0), page];
+    return [String(page.length < rest.length ? reversed(last + width) : 0), page];
   }
 
   return new Map(
