@@ -157,6 +157,8 @@ const JOURNAL = struct({
       return_trip: optional(FLAG),
       receipt: optional(TEXT),
       handed_over: optional(TEXT),
+      disputed: optional(TEXT),
+      source_runs: optional(listOf(struct({ run_id: TEXT, flushes: INTEGER }))),
     }),
   ),
   drained: listOf(GROUP_ID),

@@ -82,8 +82,12 @@ export interface JournalledCopy extends Move {
   readonly return_trip?: boolean;
   /** Names the receipt that the copy keeps on its target. Absent in an entry of release 1.0, which kept none. */
   readonly receipt?: string;
-  /** Slots, as ranges, that this move has purged from the source. Until the move ends, the receipt must cover them. */
+  /** Slots, as ranges, whose purge from the source has begun. Until the move ends, the receipt must cover them. */
   readonly handed_over?: string;
+  /** Slots, as ranges, to which the source took a write after their switch. */
+  readonly disputed?: string;
+  /** The source's processes as the copy began, if the target may evict the receipt, which has them too. */
+  readonly source_runs?: readonly { readonly run_id: string; readonly flushes: number }[];
 }
 
 /** The result of `cutover switch`. From the write that stores it, the target has the data, and Codis a stale copy. */

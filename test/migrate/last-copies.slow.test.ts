@@ -5,7 +5,7 @@ import { describe, expect, test, vi } from 'vitest';
 import { READ_KEYS } from '../../src/transfer/redis/key-reader.js';
 import { slotOfKey, slotRange } from '../../src/model/slots.js';
 import { addReplica, addSentinels, failure, watchedMaster } from '../replication/support.js';
-import { type Cluster, expectKeysInPlace, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
+import { type Cluster, expectKeysInPlace, keyInSlot, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
 import { type Server, startCluster, succeeded, tempDir } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
 import { beforeCommand, beforePush, fillSlots, lockedSlots, locks, migrate } from './moments.js';
@@ -110,6 +110,25 @@ describe('a source that loses slots that it still serves', () => {
     );
     expect(failure(await migrate(cluster, '5'))).toEqual([1, 'last-copy']);
     expect(await count(target, keys)).toBe(3);
+  });
+
+  test('restarts from an older snapshot, and the target has evicted the receipt: the copies stay', async () => {
+    const { cluster, source, target, keys } = await startHalfWay([], async (it) => {
+      const [from, to] = it.servers.map((server) => server.client());
+      const newer = keyInSlot(9, 'k0:');
+      await from.del(newer);
+      await from.save();
+      await from.set(newer, 'v');
+      await to.set('evicted', 'v');
+      await to.config('SET', 'maxmemory-policy', 'allkeys-random', 'maxmemory', 1);
+      await expect.poll(() => to.dbsize()).toBe(0);
+      await to.config('SET', 'maxmemory-policy', 'noeviction', 'maxmemory', 0);
+    });
+    expect(await target.client().del(await target.client().keys('codis-admin:receipt:*'))).toBe(1);
+    await source.restart();
+    expect(await count(source, keys)).toBe(keys.length - 1);
+    expect(failure(await cluster.cli(...ABORT, '--json'))).toEqual([3, 'last-copy']);
+    expect(await count(target, keys)).toBe(keys.length);
   });
 
   test('is dead: a forced abort leaves the copies', async () => {

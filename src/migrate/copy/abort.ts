@@ -41,6 +41,7 @@ export async function abortCopy(context: WriteContext, move: Move, force: boolea
   const { topology } = context.writer;
   const unswitched = unswitchedSlots(topology, move);
   if (unswitched.length > 0) await cancelCopy(context, { ...move, slots: unswitched }, force);
+  else await refuseLossOfPurged(context, move);
   const switched = { ...move, slots: switchedSlots(topology, move) };
   if (switched.slots.length > 0)
     await withMoveConnections(context, [switched], (connections) => purgeSource(context, connections, true));

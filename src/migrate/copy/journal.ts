@@ -25,24 +25,55 @@ export function receiptIdOf(topology: Topology, move: Omit<Move, 'slots'>): stri
 }
 
 export function withReceiptId(topology: Topology, move: Move, receipt: string): Topology {
-  const entries = entriesOf(topology, move);
-  const copies = topology.journal.copies.map((copy) => (entries.includes(copy) ? { ...copy, receipt } : copy));
-  return withJournal(topology, { copies });
+  return withFields(topology, move, { receipt });
 }
 
-/** The slots that have left the source for good, under the receipt of the move between the two groups. */
+export function sourceRunsOf(topology: Topology, move: Move): JournalledCopy['source_runs'] {
+  return entriesOf(topology, move).find(({ source_runs }) => source_runs)?.source_runs;
+}
+
+export function withSourceRuns(topology: Topology, move: Move, source_runs: JournalledCopy['source_runs']): Topology {
+  return withFields(topology, move, { source_runs });
+}
+
+/** The slots whose keys have left the source, or some of them, under the receipt of the move between the two groups. */
 export function handedOverSlots(topology: Topology, move: Omit<Move, 'slots'>): number[] {
   return sortedSlots(
     entriesOf(topology, move).flatMap(({ handed_over }) => (handed_over ? parseSlots(handed_over) : [])),
   );
 }
 
-/** Each entry of the two groups gets them, since any may be the last to end. */
 export function withHandedOver(topology: Topology, move: Omit<Move, 'slots'>, slots: readonly number[]): Topology {
+  return withFields(topology, move, { handed_over: slots.length === 0 ? undefined : formatSlots(sortedSlots(slots)) });
+}
+
+export function withoutHandedOver(topology: Topology, move: Move): Topology {
+  const others = handedOverSlots(topology, move).filter((slot) => !move.slots.includes(slot));
+  return withHandedOver(topology, move, others);
+}
+
+/** Each entry of the two groups gets them, since any may be the last to end. */
+function withFields(topology: Topology, move: Omit<Move, 'slots'>, fields: Partial<JournalledCopy>): Topology {
   const entries = entriesOf(topology, move);
-  const handed_over = slots.length === 0 ? undefined : formatSlots(slots);
-  const copies = topology.journal.copies.map((copy) => (entries.includes(copy) ? { ...copy, handed_over } : copy));
+  const copies = topology.journal.copies.map((copy) => (entries.includes(copy) ? { ...copy, ...fields } : copy));
   return withJournal(topology, { copies });
+}
+
+/** The slots, still to be purged, to which the source took a write after their switch. */
+export function disputedSlots(topology: Topology, move: Omit<Move, 'slots'>): number[] {
+  return entriesOf(topology, move).flatMap(disputedIn);
+}
+
+export function withDisputed(topology: Topology, slots: readonly number[]): Topology {
+  const copies = topology.journal.copies.map((copy) => {
+    const added = slots.filter((slot) => copy.slots.includes(slot));
+    return added.length === 0 ? copy : { ...copy, disputed: formatSlots(sortedSlots([...disputedIn(copy), ...added])) };
+  });
+  return withJournal(topology, { copies });
+}
+
+function disputedIn({ disputed, slots }: JournalledCopy): number[] {
+  return disputed ? parseSlots(disputed).filter((slot) => slots.includes(slot)) : [];
 }
 
 export function isReturnTrip(topology: Topology, move: Move): boolean {

@@ -11,14 +11,21 @@ import { refuseFailovers } from '../../routing/failovers.js';
 import type { WriteContext } from '../../routing/write-context.js';
 import { systemClock } from '../../transfer/clock.js';
 import type { Leftovers, PurgeScope } from '../../transfer/interfaces.js';
-import { purge } from '../../transfer/purge.js';
+import { purge, refuseLastCopies } from '../../transfer/purge.js';
 import type { PurgeContext } from '../../transfer/purge.js';
 import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import { confirmIsMaster, withMoveConnections, withMoverConnection } from '../connections.js';
 import type { MoveConnections } from '../connections.js';
 import { endLateTransfers } from '../late-transfers.js';
-import { handedOverSlots, journalledSlots, switchedSlots, withHandedOver, withReturnCopy } from './journal.js';
-import { groupByReceipt, sourceAsKeeper, targetAsKeeper } from './keepers.js';
+import {
+  handedOverSlots,
+  journalledSlots,
+  switchedSlots,
+  withHandedOver,
+  withoutHandedOver,
+  withReturnCopy,
+} from './journal.js';
+import { groupByReceipt, refuseLossOfPartlyPurged, sourceAsKeeper, targetAsKeeper } from './keepers.js';
 import { receiptKey } from './receipt.js';
 import type { ReceiptData } from './receipt.js';
 
@@ -55,13 +62,19 @@ export async function dropCopies(
   );
 }
 
+/** A purge by the pass that switched the slots, whose feed is still on. */
+export interface FollowedPurge {
+  /** Slots whose late writes it knows by key, and leaves alone. */
+  readonly disputed: readonly number[];
+  purge(scope: PurgeScope, permit: DeletionPermit): Promise<void>;
+}
+
 /** Deletes the source's leftovers of slots that have switched, in one scan for all targets, and ends their moves. */
 export async function purgeSource(
   context: WriteContext,
   connections: readonly MoveConnections[],
   thenReturn: boolean,
-  purgeLeftovers: (both: PurgeScope, permit: DeletionPermit) => Promise<void> = (both) =>
-    purge({ clock: systemClock, throttle: context.meter, signal: context.signal }, both),
+  followed?: FollowedPurge,
 ): Promise<void> {
   const { writer, router, pacing } = context;
   const { source } = connections[0] as MoveConnections;
@@ -71,9 +84,14 @@ export async function purgeSource(
   // The leftovers go only when every proxy is known to have left them.
   const permitting = permitDeletion(context, { server: source, slots, grounds: 'handed-over' });
   await allEnded<unknown>([router.verify(slots), confirmSource(context, connections), permitting]);
-  const keepers = connections.map((each) => targetAsKeeper(writer.topology, each.move, each, pacing));
+  const keepers = connections.map((each) =>
+    targetAsKeeper(writer.topology, each.move, each, pacing, followed?.disputed),
+  );
   const permit = await permitting;
-  await purgeLeftovers({ leftovers: leftoversOn(source, permit), keepers }, permit);
+  const scope = { leftovers: journallingHandover(context, moves, leftoversOn(source, permit)), keepers };
+  const purging = { clock: systemClock, throttle: context.meter, signal: context.signal };
+  for (const each of connections) await refuseLossOfPartlyPurged(context, each, () => refuseLastCopies(purging, scope));
+  await (followed === undefined ? purge(purging, scope) : followed.purge(scope, permit));
   // A replica that took the source's place meanwhile would still have leftovers.
   await confirmSource(context, connections);
   await allEnded(connections.map(({ move, target }) => removeReceiptIfDone(context, move, target)));
@@ -82,7 +100,9 @@ export async function purgeSource(
   await writer.update((topology) => withJournal(owned(topology), topology.journal));
   await router.push(slots);
   await writer.update((topology) =>
-    thenReturn ? moves.reduce(withReturnCopy, topology) : owned(moves.reduce(withPurged, topology)),
+    thenReturn
+      ? moves.reduce(withReturnCopy, moves.reduce(withoutHandedOver, topology))
+      : owned(moves.reduce(withPurged, topology)),
   );
 }
 
@@ -103,6 +123,21 @@ export async function purgeUnprovenSlots(context: WriteContext, move: Move): Pro
     ).trust();
     if (level !== 'proven') await purgeSource(context, connections, false);
   });
+}
+
+/**
+ * A purge calls `confirmUnused` after its checks and before its first deletion. From then on the target may have the only
+ * copy of a key, which a run that comes after a kill must know.
+ */
+function journallingHandover({ writer }: WriteContext, moves: readonly Move[], leftovers: Leftovers): Leftovers {
+  let stored: Promise<unknown> | undefined;
+  return {
+    ...leftovers,
+    async confirmUnused() {
+      await (stored ??= writer.update((topology) => moves.reduce(withPurged, topology)));
+      await leftovers.confirmUnused();
+    },
+  };
 }
 
 function withPurged(topology: Topology, move: Move): Topology {

@@ -8,6 +8,7 @@ import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import type { Remotes } from '../../clients/remotes.js';
 import { asText } from '../../clients/resp.js';
+import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { OWN_KEY_PREFIX } from '../../model/keys.js';
 import { sum } from '../../model/quantities.js';
@@ -16,7 +17,15 @@ import { requireGroup } from '../../model/topology.js';
 import type { Group, Move } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
 import { FLUSHES } from '../../transfer/feeds/command-stats.js';
-import { handedOverSlots, journalledSlots, receiptIdOf, switchedSlots, withReceiptId } from './journal.js';
+import {
+  handedOverSlots,
+  journalledSlots,
+  receiptIdOf,
+  sourceRunsOf,
+  switchedSlots,
+  withReceiptId,
+  withSourceRuns,
+} from './journal.js';
 
 /**
  * A slot's stage is one character, so that a receipt stays about a kilobyte. A slot is `disputed` once its source has
@@ -72,11 +81,17 @@ export async function issueReceipt(
   const { topology } = writer;
   const key = receiptKey(topology.product, move);
   const switched = switchedSlots(topology, { ...move, slots: journalledSlots(topology, move) });
-  const [source, target, stored] = await Promise.all([
+  const [source, target, stored, info] = await Promise.all([
     readLossCounters(remotes, requireGroup(topology, move.source)),
     readLossCounters(remotes, requireGroup(topology, move.target)),
     switched.length + handedOverSlots(topology, move).length > 0 ? readReceipt(server, key, id) : undefined,
+    readInfo(server),
   ]);
+  // A target that evicts the receipt must not take with it all that shows a loss on the source.
+  if (info.maxMemory > 0 || info.evictedKeys > 0 || sourceRunsOf(topology, move) !== undefined) {
+    const runs = Object.entries(source).map(([run_id, { flushes }]) => ({ run_id, flushes }));
+    await writer.update((current) => withSourceRuns(current, move, runs));
+  }
   if (stored !== undefined) {
     // What it says of slots that have switched is carried over, since the target may have lost them a moment ago.
     const carried = new Receipt(server, key, { ...stored, source });

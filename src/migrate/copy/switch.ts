@@ -12,7 +12,7 @@ import type { ServerSource } from '../../transfer/redis/server-source.js';
 import type { MoveConnections } from '../connections.js';
 import { bringProxiesOnline, multiKeyCommandsSeen, waveSlots } from '../waves.js';
 import type { CrossSlotWrites, StrayCopies } from './cross-slot.js';
-import { withSwitched } from './journal.js';
+import { disputedSlots, withDisputed, withSwitched } from './journal.js';
 import { purgeSource } from './purge.js';
 import type { GroupSink, TargetMaster } from './sink.js';
 import type { WaveCache } from './wave-cache.js';
@@ -51,6 +51,9 @@ export class WaveSwitch implements Switch {
   private budgetMs = LOCK_BUDGET_MS;
   private remaining: readonly number[] = [];
   private copying: readonly number[] = [];
+  /** The slots that earlier passes found disputed, in keys that this one does not know. */
+  private readonly disputedBefore: readonly number[];
+  private readonly disputed = new Set<number>();
 
   constructor(
     private readonly context: WriteContext,
@@ -58,6 +61,7 @@ export class WaveSwitch implements Switch {
   ) {
     this.hasMultiKeyClients = plan.hasMultiKeyClients;
     this.pausePending = context.meter.totals.slots > 0 && plan.listsSlots;
+    this.disputedBefore = plan.connections.flatMap(({ move }) => disputedSlots(context.writer.topology, move));
   }
 
   async nextSlots(remaining: readonly number[]): Promise<readonly number[]> {
@@ -144,8 +148,14 @@ export class WaveSwitch implements Switch {
     const slots = sortedSlots(keys.map(slotOfKey));
     const message = `${plan.source.name} took writes to ${describeKeys(keys)} after the switch of ${describeSlots(slots)}`;
     const strays = `codis-admin key strays --group ${(plan.connections[0] as MoveConnections).move.source}`;
-    if (context.pacing.allowCrossSlot) return context.report.warn(`${message}; those keys stay there: ${strays}`);
-    await allEnded(
+    // Only this pass knows the keys, so no later one may take these slots' leftovers for stale.
+    const [inJournal] = await Promise.allSettled([context.writer.update((topology) => withDisputed(topology, slots))]);
+    if (context.pacing.allowCrossSlot && inJournal.status === 'fulfilled') {
+      for (const slot of slots) if (!this.disputedBefore.includes(slot)) this.disputed.add(slot);
+      return context.report.warn(`${message}; those keys stay there: ${strays}`);
+    }
+    // Either record will do: the coordinator may be down, or the target full.
+    await Promise.allSettled(
       plan.sink
         .targetsOf(slots)
         .map(({ receipt, slots: own }) => receipt.markDisputed(slots.filter((slot) => own.includes(slot)))),
@@ -165,11 +175,11 @@ export class WaveSwitch implements Switch {
       .map((each) => ({ ...each, move: { ...each.move, slots: each.move.slots.filter((slot) => switched.has(slot)) } }))
       .filter(({ move }) => move.slots.length > 0);
     const { cache } = this.plan;
-    return purgeSource(this.context, connections, false, (both, permit) =>
-      purge(
-        cache === undefined ? both : { ...both, leftovers: cache.cachedLeftovers(both.leftovers, permit, connections) },
-      ),
-    );
+    return purgeSource(this.context, connections, false, {
+      disputed: [...this.disputed],
+      purge: ({ leftovers, keepers }, permit) =>
+        purge({ leftovers: cache?.cachedLeftovers(leftovers, permit, connections) ?? leftovers, keepers }),
+    });
   }
 
   /** Any smaller wave would put the keys of one command on two groups. */
