@@ -84,7 +84,7 @@ export class AdminApi {
     private readonly accepted = { calls: 0 },
   ) {}
 
-  /** How many calls that change something it has accepted. */
+  /** How many calls that change something the peer has accepted. */
   get acceptedCalls(): number {
     return this.accepted.calls;
   }

@@ -66,7 +66,7 @@ export class Headroom {
     // One read need not wait for a server that had much room, which saves a round trip under a lock.
     const mayGoOn = this.free >= AMPLE_BYTES && (ageMs < AMPLE_CACHE_MS || (isFirst && ageMs < Infinity));
     if (!mayGoOn) return this.reading;
-    // The read that follows fails for the same reason.
+    // A failure here can be ignored: the read that follows fails for the same reason.
     this.reading.catch(() => undefined);
   }
 

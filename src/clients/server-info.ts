@@ -21,7 +21,7 @@ export interface ServerInfo {
   /** `redis_version`, which Valkey keeps at the Redis version that it is compatible with. */
   readonly version: string;
   readonly isMaster: boolean;
-  /** Only on a replica, in the form that it reports. */
+  /** A replica's master, spelled as the replica reports it; undefined on a master. */
   readonly masterAddress: string | undefined;
   /** Without those on port 0, which only read the stream: a write feed, or `redis-cli --replica`. */
   readonly replicas: readonly AttachedReplica[];

@@ -19,7 +19,7 @@ export const groupSteps: Steps<'add-group' | 'remove-group' | 'resync-group'> = 
   },
 
   async 'remove-group'(context, { group, force }) {
-    // First, so that a rerun still finds the group. An earlier run may have removed its master and got no further.
+    // Sentinels first, so that a rerun still finds the group. An earlier run may have removed only its master.
     await updateSentinels(context, force ? 'warn' : 'fail');
     const isGone = (topology: Topology): boolean => findGroup(topology, group) === undefined;
     await editMetadata(context, isGone, () => context.api.put('group/remove', [group]));

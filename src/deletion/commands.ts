@@ -22,7 +22,7 @@ const BY_TYPE = {
 const MEMBERS_AT_ONCE = 2000;
 const BYTES_AT_ONCE = 4 * 1024 * 1024;
 const KEYS_AT_ONCE = 1000;
-/** The most bytes in one reply, or in the names that one deletion sends to replicas. */
+/** The most bytes in one page of members: in its reply, or in the names that go to replicas. */
 const PAGE_BYTES = 512 * 1024;
 /** A list is freed by nodes, each of which holds many items. */
 const ITEMS_AT_ONCE = 50_000;

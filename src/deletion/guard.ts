@@ -52,7 +52,7 @@ export interface DeletionPermit {
   deleteWatchedKeys(keys: readonly Buffer[]): Promise<number>;
   /** Atomically deletes each key that still matches its digest. Returns the keys that exist and were not deleted. */
   deleteIfEqual(database: number, keys: readonly Buffer[], digests: Buffer): Promise<Buffer[]>;
-  /** The same for the strings of a pack, which must be among the keys. */
+  /** As `deleteIfEqual`, for the strings of a pack, which must be among the keys. */
   deleteIfAsPacked(keys: readonly Buffer[], match: PackedMatch): Promise<void>;
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
   /** Asks the cluster again, for these slots or all. Long work does so every so often, with no slot locked. */

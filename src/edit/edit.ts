@@ -35,7 +35,7 @@ import { refuseRetiredServers } from './server-admission.js';
 import { serverChecks } from './server.js';
 import { slotChecks } from './slot.js';
 
-/** A kind that is absent is always safe. */
+/** A kind of change that has no check here is always safe. */
 const CHECKS: Partial<Checks<Change['kind']>> = {
   ...productChecks,
   ...restoreChecks,

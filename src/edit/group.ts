@@ -98,7 +98,7 @@ export function requireIdleGroup({ topology }: CheckContext, id: number): Group 
 export const groupSteps: Steps<'add-group' | 'remove-group' | 'resync-group' | 'set-drained'> = {
   'add-group': storeChange,
   async 'remove-group'(context, change) {
-    // First, so that a rerun still finds the group. An earlier run may have removed its master and got no further.
+    // Sentinels first, so that a rerun still finds the group. An earlier run may have removed only its master.
     if (context.writer.topology.sentinels.out_of_sync) await updateSentinels(context, change.force ? 'warn' : 'fail');
     await storeChange(context, change);
   },

@@ -22,7 +22,7 @@ export interface MoveUnderWay {
   readonly status: MoveStatus;
   /** Absent with no move, or when the move left no record. */
   readonly run: RunRecord | undefined;
-  /** The last two are read only when no run is live. */
+  /** `topology` and `lockOwner` are read only when no run is live. */
   readonly topology?: Topology;
   readonly lockOwner?: LockOwner;
 }

@@ -158,7 +158,7 @@ export class SlotMemoryEstimator {
     return this.wanted.has(slot) ? Math.max(this.budget, MIN_SAMPLE - this.sampleOf(database, slot).chosen) : 0;
   }
 
-  /** Those of the keys that are to be measured. */
+  /** Picks the keys that are to be measured. */
   choose(database: number, keys: readonly Buffer[]): Buffer[] {
     return keys.filter((key) => {
       const slot = slotOfKey(key);

@@ -37,7 +37,7 @@ async function failIfEndedMeanwhile({ writer, router }: WriteContext, known: Top
   const ended = unfinishedSlots(known).filter(({ slot }) => !unfinished.has(slot));
   if (ended.length === 0) return;
   const slots = ended.map(({ slot }) => slot);
-  // This run's last push may have landed after those of the other.
+  // This run's last push may have landed after the other run's pushes.
   await router.push(slots);
   const arrived = ended.every(({ slot, target }) => slotOf(writer.topology, slot).group_id === target);
   throw endedByAnotherRun(arrived ? 'finished' : 'aborted', slots);

@@ -160,7 +160,7 @@ function cutOverError(
 export type StrayChoice = 'copy' | 'leave';
 
 export interface CutoverFinding {
-  /** Scripts match on it, so none is ever renamed. */
+  /** Scripts match on the code, so no code is ever renamed. */
   readonly code: ErrorCode;
   /** A problem stops the copy. A warning is for the operator to weigh. */
   readonly severity: 'problem' | 'warning';

@@ -22,7 +22,7 @@ export interface Contradiction {
   /** Where the routes send the slots. */
   readonly owner: string;
   readonly slots: readonly number[];
-  /** Where their keys are. Absent if no server that was counted has them. */
+  /** The server that has the slots' keys. Absent if no server that was counted has them. */
   readonly holder?: string;
 }
 

@@ -24,14 +24,14 @@ export interface SlotRange {
   readonly to: number;
   readonly group: number | null;
   readonly target: number | null;
-  /** Why their clients get no answer. */
+  /** Why clients of these slots get no answer. */
   readonly trouble: 'down' | 'locked' | null;
 }
 
 export interface SlotKeys {
   /** By slot. */
   readonly counts: readonly (number | null)[];
-  /** Some come from a sample, since a stock server keeps no count by slot. */
+  /** Some counts come from a sample, since a stock server keeps no count by slot. */
   readonly estimated: boolean;
 }
 

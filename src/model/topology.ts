@@ -92,7 +92,7 @@ export interface JournalledCopy extends Move {
 
 /** The result of `cutover switch`. From the write that stores it, the target has the data, and Codis a stale copy. */
 export interface Cutover {
-  /** Its URL, without a user or password. */
+  /** The target's URL, without a user or password. */
   readonly target: string;
   /** In ISO 8601. */
   readonly switched_at: string;

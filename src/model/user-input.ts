@@ -2,7 +2,7 @@
 import type { ErrorCode } from './error-codes.js';
 import { usage } from './errors.js';
 
-/** Every slot, listed one by one with a comma and a space, takes 5,033. */
+/** A list of every slot, each with a comma and a space, takes 5,033 characters. */
 const MAX_CHARACTERS = 20_000;
 const MAX_CHARACTERS_SHOWN = 40;
 const FULL_WIDTH_OFFSET = 0xfee0;

@@ -106,7 +106,7 @@ async function repairOnce(cluster: Cluster, request: RepairRequest, round: Round
     await editCluster(cluster, {
       dryRun,
       urgent: !first.holderStalled,
-      // The diagnosis then offers no fix.
+      // With a corrupt node, the diagnosis offers no fix.
       allowCorrupt: true,
       async plan(topology) {
         lockTaken = true;

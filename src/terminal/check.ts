@@ -17,7 +17,7 @@ export interface CheckReport {
   readonly deep: boolean;
   readonly findings: readonly Finding[];
   readonly coordinator: CoordinatorStatus | null;
-  /** These three only with `--fix`. */
+  /** These three fields are set only with `--fix`. */
   readonly dryRun?: boolean;
   readonly changes?: readonly Change[];
   readonly skipped?: readonly { readonly change: Change; readonly reason: string }[];

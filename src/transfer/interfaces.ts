@@ -84,8 +84,8 @@ export interface Sink<S extends Source> extends Keyspace {
   /** Makes its copies of the keys equal to the source's. Unless `mayExist`, it has none of them yet. */
   copy(source: S, page: Page, mayExist: boolean): Promise<CopyResult>;
   /**
-   * By type, value and TTL. A key that is written meanwhile can get any verdict. A key that this transfer did not
-   * create is never `extra`.
+   * Compares by type, value and TTL. A key that is written meanwhile can get any verdict. A key that this transfer
+   * did not create is never `extra`.
    */
   compare(source: S, page: Page): Promise<readonly Difference[]>;
   /** Deletes copies whose originals are gone. A key may not exist. */
@@ -192,8 +192,8 @@ export interface Switch {
   /** After the unlock, once the feed has shown that the sink has every write which the source took for these slots. */
   confirm(slots: readonly number[]): Promise<void>;
   /**
-   * These were written on the source after their slots had switched. No purge deletes them. To stop, it throws
-   * `late-write`.
+   * Takes keys that were written on the source after their slots had switched. No purge deletes them. To stop the
+   * transfer, it throws `late-write`.
    */
   reportLateWrites(keys: readonly Buffer[]): Promise<void>;
   /** Absent where the source keeps its keys. It calls `purge`, and then finishes the slots' move. */

@@ -124,7 +124,7 @@ class Sweep {
     if (sum([...this.keyCounts.values()].map(({ absent }) => absent)) > 0) {
       for (const [keeper, found] of this.keyCounts) {
         if (found.absent === 0) continue;
-        // Asked again, since the keeper may have been flushed during the scan.
+        // Ask the keeper again, since it may have been flushed during the scan.
         const trust = await keeper.trust();
         if (trust.level === 'evicting') continue;
         if (trust.level === 'doubted' || (await found.anyVanished(keeper, context))) {

@@ -63,7 +63,7 @@ export async function checkpoint({ context: { meter, signal } }: PairRun, isLock
   else await meter.checkpoint(signal);
 }
 
-/** The quickest of a few, since a slow reply may only mean a busy server. */
+/** The quickest of a few round trips, since a slow reply may only mean a busy server. */
 async function timeRoundTrip(server: RedisConnection): Promise<number> {
   let quickest = Infinity;
   for (let tries = 0; tries < 4 && quickest > 1; tries++) {

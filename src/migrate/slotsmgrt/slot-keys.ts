@@ -77,7 +77,7 @@ export interface KeyNames {
   readonly isComplete: boolean;
 }
 
-/** Bounds the names in memory. */
+/** The most key names to hold in memory. */
 const MAX_NAMES = 50_000;
 
 const OPEN_BRACE = 0x7b;

@@ -10,7 +10,7 @@ import type { Dump, Group, Slot, Topology } from '../../model/topology.js';
 import { describeLookAlike } from '../../model/user-input.js';
 
 export const MAX_DUMP_BYTES = 16 * 1024 ** 2;
-/** Counted as commas. 9,999 groups of five servers have about 300,000. */
+/** Values are counted by their commas. 9,999 groups of five servers have about 300,000. */
 const MAX_VALUES = 500_000;
 /** The parser takes some 30 bytes for each character of a string. */
 const MAX_TEXT = 6 * 1024 ** 2;
@@ -76,7 +76,7 @@ export function readDumpJson<T>(text: string, fileName: string, read: (document:
     }
     let quoted = 0;
     const json = text.replace(STRING_OR_COMMENT, (found) => {
-      // Blanked, not removed, so that positions in messages stay true.
+      // A comment is blanked, not removed, so that positions in messages stay true.
       if (!found.startsWith('"')) return ' '.repeat(found.length);
       if ((quoted += found.length) > MAX_TEXT) throw new Error(`its strings take more than ${formatBytes(MAX_TEXT)}`);
       return found;

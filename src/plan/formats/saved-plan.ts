@@ -12,7 +12,7 @@ import { describeLookAlike } from '../../model/user-input.js';
 export interface SavedPlan {
   readonly product: string;
   readonly changes: readonly Change[];
-  /** One for the start, and one after each change. */
+  /** The product's fingerprint at the start, and after each change. */
   readonly fingerprints: readonly string[];
   /** Absent in a plan of the first release, whose checksum it must not alter. */
   readonly origin?: PlanOrigin;

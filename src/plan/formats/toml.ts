@@ -5,7 +5,7 @@ import { formatNumber } from '../../model/quantities.js';
 import { describeLookAlike } from '../../model/user-input.js';
 
 const MAX_DEPTH = 32;
-/** Counted as punctuation. 9,999 groups of five servers have about 150,000. */
+/** Bounds the number of values by their punctuation marks. 9,999 groups of five servers have about 150,000. */
 const MAX_PUNCTUATION = 250_000;
 const MAX_TOKEN_LENGTH = 1000;
 

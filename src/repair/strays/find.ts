@@ -29,7 +29,7 @@ import type { Verdict } from '../../transfer/redis/value-comparer.js';
 
 /** Slots with the same owners, in which one server has strays. */
 export interface SlotSet {
-  /** None for slots with no group. Two for split slots: the source, then the target. */
+  /** The groups that own the slots: none if they are unassigned, and source then target if they are split. */
   readonly owners: readonly number[];
   readonly slots: readonly number[];
 }

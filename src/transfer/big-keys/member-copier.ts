@@ -20,7 +20,7 @@ type Scan = { readonly kind: 'copy' | 'compare' | 'sweep'; readonly cursor: stri
 
 export class MemberCopier implements PartCopier {
   hasSameLength = true;
-  /** A queue, whose first scan is in progress. */
+  /** The queue of scans; the first is in progress. */
   private scans: Scan[] = [{ kind: 'copy', cursor: SCAN_START }];
   private readonly members = new WrittenMembers();
   private readonly expireTimes: FieldExpiries;

@@ -28,7 +28,7 @@ export interface KeyValue {
 export interface SizedKey {
   readonly key: Buffer;
   readonly type: string;
-  /** Members, or the bytes of a string. */
+  /** The number of members, or the bytes of a string. */
   readonly length: number;
   /** An estimate, for a big value. */
   readonly bytes: number;
@@ -208,7 +208,7 @@ function unlessRetyped(error: unknown): null {
 
 const SHORT_ARRAY = { marker: 0x90, mask: 0xf0 };
 const SHORT_STRING = { marker: 0xa0, mask: 0xe0 };
-/** By marker, how many bytes hold the length. */
+/** For each MessagePack marker, how many bytes hold the length. */
 const LENGTH_BYTES: Readonly<Record<number, number>> = { 0xd9: 1, 0xda: 2, 0xdb: 4, 0xdc: 2, 0xdd: 4 };
 
 /** Names and values of strings, in the MessagePack array that `READ_KEYS` made. It allocates no object per key. */

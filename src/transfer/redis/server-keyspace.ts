@@ -35,7 +35,7 @@ export class ServerKeyspace implements Keyspace {
   readonly name: string;
   private hasSlotCommands = true;
 
-  /** It selects databases, so the connection must not be a shared one. */
+  /** This class selects databases, so the connection must not be a shared one. */
   constructor(readonly connection: RedisConnection) {
     this.name = `server ${connection.address}`;
   }

@@ -11,7 +11,7 @@ const SIZE_LIMITS = [
   { setting: 'client-query-buffer-limit', defaultBytes: 1024 * 1024 * 1024, margin: 32 * 1024 },
 ];
 const CLOCK_SAMPLES = 3;
-/** Only read, so that a command is tried on a key that does not exist. */
+/** A key that does not exist, on which to try commands. It is never written. */
 const ABSENT_KEY = 'codis-admin:probe:absent';
 
 export interface ClockOffset {
