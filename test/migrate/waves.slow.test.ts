@@ -28,7 +28,8 @@ describe.for([
   it.for(['kill', 'freeze'] as const)(
     'a %s of one of three proxies in a wave leaves the others unlocked',
     async (how) => {
-      const cluster = await startCluster({ servers, proxies: 3 });
+      // With so short a timeout, a busy ZooKeeper could be the first to miss it.
+      const cluster = await startCluster({ servers, proxies: 3, coordinator: 'filesystem' });
       const keys = await fillSlots(cluster, [4, 5], 2);
       const [first, second, broken] = cluster.proxies;
       beforePush(locks(5), () => broken[how]());

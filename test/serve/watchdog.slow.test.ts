@@ -53,6 +53,7 @@ test('it frees the slots of a run that has died, without waiting for an observat
   expect((await history(cluster))[0]).toMatchObject({ reason: 'watchdog: a run ended with slots locked', exitCode: 0 });
   expect((await cluster.cli('move', 'status', '--json')).json).toMatchObject({ state: 'interrupted', slotsDone: 5 });
   expect((await cluster.topology()).slots[19]).toMatchObject({ group_id: 1 });
+  succeeded(await cluster.cli('slot-migrate', '--abort'));
   await expectKeysInPlace(cluster, before);
 });
 

@@ -39,7 +39,7 @@ export interface SwitchPlan {
   readonly crossSlot: CrossSlotWrites;
   readonly strays: StrayCopies | undefined;
   readonly cache: WaveCache | undefined;
-  /** Told how many keys there are, where that was only estimated. */
+  /** Receives the exact number of keys, where the plan had only an estimate. */
   readonly onCounted: (keys: number) => void;
 }
 
