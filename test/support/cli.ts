@@ -43,7 +43,9 @@ export function cleanEnv(extra: CliOptions['env']): NodeJS.ProcessEnv {
 
 /** Starts the built CLI as a child process. */
 export function spawnCli(args: CliArgs, { env, stdin, cwd }: CliOptions & { cwd?: string } = {}): CliProcess {
-  const child = spawn(process.execPath, [CLI_PATH, ...args.map(String)], { env: cleanEnv(env), cwd, detached: true });
+  // The host's extra certificates would only slow each start.
+  env = cleanEnv({ NODE_EXTRA_CA_CERTS: undefined, ...env });
+  const child = spawn(process.execPath, [CLI_PATH, ...args.map(String)], { env, cwd, detached: true });
   supervise(child);
   const pid = child.pid ?? 0;
   onCleanup(() => signalGroup(pid, 'SIGKILL'));

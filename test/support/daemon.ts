@@ -47,7 +47,9 @@ export async function startDaemon({ command, port, dir, isReady }: DaemonSpec): 
 
   async function start(): Promise<void> {
     const output = openSync(logFile, 'a');
-    child = spawn(program, args, { cwd: dir, detached: true, stdio: ['ignore', output, output] });
+    // Loading these certificates would triple the start-up time of a stand-in.
+    const env = { ...process.env, NODE_EXTRA_CA_CERTS: undefined };
+    child = spawn(program, args, { cwd: dir, env, detached: true, stdio: ['ignore', output, output] });
     closeSync(output);
     supervise(child);
     await once(child, 'spawn');
