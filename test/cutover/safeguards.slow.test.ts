@@ -1,7 +1,7 @@
 /** What a cutover must not harm: the target's own keys, the last copies, and the clients. */
 import { afterEach, expect, it, vi } from 'vitest';
 import { ProxyClient } from '../../src/clients/proxy.js';
-import { keyInSlot, type Server, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
+import { keyInSlot, type Server, startRedis, startRelay, stopAll, succeeded, waitFor } from '../support/index.js';
 import { failure, follow, PATIENT, startCounters, startProduct } from './support.js';
 import { startTargetCluster } from './targets.js';
 
@@ -27,6 +27,26 @@ it("--allow-eviction harms none of the target's own keys", async () => {
   await codis.set('{a}written', 'ours');
   expect(failure(await run.done)).toEqual([1, 'key-conflict']);
   expect(await target.client().mget('{a}deleted', '{a}written')).toEqual(['theirs', 'theirs']);
+});
+
+it.for([
+  ['SET', 'shared', 'ours'],
+  ['HSET', 'shared', 'field', 'ours'],
+] as const)('a key that appears on the target after the checks is never claimed for a %s', async ([name, ...args]) => {
+  const [cluster, target] = await Promise.all([startProduct({ servers: 'redis' }), startRedis()]);
+  await cluster.proxies[0]!.client().call(name, ...args);
+  let hasAppeared = false;
+  const relay = await startRelay(target.address, async ({ from, text }) => {
+    if (from === 'server' || !text.includes('shared')) return 'pass';
+    if (!hasAppeared) await target.client().set('shared', 'theirs');
+    hasAppeared = true;
+    // A claim that lands could then not be withdrawn.
+    return text.includes('SADD') ? 'pass-then-cut' : 'pass';
+  });
+
+  const result = await cluster.cli('cutover', 'run', relay.address, ...SWITCH);
+  expect([...failure(result), hasAppeared]).toEqual([1, 'key-conflict', true]);
+  expect(await target.client().get('shared')).toBe('theirs');
 });
 
 it('--allow-eviction keeps a copy current whose claim was evicted', async () => {

@@ -1,7 +1,8 @@
 /**
  * Which keys of the target the cutover put there: only those may be overwritten or deleted. Each hash slot has a set of
  * its keys' fingerprints in that same slot, so the claims outlive this process, and go wherever a reshard or a failover
- * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one.
+ * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one. A name is
+ * claimed only once it was seen to be absent, since a lost connection or a kill can keep a claim from being withdrawn.
  */
 import type { Reply } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';

@@ -14,6 +14,8 @@ import type { Ledger } from './ledger.js';
 /** For two commands, beyond their keys and the value. */
 const ROOM_PER_KEY = 10 * FRAME_BYTES;
 const frames = (text: string): Buffer => Buffer.from(text.replaceAll(' ', '\r\n'));
+const EXISTS = frames('*2 $6 EXISTS ');
+const ABSENT = frames(':0 ');
 const SADD = frames('*3 $4 SADD ');
 const SET = frames('*4 $3 SET ');
 const NX = frames('$2 NX ');
@@ -27,7 +29,21 @@ const NEVER_EXPIRES = frames(':-1 ');
 export function createStrings(target: TargetClient, ledger: Ledger, strings: PackedStrings): Promise<number[]> {
   const { bytes } = strings;
   const nameBytes = ledger.nameOf(HASH_SLOT_COUNT - 1).length;
-  return onEachMaster(target, ledger.database, strings, {
+  const confirmAbsent: BulkStep = {
+    write(indexes) {
+      let keyBytes = 0;
+      for (const index of indexes) keyBytes += strings.keyEnd(index) - strings.keyStart(index);
+      const request = new RespWriter(keyBytes + indexes.length * (EXISTS.length + FRAME_BYTES));
+      for (const index of indexes) {
+        request.raw(EXISTS);
+        request.word(bytes, strings.keyStart(index), strings.keyEnd(index));
+      }
+      const expected = Buffer.alloc(indexes.length * ABSENT.length, ABSENT);
+      return { frames: request.bytes, size: indexes.length, expected };
+    },
+    read: (indexes, answers) => indexes.filter((_, position) => answers[position] !== 0),
+  };
+  const create: BulkStep = {
     write(indexes, hashSlots, dataBytes) {
       const request = new RespWriter(dataBytes + indexes.length * (ROOM_PER_KEY + nameBytes));
       for (const index of indexes) {
@@ -53,7 +69,8 @@ export function createStrings(target: TargetClient, ledger: Ledger, strings: Pac
       await ledger.call(unclaimed.map((key) => ledger.entry('SADD', key)));
       return indexes.filter((_, position) => !isSet(position));
     },
-  });
+  };
+  return onEachMaster(target, ledger.database, strings, confirmAbsent, create);
 }
 
 /**
@@ -107,11 +124,12 @@ interface BulkStep {
   readonly read: (indexes: readonly number[], answers: readonly BulkReply[]) => number[] | Promise<number[]>;
 }
 
+/** A string that one step leaves goes to no later step. Gives the indexes of all that were left. */
 async function onEachMaster(
   target: TargetClient,
   database: number,
   strings: PackedStrings,
-  { write, read }: BulkStep,
+  ...steps: readonly BulkStep[]
 ): Promise<number[]> {
   const hashSlots = new Uint16Array(strings.count);
   const shares = new Map<string | undefined, { indexes: number[]; dataBytes: number }>();
@@ -125,8 +143,14 @@ async function onEachMaster(
   const left = [...shares].map(async ([master, { indexes, dataBytes }]) => {
     if (master === undefined) return indexes;
     const writer = await (await target.node(master)).writer(database);
-    const answers = await writer.callInBulk(write(indexes, hashSlots, dataBytes));
-    return answers.length === 0 ? [] : read(indexes, answers);
+    const dropped = new Set<number>();
+    for (const { write, read } of steps) {
+      const rest = dropped.size === 0 ? indexes : indexes.filter((index) => !dropped.has(index));
+      if (rest.length === 0) break;
+      const answers = await writer.callInBulk(write(rest, hashSlots, dataBytes));
+      if (answers.length > 0) for (const index of await read(rest, answers)) dropped.add(index);
+    }
+    return [...dropped];
   });
   return (await allEnded(left)).flat();
 }

@@ -26,7 +26,7 @@ export class TargetDestination implements Destination {
     readonly databases: Databases,
     readonly mayEvict: boolean,
     private readonly ledgerEviction: LedgerEviction,
-    /** This is the first copy, so a key can be created without asking first whose it is. */
+    /** This is the first copy, so the ledger is asked only about keys that exist. */
     public expectNew: boolean,
   ) {}
 
@@ -99,7 +99,7 @@ class CopyWriter {
       const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
       const firstWrites = firstWritesOf(commands, fingerprints);
       try {
-        await this.claim(expectNew ? firstWrites : await this.unclaimed(firstWrites), replies, timeoutMs);
+        await this.claim(await this.unclaimed(firstWrites, expectNew), replies, timeoutMs);
       } catch (error) {
         const keys = firstWrites.map(({ command }) => keyOf(command));
         if (!hasCode(error, 'key-conflict') || !(await this.claimAgain(keys))) throw error;
@@ -145,18 +145,27 @@ class CopyWriter {
   }
 
   /** Leaves out the keys that are ours already, and fails on one that is someone else's. */
-  private async unclaimed(firstWrites: readonly FirstWrite[]): Promise<FirstWrite[]> {
+  private async unclaimed(firstWrites: readonly FirstWrite[], expectNew: boolean): Promise<readonly FirstWrite[]> {
     const { ledger } = this;
+    if (expectNew && (await this.existing(firstWrites)).length === 0) return firstWrites;
     const claims = await ledger.call(
       firstWrites.map(({ command, fingerprint }) => ledger.entry('SISMEMBER', keyOf(command), fingerprint)),
     );
     const unclaimed = firstWrites.filter((_, index) => claims[index] === 0);
-    const found = await ledger.call(unclaimed.map(({ command }) => ['EXISTS', keyOf(command)]));
-    this.refuseForeign(unclaimed.filter((_, index) => found[index] === 1).map(({ command }) => keyOf(command)));
+    this.refuseForeign(await this.existing(unclaimed));
     return unclaimed;
   }
 
-  /** Claims each key and, where its command can, creates it only if it is absent. Fills in the replies of those. */
+  private async existing(firstWrites: readonly FirstWrite[]): Promise<Buffer[]> {
+    const keys = firstWrites.map(({ command }) => keyOf(command));
+    const found = await this.ledger.call(keys.map((key) => ['EXISTS', key]));
+    return keys.filter((_, index) => found[index] === 1);
+  }
+
+  /**
+   * For keys that were just seen to be absent. Claims each and, where its command can, creates it only if it still is.
+   * Fills in the replies of those.
+   */
   private async claim(
     firstWrites: readonly FirstWrite[],
     replies: (Reply | undefined)[],
