@@ -2,12 +2,12 @@
 import { restoreLeftSettings } from '../edit/leftover-settings.js';
 import { refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
 import type { SwitchResult } from '../model/cutover.js';
-import { failed, hasCode, messageOf, refused } from '../model/errors.js';
+import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { cutoverOf } from '../model/topology.js';
-import type { Cutover, Topology } from '../model/topology.js';
+import type { Cutover, TargetState, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
 import { readResponsiveTables } from '../routing/proxy-tables.js';
@@ -15,11 +15,20 @@ import { askRun } from '../run/requests.js';
 import { checkDashboard } from './check/switch.js';
 import { refuseProblems } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
-import { finishSwitch, lossError, unlockProxies, withProductLock, withRouter } from './routes.js';
+import {
+  finishSwitch,
+  LOSS_CODES,
+  lossError,
+  storeConfirmed,
+  unlockProxies,
+  withProductLock,
+  withRouter,
+} from './routes.js';
 import type { Loss } from './routes.js';
 import { TargetClient } from './target/client.js';
 import { eraseLedgers } from './target/ledger.js';
 import type { TargetAccess } from './target/node.js';
+import { confirmTargetState } from './target/watch.js';
 
 export interface SwitchRequest {
   /** These two default to what the run was given. */
@@ -31,7 +40,7 @@ export interface SwitchRequest {
 /** A run stops within seconds, unless it is switching. */
 const STOP_TIMEOUTS = 24;
 
-/** `accessOf` is used only to tidy up after a run that died while switching. */
+/** `accessOf` is used only to finish for a run that died while switching. */
 export async function requestSwitch(
   cluster: Cluster,
   request: SwitchRequest,
@@ -40,7 +49,7 @@ export async function requestSwitch(
   const records = recordsOf(cluster);
   const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(records)]);
   const live = runs.find(isLive);
-  // The TLS files may be on another host, and the switch does not depend on them.
+  // The TLS files may be on another host, and the clients are freed without them.
   const access = async (): Promise<TargetAccess | undefined> => runs[0] && accessOf(runs[0]).catch(() => undefined);
   if (cutoverOf(topology) !== undefined) return finishEarlierSwitch(cluster, topology, request, await access());
   refuseIfCutOver(topology, 'switch');
@@ -87,9 +96,13 @@ export async function finishEarlierSwitch(
   const changed = unfinishedCutover(topology) !== undefined;
   if (dryRun) return describeSwitch(cutover, false);
   const finish = (): Promise<void> =>
-    withProductLock(cluster, (writer) =>
-      withRouter(cluster, writer, (router) => finishSwitch(cluster, writer, router, false)),
-    );
+    withProductLock(cluster, async (writer) => {
+      // The clients are freed first, whatever has become of the target.
+      await withRouter(cluster, writer, (router) => finishSwitch(cluster, writer, router, false));
+      const stored = cutoverOf(writer.topology) as Cutover;
+      if (stored.unconfirmed !== undefined && acceptLoss !== true) await confirmTarget(access, stored.unconfirmed);
+      await storeConfirmed(cluster, writer, stored);
+    });
   await (changed ? withHistory(cluster, [`finish the switch to ${cutover.target}`], finish) : finish());
   const records = recordsOf(cluster);
   const runs = await readCutoverRuns(records);
@@ -97,6 +110,26 @@ export async function finishEarlierSwitch(
   if (loss !== undefined && acceptLoss !== true) throw lossError(loss as Loss);
   if (access !== undefined && (await removeLedger(cluster, access))) await removeEndedRuns(records, runs);
   return describeSwitch(cutover, changed);
+}
+
+/** The check after the commit, for a run that did not get to it. */
+async function confirmTarget(access: TargetAccess | undefined, state: TargetState): Promise<void> {
+  const unchecked = (reason: string, cause?: unknown): Error =>
+    failed('switch-unfinished', `the cutover has switched, but the target is unchecked since: ${reason}`, {
+      hint: 'when it can be reached: codis-admin cutover run URL; to finish without the check, add --accept-loss',
+      cause,
+    });
+  if (access === undefined) throw unchecked("the run's record or its TLS files are missing");
+  try {
+    const target = await TargetClient.open(access, [
+      access.url.address,
+      ...state.masters.map(({ address }) => address),
+    ]);
+    await confirmTargetState(target, state).finally(() => target.close());
+  } catch (error) {
+    if (hasCode(error, ...LOSS_CODES)) throw lossError(error);
+    throw error instanceof CodisError ? unchecked(error.message, error) : error;
+  }
 }
 
 export function describeSwitch({ target, forward, switched_at }: Cutover, changed: boolean): SwitchResult {

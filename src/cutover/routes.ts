@@ -5,7 +5,7 @@ import type { ErrorCode } from '../model/error-codes.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { cutoverOf, withJournal } from '../model/topology.js';
-import type { Topology } from '../model/topology.js';
+import type { Cutover, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { takeLock } from '../product/lock.js';
 import { Router } from '../routing/router.js';
@@ -86,6 +86,16 @@ export async function finishSwitch(
   }
 }
 
+/** The target has passed its check after the commit, or a loss was accepted. Only then may the ledger go. */
+export function storeConfirmed(cluster: Cluster, writer: Writer, { switched_at }: Cutover): Promise<void> {
+  return withRouter(cluster, writer, async () => {
+    // It may have been undone while the coordinator was lost.
+    const cutover = cutoverOf(writer.topology);
+    if (cutover?.switched_at !== switched_at || cutover.unconfirmed === undefined) return;
+    await writer.update((topology) => withJournal(topology, { cutover: { ...cutover, unconfirmed: undefined } }));
+  });
+}
+
 /** Unlocks the proxies if a run was killed during a switch. Says whether they were locked. */
 export async function unlockProxies(cluster: Cluster, topology: Topology): Promise<boolean> {
   const tables = await Promise.allSettled(topology.proxies.map((proxy) => cluster.remotes.proxy(proxy).routes()));
@@ -96,6 +106,9 @@ export async function unlockProxies(cluster: Cluster, topology: Topology): Promi
   cluster.report.note('freed the proxies, which an earlier run had left locked');
   return true;
 }
+
+/** What the check of both sides after the commit can find. */
+export const LOSS_CODES: readonly ErrorCode[] = ['late-write', 'target-changed', 'target-replaced', 'target-evicts'];
 
 /** A loss that was found after the point of no return. It is reported until someone accepts it. */
 export interface Loss {

@@ -8,7 +8,6 @@
  */
 import { refuseIfCutOver } from '../model/cutover.js';
 import type { SwitchResult } from '../model/cutover.js';
-import type { ErrorCode } from '../model/error-codes.js';
 import { CodisError, hasCode, refused } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
 import { withoutUnsetLimits } from '../model/run.js';
@@ -25,7 +24,7 @@ import { finishEarlierSwitch, removeLedger } from './control.js';
 import type { SwitchRequest } from './control.js';
 import { describeFinding, refuseProblems } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns, removeEndedRuns } from './records.js';
-import { lossError, unlockProxies } from './routes.js';
+import { LOSS_CODES, lossError, unlockProxies } from './routes.js';
 import type { Loss } from './routes.js';
 import { SwitchRequests } from './switch.js';
 import type { SwitchOptions } from './switch.js';
@@ -76,9 +75,6 @@ export interface CutoverRequest extends TransferOptions, SwitchOptions {
   /** The paths of the TLS files, for `move resume`. */
   readonly tlsFiles: Readonly<Record<string, string | undefined>>;
 }
-
-/** What the engine's last check of both sides can find, after the commit. */
-const LOSS_CODES: readonly ErrorCode[] = ['late-write', 'target-changed', 'target-replaced', 'target-evicts'];
 
 /** Keeps the run's record, takes requests from other commands, and removes the ledger after the switch. */
 class Runner {

@@ -21,7 +21,7 @@ import { checkForward, checkProxies } from './check/switch.js';
 import { refuseProblems } from './findings.js';
 import { copyFunctionsToTarget } from './functions.js';
 import { isTransient } from './retry-budget.js';
-import { finishSwitch, takeProductLock, withRouter } from './routes.js';
+import { finishSwitch, storeConfirmed, takeProductLock, withProductLock, withRouter } from './routes.js';
 import type { Endpoints, Sides } from './sides.js';
 import { confirmSameSources, readSources, unfinishedMoveError } from './sources.js';
 import type { Strays } from './strays.js';
@@ -150,6 +150,7 @@ export class CutoverSwitch implements Switch {
       ...(request.forward !== undefined && { forward: { group, address: request.forward } }),
       owners: sources.map(({ group: id, slots }) => ({ group: id, slots })),
       unfinished: true,
+      unconfirmed: this.plan.sink.targetWatch.state,
     };
     this.maySwitch = true;
     return router.store((topology) => {
@@ -158,8 +159,11 @@ export class CutoverSwitch implements Switch {
     });
   }
 
-  confirm(): Promise<void> {
-    return this.releaseLock();
+  async confirm(): Promise<void> {
+    const { cluster } = this.plan;
+    const store = (writer: Writer): Promise<void> => storeConfirmed(cluster, writer, this.cutover as Cutover);
+    await (this.lock === undefined ? withProductLock(cluster, store) : store(this.lock.writer));
+    await this.releaseLock();
   }
 
   reportLateWrites(keys: readonly Buffer[]): Promise<void> {

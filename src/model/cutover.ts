@@ -25,7 +25,7 @@ export function unfinishedCutover(topology: Topology): 'cutover switch' | 'cutov
   const { cutover } = topology.journal;
   if (cutover === undefined) return undefined;
   if (cutover.undone) return 'cutover undo';
-  return cutover.unfinished || hasOldOwners(topology, cutover) ? 'cutover switch' : undefined;
+  return cutover.unfinished || cutover.unconfirmed || hasOldOwners(topology, cutover) ? 'cutover switch' : undefined;
 }
 
 function hasOldOwners({ slots }: Topology, { forward }: Cutover): boolean {

@@ -144,6 +144,12 @@ const CUTOVER = struct({
   forward: absentOr(struct({ group: GROUP_ID, address: ADDRESS })),
   owners: listOf(struct({ group: GROUP_ID, slots: TEXT })),
   unfinished: optional(FLAG),
+  unconfirmed: absentOr(
+    struct({
+      masters: listOf(struct({ address: ADDRESS, replid: TEXT, evicted_keys: absentOr(INTEGER) })),
+      marks: listOf(struct({ database: INTEGER, hash_slot: wholeNumber(0, 16_383), mark: INTEGER })),
+    }),
+  ),
   undone: optional(FLAG),
 });
 

@@ -102,8 +102,18 @@ export interface Cutover {
   readonly owners: readonly { readonly group: number; readonly slots: readonly number[] }[];
   /** The switch has yet to store the slots' records and the retirement. */
   readonly unfinished?: boolean;
+  /** Until the target has been seen, after the commit, to be still as this says. */
+  readonly unconfirmed?: TargetState;
   /** `cutover undo` has given the slots back, and has yet to see every proxy follow. */
   readonly undone?: boolean;
+}
+
+/** What shows a restart, a failover, a flush or an eviction on a cutover's target. */
+export interface TargetState {
+  /** `evicted_keys` is absent where evictions are allowed. */
+  readonly masters: readonly { readonly address: string; readonly replid: string; readonly evicted_keys?: number }[];
+  /** Members of the ledger's sets. */
+  readonly marks: readonly { readonly database: number; readonly hash_slot: number; readonly mark: number }[];
 }
 
 /** State for which Codis has no field. It lives in a sibling node, which a dashboard never reads. */

@@ -21,6 +21,7 @@ const SWITCH_EFFECTS = [
   /^push route .* 0$/,
   /^push route .* 1$/,
   /^store journal$/,
+  /^store journal$/,
 ];
 const UNDO_EFFECTS = 8;
 
@@ -60,7 +61,7 @@ it.for(SWITCH_EFFECTS.map((effect, nth) => ({ effect, nth })))(
     expect((await cluster.topology()).journal.cutover !== undefined).toBe(isStored);
 
     // Whichever of these comes first frees the clients, on the right side.
-    const wayOn = WAYS_ON[[0, 3, 1, 2, 1, 0][nth]!]!;
+    const wayOn = WAYS_ON[[0, 3, 1, 2, 1, 0, 2][nth]!]!;
     await cluster.cli(...wayOn);
     expect(await destinations(cluster)).toEqual(isStored || wayOn === RUN ? [target.address] : OLD);
     await counters.progress();
@@ -80,11 +81,12 @@ it.for([
   [2, 'refusal'],
   [4, 'lost-request'],
   [5, 'lost-reply'],
+  [6, 'lost-reply'],
 ] as const)('a switch whose effect %i ends in a %s leaves nobody waiting, and loses nothing', async ([nth, fault]) => {
   const counters = startCounters(cluster);
   const { code, stderr } = await stopAt(RUN, nth, fault);
   // A lost coordinator is ridden out.
-  if (fault !== 'refusal' && (nth === 2 || nth === 5)) expect(code, stderr).toBe(0);
+  if (fault !== 'refusal' && (nth === 2 || nth >= 5)) expect(code, stderr).toBe(0);
   expect(await destinations(cluster), stderr).not.toContain('locked');
   await expectOneTruth();
   await counters.progress();

@@ -27,8 +27,7 @@ export class Ledger implements TargetDatabase {
   ) {}
 
   nameOf(hashSlot: number): Buffer {
-    const { product } = this.target.access;
-    return (this.names[hashSlot] ??= Buffer.from(`${OWN_KEY_PREFIX}cutover:{${tagOf(hashSlot)}}:${product}`));
+    return (this.names[hashSlot] ??= ledgerNameOf(this.target, hashSlot));
   }
 
   /** `SADD` claims the key, and `SISMEMBER` asks for it. */
@@ -64,6 +63,10 @@ export class Ledger implements TargetDatabase {
       this.names.map((_, hashSlot) => this.nameOf(hashSlot)),
     );
   }
+}
+
+export function ledgerNameOf({ access }: TargetClient, hashSlot: number): Buffer {
+  return Buffer.from(`${OWN_KEY_PREFIX}cutover:{${tagOf(hashSlot)}}:${access.product}`);
 }
 
 export async function eraseLedgers(target: TargetClient): Promise<void> {

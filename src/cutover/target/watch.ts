@@ -11,7 +11,9 @@ import { formatAddress } from '../../model/address.js';
 import { failed, hasCode } from '../../model/errors.js';
 import { counted, sum } from '../../model/quantities.js';
 import { allEnded, endsWithin } from '../../model/stop.js';
+import type { TargetState } from '../../model/topology.js';
 import type { TargetClient } from './client.js';
+import { ledgerNameOf } from './ledger.js';
 import type { Ledger } from './ledger.js';
 import { connectToTarget, repliesOf } from './node.js';
 import type { TargetAccess, TargetNode } from './node.js';
@@ -20,7 +22,8 @@ import { formatTargetUrl } from './url.js';
 export class TargetWatch {
   /** Since the target was opened. */
   evictedKeys = 0;
-  private readonly marks: { readonly ledger: Ledger; readonly name: Buffer; readonly mark: number }[] = [];
+  private readonly marks: TargetState['marks'][number][] = [];
+  private masters: TargetState['masters'] = [];
   private readonly marked = new Map<Ledger, Promise<void>>();
   private lastMark = -Date.now() * 1000;
 
@@ -29,6 +32,11 @@ export class TargetWatch {
     private readonly allowEviction: boolean,
     private readonly failoverDetector: FailoverDetector,
   ) {}
+
+  /** As of the last `confirmIntact`. With it, another process can make that check: see `confirmTargetState`. */
+  get state(): TargetState {
+    return { masters: this.masters, marks: [...this.marks] };
+  }
 
   /** Call it before a database's copies are compared: a flush from then on is noticed. */
   async mark(ledger: Ledger): Promise<void> {
@@ -40,25 +48,25 @@ export class TargetWatch {
 
   private async addMarks(ledger: Ledger): Promise<void> {
     const mark = --this.lastMark;
-    const names = (await this.target.masters()).flatMap((node) => this.ledgerKeyOn(node, ledger) ?? []);
-    await ledger.call(names.map((name) => ['SADD', name, mark]));
-    this.marks.push(...names.map((name) => ({ ledger, name, mark })));
+    const hashSlots = (await this.target.masters()).flatMap((node) => this.hashSlotOn(node) ?? []);
+    await ledger.call(hashSlots.map((hashSlot) => ['SADD', ledger.nameOf(hashSlot), mark]));
+    this.marks.push(...hashSlots.map((hashSlot) => ({ database: ledger.database, hash_slot: hashSlot, mark })));
   }
 
   /** Fails with `target-changed` after a failover, a restart or a flush, and with `target-evicts`. Gives the INFO. */
   async confirmIntact(): Promise<ServerInfo[]> {
     const { target } = this;
-    const asked = this.marks.map(({ ledger, name, mark }) => ledger.call([['SISMEMBER', name, mark]]));
-    const [infos, found] = await Promise.all([target.confirmUnchanged(), allEnded(asked)]);
+    const [infos, isMarked] = await Promise.all([target.confirmUnchanged(), hasMarks(target, this.marks)]);
     if (!target.isCluster) await this.failoverDetector.confirmNoneIsPromoted(infos[0] as ServerInfo);
     const before = new Map((await target.masters()).map(({ info }) => [info.address, info.evictedKeys]));
     this.evictedKeys = sum(infos.map(({ address, evictedKeys }) => evictedKeys - (before.get(address) ?? 0)));
-    if (this.evictedKeys > 0 && !this.allowEviction) {
-      throw failed('target-evicts', `the target is full, and has evicted ${counted(this.evictedKeys, 'key')}`, {
-        hint: 'give it more memory and run the command again; for a cache, add --allow-eviction',
-      });
-    }
-    if (found.some(([reply]) => reply !== 1)) throw failed('target-changed', `the target ${target.name} was flushed`);
+    if (this.evictedKeys > 0 && !this.allowEviction) throw evictionError(this.evictedKeys);
+    if (!isMarked) throw flushError(target);
+    this.masters = infos.map((info) => ({
+      address: info.address,
+      replid: replidOf(info),
+      ...(!this.allowEviction && { evicted_keys: info.evictedKeys }),
+    }));
     return infos;
   }
 
@@ -79,12 +87,12 @@ export class TargetWatch {
     const { target } = this;
     // One that has left has not caught up, until the cluster agrees that it has failed.
     const wanted = Math.max(node.replicaCount, target.replicasOf(node.address).length);
-    const name = this.ledgerKeyOn(node, ledger);
-    if (wanted === 0 || name === undefined) return true;
+    const hashSlot = this.hashSlotOn(node);
+    if (wanted === 0 || hashSlot === undefined) return true;
     const wait = Math.max(1, Math.round(waitMs));
     const writer = await node.writer(ledger.database);
     // WAIT covers only its own connection's last write.
-    const commands = [['SADD', name, --this.lastMark] as const, ['WAIT', wanted, wait] as const];
+    const commands = [['SADD', ledger.nameOf(hashSlot), --this.lastMark] as const, ['WAIT', wanted, wait] as const];
     const [, acknowledged] = await writer.callInBulk(bulkRequestOf(commands), wait + target.access.timeoutMs);
     if (!(acknowledged instanceof Error)) return Number(acknowledged) >= wanted;
     if (!/^(NOPERM|ERR unknown command)/.test(acknowledged.message))
@@ -93,10 +101,44 @@ export class TargetWatch {
     return (await readInfo(node.control, 'replication')).onlineReplicas >= wanted;
   }
 
-  private ledgerKeyOn({ address }: TargetNode, ledger: Ledger): Buffer | undefined {
+  private hashSlotOn({ address }: TargetNode): number | undefined {
     const hashSlot = this.target.owners.lastIndexOf(address);
-    return hashSlot < 0 ? undefined : ledger.nameOf(hashSlot);
+    return hashSlot < 0 ? undefined : hashSlot;
   }
+}
+
+/** `confirmStillMaster`, for a process that has only the state that a watch left. It writes nothing. */
+export async function confirmTargetState(target: TargetClient, { masters, marks }: TargetState): Promise<void> {
+  const infos = await target.confirmUnchanged();
+  for (const { address, replid, evicted_keys: evicted = Infinity } of masters) {
+    const info = infos.find((each) => replidOf(each) === replid);
+    if (info === undefined)
+      throw failed('target-changed', `the target's master ${address} has restarted or failed over`);
+    if (info.evictedKeys > evicted) throw evictionError(info.evictedKeys - evicted);
+  }
+  if (!(await hasMarks(target, marks))) throw flushError(target);
+  if (!target.isCluster) await new FailoverDetector(target.access).confirmWithSentinels(infos[0] as ServerInfo);
+}
+
+async function hasMarks(target: TargetClient, marks: TargetState['marks']): Promise<boolean> {
+  const asked = marks.map(({ database, hash_slot, mark }) =>
+    target.call(database, [['SISMEMBER', ledgerNameOf(target, hash_slot), mark]]),
+  );
+  return (await allEnded(asked)).every(([reply]) => reply === 1);
+}
+
+function replidOf({ fields }: ServerInfo): string {
+  return fields.get('master_replid') ?? '';
+}
+
+function flushError({ name }: TargetClient): Error {
+  return failed('target-changed', `the target ${name} was flushed`);
+}
+
+function evictionError(keys: number): Error {
+  return failed('target-evicts', `the target is full, and has evicted ${counted(keys, 'key')}`, {
+    hint: 'give it more memory and run the command again; for a cache, add --allow-eviction',
+  });
 }
 
 const HELLO_CHANNEL = '__sentinel__:hello';

@@ -130,7 +130,7 @@ export function cutoverFindings(seen: Observation): Finding[] {
   if (isObservedReopened(seen)) return [{ code: 'cutover-unfinished', severity: 'problem', ...REOPENED }];
   const unfinished = unfinishedCutover(recorded);
   if (unfinished !== undefined) {
-    const message = `\`${unfinished}\` was cut short, so the proxies and the metadata may disagree`;
+    const message = `\`${unfinished}\` was cut short, so the proxies and the metadata may disagree, or the target is unchecked`;
     return [{ code: 'cutover-unfinished', severity: 'problem', message, hint: `codis-admin ${unfinished}` }];
   }
   const { target, switched_at, forward } = cutover;
