@@ -1,5 +1,6 @@
 import { resolve } from 'node:path';
-import { setFlagsFromString } from 'node:v8';
+import { PerformanceObserver } from 'node:perf_hooks';
+import { getHeapSpaceStatistics, setFlagsFromString } from 'node:v8';
 import type { CutoverRequest } from '../cutover/run.js';
 import type { TargetAccess } from '../cutover/target/node.js';
 import { formatTargetUrl } from '../cutover/target/url.js';
@@ -42,6 +43,7 @@ interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
 const URL_HELP = 'HOST:PORT, redis:// or rediss://, of any node; the password may be in CODIS_CUTOVER_AUTH';
 const FORWARD_HELP = 'after the switch, the proxies send every request there: the target, or a proxy before it';
 const MAX_TLS_BYTES = 4 * 1024 * 1024;
+const YOUNG_GENERATION_BYTES = 16 * 1024 * 1024;
 const DEFAULT_MAX_HOLD_MS = 500;
 /** Accepted and ignored, so that one set of flags suits any move: a cutover has no waves and no SLOTSMGRT. */
 const IGNORED_PACE_OPTIONS = ['--batch', '--pause', '--method', '--allow-cross-slot'];
@@ -89,9 +91,18 @@ export function define(cutover: CliCommand): void {
     .handle(undo);
 }
 
-/** A small young generation is collected often, which frees the buffers of finished batches: some 40 MB less. */
+/**
+ * A small young generation is collected often, which frees the buffers of finished batches. But if the batches in
+ * flight fill it, each is copied twice and promoted, at a fifth of the run's CPU time. V8 reads its own limit only at
+ * start-up, so the growth is stopped here; it goes on after an idle time has shrunk the space.
+ */
 function limitHeapGrowth(): void {
-  setFlagsFromString('--semi-space-growth-factor=1');
+  let factor = 2;
+  new PerformanceObserver(() => {
+    const young = getHeapSpaceStatistics().find(({ space_name }) => space_name === 'new_space');
+    const wanted = (young?.space_size ?? 0) >= YOUNG_GENERATION_BYTES ? 1 : 2;
+    if (wanted !== factor) setFlagsFromString(`--semi-space-growth-factor=${(factor = wanted)}`);
+  }).observe({ type: 'gc' });
 }
 
 async function check(session: Session, options: RunOptions, url: string): Promise<Result> {
