@@ -17,6 +17,8 @@ export interface MeasuredMove extends Move {
   readonly census: Pick<Census, 'keys' | 'bytes'>;
   /** True if this tool copies the keys; false if the servers send them with SLOTSMGRT. */
   readonly isCopied: boolean;
+  /** A stock server cannot list a slot, so a copy from it or to it scans and compares more. */
+  readonly isStock: boolean;
   readonly roundTripMs: number;
 }
 
@@ -34,7 +36,7 @@ interface Cost {
   readonly workMs: number;
 }
 
-const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 75_000 };
+const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 75_000, 'stock-copy': 30_000 };
 const BYTES_PER_SECOND = 100 * 1024 ** 2;
 const START_MS = 400;
 const WAVE_MS = 30;
@@ -98,7 +100,8 @@ function costOf(
   const { census, slots, roundTripMs } = move;
   const keys = totalOver(census.keys, slots);
   const isByDashboard = via === 'dashboard' && !move.isCopied;
-  const way = move.isCopied ? 'copy' : isByDashboard ? migration.method : methodOf(pacing);
+  const copy = move.isStock ? 'stock-copy' : 'copy';
+  const way = move.isCopied ? copy : isByDashboard ? migration.method : methodOf(pacing);
   const slotsPerSwitch = via === 'dashboard' ? SLOTS_PER_ASSIGNMENT : undefined;
   let waves = isByDashboard ? 0 : Math.ceil(slots.length / waveSlots(pacing, roundTripMs, slotsPerSwitch));
   if (!move.isCopied && !isByDashboard) {

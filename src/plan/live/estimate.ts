@@ -91,6 +91,7 @@ async function measureMove(
     ...move,
     census: source?.census ?? { keys: [], bytes: [] },
     isCopied: mover === copyMover,
+    isStock: [source, target].some((master) => master !== undefined && master.server.flavour !== 'codis'),
     roundTripMs: Math.max(source?.roundTripMs ?? 0, target?.roundTripMs ?? 0),
   }));
 }
