@@ -60,14 +60,6 @@ export async function* scanDatabase(
   }
 }
 
-/**
- * Redis 3.2 skips some keys, which were there all along, when its table begins to shrink during a scan. That happens
- * once nine tenths of it are empty, as in a purge or after a wave of expiries.
- */
-function scanMaySkipKeys({ version }: { readonly version: string }): boolean {
-  return Number.parseInt(version) < 5;
-}
-
 /** Keys by slot in the selected database of a codis-server; only slots that have any. */
 export async function readSlotCounts(
   connection: RedisConnection,

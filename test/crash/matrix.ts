@@ -43,7 +43,8 @@ export async function crashHalfWay(stage: Stage): Promise<void> {
   const halfWay = /^SLOTSMGRT.* database 3|^store 2=finished/;
   let hasSwitched = false;
   // From a codis-server the first wave is purged before the second begins.
-  const isPurging = (effect: string) => (hasSwitched ||= /^store 0=finished/.test(effect)) && /^EVAL .* 3$/.test(effect);
+  const isPurging = (effect: string) =>
+    (hasSwitched ||= /^store 0=finished/.test(effect)) && /^EVAL .* 3$/.test(effect);
   const isDue = (effect: string) => (stage.mover === 'codis copy' ? isPurging(effect) : halfWay.test(effect));
   const { stderr } = await stage.run(stage.move, { fault: (effect) => isDue(effect) && 'crash' });
   expect(stderr).toContain('the process is dead');

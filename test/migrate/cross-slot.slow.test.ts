@@ -83,7 +83,10 @@ describe.for(['codis', 'redis'] as const)('on %s', (servers) => {
     const pushes = recordPushes();
     const { message, hint } = expectError(await migrate(cluster, '0-511'), 1, 'cross-slot');
     await stop();
-    expect([message, hint]).toEqual([expect.stringMatching(/balance:\d+/), expect.stringContaining('--allow-cross-slot')]);
+    expect([message, hint]).toEqual([
+      expect.stringMatching(/balance:\d+/),
+      expect.stringContaining('--allow-cross-slot'),
+    ]);
     expect(pushes.flat().filter((route) => route.backend_addr_group_id === 2)).toEqual([]);
     await expectKept();
     const goingOn = keepWriting(pay);

@@ -63,7 +63,7 @@ export class WaveCache {
   }
 
   /** The first scan of some slots reads the server, and the next ones only what has changed. */
-  async *scan(slots: readonly number[]): AsyncGenerator<Page> {
+  async *scan(slots: readonly number[]): AsyncGenerator<Page, void> {
     if (this.has(slots)) return yield* this.scanAgain(this.wave as CachedWave, slots);
     const wave: CachedWave = {
       ...{ slots: new Set(slots), pages: [], strings: new Map(), written: new DirtyKeys() },
@@ -119,12 +119,12 @@ export class WaveCache {
   }
 
   /** The keys that were found, those that were written since, and any slot that has more keys than those. */
-  private async *scanAgain(wave: CachedWave, slots: readonly number[], isLast = false): AsyncGenerator<Page> {
+  private async *scanAgain(wave: CachedWave, slots: readonly number[], isLast = false): AsyncGenerator<Page, void> {
     const { source } = this;
     const databases = await source.databases();
     const counts = await Promise.all(databases.map((database) => source.keyspace.countSlots(database)));
     await source.barrier();
-    if (this.wave !== wave) return yield* source.scanServer(slots);
+    if (this.wave !== wave) return void (yield* source.scanServer(slots));
     if (isLast) wave.state = 'purging';
     const found = new Map(databases.map((database) => [database, new Uint32Array(SLOT_COUNT)]));
     const wanted = new Set(slots);
