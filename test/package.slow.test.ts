@@ -67,7 +67,17 @@ describe.for(Object.entries(sources))('installed from %s', ([, source]) => {
 
   test('it has only the files that it needs', () => {
     const installed = join(prefix, 'lib/node_modules/codis-admin');
-    const wanted = ['LICENSE', 'README.md', 'contrib', 'dist', 'docs', 'man', 'node_modules', 'package.json'];
+    const wanted = [
+      'CHANGELOG.md',
+      'LICENSE',
+      'README.md',
+      'contrib',
+      'dist',
+      'docs',
+      'man',
+      'node_modules',
+      'package.json',
+    ];
     expect(readdirSync(installed).sort()).toEqual(wanted.filter((name) => existsSync(join(projectRoot, name))));
     expect(readdirSync(join(installed, 'dist')).sort()).toEqual(['bin', 'page', 'src']);
     expect(readdirSync(join(installed, 'node_modules'))).not.toContain('typescript');

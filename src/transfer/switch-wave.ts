@@ -28,6 +28,7 @@ export async function switchWave<S extends Source>(
     .filter(({ slots }) => slots.length > 0);
   let obstacle: string | undefined = 'a proxy did not lock its slots in time';
   let work: Promise<string | undefined> | undefined;
+  let isCommitSent = false;
   let isCommitted = false;
 
   throwIfStopped(transfer.signal);
@@ -40,9 +41,12 @@ export async function switchWave<S extends Source>(
       if (obstacle !== undefined) return;
       // Before the commit is sent: from then on a copy could overwrite what a client has written to the sink.
       for (const { follower, slots } of sources) follower.state.beginSwitch(slots);
+      isCommitSent = true;
       await switcher.commit(wave.slots);
       isCommitted = true;
     });
+    // A switch goes on after a commit that failed only if it has found that commit stored.
+    isCommitted ||= isCommitSent;
     await work;
     if (isCommitted) await checkAfterCommit(transfer, sources, wave);
     return obstacle;
