@@ -183,7 +183,10 @@ export interface Switch {
    * to the purge and then to the remaining slots; with `compare-again`, it first compares the ready ones afresh.
    */
   nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | 'compare-again' | undefined>;
-  /** Runs `work` while no client can reach the slots, unless they cannot be locked in time. Then it unlocks them. */
+  /**
+   * Runs `work` while no client can reach the slots, unless they cannot be locked in time. Then it unlocks them. After
+   * a failed commit it must fail too, unless it finds that commit stored.
+   */
   whileLocked(wave: Wave, work: (budgetMs: number) => Promise<void>): Promise<void>;
   /** Called under the lock, after the last key. Returns a reason not to commit, such as a proxy that was unlocked. */
   prepare(slots: readonly number[]): Promise<string | undefined>;
