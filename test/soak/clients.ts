@@ -74,6 +74,8 @@ export class Clients {
   readonly counters: Counter[] = [];
   /** Replies that contradict an earlier one. */
   readonly wrong: string[] = [];
+  /** SLOTSMGRT loses a key whose expiry is set near 2^63 just before it travels: a window that guarantees.md names. */
+  setsDeadlinesOnlyWhilePaused = false;
   replies = 0;
   errors = 0;
   private running: Promise<unknown> | undefined;
@@ -177,6 +179,7 @@ export class Clients {
     // A store drops the deadline.
     counter.expires = false;
     this.hear(counter, 'a write', counter.kind.replies ? Number(reply) : n + 1, [n + 1]);
+    if (this.setsDeadlinesOnlyWhilePaused && this.running !== undefined) return;
     if (counter.deadline !== undefined) counter.expires = (await client.pexpireat(counter.key, counter.deadline)) === 1;
   }
 

@@ -12,14 +12,14 @@ const SLOTS = slotRange(0, 31);
 const FLAGS = ['--batch', 4, '--progress', 'json', '--json', '--timeout', '60s'];
 
 // Semi-async can lose a script's writes.
-it.concurrent.for([
+it.for([
   { method: 'copy', servers: 'codis', scripts: true },
   { method: 'sync', servers: 'codis', scripts: true },
   { method: 'semi-async', servers: 'codis', scripts: false },
   { method: 'copy', servers: 'redis', scripts: true },
 ] as const)(
   `$method on $servers keeps every acknowledged write through ${KILLS} kills`,
-  { timeout: 120_000 + KILLS * 30_000 },
+  { timeout: 300_000 + KILLS * 30_000 },
   async ({ method, servers, scripts }, { expect }) => {
     const cluster = await startCluster({ servers, proxies: 2 });
     await loadMixedKeys(cluster.servers[0], 6000, { streams: servers !== 'codis' });

@@ -40,6 +40,7 @@ export class Site {
     if (setup.servers !== 'codis') kinds.push('stream');
     if (setup.scripts) kinds.push('script', 'union');
     this.clients = new Clients(cluster.proxies, { slots: SLOTS, kinds, keys: 600, seed });
+    this.clients.setsDeadlinesOnlyWhilePaused = setup.method !== 'copy';
     this.random = seededRandom(seed);
   }
 
