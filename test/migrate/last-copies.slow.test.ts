@@ -58,7 +58,8 @@ describe('a target that loses slots that it took over', () => {
       expect(await count(source, switched, 3)).toBe(switched.length);
     }
     succeeded(await cluster.cli('key', 'strays', '--slots', '0-7', '--return', '--yes'));
-    await target.connect(4).flushdb();
+    // Not FLUSHDB: after a purge has begun, a flush counts as a loss.
+    for (const key of await target.client(4).keys('*')) await target.client(4).del(key);
     succeeded(await cluster.cli(...RESUME));
     await expectKeysInPlace(cluster, all);
   });
