@@ -105,10 +105,10 @@ function costOf(
   const slotsPerSwitch = via === 'dashboard' ? SLOTS_PER_ASSIGNMENT : undefined;
   let waves = isByDashboard ? 0 : Math.ceil(slots.length / waveSlots(pacing, roundTripMs, slotsPerSwitch));
   if (!move.isCopied && !isByDashboard) {
-    const stride = chooseBatchLimits(pacing, migration, proxies, roundTripMs);
+    const limits = chooseBatchLimits(pacing, migration, proxies, roundTripMs);
     const counts = slots.map((slot) => ({ slot, keys: census.keys[slot] ?? 0 }));
     waves = 0;
-    for (let done = 0; done < slots.length; waves++) done += nextWave(slots.slice(done), counts, stride).length;
+    for (let done = 0; done < slots.length; waves++) done += nextWave(slots.slice(done), counts, limits).length;
   }
   const transferMs = 1000 * (keys / KEYS_PER_SECOND[way] + totalOver(census.bytes, slots) / BYTES_PER_SECOND);
   const slotMs = via === 'dashboard' ? (isByDashboard ? DASHBOARD_SLOT_MS : ASSIGNMENT_SLOT_MS) : 0;
