@@ -163,7 +163,7 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     await waitFor(async () => (await cluster.cli('move', 'status', '--json')).json.waiting === 'between-waves');
     const transcript = await follow(name, cluster, hostsOf(cluster));
     expect(await move.done).toMatchObject({ code: 130, stderr: expect.stringContaining('lending the lock') });
-    expect(transcript).toMatch(/stopped: 5\/20 slots.*Moved and verified 15 slots.*reason: the sale starts/s);
+    expect(transcript).toMatch(/stopped: \d+%, 5\/20 slots.*Moved and verified 15 slots.*reason: the sale starts/s);
     expect(await slotCounts(cluster)).toEqual([492, 532]);
     await expectKeysInPlace(cluster, keys);
   },
