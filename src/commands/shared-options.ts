@@ -1,4 +1,4 @@
-/** The options that several commands share: which slots, and how fast they move. */
+/** The options that several commands share: which slots or keys, and how fast they go. */
 import { Option } from 'commander';
 import { usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
@@ -36,11 +36,9 @@ export function chosenSlots({ from, to, slots }: SlotOptions): number[] | undefi
 }
 
 export function withPacingOptions(command: CliCommand): CliCommand {
-  return command
+  return withRateOptions(command)
     .option('--batch <n>', 'most slots in a wave', (text) => parseWholeNumber(text, '--batch', 1, SLOT_COUNT))
     .option('--pause <duration>', 'wait between waves', parseDuration)
-    .option('--rate <keys>', 'most keys a second', (text) => parseWholeNumber(text, '--rate', 1))
-    .option('--max-latency <duration>', 'slow down while the servers answer more slowly than this', parseDuration)
     .option('--allow-eviction', 'for caches: go on although the target is full and evicts')
     .option('--allow-cross-slot', 'move a part of a group although clients write several slots in one command')
     .option('--accept-loss', 'go on after a loss of keys that a run has reported')
@@ -54,8 +52,7 @@ export function withPacingOptions(command: CliCommand): CliCommand {
         'semi-async',
         'sync',
       ]),
-    )
-    .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']));
+    );
 }
 
 export function chosenPacing(options: PacingOptions): Pacing {
@@ -71,4 +68,24 @@ export function chosenPacing(options: PacingOptions): Pacing {
     allowCrossSlot,
     acceptLoss,
   };
+}
+
+export interface MatchOptions {
+  readonly match?: string[];
+}
+
+export function withMatchOption(command: CliCommand, description = 'only keys whose name matches'): CliCommand {
+  return command.option('--match <glob>', `${description}, as in SCAN; can be repeated`, (text, earlier?: string[]) => {
+    // An unset shell variable must not pass for a pattern.
+    if (text === '') throw usage('usage', '--match is empty', { hint: "write a pattern, such as --match 'session:*'" });
+    return [...(earlier ?? []), text];
+  });
+}
+
+/** For work that walks many keys and has no waves. */
+export function withRateOptions(command: CliCommand): CliCommand {
+  return command
+    .option('--rate <keys>', 'most keys a second', (text) => parseWholeNumber(text, '--rate', 1))
+    .option('--max-latency <duration>', 'slow down while the servers answer more slowly than this', parseDuration)
+    .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']));
 }
