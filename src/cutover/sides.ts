@@ -56,6 +56,7 @@ export class Sides implements Endpoints {
         // A script can leave a key on any group, whatever its slot.
         slots: ALL_SLOTS,
         database: endpoints.databases.only,
+        takes: (key) => !isOwnKey(key),
         sinkRoundTripMs,
         confirmMaster: () => sides.confirmMaster(source),
       });

@@ -9,7 +9,7 @@ import { addTotals } from '../model/progress.js';
 import type { MoveTotals } from '../model/progress.js';
 import { counted } from '../model/quantities.js';
 import type { Forecast } from '../model/reports.js';
-import { isLive } from '../model/run.js';
+import { isLive, isSlotMove } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { throwIfStopped } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
@@ -241,7 +241,7 @@ async function findOtherRun({ store }: Cluster, backend: Backend): Promise<strin
     backend.via === 'coordinator' ? store?.readLock(backend.product) : undefined,
     backend.records().then((records) => records?.readRuns().catch(() => undefined)),
   ]);
-  const run = runs?.find((each) => isLive(each) && each.kind !== 'cutover');
+  const run = runs?.find((each) => isLive(each) && isSlotMove(each));
   if (run !== undefined) return `"${run.command}", by ${describeCaller(run)}`;
   return owner?.kind === 'codis-admin' && owner.alive !== false ? describeOwner(owner) : undefined;
 }

@@ -3,7 +3,7 @@ import type { Caller } from '../model/audit.js';
 import { movesSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { slotsOfMoves } from '../model/moves.js';
-import { describePace, isLive, movesLeftBy, runsContinuedBy, withoutUnsetLimits } from '../model/run.js';
+import { describePace, isLive, isSlotMove, movesLeftBy, runsContinuedBy, withoutUnsetLimits } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { masterOf } from '../model/topology.js';
@@ -49,7 +49,7 @@ export async function planRun(
   const kind = backend.via === 'dashboard' ? 'dashboard-move' : 'move';
   const records = await backend.records();
   // Errors are ignored here: the run itself warns if it cannot store its record.
-  const runs = ((await records?.readRuns().catch(() => undefined)) ?? []).filter((run) => run.kind !== 'cutover');
+  const runs = ((await records?.readRuns().catch(() => undefined)) ?? []).filter(isSlotMove);
   // A dashboard that moves the keys itself cannot keep to the pace of a move that was made without it.
   const canKeepPace = kind === 'move' || topology.journal.copies.length > 0;
   const continued = runsContinuedBy(runs, topology, moves).find((run) => canKeepPace || run.kind === kind);

@@ -2,7 +2,7 @@
 import { CodisError, refused } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { slotsOfMoves, unfinishedMoves } from '../model/moves.js';
-import { currentRuns, describePace, isLive, movesLeftBy, moveStatus, withPaceChange } from '../model/run.js';
+import { currentRuns, describePace, isLive, movesLeftBy, moveStatus, RUN_NAMES, withPaceChange } from '../model/run.js';
 import type { MoveStatus, PaceChange, RunRecord } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import { pause } from '../model/stop.js';
@@ -58,7 +58,7 @@ export async function findMove(cluster: Cluster): Promise<MoveUnderWay> {
 export function planOrder({ status, run, lockOwner }: MoveUnderWay, order: Order): string | undefined {
   if (status.state === 'running' && run === undefined && order.action !== 'resume') throw cannotSteer(lockOwner);
   const { state, pace } = status;
-  const name = status.kind === 'cutover' ? 'the cutover' : 'the move';
+  const name = `the ${RUN_NAMES[status.kind ?? 'move']}`;
   const noMove = (message: string, hint: string): CodisError => refused('no-move', message, { hint });
   switch (order.action) {
     case 'pause':

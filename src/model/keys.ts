@@ -52,10 +52,20 @@ export const OWN_KEY_PREFIX = 'codis-admin:';
 /** The record of the settings that write feeds have changed on a server. */
 export const SETTINGS_KEY = `${OWN_KEY_PREFIX}feed:settings`;
 
-const OWN_NAMES = ['probe:', 'receipt:', 'cutover:', 'feed:'].map((kind) => Buffer.from(OWN_KEY_PREFIX + kind));
+const SERVER_LOCAL_NAMES = ['probe:', 'receipt:', 'feed:'].map((kind) => Buffer.from(OWN_KEY_PREFIX + kind));
+const OWN_NAMES = [...SERVER_LOCAL_NAMES, Buffer.from(`${OWN_KEY_PREFIX}cutover:`)];
 
 export function isOwnKey(key: Buffer): boolean {
-  return key[0] === OWN_KEY_PREFIX.charCodeAt(0) && OWN_NAMES.some((name) => name.equals(key.subarray(0, name.length)));
+  return startsWithAny(key, OWN_NAMES);
+}
+
+/** The own keys that describe one server. The others describe the keys of their slot, so a move takes them along. */
+export function isServerLocalKey(key: Buffer): boolean {
+  return startsWithAny(key, SERVER_LOCAL_NAMES);
+}
+
+function startsWithAny(key: Buffer, names: readonly Buffer[]): boolean {
+  return key[0] === OWN_KEY_PREFIX.charCodeAt(0) && names.some((name) => name.equals(key.subarray(0, name.length)));
 }
 
 export function isReceiptKey(key: Buffer): boolean {

@@ -17,10 +17,35 @@ export type RunState = 'running' | 'paused' | 'stopped' | 'interrupted';
 /** The `reason` in `heldBy` of a run that SIGINT stopped. */
 export const CTRL_C = 'Ctrl-C';
 
+/** What messages call each kind of run. */
+export const RUN_NAMES = {
+  move: 'move',
+  'dashboard-move': 'move',
+  cutover: 'cutover',
+  undo: 'undo',
+  import: 'import',
+  export: 'export',
+  backup: 'backup',
+  restore: 'restore',
+  'key-list': 'listing',
+  'key-delete': 'deletion',
+  'key-expire': 'expiry',
+} as const;
+
+export type RunKind = keyof typeof RUN_NAMES;
+
+export function isSlotMove({ kind }: { readonly kind: RunKind | null }): boolean {
+  return kind === 'move' || kind === 'dashboard-move';
+}
+
+export function runTitle(kind: RunKind | null): string {
+  return RUN_NAMES[kind ?? 'move'].replace(/^./, (first) => first.toUpperCase());
+}
+
 export interface RunRecord extends Caller {
   readonly id: string;
   /** Only a `move` holds the product's lock. */
-  readonly kind: 'move' | 'dashboard-move' | 'cutover';
+  readonly kind: RunKind;
   readonly state: RunState;
   readonly pid: number;
   readonly startedAt: string;
@@ -108,9 +133,9 @@ export interface MoveStatus
   readonly detail: RunRecord['detail'];
 }
 
-/** The runs that still matter: live before ended, and a move before a cutover. */
+/** The runs that still matter: live before ended, and a move before any other. */
 export function currentRuns(runs: readonly RunRecord[], topology: Topology): RunRecord[] {
-  const rank = (run: RunRecord): number => (isLive(run) ? 0 : 2) + (run.kind === 'cutover' ? 1 : 0);
+  const rank = (run: RunRecord): number => (isLive(run) ? 0 : 2) + (isSlotMove(run) ? 0 : 1);
   return runs
     .filter((run) => isLive(run) || run.kind === 'cutover' || movesLeftBy(run, topology).length > 0)
     .sort((a, b) => rank(a) - rank(b));
@@ -143,7 +168,7 @@ export function moveStatus(runs: readonly RunRecord[], topology: Topology, lockO
   const canMove = lockOwner?.kind !== 'dashboard' || topology.slots.some(({ action }) => action.state !== undefined);
   const hasMover = lockOwner !== undefined && lockOwner.alive !== false && lockOwner.command === undefined && canMove;
   // Neither of those honours a stop, so their activity overrides the record of a stopped move.
-  const isOverruled = (run: RunRecord): boolean => run.kind === 'cutover' || (hasMover && run.kind === 'move');
+  const isOverruled = (run: RunRecord): boolean => !isSlotMove(run) || (hasMover && run.kind === 'move');
   const [run] = currentRuns(runs, topology).filter((each) => isLive(each) || !unfinished || !isOverruled(each));
   if (run === undefined) {
     if (unfinished === 0) return NO_MOVE;
@@ -159,7 +184,7 @@ export function moveStatus(runs: readonly RunRecord[], topology: Topology, lockO
 /** The metadata may be ahead of the record: a killed run's last one is a moment old, and a dashboard goes on alone. */
 function progressAtEnd(run: RunRecord, topology: Topology): MoveProgress {
   const { progress } = run;
-  const arrived = run.kind === 'cutover' ? 0 : progress.slotsTotal - slotsOfMoves(movesLeftBy(run, topology)).length;
+  const arrived = isSlotMove(run) ? progress.slotsTotal - slotsOfMoves(movesLeftBy(run, topology)).length : 0;
   const slotsDone = Math.max(progress.slotsDone, arrived);
   return { ...progress, slotsDone, keysPerSecond: 0, remainingMs: null, waiting: null };
 }

@@ -4,7 +4,7 @@ import { describeCaller } from '../model/audit.js';
 import { describeActivity } from '../model/progress.js';
 import type { MoveProgress } from '../model/progress.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
-import { describePace } from '../model/run.js';
+import { describePace, runTitle } from '../model/run.js';
 import type { MoveStatus } from '../model/run.js';
 import { joinLines, withFlags, wordsOf, wrap, wrapSentences } from './layout.js';
 import { printable } from './printable.js';
@@ -112,7 +112,7 @@ export function moveView({ style, width, commandFlags }: Screen, status: MoveSta
   const isSlowed = state === 'running' && typeof slowedToRate === 'number';
   const paint = state === 'running' ? style.green : style.yellow;
   return joinLines(
-    `${style.bold((kind === 'cutover' ? 'Cutover' : 'Move').padEnd(LABEL_WIDTH))}${paint(wrapped(moveLine(status)))}`,
+    `${style.bold(runTitle(kind).padEnd(LABEL_WIDTH))}${paint(wrapped(moveLine(status)))}`,
     row('Target', typeof target === 'string' && target),
     row('Copy', state === 'running' && typeof pendingKeys === 'number' && describeLag(pendingKeys, Number(lagMs))),
     row('Pace', kind !== null && (describePace(status.pace) || 'no limit')),

@@ -1,6 +1,7 @@
 /** The screen of `status`. */
 import type { LockStatus } from '../model/lock-owner.js';
 import { counted, formatDuration } from '../model/quantities.js';
+import { isSlotMove, runTitle } from '../model/run.js';
 import { parseSlots, SLOT_COUNT } from '../model/slots.js';
 import type { Status } from '../model/status.js';
 import { coordinatorLines, countFindings, messageLines, severityLabel } from './check.js';
@@ -81,7 +82,7 @@ function findingLines(screen: Screen, status: Pick<Status, 'findings'>): string[
 
 function moveLines(screen: Screen, { moves, move }: Status): string[] {
   // Without a record of the run, the table says all that is known.
-  const label = move.kind === 'cutover' ? 'CUTOVER' : 'PROGRESS';
+  const label = isSlotMove(move) ? 'PROGRESS' : runTitle(move.kind).toUpperCase();
   const progress = move.kind === null ? [] : labelled(screen, label, moveLine(move).split(' '), ' ');
   if (moves.length === 0) return progress;
   const active = moves.toSorted((a, b) => Number(isQueued(a)) - Number(isQueued(b)));

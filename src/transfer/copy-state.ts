@@ -1,5 +1,5 @@
 /** What is known of the copies of one source's keys. It does no I/O, and its memory is bounded. */
-import { isOwnKey } from '../model/keys.js';
+import { isServerLocalKey } from '../model/keys.js';
 import { sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import type { BigKey, KeyWrite } from './interfaces.js';
@@ -93,7 +93,7 @@ export class CopyState {
     const { key, database } = write;
     const slot = slotOfKey(key);
     const state = this.states[slot];
-    if (state === undefined || isOwnKey(key)) return false;
+    if (state === undefined || isServerLocalKey(key)) return false;
     // After the switch, a removal is the purge's own or an expiry.
     const isExplained = write.isRemoval || write.mayBeFieldExpiry;
     if (state === 'switching' || (state === 'switched' && !isExplained)) this.late.add(slot, key, database);
@@ -108,7 +108,7 @@ export class CopyState {
   sinkWrote(key: Buffer, slot = slotOfKey(key), database?: number): void {
     const state = this.states[slot];
     // A slot that is still being copied will be compared whole.
-    if ((state !== 'comparing' && state !== 'ready' && state !== 'switching') || isOwnKey(key)) return;
+    if ((state !== 'comparing' && state !== 'ready' && state !== 'switching') || isServerLocalKey(key)) return;
     if (database !== undefined) this.databases.add(database);
     this.unverified.add(slot, key, database);
     if (this.unverified.bytes > this.maxBytes) this.markBusiestSlotsStale(this.unverified);

@@ -8,8 +8,8 @@ import { MAX_HISTORY_ENTRIES } from '../model/audit.js';
 import type { HistoryEntry } from '../model/audit.js';
 import type { Retirement } from '../model/cutover.js';
 import type { ErrorCode } from '../model/error-codes.js';
-import { isLive } from '../model/run.js';
-import type { PostedRequest, RunAnswer, RunRecord } from '../model/run.js';
+import { isLive, RUN_NAMES } from '../model/run.js';
+import type { PostedRequest, RunAnswer, RunKind, RunRecord } from '../model/run.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { LOCK_LIFETIME_MS } from './client.js';
 import type { Client } from './client.js';
@@ -193,7 +193,7 @@ const Progress = v.pipe(
 const Run: v.GenericSchema<unknown, RunRecord> = v.object({
   ...Caller.entries,
   id: v.pipe(v.string(), v.regex(/^[\w-]+$/)),
-  kind: v.picklist(['move', 'dashboard-move', 'cutover']),
+  kind: v.picklist(Object.keys(RUN_NAMES) as RunKind[]),
   state: v.picklist(['running', 'paused', 'stopped', 'interrupted']),
   pid: v.number(),
   startedAt: v.string(),

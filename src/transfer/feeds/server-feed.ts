@@ -6,7 +6,7 @@ import type { Remotes } from '../../clients/remotes.js';
 import { readInfo } from '../../clients/server-info.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
-import { isOwnKey } from '../../model/keys.js';
+import { isServerLocalKey } from '../../model/keys.js';
 import { slotOfKey } from '../../model/slots.js';
 import type { Feed, KeyWrite, Marker } from '../interfaces.js';
 import { startFlushCounter } from './command-stats.js';
@@ -46,7 +46,7 @@ export class ServerFeed implements Feed {
   ) {
     this.listener = {
       written: (write) => {
-        if (this.isClosed || isOwnKey(write.key)) return;
+        if (this.isClosed || isServerLocalKey(write.key)) return;
         this.reporting = write.key;
         onWrite(write);
         this.reporting = undefined;

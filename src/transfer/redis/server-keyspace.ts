@@ -8,7 +8,7 @@ import { asList, asNumber, asText } from '../../clients/resp.js';
 import type { Reply } from '../../clients/resp.js';
 import { namesThatFit, pageSizeFor, scanDatabase } from '../../clients/scan.js';
 import { readDatabases } from '../../clients/server-info.js';
-import { isOwnKey } from '../../model/keys.js';
+import { isServerLocalKey } from '../../model/keys.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import type { Difference, Keyspace, Page } from '../interfaces.js';
 import { PAGE_KEYS } from '../step-queue.js';
@@ -59,7 +59,8 @@ export class ServerKeyspace implements Keyspace {
       let [keys, held] = [[] as Buffer[], 0];
       for await (const reply of replies) {
         for (const key of reply) {
-          if ((!counts && wanted[slotOfKey(key)] === 0) || isOwnKey(key) || keys.push(key) < PAGE_KEYS) continue;
+          if ((!counts && wanted[slotOfKey(key)] === 0) || isServerLocalKey(key) || keys.push(key) < PAGE_KEYS)
+            continue;
           yield { database, keys };
           [keys, held] = [[], 0];
         }

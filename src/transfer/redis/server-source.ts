@@ -14,6 +14,8 @@ export interface SourceOptions {
   readonly slots: readonly number[];
   /** The only database to transfer; all if absent. */
   readonly database?: number;
+  /** Leaves out the other keys, as if the server did not have them. */
+  readonly takes?: (key: Buffer) => boolean;
   /** The longest round trip to a server of the sink. */
   readonly sinkRoundTripMs: number;
   readonly feed?: FeedOptions;
@@ -72,8 +74,11 @@ export class ServerSource implements Source {
     return this.options.scan?.(slots) ?? this.scanServer(slots);
   }
 
-  scanServer(slots: readonly number[]): AsyncIterable<Page> {
-    return this.keyspace.scan(slots, () => this.databases());
+  async *scanServer(slots: readonly number[]): AsyncIterable<Page> {
+    const { takes } = this.options;
+    for await (const page of this.keyspace.scan(slots, () => this.databases())) {
+      yield takes === undefined ? page : { ...page, keys: page.keys.filter(takes) };
+    }
   }
 
   async barrier(): Promise<void> {
@@ -97,9 +102,10 @@ export class ServerSource implements Source {
   }
 
   async watch(onWrite: (write: KeyWrite) => void): Promise<Feed> {
-    const { address, feed, database, onWrite: first } = this.options;
+    const { address, feed, database, takes, onWrite: first } = this.options;
     const report = (write: KeyWrite): void => {
       first?.(write);
+      if (takes?.(write.key) === false) return;
       if (database !== undefined && (write.database ?? database) !== database) return;
       const mayBeFieldExpiry = this.hasHadExpiringFields && /^hdel$/i.test(write.command?.[0]?.toString() ?? '');
       onWrite(mayBeFieldExpiry ? { ...write, mayBeFieldExpiry } : write);

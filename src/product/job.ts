@@ -1,0 +1,27 @@
+/** Work on many keys that moves no slots, such as a backup. The `move` commands see and steer it while it runs. */
+import { isLive, isSlotMove, withoutUnsetLimits } from '../model/run.js';
+import { Run } from '../run/run.js';
+import type { RunOptions } from '../run/run.js';
+import type { Cluster } from './cluster.js';
+
+export type JobOptions = Pick<RunOptions, 'kind' | 'pacing' | 'pings' | 'detail' | 'onRequest'>;
+
+/** It leaves no record: what is unfinished is done by running the command again, and not by `move resume`. */
+export async function runJob<T>(cluster: Cluster, options: JobOptions, work: (run: Run) => Promise<T>): Promise<T> {
+  const records = await cluster.records();
+  const earlier = (await records?.readRuns()) ?? [];
+  const killed = earlier.filter((run) => !isLive(run) && !isSlotMove(run) && run.kind !== 'cutover');
+  const run = Run.start(cluster, {
+    ...options,
+    pacing: withoutUnsetLimits(options.pacing),
+    moves: [],
+    caller: cluster.caller,
+    records,
+    replaces: killed.map(({ id }) => id),
+  });
+  try {
+    return await work(run);
+  } finally {
+    await run.end(false);
+  }
+}
