@@ -78,7 +78,8 @@ export async function* scanAndMeasure(
   try {
     await connection.select(database);
     let due = performance.now();
-    for await (const page of bySlot ? scanEachSlot(connection, slots, count) : scanKeys(connection, count, match)) {
+    const pages = bySlot ? scanEachSlot(connection, database, slots, count) : scanKeys(connection, count, match);
+    for await (const page of pages) {
       throwIfStopped(signal);
       const wanted = page.filter((key) => slots.has(slotOfKey(key)) && !isOwnKey(key));
       const sizes = await measureKeys(connection, wanted);

@@ -4,7 +4,7 @@ import type { Context } from '../clients/context.js';
 import { measureKeys } from '../clients/key-size.js';
 import type { KeySize } from '../clients/key-size.js';
 import type { RedisConnection } from '../clients/redis.js';
-import { readSlotCounts, scanKeys, scanSlot } from '../clients/scan.js';
+import { readSlotCounts, scanKeys, scanSlotsInTurn } from '../clients/scan.js';
 import { isOwnKey } from '../model/keys.js';
 import { sum } from '../model/quantities.js';
 import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
@@ -58,7 +58,7 @@ export async function takeCensus(context: Context, address: string, options: Cen
       };
       const counts =
         server.flavour === 'codis'
-          ? countBySlotCommands(connection, measure, (slot) => estimator.keysWanted(database, slot))
+          ? countBySlotCommands(connection, database, measure, (slot) => estimator.keysWanted(database, slot))
           : countByScan(connection, measure, ownKeys);
       keysByDatabase.set(database, await counts);
     }
@@ -83,22 +83,25 @@ export function totalOver(figures: readonly number[], slots: readonly number[]):
 
 async function countBySlotCommands(
   connection: RedisConnection,
+  database: number,
   measure: Measure,
   keysWanted: (slot: number) => number,
 ): Promise<number[]> {
-  const counts = await readSlotCounts(connection);
+  const counts = await readSlotCounts(connection, { database });
+  const scanSlot = (slot: number, count: number): AsyncGenerator<Buffer[]> =>
+    scanSlotsInTurn(connection, [{ slot, database, keys: counts.get(slot) ?? 0 }], count);
   // The counts include our own keys, which matters where they would make an empty slot seem to have keys.
   const sparse = [...counts].filter(([, keys]) => keys <= MAX_OWN_KEYS);
   const recount = async ([slot]: readonly [number, number]): Promise<void> => {
     const names = new Set<string>();
-    for await (const page of scanSlot(connection, slot, SLOT_PAGE_KEYS)) {
+    for await (const page of scanSlot(slot, SLOT_PAGE_KEYS)) {
       for (const key of page) if (!isOwnKey(key)) names.add(key.toString('latin1'));
     }
     counts.set(slot, names.size);
   };
   await Promise.all(sparse.map(recount));
   const measureSlot = async (slot: number): Promise<void> => {
-    for await (const page of scanSlot(connection, slot, Math.min(SLOT_PAGE_KEYS, keysWanted(slot)))) {
+    for await (const page of scanSlot(slot, Math.min(SLOT_PAGE_KEYS, keysWanted(slot)))) {
       await measure(page.filter((key) => !isOwnKey(key)));
       if (keysWanted(slot) <= 0) return;
     }

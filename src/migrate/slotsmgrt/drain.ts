@@ -1,6 +1,7 @@
 /** Empties the source of split slots, a batch at a time. */
 import { isReplyError } from '../../clients/redis.js';
-import { asList } from '../../clients/resp.js';
+import { SlotScan } from '../../clients/scan.js';
+import type { SlotInDatabase } from '../../clients/scan.js';
 import { describeSlots } from '../../model/change.js';
 import { failed } from '../../model/errors.js';
 import { counted } from '../../model/quantities.js';
@@ -21,7 +22,7 @@ import {
   scanSlots,
   tagChecksumOf,
 } from './slot-keys.js';
-import type { MigrationBatch, SlotInDatabase, SlotKeyCounts } from './slot-keys.js';
+import type { MigrationBatch, SlotKeyCounts } from './slot-keys.js';
 import type { BatchLimits } from './tuning.js';
 
 export interface DrainOptions {
@@ -198,8 +199,7 @@ const SAMPLE_KEYS = 500;
 export async function slotsWithHugeTags({ link, hasAsync }: PairRun, { slots }: SlotKeyCounts): Promise<number[]> {
   const found: number[] = [];
   for (const { slot, database, keys } of slots.filter((each) => hasAsync && each.keys > HUGE_TAG_KEYS)) {
-    const [, page] = asList(await link.source.callIn(database, ['SLOTSSCAN', slot, 0, 'COUNT', SAMPLE_KEYS]));
-    const sample = asList(page) as Buffer[];
+    const sample = await new SlotScan(link.source, { slot, database, keys }).next(SAMPLE_KEYS);
     const sizes = new Map<number | undefined, number>();
     for (const tag of sample.map(tagChecksumOf)) sizes.set(tag, (sizes.get(tag) ?? 0) + 1);
     sizes.delete(undefined);

@@ -6,6 +6,7 @@ import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import { asFields, asList, asNumber } from '../../clients/resp.js';
 import type { Argument, Reply } from '../../clients/resp.js';
+import type { SlotInDatabase } from '../../clients/scan.js';
 import { failed } from '../../model/errors.js';
 import { formatDuration, sum } from '../../model/quantities.js';
 import { allEnded, endsWithin } from '../../model/stop.js';
@@ -15,7 +16,7 @@ import type { Link } from '../connections.js';
 import { endLateTransfers } from '../late-transfers.js';
 import { withProbeKey } from '../probe-key.js';
 import { tagChecksumOf } from './slot-keys.js';
-import type { MigrationBatch, SlotInDatabase } from './slot-keys.js';
+import type { MigrationBatch } from './slot-keys.js';
 
 /** The source runs a whole pipeline even if each call waits on a frozen target, so this is kept short. */
 const PIPELINED_WAIT_MS = 500;

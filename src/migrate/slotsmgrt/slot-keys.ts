@@ -1,17 +1,11 @@
 /** Counts and lists a codis-server's keys by slot, and groups them into batches. */
 import { crc32 } from 'node:zlib';
 import type { RedisConnection } from '../../clients/redis.js';
-import { asList, asText } from '../../clients/resp.js';
-import { readSlotCounts } from '../../clients/scan.js';
+import { populatedSlots, readSlotCounts, SlotScan } from '../../clients/scan.js';
+import type { SlotInDatabase } from '../../clients/scan.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { sum } from '../../model/quantities.js';
-
-export interface SlotInDatabase {
-  readonly slot: number;
-  readonly database: number;
-  readonly keys: number;
-}
 
 export interface SlotKeyCounts {
   /** The slots that have keys, by database. */
@@ -28,9 +22,9 @@ export async function countSlotKeys(server: RedisConnection, slots: readonly num
     if (slots.length === 0) return [];
     const [, counts] = await Promise.all([
       server.select(database),
-      readSlotCounts(server, Math.min(...slots), Math.max(...slots)),
+      readSlotCounts(server, { first: Math.min(...slots), last: Math.max(...slots) }),
     ]);
-    return slots.flatMap((slot) => (counts.has(slot) ? { slot, database, keys: counts.get(slot) ?? 0 } : []));
+    return populatedSlots(database, slots, counts);
   };
   for (;;) {
     const databases = databasesSeen.get(server) ?? [0];
@@ -96,25 +90,21 @@ export async function* scanSlots(
   slots: readonly SlotInDatabase[],
   roundKeys: number,
 ): AsyncGenerator<KeyNames> {
-  const scan = async ({ slot, database }: SlotInDatabase, cursor: string): Promise<[string, Buffer[]]> => {
-    const [next, keys] = asList(await source.callIn(database, ['SLOTSSCAN', slot, cursor, 'COUNT', roundKeys]));
-    return [asText(next), asList(keys) as Buffer[]];
-  };
   for (const round of inRounds(slots, roundKeys)) {
-    const firstPages = await Promise.all(round.map(async (each) => [each, ...(await scan(each, '0'))] as const));
-    let keys = firstPages.flatMap(([, , page]) => page);
+    const scans = round.map((slot) => new SlotScan(source, slot));
+    let keys = (await Promise.all(scans.map((scan) => scan.next(roundKeys)))).flat();
+    // Only a scan of several pages can give a key twice.
+    const isPaged = scans.some(({ isDone }) => !isDone);
     let isComplete = true;
-    for (const [slot, second] of firstPages) {
-      for (let cursor = second, page: Buffer[]; cursor !== '0'; keys = keys.concat(page)) {
+    for (const scan of scans) {
+      while (!scan.isDone) {
         if (keys.length >= MAX_NAMES) {
           isComplete = false;
-          yield { keys: keys.splice(0), isComplete };
+          yield { keys: distinct(keys.splice(0)), isComplete };
         }
-        [cursor, page] = await scan(slot, cursor);
+        keys = keys.concat(await scan.next(roundKeys));
       }
     }
-    // Only a scan of several pages can give a key twice.
-    const isPaged = firstPages.some(([, cursor]) => cursor !== '0');
     yield { keys: isPaged ? distinct(keys) : keys, isComplete };
   }
 }

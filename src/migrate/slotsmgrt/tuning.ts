@@ -1,10 +1,10 @@
 /** Chooses the SLOTSMGRT method, and the sizes of waves and batches. */
 import type { ProxyStats } from '../../clients/proxy.js';
+import type { SlotInDatabase } from '../../clients/scan.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import type { ForwardMethod, MigrationSettings, Pacing } from '../../model/settings.js';
 import { freeMemory } from '../memory-guard.js';
 import { DEFAULT_WAVE_SLOTS, multiKeyCommandsSeen } from '../waves.js';
-import type { SlotInDatabase } from './slot-keys.js';
 
 /** Semi-async looks only at a command's first key, so it runs only when asked for by name. */
 export function methodOf({ method }: Pacing): ForwardMethod {

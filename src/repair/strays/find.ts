@@ -98,13 +98,13 @@ export function visitStrays(
 ): Promise<void> {
   const setOfSlot = new Map(slotSets.flatMap((slotSet) => slotSet.slots.map((slot) => [slot, slotSet])));
   const slots = [...setOfSlot.keys()];
-  const pagesOf = (connection: RedisConnection): AsyncGenerator<Buffer[]> =>
-    canScanBySlot ? scanEachSlot(connection, slots, PAGE_KEYS) : scanSlots(connection, slots, signal);
+  const pagesOf = (connection: RedisConnection, database: number): AsyncGenerator<Buffer[]> =>
+    canScanBySlot ? scanEachSlot(connection, database, slots, PAGE_KEYS) : scanSlots(connection, slots, signal);
   return remotes.withConnection(address, async (connection) => {
     for (const database of await readDatabases(connection)) {
       await connection.select(database);
       const gathered = new Map(slotSets.map((slotSet): [SlotSet, Buffer[]] => [slotSet, []]));
-      for await (const page of pagesOf(connection)) {
+      for await (const page of pagesOf(connection, database)) {
         throwIfStopped(signal);
         for (const key of page) {
           const slotSet = setOfSlot.get(slotOfKey(key));
