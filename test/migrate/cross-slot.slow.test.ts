@@ -12,9 +12,9 @@ const READ = "return redis.call('GET', KEYS[2])";
 const slotOf = (key: string) => slotOfKey(Buffer.from(key));
 
 /** Pays into `balance:N` through the slots of group 1, and can tell whether each payment is still there. */
-function payments(cluster: Cluster, ownedBelow: number) {
+function payments(cluster: Cluster, ownedBelow: number, isUsed = (slot: number) => slot >= 0) {
   const client = cluster.proxies[0].connect();
-  const accounts = named('', 200).filter((n) => slotOf(`payments:${n}`) < ownedBelow);
+  const accounts = named('', 200).filter((n) => slotOf(`payments:${n}`) < ownedBelow && isUsed(slotOf(`balance:${n}`)));
   const paid = new Map<string, number>();
   const call = (script: string, n: string) => client.eval(script, 2, `payments:${n}`, `balance:${n}`);
   return {
@@ -49,9 +49,8 @@ describe.for(['codis', 'redis'] as const)('on %s', (servers) => {
 
   it("a whole group takes along the keys that it holds in other groups' slots", async () => {
     const cluster = await startCluster({ servers, groups: 3, assign: { 1: '0-399', 2: '400-699', 3: '700-1023' } });
-    const { accounts, pay, expectKept } = payments(cluster, 400);
-    const slots = accounts.map((n) => slotOf(`balance:${n}`));
-    expect([slots.some((slot) => slot >= 400 && slot < 700), slots.some((slot) => slot >= 700)]).toEqual([true, true]);
+    const { accounts, pay, expectKept } = payments(cluster, 400, (slot) => slot < 400 || slot >= 700);
+    expect(accounts.some((n) => slotOf(`balance:${n}`) >= 700)).toBe(true);
     const [own] = await fillSlots(cluster, [500], 1, 'of the target');
     for (const turn of accounts.keys()) await pay(turn);
     // The last half are idle during the move.
@@ -61,6 +60,26 @@ describe.for(['codis', 'redis'] as const)('on %s', (servers) => {
     expect(stderr).toMatch(/copied \d+ keys of slots that group 1 did not own/);
     await expectKept();
     expect(await cluster.proxies[0].client().get(own)).toBe('of the target');
+  });
+
+  it('a stray is not copied into a slot that the target serves, where clients would see it before the switch', async () => {
+    const cluster = await startCluster({ servers, assign: { 1: '0-511', 2: '512-1023' } });
+    const { accounts, pay, expectKept } = payments(cluster, 512, (slot) => slot >= 512);
+    const stray = `balance:${accounts[0]}`;
+    const stop = (await pay(0), keepWriting(() => pay(0)));
+    const result = await migrate(cluster, '0-511').finally(stop);
+    expect(await cluster.proxies[0].client().get(stray)).toBeNull();
+    expect(expectError(result, 1, 'cross-slot').message).toContain(stray);
+    await expectKept();
+  });
+
+  it('the copy of a stray that an earlier run left does not bring back a key that a script has deleted', async () => {
+    const cluster = await startCluster({ servers, groups: 3, assign: { 1: '0-511', 3: '512-1023' } });
+    const { pay } = payments(cluster, 512, (slot) => slot >= 512);
+    const deleted = keyInSlot(600);
+    await cluster.servers[1].client().set(deleted, 'copied before an abort');
+    const stop = (await pay(0), keepWriting(pay));
+    expect(expectError(await migrate(cluster, '0-511').finally(stop), 1, 'cross-slot').message).toContain(deleted);
   });
 
   it('a stray that may be stale does not come to life on a target that serves its slot', async () => {

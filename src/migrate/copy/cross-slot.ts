@@ -79,6 +79,7 @@ const MAX_STRAYS = 1_000_000;
 /**
  * When a whole group moves, the keys that it holds in other groups' slots go along, since a script will look for them
  * on the target. The target may have keys of those slots too, so only the copies that this run made are ever changed.
+ * None is made in a slot that the target serves: clients would see it before the switch, and could write it.
  */
 export class StrayCopies {
   /** By name, the databases in which the target's key is our copy. */
@@ -112,17 +113,6 @@ export class StrayCopies {
     return this.has(slotOfKey(key)) && !this.isCopy(key, database);
   }
 
-  pages(): Page[] {
-    const byDatabase = new Map<number, Buffer[]>();
-    for (const [name, databases] of this.copies) {
-      for (const database of databases) {
-        if (!byDatabase.has(database)) byDatabase.set(database, []);
-        byDatabase.get(database)?.push(Buffer.from(name, 'latin1'));
-      }
-    }
-    return [...byDatabase].map(([database, keys]) => ({ database, keys }));
-  }
-
   /** Gives the keys of the page whose copies may be written or compared, and claims the names that are free. */
   async claim(context: WriteContext, source: ServerKeyspace, target: ServerKeyspace, page: Page): Promise<Page> {
     const { database } = page;
@@ -134,20 +124,37 @@ export class StrayCopies {
     const kinds = new Map(
       (await compareServers(source, target, { database, keys: strays })).map(({ key, kind }) => [key, kind]),
     );
-    const isServed = (key: Buffer): boolean =>
-      servingGroup(slotOf(context.writer.topology, slotOfKey(key))) === this.move.target;
-    const free = new Set(await target.absent({ database, keys: strays.filter((key) => !kinds.has(key)) }));
     const clashing: Buffer[] = [];
     for (const key of strays) {
       const kind = kinds.get(key);
-      // Every client would see it there, and one that an old move left behind must not come back.
-      const mayBeStale = isServed(key) && kind === 'missing' && !this.crossSlot.areSeen;
-      if ((kind !== undefined && kind !== 'missing') || mayBeStale) clashing.push(key);
-      // An equal key is an earlier run's copy, unless clients have it from the target already.
-      else if (kind === 'missing' || free.has(key) || !isServed(key) || this.crossSlot.areSeen) this.add(key, database);
+      if (this.isServed(context, slotOfKey(key))) {
+        // An equal key that no script writes was left by an old move, and needs no copy.
+        if (kind !== undefined || this.crossSlot.areSeen) clashing.push(key);
+      } else if (kind === undefined || kind === 'missing') this.add(key, database);
+      else clashing.push(key);
     }
     if (clashing.length > 0 && context.pacing.allowCrossSlot !== true) throw this.clash(source, target, clashing);
     return { database, keys: page.keys.filter((key) => !this.isForeign(key, database)) };
+  }
+
+  /** The slots in which the target can have copies, of this run or of an earlier one. */
+  unservedSlots(context: WriteContext): number[] {
+    return this.slots.filter((slot) => !this.isServed(context, slot));
+  }
+
+  /** Takes keys that only the target has. An earlier run may have copied them, and a script have deleted them since. */
+  copiesAmong({ pacing }: WriteContext, target: string, { database, keys }: Page): Buffer[] {
+    const foreign = keys.filter((key) => this.isForeign(key, database));
+    if (foreign.length === 0 || pacing.allowCrossSlot || (this.count === 0 && !this.crossSlot.areSeen))
+      return keys.filter((key) => !this.isForeign(key, database));
+    const message = `${target} holds ${describeKeys(foreign)} in slots that it does not own`;
+    throw failed('cross-slot', `${message}, where the scripts of group ${this.move.source} would find them`, {
+      hint: `codis-admin key strays --group ${this.move.target} lists them, and --drop deletes them; or, to keep them, add --allow-cross-slot`,
+    });
+  }
+
+  private isServed({ writer }: WriteContext, slot: number): boolean {
+    return servingGroup(slotOf(writer.topology, slot)) === this.move.target;
   }
 
   private add(key: Buffer, database: number): void {
@@ -161,7 +168,7 @@ export class StrayCopies {
   private clash(source: ServerKeyspace, target: ServerKeyspace, keys: readonly Buffer[]): Error {
     const holding = `${source.name} holds ${describeKeys(keys)} in slots that it does not own, where scripts may use them`;
     return failed('cross-slot', `${holding}, and ${target.name} has other values for them, or serves those slots`, {
-      hint: `${this.hint}; or, to leave them behind, add --allow-cross-slot`,
+      hint: `${this.hint}; or move the group to an empty one; or, to leave them behind, add --allow-cross-slot`,
     });
   }
 

@@ -67,12 +67,18 @@ export class GroupSink implements Sink<ServerSource> {
   /** It may leave out a slot that is known to have no extra key. */
   async *scan(slots: readonly number[]): AsyncGenerator<Page> {
     const { strays } = this;
+    const unserved = new Set(strays?.unservedSlots(this.context));
     for (const member of this.membersOf(slots)) {
-      const own = slots.filter((slot) => this.bySlot[slot] === member && !strays?.has(slot));
+      const own = slots.filter((slot) => this.bySlot[slot] === member && (!strays?.has(slot) || unserved.has(slot)));
       const unsure = (await this.cache?.unevenSlots(member.keyspace, own)) ?? own;
       if (unsure.length > 0) yield* member.keyspace.scan(unsure);
     }
-    if (strays !== undefined && slots.some((slot) => strays.has(slot))) yield* strays.pages();
+  }
+
+  copiesAmong(page: Page): Promise<readonly Buffer[]> {
+    return Promise.resolve().then(
+      () => this.strays?.copiesAmong(this.context, `server ${this.name}`, page) ?? page.keys,
+    );
   }
 
   async copy(source: ServerSource, page: Page, mayExist: boolean): Promise<CopyResult> {
