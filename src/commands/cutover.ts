@@ -2,14 +2,14 @@ import { resolve } from 'node:path';
 import { PerformanceObserver } from 'node:perf_hooks';
 import { getHeapSpaceStatistics, setFlagsFromString } from 'node:v8';
 import type { CutoverRequest } from '../cutover/run.js';
-import type { TargetAccess } from '../cutover/target/node.js';
-import { formatTargetUrl } from '../cutover/target/url.js';
 import { normalizeAddress } from '../model/address.js';
 import { countDifferences } from '../model/cutover.js';
 import type { StrayChoice, SwitchResult } from '../model/cutover.js';
 import { usage } from '../model/errors.js';
 import { counted, parseDuration, parseWholeNumber } from '../model/quantities.js';
 import type { RunRecord } from '../model/run.js';
+import type { TargetAccess } from '../target/node.js';
+import { formatTargetUrl } from '../target/url.js';
 import { comparisonView, findingsView, switchView, undoView } from '../terminal/cutover.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
@@ -239,7 +239,7 @@ function withSwitchOptions(command: CliCommand): CliCommand {
 }
 
 async function accessTo(session: Session, url: string, options: TargetOptions): Promise<TargetAccess> {
-  const { targetAccess } = await import('../cutover/target/node.js');
+  const { targetAccess } = await import('../target/node.js');
   const cluster = await session.cluster();
   const read = async (path?: string): Promise<Buffer | undefined> =>
     path === undefined ? undefined : readInputBytes(path, undefined, MAX_TLS_BYTES);

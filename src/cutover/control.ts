@@ -12,8 +12,12 @@ import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
 import { readResponsiveTables } from '../routing/proxy-tables.js';
 import { askRun } from '../run/requests.js';
+import { refuseProblems } from '../sync/findings.js';
+import { TargetClient } from '../target/client.js';
+import { eraseLedgers } from '../target/ledger.js';
+import type { TargetAccess } from '../target/node.js';
+import { confirmTargetState } from '../target/watch.js';
 import { checkDashboard } from './check/switch.js';
-import { refuseProblems } from './findings.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
 import {
   finishSwitch,
@@ -25,10 +29,6 @@ import {
   withRouter,
 } from './routes.js';
 import type { Loss } from './routes.js';
-import { TargetClient } from './target/client.js';
-import { eraseLedgers } from './target/ledger.js';
-import type { TargetAccess } from './target/node.js';
-import { confirmTargetState } from './target/watch.js';
 
 export interface SwitchRequest {
   /** These two default to what the run was given. */

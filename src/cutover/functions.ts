@@ -2,8 +2,8 @@
 import type { Context } from '../clients/context.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { allEnded } from '../model/stop.js';
+import type { Endpoints } from '../sync/sides.js';
 import { compareLibraries, copyLibraries, readLibraries } from '../transfer/redis/functions.js';
-import type { Endpoints } from './sides.js';
 
 /** Changes nothing. Gives the sources that have libraries. */
 export async function refuseFunctionConflicts({ remotes }: Context, endpoints: Endpoints): Promise<RedisConnection[]> {

@@ -9,9 +9,9 @@ import type { Cutover, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { takeLock } from '../product/lock.js';
 import { Router } from '../routing/router.js';
+import { refuseProblems } from '../sync/findings.js';
 import type { Writer } from '../zk-store/store.js';
 import { checkDashboard } from './check/switch.js';
-import { refuseProblems } from './findings.js';
 import { recordsOf } from './records.js';
 
 /** A minute by default, far longer than an election. */

@@ -15,17 +15,17 @@ import type { Cutover, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { Router } from '../routing/router.js';
 import type { Run } from '../run/run.js';
+import { refuseProblems } from '../sync/findings.js';
+import { isTransient } from '../sync/retry-budget.js';
+import type { Endpoints, Sides } from '../sync/sides.js';
+import type { TargetSink } from '../sync/sink.js';
+import { confirmSameSources, readSources, unfinishedMoveError } from '../sync/sources.js';
+import type { Strays } from '../sync/strays.js';
 import type { CopyStatus, FailedWave, Switch, Wave } from '../transfer/interfaces.js';
 import type { Writer } from '../zk-store/store.js';
 import { checkForward, checkProxies } from './check/switch.js';
-import { refuseProblems } from './findings.js';
 import { copyFunctionsToTarget } from './functions.js';
-import { isTransient } from './retry-budget.js';
 import { finishSwitch, storeConfirmed, takeProductLock, withProductLock, withRouter } from './routes.js';
-import type { Endpoints, Sides } from './sides.js';
-import { confirmSameSources, readSources, unfinishedMoveError } from './sources.js';
-import type { Strays } from './strays.js';
-import type { TargetSink } from './target/sink.js';
 
 export interface SwitchPlan {
   readonly cluster: Cluster;

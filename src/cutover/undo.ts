@@ -14,12 +14,12 @@ import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
 import { readResponsiveTables } from '../routing/proxy-tables.js';
 import type { Router } from '../routing/router.js';
+import { refuseProblems } from '../sync/findings.js';
+import { readSources } from '../sync/sources.js';
 import type { Writer } from '../zk-store/store.js';
 import { checkDashboard } from './check/switch.js';
-import { refuseProblems } from './findings.js';
 import { recordsOf } from './records.js';
 import { withProductLock, withRouter } from './routes.js';
-import { readSources } from './sources.js';
 
 export interface UndoOptions {
   readonly dryRun: boolean;

@@ -7,10 +7,10 @@ import { isOwnKey } from '../../model/keys.js';
 import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
-import { KeyCount, problem, warning } from '../findings.js';
-import type { Sides } from '../sides.js';
-import type { SourceGroup } from '../sources.js';
-import { hasEmptyTag } from '../target/hash-slots.js';
+import { KeyCount, problem, warning } from '../../sync/findings.js';
+import type { Sides } from '../../sync/sides.js';
+import type { SourceGroup } from '../../sync/sources.js';
+import { hasEmptyTag } from '../../target/hash-slots.js';
 
 /** A proxy splits these by key. */
 // eslint-disable-next-line no-restricted-syntax -- looked up in the proxies' counts, and never sent

@@ -10,14 +10,14 @@ import { deleteOwnKeys } from '../../deletion/target-copies.js';
 import type { CutoverFinding } from '../../model/cutover.js';
 import { OWN_KEY_PREFIX } from '../../model/keys.js';
 import { allEnded } from '../../model/stop.js';
+import { problem } from '../../sync/findings.js';
+import type { Sides } from '../../sync/sides.js';
+import type { SourceGroup } from '../../sync/sources.js';
+import type { TargetClient } from '../../target/client.js';
+import { tagOf } from '../../target/hash-slots.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import type { KeyCommand } from '../../transfer/redis/destination.js';
 import { serverSide } from '../../transfer/redis/value-comparer.js';
-import { problem } from '../findings.js';
-import type { Sides } from '../sides.js';
-import type { SourceGroup } from '../sources.js';
-import type { TargetClient } from '../target/client.js';
-import { tagOf } from '../target/hash-slots.js';
 
 /** Each with enough arguments, since a server counts them before it asks its ACL. The key goes first. */
 const READS =

@@ -13,9 +13,9 @@ import type { Proxy, Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import { describeOwner, inspectLock } from '../../product/lock.js';
 import { readProxyTable } from '../../routing/proxy-tables.js';
-import { asProblem, problem } from '../findings.js';
-import type { Endpoints } from '../sides.js';
-import type { SourceGroup } from '../sources.js';
+import { asProblem, problem } from '../../sync/findings.js';
+import type { Endpoints } from '../../sync/sides.js';
+import type { SourceGroup } from '../../sync/sources.js';
 import { PROBE_LIFETIME_MS, withProbeKeys } from './commands.js';
 
 /** A dashboard caches the slots, and would write them and push them back. */

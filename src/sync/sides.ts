@@ -11,12 +11,12 @@ import { isOwnKey } from '../model/keys.js';
 import { sum } from '../model/quantities.js';
 import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
+import type { TargetClient } from '../target/client.js';
 import type { Page } from '../transfer/interfaces.js';
 import { ServerSource } from '../transfer/redis/server-source.js';
 import { serverSide, ValueComparer } from '../transfer/redis/value-comparer.js';
 import type { ValueSide } from '../transfer/redis/value-comparer.js';
 import type { SourceGroup } from './sources.js';
-import type { TargetClient } from './target/client.js';
 
 /** Keys of one database, and the group that they are read from. */
 export interface GroupKeys {

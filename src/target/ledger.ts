@@ -4,15 +4,15 @@
  * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one. A name is
  * claimed only once it was seen to be absent, since a lost connection or a kill can keep a claim from being withdrawn.
  */
-import type { Reply } from '../../clients/resp.js';
-import { readInfo } from '../../clients/server-info.js';
-import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../../deletion/target-copies.js';
-import type { TargetDatabase } from '../../deletion/target-copies.js';
-import { OWN_KEY_PREFIX } from '../../model/keys.js';
-import { allEnded } from '../../model/stop.js';
-import type { KeyCommand } from '../../transfer/redis/destination.js';
-import type { Endpoints } from '../sides.js';
-import type { SourceGroup } from '../sources.js';
+import type { Reply } from '../clients/resp.js';
+import { readInfo } from '../clients/server-info.js';
+import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../deletion/target-copies.js';
+import type { TargetDatabase } from '../deletion/target-copies.js';
+import { OWN_KEY_PREFIX } from '../model/keys.js';
+import { allEnded } from '../model/stop.js';
+import type { Endpoints } from '../sync/sides.js';
+import type { SourceGroup } from '../sync/sources.js';
+import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { TargetClient } from './client.js';
 import { HASH_SLOT_COUNT, hashSlotOf, tagOf } from './hash-slots.js';
 import type { TargetNode } from './node.js';

@@ -1,7 +1,7 @@
 /** Where a cutover goes, and how to log in there. */
-import { formatAddress, parseAddress } from '../../model/address.js';
-import { usage } from '../../model/errors.js';
-import type { CodisError } from '../../model/errors.js';
+import { formatAddress, parseAddress } from '../model/address.js';
+import { usage } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
 
 export interface TargetUrl {
   /** Of any one node. */

@@ -2,16 +2,16 @@
  * Checks that the target still has what it acknowledged. Each master is given a mark: an entry in the ledger that is no
  * key's fingerprint. A flush removes the mark with the copies, and a replica that has the mark has all earlier writes.
  */
-import { bulkRequestOf } from '../../clients/bulk.js';
-import { isReplyError } from '../../clients/redis.js';
-import { asList, asNumber, asText } from '../../clients/resp.js';
-import { readInfo } from '../../clients/server-info.js';
-import type { ServerInfo } from '../../clients/server-info.js';
-import { formatAddress } from '../../model/address.js';
-import { failed, hasCode } from '../../model/errors.js';
-import { counted, sum } from '../../model/quantities.js';
-import { allEnded, endsWithin } from '../../model/stop.js';
-import type { TargetState } from '../../model/topology.js';
+import { bulkRequestOf } from '../clients/bulk.js';
+import { isReplyError } from '../clients/redis.js';
+import { asList, asNumber, asText } from '../clients/resp.js';
+import { readInfo } from '../clients/server-info.js';
+import type { ServerInfo } from '../clients/server-info.js';
+import { formatAddress } from '../model/address.js';
+import { failed, hasCode } from '../model/errors.js';
+import { counted, sum } from '../model/quantities.js';
+import { allEnded, endsWithin } from '../model/stop.js';
+import type { TargetState } from '../model/topology.js';
 import type { TargetClient } from './client.js';
 import { ledgerNameOf } from './ledger.js';
 import type { Ledger } from './ledger.js';

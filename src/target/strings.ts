@@ -2,10 +2,10 @@
  * Most keys are small strings, so they get a path that makes no object for each. It only takes the usual case: whatever
  * else happens to a key, such as a redirection, is left to the caller's general path.
  */
-import type { BulkReply, BulkRequest } from '../../clients/bulk.js';
-import { FRAME_BYTES, RespWriter } from '../../clients/resp.js';
-import { allEnded } from '../../model/stop.js';
-import type { PackedStrings } from '../../transfer/redis/key-reader.js';
+import type { BulkReply, BulkRequest } from '../clients/bulk.js';
+import { FRAME_BYTES, RespWriter } from '../clients/resp.js';
+import { allEnded } from '../model/stop.js';
+import type { PackedStrings } from '../transfer/redis/key-reader.js';
 import type { TargetClient } from './client.js';
 import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
 import { fingerprintOf } from './ledger.js';

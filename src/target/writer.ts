@@ -1,16 +1,16 @@
 /** Writes copies to the target, and never onto a key that someone else put there. */
 import { exists, hasFlag } from '@ioredis/commands';
-import type { BulkReply } from '../../clients/bulk.js';
-import type { Reply } from '../../clients/resp.js';
-import { deleteMembersOfCopy } from '../../deletion/target-copies.js';
-import { failed, hasCode } from '../../model/errors.js';
-import { quoteKey } from '../../model/keys.js';
-import { keyOf } from '../../transfer/redis/destination.js';
-import type { Destination, KeyCommand } from '../../transfer/redis/destination.js';
-import type { PackedStrings } from '../../transfer/redis/key-reader.js';
-import type { MemberType } from '../../transfer/redis/page-reader.js';
-import type { ServerTraits } from '../../transfer/redis/server-traits.js';
-import type { Databases } from '../sides.js';
+import type { BulkReply } from '../clients/bulk.js';
+import type { Reply } from '../clients/resp.js';
+import { deleteMembersOfCopy } from '../deletion/target-copies.js';
+import { failed, hasCode } from '../model/errors.js';
+import { quoteKey } from '../model/keys.js';
+import type { Databases } from '../sync/sides.js';
+import { keyOf } from '../transfer/redis/destination.js';
+import type { Destination, KeyCommand } from '../transfer/redis/destination.js';
+import type { PackedStrings } from '../transfer/redis/key-reader.js';
+import type { MemberType } from '../transfer/redis/page-reader.js';
+import type { ServerTraits } from '../transfer/redis/server-traits.js';
 import type { TargetClient } from './client.js';
 import { fingerprintOf, Ledger } from './ledger.js';
 import type { LedgerEviction } from './ledger.js';

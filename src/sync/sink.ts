@@ -1,20 +1,20 @@
 /** The target, as the sink of a cutover's transfer. It lasts as long as the target keeps all that it acknowledged. */
-import type { Context } from '../../clients/context.js';
-import type { Comparison } from '../../model/cutover.js';
-import { sum } from '../../model/quantities.js';
-import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
-import { pause } from '../../model/stop.js';
-import type { CopyResult, Difference, Page, Sink } from '../../transfer/interfaces.js';
-import { Copier } from '../../transfer/redis/copier.js';
-import type { ServerSource } from '../../transfer/redis/server-source.js';
-import { Differences, PageComparer } from '../compare.js';
-import { readReshardState, scanTarget, targetResharded } from '../sides.js';
-import type { Sides } from '../sides.js';
-import type { Strays } from '../strays.js';
-import type { LedgerEviction } from './ledger.js';
-import { TargetWatch } from './watch.js';
-import type { FailoverDetector } from './watch.js';
-import { TargetDestination } from './writer.js';
+import type { Context } from '../clients/context.js';
+import type { Comparison } from '../model/cutover.js';
+import { sum } from '../model/quantities.js';
+import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
+import { pause } from '../model/stop.js';
+import type { LedgerEviction } from '../target/ledger.js';
+import { TargetWatch } from '../target/watch.js';
+import type { FailoverDetector } from '../target/watch.js';
+import { TargetDestination } from '../target/writer.js';
+import type { CopyResult, Difference, Page, Sink } from '../transfer/interfaces.js';
+import { Copier } from '../transfer/redis/copier.js';
+import type { ServerSource } from '../transfer/redis/server-source.js';
+import { Differences, PageComparer } from './compare.js';
+import { readReshardState, scanTarget, targetResharded } from './sides.js';
+import type { Sides } from './sides.js';
+import type { Strays } from './strays.js';
 
 export interface SinkOptions {
   readonly mayEvict: boolean;
