@@ -38,11 +38,12 @@ export class Remotes {
   constructor(
     readonly login: Login,
     readonly timeoutMs: number,
+    private readonly tlsFor?: (address: string) => RedisOptions['tls'],
   ) {}
 
   /** A shared connection, opened again if it was lost. It stays on database 0. */
   server(address: string): Promise<RedisConnection> {
-    return this.share(address, this.serverOptions);
+    return this.share(address, this.serverOptions(address));
   }
 
   /** Codis's sentinels take no password. */
@@ -93,7 +94,7 @@ export class Remotes {
 
   /** A connection of the caller's own, on which it may select or subscribe. */
   connect(address: string, options: Pick<RedisOptions, 'exactIntegers'> = {}): Promise<RedisConnection> {
-    return this.open(address, { ...this.serverOptions, ...options });
+    return this.open(address, { ...this.serverOptions(address), ...options });
   }
 
   async withConnection<T>(address: string, use: (connection: RedisConnection) => Promise<T>): Promise<T> {
@@ -110,8 +111,8 @@ export class Remotes {
     for (const connection of this.opened) connection.close();
   }
 
-  private get serverOptions(): RedisOptions {
-    return { auth: this.login.auth, user: this.login.user, timeoutMs: this.timeoutMs };
+  private serverOptions(address: string): RedisOptions {
+    return { auth: this.login.auth, user: this.login.user, timeoutMs: this.timeoutMs, tls: this.tlsFor?.(address) };
   }
 
   private share(address: string, options: RedisOptions): Promise<RedisConnection> {

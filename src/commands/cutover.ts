@@ -249,12 +249,8 @@ async function accessTo(session: Session, url: string, options: TargetOptions): 
     key: await read(options.tlsKey),
   };
   const product = session.settings.product ?? (await cluster.backend()).product;
-  const access = targetAccess(cluster, product, {
-    url,
-    auth: session.terminal.io.env.CODIS_CUTOVER_AUTH,
-    certificates,
-  });
-  return { ...access, url: { ...access.url, user: access.url.user ?? options.user } };
+  const { CODIS_CUTOVER_AUTH: auth, CODIS_CUTOVER_COORDINATOR_AUTH: coordinatorAuth } = session.terminal.io.env;
+  return targetAccess(cluster, product, { url, auth, coordinatorAuth, user: options.user, certificates });
 }
 
 function recordedOptions(record: RunRecord | undefined): RunOptions {

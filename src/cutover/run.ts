@@ -1,14 +1,14 @@
 /**
  * `cutover run`. In order:
  * 1. Check both sides: check/index.ts.
- * 2. Copy, compare and follow, starting again after a transient failure: transfer.ts, into target/sink.ts.
+ * 2. Copy, compare and follow, starting again after a transient failure: transfer.ts, through sync/.
  * 3. On request, lock every slot, copy the last keys and store the switch: switch.ts.
  * 4. Push the new routes, and finish the metadata: routes.ts.
  * 5. Remove the ledger from the target: control.ts.
  */
 import { refuseIfCutOver } from '../model/cutover.js';
 import type { SwitchResult } from '../model/cutover.js';
-import { CodisError, hasCode, refused } from '../model/errors.js';
+import { hasCode, refused } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
 import { withoutUnsetLimits } from '../model/run.js';
 import type { PostedRequest } from '../model/run.js';
@@ -18,6 +18,7 @@ import { withHistory } from '../product/history.js';
 import { NO_COUNTS } from '../run/progress.js';
 import { Run } from '../run/run.js';
 import { describeFinding, refuseProblems } from '../sync/findings.js';
+import { asRunFailure } from '../sync/sync.js';
 import { formatTargetUrl } from '../target/url.js';
 import { checkCutover } from './check/index.js';
 import type { CheckResult } from './check/index.js';
@@ -95,7 +96,7 @@ class Runner {
       note: (...words) => report.note(...words),
       warn: (message) => report.warn(message),
       detail: (message) => report.detail(message),
-      progress: (progress) => report.progress({ ...progress, behind: this.behind }),
+      progress: (progress) => report.progress({ ...progress, behind: this.transfer?.sync.behind }),
     };
     this.run = Run.start(
       { report: withLag, signal },
@@ -106,7 +107,7 @@ class Runner {
         pacing: request.pacing,
         earlier: { ...NO_COUNTS, percent: earlierPercent },
         records: recordsOf(cluster),
-        pings: () => this.transfer.pings(),
+        pings: () => this.transfer.sync.pings(),
         detail: () => this.detail(),
         onRequest: (posted) => this.handleRequest(posted),
       },
@@ -126,22 +127,22 @@ class Runner {
       await run.save();
       await removeEndedRuns(recordsOf(cluster), await readCutoverRuns(recordsOf(cluster)));
       const result = await transfer.untilSwitched();
-      workRemains = !(await removeLedger(cluster, this.request.access, transfer.knownNodes));
+      workRemains = !(await removeLedger(cluster, this.request.access, transfer.sync.knownNodes));
       run.meter.enter('done');
       requests.resolveAll(result);
       return result;
     } catch (error) {
-      if (transfer.maySwitch && hasCode(error, ...LOSS_CODES)) this.loss = { code: error.code, message: error.message };
-      const failure = this.loss === undefined ? asRunFailure(error, transfer.maySwitch) : lossError(this.loss);
+      const { maySwitch } = transfer.sync;
+      if (maySwitch && hasCode(error, ...LOSS_CODES)) this.loss = { code: error.code, message: error.message };
+      const hint = maySwitch
+        ? 'run the command again to finish'
+        : 'Codis serves as before; to go on, run the command again';
+      const failure = this.loss === undefined ? asRunFailure(error, hint) : lossError(this.loss);
       requests.rejectAll(failure);
       throw failure;
     } finally {
       await run.end(workRemains);
     }
-  }
-
-  private get behind(): CutoverTransfer['behind'] | undefined {
-    return this.transfer.sides && this.transfer.behind;
   }
 
   private async handleRequest({ id, request }: PostedRequest): Promise<SwitchResult | undefined> {
@@ -156,7 +157,7 @@ class Runner {
     };
     // Checked now, so that the refusal does not come after hours of comparing. The switch checks again.
     const topology = await loadProduct(cluster);
-    const { sides, strays } = this.transfer;
+    const { sides, strays } = this.transfer.sync.attempt ?? {};
     if (sides !== undefined && options.forward !== undefined)
       refuseProblems(await checkForward(cluster, topology, sides, options.forward));
     if (!asked.dryRun) return this.requests.add(options, id);
@@ -171,18 +172,6 @@ class Runner {
   private detail(): Record<string, unknown> {
     const { access, database, strays, forward, maxHoldMs, switches, tlsFiles } = this.request;
     const options = { user: access.url.user, database, strays, forward, maxHoldMs, switch: switches, ...tlsFiles };
-    const { keys = null, ms = null } = this.behind ?? {};
-    const verified = this.transfer.isVerified;
-    return { target: formatTargetUrl(access.url), pendingKeys: keys, lagMs: ms, verified, options, loss: this.loss };
+    return { target: formatTargetUrl(access.url), ...this.transfer.sync.detail, options, loss: this.loss };
   }
-}
-
-/** The target has been written to, so a refusal is a failure, unless it is a choice that the operator has yet to make. */
-function asRunFailure(error: unknown, maySwitch: boolean): unknown {
-  if (!(error instanceof CodisError)) return error;
-  const state = maySwitch
-    ? 'run the command again to finish'
-    : 'Codis serves as before; to go on, run the command again';
-  const kind = error.kind === 'refused' && !error.code.startsWith('strays') ? 'failed' : error.kind;
-  return new CodisError(kind, error.code, error.message, { hint: error.hint ?? state, cause: error });
 }

@@ -13,29 +13,24 @@ import { allEnded, pause } from '../model/stop.js';
 import { cutoverOf, findGroup, MAX_GROUP_ID, withJournal } from '../model/topology.js';
 import type { Cutover, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
+import { confirmSameSources, readSources, unfinishedMoveError } from '../product/sources.js';
 import { Router } from '../routing/router.js';
 import type { Run } from '../run/run.js';
 import { refuseProblems } from '../sync/findings.js';
 import { isTransient } from '../sync/retry-budget.js';
-import type { Endpoints, Sides } from '../sync/sides.js';
+import type { Endpoints } from '../sync/sides.js';
 import type { TargetSink } from '../sync/sink.js';
-import { confirmSameSources, readSources, unfinishedMoveError } from '../sync/sources.js';
-import type { Strays } from '../sync/strays.js';
-import type { CopyStatus, FailedWave, Switch, Wave } from '../transfer/interfaces.js';
+import type { SwitchParts, SyncSwitch } from '../sync/sync.js';
+import type { CopyStatus, FailedWave, Wave } from '../transfer/interfaces.js';
 import type { Writer } from '../zk-store/store.js';
 import { checkForward, checkProxies } from './check/switch.js';
 import { copyFunctionsToTarget } from './functions.js';
 import { finishSwitch, storeConfirmed, takeProductLock, withProductLock, withRouter } from './routes.js';
 
-export interface SwitchPlan {
+export interface SwitchPlan extends SwitchParts<TargetSink> {
   readonly cluster: Cluster;
   readonly run: Run;
   readonly requests: SwitchRequests;
-  readonly sides: Sides;
-  readonly sink: TargetSink;
-  readonly strays: Strays;
-  /** Every key has been compared since the transfer began, or since the last request. */
-  onVerified(status: CopyStatus): void;
 }
 
 /** The product's lock, held from the first try at a request to the last. */
@@ -51,7 +46,7 @@ const BETWEEN_TRIES_MS = 300;
 /** Shares of the longest hold. The rest is for the store and the pushes. */
 const SHARE = { lock: 0.5, minForKeys: 0.2, maxForKeys: 0.5, checks: 0.25 };
 
-export class CutoverSwitch implements Switch {
+export class CutoverSwitch implements SyncSwitch {
   /** Set once the switch is stored. */
   cutover: Cutover | undefined;
   /** From the first lock to the last new route. */

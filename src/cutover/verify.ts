@@ -14,16 +14,17 @@ import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded, pause, throwIfStopped } from '../model/stop.js';
 import { cutoverOf } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
+import { confirmSameSources, readSources, unfinishedMoveError } from '../product/sources.js';
+import type { SourceGroup } from '../product/sources.js';
 import { Meter } from '../run/meter.js';
 import { Differences, filterMismatches, findMismatches, PageComparer } from '../sync/compare.js';
 import type { Mismatches } from '../sync/compare.js';
 import { describeFinding } from '../sync/findings.js';
-import { Databases, readReshardState, scanTarget, Sides, targetResharded } from '../sync/sides.js';
+import { readReshardState, Sides, targetResharded } from '../sync/sides.js';
 import type { GroupKeys } from '../sync/sides.js';
-import { confirmSameSources, readSources, unfinishedMoveError } from '../sync/sources.js';
-import type { SourceGroup } from '../sync/sources.js';
 import { Strays } from '../sync/strays.js';
 import { TargetClient } from '../target/client.js';
+import { Databases } from '../target/databases.js';
 import type { TargetAccess } from '../target/node.js';
 import { systemClock } from '../transfer/clock.js';
 import type { Page } from '../transfer/interfaces.js';
@@ -68,7 +69,7 @@ async function compareOnce(cluster: Cluster, access: TargetAccess, options: Veri
   const sources = await settledSources(cluster);
   const target = await TargetClient.open(access);
   try {
-    const databases = new Databases(database, target.isCluster);
+    const databases = Databases.choose(database, target);
     const infos = sources.map(({ info }) => info);
     const meter = new Meter(report);
     meter.expectPhases(['verify']);
@@ -135,13 +136,13 @@ class FullComparison {
   /** Fails with `target-resharded` if keys changed masters meanwhile, since the scans may have missed some. */
   async run(): Promise<Differences> {
     const { sides } = this;
-    const { sources, target, databases } = sides;
+    const { sources, target } = sides;
     const limit = pLimit(SERVERS_AT_ONCE);
     const compareGroup = (source: SourceGroup): Promise<void> =>
       this.visit(sides.server(source).scan(ALL_SLOTS), (page) => this.compare(source, page));
     await allEnded(sources.map((source) => limit(compareGroup, source)));
     const before = await readReshardState(target);
-    await this.visit(scanTarget(target, databases), (page) => this.findExtras(page));
+    await this.visit(sides.scanTarget(), (page) => this.findExtras(page));
     const after = await readReshardState(target);
     await this.recheck();
     if (after !== before) throw targetResharded(target);

@@ -8,6 +8,8 @@ const REMOVALS = { hash: 'HDEL', set: 'SREM', zset: 'ZREM' } as const;
 /** One database of the target. */
 export interface TargetDatabase {
   call(commands: readonly (readonly [string, Buffer, ...Argument[]])[]): Promise<Reply[]>;
+  /** A codis-server has only DEL. */
+  readonly hasUnlink: boolean;
   /** Asks the target which of the keys the cutover put there. */
   claimed(keys: readonly Buffer[]): Promise<Buffer[]>;
 }
@@ -15,7 +17,7 @@ export interface TargetDatabase {
 /** Returns the keys that were copies. One command for each, since a cluster refuses keys of several slots together. */
 export async function deleteCopies(target: TargetDatabase, keys: readonly Buffer[]): Promise<Buffer[]> {
   const copies = await target.claimed(keys);
-  await target.call(copies.map((key) => ['UNLINK', key]));
+  await target.call(copies.map((key) => [target.hasUnlink ? 'UNLINK' : 'DEL', key]));
   return copies;
 }
 
@@ -29,9 +31,9 @@ export async function deleteMembersOfCopy(
   await target.call((await target.claimed([key])).map((copy) => [REMOVALS[type], copy, ...members]));
 }
 
-export async function deleteOwnKeys(target: Pick<TargetDatabase, 'call'>, keys: readonly Buffer[]): Promise<void> {
+export async function deleteOwnKeys(target: Omit<TargetDatabase, 'claimed'>, keys: readonly Buffer[]): Promise<void> {
   if (!keys.every(isOwnKey)) throw new RangeError("a user's key cannot be deleted as one of this tool's");
-  await target.call(keys.map((key) => ['UNLINK', key]));
+  await target.call(keys.map((key) => [target.hasUnlink ? 'UNLINK' : 'DEL', key]));
 }
 
 export async function deleteOwnMembers(

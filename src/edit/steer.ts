@@ -85,7 +85,9 @@ export async function giveOrder(cluster: Cluster, move: MoveUnderWay, order: Ord
   const records = await requireRecords(cluster);
   await withHistory(cluster, [line], async () => {
     const run = move.run ?? recordFor(cluster, move.topology ? unfinishedMoves(move.topology) : []);
-    if (isLive(run)) await askRun({ records, caller, signal }, run, order, replyTimeoutOf(settings));
+    // A copy that follows ends with a comparison of every key.
+    const timeoutMs = order.action === 'stop' && run.detail.follow === true ? Infinity : replyTimeoutOf(settings);
+    if (isLive(run)) await askRun({ records, caller, signal }, run, order, timeoutMs);
     else if (order.action === 'pace') await records.writeRun({ ...run, pace: withPaceChange(run.pace, order.pace) });
     else await records.writeRun({ ...run, state: 'stopped', heldBy: caller });
   });

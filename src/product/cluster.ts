@@ -23,6 +23,7 @@ export class Cluster implements Context {
   /** Absent when only a dashboard was named. */
   readonly store: Store | undefined;
   private dashboardStore: Promise<Store | undefined> | undefined;
+  private readonly others: Cluster[] = [];
   private chosen: { readonly backend: Promise<Backend>; until: number } | undefined;
 
   constructor(
@@ -39,6 +40,14 @@ export class Cluster implements Context {
   /** The same product on connections of its own, which the caller must close. */
   reopen(caller: Caller): Cluster {
     return new Cluster(this.settings, this.report, this.signal, caller, this.openBackend);
+  }
+
+  /** Another product, which is closed with this one. */
+  openOther(other: Pick<Settings, 'coordinator' | 'product' | 'auth' | 'user'>): Cluster {
+    const settings = { ...this.settings, ...other, dashboard: undefined };
+    const cluster = new Cluster(settings, this.report, this.signal, this.caller, this.openBackend);
+    this.others.push(cluster);
+    return cluster;
   }
 
   requireStore(): Store {
@@ -86,7 +95,11 @@ export class Cluster implements Context {
 
   async close(): Promise<void> {
     this.remotes.close();
-    await Promise.all([this.store?.close(), (await this.dashboardStore)?.close()]);
+    await Promise.all([
+      this.store?.close(),
+      (await this.dashboardStore)?.close(),
+      ...this.others.map((other) => other.close()),
+    ]);
   }
 
   /** A live dashboard caches the metadata and overwrites it, so while one runs, everything goes through it. */

@@ -4,7 +4,7 @@ import { Run } from '../run/run.js';
 import type { RunOptions } from '../run/run.js';
 import type { Cluster } from './cluster.js';
 
-export type JobOptions = Pick<RunOptions, 'kind' | 'pacing' | 'pings' | 'detail' | 'onRequest'>;
+export type JobOptions = Pick<RunOptions, 'kind' | 'pacing' | 'pings' | 'detail' | 'onRequest' | 'onStop'>;
 
 /** It leaves no record: what is unfinished is done by running the command again, and not by `move resume`. */
 export async function runJob<T>(cluster: Cluster, options: JobOptions, work: (run: Run) => Promise<T>): Promise<T> {

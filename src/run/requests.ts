@@ -74,6 +74,7 @@ export class RunInbox {
   private readonly taken = new Map<string, Promise<void>>();
   /** Requests to stop, which are answered only when the run has ended. */
   private readonly stops: string[] = [];
+  private stopAnswer: RunAnswer = {};
 
   constructor(
     private readonly records: Records | undefined,
@@ -94,10 +95,14 @@ export class RunInbox {
     }
   }
 
+  failStops(error: unknown): void {
+    this.stopAnswer = toAnswer(error);
+  }
+
   /** An answer that is ready goes out before the connection closes. One that never comes holds nothing up. */
   async close(): Promise<void> {
     await Promise.race([Promise.all(this.taken.values()), setTimeout(LAST_ANSWERS_MS, undefined, { ref: false })]);
-    await Promise.allSettled(this.stops.map(async (id) => this.records?.answer(id, {})));
+    await Promise.allSettled(this.stops.map(async (id) => this.records?.answer(id, this.stopAnswer)));
   }
 
   private async answer(posted: PostedRequest): Promise<void> {

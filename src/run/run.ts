@@ -29,6 +29,8 @@ export interface RunOptions extends Pick<RunRecord, 'kind' | 'moves'> {
   readonly replaces?: readonly string[];
   /** Read at each write of the record. */
   detail?(): RunRecord['detail'];
+  /** Says whether the run will now end by itself. If not, `move stop` interrupts it. */
+  onStop?(): boolean;
   /** Sees each request first. It throws to refuse; for `lend` and `other`, its result is the answer. */
   onRequest?(posted: PostedRequest): unknown;
 }
@@ -77,6 +79,11 @@ export class Run {
   /** Whether `move stop` or Ctrl-C ended it. A SIGTERM may be a host that shuts down, so it does not count. */
   get stoppedOnPurpose(): boolean {
     return this.stop.signal.aborted || this.context.signal.reason === 'SIGINT' || this.state === 'paused';
+  }
+
+  /** Makes each `move stop` that waits for the run's end fail too. */
+  failStops(error: unknown): void {
+    this.inbox.failStops(error);
   }
 
   /** Whether the author of a request still waits, and this run still goes on. */
@@ -148,14 +155,14 @@ export class Run {
         return result;
       case 'stop':
         this.heldBy = by;
+        if (this.options.onStop?.() === true) return this.resume();
         return this.stop.abort(describeCaller(by));
       case 'pause':
         await this.pause(by);
         break;
       case 'resume':
         if (this.state === 'paused') context.report.note(`resumed by ${describeCaller(by)}`, 'always');
-        [this.state, this.heldBy] = ['running', null];
-        steering.release('paused');
+        this.resume();
         break;
       case 'pace':
         steering.setPacing(withPaceChange(steering.pacing, request.pace));
@@ -165,6 +172,11 @@ export class Run {
         );
     }
     return this.save();
+  }
+
+  private resume(): void {
+    [this.state, this.heldBy] = ['running', null];
+    this.steering.release('paused');
   }
 
   private async pause(by: Caller): Promise<void> {

@@ -2,12 +2,12 @@
 import { readInfo } from '../clients/server-info.js';
 import type { Comparison, ReportedDifference } from '../model/cutover.js';
 import { keyFields } from '../model/keys.js';
+import type { SourceGroup } from '../product/sources.js';
 import { matchStrings } from '../target/strings.js';
 import type { Difference, Page } from '../transfer/interfaces.js';
 import { differencesOf } from '../transfer/redis/server-keyspace.js';
 import type { Verdict } from '../transfer/redis/value-comparer.js';
 import type { GroupKeys, Sides } from './sides.js';
-import type { SourceGroup } from './sources.js';
 
 /** Keys that are compared together have their values in memory together. */
 const GROUP_BYTES = 2 * 1024 * 1024;

@@ -30,7 +30,7 @@ const STABLE_MS = 60_000;
 export function isTransient(error: unknown): boolean {
   return (
     hasCode(error, ...TRANSIENT_CODES, ...RETRY_ONCE_CODES) ||
-    isReplyError(error, /^(LOADING|BUSY|MASTERDOWN|CLUSTERDOWN|READONLY|UNBLOCKED)\b/)
+    isReplyError(error, /^(LOADING|BUSY|MASTERDOWN|CLUSTERDOWN|READONLY|UNBLOCKED|MOVED|ASK|TRYAGAIN)\b|non local key/)
   );
 }
 

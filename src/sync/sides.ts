@@ -1,22 +1,23 @@
-/** Codis and the target, opened for reading side by side. */
+/** The source and the target, opened for reading side by side. */
 import type { Context } from '../clients/context.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { scanDatabase } from '../clients/scan.js';
 import { readInfo } from '../clients/server-info.js';
-import type { ServerInfo } from '../clients/server-info.js';
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
+import { KeyFilter } from '../model/glob.js';
 import { isOwnKey } from '../model/keys.js';
-import { sum } from '../model/quantities.js';
-import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
+import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
+import type { SourceGroup } from '../product/sources.js';
 import type { TargetClient } from '../target/client.js';
+import { Databases } from '../target/databases.js';
+import { CODIS_SHARDING, Sharding } from '../target/hash-slots.js';
 import type { Page } from '../transfer/interfaces.js';
 import { ServerSource } from '../transfer/redis/server-source.js';
 import { serverSide, ValueComparer } from '../transfer/redis/value-comparer.js';
 import type { ValueSide } from '../transfer/redis/value-comparer.js';
-import type { SourceGroup } from './sources.js';
 
 /** Keys of one database, and the group that they are read from. */
 export interface GroupKeys {
@@ -29,13 +30,19 @@ export interface Endpoints {
   readonly sources: readonly SourceGroup[];
   readonly target: TargetClient;
   readonly databases: Databases;
+  /** How the sources' slots are reckoned; by default as Codis does. */
+  readonly sharding?: Sharding;
+  /** By default, every key is copied. */
+  readonly filter?: KeyFilter;
 }
 
 export class Sides implements Endpoints {
   readonly sources: readonly SourceGroup[];
   readonly target: TargetClient;
   readonly databases: Databases;
-  private readonly owners = new Array<SourceGroup | undefined>(SLOT_COUNT).fill(undefined);
+  readonly sharding: Sharding;
+  readonly filter: KeyFilter;
+  private readonly owners: (SourceGroup | undefined)[];
   private readonly servers = new Map<SourceGroup, ServerSource>();
   private readonly comparers = new Map<string, ValueComparer>();
 
@@ -44,6 +51,8 @@ export class Sides implements Endpoints {
     endpoints: Endpoints,
   ) {
     ({ sources: this.sources, target: this.target, databases: this.databases } = endpoints);
+    ({ sharding: this.sharding = CODIS_SHARDING, filter: this.filter = new KeyFilter() } = endpoints);
+    this.owners = new Array<SourceGroup | undefined>(this.sharding.count).fill(undefined);
     for (const source of this.sources) for (const slot of source.slots) this.owners[slot] = source;
   }
 
@@ -56,7 +65,8 @@ export class Sides implements Endpoints {
         // A script can leave a key on any group, whatever its slot.
         slots: ALL_SLOTS,
         database: endpoints.databases.only,
-        takes: (key) => !isOwnKey(key),
+        // A cluster's node answers for no key of another's slot.
+        takes: (key) => sides.takes(key) && (sides.sharding === CODIS_SHARDING || sides.ownerOf(key) === source),
         sinkRoundTripMs,
         confirmMaster: () => sides.confirmMaster(source),
       });
@@ -69,7 +79,31 @@ export class Sides implements Endpoints {
   }
 
   ownerOf(key: Buffer): SourceGroup | undefined {
-    return this.owners[slotOfKey(key)];
+    return this.owners[this.sharding.slotOf(key)];
+  }
+
+  takes(key: Buffer): boolean {
+    return !isOwnKey(key) && this.filter.matches(key);
+  }
+
+  /** The target's keys that the copy covers, under the numbers of the source's databases. A key can come twice. */
+  async *scanTarget(): AsyncGenerator<Page> {
+    const { target, databases } = this;
+    for (const node of await target.masters()) {
+      const connection = await node.connect();
+      try {
+        for (const database of databases.only === undefined ? await node.databases() : [databases.only]) {
+          const onTarget = databases.onTarget(database);
+          const isServed = (key: Buffer): boolean =>
+            target.kind !== 'codis' || target.ownerOf(key, onTarget) === node.address;
+          for await (const keys of scanDatabase(connection, onTarget, node.traits.roundTripMs)) {
+            yield { database, keys: keys.filter((key) => this.takes(key) && isServed(key)) };
+          }
+        }
+      } finally {
+        connection.close();
+      }
+    }
   }
 
   server(source: SourceGroup): ServerSource {
@@ -84,7 +118,7 @@ export class Sides implements Endpoints {
     return this.server(source).reader.source;
   }
 
-  /** Codis comes first. */
+  /** The source comes first. */
   valueSides(source: SourceGroup, database: number): [ValueSide, ValueSide] {
     return [serverSide(this.connection(source), database), targetSide(this.target, this.databases.onTarget(database))];
   }
@@ -118,68 +152,12 @@ export class Sides implements Endpoints {
   }
 }
 
-/**
- * Which of Codis's databases go to the target, and to which of its own.
- * A single server gets each database under its own number. A cluster has only database 0, and so gets one.
- */
-export class Databases {
-  /** Undefined for all. */
-  readonly only: number | undefined;
-
-  constructor(
-    /** `--database`. */
-    readonly chosen: number | undefined,
-    private readonly toCluster: boolean,
-  ) {
-    this.only = chosen ?? (toCluster ? 0 : undefined);
-  }
-
-  onTarget(database: number): number {
-    return this.toCluster ? 0 : database;
-  }
-
-  /** Those that are copied and may have keys. */
-  inUse(sources: readonly ServerInfo[]): number[] {
-    if (this.only !== undefined) return [this.only];
-    return [...new Set(sources.flatMap(({ keyspace }) => [...keyspace.keys()]))].sort((a, b) => a - b);
-  }
-
-  countKeys(sources: readonly ServerInfo[]): number {
-    return sum(this.inUse(sources).flatMap((database) => sources.map((info) => info.keyspace.get(database) ?? 0)));
-  }
-
-  /** Keys by database, for those that are not copied. */
-  leftBehind(sources: readonly ServerInfo[]): Map<number, number> {
-    const left = new Map<number, number>();
-    for (const [database, keys] of sources.flatMap(({ keyspace }) => [...keyspace])) {
-      if (database !== (this.only ?? database)) left.set(database, (left.get(database) ?? 0) + keys);
-    }
-    return left;
-  }
-}
-
 function targetSide(target: TargetClient, database: number): ValueSide {
   return {
     name: `the target ${target.name}`,
-    isOneServer: !target.isCluster,
+    isOneServer: target.kind === 'server',
     send: (commands) => target.send(database, commands),
   };
-}
-
-/** The target's keys, except this tool's own, under the numbers of Codis's databases. A key can come twice. */
-export async function* scanTarget(target: TargetClient, databases: Databases): AsyncGenerator<Page> {
-  for (const node of await target.masters()) {
-    const connection = await node.connect();
-    try {
-      for (const database of databases.only === undefined ? await node.databases() : [databases.only]) {
-        for await (const keys of scanDatabase(connection, databases.onTarget(database), node.traits.roundTripMs)) {
-          yield { database, keys: keys.filter((key) => !isOwnKey(key)) };
-        }
-      }
-    } finally {
-      connection.close();
-    }
-  }
 }
 
 export function targetResharded({ name }: TargetClient): CodisError {

@@ -1,4 +1,4 @@
-/** The target, as the sink of a cutover's transfer. It lasts as long as the target keeps all that it acknowledged. */
+/** The target, as the sink of a transfer. It lasts as long as the target keeps all that it acknowledged. */
 import type { Context } from '../clients/context.js';
 import type { Comparison } from '../model/cutover.js';
 import { sum } from '../model/quantities.js';
@@ -12,7 +12,7 @@ import type { CopyResult, Difference, Page, Sink } from '../transfer/interfaces.
 import { Copier } from '../transfer/redis/copier.js';
 import type { ServerSource } from '../transfer/redis/server-source.js';
 import { Differences, PageComparer } from './compare.js';
-import { readReshardState, scanTarget, targetResharded } from './sides.js';
+import { readReshardState, targetResharded } from './sides.js';
 import type { Sides } from './sides.js';
 import type { Strays } from './strays.js';
 
@@ -21,6 +21,8 @@ export interface SinkOptions {
   readonly ledgerEviction: LedgerEviction;
   readonly failoverDetector: FailoverDetector;
   readonly isFirstCopy: boolean;
+  /** Keys that the target has already may be overwritten. */
+  readonly replaces?: boolean;
 }
 
 const RESHARD_PAUSE_MS = 500;
@@ -41,8 +43,9 @@ export class TargetSink implements Sink<ServerSource> {
     private readonly context: Context,
     private readonly sides: Sides,
     private readonly strays: Strays,
-    { mayEvict, ledgerEviction, failoverDetector, isFirstCopy }: SinkOptions,
+    private readonly options: SinkOptions,
   ) {
+    const { mayEvict, ledgerEviction, failoverDetector, isFirstCopy } = options;
     this.destination = new TargetDestination(sides.target, sides.databases, mayEvict, ledgerEviction, isFirstCopy);
     this.name = this.destination.name;
     this.targetWatch = new TargetWatch(sides.target, mayEvict, failoverDetector);
@@ -61,12 +64,12 @@ export class TargetSink implements Sink<ServerSource> {
 
   /** A key that moves between two masters can be missed by both their scans, so a reshard makes it start again. */
   async *scan(slots: readonly number[]): AsyncGenerator<Page> {
-    const { target, databases } = this.sides;
+    const { target } = this.sides;
     const wanted = slots.length === SLOT_COUNT ? undefined : new Set(slots);
     for (;;) {
       for (const slot of slots) this.ownKeys[slot] = 0;
       const before = await readReshardState(target);
-      for await (const { database, keys } of scanTarget(target, databases)) {
+      for await (const { database, keys } of this.sides.scanTarget()) {
         yield { database, keys: wanted === undefined ? keys : keys.filter((key) => wanted.has(slotOfKey(key))) };
       }
       if ((await readReshardState(target)) === before) return;
@@ -90,6 +93,7 @@ export class TargetSink implements Sink<ServerSource> {
   async copy(source: ServerSource, page: Page, mayExist: boolean): Promise<CopyResult> {
     const selected = await this.select(source, page);
     if (selected.keys.length === 0) return { copied: 0 };
+    if (this.options.replaces && mayExist) await this.destination.ledgerOf(page.database).claim(selected.keys);
     const copier = this.copiers.get(source) ?? new Copier(source, this.destination);
     this.copiers.set(source, copier);
     return copier.copy(selected, mayExist);

@@ -7,11 +7,11 @@ import type { CutoverFinding, StrayChoice } from '../model/cutover.js';
 import { counted, formatNumber } from '../model/quantities.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
+import type { SourceGroup } from '../product/sources.js';
 import type { Page } from '../transfer/interfaces.js';
 import { inPages } from '../transfer/step-queue.js';
 import { KeyCount, problem, warning } from './findings.js';
 import type { Sides } from './sides.js';
-import type { SourceGroup } from './sources.js';
 
 /** Their names are all in memory. */
 const MAX_STRAYS = 1_000_000;

@@ -1,22 +1,21 @@
-/** The client of a cutover's target: a Redis or Valkey Cluster, or a single server. It needs no CONFIG, DEBUG or PSYNC. */
+/** The client of a target: a Redis or Valkey Cluster, a single server, or a Codis product. It needs no CONFIG or PSYNC. */
 import { setTimeout } from 'node:timers/promises';
+import { isDeepStrictEqual } from 'node:util';
 import { bulkRequestOf } from '../clients/bulk.js';
 import type { BulkReply, Command } from '../clients/bulk.js';
-import { isReplyError } from '../clients/redis.js';
-import type { RedisConnection } from '../clients/redis.js';
-import { asList, asNumber, asText } from '../clients/resp.js';
 import type { Reply } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
-import { formatAddress, parseAddress } from '../model/address.js';
 import { failed } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
 import { keyOf } from '../transfer/redis/destination.js';
 import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
-import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
+import { CLUSTER_SHARDING, CODIS_SHARDING, hashSlotOf, Sharding } from './hash-slots.js';
 import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
 import type { TargetAccess } from './node.js';
+import { parseRedirection, readProductMap, readSlotMap, singleServerMap } from './slot-map.js';
+import type { Redirection, SlotMap } from './slot-map.js';
 import { formatTargetUrl } from './url.js';
 
 const ASKING: Command = ['ASKING'];
@@ -29,11 +28,13 @@ const RETRY_MS = 10;
 export class TargetClient {
   private readonly opening = new Map<string, Promise<TargetNode>>();
   private readonly nodes = new Map<string, TargetNode>();
+  /** By database and name, the keys that live on another master than their slot's. */
+  private readonly strays = new Map<string, string>();
   private closed = false;
 
   private constructor(
     readonly access: TargetAccess,
-    readonly isCluster: boolean,
+    readonly kind: 'server' | 'cluster' | 'codis',
     private map: SlotMap,
   ) {}
 
@@ -42,24 +43,38 @@ export class TargetClient {
     const [address = access.url.address, ...rest] = others;
     let target: TargetClient | undefined;
     try {
-      const connection = await connectToTarget(access, address);
-      try {
-        const isCluster = (await readInfo(connection)).fields.get('cluster_enabled') === '1';
-        target = new TargetClient(
-          access,
-          isCluster,
-          isCluster ? await readSlotMap(connection) : singleServerMap(address),
-        );
-      } finally {
-        connection.close();
-      }
+      target = await TargetClient.connect(access, address);
       await target.masters();
       return target;
     } catch (error) {
       target?.close();
-      if (rest.length === 0) throw error;
+      if (rest.length === 0 || access.readGroups !== undefined) throw error;
       return TargetClient.open(access, rest);
     }
+  }
+
+  private static async connect(access: TargetAccess, address: string): Promise<TargetClient> {
+    if (access.readGroups !== undefined) return new TargetClient(access, 'codis', await readProductMap(access));
+    const connection = await connectToTarget(access, address);
+    try {
+      if ((await readInfo(connection)).fields.get('cluster_enabled') !== '1')
+        return new TargetClient(access, 'server', singleServerMap(address));
+      return new TargetClient(access, 'cluster', await readSlotMap(connection));
+    } finally {
+      connection.close();
+    }
+  }
+
+  get isCluster(): boolean {
+    return this.kind === 'cluster';
+  }
+
+  get hasUnlink(): boolean {
+    return this.kind !== 'codis';
+  }
+
+  get sharding(): Sharding {
+    return this.kind === 'codis' ? CODIS_SHARDING : CLUSTER_SHARDING;
   }
 
   get name(): string {
@@ -68,7 +83,7 @@ export class TargetClient {
 
   /** Of masters and replicas, the one in the URL first. */
   get addresses(): string[] {
-    return [...new Set([this.access.url.address, ...[...this.map.replicas].flat(2)])];
+    return [...new Set([this.access.url.address, ...[...this.map.replicas].flat(2)])].filter(Boolean);
   }
 
   /** The master of each hash slot. */
@@ -99,8 +114,15 @@ export class TargetClient {
     return opening;
   }
 
-  ownerOf(key: Buffer): string {
-    const hashSlot = this.isCluster ? hashSlotOf(key) : 0;
+  /** Has a key read and written on this master, where the scripts that use it find it. */
+  addStray(database: number, key: Buffer, master: string): void {
+    this.strays.set(`${database} ${key.toString('latin1')}`, master);
+  }
+
+  ownerOf(key: Buffer, database?: number): string {
+    const holder = this.strays.size === 0 ? undefined : this.strays.get(`${database} ${key.toString('latin1')}`);
+    if (holder !== undefined) return holder;
+    const hashSlot = this.kind === 'server' ? 0 : this.sharding.slotOf(key);
     const owner = this.map.owners[hashSlot];
     if (owner === undefined) throw failed('target-changed', `no node of ${this.name} serves hash slot ${hashSlot}`);
     return owner;
@@ -119,6 +141,7 @@ export class TargetClient {
     const [infos, [map]] = await Promise.all([
       allEnded(masters.map((node) => node.confirmUnchanged())),
       allEnded(maps),
+      this.kind === 'codis' && this.confirmSameGroups(),
     ]);
     if (map !== undefined) {
       await allEnded([...map.replicas.keys()].map((address) => this.node(address)));
@@ -137,7 +160,7 @@ export class TargetClient {
     const answers = new Array<BulkReply>(commands.length);
     const deadline = performance.now() + (timeoutMs ?? this.access.timeoutMs);
     let routes = new Map<string, number[]>();
-    commands.forEach((command, index) => append(routes, this.ownerOf(keyOf(command as KeyCommand)), index));
+    commands.forEach((command, index) => append(routes, this.ownerOf(keyOf(command as KeyCommand), database), index));
     for (let round = 0, asking = new Set<number>(); routes.size > 0; round++) {
       if (round > 1) await setTimeout(RETRY_MS);
       const [nextRoutes, nextAsking] = [new Map<string, number[]>(), new Set<number>()];
@@ -181,6 +204,12 @@ export class TargetClient {
     for (const node of this.nodes.values()) node.close();
   }
 
+  /** A codis-server redirects nobody, so a write would land on a master that no longer has the slot. */
+  private async confirmSameGroups(): Promise<void> {
+    if (isDeepStrictEqual((await readProductMap(this.access)).owners, this.map.owners)) return;
+    throw failed('target-changed', `the slots or the masters of ${this.name} have changed`);
+  }
+
   /** Where to try again; undefined if the answer is final. */
   private async followRedirection(address: string, key: Buffer, answer: BulkReply): Promise<Redirection | undefined> {
     if (!(answer instanceof Error)) return undefined;
@@ -201,56 +230,4 @@ function append(routes: Map<string, number[]>, address: string, index: number): 
   const indexes = routes.get(address);
   if (indexes === undefined) routes.set(address, [index]);
   else indexes.push(index);
-}
-
-/** Which node of the target serves which hash slot. */
-export interface SlotMap {
-  /** The master of each hash slot; undefined where none serves it. */
-  readonly owners: (string | undefined)[];
-  /** By master, those that have not failed. */
-  readonly replicas: ReadonlyMap<string, readonly string[]>;
-}
-
-function singleServerMap(address: string): SlotMap {
-  return { owners: new Array<string>(HASH_SLOT_COUNT).fill(address), replicas: new Map([[address, []]]) };
-}
-
-async function readSlotMap(connection: RedisConnection): Promise<SlotMap> {
-  const owners = new Array<string | undefined>(HASH_SLOT_COUNT).fill(undefined);
-  const replicas = new Map<string, string[]>();
-  const addressOf = (node: Reply): string => {
-    const [host, port] = asList(node);
-    return announcedAddress(asText(host), asNumber(port), connection.address);
-  };
-  for (const [first, last, ...nodes] of asList(await connection.call(['CLUSTER', 'SLOTS'])).map(asList)) {
-    const [master = '', ...others] = nodes.map(addressOf);
-    owners.fill(master, asNumber(first), asNumber(last) + 1);
-    replicas.set(master, others);
-  }
-  return { owners, replicas };
-}
-
-/** The hash slots that this master is handing to another. Only it knows of them. */
-export async function readMigratingSlots(connection: RedisConnection): Promise<number[]> {
-  const nodes = await connection.text(['CLUSTER', 'NODES']).catch((error: unknown) => {
-    if (isReplyError(error)) return '';
-    throw error;
-  });
-  return [...nodes.matchAll(/\[(\d+)->-/g)].map(([, slot]) => Number(slot));
-}
-
-export interface Redirection {
-  readonly kind: 'MOVED' | 'ASK';
-  readonly address: string;
-}
-
-function parseRedirection(message: string, askedAddress: string): Redirection | undefined {
-  const [, kind, host = '', port] = /^(MOVED|ASK) \d+ (.*):(\d+)$/.exec(message) ?? [];
-  if (kind !== 'MOVED' && kind !== 'ASK') return undefined;
-  return { kind, address: announcedAddress(host, Number(port), askedAddress) };
-}
-
-/** A node that names no host means the one on which it was asked. */
-function announcedAddress(host: string, port: number, askedAddress: string): string {
-  return formatAddress({ host: host === '' || host === '?' ? parseAddress(askedAddress).host : host, port });
 }

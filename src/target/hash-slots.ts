@@ -1,4 +1,6 @@
-/** Redis Cluster's slots. They are called hash slots here, to tell them from Codis's. */
+/** How a target shards its keys. Its slots are called hash slots here, to tell them from this product's. */
+import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
+
 export const HASH_SLOT_COUNT = 16384;
 
 const OPEN_BRACE = 0x7b;
@@ -28,24 +30,39 @@ export function hasEmptyTag(key: Buffer): boolean {
   return key[indexOf(key, OPEN_BRACE, 0, key.length) + 1] === CLOSE_BRACE;
 }
 
-let tags: string[] | undefined;
+export class Sharding {
+  private tags: string[] | undefined;
 
-/** A tag that puts a key in the hash slot: the smallest number that does. */
-export function tagOf(hashSlot: number): string {
-  if (tags === undefined) {
-    tags = new Array<string>(HASH_SLOT_COUNT).fill('');
-    const digits = Buffer.alloc(8);
-    for (let number = 0, found = 0; found < HASH_SLOT_COUNT; number++) {
-      const tag = String(number);
-      for (let at = 0; at < tag.length; at++) digits[at] = tag.charCodeAt(at);
-      const slot = hashSlotOf(digits, 0, tag.length);
-      if (tags[slot] !== '') continue;
-      tags[slot] = tag;
-      found++;
+  constructor(
+    readonly count: number,
+    /** The key may be a part of a larger buffer. */
+    readonly slotOf: (bytes: Buffer, start?: number, end?: number) => number,
+  ) {}
+
+  /** A tag that puts a key in the hash slot: the smallest number that does. */
+  tagOf(hashSlot: number): string {
+    if (this.tags === undefined) {
+      this.tags = new Array<string>(this.count).fill('');
+      const digits = Buffer.alloc(8);
+      for (let number = 0, found = 0; found < this.count; number++) {
+        const tag = String(number);
+        for (let at = 0; at < tag.length; at++) digits[at] = tag.charCodeAt(at);
+        const slot = this.slotOf(digits, 0, tag.length);
+        if (this.tags[slot] !== '') continue;
+        this.tags[slot] = tag;
+        found++;
+      }
     }
+    return this.tags[hashSlot] ?? '';
   }
-  return tags[hashSlot] ?? '';
 }
+
+/** A single server counts as a cluster of one master. */
+export const CLUSTER_SHARDING = new Sharding(HASH_SLOT_COUNT, hashSlotOf);
+
+export const CODIS_SHARDING = new Sharding(SLOT_COUNT, (bytes, start, end) =>
+  slotOfKey(start === undefined ? bytes : bytes.subarray(start, end)),
+);
 
 /** At least `end` if the byte is absent. On a short key this is several times faster than `Buffer.indexOf`. */
 function indexOf(key: Buffer, byte: number, from: number, end: number): number {

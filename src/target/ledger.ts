@@ -10,29 +10,32 @@ import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../deletion/targe
 import type { TargetDatabase } from '../deletion/target-copies.js';
 import { OWN_KEY_PREFIX } from '../model/keys.js';
 import { allEnded } from '../model/stop.js';
-import type { Endpoints } from '../sync/sides.js';
-import type { SourceGroup } from '../sync/sources.js';
 import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { TargetClient } from './client.js';
-import { HASH_SLOT_COUNT, hashSlotOf, tagOf } from './hash-slots.js';
 import type { TargetNode } from './node.js';
 
 /** The ledger of one database. */
 export class Ledger implements TargetDatabase {
-  private readonly names = new Array<Buffer | undefined>(HASH_SLOT_COUNT).fill(undefined);
+  private readonly names = new Map<number, Buffer>();
 
   constructor(
     private readonly target: TargetClient,
     readonly database: number,
   ) {}
 
+  get hasUnlink(): boolean {
+    return this.target.hasUnlink;
+  }
+
   nameOf(hashSlot: number): Buffer {
-    return (this.names[hashSlot] ??= ledgerNameOf(this.target, hashSlot));
+    let name = this.names.get(hashSlot);
+    if (name === undefined) this.names.set(hashSlot, (name = ledgerNameOf(this.target, hashSlot)));
+    return name;
   }
 
   /** `SADD` claims the key, and `SISMEMBER` asks for it. */
   entry(command: 'SADD' | 'SISMEMBER', key: Buffer, fingerprint = fingerprintOf(key)): KeyCommand {
-    return [command, this.nameOf(hashSlotOf(key)), fingerprint];
+    return [command, this.nameOf(this.target.sharding.slotOf(key)), fingerprint];
   }
 
   call(commands: readonly KeyCommand[]): Promise<Reply[]> {
@@ -44,10 +47,15 @@ export class Ledger implements TargetDatabase {
     return keys.filter((_, index) => replies[index] === 1);
   }
 
+  /** For keys that exist already, and that may be overwritten and deleted from now on. */
+  async claim(keys: readonly Buffer[]): Promise<void> {
+    await this.call(keys.map((key) => this.entry('SADD', key)));
+  }
+
   async withdraw(keys: readonly Buffer[]): Promise<void> {
     await deleteOwnMembers(
       this,
-      keys.map((key) => [this.nameOf(hashSlotOf(key)), fingerprintOf(key)]),
+      keys.map((key) => [this.nameOf(this.target.sharding.slotOf(key)), fingerprintOf(key)]),
     );
   }
 
@@ -60,13 +68,13 @@ export class Ledger implements TargetDatabase {
   erase(): Promise<void> {
     return deleteOwnKeys(
       this,
-      this.names.map((_, hashSlot) => this.nameOf(hashSlot)),
+      this.target.owners.map((_, hashSlot) => this.nameOf(hashSlot)),
     );
   }
 }
 
-export function ledgerNameOf({ access }: TargetClient, hashSlot: number): Buffer {
-  return Buffer.from(`${OWN_KEY_PREFIX}cutover:{${tagOf(hashSlot)}}:${access.product}`);
+export function ledgerNameOf({ access, sharding }: TargetClient, hashSlot: number): Buffer {
+  return Buffer.from(`${OWN_KEY_PREFIX}cutover:{${sharding.tagOf(hashSlot)}}:${access.product}`);
 }
 
 export async function eraseLedgers(target: TargetClient): Promise<void> {
@@ -108,23 +116,4 @@ export class LedgerEviction {
 async function mayHaveEvictedLedger({ control, info }: TargetNode): Promise<boolean> {
   const { evictedKeys, fields } = await readInfo(control);
   return evictedKeys > info.evictedKeys && fields.get('maxmemory_policy')?.startsWith('volatile') !== true;
-}
-
-/** Records in the ledger the data generation in which each source is followed, for a later run. */
-export async function markFollowed(endpoints: Endpoints): Promise<void> {
-  await callOnMarks(endpoints, 'SADD');
-}
-
-/** The sources whose data generation and slots an earlier run has recorded. */
-export async function findFollowed(endpoints: Endpoints): Promise<SourceGroup[]> {
-  const found = await callOnMarks(endpoints, 'SISMEMBER');
-  return endpoints.sources.filter((_, index) => found[index] === 1);
-}
-
-function callOnMarks({ sources, target, databases }: Endpoints, command: 'SADD' | 'SISMEMBER'): Promise<unknown[]> {
-  const ledger = new Ledger(target, databases.onTarget(databases.only ?? 0));
-  // Negative, so that it is no key's fingerprint.
-  const markOf = ({ dataGeneration, slots }: SourceGroup): number =>
-    -1 - fingerprintOf(Buffer.from(`${dataGeneration}/${slots.join()}`));
-  return ledger.call(sources.map((source): KeyCommand => [command, ledger.nameOf(0), markOf(source)]));
 }

@@ -5,9 +5,9 @@ import { createSecureContext } from 'node:tls';
 import type { ConnectionOptions } from 'node:tls';
 import { bulkRequestOf } from '../clients/bulk.js';
 import type { BulkReply, Command } from '../clients/bulk.js';
-import type { Context } from '../clients/context.js';
 import { isReplyError, RedisConnection } from '../clients/redis.js';
 import type { RedisOptions } from '../clients/redis.js';
+import { Remotes } from '../clients/remotes.js';
 import { asText } from '../clients/resp.js';
 import type { Reply } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
@@ -17,6 +17,9 @@ import { failed, hasCode, messageOf, refused, usage } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
 import { allEnded } from '../model/stop.js';
+import { Cluster } from '../product/cluster.js';
+import { readSettledSources } from '../product/sources.js';
+import type { SourceGroup } from '../product/sources.js';
 import { readTraits } from '../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
 import { parseTargetUrl } from './url.js';
@@ -30,6 +33,8 @@ export interface TargetAccess {
   /** Names our keys and connections there, so that several products can go to one target. */
   readonly product: string;
   readonly report: Reporter;
+  /** For a Codis product: reads its masters. It gives undefined while slots move. */
+  readonly readGroups?: () => Promise<readonly SourceGroup[] | undefined>;
   /** Only for the one command that writes copies: it closes the connections of any that did before it. */
   readonly takesOver?: boolean;
 }
@@ -219,19 +224,40 @@ function writerPrefix({ product }: TargetAccess): string {
 
 function connectionOptions({ url, certificates, timeoutMs }: TargetAccess, address: string): RedisOptions {
   // A service may announce its nodes by IP, with a certificate for the name in the URL.
-  const servername = [address, url.address].map((each) => parseAddress(each).host).find((host) => isIP(host) === 0);
+  const servername = (url.secure ? [address, url.address] : [])
+    .map((each) => parseAddress(each).host)
+    .find((host) => isIP(host) === 0);
   return { auth: url.auth, user: url.user, timeoutMs, tls: url.secure ? { ...certificates, servername } : undefined };
+}
+
+/** For reading and following the servers as a source. The caller closes it. */
+export function remotesOf(access: TargetAccess): Remotes {
+  return new Remotes(access.url, access.timeoutMs, (address) => connectionOptions(access, address).tls);
+}
+
+/** This product itself, as one end of a copy. `copyName` names the copy's keys and connections there. */
+export function productAccess(cluster: Cluster, copyName: string): TargetAccess {
+  const { auth, user, timeoutMs } = cluster.settings;
+  const url = { address: '', secure: false, auth, user };
+  const readGroups = (): Promise<SourceGroup[] | undefined> => readSettledSources(cluster);
+  return { url, certificates: {}, timeoutMs, product: copyName, report: cluster.report, readGroups };
 }
 
 export interface TargetLogin {
   readonly url: string;
   /** `CODIS_CUTOVER_AUTH`. */
   readonly auth: string | undefined;
+  /** `CODIS_CUTOVER_COORDINATOR_AUTH`, for another product's coordinator. */
+  readonly coordinatorAuth?: string;
+  /** For a URL that names none. */
+  readonly user?: string;
   readonly certificates: TargetAccess['certificates'];
 }
 
-export function targetAccess({ settings, report }: Context, product: string, login: TargetLogin): TargetAccess {
-  const url = parseTargetUrl(login.url, login.auth);
+export function targetAccess(cluster: Cluster, product: string, login: TargetLogin): TargetAccess {
+  const { settings, report } = cluster;
+  const parsed = parseTargetUrl(login.url, login.auth);
+  const url = { ...parsed, user: parsed.user ?? login.user };
   const { ca, cert, key } = login.certificates;
   if (!url.secure && (ca ?? cert ?? key) !== undefined) {
     throw usage('usage', 'the TLS options need a target that speaks TLS', { hint: `write rediss://${url.address}` });
@@ -246,5 +272,9 @@ export function targetAccess({ settings, report }: Context, product: string, log
       hint: 'give them in PEM form, with no passphrase on the key',
     });
   }
-  return { url, certificates: login.certificates, timeoutMs: settings.timeoutMs, product, report };
+  const access = { url, certificates: login.certificates, timeoutMs: settings.timeoutMs, product, report };
+  if (url.codis === undefined) return access;
+  const coordinator = { ...url.codis.coordinator, auth: login.coordinatorAuth };
+  const other = cluster.openOther({ coordinator, product: url.codis.product, auth: url.auth, user: url.user });
+  return { ...access, readGroups: () => readSettledSources(other) };
 }

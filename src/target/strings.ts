@@ -7,12 +7,13 @@ import { FRAME_BYTES, RespWriter } from '../clients/resp.js';
 import { allEnded } from '../model/stop.js';
 import type { PackedStrings } from '../transfer/redis/key-reader.js';
 import type { TargetClient } from './client.js';
-import { HASH_SLOT_COUNT, hashSlotOf } from './hash-slots.js';
 import { fingerprintOf } from './ledger.js';
 import type { Ledger } from './ledger.js';
 
 /** For two commands, beyond their keys and the value. */
 const ROOM_PER_KEY = 10 * FRAME_BYTES;
+const MAX_TAG_BYTES = 8;
+
 const frames = (text: string): Buffer => Buffer.from(text.replaceAll(' ', '\r\n'));
 const EXISTS = frames('*2 $6 EXISTS ');
 const ABSENT = frames(':0 ');
@@ -28,7 +29,7 @@ const NEVER_EXPIRES = frames(':-1 ');
 /** Claims and creates each key, unless it exists. Gives the indexes of those that it did not create. */
 export function createStrings(target: TargetClient, ledger: Ledger, strings: PackedStrings): Promise<number[]> {
   const { bytes } = strings;
-  const nameBytes = ledger.nameOf(HASH_SLOT_COUNT - 1).length;
+  const nameBytes = ledger.nameOf(0).length + MAX_TAG_BYTES;
   const confirmAbsent: BulkStep = {
     write(indexes) {
       let keyBytes = 0;
@@ -134,7 +135,11 @@ async function onEachMaster(
   const hashSlots = new Uint16Array(strings.count);
   const shares = new Map<string | undefined, { indexes: number[]; dataBytes: number }>();
   for (let index = 0; index < strings.count; index++) {
-    const hashSlot = (hashSlots[index] = hashSlotOf(strings.bytes, strings.keyStart(index), strings.keyEnd(index)));
+    const hashSlot = (hashSlots[index] = target.sharding.slotOf(
+      strings.bytes,
+      strings.keyStart(index),
+      strings.keyEnd(index),
+    ));
     let share = shares.get(target.owners[hashSlot]);
     if (share === undefined) shares.set(target.owners[hashSlot], (share = { indexes: [], dataBytes: 0 }));
     share.indexes.push(index);

@@ -1,11 +1,13 @@
-/** Where a cutover goes, and how to log in there. */
+/** Where the other deployment is, and how to log in there. */
 import { formatAddress, parseAddress } from '../model/address.js';
 import { usage } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
+import type { CoordinatorSettings } from '../model/settings.js';
 
 export interface TargetUrl {
-  /** Of any one node. */
+  /** Of any one node; empty for a Codis product. */
   readonly address: string;
+  readonly codis?: { readonly coordinator: CoordinatorSettings; readonly product: string };
   readonly secure: boolean;
   readonly user?: string;
   /** Empty for none. */
@@ -15,6 +17,7 @@ export interface TargetUrl {
 const DEFAULT_PORT = 6379;
 /** The login ends at the last `@`, so that a password pasted with its own `@` or `/` is read as meant. */
 const URL_PARTS = /^(?:(?<scheme>[a-z]+):\/\/)?(?:(?<login>.*)@)?(?<host>[^/@]*)(?<path>\/[^@]*)?$/is;
+const COORDINATORS = ['zookeeper', 'etcd', 'filesystem'] as const;
 const SECURE_BY_SCHEME = new Map([
   ['redis', false],
   ['rediss', true],
@@ -25,17 +28,20 @@ const SECURE_BY_SCHEME = new Map([
 /** A password in the URL comes before `fallbackAuth`. No error repeats the text, which may hold one. */
 export function parseTargetUrl(text: string, fallbackAuth = ''): TargetUrl {
   const { scheme, login, host = '', path = '' } = URL_PARTS.exec(text.trim())?.groups ?? {};
-  const secure = SECURE_BY_SCHEME.get(scheme?.toLowerCase() ?? 'redis');
-  if (secure === undefined) throw badUrl('its scheme is neither redis:// nor rediss://');
+  const kind = COORDINATORS.find((each) => each === scheme?.toLowerCase());
+  const secure = kind === undefined && SECURE_BY_SCHEME.get(scheme?.toLowerCase() ?? 'redis');
+  if (secure === undefined) throw badUrl('its scheme is not redis://, rediss://, zookeeper:// or etcd://');
   // The history and the run's record hide a password only inside a whole URL.
   if (scheme === undefined && login !== undefined) throw badUrl('a user or a password needs redis:// before it');
-  if (!/^\/?0?$/.test(path)) throw badUrl('it has a path; --database chooses the database to copy');
+  if (kind === undefined && !/^\/?0?$/.test(path))
+    throw badUrl('it has a path; --database chooses the database to copy');
   const [first = '', ...rest] = login?.split(':') ?? [];
   // As in redis-cli, a lone word before the `@` is the password, unless the password is given apart.
   const isPassword = rest.length === 0 && fallbackAuth === '';
   const [user, auth] = isPassword ? ['', first] : [first, rest.join(':')];
   return {
-    address: addressOf(host, scheme === undefined ? undefined : DEFAULT_PORT),
+    address: kind === undefined ? addressOf(host, scheme === undefined ? undefined : DEFAULT_PORT) : '',
+    ...(kind !== undefined && { codis: productOf(kind, host + path) }),
     secure,
     user: decode(user) || undefined,
     auth: decode(auth) || fallbackAuth,
@@ -43,8 +49,18 @@ export function parseTargetUrl(text: string, fallbackAuth = ''): TargetUrl {
 }
 
 /** Without the login, so that it can be shown and stored. */
-export function formatTargetUrl({ address, secure }: TargetUrl): string {
+export function formatTargetUrl({ address, secure, codis }: TargetUrl): string {
+  if (codis !== undefined) return `${codis.coordinator.kind}://${codis.coordinator.address}/${codis.product}`;
+  if (address === '') return 'Codis';
   return `${secure ? 'rediss' : 'redis'}://${address}`;
+}
+
+/** The product is the last name of the path. What comes before it is written as for `--zookeeper`. */
+function productOf(kind: CoordinatorSettings['kind'], text: string): TargetUrl['codis'] {
+  const [, address, product] = /^(.+)\/(\w[\w.-]*)\/?$/s.exec(text) ?? [];
+  if (address === undefined || product === undefined)
+    throw badUrl(`it needs a product, as in ${kind}://HOST:PORT/PRODUCT`);
+  return { coordinator: { kind, address }, product };
 }
 
 function addressOf(host: string, defaultPort: number | undefined): string {
@@ -64,7 +80,7 @@ function decode(text: string): string {
 }
 
 function badUrl(reason: string): CodisError {
-  return usage('bad-url', `the target is not a URL of a Redis server: ${reason}`, {
-    hint: 'write HOST:PORT, redis://[USER:PASSWORD@]HOST:PORT or rediss://…; the password may be in CODIS_CUTOVER_AUTH',
+  return usage('bad-url', `that is not the URL of a Redis server or a Codis product: ${reason}`, {
+    hint: 'write HOST:PORT, redis://[USER:PASSWORD@]HOST:PORT, rediss://… or zookeeper://HOST:PORT/PRODUCT; the password may be in CODIS_CUTOVER_AUTH',
   });
 }

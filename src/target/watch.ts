@@ -57,7 +57,7 @@ export class TargetWatch {
   async confirmIntact(): Promise<ServerInfo[]> {
     const { target } = this;
     const [infos, isMarked] = await Promise.all([target.confirmUnchanged(), hasMarks(target, this.marks)]);
-    if (!target.isCluster) await this.failoverDetector.confirmNoneIsPromoted(infos[0] as ServerInfo);
+    if (target.kind === 'server') await this.failoverDetector.confirmNoneIsPromoted(infos[0] as ServerInfo);
     const before = new Map((await target.masters()).map(({ info }) => [info.address, info.evictedKeys]));
     this.evictedKeys = sum(infos.map(({ address, evictedKeys }) => evictedKeys - (before.get(address) ?? 0)));
     if (this.evictedKeys > 0 && !this.allowEviction) throw evictionError(this.evictedKeys);
@@ -73,7 +73,7 @@ export class TargetWatch {
   /** As `confirmIntact`, and it also waits to hear from any Sentinels, so no client may be held. */
   async confirmStillMaster(): Promise<void> {
     const [info] = await this.confirmIntact();
-    if (!this.target.isCluster) await this.failoverDetector.confirmWithSentinels(info as ServerInfo);
+    if (this.target.kind === 'server') await this.failoverDetector.confirmWithSentinels(info as ServerInfo);
   }
 
   /** The first master whose replicas do not have, within `waitMs`, all that it has now. Undefined if there is none. */
@@ -117,7 +117,7 @@ export async function confirmTargetState(target: TargetClient, { masters, marks 
     if (info.evictedKeys > evicted) throw evictionError(info.evictedKeys - evicted);
   }
   if (!(await hasMarks(target, marks))) throw flushError(target);
-  if (!target.isCluster) await new FailoverDetector(target.access).confirmWithSentinels(infos[0] as ServerInfo);
+  if (target.kind === 'server') await new FailoverDetector(target.access).confirmWithSentinels(infos[0] as ServerInfo);
 }
 
 async function hasMarks(target: TargetClient, marks: TargetState['marks']): Promise<boolean> {
@@ -127,8 +127,8 @@ async function hasMarks(target: TargetClient, marks: TargetState['marks']): Prom
   return (await allEnded(asked)).every(([reply]) => reply === 1);
 }
 
-function replidOf({ fields }: ServerInfo): string {
-  return fields.get('master_replid') ?? '';
+function replidOf({ fields, runId }: ServerInfo): string {
+  return fields.get('master_replid') ?? runId;
 }
 
 function flushError({ name }: TargetClient): Error {

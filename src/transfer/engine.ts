@@ -60,6 +60,8 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
       for (let last: FailedWave | undefined; ;) {
         const wave = await followers.followWhile(() => switcher.nextWave(followers, transfer.signal, last));
         if (wave === 'compare-again') followers.forgetComparison();
+        if (wave === 'end' && (await followers.copyLastWrites())) return;
+        if (wave === 'end') hasKeptUp = false;
         if (typeof wave !== 'object') break;
 
         enter('switch');

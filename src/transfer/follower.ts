@@ -183,6 +183,15 @@ export class Follower<S extends Source> {
     return (await this.recopy(slots, { deadline })) && this.state.bigKeysOf(slots).every(({ big }) => !big.dirtyCount);
   }
 
+  /** Copies and compares each written key once, with no lock. False if a big key is left in the middle of a pass. */
+  async copyWritten(slots: readonly number[], partsDeadline: number): Promise<boolean> {
+    await this.finishPasses();
+    await this.stepBigKeys(slots, { deadline: partsDeadline });
+    await this.recopyKeys(slots, {});
+    const isEqual = await this.verify(slots, {});
+    return isEqual && this.state.dirtyCount(slots) < Infinity;
+  }
+
   /** Compares the keys whose copies have been written. False if one differs, or some were left for lack of time. */
   async verify(slots: readonly number[], timing: Timing): Promise<boolean> {
     const { state } = this;

@@ -14,6 +14,8 @@ import { slowestKey } from './switch-wave.js';
 
 /** Memory for the names of dirty keys: about 170,000 for one source. The heap grows to several times this. */
 const DIRTY_BYTES = { ofAllSources: 48 * 1024 * 1024, ofOne: 16 * 1024 * 1024, minimum: 4 * 1024 * 1024 };
+/** How long the end of a transfer chases the writes to a big key. */
+const LAST_PARTS_MS = 2000;
 const HIGH_WATER_POLL_MS = 10;
 
 export class Followers<S extends Source> implements CopyStatus {
@@ -99,6 +101,18 @@ export class Followers<S extends Source> implements CopyStatus {
 
   catchUp(slots: readonly number[]): Promise<void> {
     return this.forEachFollower((follower) => follower.catchUp(follower.own(slots)), Infinity);
+  }
+
+  /** For a transfer with no switch. Says whether the sink now has every write that was acknowledged before the call. */
+  async copyLastWrites(): Promise<boolean> {
+    const { clock } = this.transfer;
+    await this.catchUp(this.remaining());
+    const finish = async (follower: Follower<S>): Promise<boolean> => {
+      const { slots } = follower.source;
+      await follower.barrier(slots);
+      return follower.copyWritten(slots, clock.now() + LAST_PARTS_MS);
+    };
+    return !(await allEnded(this.all.map(finish))).includes(false) && this.areReady(this.remaining());
   }
 
   /** Call it before the comparison, so that a copy which is changed after it is compared again. */

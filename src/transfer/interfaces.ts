@@ -181,8 +181,13 @@ export interface Switch {
   /**
    * Waits until a wave of ready slots is due, while their copies are kept current. With no wave, the engine goes on
    * to the purge and then to the remaining slots; with `compare-again`, it first compares the ready ones afresh.
+   * With `end` there is no switch: the engine copies what has been written until now, and returns.
    */
-  nextWave(status: CopyStatus, signal: AbortSignal, last?: FailedWave): Promise<Wave | 'compare-again' | undefined>;
+  nextWave(
+    status: CopyStatus,
+    signal: AbortSignal,
+    last?: FailedWave,
+  ): Promise<Wave | 'compare-again' | 'end' | undefined>;
   /**
    * Runs `work` while no client can reach the slots, unless they cannot be locked in time. Then it unlocks them. After
    * a failed commit it must fail too, unless it finds that commit stored.

@@ -4,7 +4,7 @@ import { PackedStrings } from '../../src/transfer/redis/key-reader.js';
 import { packNames } from '../../src/clients/lua.js';
 import { RetryBudget } from '../../src/sync/retry-budget.js';
 import { RespWriter } from '../../src/clients/resp.js';
-import { hashSlotOf, tagOf } from '../../src/target/hash-slots.js';
+import { CLUSTER_SHARDING, hashSlotOf } from '../../src/target/hash-slots.js';
 import { bulkRequestOf } from '../../src/clients/bulk.js';
 import { RedisConnection } from '../../src/clients/redis.js';
 import { formatTargetUrl, parseTargetUrl } from '../../src/target/url.js';
@@ -50,7 +50,7 @@ describe('beside a real server', () => {
       expect([hashSlotOf(key), hashSlotOf(inside, 2, 2 + key.length)]).toEqual([slot, slot]);
     }
     for (const slot of [0, 1, 9000, 16383])
-      expect(await server.client().call('CLUSTER', 'KEYSLOT', `{${tagOf(slot)}}`)).toBe(slot);
+      expect(await server.client().call('CLUSTER', 'KEYSLOT', `{${CLUSTER_SHARDING.tagOf(slot)}}`)).toBe(slot);
   });
 
   it('a call in bulk parses only the replies that are not as expected, however they are cut up', async () => {

@@ -7,9 +7,9 @@ import { isOwnKey } from '../../model/keys.js';
 import { counted, formatNumber, sum } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
 import type { Topology } from '../../model/topology.js';
+import type { SourceGroup } from '../../product/sources.js';
 import { KeyCount, problem, warning } from '../../sync/findings.js';
 import type { Sides } from '../../sync/sides.js';
-import type { SourceGroup } from '../../sync/sources.js';
 import { hasEmptyTag } from '../../target/hash-slots.js';
 
 /** A proxy splits these by key. */

@@ -10,11 +10,11 @@ import { deleteOwnKeys } from '../../deletion/target-copies.js';
 import type { CutoverFinding } from '../../model/cutover.js';
 import { OWN_KEY_PREFIX } from '../../model/keys.js';
 import { allEnded } from '../../model/stop.js';
+import type { SourceGroup } from '../../product/sources.js';
 import { problem } from '../../sync/findings.js';
 import type { Sides } from '../../sync/sides.js';
-import type { SourceGroup } from '../../sync/sources.js';
 import type { TargetClient } from '../../target/client.js';
-import { tagOf } from '../../target/hash-slots.js';
+import { Ledger } from '../../target/ledger.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import type { KeyCommand } from '../../transfer/redis/destination.js';
 import { serverSide } from '../../transfer/redis/value-comparer.js';
@@ -140,9 +140,9 @@ export async function withProbeKeys<T>(
 ): Promise<T> {
   const masters = new Set(target.owners.filter((owner) => owner !== undefined));
   const keys = [...masters].map((master) =>
-    Buffer.from(`${OWN_KEY_PREFIX}probe:{${tagOf(target.owners.indexOf(master))}}:${randomUUID()}`),
+    Buffer.from(`${OWN_KEY_PREFIX}probe:{${target.sharding.tagOf(target.owners.indexOf(master))}}:${randomUUID()}`),
   );
-  const remove = (): Promise<void> => deleteOwnKeys({ call: (commands) => target.call(database, commands) }, keys);
+  const remove = (): Promise<void> => deleteOwnKeys(new Ledger(target, database), keys);
   const result = await use(keys).catch(async (error: unknown) => {
     await remove().catch(() => undefined);
     throw error;

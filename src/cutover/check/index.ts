@@ -6,18 +6,21 @@ import { allEnded } from '../../model/stop.js';
 import { slotsOwnedBy, UNASSIGNED } from '../../model/topology.js';
 import type { Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
+import { readSources, unfinishedMoveError } from '../../product/sources.js';
+import type { SourceGroup } from '../../product/sources.js';
+import { checkExistingKeys } from '../../sync/existing-keys.js';
 import { asProblem, asWarning, problem, warning } from '../../sync/findings.js';
-import { Databases, Sides } from '../../sync/sides.js';
-import { readSources, unfinishedMoveError } from '../../sync/sources.js';
-import type { SourceGroup } from '../../sync/sources.js';
+import { checkMemory } from '../../sync/memory.js';
+import { Sides } from '../../sync/sides.js';
 import { Strays } from '../../sync/strays.js';
 import { TargetClient } from '../../target/client.js';
+import { Databases } from '../../target/databases.js';
 import type { TargetAccess } from '../../target/node.js';
 import { refuseFunctionConflicts } from '../functions.js';
 import { checkClientCommands, checkDatabases, checkTags } from './applications.js';
 import { checkServerCommands, checkWrites } from './commands.js';
 import { checkDashboard, checkForward, checkProxies } from './switch.js';
-import { checkExistingKeys, checkMemory, checkNodes, checkResharding } from './target.js';
+import { checkNodes, checkResharding } from './target.js';
 
 export interface CheckRequest {
   readonly access: TargetAccess;
@@ -55,7 +58,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
     const isBlocked = findings.some(({ code, severity }) => severity === 'problem' && code !== 'dashboard-running');
     if (sources === undefined || target === undefined || isBlocked)
       return { findings, keys: null, isFirstCopy: false, sources: [] };
-    const databases = new Databases(request.database, target.isCluster);
+    const databases = Databases.choose(request.database, target);
     const result = await Sides.use(cluster, { sources, target, databases }, (sides) =>
       checkSides(cluster, topology, request, sides),
     );

@@ -12,10 +12,10 @@ import { findServer } from '../../model/topology.js';
 import type { Proxy, Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import { describeOwner, inspectLock } from '../../product/lock.js';
+import type { SourceGroup } from '../../product/sources.js';
 import { readProxyTable } from '../../routing/proxy-tables.js';
 import { asProblem, problem } from '../../sync/findings.js';
 import type { Endpoints } from '../../sync/sides.js';
-import type { SourceGroup } from '../../sync/sources.js';
 import { PROBE_LIFETIME_MS, withProbeKeys } from './commands.js';
 
 /** A dashboard caches the slots, and would write them and push them back. */
@@ -105,7 +105,10 @@ export async function checkForward(
       );
       if (found.every((reply) => reply === 1)) return [];
       await deleteOwnKeys(
-        { call: (commands) => Promise.all(commands.map((command) => forward.callIn(database, command))) },
+        {
+          hasUnlink: false,
+          call: (commands) => Promise.all(commands.map((command) => forward.callIn(database, command))),
+        },
         keys,
       );
       return unusable(`what is written there does not reach ${target.name}`);

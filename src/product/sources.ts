@@ -1,9 +1,10 @@
-/** Where a cutover reads: the master of each group that owns slots. */
+/** Where a whole product is read or written: the master of each group that owns slots. */
 import { isDeepStrictEqual } from 'node:util';
 import type { Remotes } from '../clients/remotes.js';
 import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import { describeSlots } from '../model/change.js';
+import { refuseIfCutOver } from '../model/cutover.js';
 import { failed, refused } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
@@ -14,6 +15,7 @@ import { requireMaster, slotsOwnedBy, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { readFailoverState, withFailovers } from '../routing/failovers.js';
 import { countFlushes } from '../transfer/feeds/command-stats.js';
+import { Cluster } from './cluster.js';
 
 export interface SourceGroup {
   readonly group: number;
@@ -62,6 +64,13 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
   return allEnded(owners.sort((a, b) => a - b).map(readSource));
 }
 
+/** For a product that serves its own keys. Undefined while slots move, since their owners may not have all their keys. */
+export async function readSettledSources(cluster: Cluster): Promise<SourceGroup[] | undefined> {
+  const topology = await cluster.read();
+  refuseIfCutOver(topology, 'copy keys');
+  return unfinishedMoveError(topology) === undefined ? readSources(cluster.remotes, topology) : undefined;
+}
+
 /** Fails unless the same servers, never restarted, serve the same slots. */
 export function confirmSameSources(before: readonly SourceGroup[], now: readonly SourceGroup[]): void {
   const isSame = (a: SourceGroup, b: SourceGroup): boolean =>
@@ -70,9 +79,13 @@ export function confirmSameSources(before: readonly SourceGroup[], now: readonly
     now.find((source) => !before.some((other) => isSame(source, other))) ??
     before.find((source) => !now.some((other) => isSame(source, other)));
   if (changed === undefined) return;
-  throw failed('sources-changed', `the slots or the master of group ${changed.group} have changed`, {
-    hint: 'run the command again',
-  });
+  throw failed(
+    'sources-changed',
+    `the slots or the master of group ${changed.group} (${changed.master}) have changed`,
+    {
+      hint: 'run the command again',
+    },
+  );
 }
 
 /** While a slot moves, its owner may not have all of its keys. Undefined if none does. */
