@@ -33,7 +33,7 @@ describe("a target's URL", () => {
     'me:hunter2@host:1',
     'redis://me:hunter2%@host:1',
   ])('%s is refused, and not echoed', (text) => {
-    expect(() => parseTargetUrl(text)).toThrow(/^the target is not a URL(?!.*hunter2)/);
+    expect(() => parseTargetUrl(text)).toThrow(/^that is not the URL(?!.*hunter2)/);
   });
 });
 
