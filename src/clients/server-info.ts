@@ -100,7 +100,7 @@ export function canLoad(replica: ServerInfo, master: ServerInfo): boolean {
   return rank(masterValkey) < VALKEY_FORMAT_VERSION && rank(replica.version) >= VALKEY_FORK_VERSION;
 }
 
-function describeVersion(server: ServerInfo): string {
+export function describeVersion(server: ServerInfo): string {
   const valkey = valkeyVersion(server);
   return valkey === undefined ? `Redis ${server.version}` : `Valkey ${valkey}`;
 }
@@ -115,7 +115,7 @@ function valkeyVersion({ fields }: ServerInfo): string | undefined {
 }
 
 /** Patch releases change no format. */
-function rank(version: string): number {
+export function rank(version: string): number {
   const [major = 0, minor = 0] = version.split('.').map(Number);
   return major * 1000 + minor;
 }

@@ -44,3 +44,23 @@ export async function deleteOwnMembers(
     throw new RangeError("a user's set cannot be edited as one of this tool's");
   await target.call(members.map(([set, member]) => ['SREM', set, member]));
 }
+
+/**
+ * Defines `clearCopy(key)`, for a script that builds the copy anew in the same step, as RESTORE REPLACE does. The SET
+ * makes a full server refuse the script, which it does only before the first write, and never for a deletion.
+ */
+export const CLEAR_COPY_FUNCTION = `
+local function clearCopy(key)
+  if redis.call('EXISTS', key) == 1 then
+    redis.call('SET', key, '')
+    redis.call('DEL', key)
+  end
+end`;
+
+/** The same where there are no scripts. The commands that build the copy must follow in the same pipeline. */
+export function clearCopy(key: Buffer): readonly [string, Buffer] {
+  return ['DEL', key];
+}
+
+/** For a script that could not finish a copy, so that no part of it stays. */
+export const DROP_COPY = `redis.call('DEL', KEYS[1])`;

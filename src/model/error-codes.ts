@@ -108,6 +108,7 @@ export const ERROR_CODES = [
   'function-conflict',
   'journal-stale',
   'key-too-large',
+  'key-unsupported',
   'last-copy',
   'mixed-servers',
   'move-unfinished',

@@ -167,6 +167,7 @@ export class BigKeyCopy implements BigKey {
     const size = await pair.server.reader.measure(this.database, key);
     this.hasEnded = !this.isBig(size);
     if (this.hasEnded) return undefined;
+    pair.writer.requireSupported(this.database, size);
     this.passes++;
     this.budget.passMs = this.estimateMs(size);
     this.isDumped = mustGoWhole(size, pair.writer.destination.traitsFor(key).sizeLimit);
@@ -326,7 +327,8 @@ class WholeCopier implements PartCopier {
   private async copy(): Promise<void> {
     const { pair, size } = this;
     const { database, key, writer, server, source } = pair;
-    if (size.type === 'string' && size.length > MAX_DUMPED_STRING_BYTES) throw writer.tooLarge(key, size.length);
+    const canDump = size.length <= MAX_DUMPED_STRING_BYTES && writer.takesDumpOf(key);
+    if (size.type === 'string' && !canDump) throw writer.tooLarge(key, size.length);
     await source.room.refresh();
     if (size.bytes > source.room.largestReply) throw noRoomToRead(source.name, key, size.bytes);
     const value = await server.reader.readValue(database, size, true);

@@ -146,6 +146,7 @@ export class MemberCopier implements PartCopier {
       if (expireTime >= 0)
         expiries.push(['HPEXPIREAT', key, expireTime + pair.writer.shiftFor(key), 'FIELDS', 1, name]);
     });
+    if (expiries.length > 0) pair.writer.requireSupported(pair.database, { key, type, hasExpiringFields: true });
     this.hasExpiringFields ||=
       expiries.length > 0 || expireTimes.some((expireTime, at) => expireTime === -2 && members[at]?.value);
     // Added first, so that the copy does not lose its TTL with its last member.

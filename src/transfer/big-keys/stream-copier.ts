@@ -22,14 +22,12 @@ import type { StreamId } from '../redis/compare-by-type.js';
 import type { KeyCommand } from '../redis/destination.js';
 import { toleranceSince } from '../redis/expiry.js';
 import { PAGE_ELEMENTS, PageSize } from '../redis/page-reader.js';
+import { createStream, PLACEHOLDER_FIELDS } from '../redis/value-commands.js';
 import { CopyInvalid } from './part-copier.js';
 import type { KeyPair, PartCopier, StepFeed } from './part-copier.js';
 
 const MAX_WRITTEN_IDS = 300_000;
 const COUNTER_FIELDS = ['last-generated-id', 'entries-added', 'max-deleted-entry-id'];
-const PLACEHOLDER = [Buffer.from('deleted'), Buffer.alloc(0)];
-/** Only a group can create a stream that has no entries. */
-const FIRST_GROUP = 'codis-admin';
 const ID = /^\d+(-\d+)?$/;
 
 export class StreamCopier implements PartCopier {
@@ -90,12 +88,7 @@ export class StreamCopier implements PartCopier {
   async step(feed: StepFeed): Promise<number> {
     const { pair, groups } = this;
     const { key } = pair;
-    if (this.passEnd === undefined) {
-      await pair.write([
-        ['XGROUP', 'CREATE', key, FIRST_GROUP, 0, 'MKSTREAM'],
-        ['XGROUP', 'DESTROY', key, FIRST_GROUP],
-      ]);
-    }
+    if (this.passEnd === undefined) await pair.write(createStream(key));
     // Taken first, so that all that is read below is newer than these writes.
     const [written, deleted] = [new Map(this.pending), [...this.deleted].slice(0, PAGE_ELEMENTS)];
     let parts = this.pendingCount + written.size + deleted.length;
@@ -148,7 +141,7 @@ export class StreamCopier implements PartCopier {
     const fields = new Map(page.entries.map((entry) => [idOf(entry), asList(asList(entry)[1]) as Buffer[]]));
     for (const { id } of pending.flat()) {
       if (id > to || fields.has(id)) continue;
-      fields.set(id, PLACEHOLDER);
+      fields.set(id, PLACEHOLDER_FIELDS);
       this.deleted.add(id);
     }
     const ids = [...fields.keys()].filter((id) => id <= to).sort(byId);

@@ -1,6 +1,6 @@
 /** Makes one destination's copies of keys equal to one server's, in bounded steps. It never changes the source. */
 import pLimit from 'p-limit';
-import { isBig } from '../../clients/key-size.js';
+import { isReplyError } from '../../clients/redis.js';
 import { sum } from '../../model/quantities.js';
 import { allEnded } from '../../model/stop.js';
 import { BigKeyCopy, PassBudget } from '../big-keys/big-key-copy.js';
@@ -8,13 +8,13 @@ import { KeyPair } from '../big-keys/part-copier.js';
 import type { BigKey, CopyResult, Page } from '../interfaces.js';
 import { KeyWriter } from './destination.js';
 import type { Destination } from './destination.js';
-import type { KeyReader, SizedKey } from './key-reader.js';
+import { inGroups } from './key-reader.js';
+import type { Encoding, KeyReader, KeyValue, SizedKey } from './key-reader.js';
 import type { ServerSource } from './server-source.js';
+import { keyUnsupported, lacksDatabase, takesAnyDump } from './unsupported-keys.js';
+import { isCollectionType } from './value-commands.js';
+import type { Contents } from './value-commands.js';
 
-/** Values that a script left unread are fetched in groups of this size. */
-const GROUP_BYTES = 2 * 1024 * 1024;
-/** However full the source is, a value of this size is not worth reading in parts. */
-const ALWAYS_WHOLE_BYTES = 128 * 1024;
 /** About what two servers manage with large values. */
 const USUAL_BYTES_PER_MS = 50_000;
 const MAX_BUDGETS = 10_000;
@@ -35,58 +35,67 @@ export class Copier {
     private readonly onPack?: (keys: readonly Buffer[], pack: Buffer) => void,
   ) {
     this.reader = source.reader;
-    this.writer = new KeyWriter(destination, this.reader.traits.clock);
+    this.writer = new KeyWriter(destination, this.reader.traits);
   }
 
   /** `mayExist` says that the destination may have these keys. */
-  async copy({ database, keys }: Page, mayExist: boolean): Promise<CopyResult> {
+  async copy(page: Page, mayExist: boolean): Promise<CopyResult> {
+    try {
+      return await this.copyBatch(page, mayExist);
+    } catch (error) {
+      const [{ database }, [key]] = [page, page.keys];
+      if (key === undefined || !isReplyError(error, /DB index|SELECT is not allowed/i)) throw error;
+      throw keyUnsupported({ database, key, reason: lacksDatabase(this.destination.traitsFor(key), database) });
+    }
+  }
+
+  private async copyBatch({ database, keys }: Page, mayExist: boolean): Promise<CopyResult> {
     const { reader, writer } = this;
     const { storeStrings } = this.destination;
     const packing = writer.takesPacks ? 'all' : storeStrings && !mayExist ? 'strings' : 'nothing';
-    const batch = await reader.readBatch(database, keys, packing, this.destination.room?.limit);
-    const { values, strings, valueCount, absent, unread, unvisited } = batch;
+    const batch = await reader.readBatch(database, keys, packing, this.destination.room?.limit, this.encodingFor(keys));
+    const { values, strings, valueCount, contents, absent, unread, unvisited } = batch;
     this.source.foundStreams(batch.streams);
-    const writes: Promise<void>[] = [];
+    for (const size of unread) writer.requireSupported(database, size);
+    const writes = [this.build(database, contents)];
     if (!Buffer.isBuffer(values)) writes.push(writer.store(database, values));
     else if (valueCount > 0) writes.push(writer.storePack(database, values, valueCount));
     if (strings && storeStrings) writes.push(storeStrings(database, strings));
     await allEnded(writes);
     if (!mayExist && Buffer.isBuffer(values)) this.onPack?.(keys.slice(0, keys.length - unvisited.length), values);
     const big = unread.filter((size) => this.isBig(size)).map((size) => this.inParts(database, size));
-    const rest = this.inGroups(
-      database,
-      unread.filter((size) => !this.isBig(size)),
-    );
+    const medium = unread.filter((size) => !this.isBig(size));
+    const rest = inGroups(medium, this.roomBytes).map(({ members, bytes }) => ({
+      keys: members.map(({ key }) => key),
+      expectedMs: bytes / USUAL_BYTES_PER_MS,
+      copy: () => limitGroups(() => this.copyWhole(database, members)),
+    }));
     if (unvisited.length > 0) {
       rest.push({ keys: unvisited, expectedMs: 0, copy: () => this.copy({ database, keys: unvisited }, mayExist) });
     }
-    return { copied: valueCount, absent, big, rest };
+    return { copied: valueCount + contents.length, absent, big, rest };
   }
 
   private get roomBytes(): number {
     return Math.min(this.reader.room.limit, this.destination.room?.limit ?? Infinity);
   }
 
-  private isBig(size: SizedKey): boolean {
-    return isBig(size) || size.bytes > Math.max(ALWAYS_WHOLE_BYTES, this.roomBytes);
+  /** The masters of a cluster can differ in version, as during an upgrade. */
+  private encodingFor(keys: readonly Buffer[]): Encoding {
+    const { destination, reader } = this;
+    const targets = new Set((destination.direct ? keys.slice(0, 1) : keys).map((key) => destination.traitsFor(key)));
+    return [...targets].every((target) => takesAnyDump(reader.traits, target)) ? 'dumps' : 'commands';
   }
 
-  private inGroups(database: number, unread: readonly SizedKey[]): NonNullable<CopyResult['rest']>[number][] {
-    const groups: { members: SizedKey[]; bytes: number }[] = [];
-    const maxBytes = Math.min(GROUP_BYTES, this.roomBytes);
-    for (const each of unread) {
-      const last = groups.at(-1);
-      if (last === undefined || last.bytes + each.bytes > maxBytes) groups.push({ members: [each], bytes: each.bytes });
-      else {
-        last.members.push(each);
-        last.bytes += each.bytes;
-      }
+  private isBig(size: SizedKey): boolean {
+    return this.reader.needsParts(size, this.encodingFor([size.key]), this.roomBytes);
+  }
+
+  private async build(database: number, values: readonly Contents[], timeoutMs?: number): Promise<void> {
+    for (const { key, type, fieldExpireTimes } of values) {
+      this.writer.requireSupported(database, { key, type, hasExpiringFields: fieldExpireTimes.some((at) => at >= 0) });
     }
-    return groups.map(({ members, bytes }) => ({
-      keys: members.map(({ key }) => key),
-      expectedMs: bytes / USUAL_BYTES_PER_MS,
-      copy: () => limitGroups(() => this.copyWhole(database, members)),
-    }));
+    await this.writer.build(database, values, timeoutMs);
   }
 
   private inParts(database: number, size: SizedKey): BigKey {
@@ -103,13 +112,24 @@ export class Copier {
 
   private async copyWhole(database: number, keys: readonly SizedKey[]): Promise<CopyResult> {
     const { reader, writer } = this;
-    // A dump is compressed, so it can fit where the string itself does not.
-    const asDump = ({ key, type, length }: SizedKey): boolean => type !== 'string' || !writer.fits(key, length);
-    const read = await allEnded(keys.map((each) => reader.readValue(database, each, asDump(each))));
-    const values = read.filter((value) => value !== undefined);
+    const [values, contents] = [[] as KeyValue[], [] as Contents[]];
+    const read = async (size: SizedKey): Promise<boolean> => {
+      const { key, type, length } = size;
+      const hasDumps = this.encodingFor([key]) === 'dumps';
+      if (!hasDumps && isCollectionType(type)) {
+        const found = await reader.readContents(database, size);
+        return found !== undefined && contents.push(found) > 0;
+      }
+      // A dump is compressed, so it can fit where the string itself does not.
+      const asDump = type !== 'string' || (hasDumps && !writer.fits(key, length));
+      const found = await reader.readValue(database, size, asDump);
+      return found !== undefined && values.push(found) > 0;
+    };
+    const exists = await allEnded(keys.map(read));
     // A key that has just expired is not copied again under a lock, and its older copy may have no TTL.
-    const absent = keys.filter((_, index) => read[index] === undefined).map(({ key }) => key);
-    await writer.store(database, values, reader.timeoutFor(sum(keys.map(({ bytes }) => bytes))));
-    return { copied: values.length, absent };
+    const absent = keys.filter((_, index) => !exists[index]).map(({ key }) => key);
+    const timeoutMs = reader.timeoutFor(sum(keys.map(({ bytes }) => bytes)));
+    await allEnded([writer.store(database, values, timeoutMs), this.build(database, contents, timeoutMs)]);
+    return { copied: values.length + contents.length, absent };
   }
 }

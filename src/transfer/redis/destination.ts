@@ -2,6 +2,7 @@
 import type { Headroom } from '../../clients/headroom.js';
 import { OWN_SCRIPT, REPLICATE_EFFECTS } from '../../clients/lua.js';
 import type { Argument, Reply } from '../../clients/resp.js';
+import { CLEAR_COPY_FUNCTION, clearCopy, DROP_COPY } from '../../deletion/target-copies.js';
 import { parseAddress } from '../../model/address.js';
 import { failed, messageOf } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
@@ -10,13 +11,15 @@ import { formatBytes, sum } from '../../model/quantities.js';
 import { shellWord } from '../../model/shell.js';
 import { clockShiftMs, shiftedExpireTime } from './expiry.js';
 import type { KeyValue, PackedStrings } from './key-reader.js';
+import { bytesIn } from './page-reader.js';
 import type { MemberType } from './page-reader.js';
-import type { ClockOffset, ServerTraits } from './server-traits.js';
+import { loadsDumpsOf } from './server-traits.js';
+import type { ServerTraits } from './server-traits.js';
+import { keyUnsupported, whyUnsupported } from './unsupported-keys.js';
+import { ADD_FUNCTION, commandsOf, WORDS_PER_CALL } from './value-commands.js';
+import type { Contents, KeyCommand } from './value-commands.js';
 
-/** A command that names one key, which `keyOf` finds. It may be a read. */
-export type KeyCommand =
-  | readonly [name: string, key: Buffer, ...rest: Argument[]]
-  | readonly [name: 'XGROUP' | 'XINFO', subcommand: string, key: Buffer, ...rest: Argument[]];
+export type { KeyCommand };
 
 /** Any other word before the key is text or a number. */
 export function keyOf(command: KeyCommand): Buffer {
@@ -68,25 +71,63 @@ const ANY_KEY = Buffer.alloc(0);
 
 /** Takes a pack, and the milliseconds to add to each expire time. */
 export const STORE_PACK = `${OWN_SCRIPT}
-${REPLICATE_EFFECTS}
+${REPLICATE_EFFECTS}${CLEAR_COPY_FUNCTION}${ADD_FUNCTION}
 local call = redis.call
 local lasting, rest = cmsgpack.unpack(ARGV[1])
 local shift = tonumber(ARGV[2])
 if #lasting > 0 then call('MSET', unpack(lasting)) end
 for n = 1, #rest, 4 do
-  if rest[n + 3] == 1 then call('RESTORE', rest[n], 0, rest[n + 1], 'REPLACE') else call('SET', rest[n], rest[n + 1]) end
+  if rest[n + 3] == 0 then
+    call('SET', rest[n], rest[n + 1])
+  elseif rest[n + 3] == 1 then
+    call('RESTORE', rest[n], 0, rest[n + 1], 'REPLACE')
+  else
+    clearCopy(rest[n])
+    add(rest[n], rest[n + 3], rest[n + 1])
+  end
   if rest[n + 2] > 0 then call('PEXPIREAT', rest[n], string.format('%.0f', rest[n + 2] + shift)) end
 end`;
+
+/**
+ * Takes a key, and for each command its number of words, then the words. The key is built whole or left absent. Returns
+ * a command's error as text, so that the caller can tell which key of a batch it belongs to.
+ */
+const buildScript = (prelude: string): string => `${OWN_SCRIPT}
+${prelude}${CLEAR_COPY_FUNCTION}
+clearCopy(KEYS[1])
+local at = 1
+while at <= #ARGV do
+  local last = at + ARGV[at]
+  local reply = redis.pcall(unpack(ARGV, at + 1, last))
+  if type(reply) == 'table' and reply.err then
+    if at > 1 then ${DROP_COPY} end
+    return reply.err:find('OOM') and reply or reply.err
+  end
+  at = last + 1
+end`;
+export const BUILD_KEY = buildScript(REPLICATE_EFFECTS);
+/** A cluster would send the prelude's message to every node, for each key. */
+const BUILD_KEY_IN_CLUSTER = buildScript('');
 
 /** Stores keys on a destination, with their expire times shifted to its clock. */
 export class KeyWriter {
   constructor(
     readonly destination: Destination,
-    private readonly sourceClock: ClockOffset,
+    private readonly source: ServerTraits,
   ) {}
 
   get takesPacks(): boolean {
     return this.destination.direct !== undefined && this.destination.traitsFor(ANY_KEY).hasScripts;
+  }
+
+  takesDumpOf(key: Buffer): boolean {
+    return loadsDumpsOf(this.destination.traitsFor(key), this.source);
+  }
+
+  /** Fails, and names the key, if the destination cannot hold a value of this kind. */
+  requireSupported(database: number, value: { key: Buffer; type: string; hasExpiringFields?: boolean }): void {
+    const reason = whyUnsupported(this.source, this.destination.traitsFor(value.key), value);
+    if (reason !== undefined) throw keyUnsupported({ database, key: value.key, reason });
   }
 
   async storePack(database: number, pack: Buffer, count: number): Promise<void> {
@@ -103,6 +144,36 @@ export class KeyWriter {
       if (expireTime !== 'never') commands.push(this.expiryCommand(key, expireTime));
     }
     await this.send(database, commands, timeoutMs);
+  }
+
+  /** Replaces each key with a value that commands build, in one step where the server runs scripts. */
+  async build(database: number, values: readonly Contents[], timeoutMs?: number): Promise<void> {
+    if (values.length === 0) return;
+    const { destination } = this;
+    await destination.admit?.(
+      sum(values.map(({ key, elements }) => bytesIn([key, elements as Reply[]]) + KEY_OVERHEAD_BYTES)),
+    );
+    const commands = values.flatMap((contents) => this.replacement(contents));
+    const replies = await this.send(database, commands, timeoutMs);
+    commands.forEach((command, index) => {
+      const reply = replies[index];
+      if (command[0] !== 'EVAL' || !Buffer.isBuffer(reply)) return;
+      const cause = reply.toString();
+      const message = `key ${describeKey(keyOf(command))} cannot be built: ${destination.name} answered ${cause}`;
+      throw failed('key-unsupported', message, { hint: 'use a newer target, or allow it those commands', cause });
+    });
+  }
+
+  private replacement(contents: Contents): KeyCommand[] {
+    const { key, expireTime } = contents;
+    const { hasScripts, hasStreamCounters, isCluster } = this.destination.traitsFor(key);
+    const commands = commandsOf(contents, { shiftMs: this.shiftFor(key), hasStreamCounters });
+    if (expireTime !== 'never') commands.push(this.expiryCommand(key, expireTime));
+    // Only an entry of a stream can have more words than Lua passes on.
+    if (!hasScripts || commands.some(({ length }) => length > WORDS_PER_CALL + 2)) return [clearCopy(key), ...commands];
+    const call: Argument[] = ['EVAL', isCluster ? BUILD_KEY_IN_CLUSTER : BUILD_KEY, 1, key];
+    for (const command of commands) call.push(command.length, ...command);
+    return [call as unknown as KeyCommand];
   }
 
   expiryCommand(key: Buffer, expireTime: bigint): KeyCommand {
@@ -149,7 +220,7 @@ export class KeyWriter {
   }
 
   shiftFor(key: Buffer): number {
-    return clockShiftMs(this.sourceClock, this.destination.traitsFor(key).clock);
+    return clockShiftMs(this.source.clock, this.destination.traitsFor(key).clock);
   }
 }
 

@@ -1,7 +1,7 @@
 /** Reads keys from the source of a copy. It changes nothing there. */
 import { headroomOf } from '../../clients/headroom.js';
 import type { Headroom } from '../../clients/headroom.js';
-import { LENGTH_COMMANDS, MEASURE_FUNCTION, WHOLE_BYTES, WHOLE_MEMBERS } from '../../clients/key-size.js';
+import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, WHOLE_BYTES, WHOLE_MEMBERS } from '../../clients/key-size.js';
 import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
@@ -11,11 +11,20 @@ import { readExpireTime } from './expiry.js';
 import type { ExpireTime } from './expiry.js';
 import { bytesIn, COMMANDS, isMemberType, PAGE_BYTES, PageReader, PageSize, SCAN_START } from './page-reader.js';
 import type { ServerTraits } from './server-traits.js';
+import { CONTENTS_FUNCTION, readCommand } from './value-commands.js';
+import type { CollectionType, Contents } from './value-commands.js';
 
 /** A value that has grown by more since it was measured is not read. */
 const GROWTH_BYTES = 64 * 1024;
 /** Far below any real rate, so that a large value is given time in proportion and never a false timeout. */
 const SLOWEST_BYTES_PER_MS = 2000;
+/** Values that a script left unread are fetched in groups of this size. */
+const GROUP_BYTES = 2 * 1024 * 1024;
+/** However full the source is, a value of this size is not worth reading in parts. */
+const ALWAYS_WHOLE_BYTES = 128 * 1024;
+
+/** How a value other than a string travels. */
+export type Encoding = 'dumps' | 'commands';
 
 export interface KeyValue {
   readonly key: Buffer;
@@ -43,6 +52,8 @@ export interface BatchReadResult {
   /** The strings that never expire, if they were packed apart from `values`. */
   readonly strings?: PackedStrings;
   readonly valueCount: number;
+  /** The small collections that go by commands and are not in a pack. `valueCount` leaves them out. */
+  readonly contents: Contents[];
   readonly absent: Buffer[];
   /** The keys that exist and have yet to be read. */
   readonly unread: SizedKey[];
@@ -69,21 +80,29 @@ export class KeyReader {
     keys: readonly Buffer[],
     packing: Packing,
     maxBytes = PAGE_BYTES,
+    encoding: Encoding = 'dumps',
   ): Promise<BatchReadResult> {
-    const { hasScripts, hasMemoryUsage, hasExpireTime } = this.traits;
+    const { hasScripts, hasMemoryUsage, hasExpireTime, hasFieldExpiry } = this.traits;
     if (!hasScripts) return this.measureAll(database, keys);
     const flags = [hasMemoryUsage, hasExpireTime, PACKINGS.indexOf(packing)].map(Number);
+    const how = [encoding === 'commands', hasFieldExpiry].map(Number);
     const reply = await this.room.use(Math.min(PAGE_BYTES, maxBytes), (bytes) => {
       const names = packNames(bytes < PAGE_BYTES ? firstNames(keys, bytes / 2) : keys);
-      return this.source.callIn(database, ['EVAL', READ_KEYS, 0, names, database, ...flags, bytes]);
+      return this.source.callIn(database, ['EVAL', READ_KEYS, 0, names, database, ...flags, bytes, ...how]);
     });
-    const [count, values, absent, unread, streams, visited] = asList(reply);
+    const [count, values, absent, unread, streams, visited, contents] = asList(reply);
     const [persistent] = asList(values);
     const keyAt = (position: Reply | undefined): Buffer => keys[asNumber(position) - 1] as Buffer;
     return {
       values: Buffer.isBuffer(values) ? values : listValues(asList(values)),
       strings: Buffer.isBuffer(persistent) ? new PackedStrings(persistent) : undefined,
       valueCount: asNumber(count),
+      contents: asList(contents)
+        .map(asList)
+        .map(([position, expireTime, ...rest]) => ({
+          ...parseContents(keyAt(position), rest),
+          expireTime: BigInt(asText(expireTime)) || 'never',
+        })),
       absent: asList(absent).map(keyAt),
       unread: asList(unread).map((facts) => parseSizedKey(keyAt(asList(facts)[0]), asList(facts).slice(1))),
       unvisited: keys.slice(asNumber(visited)),
@@ -113,6 +132,35 @@ export class KeyReader {
       const isWhole = isDump || (value.length <= maxBytes && (value.length > 0 || bytes === 0));
       return isWhole ? { key, value, isDump, expireTime } : undefined;
     });
+  }
+
+  /** For a collection that is not big. Undefined if it is gone, has grown much, or has another type now. */
+  readContents(database: number, size: SizedKey): Promise<Contents | undefined> {
+    const { key, type, bytes } = size;
+    const { hasScripts, hasMemoryUsage, hasFieldExpiry } = this.traits;
+    const call = (command: readonly Argument[]): Promise<Reply> =>
+      this.source.callIn(database, command, this.timeoutFor(bytes)).catch(unlessRetyped);
+    const oneByOne = async (): Promise<Reply> => {
+      const elements = asList(await call(readCommand(key, type as CollectionType)));
+      const fields = type === 'hash' && hasFieldExpiry ? (elements.filter((_, at) => at % 2 === 0) as Buffer[]) : [];
+      const times = fields.length > 0 ? await call(['HPEXPIRETIME', key, 'FIELDS', fields.length, ...fields]) : [];
+      return [Buffer.from(type), elements, asList(times).some((time) => asNumber(time) !== -1) ? times : null];
+    };
+    const flags = [hasMemoryUsage, hasFieldExpiry].map(Number);
+    return this.room.use(bytes, async () => {
+      const [reply, expireTime] = await Promise.all([
+        hasScripts ? call(['EVAL', READ_CONTENTS, 1, key, ...flags, WHOLE_BYTES + GROWTH_BYTES]) : oneByOne(),
+        this.readExpireTime(database, key, bytes),
+      ]);
+      const contents = parseContents(key, asList(reply));
+      return contents.elements.length === 0 || expireTime === undefined ? undefined : { ...contents, expireTime };
+    });
+  }
+
+  /** Whether the value is too large for one step. `maxBytes` is what the destination has room for. */
+  needsParts(size: SizedKey, encoding: Encoding, maxBytes = Infinity): boolean {
+    if (encoding === 'commands' && size.type === 'stream' && !this.traits.hasFullStreamInfo) return true;
+    return isBig(size) || size.bytes > Math.max(ALWAYS_WHOLE_BYTES, Math.min(this.room.limit, maxBytes));
   }
 
   /** The type is `none` for a key that does not exist. */
@@ -146,7 +194,8 @@ export class KeyReader {
     const measured = await Promise.all(keys.map((key) => this.measure(database, key)));
     const unread = measured.filter(({ type }) => type !== 'none');
     const namesOf = (wanted: string): Buffer[] => measured.filter(({ type }) => type === wanted).map(({ key }) => key);
-    return { values: [], valueCount: 0, absent: namesOf('none'), unread, streams: namesOf('stream'), unvisited: [] };
+    const [absent, streams] = [namesOf('none'), namesOf('stream')];
+    return { values: [], valueCount: 0, contents: [], absent, unread, streams, unvisited: [] };
   }
 
   /** What the script does, for a server that has neither scripts nor MEMORY USAGE. */
@@ -166,6 +215,26 @@ export class KeyReader {
       if (isKnown) return Math.ceil(bytes * Math.max(1, length / Math.max(1, seen)));
     }
   }
+}
+
+/** Groups keys that are read together, within the room that the servers have. */
+export function inGroups(keys: readonly SizedKey[], roomBytes: number): { members: SizedKey[]; bytes: number }[] {
+  const groups: { members: SizedKey[]; bytes: number }[] = [];
+  const maxBytes = Math.min(GROUP_BYTES, roomBytes);
+  for (const each of keys) {
+    const last = groups.at(-1);
+    if (last === undefined || last.bytes + each.bytes > maxBytes) groups.push({ members: [each], bytes: each.bytes });
+    else {
+      last.members.push(each);
+      last.bytes += each.bytes;
+    }
+  }
+  return groups;
+}
+
+function parseContents(key: Buffer, [type, elements, times]: Reply[]): Omit<Contents, 'expireTime'> {
+  const fieldExpireTimes = asList(times).map((time) => Math.min(asNumber(time), Number.MAX_SAFE_INTEGER));
+  return { key, type: asText(type) as CollectionType, elements: asList(elements), fieldExpireTimes };
 }
 
 /** The first keys whose names fit in `maxBytes`, and always at least one. */
@@ -202,7 +271,7 @@ function listValues([persistentReply, restReply]: Reply[]): KeyValue[] {
 }
 
 function unlessRetyped(error: unknown): null {
-  if (isReplyError(error, /WRONGTYPE/)) return null;
+  if (isReplyError(error, /WRONGTYPE|no such key/)) return null;
   throw error;
 }
 
@@ -268,31 +337,37 @@ const SMALL_BYTES = 8192;
 const SCRIPT_MEMBERS = 4 * WHOLE_MEMBERS;
 /** This many bytes cost a script about as much time as one member. */
 const MEMBER_BYTES = 200;
+/** What a member takes in a reply, beyond what it takes in a packed value. */
+const MEMBER_FRAME_BYTES = 16;
 /** Lua's numbers are exact only up to 2^53, so a longer time to live is left to `readExpireTime`. */
 const LONGEST_TTL_MS = 2 ** 50;
 
 /**
  * Takes the packed names, the database, three flags, and the bytes after which to stop. The flags say that the server
- * has MEMORY USAGE, that it has PEXPIRETIME, and what to pack (1 for all, 2 for the strings that never expire).
- * Returns:
+ * has MEMORY USAGE, that it has PEXPIRETIME, and what to pack (1 for all, 2 for the strings that never expire). Two
+ * more flags follow: that values go by commands, and that the server has fields that expire. Returns:
  * 1. how many keys it read;
- * 2. the strings that never expire, as name and value, and the rest, as name, value, expire time or 0, and 1 for a
- * dump;
+ * 2. the strings that never expire, as name and value, and the rest, as name, value, expire time or 0, and 0 for a
+ * string, 1 for a dump, or the type of the elements that stand for the value;
  * 3. the positions of the keys that do not exist;
  * 4. for each key that it left: position, type, length and bytes;
  * 5. the positions of the streams;
- * 6. how many keys it looked at.
+ * 6. how many keys it looked at;
+ * 7. for each collection that is in no pack: position, expire time or 0, type, elements, and its fields' expire times.
  */
 export const READ_KEYS = `${OWN_SCRIPT}
 ${MEASURE_FUNCTION}
+${CONTENTS_FUNCTION}
 local call, pcall = redis.call, redis.pcall
 local keys = cmsgpack.unpack(ARGV[1])
-local lasting, rest, absent, left, streams = {}, {}, {}, {}, {}
+local lasting, rest, absent, left, streams, unpacked = {}, {}, {}, {}, {}, {}
 local room, members, seen = tonumber(ARGV[6]), 0, #keys
 local keyspace = pcall('INFO', 'keyspace')
 local noneExpire = type(keyspace) == 'string' and keyspace:find('db' .. ARGV[2] .. ':keys=%d+,expires=0,')
+local counts = type(keyspace) == 'string' and keyspace:match('db' .. ARGV[2] .. ':%S+') or ''
+local fieldsMayExpire = ARGV[8] == '1' and not (counts:find('subexpiry=0') or counts:find('volatile_items=0'))
 
-local function keep(index, value, kind)
+local function keep(index, value, kind, fieldTimes)
   local key = keys[index]
   local ttl = noneExpire and -1 or call('PTTL', key)
   if not value or ttl == -2 then
@@ -310,7 +385,12 @@ local function keep(index, value, kind)
       local time = call('TIME')
       deadline = time[1] * 1000 + math.floor(time[2] / 1000) + ttl
     end
-    rest[n + 1], rest[n + 2], rest[n + 3], rest[n + 4] = key, value, deadline, kind == 'string' and 0 or 1
+    local form = type(value) == 'table' and kind or (kind == 'string' and 0 or 1)
+    if form == kind and (ARGV[5] ~= '1' or kind == 'stream' or fieldTimes) then
+      unpacked[#unpacked + 1] = {index, deadline, kind, value, fieldTimes}
+    else
+      rest[n + 1], rest[n + 2], rest[n + 3], rest[n + 4] = key, value, deadline, form
+    end
   end
 end
 
@@ -319,7 +399,12 @@ local function readOther(index, key)
   if kind == 'none' then return keep(index, false) end
   if kind == 'stream' then streams[#streams + 1] = index end
   local length, bytes = measure(key, kind, ARGV[3] == '1')
-  if bytes + #key <= ${SMALL_BYTES} and length <= ${WHOLE_MEMBERS} then
+  local isSmall, elements, fieldTimes = bytes + #key <= ${SMALL_BYTES} and length <= ${WHOLE_MEMBERS}
+  if isSmall and ARGV[7] == '1' then elements, fieldTimes = contents(key, kind, fieldsMayExpire) end
+  if elements then
+    room = room - #key - bytes - length * ${MEMBER_FRAME_BYTES}
+    keep(index, #elements > 0 and elements, kind, fieldTimes)
+  elseif isSmall and ARGV[7] ~= '1' then
     local dump = call('DUMP', key)
     room = room - #key - (dump and #dump or 0)
     keep(index, dump, kind)
@@ -349,7 +434,7 @@ for index = 1, #keys do
   end
 end
 local read = ARGV[5] == '1' and cmsgpack.pack(lasting, rest) or {ARGV[5] == '2' and cmsgpack.pack(lasting) or lasting, rest}
-return {#lasting / 2 + #rest / 4, read, absent, left, streams, seen}`;
+return {#lasting / 2 + #rest / 4, read, absent, left, streams, seen, unpacked}`;
 
 /** Takes a key, and the flag for MEMORY USAGE. Returns its type, length and bytes. */
 const MEASURE_KEY = `${OWN_SCRIPT}
@@ -362,3 +447,11 @@ export const DUMP_KEY = `${OWN_SCRIPT}
 ${MEASURE_FUNCTION}
 local _, bytes = measure(KEYS[1], redis.call('TYPE', KEYS[1]).ok, ARGV[1] == '1')
 return bytes <= tonumber(ARGV[2]) and redis.call('DUMP', KEYS[1])`;
+
+/** Takes a key, the flags for MEMORY USAGE and for fields that expire, and the most bytes, as `DUMP_KEY` does. */
+const READ_CONTENTS = `${OWN_SCRIPT}
+${MEASURE_FUNCTION}
+${CONTENTS_FUNCTION}
+local kind = redis.call('TYPE', KEYS[1]).ok
+local _, bytes = measure(KEYS[1], kind, ARGV[1] == '1')
+return bytes <= tonumber(ARGV[3]) and {kind, contents(KEYS[1], kind, ARGV[2] == '1')}`;

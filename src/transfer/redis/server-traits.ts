@@ -1,8 +1,10 @@
 /** What a copy must know about a server before it reads from it or writes to it. */
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
-import { asFields, asList, asNumber } from '../../clients/resp.js';
+import { asFields, asList, asNumber, asText } from '../../clients/resp.js';
 import type { Argument, Reply } from '../../clients/resp.js';
+import { canLoad, rank, readInfo } from '../../clients/server-info.js';
+import type { ServerInfo } from '../../clients/server-info.js';
 
 export const USUAL_LARGEST_VALUE = 512 * 1024 * 1024;
 /** The settings that limit the size of one value in a command. The query buffer also holds what surrounds the value. */
@@ -36,25 +38,92 @@ export interface ServerTraits {
   readonly hasScripts: boolean;
   readonly hasMemoryUsage: boolean;
   readonly hasExpireTime: boolean;
+  /** Only the section `server`, which has the version. */
+  readonly info: ServerInfo;
+  readonly isCluster: boolean;
+  readonly hasDump: boolean;
+  readonly hasRestore: boolean;
+  readonly hasStreams: boolean;
+  /** XINFO STREAM FULL, which gives a stream with its groups in one reply. */
+  readonly hasFullStreamInfo: boolean;
+  readonly hasStreamCounters: boolean;
+  readonly hasFieldExpiry: boolean;
+  /** Types beyond the strings, collections and streams of Redis 5: those of a module, or of a later version. */
+  readonly mayHaveOtherTypes: boolean;
+  /** Their names. Undefined where the server does not tell. */
+  readonly modules: readonly string[] | undefined;
+  /** How many it has. Undefined where the server does not tell. */
+  readonly databases: number | undefined;
+}
+
+export function loadsDumpsOf(target: ServerTraits, source: ServerTraits): boolean {
+  return source.hasDump && target.hasRestore && canLoad(target.info, source.info);
 }
 
 /** Takes three round trips, and changes nothing. */
 export async function readTraits(connection: RedisConnection): Promise<ServerTraits> {
-  const [timing, script, memoryUsage, expireTime, sizeLimit] = await Promise.all([
+  const [timing, script, memoryUsage, expireTime, sizeLimit, values] = await Promise.all([
     measureClock(connection),
     attempt(connection, ['EVAL', 'return 1', 0]),
     attempt(connection, ['MEMORY', 'USAGE', ABSENT_KEY]),
     attempt(connection, ['PEXPIRETIME', ABSENT_KEY]),
     readSizeLimit(connection),
+    readValueSupport(connection),
   ]);
   return {
     address: connection.address,
     ...timing,
+    ...values,
     sizeLimit,
     hasScripts: script !== undefined,
     hasMemoryUsage: memoryUsage !== undefined,
     hasExpireTime: expireTime !== undefined,
   };
+}
+
+type ValueSupport = Omit<
+  ServerTraits,
+  'address' | 'roundTripMs' | 'clock' | 'sizeLimit' | 'hasScripts' | 'hasMemoryUsage' | 'hasExpireTime'
+>;
+
+async function readValueSupport(connection: RedisConnection): Promise<ValueSupport> {
+  const [info, hasDump, hasRestore, hasFieldExpiry, moduleList, databases, clusterDatabases] = await Promise.all([
+    readInfo(connection, 'server'),
+    knows(connection, 'DUMP'),
+    knows(connection, 'RESTORE'),
+    knows(connection, 'HPEXPIREAT'),
+    attempt(connection, ['MODULE', 'LIST']),
+    attempt(connection, ['CONFIG', 'GET', 'databases']),
+    attempt(connection, ['CONFIG', 'GET', 'cluster-databases']),
+  ]);
+  // A server that hides its version is taken to be a recent one.
+  const isAtLeast = (version: string): boolean => info.version === '' || rank(info.version) >= rank(version);
+  // Valkey lists its Lua engine as a module.
+  const names = asList(moduleList).map((module) => asText(asFields(module).get('name')));
+  const modules = moduleList === undefined && isAtLeast('4.0') ? undefined : names.filter((name) => name !== 'lua');
+  const isCluster = ['redis_mode', 'server_mode'].some((name) => info.fields.get(name) === 'cluster');
+  const count = isCluster ? clusterDatabases : databases;
+  return {
+    info,
+    isCluster,
+    hasDump,
+    hasRestore,
+    hasStreams: isAtLeast('5.0'),
+    hasFullStreamInfo: isAtLeast('6.0'),
+    hasStreamCounters: isAtLeast('7.0'),
+    hasFieldExpiry,
+    mayHaveOtherTypes: modules?.length !== 0 || isAtLeast('8.0'),
+    modules,
+    databases: count === undefined ? undefined : asNumber(asList(count)[1]) || (isCluster ? 1 : undefined),
+  };
+}
+
+/** For a command that needs arguments, so that it does not run. */
+function knows(connection: RedisConnection, name: string): Promise<boolean> {
+  return connection.call([name]).then(Boolean, (error: unknown) => {
+    if (!isReplyError(error)) throw error;
+    return isReplyError(error, /wrong number of arguments/i);
+  });
 }
 
 export async function readSizeLimit(connection: RedisConnection): Promise<ServerTraits['sizeLimit']> {
