@@ -3,7 +3,9 @@ import { execFile } from 'node:child_process';
 import { readFileSync } from 'node:fs';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { promisify } from 'node:util';
+import { sum } from '../src/model/quantities.js';
 import type { ForwardMethod } from '../src/model/settings.js';
+import { SLOT_COUNT, slotOfKey } from '../src/model/slots.js';
 import {
   type CliArgs,
   type Cluster,
@@ -19,13 +21,22 @@ import {
   succeeded,
   waitFor,
 } from '../test/support/index.js';
+import { copyCompareAndPurge } from './bare-loop.js';
 import { type BigKey, loadBigKey, withBigKeyWriter } from './big-key.js';
 import { type Waits, withClients, withWriter } from './clients.js';
 import { coordinator } from './coordinator.js';
-import { countMoving, type Data, load, MOVING_SLOTS, verify } from './data.js';
+import { cpuSecondsOfChildren, cpuSecondsOfServers } from './cpu.js';
+import { countMoving, type Data, keyOf, load, MOVING_SLOTS, verify } from './data.js';
 
 export interface Measurement extends Partial<Waits> {
   readonly seconds: number;
+  /** Of the contender's process, if it ends with the run, and of the servers that lose and gain keys. */
+  readonly cpuSeconds?: number;
+  readonly sourceCpuSeconds?: number;
+  readonly targetCpuSeconds?: number;
+  /** The keys that moved, and the bytes of their values. */
+  readonly keys?: number;
+  readonly bytes?: number;
   readonly peakMegabytes?: number;
   readonly scanCalls?: number;
   /** Of a cutover: until every key was copied once, and how long the switch held clients. */
@@ -53,10 +64,23 @@ const LONGEST_MS = 3_600_000;
 const POLL_MS = 25;
 const run = promisify(execFile);
 
-export async function timed(work: () => Promise<unknown>): Promise<Measurement> {
+export async function timed(
+  work: () => Promise<unknown>,
+  sources: readonly Server[] = [],
+  targets: readonly Server[] = [],
+): Promise<Measurement> {
+  const readCpu = (): Promise<[number, number, number]> =>
+    Promise.all([cpuSecondsOfChildren(), cpuSecondsOfServers(sources), cpuSecondsOfServers(targets)]);
+  const before = await readCpu();
   const since = performance.now();
   await work();
-  return { seconds: (performance.now() - since) / 1000 };
+  const seconds = (performance.now() - since) / 1000;
+  const [cpuSeconds, sourceCpuSeconds, targetCpuSeconds] = (await readCpu()).map((after, at) => after - before[at]!);
+  return { seconds, cpuSeconds, sourceCpuSeconds, targetCpuSeconds };
+}
+
+export function amountOf(keys: number, { valueBytes }: Data): Pick<Measurement, 'keys' | 'bytes'> {
+  return { keys, bytes: keys * valueBytes };
 }
 
 export function runOriginal(dashboard: Dashboard, ...args: string[]): Promise<unknown> {
@@ -81,7 +105,7 @@ async function measureMove(
   const moving = countMoving(workload);
   const move = await prepare(cluster, moving);
   let measurement: Measurement = { seconds: 0 };
-  const measure = async (): Promise<unknown> => (measurement = await timed(move));
+  const measure = async (): Promise<unknown> => (measurement = await timed(move, [source], [target]));
   const proxy = cluster.proxies[0]!;
   let waits: Partial<Waits> = {};
   const beside = async (): Promise<unknown> =>
@@ -101,7 +125,32 @@ export async function thisTool(workload: Workload): Promise<Measurement> {
     const args = ['slot-migrate', '--from', 0, '--to', LAST_SLOT, '--target', 2, '--yes', ...method];
     peakMegabytes = await runTool(cluster, args, workload.distanceMs);
   });
-  return { ...measurement, peakMegabytes };
+  return { ...measurement, peakMegabytes, ...(workload.bigKey ? {} : amountOf(countMoving(workload), workload)) };
+}
+
+/** Half of the groups have all the keys, and each gives half of its slots to one of the others. */
+export async function doubleGroups(groups: number, workload: Workload): Promise<Measurement> {
+  const share = (2 * SLOT_COUNT) / groups;
+  const ranges = Array.from({ length: groups / 2 }, (_, at) => [at + 1, `${at * share}-${(at + 1) * share - 1}`]);
+  const cluster = await startCluster({
+    coordinator,
+    servers: workload.servers,
+    groups,
+    assign: Object.fromEntries(ranges),
+  });
+  const [sources, targets] = [cluster.servers.slice(0, groups / 2), cluster.servers.slice(groups / 2)];
+  const owners = Uint8Array.from({ length: workload.keys }, (_, index) => slotOfKey(Buffer.from(keyOf(index))) / share);
+  for (const [at, source] of sources.entries()) await load(source, workload, (_, index) => owners[index] === at);
+  let peakMegabytes = 0;
+  const rebalance = async (): Promise<number> => (peakMegabytes = await runTool(cluster, ['rebalance', '--yes']));
+  const measurement = await timed(rebalance, sources, targets);
+  const countOn = async (servers: Server[]): Promise<number> =>
+    sum(await Promise.all(servers.map((server) => server.client().dbsize())));
+  const [stayed, moved] = [await countOn(sources), await countOn(targets)];
+  if (stayed + moved !== workload.keys || Math.abs(moved / workload.keys - 0.5) > 0.05) {
+    throw new Error(`of ${workload.keys} keys, ${stayed} stayed and ${moved} moved`);
+  }
+  return { ...measurement, peakMegabytes, ...amountOf(moved, workload) };
 }
 
 /** Drains one stock server into several, and counts the SCAN calls on all of them. */
@@ -145,8 +194,17 @@ export function codisDashboard(workload: Workload): Promise<Measurement> {
   });
 }
 
-/** The floor on codis-server: the move command alone, with no metadata, proxies or checks. */
 export function bareLoop(workload: Workload): Promise<Measurement> {
+  return measureMove(
+    workload,
+    async ({ servers: [source, target] }) =>
+      () =>
+        copyCompareAndPurge(source!.client(), target!.client(), workload.servers === 'codis'),
+  );
+}
+
+/** Codis's move command alone, with no metadata, proxies or checks. It compares nothing. */
+export function bareSlotsmgrt(workload: Workload): Promise<Measurement> {
   return measureMove(workload, async ({ servers: [source, target] }) => async () => {
     for (let slot = 0; slot <= LAST_SLOT; slot++) {
       const batch = ['127.0.0.1', target!.port, 30_000, 200, 32 << 20, slot, 500];
@@ -172,8 +230,10 @@ export async function redisCliReshard(workload: Workload): Promise<Measurement> 
   await load(source, workload);
   const [from, to] = [await source.client().cluster('MYID'), await target.client().cluster('MYID')];
   const options = ['--cluster-from', from, '--cluster-to', to, '--cluster-slots', '8192', '--cluster-yes'];
-  const measurement = await timed(() =>
-    run('redis-cli', ['--cluster', 'reshard', source.address, ...options], { maxBuffer: Infinity }),
+  const measurement = await timed(
+    () => run('redis-cli', ['--cluster', 'reshard', source.address, ...options], { maxBuffer: Infinity }),
+    [source],
+    [target],
   );
   // Redis Cluster hashes keys its own way, so only about half move.
   const moved = await target.client().dbsize();

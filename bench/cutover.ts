@@ -9,7 +9,7 @@ import { sum } from '../src/model/quantities.js';
 import { startTargetCluster, type TargetCluster } from '../test/cutover/targets.js';
 import { signalGroup, supervise } from '../test/support/cleanup.js';
 import { type Cluster, onCleanup, type Server, startCluster, succeeded, tempDir } from '../test/support/index.js';
-import { type Measurement, readPeakMegabytes, timed, type Workload } from './contenders.js';
+import { amountOf, type Measurement, readPeakMegabytes, timed, type Workload } from './contenders.js';
 import { coordinator } from './coordinator.js';
 import { isMoving, keyOf, load, valueOf } from './data.js';
 
@@ -29,14 +29,14 @@ async function measure(
   await load(cluster.servers[0]!, workload, isMoving);
   await load(cluster.servers[1]!, workload, (key) => !isMoving(key));
   let figures: Partial<Measurement> = {};
-  const { seconds } = await timed(async () => (figures = await copy(cluster, target)));
+  const measurement = await timed(async () => (figures = await copy(cluster, target)), cluster.servers, target.nodes);
   const found = await countKeys(target);
   if (found !== workload.keys) throw new Error(`${found} of ${workload.keys} keys arrived`);
   for (let index = 0; index < workload.keys; index += Math.ceil(workload.keys / 200)) {
     const value = await target.client().get(keyOf(index));
     if (value !== valueOf(index, workload)) throw new Error(`${keyOf(index)} lost its value`);
   }
-  return { seconds, ...figures };
+  return { ...measurement, ...amountOf(workload.keys, workload), ...figures };
 }
 
 /** Rewrites a key a millisecond with the value that it has, until the switch. Gives the longest wait for a reply. */

@@ -8,6 +8,8 @@ import type { Server } from '../test/support/index.js';
 export interface Data {
   readonly keys: number;
   readonly valueBytes: number;
+  /** Of each ten keys, one expires, and four are a hash, a list, a set and a sorted set of ten members. */
+  readonly isMixed?: boolean;
 }
 
 /** Slots 0 to 511 move. */
@@ -33,14 +35,37 @@ export function countMoving(data: Data): number {
   return count;
 }
 
+const MEMBERS = 10;
+const DAY_SECONDS = '86400';
+
+/** The command that makes the key. */
+function commandOf(index: number, data: Data): string[] {
+  const [key, value, size] = [keyOf(index), valueOf(index, data), data.valueBytes / MEMBERS];
+  const members = (): string[] => Array.from({ length: MEMBERS }, (_, n) => value.slice(n * size, (n + 1) * size));
+  const numbered = (): string[] => members().flatMap((member, n) => [`${n}`, member]);
+  const others = [
+    () => ['HMSET', key, ...numbered()],
+    () => ['RPUSH', key, ...members()],
+    () => ['SADD', key, ...members()],
+    () => ['ZADD', key, ...numbered()],
+    () => ['SETEX', key, DAY_SECONDS, value],
+  ];
+  return (data.isMixed ? others[index % 10]?.() : undefined) ?? ['SET', key, value];
+}
+
 /** Over a bare socket, since a client library would take longer than the moves. */
-export async function load(server: Server, data: Data, isOwn: (key: string) => boolean = () => true): Promise<void> {
+export async function load(
+  server: Server,
+  data: Data,
+  isOwn: (key: string, index: number) => boolean = () => true,
+): Promise<void> {
   const socket = connect(server.port, '127.0.0.1').resume();
   let chunk = '';
   for (let index = 0; index < data.keys; index++) {
-    const key = keyOf(index);
-    if (!isOwn(key)) continue;
-    chunk += `*3\r\n$3\r\nSET\r\n$${key.length}\r\n${key}\r\n$${data.valueBytes}\r\n${valueOf(index, data)}\r\n`;
+    if (!isOwn(keyOf(index), index)) continue;
+    const words = commandOf(index, data);
+    chunk += `*${words.length}\r\n`;
+    for (const word of words) chunk += `$${word.length}\r\n${word}\r\n`;
     if (chunk.length < CHUNK_BYTES) continue;
     if (!socket.write(chunk)) await once(socket, 'drain');
     chunk = '';
@@ -49,13 +74,14 @@ export async function load(server: Server, data: Data, isOwn: (key: string) => b
   await once(socket, 'close');
 }
 
-/** Throws unless the target has `moved` keys and the source the rest, and a sample of each has its value. */
+/** Throws unless the target has `moved` keys and the source the rest, and a sample of the strings has its values. */
 export async function verify(source: Server, target: Server, data: Data, moved: number): Promise<void> {
   const counts = [await source.client().dbsize(), await target.client().dbsize()];
   if (counts[0] !== data.keys - moved || counts[1] !== moved) {
     throw new Error(`expected ${data.keys - moved} and ${moved} keys, found ${counts.join(' and ')}`);
   }
-  for (let index = 0; index < data.keys; index += Math.ceil(data.keys / 200)) {
+  for (let index = 0; index < data.keys; index += Math.ceil(data.keys / 200) + 1) {
+    if (!commandOf(index, data)[0]!.startsWith('SET')) continue;
     // A Redis Cluster node refuses a key that it does not own.
     const values = await Promise.all(
       [source, target].map((server) =>

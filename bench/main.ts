@@ -18,7 +18,7 @@ function describe(name: string, runs: readonly Measurement[], ours: readonly Mea
     const value = median(runs, field);
     return value ? [`${label} ${value.toFixed(1)} ${unit}`] : [];
   };
-  return [
+  const line = [
     `  ${name.padEnd(12)} ${seconds.toPrecision(3).padStart(7)} s (${all})`,
     ...(runs === ours ? [] : [`${(seconds / median(ours, 'seconds')!).toFixed(2)}x our time`]),
     ...figure('copySeconds', 'copy', 's'),
@@ -28,6 +28,23 @@ function describe(name: string, runs: readonly Measurement[], ours: readonly Mea
     ...figure('p99Ms', 'p99', 'ms'),
     ...figure('longestMs', 'longest', 'ms'),
   ].join(', ');
+  const cpu = describeCpu(runs);
+  return cpu === '' ? line : `${line}\n${' '.repeat(17)}CPU: ${cpu}`;
+}
+
+function describeCpu(runs: readonly Measurement[]): string {
+  const own = median(runs, 'cpuSeconds') ?? 0;
+  const per = (field: 'keys' | 'bytes', unit: number): number => (own * unit) / (median(runs, field) ?? Infinity);
+  const figures = {
+    'of its own': own,
+    'per million keys moved': per('keys', 1e6),
+    'per GB moved': per('bytes', 1e9),
+    'on sources': median(runs, 'sourceCpuSeconds'),
+    'on targets': median(runs, 'targetCpuSeconds'),
+  };
+  return Object.entries(figures)
+    .flatMap(([label, seconds]) => (seconds ? `${seconds.toFixed(2)} s ${label}` : []))
+    .join(', ');
 }
 
 async function runRow(row: Row, runs: number, scale: number): Promise<void> {

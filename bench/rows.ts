@@ -1,6 +1,8 @@
 import {
   bareLoop,
+  bareSlotsmgrt,
   codisDashboard,
+  doubleGroups,
   drainInto,
   type Measurement,
   redisCliReshard,
@@ -17,7 +19,14 @@ export interface Row {
   readonly contenders: Readonly<Record<string, (scale: number) => Promise<Measurement>>>;
 }
 
-const PEERS = { dashboard: codisDashboard, 'bare loop': bareLoop, 'redis-cli': redisCliReshard };
+const PEERS = {
+  dashboard: codisDashboard,
+  'bare loop': bareLoop,
+  SLOTSMGRT: bareSlotsmgrt,
+  'redis-cli': redisCliReshard,
+};
+
+const USUAL_PEER = { codis: 'dashboard', redis: 'redis-cli' } as const;
 
 type Given = Omit<Workload, 'valueBytes'> & Partial<Workload>;
 
@@ -46,6 +55,16 @@ function bigKeyRow(name: string, servers: Workload['servers'], bigKey: Workload[
   return moveRow(`${servers}-${name}`, { servers, keys: 20_000, clients: true, bigKey });
 }
 
+function groupsRow(servers: Workload['servers'], groups: number): Row {
+  const measure = (scale: number): Promise<Measurement> =>
+    doubleGroups(groups, scaled({ servers, keys: 1_000_000 }, scale));
+  return {
+    name: `${servers}-${groups}-groups`,
+    needsCodis: servers === 'codis',
+    contenders: { 'codis-admin': measure },
+  };
+}
+
 const drain = (targets: number) => (scale: number) =>
   drainInto(targets, scaled({ servers: 'redis', keys: 200_000 }, scale));
 
@@ -63,14 +82,19 @@ export const ROWS: readonly Row[] = [
   moveRow('codis-clients', { servers: 'codis', keys: 1_000_000, clients: true }, 'dashboard'),
   moveRow('codis-scripts', { servers: 'codis', keys: 1_000_000, clients: true, scripts: true }),
   moveRow('codis-clients-20k', { servers: 'codis', keys: 20_000, clients: true }, 'dashboard'),
-  moveRow('codis-10m', { servers: 'codis', keys: 10_000_000 }, 'bare loop'),
+  moveRow('codis-10m', { servers: 'codis', keys: 10_000_000 }, 'SLOTSMGRT'),
   moveRow('codis-1mb-values', { servers: 'codis', keys: 2000, valueBytes: 1 << 20 }),
   moveRow('redis-20k', { servers: 'redis', keys: 20_000 }, 'redis-cli'),
-  moveRow('redis-1m', { servers: 'redis', keys: 1_000_000 }, 'redis-cli'),
+  moveRow('redis-1m', { servers: 'redis', keys: 1_000_000 }, 'redis-cli', 'bare loop'),
   moveRow('redis-clients', { servers: 'redis', keys: 1_000_000, clients: true }),
   moveRow('redis-10m', { servers: 'redis', keys: 10_000_000 }),
   moveRow('redis-1mb-values', { servers: 'redis', keys: 2000, valueBytes: 1 << 20 }),
   moveRow('codis-to-redis-1m', { servers: 'codis', upgrade: true, keys: 1_000_000, clients: true }),
+  ...(['codis', 'redis'] as const).flatMap((servers) => [
+    moveRow(`${servers}-10kb-values`, { servers, keys: 50_000, valueBytes: 10_000 }, USUAL_PEER[servers]),
+    moveRow(`${servers}-mixed`, { servers, keys: 200_000, isMixed: true }, USUAL_PEER[servers]),
+    groupsRow(servers, 32),
+  ]),
   distanceRow('redis'),
   distanceRow('codis'),
   moveRow('redis-busy-far', { servers: 'redis', keys: 1_000_000, writesPerSecond: 5000, distanceMs: 20 }),
