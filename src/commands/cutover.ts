@@ -1,12 +1,10 @@
 import { resolve } from 'node:path';
-import { PerformanceObserver } from 'node:perf_hooks';
-import { getHeapSpaceStatistics, setFlagsFromString } from 'node:v8';
 import type { CutoverRequest } from '../cutover/run.js';
 import { normalizeAddress } from '../model/address.js';
 import { countDifferences } from '../model/cutover.js';
-import type { StrayChoice, SwitchResult } from '../model/cutover.js';
+import type { SwitchResult } from '../model/cutover.js';
 import { usage } from '../model/errors.js';
-import { counted, parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { counted, parseDuration } from '../model/quantities.js';
 import type { RunRecord } from '../model/run.js';
 import type { TargetAccess } from '../target/node.js';
 import { formatTargetUrl } from '../target/url.js';
@@ -15,20 +13,12 @@ import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
-import { readInputBytes } from './input-file.js';
+import { limitHeapGrowth } from './heap.js';
 import type { Session } from './session.js';
 import { chosenPacing, withPacingOptions } from './shared-options.js';
 import type { PacingOptions } from './shared-options.js';
-
-interface TargetOptions {
-  readonly database?: number;
-  readonly strays?: StrayChoice;
-  readonly tlsCa?: string;
-  readonly tlsCert?: string;
-  readonly tlsKey?: string;
-  /** The target's user. Set only from a run's record, whose URL has no login. */
-  readonly user?: string;
-}
+import { accessTo, withTarget } from './target-options.js';
+import type { TargetOptions } from './target-options.js';
 
 interface SwitchOptions {
   readonly forward?: string;
@@ -40,10 +30,7 @@ interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
   readonly allowEmptied?: boolean;
 }
 
-const URL_HELP = 'HOST:PORT, redis:// or rediss://, of any node; the password may be in CODIS_CUTOVER_AUTH';
 const FORWARD_HELP = 'after the switch, the proxies send every request there: the target, or a proxy before it';
-const MAX_TLS_BYTES = 4 * 1024 * 1024;
-const YOUNG_GENERATION_BYTES = 16 * 1024 * 1024;
 const DEFAULT_MAX_HOLD_MS = 500;
 /** Accepted and ignored, so that one set of flags suits any move: a cutover has no waves and no SLOTSMGRT. */
 const IGNORED_PACE_OPTIONS = ['--batch', '--pause', '--method', '--allow-cross-slot'];
@@ -89,20 +76,6 @@ export function define(cutover: CliCommand): void {
     .description('After the switch: reopen Codis on its own data, which gives up every write made to the target.')
     .example('cutover undo --dry-run')
     .handle(undo);
-}
-
-/**
- * A small young generation is collected often, which frees the buffers of finished batches. But if the batches in
- * flight fill it, each is copied twice and promoted, at a fifth of the run's CPU time. V8 reads its own limit only at
- * start-up, so the growth is stopped here; it goes on after an idle time has shrunk the space.
- */
-function limitHeapGrowth(): void {
-  let factor = 2;
-  new PerformanceObserver(() => {
-    const young = getHeapSpaceStatistics().find(({ space_name }) => space_name === 'new_space');
-    const wanted = (young?.space_size ?? 0) >= YOUNG_GENERATION_BYTES ? 1 : 2;
-    if (wanted !== factor) setFlagsFromString(`--semi-space-growth-factor=${(factor = wanted)}`);
-  }).observe({ type: 'gc' });
 }
 
 async function check(session: Session, options: RunOptions, url: string): Promise<Result> {
@@ -214,21 +187,6 @@ async function undo(session: Session): Promise<Result> {
   };
 }
 
-function withTarget(command: CliCommand): CliCommand {
-  return command
-    .argument('<url>', URL_HELP)
-    .option('--database <n>', "only this database of Codis's; on a cluster it becomes 0", (text) =>
-      parseWholeNumber(text, '--database', 0, 65_535),
-    )
-    .option('--strays <what>', 'copy or leave the keys on a group that does not own their slot', (text) => {
-      if (text === 'copy' || text === 'leave') return text;
-      throw usage('usage', '--strays takes copy or leave', { hint: 'codis-admin key strays lists those keys' });
-    })
-    .option('--tls-ca <file>', 'the authority that signed the certificate of a rediss:// target')
-    .option('--tls-cert <file>', 'a client certificate')
-    .option('--tls-key <file>', "that certificate's key");
-}
-
 function withSwitchOptions(command: CliCommand): CliCommand {
   return command
     .option('--forward <addr>', FORWARD_HELP, normalizeAddress)
@@ -236,21 +194,6 @@ function withSwitchOptions(command: CliCommand): CliCommand {
       if (parseDuration(text) > 0) return parseDuration(text);
       throw usage('bad-duration', '--max-hold must be more than 0', { hint: 'write --max-hold 500ms' });
     });
-}
-
-async function accessTo(session: Session, url: string, options: TargetOptions): Promise<TargetAccess> {
-  const { targetAccess } = await import('../target/node.js');
-  const cluster = await session.cluster();
-  const read = async (path?: string): Promise<Buffer | undefined> =>
-    path === undefined ? undefined : readInputBytes(path, undefined, MAX_TLS_BYTES);
-  const certificates = {
-    ca: await read(options.tlsCa),
-    cert: await read(options.tlsCert),
-    key: await read(options.tlsKey),
-  };
-  const product = session.settings.product ?? (await cluster.backend()).product;
-  const { CODIS_CUTOVER_AUTH: auth, CODIS_CUTOVER_COORDINATOR_AUTH: coordinatorAuth } = session.terminal.io.env;
-  return targetAccess(cluster, product, { url, auth, coordinatorAuth, user: options.user, certificates });
 }
 
 function recordedOptions(record: RunRecord | undefined): RunOptions {

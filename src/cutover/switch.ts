@@ -182,7 +182,8 @@ export class CutoverSwitch implements SyncSwitch {
     const { cluster, run, sides, sink, strays } = this.plan;
     run.meter.enter('move');
     await sink.targetWatch.confirmStillMaster();
-    await waitForReplicas(cluster, sink, signal);
+    // Before any client is held, so that under the lock only the last keys are waited for.
+    await sink.waitForReplicas(signal);
     if (this.lock === undefined) {
       const writer = await takeProductLock(cluster);
       this.lock = { writer, router: new Router(cluster, writer), request };
@@ -262,10 +263,6 @@ export class CutoverSwitch implements SyncSwitch {
   }
 }
 
-/** Longer than a cluster takes to agree that a replica has failed. */
-const REPLICA_WAIT_TIMEOUTS = 6;
-const REPLICA_POLL_MS = 500;
-
 async function checkSwitch(
   cluster: Cluster,
   topology: Topology,
@@ -289,23 +286,6 @@ async function confirmSources({ remotes }: Context, topology: Topology, endpoint
   throw refused('other-databases', `database ${database} has keys now, and Redis Cluster has only database 0`, {
     hint: 'move them to database 0; or run the cutover again with --database 0, which leaves them on Codis',
   });
-}
-
-/** Before any client is held, so that under the lock only the last keys are waited for. */
-async function waitForReplicas({ settings, report }: Context, sink: TargetSink, signal: AbortSignal): Promise<void> {
-  const deadline = performance.now() + settings.timeoutMs * REPLICA_WAIT_TIMEOUTS;
-  for (;;) {
-    await sink.confirmIntact();
-    const master = await sink.laggingMaster(REPLICA_POLL_MS);
-    if (master === undefined) return;
-    if (performance.now() > deadline) {
-      throw failed('target-replica-behind', `a replica of the target's master ${master} does not catch up`, {
-        hint: 'mend or remove that replica, then switch again',
-      });
-    }
-    report.note(`waiting for the replicas of ${master}`);
-    await pause(REPLICA_POLL_MS / 5, signal);
-  }
 }
 
 export interface SwitchOptions {

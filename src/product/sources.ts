@@ -44,24 +44,27 @@ export async function readSources(remotes: Remotes, recorded: Topology): Promise
     if (undecided.has(group) || topology.groups.some(({ id, promoting }) => id === group && promoting.state)) {
       throw failed('failover-in-progress', `the master of group ${group} is being replaced`, { hint });
     }
-    const master = requireMaster(topology, group);
-    const server = await remotes.server(master);
-    // Flushes are counted before and after the keys, so a flush in between gives a generation of its own.
-    const [before, info, after] = await Promise.all([countFlushes(server), readInfo(server), countFlushes(server)]);
-    if (!info.isMaster) throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, { hint });
-    // Its count of keys is not final.
-    if (info.fields.get('loading') === '1') {
-      throw failed('server-unreachable', `${master} is still loading its data`, { hint: 'try again when it has' });
-    }
-    return {
-      group,
-      master,
-      slots: slotsOwnedBy(topology, group),
-      info,
-      dataGeneration: `${info.runId}/${before}/${after}`,
-    };
+    return readMaster(remotes, { group, master: requireMaster(topology, group), slots: slotsOwnedBy(topology, group) });
   };
   return allEnded(owners.sort((a, b) => a - b).map(readSource));
+}
+
+export async function readMaster(
+  remotes: Remotes,
+  { group, master, slots }: Pick<SourceGroup, 'group' | 'master' | 'slots'>,
+): Promise<SourceGroup> {
+  const server = await remotes.server(master);
+  // Flushes are counted before and after the keys, so a flush in between gives a generation of its own.
+  const [before, info, after] = await Promise.all([countFlushes(server), readInfo(server), countFlushes(server)]);
+  if (!info.isMaster)
+    throw failed('not-a-master', `${master}, the master of group ${group}, is a replica`, {
+      hint: 'codis-admin check',
+    });
+  // Its count of keys is not final.
+  if (info.fields.get('loading') === '1') {
+    throw failed('server-unreachable', `${master} is still loading its data`, { hint: 'try again when it has' });
+  }
+  return { group, master, slots, info, dataGeneration: `${info.runId}/${before}/${after}` };
 }
 
 /** For a product that serves its own keys. Undefined while slots move, since their owners may not have all their keys. */

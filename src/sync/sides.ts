@@ -34,6 +34,8 @@ export interface Endpoints {
   readonly sharding?: Sharding;
   /** By default, every key is copied. */
   readonly filter?: KeyFilter;
+  /** As in `SourceOptions`. */
+  readonly isUnfollowed?: boolean;
 }
 
 export class Sides implements Endpoints {
@@ -68,6 +70,7 @@ export class Sides implements Endpoints {
         // A cluster's node answers for no key of another's slot.
         takes: (key) => sides.takes(key) && (sides.sharding === CODIS_SHARDING || sides.ownerOf(key) === source),
         sinkRoundTripMs,
+        isUnfollowed: endpoints.isUnfollowed,
         confirmMaster: () => sides.confirmMaster(source),
       });
     try {

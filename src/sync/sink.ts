@@ -1,6 +1,7 @@
 /** The target, as the sink of a transfer. It lasts as long as the target keeps all that it acknowledged. */
 import type { Context } from '../clients/context.js';
 import type { Comparison } from '../model/cutover.js';
+import { failed } from '../model/errors.js';
 import { sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { pause } from '../model/stop.js';
@@ -21,11 +22,12 @@ export interface SinkOptions {
   readonly ledgerEviction: LedgerEviction;
   readonly failoverDetector: FailoverDetector;
   readonly isFirstCopy: boolean;
-  /** Keys that the target has already may be overwritten. */
-  readonly replaces?: boolean;
 }
 
 const RESHARD_PAUSE_MS = 500;
+/** Longer than a cluster takes to agree that a replica has failed. */
+const REPLICA_WAIT_TIMEOUTS = 6;
+const REPLICA_POLL_MS = 500;
 
 export class TargetSink implements Sink<ServerSource> {
   readonly name: string;
@@ -43,7 +45,7 @@ export class TargetSink implements Sink<ServerSource> {
     private readonly context: Context,
     private readonly sides: Sides,
     private readonly strays: Strays,
-    private readonly options: SinkOptions,
+    options: SinkOptions,
   ) {
     const { mayEvict, ledgerEviction, failoverDetector, isFirstCopy } = options;
     this.destination = new TargetDestination(sides.target, sides.databases, mayEvict, ledgerEviction, isFirstCopy);
@@ -93,7 +95,6 @@ export class TargetSink implements Sink<ServerSource> {
   async copy(source: ServerSource, page: Page, mayExist: boolean): Promise<CopyResult> {
     const selected = await this.select(source, page);
     if (selected.keys.length === 0) return { copied: 0 };
-    if (this.options.replaces && mayExist) await this.destination.ledgerOf(page.database).claim(selected.keys);
     const copier = this.copiers.get(source) ?? new Copier(source, this.destination);
     this.copiers.set(source, copier);
     return copier.copy(selected, mayExist);
@@ -131,8 +132,25 @@ export class TargetSink implements Sink<ServerSource> {
     return (await this.laggingMaster(waitMs)) === undefined;
   }
 
+  async waitForReplicas(signal: AbortSignal): Promise<void> {
+    const { settings, report } = this.context;
+    const deadline = performance.now() + settings.timeoutMs * REPLICA_WAIT_TIMEOUTS;
+    for (;;) {
+      await this.confirmIntact();
+      const master = await this.laggingMaster(REPLICA_POLL_MS);
+      if (master === undefined) return;
+      if (performance.now() > deadline) {
+        throw failed('target-replica-behind', `a replica of the target's master ${master} does not catch up`, {
+          hint: 'mend or remove that replica, then try again',
+        });
+      }
+      report.note(`waiting for the replicas of ${master}`);
+      await pause(REPLICA_POLL_MS / 5, signal);
+    }
+  }
+
   /** The first master whose replicas do not have, within `waitMs`, all that it has now. */
-  laggingMaster(waitMs: number): Promise<string | undefined> {
+  private laggingMaster(waitMs: number): Promise<string | undefined> {
     return this.targetWatch.laggingMaster(this.destination.ledgerOf(this.sides.databases.only ?? 0), waitMs);
   }
 

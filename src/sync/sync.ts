@@ -47,6 +47,8 @@ export interface SyncPlan<K extends SyncSink, W extends SyncSwitch> {
   /** As in `Transfer`. */
   readonly onRepair?: (key: Buffer) => void;
   onVerified?(comparison: Comparison): void;
+  /** For a copy with no switch: the checks after the last write. A transient failure starts the engine again. */
+  confirm?(attempt: Attempt<K, W>): Promise<void>;
 }
 
 export interface SyncSink extends Sink<ServerSource> {
@@ -229,6 +231,7 @@ export class Sync<K extends SyncSink, W extends SyncSwitch> {
         parallel: plan.parallel,
         onRepair: plan.onRepair,
       });
+      await plan.confirm?.(current);
     } catch (error) {
       throw hasCode(error, 'interrupted') && !run.signal.aborted ? (change ?? error) : error;
     } finally {

@@ -43,6 +43,7 @@ export class Ledger implements TargetDatabase {
   }
 
   async claimed(keys: readonly Buffer[]): Promise<Buffer[]> {
+    if (this.target.access.ownsEveryKey) return [...keys];
     const replies = await this.call(keys.map((key) => this.entry('SISMEMBER', key)));
     return keys.filter((_, index) => replies[index] === 1);
   }
@@ -53,6 +54,7 @@ export class Ledger implements TargetDatabase {
   }
 
   async withdraw(keys: readonly Buffer[]): Promise<void> {
+    if (this.target.access.ownsEveryKey) return;
     await deleteOwnMembers(
       this,
       keys.map((key) => [this.nameOf(this.target.sharding.slotOf(key)), fingerprintOf(key)]),

@@ -37,6 +37,8 @@ export interface TargetAccess {
   readonly readGroups?: () => Promise<readonly SourceGroup[] | undefined>;
   /** Only for the one command that writes copies: it closes the connections of any that did before it. */
   readonly takesOver?: boolean;
+  /** Any key there may be overwritten or deleted, so no ledger says which: a product that is cut over serves none. */
+  readonly ownsEveryKey?: boolean;
 }
 
 const KEEP_ALIVE_MS = 10_000;

@@ -147,6 +147,7 @@ class CopyWriter {
   /** Leaves out the keys that are ours already, and fails on one that is someone else's. */
   private async unclaimed(firstWrites: readonly FirstWrite[], expectNew: boolean): Promise<readonly FirstWrite[]> {
     const { ledger } = this;
+    if (this.target.access.ownsEveryKey) return [];
     if (expectNew && (await this.existing(firstWrites)).length === 0) return firstWrites;
     const claims = await ledger.call(
       firstWrites.map(({ command, fingerprint }) => ledger.entry('SISMEMBER', keyOf(command), fingerprint)),

@@ -63,17 +63,25 @@ export class ServerKeyspace implements Keyspace {
   /** The server usually has all of the keys or none, which one EXISTS shows. */
   async absent({ database, keys }: Page): Promise<readonly Buffer[]> {
     if (keys.length === 0) return keys;
-    const found = await this.connection.callIn(database, ['EXISTS', ...keys]).then(asNumber, (error: unknown) => {
-      if (!isReplyError(error, /DB index/i)) throw error;
-      return 0;
-    });
+    const found = await this.countExisting({ database, keys });
     if (found === keys.length) return [];
     if (found === 0) return keys;
-    const size = keys.length > 2 * KEYS_IN_PART ? KEYS_IN_PART : 1;
+    const size = found !== undefined && keys.length > 2 * KEYS_IN_PART ? KEYS_IN_PART : 1;
     const parts = Array.from({ length: Math.ceil(keys.length / size) }, (_, index) =>
       this.absent({ database, keys: keys.slice(index * size, (index + 1) * size) }),
     );
     return (await Promise.all(parts)).flat();
+  }
+
+  /** Undefined where the keys must be asked for one by one, as on a cluster's node. */
+  private async countExisting({ database, keys }: Page): Promise<number | undefined> {
+    try {
+      return asNumber(await this.connection.callIn(database, ['EXISTS', ...keys]));
+    } catch (error) {
+      if (isReplyError(error, /DB index|SELECT is not allowed/i)) return 0;
+      if (isReplyError(error, /^CROSSSLOT/)) return undefined;
+      throw error;
+    }
   }
 
   digest({ database, keys }: Page, withTtls?: boolean): Promise<PageDigest> {

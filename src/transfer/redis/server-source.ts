@@ -19,6 +19,8 @@ export interface SourceOptions {
   /** The longest round trip to a server of the sink. */
   readonly sinkRoundTripMs: number;
   readonly feed?: FeedOptions;
+  /** The server allows no feed, so only a comparison finds its writes. Never for a transfer that switches. */
+  readonly isUnfollowed?: boolean;
   /** Sees each write, of any slot, before the engine does. */
   readonly onWrite?: (write: KeyWrite) => void;
   /** For a caller that can list the keys with less work for the server. */
@@ -111,6 +113,7 @@ export class ServerSource implements Source {
       onWrite(mayBeFieldExpiry ? { ...write, mayBeFieldExpiry } : write);
     };
     this.onWrite = onWrite;
+    if (this.options.isUnfollowed) return { barrier: () => Promise.resolve(), close: () => Promise.resolve() };
     // Unless the feed names databases, an expiry in one looks like a write to the key of that name in another.
     const wantsCommands =
       feed?.wantsCommands === true || (await this.databases()).length > 1 || this.hasHadExpiringFields;
