@@ -23,6 +23,8 @@ export interface RedisOptions extends Login {
   readonly tls?: ConnectionOptions;
   /** What errors call the peer. */
   readonly role?: 'server' | 'sentinel';
+  /** For a server outside the product, whose user is not the one of `--user`. */
+  readonly aclHint?: string;
 }
 
 /** Below the shortest idle timeout that a server can be given, which is one second. */
@@ -214,7 +216,10 @@ export class RedisConnection {
         user === undefined
           ? 'every server must have product_auth as its requirepass'
           : 'every stock server must have the user of --user, switched on, with product_auth as its password';
-      throw refused('auth-failed', `${this.name} ${cause}`, { hint: `${need}; pass it with --auth or CODIS_AUTH` });
+      throw refused('auth-failed', `${this.name} ${cause}`, {
+        hint: `${need}; pass it with --auth or CODIS_AUTH`,
+        cause: (error as Error).cause,
+      });
     });
   }
 
@@ -266,7 +271,7 @@ export class RedisConnection {
           if (!(error instanceof Error) || error.name !== 'ReplyError') return this.end(socketCause(error));
           // An unknown command is echoed with its arguments, which can hold the password.
           const reply = error.message.replace(/,? with args beginning with.*/s, '');
-          const hint = reply.startsWith('NOPERM') ? ACL_HINT : undefined;
+          const hint = reply.startsWith('NOPERM') ? (this.options.aclHint ?? ACL_HINT) : undefined;
           fail(failed('redis-error', `${this.name} refused ${command}: ${reply}`, { cause: reply, hint }));
         },
       );

@@ -109,6 +109,7 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
       tlsCa: tlsCa && resolve(tlsCa),
       tlsCert: tlsCert && resolve(tlsCert),
       tlsKey: tlsKey && resolve(tlsKey),
+      tlsServerName: options.tlsServerName,
     },
   };
   const result = await runCutover(await session.cluster(), request, session.options.dryRun === true);

@@ -13,6 +13,7 @@ export interface TargetOptions {
   readonly tlsCa?: string;
   readonly tlsCert?: string;
   readonly tlsKey?: string;
+  readonly tlsServerName?: string;
   /** The target's user. Set only from a run's record, whose URL has no login. */
   readonly user?: string;
 }
@@ -43,7 +44,15 @@ export function withTlsOptions(command: CliCommand): CliCommand {
   return command
     .option('--tls-ca <file>', 'the authority that signed the certificate of a rediss:// server')
     .option('--tls-cert <file>', 'a client certificate')
-    .option('--tls-key <file>', "that certificate's key");
+    .option('--tls-key <file>', "that certificate's key")
+    .option(
+      '--tls-server-name <name>',
+      "the name to verify in each server's certificate, in place of its address",
+      (name) => {
+        if (/^[\w.:-]+$/.test(name)) return name;
+        throw usage('usage', '--tls-server-name takes a host name', { hint: 'write --tls-server-name cache.example' });
+      },
+    );
 }
 
 export async function accessTo(session: Session, url: string, options: TargetOptions): Promise<TargetAccess> {
@@ -58,5 +67,12 @@ export async function accessTo(session: Session, url: string, options: TargetOpt
   };
   const product = session.settings.product ?? (await cluster.backend()).product;
   const { CODIS_CUTOVER_AUTH: auth, CODIS_CUTOVER_COORDINATOR_AUTH: coordinatorAuth } = session.terminal.io.env;
-  return targetAccess(cluster, product, { url, auth, coordinatorAuth, user: options.user, certificates });
+  return targetAccess(cluster, product, {
+    url,
+    auth,
+    coordinatorAuth,
+    user: options.user,
+    certificates,
+    serverName: options.tlsServerName,
+  });
 }

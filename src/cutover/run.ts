@@ -73,7 +73,7 @@ export interface CutoverRequest extends TransferOptions, SwitchOptions {
   readonly switches: boolean;
   /** For this start only, so it is not recorded. */
   readonly allowEmptied: boolean;
-  /** The paths of the TLS files, for `move resume`. */
+  /** The paths of the TLS files and the server's name, for `move resume`. */
   readonly tlsFiles: Readonly<Record<string, string | undefined>>;
 }
 

@@ -4,14 +4,14 @@ import { isDeepStrictEqual } from 'node:util';
 import { bulkRequestOf } from '../clients/bulk.js';
 import type { BulkReply, Command } from '../clients/bulk.js';
 import type { Reply } from '../clients/resp.js';
-import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
-import { failed } from '../model/errors.js';
+import { failed, hasCode } from '../model/errors.js';
 import { allEnded } from '../model/stop.js';
 import { keyOf } from '../transfer/redis/destination.js';
 import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
 import { CLUSTER_SHARDING, CODIS_SHARDING, hashSlotOf, Sharding } from './hash-slots.js';
+import { hasSeveralDatabases, identify } from './identify.js';
 import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
 import type { TargetAccess } from './node.js';
 import { parseRedirection, readProductMap, readSlotMap, singleServerMap } from './slot-map.js';
@@ -36,6 +36,8 @@ export class TargetClient {
     readonly access: TargetAccess,
     readonly kind: 'server' | 'cluster' | 'codis',
     private map: SlotMap,
+    /** False where there is only database 0, as on a cluster before Valkey 9. */
+    readonly hasDatabases = true,
   ) {}
 
   /** Tries `others`, the nodes known from before, when the one in the URL does not answer. */
@@ -57,9 +59,9 @@ export class TargetClient {
     if (access.readGroups !== undefined) return new TargetClient(access, 'codis', await readProductMap(access));
     const connection = await connectToTarget(access, address);
     try {
-      if ((await readInfo(connection)).fields.get('cluster_enabled') !== '1')
+      if ((await identify(connection)) === 'server')
         return new TargetClient(access, 'server', singleServerMap(address));
-      return new TargetClient(access, 'cluster', await readSlotMap(connection));
+      return new TargetClient(access, 'cluster', await readSlotMap(connection), await hasSeveralDatabases(connection));
     } finally {
       connection.close();
     }
@@ -105,11 +107,14 @@ export class TargetClient {
     if (this.closed) return Promise.reject(failed('target-changed', `the connections to ${this.name} were closed`));
     const opening =
       this.opening.get(address) ??
-      TargetNode.open(this.access, address).then((node) => {
-        this.nodes.set(address, node);
-        if (this.closed) node.close();
-        return node;
-      });
+      TargetNode.open(this.access, address).then(
+        (node) => {
+          this.nodes.set(address, node);
+          if (this.closed) node.close();
+          return node;
+        },
+        (error: unknown) => Promise.reject(this.explainUnreachable(address, error)),
+      );
     this.opening.set(address, opening);
     return opening;
   }
@@ -202,6 +207,16 @@ export class TargetClient {
   close(): void {
     this.closed = true;
     for (const node of this.nodes.values()) node.close();
+  }
+
+  /** Nobody typed the address of a cluster's other nodes, so the error says where it came from. */
+  private explainUnreachable(address: string, error: unknown): Error {
+    if (!this.isCluster || address === this.access.url.address || !hasCode(error, 'server-unreachable'))
+      return error as Error;
+    return failed('server-unreachable', `${this.name} announces a master at ${address}, but ${error.message}`, {
+      hint: `behind NAT, set cluster-announce-ip and cluster-announce-port, or run this on the cluster's network; else ${error.hint}`,
+      cause: error,
+    });
   }
 
   /** A codis-server redirects nobody, so a write would land on a master that no longer has the slot. */

@@ -13,9 +13,10 @@ export class Databases {
     readonly chosen?: number,
   ) {}
 
-  /** A single server gets each database under its own number. A cluster has only database 0, and so gets one. */
+  /** Each database goes under its own number. A cluster gets a chosen one as 0, and most clusters have no other. */
   static choose(chosen: number | undefined, target: TargetClient): Databases {
-    return target.isCluster ? new Databases(chosen ?? 0, 0, chosen) : new Databases(chosen, chosen, chosen);
+    const takesOne = target.isCluster && (chosen !== undefined || !target.hasDatabases);
+    return takesOne ? new Databases(chosen ?? 0, 0, chosen) : new Databases(chosen, chosen, chosen);
   }
 
   onTarget(database: number): number {

@@ -1,7 +1,7 @@
 /** One master of the target, and the connections to it. */
 import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
-import { createSecureContext } from 'node:tls';
+import { checkServerIdentity, createSecureContext } from 'node:tls';
 import type { ConnectionOptions } from 'node:tls';
 import { bulkRequestOf } from '../clients/bulk.js';
 import type { BulkReply, Command } from '../clients/bulk.js';
@@ -29,6 +29,8 @@ export interface TargetAccess {
   readonly url: TargetUrl;
   /** The contents of `--tls-ca`, `--tls-cert` and `--tls-key`. */
   readonly certificates: Pick<ConnectionOptions, 'ca' | 'cert' | 'key'>;
+  /** `--tls-server-name`. */
+  readonly serverName?: string;
   readonly timeoutMs: number;
   /** Names our keys and connections there, so that several products can go to one target. */
   readonly product: string;
@@ -41,6 +43,7 @@ export interface TargetAccess {
   readonly ownsEveryKey?: boolean;
 }
 
+const ACL_HINT = 'give the user in the URL that right, with ACL SETUSER';
 const KEEP_ALIVE_MS = 10_000;
 /** Servers have 16 by default, and each costs a round trip. */
 const MAX_DATABASES = 256;
@@ -182,18 +185,27 @@ export async function connectToTarget(access: TargetAccess, address: string): Pr
   try {
     return await RedisConnection.open(address, connectionOptions(access, address));
   } catch (error) {
-    if (hasCode(error, 'auth-failed')) {
-      throw refused('auth-failed', `the target ${address} wants another user or password`, {
-        hint: 'write redis://USER@HOST:PORT, and put the password in CODIS_CUTOVER_AUTH',
-      });
-    }
+    if (hasCode(error, 'auth-failed')) throw loginRefused(access, address, messageOf(error.cause));
     if (!hasCode(error, 'server-unreachable')) throw error;
+    if (/altnames|is not cert's CN/.test(error.message))
+      throw error.withHint('give a name that the certificate has, with --tls-server-name');
     throw error.withHint(
       access.url.secure
         ? 'check the URL; a private authority needs --tls-ca, and a client certificate --tls-cert and --tls-key'
         : 'check the URL; a target that speaks TLS needs rediss://',
     );
   }
+}
+
+function loginRefused({ url }: TargetAccess, address: string, reply: string): CodisError {
+  if (/without any password|no password is set/.test(reply)) {
+    return refused('auth-failed', `${address} wants no password, and was given one`, {
+      hint: 'leave it out of the URL, and unset CODIS_CUTOVER_AUTH',
+    });
+  }
+  return refused('auth-failed', `${address} wants ${url.auth === '' ? 'a password' : 'another user or password'}`, {
+    hint: 'put the password in CODIS_CUTOVER_AUTH; for a user, write redis://USER@HOST:PORT',
+  });
 }
 
 /** Turns an error reply into what `RedisConnection` would have thrown. */
@@ -210,7 +222,7 @@ export function replyError(peer: string, [name]: Command, answer: BulkReply | un
   }
   return failed('redis-error', `the target ${peer} refused ${String(name)}: ${reply}`, {
     cause: reply,
-    hint: 'codis-admin cutover check URL',
+    hint: reply.startsWith('NOPERM') ? ACL_HINT : 'codis-admin cutover check URL',
   });
 }
 
@@ -224,12 +236,24 @@ function writerPrefix({ product }: TargetAccess): string {
   return `codis-admin:cutover:${product}:`;
 }
 
-function connectionOptions({ url, certificates, timeoutMs }: TargetAccess, address: string): RedisOptions {
+function connectionOptions(access: TargetAccess, address: string): RedisOptions {
+  const { url, timeoutMs } = access;
+  const tls = url.secure ? tlsOptions(access, address) : undefined;
+  return { auth: url.auth, user: url.user, timeoutMs, tls, aclHint: ACL_HINT };
+}
+
+function tlsOptions({ url, certificates, serverName }: TargetAccess, address: string): ConnectionOptions {
+  if (serverName !== undefined) {
+    return {
+      ...certificates,
+      // The handshake can carry no IP address.
+      servername: isIP(serverName) === 0 ? serverName : undefined,
+      checkServerIdentity: (_, certificate) => checkServerIdentity(serverName, certificate),
+    };
+  }
   // A service may announce its nodes by IP, with a certificate for the name in the URL.
-  const servername = (url.secure ? [address, url.address] : [])
-    .map((each) => parseAddress(each).host)
-    .find((host) => isIP(host) === 0);
-  return { auth: url.auth, user: url.user, timeoutMs, tls: url.secure ? { ...certificates, servername } : undefined };
+  const servername = [address, url.address].map((each) => parseAddress(each).host).find((host) => isIP(host) === 0);
+  return { ...certificates, servername };
 }
 
 /** For reading and following the servers as a source. The caller closes it. */
@@ -254,27 +278,29 @@ export interface TargetLogin {
   /** For a URL that names none. */
   readonly user?: string;
   readonly certificates: TargetAccess['certificates'];
+  readonly serverName?: string;
 }
 
 export function targetAccess(cluster: Cluster, product: string, login: TargetLogin): TargetAccess {
   const { settings, report } = cluster;
   const parsed = parseTargetUrl(login.url, login.auth);
   const url = { ...parsed, user: parsed.user ?? login.user };
-  const { ca, cert, key } = login.certificates;
-  if (!url.secure && (ca ?? cert ?? key) !== undefined) {
+  const { certificates, serverName } = login;
+  const { ca, cert, key } = certificates;
+  if (!url.secure && (ca ?? cert ?? key ?? serverName) !== undefined) {
     throw usage('usage', 'the TLS options need a target that speaks TLS', { hint: `write rediss://${url.address}` });
   }
   if ((cert === undefined) !== (key === undefined)) {
     throw usage('usage', '--tls-cert and --tls-key go together', { hint: 'pass both, or neither' });
   }
   try {
-    createSecureContext(login.certificates);
+    createSecureContext(certificates);
   } catch (error) {
     throw usage('bad-certificate', `the TLS files cannot be used: ${messageOf(error)}`, {
       hint: 'give them in PEM form, with no passphrase on the key',
     });
   }
-  const access = { url, certificates: login.certificates, timeoutMs: settings.timeoutMs, product, report };
+  const access = { url, certificates, serverName, timeoutMs: settings.timeoutMs, product, report };
   if (url.codis === undefined) return access;
   const coordinator = { ...url.codis.coordinator, auth: login.coordinatorAuth };
   const other = cluster.openOther({ coordinator, product: url.codis.product, auth: url.auth, user: url.user });

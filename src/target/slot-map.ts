@@ -1,6 +1,6 @@
 /** Which node of the target serves which hash slot. */
 import { isReplyError, RedisConnection } from '../clients/redis.js';
-import { asList, asNumber, asText } from '../clients/resp.js';
+import { asFields, asList, asNumber, asText } from '../clients/resp.js';
 import type { Reply } from '../clients/resp.js';
 import { formatAddress, parseAddress } from '../model/address.js';
 import { failed } from '../model/errors.js';
@@ -8,6 +8,9 @@ import { SLOT_COUNT } from '../model/slots.js';
 import { HASH_SLOT_COUNT } from './hash-slots.js';
 import type { TargetAccess } from './node.js';
 import { formatTargetUrl } from './url.js';
+
+/** What a node gives for one that is to be known by its hostname, and has none. */
+const UNKNOWN_HOST = '?';
 
 export interface SlotMap {
   /** The master of each hash slot; undefined where none serves it. */
@@ -37,8 +40,10 @@ export async function readSlotMap(connection: RedisConnection): Promise<SlotMap>
   const owners = new Array<string | undefined>(HASH_SLOT_COUNT).fill(undefined);
   const replicas = new Map<string, string[]>();
   const addressOf = (node: Reply): string => {
-    const [host, port] = asList(node);
-    return announcedAddress(asText(host), asNumber(port), connection.address);
+    const [endpoint, port, , others] = asList(node);
+    const host =
+      asText(endpoint) === UNKNOWN_HOST ? asText(asFields(others).get('ip')) || UNKNOWN_HOST : asText(endpoint);
+    return announcedAddress(host, asNumber(port), connection.address);
   };
   for (const [first, last, ...nodes] of asList(await connection.call(['CLUSTER', 'SLOTS'])).map(asList)) {
     const [master = '', ...others] = nodes.map(addressOf);
@@ -70,5 +75,10 @@ export function parseRedirection(message: string, askedAddress: string): Redirec
 
 /** A node that names no host means the one on which it was asked. */
 function announcedAddress(host: string, port: number, askedAddress: string): string {
-  return formatAddress({ host: host === '' || host === '?' ? parseAddress(askedAddress).host : host, port });
+  if (host === UNKNOWN_HOST) {
+    throw failed('server-unreachable', `${askedAddress} does not say where the node with port ${port} is`, {
+      hint: 'set cluster-announce-hostname on every node, or cluster-preferred-endpoint-type to ip',
+    });
+  }
+  return formatAddress({ host: host === '' ? parseAddress(askedAddress).host : host, port });
 }

@@ -60,11 +60,11 @@ const RANGES = [
 ] as const;
 
 /** Self-signed, for both ends. */
-export function makeCertificates(): Certificates {
+export function makeCertificates(name = 'IP:127.0.0.1'): Certificates {
   const folder = tempDir();
   const [cert, key] = [join(folder, 'cert.pem'), join(folder, 'key.pem')];
   const request = 'req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=target';
-  const names = ['-addext', 'subjectAltName=IP:127.0.0.1'];
+  const names = ['-addext', `subjectAltName=${name}`];
   execFileSync('openssl', [...request.split(' '), ...names, '-keyout', key, '-out', cert], { stdio: 'ignore' });
   return { cert, key };
 }

@@ -61,7 +61,14 @@ describe('the reference lists exactly what the source has:', () => {
     const codes = matches(source(/^cutover\//), found);
     // The check looks for these errors, and reports them as findings.
     expect(sorted([...CUTOVER_FINDING_CODES])).toEqual(
-      sorted([...codes, 'move-unfinished', 'function-conflict', 'target-replaced']),
+      sorted([
+        ...codes,
+        'move-unfinished',
+        'function-conflict',
+        'target-replaced',
+        'target-is-proxy',
+        'target-is-sentinel',
+      ]),
     );
     expect(listedUnder('### Findings of a cutover', 1)).toEqual(sorted([...CUTOVER_FINDING_CODES]));
   });

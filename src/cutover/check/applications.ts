@@ -1,5 +1,6 @@
 /** What works on Codis, and would break in the applications once they use the target. */
 import type { Context } from '../../clients/context.js';
+import { isReplyError } from '../../clients/redis.js';
 import { scanDatabase } from '../../clients/scan.js';
 import type { CutoverFinding } from '../../model/cutover.js';
 import type { ErrorCode } from '../../model/error-codes.js';
@@ -36,17 +37,17 @@ export async function checkClientCommands(
     const calls = examples.map((name) => `${name} (${counted(callsOf(name), 'call')})`).join(', ');
     return [warning(code, `clients use ${calls}; ${effect}`, hint, { count: sum(examples.map(callsOf)) })];
   };
-  const onCluster = [
-    ...ifCalled(
-      [...SPLIT_COMMANDS, ...MULTI_KEY_COMMANDS],
-      'cross-slot-commands',
-      'Redis Cluster refuses a call whose keys are in different slots',
-      'use a client that splits such calls, or give the keys of one call one {tag}',
-    ),
-    ...ifCalled(['SELECT'], 'select-used', 'Redis Cluster has only database 0', 'make the clients use database 0'),
-  ];
+  const onCluster = ifCalled(
+    [...SPLIT_COMMANDS, ...MULTI_KEY_COMMANDS],
+    'cross-slot-commands',
+    'Redis Cluster refuses a call whose keys are in different slots',
+    'use a client that splits such calls, or give the keys of one call one {tag}',
+  );
   return [
     ...(sides.target.isCluster ? onCluster : []),
+    ...(sides.target.isCluster && sides.databases.only !== undefined
+      ? ifCalled(['SELECT'], 'select-used', 'the cluster gets only database 0', 'make the clients use database 0')
+      : []),
     ...ifCalled(
       ['EVAL', 'EVALSHA'],
       'scripts-used',
@@ -61,7 +62,7 @@ export async function checkDatabases(sides: Sides): Promise<CutoverFinding[]> {
   const { sources, databases } = sides;
   const left = databases.leftBehind(sources.map(({ info }) => info));
   const [first] = left.keys();
-  if (first === undefined) return [];
+  if (first === undefined) return checkLastDatabase(sides);
   const found = new KeyCount();
   for (const source of sources.filter(({ info }) => info.keyspace.has(first))) {
     const key = await sides.connection(source).callIn(first, ['RANDOMKEY']);
@@ -77,14 +78,28 @@ export async function checkDatabases(sides: Sides): Promise<CutoverFinding[]> {
   return [problem('other-databases', `Redis Cluster has only database 0, and ${where}`, hint, details)];
 }
 
+async function checkLastDatabase({ sources, target, databases }: Sides): Promise<CutoverFinding[]> {
+  const last = databases.onTarget(databases.inUse(sources.map(({ info }) => info)).at(-1) ?? 0);
+  try {
+    await allEnded((await target.masters()).map((node) => node.writer(last)));
+    return [];
+  } catch (error) {
+    if (!isReplyError(error, /DB index/i)) throw error;
+    const hint = `raise ${target.isCluster ? 'cluster-databases' : 'databases'} there, or copy one with --database N`;
+    return [problem('other-databases', `the target has no database ${last}, in which Codis has keys`, hint)];
+  }
+}
+
 /** Scans every name on Codis. */
 export async function checkTags({ signal }: Context, sides: Sides): Promise<CutoverFinding[]> {
   if (!sides.target.isCluster) return [];
   const found = new KeyCount();
   const scan = async (source: SourceGroup): Promise<void> => {
-    for await (const page of scanDatabase(sides.connection(source), sides.databases.only ?? 0, 2)) {
-      throwIfStopped(signal);
-      found.add(page.filter((key) => hasEmptyTag(key) && sides.ownerOf(key) === source && !isOwnKey(key)));
+    for (const database of sides.databases.inUse([source.info])) {
+      for await (const page of scanDatabase(sides.connection(source), database, 2)) {
+        throwIfStopped(signal);
+        found.add(page.filter((key) => hasEmptyTag(key) && sides.ownerOf(key) === source && !isOwnKey(key)));
+      }
     }
   };
   await allEnded(sides.sources.map(scan));
