@@ -175,7 +175,7 @@ export class BigKeyCopy implements BigKey {
     return (this.copier = this.copierFor(size));
   }
 
-  private copierFor(size: SizedKey): PartCopier {
+  protected copierFor(size: SizedKey): PartCopier {
     const { pair, key } = this;
     const { type } = size;
     if (this.isDumped) return new WholeCopier(pair, size);
