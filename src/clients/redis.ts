@@ -99,6 +99,10 @@ export class RedisConnection {
     return this.failure === undefined;
   }
 
+  get timeoutMs(): number {
+    return this.options.timeoutMs;
+  }
+
   /** Calls made without waiting are pipelined, in order. */
   call(args: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
     const name = String(args[0]);

@@ -20,7 +20,7 @@ export interface EditRequest extends Omit<Edit, 'dryRun' | 'confirm'> {
   /** What to say when the result already holds. */
   readonly unchanged: string;
   /** Show the plan and ask: for a plan that the command worked out itself, or one that destroys something. */
-  readonly ask?: ConfirmPolicy | ((plan: Plan) => ConfirmPolicy | Promise<ConfirmPolicy>);
+  readonly ask?: ConfirmPolicy | (() => ConfirmPolicy);
   /** Shown above the changes, wherever they are previewed. */
   preview?(screen: Screen, plan: Plan): string;
   /** More fields for the JSON document. */
@@ -52,7 +52,7 @@ export class Session {
     const { editCluster } = await import('../edit/edit.js');
     const dryRun = this.options.dryRun === true;
     const confirm = async (plan: Plan): Promise<void> => {
-      const ask = typeof request.ask === 'function' ? await request.ask(plan) : request.ask;
+      const ask = typeof request.ask === 'function' ? request.ask() : request.ask;
       if (ask === 'on-terminal' ? !this.terminal.canAsk : !ask) return;
       await this.confirm((screen) => preview(screen, request, plan, 'will'));
     };

@@ -6,7 +6,6 @@ import { parseWholeNumber } from '../model/quantities.js';
 import type { Pacing } from '../model/settings.js';
 import { ALL_SLOTS, SLOT_COUNT } from '../model/slots.js';
 import { parseGroupId } from '../model/topology.js';
-import { hasNoWayBack } from '../plan/live/one-way.js';
 import { planAbort, planMove, planResume } from '../plan/slot-requests.js';
 import type { MoveRequest } from '../plan/slot-requests.js';
 import type { Result } from '../terminal/terminal.js';
@@ -63,7 +62,6 @@ async function run(session: Session, options: Options): Promise<Result> {
   const cluster = await session.cluster();
   return session.edit({
     pacing,
-    ask: (plan) => session.terminal.canAsk && hasNoWayBack(cluster, plan),
     unchanged: nothingToMove(request),
     plan(topology) {
       const changes = planMove(topology, request);

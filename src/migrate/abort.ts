@@ -125,7 +125,7 @@ async function whyNoReturn(context: CheckContext, trip: Move): Promise<CodisErro
   } catch (error) {
     if (!(error instanceof CodisError) || error.kind !== 'refused') throw error;
     const message = `${describeSlots(trip.slots)} cannot return to group ${trip.target}: ${error.message}`;
-    const remedy = error.code === 'target-full' ? `${error.hint}; ` : '';
+    const remedy = ['target-full', 'key-too-large', 'key-unsupported'].includes(error.code) ? `${error.hint}; ` : '';
     const hint = `${remedy}to finish the move: codis-admin slot-migrate --resume; ${NO_RETURN_HINT}`;
     return refused(error.code, message, { hint, cause: error });
   }

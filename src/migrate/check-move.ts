@@ -30,6 +30,8 @@ import type { Pair } from './mover.js';
 const NO_RETURN_CODES: readonly ErrorCode[] = [
   'dump-incompatible',
   'database-missing',
+  'key-too-large',
+  'key-unsupported',
   'mixed-servers',
   'target-full',
   'transfer-impossible',

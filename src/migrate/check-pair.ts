@@ -2,7 +2,6 @@
 import type { Context } from '../clients/context.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
-import { canLoad } from '../clients/server-info.js';
 import { messageOf, refused } from '../model/errors.js';
 import { allEnded, pause } from '../model/stop.js';
 import { findMissingLibraries } from '../transfer/redis/functions.js';
@@ -23,11 +22,11 @@ export async function checkPair(context: CheckContext, pair: Pair): Promise<Chec
       hint: 'codis-admin server list',
     });
   }
-  for (const part of parts) await part.mover.check(context, part);
   await allEnded<unknown>([
     refuseMissingDatabase(context, pair),
     findMissingLibraries(context, { source: source.address, target: target.address }),
   ]);
+  for (const part of parts) await part.mover.check(context, part);
   return parts;
 }
 
@@ -54,7 +53,7 @@ const MAX_PAUSE_MS = 400;
 
 /**
  * Sends a probe key from each source to its target, the way that the move's keys go, and deletes it. Only this shows
- * that the target can load the source's dumps, and that a source which sends keys itself reaches the right server.
+ * that a source which sends keys itself reaches the right server, and that this server can load its dumps.
  */
 export async function sendProbeKeys(context: Context, pairs: readonly CheckedPair[]): Promise<void> {
   // Two servers that send to each other at once block each other. Neither of these two halves contains a cycle.
@@ -69,8 +68,6 @@ async function sendProbeKey(context: Context, pair: CheckedPair): Promise<void> 
   const { timeoutMs } = context.settings;
   const [source, target] = [await context.remotes.server(from.address), await context.remotes.server(to.address)];
   const obstacle = await withProbeKey(move, { source, target, timeoutMs }, async ({ key, value }) => {
-    // A full source takes no probe key, so the versions are compared instead.
-    if (value === undefined && !canLoad(to, from)) return 'payload version';
     try {
       await sendWithRetries(context, pair, { source, target }, key);
       if (value === undefined || (await target.text(['GET', key])) === value) return undefined;
@@ -81,11 +78,6 @@ async function sendProbeKey(context: Context, pair: CheckedPair): Promise<void> 
     }
   });
   if (obstacle === undefined) return;
-  if (/payload version/i.test(obstacle)) {
-    throw refused('dump-incompatible', `${to.address} cannot load the dumps of ${from.address}, which is newer`, {
-      hint: 'give the target group a server at least as new: codis-admin server add, then server promote',
-    });
-  }
   throw refused('transfer-impossible', `${from.address} cannot send keys to ${to.address}: ${obstacle}`, {
     hint: pair.mover.sendHint,
   });

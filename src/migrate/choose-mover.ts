@@ -19,8 +19,7 @@ export async function chooseMovers(context: CheckContext, { move, source, target
   const { topology, pacing, viaDashboard } = context;
   const pika = [source, target].find(({ flavour }) => flavour === 'pika');
   if (pika !== undefined) throw pikaUnsupported(pika);
-  if (target.flavour === 'stock') return [{ mover: copyMover, move }];
-  if (source.flavour === 'stock') throw mixedServers(target, source);
+  if (source.flavour === 'stock' || target.flavour === 'stock') return [{ mover: copyMover, move }];
 
   const fresh = (await wantsSlotsmgrt(context, source)) ? slotsmgrtMover : copyMover;
   // A check of a move that has no slots left still looks at the two servers.
@@ -62,11 +61,4 @@ function partsOf(move: Move, moverOf: (slot: number) => Mover): MoverSlots[] {
 export function pikaUnsupported(server: Server): Error {
   const message = `${server.address} is a Pika server, which can report a slot with keys as empty`;
   return refused('unsupported-server', message, { hint: "move its slots with Pika's own dashboard" });
-}
-
-function mixedServers(codis: Server, stock: Server): Error {
-  const message = `${codis.address} is a codis-server, which cannot load the data of ${stock.address}, a stock server`;
-  return refused('mixed-servers', message, {
-    hint: "upgrade the codis-server's group first: codis-admin server add a stock replica, then server promote it",
-  });
 }

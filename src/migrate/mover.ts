@@ -31,7 +31,7 @@ export interface Mover {
   check(context: CheckContext, pair: Pair): Promise<void>;
   /** What to do when `sendKey` fails. */
   readonly sendHint: string;
-  /** Sends one key of database 0 to the target, the way that this mover's largest keys go. */
+  /** Sends one key of database 0 to the target, the way that this mover's keys go. */
   sendKey(context: Context, pair: Pair, key: Buffer, waitMs: number): Promise<void>;
   /** How many keys are still to move, for the progress. It may be an estimate. */
   countKeys(context: WriteContext, move: Move): Promise<number>;

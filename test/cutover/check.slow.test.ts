@@ -1,6 +1,6 @@
 /** `cutover check`, and `cutover verify` on a copy that something else made. */
 import { afterEach, beforeAll, describe, expect, it } from 'vitest';
-import { type Cluster, hasValkey, keyInSlot, reservePort, startRedis, succeeded } from '../support/index.js';
+import { type Cluster, keyInSlot, reservePort, startRedis, succeeded } from '../support/index.js';
 import { failure, loadFirstDatabase, PATIENT, startProduct } from './support.js';
 import { managedUrl, startTargetCluster, type TargetCluster, targetSnapshot } from './targets.js';
 
@@ -59,23 +59,17 @@ describe('cutover check', () => {
   it('names what would stop the copy', async () => {
     const [full, readOnly, lone] = await Promise.all([
       startRedis({ args: ['--maxmemory', '1mb'] }),
-      startRedis({ args: ['--rename-command', 'RESTORE', ''] }),
+      startRedis({ args: ['--rename-command', 'PEXPIREAT', ''] }),
       startRedis({ args: ['--cluster-enabled', 'yes', '--cluster-port', `${await reservePort()}`] }),
     ]);
     expect((await check(full.address)).problems).toContain('target-full');
-    expect((await check(readOnly.address)).finding('redis-error').message).toContain('RESTORE');
+    expect((await check(readOnly.address)).finding('redis-error').message).toContain('PEXPIREAT');
     expect((await check(lone.address)).problems).toEqual(['slots-uncovered']);
     expect((await check(cluster.servers[0]!.address)).problems).toEqual(['target-is-codis']);
     expect((await check(target.url, '--forward', target.nodes[0]!.address)).problems).toEqual(['forward-unusable']);
     expect((await check(managedUrl(full.address))).problems).toEqual(['auth-failed']);
     await full.kill();
     expect((await check(full.address)).problems).toEqual(['server-unreachable']);
-  });
-
-  it.skipIf(!hasValkey)('refuses a target that cannot read the dumps', async () => {
-    const newer = await startProduct({ servers: 'valkey', proxies: 0 });
-    await newer.servers[0]!.client().sadd(keyInSlot(0), 'a');
-    expect(failure(await newer.cli('cutover', 'run', target.url, '--json'))).toEqual([3, 'dump-incompatible']);
   });
 });
 

@@ -2,7 +2,6 @@ import { describe, expect, it } from 'vitest';
 import {
   type CliResult,
   type Cluster,
-  hasValkey,
   keyInSlot,
   startCluster,
   startProxy,
@@ -90,18 +89,6 @@ describe.for(['codis', 'redis'] as const)('a move between %s servers is refused 
 });
 
 describe('a move is refused when', () => {
-  it('the source is a stock server and the target a codis-server', async () => {
-    const cluster = await startCluster({ servers: 'redis', groups: 1 });
-    await addGroup(cluster, 2, (await startServer('codis')).address);
-    expect((await expectStopped(cluster, 3, 'mixed-servers')).hint).toContain('promote');
-  });
-
-  it.skipIf(!hasValkey)("the target cannot load the source's dumps", async () => {
-    const cluster = await startCluster({ servers: 'valkey', groups: 1 });
-    await addGroup(cluster, 2, (await startServer('redis')).address);
-    await expectStopped(cluster, 3, 'dump-incompatible');
-  });
-
   it('a server is Pika', async () => {
     const cluster = await startCluster({ servers: 'redis', groups: 1 });
     const relay = await startRelay((await startServer('redis')).address);

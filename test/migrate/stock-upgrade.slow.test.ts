@@ -1,15 +1,14 @@
 /** Slots go from a codis-server to a stock server while clients write. */
 import { expect, it, vi } from 'vitest';
-import { expectKeysInPlace, hasValkey, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
+import { expectKeysInPlace, hasValkey, keyInSlot, loadMixedKeys, runInProcess, snapshot } from '../support/index.js';
 import { startServer, startTraffic, succeeded } from '../support/index.js';
 import { beforePush, fillSlots, interruptAt, locks, migrate, storesKeys } from './moments.js';
-import { expectError, startPair } from './stock-support.js';
+import { startPair } from './stock-support.js';
 
 it('upgrades a cluster slot by slot, by slot-migrate, rebalance and group drain', async () => {
   const { cluster, source, proxy } = await startPair('codis', 'redis', { auth: 'secret' });
   await loadMixedKeys(proxy, 3000);
   const before = await snapshot(cluster);
-  expect(succeeded(await migrate(cluster, '0-127', '--dry-run')).stderr).toMatch(/no way back/);
   const traffic = startTraffic(cluster.proxies, { scripts: true });
   await traffic.progress();
   succeeded(await migrate(cluster, '0-127'));
@@ -26,7 +25,7 @@ it('upgrades a cluster slot by slot, by slot-migrate, rebalance and group drain'
   expect(await source.client().info('replication')).toContain('connected_slaves:0');
 });
 
-it('aborts what has not switched, refuses to return what has, and resumes', async () => {
+it('aborts what has not switched, and returns what has', async () => {
   const { cluster, target } = await startPair('codis', 'redis');
   await fillSlots(cluster, [4, 5, 6], 3);
   const before = await snapshot(cluster);
@@ -39,11 +38,8 @@ it('aborts what has not switched, refuses to return what has, and resumes', asyn
   const args = ['slot-migrate', '--slots', '4-6', '--target', 2, '--batch', 1];
   expect(await runInProcess(args, { env: cluster.env, signal: stop.signal })).toMatchObject({ code: 130 });
   vi.restoreAllMocks();
-  const stopped = await cluster.topology();
-  const { message, hint } = expectError(await cluster.cli('slot-migrate', '--abort', '--json'), 3, 'mixed-servers');
-  expect([message, hint]).toEqual([expect.stringContaining('cannot return'), expect.stringContaining('--resume')]);
-  expect((await cluster.topology()).slots).toEqual(stopped.slots);
-  succeeded(await cluster.cli('slot-migrate', '--resume'));
+  expect(await target.client().exists(keyInSlot(4, 'k0:'))).toBe(1);
+  succeeded(await cluster.cli('slot-migrate', '--abort'));
   await expectKeysInPlace(cluster, before);
-  expect(await target.client().dbsize()).toBe(9);
+  expect(await target.client().dbsize()).toBe(0);
 });

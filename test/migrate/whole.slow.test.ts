@@ -4,7 +4,7 @@ import { describe, expect, test, vi } from 'vitest';
 import { unfinishedSlots } from '../../src/model/moves.js';
 import { RedisConnection } from '../../src/clients/redis.js';
 import { addReplica, failure, infoOf } from '../replication/support.js';
-import { type Cluster, expectKeysInPlace, hasValkey, keyInSlot, onCleanup, runInProcess } from '../support/index.js';
+import { type Cluster, expectKeysInPlace, keyInSlot, onCleanup, runInProcess } from '../support/index.js';
 import { type ServerKind, snapshot, startCluster, startServer, succeeded } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
 import { beforePush, fillSlots, lockedSlots, locks, migrate } from './moments.js';
@@ -27,26 +27,25 @@ async function stopAfterSlot0(cluster: Cluster): Promise<void> {
 
 const owners = async (cluster: Cluster) => (await cluster.topology()).slots.slice(0, 4).map((slot) => slot.group_id);
 
-describe.for([
-  ['codis', 'redis', 'mixed-servers'],
-  ...(hasValkey ? [['redis', 'valkey', 'dump-incompatible'] as const] : []),
-] as const)('slots that cannot return from %s to where they were', ([source, target, code]) => {
+describe('slots that have got a key which their old owner cannot hold', () => {
   test.for([
     ['--resume', [2, 2, 2, 2]],
     ['--abort --force --yes', [2, 1, 1, 1]],
   ] as const)('have their abort refused whole, and %s is a way out', async ([flags, expected]) => {
-    const cluster = await startPair(source, target);
+    const cluster = await startPair('codis', 'redis');
     await fillSlots(cluster, [0, 1, 2, 3], 3);
     const keys = await snapshot(cluster);
     await stopAfterSlot0(cluster);
+    await cluster.servers[1].client().xadd(keyInSlot(0, 'stream'), '*', 'f', 'v');
     const before = await cluster.topology();
     const abort = await cluster.cli('slot-migrate', '--abort', '--json');
-    expect(failure(abort)).toEqual([3, code]);
+    expect(failure(abort)).toEqual([3, 'key-unsupported']);
     expect(abort.json.error.hint).toMatch(/--resume.*--abort --force/);
     expect(await cluster.topology()).toEqual(before);
 
     succeeded(await cluster.cli('slot-migrate', ...flags.split(' '), '--yes'));
     expect([await owners(cluster), unfinishedSlots(await cluster.topology())]).toEqual([expected, []]);
+    expect(await cluster.proxies[0].client().del(keyInSlot(0, 'stream'))).toBe(1);
     await expectKeysInPlace(cluster, keys);
   });
 });
@@ -61,13 +60,6 @@ test('an abort is refused whole when the old owner has no room for what clients 
   await cluster.servers[0].client().config('SET', 'maxmemory', '0');
   succeeded(await cluster.cli('slot-migrate', '--abort'));
   expect(await owners(cluster)).toEqual([1, 1, 1, 1]);
-});
-
-test.runIf(hasValkey)('a full source with newer dumps is refused, though it takes no probe key', async () => {
-  const cluster = await startPair('valkey', 'redis');
-  await fillSlots(cluster, [0], 3);
-  await cluster.servers[0].client().config('SET', 'maxmemory', '1');
-  expect(failure(await migrate(cluster, '0', '--dry-run'))).toEqual([3, 'dump-incompatible']);
 });
 
 test('dry runs in both directions at once all pass', async () => {

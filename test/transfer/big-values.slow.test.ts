@@ -160,23 +160,6 @@ it('a big key that is rewritten all the time goes under the lock, and is named',
   expect(await callsOf(source, 'dump')).toBeLessThanOrEqual(1);
 });
 
-it.for([
-  ['string', `redis.call('SETRANGE', key, ${2 * MB}, 'x')`],
-  ['field', `redis.call('HSET', key, n, string.rep('x', ${2 * MB}))`],
-])('a %s above the limit of a target that does not tell its limit is named', async ([, body]) => {
-  const { cluster, source } = await start('redis', 'redis', [
-    '--proto-max-bulk-len',
-    '1mb',
-    '--rename-command',
-    'CONFIG',
-    '',
-  ]);
-  await build(source, 1, body);
-  const { message, hint } = expectError(await migrate(cluster, '5'), 1, 'key-too-large');
-  expect([message, hint]).toEqual([expect.stringContaining(key), expect.stringContaining('proto-max-bulk-len')]);
-  expect(await source.client().exists(key)).toBe(1);
-});
-
 it.runIf(hasRedis8)(
   'vector sets, and hashes whose fields expire within moments, move between Redis 8 servers',
   async () => {

@@ -2,10 +2,6 @@
 import { randomUUID } from 'node:crypto';
 import type { BulkReply, Command } from '../../clients/bulk.js';
 import type { Context } from '../../clients/context.js';
-import { LENGTH_COMMANDS } from '../../clients/key-size.js';
-import { isReplyError } from '../../clients/redis.js';
-import { asList, asText } from '../../clients/resp.js';
-import type { Argument, Reply } from '../../clients/resp.js';
 import { deleteOwnKeys } from '../../deletion/target-copies.js';
 import type { CutoverFinding } from '../../model/cutover.js';
 import { OWN_KEY_PREFIX } from '../../model/keys.js';
@@ -17,12 +13,15 @@ import type { TargetClient } from '../../target/client.js';
 import { Ledger } from '../../target/ledger.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import type { KeyCommand } from '../../transfer/redis/destination.js';
+import { takesAnyDump } from '../../transfer/redis/unsupported-keys.js';
 import { serverSide } from '../../transfer/redis/value-comparer.js';
 
 /** Each with enough arguments, since a server counts them before it asks its ACL. The key goes first. */
 const READS =
-  'EXISTS, TYPE, PTTL, DUMP, GET, STRLEN, GETRANGE 0 0, LLEN, LRANGE 0 0, LINDEX 0, HLEN, HSCAN 0, HGET a, ' +
+  'EXISTS, TYPE, PTTL, GET, STRLEN, GETRANGE 0 0, LLEN, LRANGE 0 0, LINDEX 0, HLEN, HSCAN 0, HGET a, ' +
   'SCARD, SSCAN 0, SISMEMBER a, ZCARD, ZSCAN 0, ZSCORE a';
+/** What a source needs too where its dumps do not fit the target. */
+const ELEMENT_READS = 'SMEMBERS, HGETALL, ZRANGE 0 0';
 /** They are tried on a string, which the others refuse. */
 const WRITES =
   'APPEND a, SETRANGE 0 a, HMSET a a, HDEL a, SREM a, ZADD 0 a, ZREM a, LPUSH a, RPUSH a, LSET 0 a, LTRIM 0 0';
@@ -31,7 +30,9 @@ const ABSENT_KEY = Buffer.from(`${OWN_KEY_PREFIX}probe:absent`);
 export async function checkServerCommands(context: Context, sides: Sides): Promise<CutoverFinding[]> {
   const { sources, target } = sides;
   const onSource = async (source: SourceGroup): Promise<CutoverFinding[]> => {
-    const commands = commandsOn(ABSENT_KEY, READS);
+    const { traits } = sides.server(source).reader;
+    const byDumps = (await target.masters()).every((node) => takesAnyDump(traits, node.traits));
+    const commands = commandsOn(ABSENT_KEY, `${READS}, DUMP${byDumps ? '' : `, ${ELEMENT_READS}`}`);
     const [reason, answers] = await Promise.all([
       whyUnfollowable(context, source.master),
       serverSide(sides.connection(source), 0).send(commands),
@@ -71,20 +72,13 @@ function lacking(server: string, commands: readonly Command[], answers: readonly
   ];
 }
 
-const SAMPLED_KEYS = 100;
-const SMALL_STRING_BYTES = 4096;
-const SMALL_LENGTH = 100;
-
-/** Tries what a copy does: a dump of each group's own making, and the commands that the login may lack. */
-export async function checkWrites(sides: Sides): Promise<CutoverFinding[]> {
-  const { sources, target, databases } = sides;
-  const inUse = databases.inUse(sources.map(({ info }) => info));
-  const dumps = await allEnded(sources.map((source) => smallDump(sides, source, inUse)));
-  return withProbeKeys(target, databases.onTarget(inUse.at(-1) ?? 0), async (keys) => {
-    const call = (commands: KeyCommand[]): Promise<unknown> =>
-      target.call(databases.onTarget(inUse.at(-1) ?? 0), commands);
+/** Tries the writes of a copy, in the last database that it needs. */
+export function checkWrites({ sources, target, databases }: Sides): Promise<CutoverFinding[]> {
+  const database = databases.onTarget(databases.inUse(sources.map(({ info }) => info)).at(-1) ?? 0);
+  return withProbeKeys(target, database, async (keys) => {
     const deadline = Date.now() + PROBE_LIFETIME_MS;
-    await call(
+    await target.call(
+      database,
       keys.flatMap((key): KeyCommand[] => [
         ['SADD', key, 0],
         ['PEXPIREAT', key, deadline],
@@ -94,39 +88,8 @@ export async function checkWrites(sides: Sides): Promise<CutoverFinding[]> {
         ['PTTL', key],
       ]),
     );
-    const restores = sources.map(async ({ master }, index) => {
-      const dump = dumps[index];
-      try {
-        if (dump !== undefined) await call(keys.map((key) => ['RESTORE', key, PROBE_LIFETIME_MS, dump, 'REPLACE']));
-        return [];
-      } catch (error) {
-        if (!isReplyError(error, /payload|Bad data format/)) throw error;
-        const message = `the target cannot read the dumps of ${master}, whose format is newer than its own`;
-        return [
-          problem('dump-incompatible', message, 'use a target of the same kind as that server, and at least as new'),
-        ];
-      }
-    });
-    return (await allEnded(restores)).flat();
+    return [];
   });
-}
-
-/** Of any small key, so that nothing is written to Codis. Undefined if none is found at once. */
-async function smallDump(sides: Sides, source: SourceGroup, databases: readonly number[]): Promise<Buffer | undefined> {
-  const database = databases.find((each) => source.info.keyspace.has(each));
-  if (database === undefined) return undefined;
-  const call = (...command: Argument[]): Promise<Reply> => sides.connection(source).callIn(database, command);
-  const [, keys] = asList(await call('SCAN', 0, 'COUNT', SAMPLED_KEYS));
-  for (const key of asList(keys) as Buffer[]) {
-    const type = asText(await call('TYPE', key));
-    const length = await call(LENGTH_COMMANDS[type] ?? 'EXISTS', key).catch((error: unknown) => {
-      if (!isReplyError(error, /WRONGTYPE/)) throw error;
-    });
-    if (!(Number(length) <= (type === 'string' ? SMALL_STRING_BYTES : SMALL_LENGTH))) continue;
-    const dump = await call('DUMP', key);
-    if (Buffer.isBuffer(dump) && dump.length <= SMALL_STRING_BYTES * SMALL_LENGTH) return dump;
-  }
-  return undefined;
 }
 
 /** Probe keys expire, in case the check is killed. */

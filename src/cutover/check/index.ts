@@ -13,6 +13,7 @@ import { asProblem, asWarning, problem, warning } from '../../sync/findings.js';
 import { checkMemory } from '../../sync/memory.js';
 import { Sides } from '../../sync/sides.js';
 import { Strays } from '../../sync/strays.js';
+import { checkValues } from '../../sync/values.js';
 import { TargetClient } from '../../target/client.js';
 import { Databases } from '../../target/databases.js';
 import type { TargetAccess } from '../../target/node.js';
@@ -95,6 +96,7 @@ async function checkSides(
   const checks = [
     checkDatabases(sides),
     checkWrites(sides),
+    checkValues(cluster, sides),
     checkServerCommands(cluster, sides),
     strays.scan(cluster.signal).then(() => strays.findings),
     checkExistingKeys(cluster, sides, request).then(async ({ findings, copies }) => {

@@ -41,6 +41,8 @@ const CLEAN_STOP_CODES: readonly ErrorCode[] = [
   'interrupted',
   'move-stalled',
   'target-full',
+  'key-too-large',
+  'key-unsupported',
   'cross-slot',
   'concurrent-change',
   'dashboard-unreachable',

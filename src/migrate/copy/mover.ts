@@ -1,11 +1,11 @@
 /** The mover that copies, and its checks. Every edit loads this file, so the engine is loaded only on use. */
 import { asNumber } from '../../clients/resp.js';
-import { canLoad } from '../../clients/server-info.js';
 import { takeCensus, totalOver } from '../../keyspace/census.js';
 import { describeSlots } from '../../model/change.js';
 import { refused } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
 import { isSplit } from '../../model/routes.js';
+import { slotOfKey } from '../../model/slots.js';
 import { requireMaster, slotOf, slotsOwnedBy, withSlots } from '../../model/topology.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import type { CheckContext, Mover, Pair } from '../mover.js';
@@ -15,12 +15,12 @@ import { unswitchedSlots, withCopy } from './journal.js';
 export const copyMover: Mover = {
   check: checkCopyPair,
 
-  sendHint: 'allow DUMP on the source and RESTORE on the target',
+  sendHint: 'allow GET on the source and SET on the target',
 
   async sendKey({ remotes }, { source, target }, key) {
     const [from, to] = await Promise.all([remotes.server(source.address), remotes.server(target.address)]);
-    const [dump, ttl] = await Promise.all([from.call(['DUMP', key]), from.call(['PTTL', key])]);
-    if (Buffer.isBuffer(dump)) await to.call(['RESTORE', key, Math.max(1, asNumber(ttl)), dump, 'REPLACE']);
+    const [value, ttl] = await Promise.all([from.call(['GET', key]), from.call(['PTTL', key])]);
+    if (Buffer.isBuffer(value)) await to.call(['SET', key, value, 'PX', Math.max(1, asNumber(ttl))]);
   },
 
   async countKeys(context, move) {
@@ -60,29 +60,44 @@ export const copyMover: Mover = {
 export const OLDEST_STOCK_MAJOR = 6;
 
 async function checkCopyPair(context: CheckContext, pair: Pair): Promise<void> {
-  const { move, source, target } = pair;
+  const { source, target } = pair;
   refuseUnsupportedPair(context, pair);
   const obstacle = await whyUnfollowable(context, source.address);
   if (obstacle !== undefined) {
-    const other = target.flavour === 'codis' ? '; or use --method sync' : '';
+    const other = source.flavour === 'codis' && target.flavour === 'codis' ? '; or use --method sync' : '';
     throw refused('feed-refused', `the keys cannot be copied while clients write: ${obstacle}`, {
       hint: `allow those commands on it${other}`,
     });
   }
-  await (await import('./large-keys.js')).refuseLargeKeys(context, pair);
-  if (target.flavour === 'stock' && (source.flavour === 'codis' || !canLoad(source, target))) {
-    const cause = `${source.address} cannot load the data of ${target.address}`;
-    context.report.warn(`there is no way back for a slot that has moved to group ${move.target}: ${cause}`);
-  }
+  await refuseUnsupportedKeys(context, pair);
+}
+
+async function refuseUnsupportedKeys({ remotes, signal }: CheckContext, { move, source, target }: Pair): Promise<void> {
+  if (move.slots.length === 0) return;
+  const [{ readTraits }, { findUnsupportedKeys, unsupportedKeysRefusal }] = await Promise.all([
+    import('../../transfer/redis/server-traits.js'),
+    import('../../transfer/redis/unsupported-keys.js'),
+  ]);
+  const [slots, traits] = [new Set(move.slots), await readTraits(await remotes.server(target.address))];
+  const found = await remotes.withConnection(source.address, (connection) =>
+    findUnsupportedKeys([connection], [traits], { filter: (key) => slots.has(slotOfKey(key)), signal }),
+  );
+  const refusal = unsupportedKeysRefusal(found);
+  if (refusal !== undefined) throw refusal;
 }
 
 function refuseUnsupportedPair({ topology, viaDashboard }: CheckContext, { move, source, target }: Pair): void {
-  if (target.flavour === 'codis') return;
+  const stock = [target, source].find(({ flavour }) => flavour === 'stock');
+  if (stock === undefined) return;
   const isQueued = (slot: number): boolean => slotOf(topology, slot).action.state === 'pending';
   if (viaDashboard && move.slots.some(isQueued)) {
-    throw refused('stock-needs-no-dashboard', `a dashboard cannot move slots to ${target.address}, a stock server`, {
-      hint: 'take them out of its queue, then run the command again: codis-admin slot-migrate --abort',
-    });
+    throw refused(
+      'stock-needs-no-dashboard',
+      `a dashboard cannot move slots ${stock === target ? 'to' : 'from'} ${stock.address}, a stock server`,
+      {
+        hint: 'take them out of its queue, then run the command again: codis-admin slot-migrate --abort',
+      },
+    );
   }
   const old = [source, target].find(
     ({ flavour, version }) => flavour === 'stock' && Number.parseInt(version) < OLDEST_STOCK_MAJOR,
@@ -95,7 +110,7 @@ function refuseUnsupportedPair({ topology, viaDashboard }: CheckContext, { move,
   }
   const split = move.slots.filter((slot) => isSplit(slotOf(topology, slot)));
   if (split.length === 0) return;
-  const message = `a dashboard began to move ${describeSlots(split)} with slot commands, which ${target.address} lacks`;
+  const message = `a dashboard began to move ${describeSlots(split)} with slot commands, which ${stock.address} lacks`;
   throw refused('unsupported-server', message, {
     hint: 'codis-admin check --deep shows where the keys are; give the slots to that group with slot-init --force',
   });

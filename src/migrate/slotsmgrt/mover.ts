@@ -1,4 +1,5 @@
 /** The mover between two codis-servers, which send keys themselves while the proxies look for each key on both. */
+import { canLoad, describeCannotLoad } from '../../clients/server-info.js';
 import { parseAddress } from '../../model/address.js';
 import { refused } from '../../model/errors.js';
 import { shellWord } from '../../model/shell.js';
@@ -8,7 +9,13 @@ import { withPending } from '../slot-states.js';
 import { countSlotKeys, keysIn } from './slot-keys.js';
 
 export const slotsmgrtMover: Mover = {
-  check: refuseStockReplicas,
+  async check(context, pair) {
+    const { source, target } = pair;
+    if (!canLoad(target, source)) {
+      throw refused('dump-incompatible', describeCannotLoad(target, source), { hint: 'use --method copy' });
+    }
+    await refuseStockReplicas(context, pair);
+  },
 
   sendHint: 'the source must reach the target at that address, and both must have the same password',
 

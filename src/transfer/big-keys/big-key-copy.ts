@@ -3,7 +3,6 @@
  * what it changed, by the rules of its type. Any other write, such as RENAME, a store or DEL, calls for a new pass.
  * Once passes keep being lost, the next one waits for the lock of the key's slot.
  */
-import { LENGTH_COMMANDS } from '../../clients/key-size.js';
 import { isReplyError } from '../../clients/redis.js';
 import { asNumber } from '../../clients/resp.js';
 import { failed } from '../../model/errors.js';
@@ -14,8 +13,8 @@ import { sameModuleValue, sameString } from '../redis/compare-by-type.js';
 import { sameTtl, toleranceSince } from '../redis/expiry.js';
 import type { ExpireTime } from '../redis/expiry.js';
 import type { SizedKey } from '../redis/key-reader.js';
+import { MAX_DUMPED_STRING_BYTES, mustGoWhole } from '../redis/large-values.js';
 import { isMemberType, noRoomToRead, PAGE_BYTES, PAGE_ELEMENTS } from '../redis/page-reader.js';
-import type { ServerTraits } from '../redis/server-traits.js';
 import { ListCopier } from './list-copier.js';
 import { MemberCopier } from './member-copier.js';
 import { CopyInvalid } from './part-copier.js';
@@ -278,14 +277,6 @@ export class PassBudget {
   private get isQuiet(): boolean {
     return performance.now() - this.lastAt > Math.max(MIN_QUIET_MS, QUIET_PASSES * this.passMs);
   }
-}
-
-/** To dump this much holds a server for some tens of milliseconds. */
-export const MAX_DUMPED_STRING_BYTES = 8 * 1024 * 1024;
-
-/** A dump is compressed, so it can fit where the string itself does not. */
-export function mustGoWhole({ type, length }: SizedKey, { setting, bytes }: ServerTraits['sizeLimit']): boolean {
-  return type === 'string' ? setting === 'proto-max-bulk-len' && length > bytes : !(type in LENGTH_COMMANDS);
 }
 
 /** Copies by DUMP a value that commands cannot build: a module's type, or a string over the target's size limit. */

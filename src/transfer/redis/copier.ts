@@ -9,14 +9,15 @@ import type { BigKey, CopyResult, Page } from '../interfaces.js';
 import { KeyWriter } from './destination.js';
 import type { Destination } from './destination.js';
 import { inGroups } from './key-reader.js';
-import type { Encoding, KeyReader, KeyValue, SizedKey } from './key-reader.js';
+import type { KeyReader, KeyValue, SizedKey } from './key-reader.js';
 import type { ServerSource } from './server-source.js';
-import { keyUnsupported, lacksDatabase, takesAnyDump } from './unsupported-keys.js';
+import { keyUnsupported, lacksDatabase } from './unsupported-keys.js';
 import { isCollectionType } from './value-commands.js';
 import type { Contents } from './value-commands.js';
 
 /** About what two servers manage with large values. */
 const USUAL_BYTES_PER_MS = 50_000;
+const DUMP_REFUSED = /payload version|Bad data format|NOPERM|no permissions|can't run this command/i;
 const MAX_BUDGETS = 10_000;
 
 /** Memory belongs to the process, so all copiers share this limit. */
@@ -41,7 +42,7 @@ export class Copier {
   /** `mayExist` says that the destination may have these keys. */
   async copy(page: Page, mayExist: boolean): Promise<CopyResult> {
     try {
-      return await this.copyBatch(page, mayExist);
+      return await this.withFallback(page.keys, (isAgain) => this.copyBatch(page, mayExist || isAgain));
     } catch (error) {
       const [{ database }, [key]] = [page, page.keys];
       if (key === undefined || !isReplyError(error, /DB index|SELECT is not allowed/i)) throw error;
@@ -49,11 +50,32 @@ export class Copier {
     }
   }
 
+  /** Once a dump is refused, these keys and all later ones go by commands. */
+  private async withFallback(
+    keys: readonly Buffer[],
+    copy: (isAgain: boolean) => Promise<CopyResult>,
+  ): Promise<CopyResult> {
+    const encoding = this.writer.encodingFor(keys);
+    try {
+      return await copy(false);
+    } catch (error) {
+      if (encoding === 'commands' || !isReplyError(error, DUMP_REFUSED)) throw error;
+      this.writer.stopUsingDumps();
+      return copy(true);
+    }
+  }
+
   private async copyBatch({ database, keys }: Page, mayExist: boolean): Promise<CopyResult> {
     const { reader, writer } = this;
     const { storeStrings } = this.destination;
     const packing = writer.takesPacks ? 'all' : storeStrings && !mayExist ? 'strings' : 'nothing';
-    const batch = await reader.readBatch(database, keys, packing, this.destination.room?.limit, this.encodingFor(keys));
+    const batch = await reader.readBatch(
+      database,
+      keys,
+      packing,
+      this.destination.room?.limit,
+      writer.encodingFor(keys),
+    );
     const { values, strings, valueCount, contents, absent, unread, unvisited } = batch;
     this.source.foundStreams(batch.streams);
     for (const size of unread) writer.requireSupported(database, size);
@@ -65,11 +87,13 @@ export class Copier {
     if (!mayExist && Buffer.isBuffer(values)) this.onPack?.(keys.slice(0, keys.length - unvisited.length), values);
     const big = unread.filter((size) => this.isBig(size)).map((size) => this.inParts(database, size));
     const medium = unread.filter((size) => !this.isBig(size));
-    const rest = inGroups(medium, this.roomBytes).map(({ members, bytes }) => ({
-      keys: members.map(({ key }) => key),
-      expectedMs: bytes / USUAL_BYTES_PER_MS,
-      copy: () => limitGroups(() => this.copyWhole(database, members)),
-    }));
+    const rest = inGroups(medium, this.roomBytes).map(({ members, bytes }) => {
+      const names = members.map(({ key }) => key);
+      // After a refusal they are measured again, since some may need parts now.
+      const copy = (isAgain: boolean): Promise<CopyResult> =>
+        isAgain ? this.copy({ database, keys: names }, true) : limitGroups(() => this.copyWhole(database, members));
+      return { keys: names, expectedMs: bytes / USUAL_BYTES_PER_MS, copy: () => this.withFallback(names, copy) };
+    });
     if (unvisited.length > 0) {
       rest.push({ keys: unvisited, expectedMs: 0, copy: () => this.copy({ database, keys: unvisited }, mayExist) });
     }
@@ -80,15 +104,8 @@ export class Copier {
     return Math.min(this.reader.room.limit, this.destination.room?.limit ?? Infinity);
   }
 
-  /** The masters of a cluster can differ in version, as during an upgrade. */
-  private encodingFor(keys: readonly Buffer[]): Encoding {
-    const { destination, reader } = this;
-    const targets = new Set((destination.direct ? keys.slice(0, 1) : keys).map((key) => destination.traitsFor(key)));
-    return [...targets].every((target) => takesAnyDump(reader.traits, target)) ? 'dumps' : 'commands';
-  }
-
   private isBig(size: SizedKey): boolean {
-    return this.reader.needsParts(size, this.encodingFor([size.key]), this.roomBytes);
+    return this.reader.needsParts(size, this.writer.encodingFor([size.key]), this.roomBytes);
   }
 
   private async build(database: number, values: readonly Contents[], timeoutMs?: number): Promise<void> {
@@ -115,7 +132,7 @@ export class Copier {
     const [values, contents] = [[] as KeyValue[], [] as Contents[]];
     const read = async (size: SizedKey): Promise<boolean> => {
       const { key, type, length } = size;
-      const hasDumps = this.encodingFor([key]) === 'dumps';
+      const hasDumps = writer.encodingFor([key]) === 'dumps';
       if (!hasDumps && isCollectionType(type)) {
         const found = await reader.readContents(database, size);
         return found !== undefined && contents.push(found) > 0;

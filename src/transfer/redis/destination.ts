@@ -3,19 +3,18 @@ import type { Headroom } from '../../clients/headroom.js';
 import { OWN_SCRIPT, REPLICATE_EFFECTS } from '../../clients/lua.js';
 import type { Argument, Reply } from '../../clients/resp.js';
 import { CLEAR_COPY_FUNCTION, clearCopy, DROP_COPY } from '../../deletion/target-copies.js';
-import { parseAddress } from '../../model/address.js';
 import { failed, messageOf } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { describeKey } from '../../model/keys.js';
 import { formatBytes, sum } from '../../model/quantities.js';
-import { shellWord } from '../../model/shell.js';
 import { clockShiftMs, shiftedExpireTime } from './expiry.js';
-import type { KeyValue, PackedStrings } from './key-reader.js';
+import type { Encoding, KeyValue, PackedStrings } from './key-reader.js';
+import { describeTooLarge } from './large-values.js';
 import { bytesIn } from './page-reader.js';
 import type { MemberType } from './page-reader.js';
 import { loadsDumpsOf } from './server-traits.js';
 import type { ServerTraits } from './server-traits.js';
-import { keyUnsupported, whyUnsupported } from './unsupported-keys.js';
+import { keyUnsupported, takesAnyDump, whyUnsupported } from './unsupported-keys.js';
 import { ADD_FUNCTION, commandsOf, WORDS_PER_CALL } from './value-commands.js';
 import type { Contents, KeyCommand } from './value-commands.js';
 
@@ -68,6 +67,8 @@ const KEY_OVERHEAD_BYTES = 100;
 /** No server can be set to refuse a value of this size. */
 const ALWAYS_FITS_BYTES = 1_000_000;
 const ANY_KEY = Buffer.alloc(0);
+const KEY_HAS_LEFT = /non local key|not stable/;
+const UNKNOWN_TO_SERVER = /unknown|syntax|wrong number|permission|can't run/i;
 
 /** Takes a pack, and the milliseconds to add to each expire time. */
 export const STORE_PACK = `${OWN_SCRIPT}
@@ -113,11 +114,23 @@ const BUILD_KEY_IN_CLUSTER = buildScript('');
 export class KeyWriter {
   constructor(
     readonly destination: Destination,
-    private readonly source: ServerTraits,
+    private source: ServerTraits,
   ) {}
 
   get takesPacks(): boolean {
     return this.destination.direct !== undefined && this.destination.traitsFor(ANY_KEY).hasScripts;
+  }
+
+  /** The masters of a cluster can differ in version, as during an upgrade. */
+  encodingFor(keys: readonly Buffer[]): Encoding {
+    const { destination, source } = this;
+    const targets = new Set((destination.direct ? keys.slice(0, 1) : keys).map((key) => destination.traitsFor(key)));
+    return [...targets].every((target) => takesAnyDump(source, target)) ? 'dumps' : 'commands';
+  }
+
+  /** For when a dump is refused although the versions fit, as by an ACL, or by a service with a format of its own. */
+  stopUsingDumps(): void {
+    this.source = { ...this.source, hasDump: false };
   }
 
   takesDumpOf(key: Buffer): boolean {
@@ -154,13 +167,31 @@ export class KeyWriter {
       sum(values.map(({ key, elements }) => bytesIn([key, elements as Reply[]]) + KEY_OVERHEAD_BYTES)),
     );
     const commands = values.flatMap((contents) => this.replacement(contents));
+    const failures = await this.sendScripts(database, commands, timeoutMs);
+    // While a cluster moves a hash slot, a key that is deleted cannot be created again on its old node. Now that it is
+    // gone, the script is redirected.
+    const cleared = failures.filter(({ cause }) => KEY_HAS_LEFT.test(cause)).map(({ command }) => command);
+    const [failure] = [
+      ...failures.filter(({ cause }) => !KEY_HAS_LEFT.test(cause)),
+      ...(cleared.length > 0 ? await this.sendScripts(database, cleared, timeoutMs) : []),
+    ];
+    if (failure === undefined) return;
+    const { command, cause } = failure;
+    const message = `key ${describeKey(keyOf(command))} cannot be built: ${destination.name} answered ${cause}`;
+    if (!UNKNOWN_TO_SERVER.test(cause)) throw failed('redis-error', message, { cause });
+    throw failed('key-unsupported', message, { hint: 'use a newer target, or allow it those commands', cause });
+  }
+
+  /** Gives the scripts that could not build their key. */
+  private async sendScripts(
+    database: number,
+    commands: readonly KeyCommand[],
+    timeoutMs?: number,
+  ): Promise<{ command: KeyCommand; cause: string }[]> {
     const replies = await this.send(database, commands, timeoutMs);
-    commands.forEach((command, index) => {
+    return commands.flatMap((command, index) => {
       const reply = replies[index];
-      if (command[0] !== 'EVAL' || !Buffer.isBuffer(reply)) return;
-      const cause = reply.toString();
-      const message = `key ${describeKey(keyOf(command))} cannot be built: ${destination.name} answered ${cause}`;
-      throw failed('key-unsupported', message, { hint: 'use a newer target, or allow it those commands', cause });
+      return command[0] === 'EVAL' && Buffer.isBuffer(reply) ? [{ command, cause: reply.toString() }] : [];
     });
   }
 
@@ -216,27 +247,11 @@ export class KeyWriter {
   }
 
   tooLarge(key: Buffer, bytes: number): CodisError {
-    return keyTooLarge(this.destination.traitsFor(key), key, bytes);
+    const { reason, hint } = describeTooLarge(this.destination.traitsFor(key), bytes);
+    return failed('key-too-large', `key ${describeKey(key)} ${reason}`, { hint });
   }
 
   shiftFor(key: Buffer): number {
     return clockShiftMs(this.source.clock, this.destination.traitsFor(key).clock);
   }
-}
-
-export function keyTooLarge(
-  { address, sizeLimit }: Pick<ServerTraits, 'address' | 'sizeLimit'>,
-  key: Buffer,
-  bytes: number,
-): CodisError {
-  const { host, port } = parseAddress(address);
-  const limit = `${sizeLimit.setting} of ${formatBytes(sizeLimit.bytes)}`;
-  const raise = `redis-cli -h ${shellWord(host)} -p ${port} CONFIG SET ${sizeLimit.setting} ${2 * bytes}`;
-  return failed(
-    'key-too-large',
-    `key ${describeKey(key)} takes ${formatBytes(bytes)}, over the ${limit} on ${address}`,
-    {
-      hint: `raise it there and on its replicas: ${raise}`,
-    },
-  );
 }

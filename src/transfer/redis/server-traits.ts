@@ -12,6 +12,9 @@ const SIZE_LIMITS = [
   { setting: 'proto-max-bulk-len', defaultBytes: USUAL_LARGEST_VALUE, margin: 0 },
   { setting: 'client-query-buffer-limit', defaultBytes: 1024 * 1024 * 1024, margin: 32 * 1024 },
 ];
+const MAX_PROBED_BYTES = 2 ** 32;
+const LENGTHS_AT_ONCE = 40;
+const NAMES_TRIED = 100;
 const CLOCK_SAMPLES = 3;
 /** A key that does not exist, on which to try commands. It is never written. */
 const ABSENT_KEY = 'codis-admin:probe:absent';
@@ -32,8 +35,8 @@ export interface ServerTraits {
     readonly setting: string;
     readonly bytes: number;
     readonly largestValue: number;
-    /** False where the server does not tell, and the usual limits are assumed. */
-    readonly isKnown?: boolean;
+    /** False where there is no CONFIG, so that another limit may be lower. */
+    readonly isKnown: boolean;
   };
   readonly hasScripts: boolean;
   readonly hasMemoryUsage: boolean;
@@ -60,7 +63,7 @@ export function loadsDumpsOf(target: ServerTraits, source: ServerTraits): boolea
   return source.hasDump && target.hasRestore && canLoad(target.info, source.info);
 }
 
-/** Takes three round trips, and changes nothing. */
+/** Takes a few round trips, and changes nothing. */
 export async function readTraits(connection: RedisConnection): Promise<ServerTraits> {
   const [timing, script, memoryUsage, expireTime, sizeLimit, values] = await Promise.all([
     measureClock(connection),
@@ -126,15 +129,43 @@ function knows(connection: RedisConnection, name: string): Promise<boolean> {
   });
 }
 
-export async function readSizeLimit(connection: RedisConnection): Promise<ServerTraits['sizeLimit']> {
+async function readSizeLimit(connection: RedisConnection): Promise<ServerTraits['sizeLimit']> {
   const limits = await Promise.all(
     SIZE_LIMITS.map(async ({ setting, defaultBytes, margin }) => {
       const reply = await attempt(connection, ['CONFIG', 'GET', setting]);
-      const bytes = asNumber(asFields(reply).get(setting)) || defaultBytes;
+      const told = asNumber(asFields(reply).get(setting));
+      const bytes = told || (setting === 'proto-max-bulk-len' && (await findLongestString(connection))) || defaultBytes;
       return { setting, bytes, largestValue: bytes - margin, isKnown: reply !== undefined };
     }),
   );
   return limits.reduce((lowest, limit) => (limit.largestValue < lowest.largestValue ? limit : lowest));
+}
+
+/**
+ * For a server without CONFIG. GETBIT refuses an offset beyond the longest string, even of a key that does not exist.
+ * Undefined if it is refused altogether.
+ */
+async function findLongestString(connection: RedisConnection): Promise<number | undefined> {
+  const allows = (bytes: number, key: string): Promise<boolean> =>
+    connection.call(['GETBIT', key, 8 * bytes - 1]).then(
+      () => true,
+      (error: unknown) => (isReplyError(error) ? false : Promise.reject(error as Error)),
+    );
+  const [usual, longer] = await Promise.all([0, 1].map((more) => allows(USUAL_LARGEST_VALUE + more, ABSENT_KEY)));
+  if (usual && !longer) return USUAL_LARGEST_VALUE;
+  // A cluster's node answers only for the keys of its own hash slots.
+  const names = Array.from({ length: NAMES_TRIED }, (_, index) => `${ABSENT_KEY}:${index}`);
+  const key = names[(await Promise.all(names.map((name) => allows(1, name)))).indexOf(true)];
+  if (key === undefined) return undefined;
+  let [allowed, refused] = [1, MAX_PROBED_BYTES];
+  while (refused - allowed > 1) {
+    const step = Math.ceil((refused - allowed) / LENGTHS_AT_ONCE);
+    const lengths = Array.from({ length: LENGTHS_AT_ONCE - 1 }, (_, index) => allowed + (index + 1) * step);
+    const answers = await Promise.all(lengths.map((bytes) => allows(bytes, key)));
+    allowed += step * answers.filter(Boolean).length;
+    refused = Math.min(refused, allowed + step);
+  }
+  return allowed;
 }
 
 /** Undefined if the server refuses the command. */

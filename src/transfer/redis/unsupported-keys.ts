@@ -11,6 +11,10 @@ import type { CodisError } from '../../model/errors.js';
 import { describeKey, isOwnKey } from '../../model/keys.js';
 import { counted, formatNumber } from '../../model/quantities.js';
 import { allEnded, throwIfStopped } from '../../model/stop.js';
+import { PAGE_KEYS } from '../step-queue.js';
+import { KeyReader } from './key-reader.js';
+import type { SizedKey } from './key-reader.js';
+import { describeTooLarge, largestArgument, mayBeTooLarge } from './large-values.js';
 import { MemberReader, PageSize, SCAN_START } from './page-reader.js';
 import { loadsDumpsOf, readTraits } from './server-traits.js';
 import type { ServerTraits } from './server-traits.js';
@@ -21,6 +25,8 @@ export interface UnsupportedKey {
   readonly key: Buffer;
   /** Goes after the key's name: "is a stream, which 10.0.0.1:6379 (Redis 3.2.11) cannot hold". */
   readonly reason: string;
+  /** Present if only the value's size is in the way: how to raise the limit. */
+  readonly sizeHint?: string;
 }
 
 export interface UnsupportedKeys {
@@ -35,6 +41,8 @@ export interface KeySelection {
   readonly filter?: (key: Buffer) => boolean;
   /** The target's database for one of the source's, or undefined if it is not copied. The same number, if absent. */
   readonly onTarget?: (database: number) => number | undefined;
+  /** The one of the targets that takes this key. If absent, each must be able to hold it. */
+  readonly targetOf?: (key: Buffer) => ServerTraits;
   readonly signal?: AbortSignal;
 }
 
@@ -90,9 +98,9 @@ export function unsupportedKeysRefusal({ count, keys }: UnsupportedKeys): CodisE
   if (count === 0) return undefined;
   const named = keys.slice(0, MAX_NAMED).map(describe);
   if (count > named.length) named.push(`and ${formatNumber(count - named.length)} more`);
-  return refused('key-unsupported', `the target cannot hold ${counted(count, 'key')}: ${named.join('; ')}`, {
-    hint: HINT,
-  });
+  const message = `the target cannot hold ${counted(count, 'key')}: ${named.join('; ')}`;
+  const sizeHint = keys.every((key) => key.sizeHint !== undefined) ? keys[0]?.sizeHint : undefined;
+  return refused(sizeHint === undefined ? 'key-unsupported' : 'key-too-large', message, { hint: sizeHint ?? HINT });
 }
 
 function describe({ database, key, reason }: UnsupportedKey): string {
@@ -101,7 +109,7 @@ function describe({ database, key, reason }: UnsupportedKey): string {
 
 /**
  * Finds the keys of the sources that one of the targets cannot hold. It only reads, and scans only those databases in
- * which the versions allow such a key. It selects databases, so the connections must not be shared ones.
+ * which the versions and limits allow such a key. It selects databases, so the connections must not be shared ones.
  */
 export async function findUnsupportedKeys(
   sources: readonly RedisConnection[],
@@ -125,9 +133,12 @@ export async function findUnsupportedKeys(
 async function* scanSource(
   connection: RedisConnection,
   targets: readonly ServerTraits[],
-  { filter = () => true, onTarget = (database) => database, signal }: KeySelection,
+  { filter = () => true, onTarget = (database) => database, targetOf, signal }: KeySelection,
 ): AsyncGenerator<UnsupportedKey> {
-  const [source, { keyspace, fields }] = await Promise.all([readTraits(connection), readInfo(connection, 'keyspace')]);
+  const [source, { keyspace, fields, usedMemory }] = await Promise.all([readTraits(connection), readInfo(connection)]);
+  const reader = new KeyReader(connection, source, connection.timeoutMs);
+  const targetsOf = (key: Buffer): readonly ServerTraits[] => (targetOf === undefined ? targets : [targetOf(key)]);
+  const checksSizes = targets.some((target) => mayBeTooLarge(source, usedMemory, target));
   const hasOtherTypes = targets.some(
     (target) =>
       (source.hasStreams && !target.hasStreams) || (source.mayHaveOtherTypes && !takesAnyDump(source, target)),
@@ -135,26 +146,52 @@ async function* scanSource(
   for (const database of keyspace.keys()) {
     const wanted = onTarget(database);
     if (wanted === undefined) continue;
-    const small = targets.find(({ databases = Infinity }) => wanted >= databases);
+    const lacksIt = ({ databases = Infinity }: ServerTraits): boolean => wanted >= databases;
     const checksFields =
       source.hasFieldExpiry &&
       targets.some(({ hasFieldExpiry }) => !hasFieldExpiry) &&
       !/(subexpiry|volatile_items)=0\b/.test(fields.get(`db${database}`) ?? '');
-    if (small === undefined && !hasOtherTypes && !checksFields) continue;
+    const [checksDatabase, checksTypes] = [targets.some(lacksIt), hasOtherTypes || checksFields];
+    if (!checksDatabase && !checksTypes && !checksSizes) continue;
     for await (const page of scanDatabase(connection, database, source.roundTripMs)) {
       if (signal !== undefined) throwIfStopped(signal);
-      const keys = page.filter((key) => !isOwnKey(key) && filter(key));
-      if (small !== undefined) {
-        yield* keys.map((key) => ({ database, key, reason: lacksDatabase(small, wanted) }));
-        continue;
+      const keys: Buffer[] = [];
+      for (const key of page.filter((each) => !isOwnKey(each) && filter(each))) {
+        const target = checksDatabase ? targetsOf(key).find(lacksIt) : undefined;
+        if (target === undefined) keys.push(key);
+        else yield { database, key, reason: lacksDatabase(target, wanted) };
       }
-      for (const { key, type } of await unusualKeys(connection, database, keys, checksFields)) {
-        const hasExpiringFields = type === 'hash' && (await hasExpiringField(connection, database, key));
-        const [reason] = targets.flatMap((target) => whyUnsupported(source, target, { type, hasExpiringFields }) ?? []);
+      for (const { key, type } of checksTypes ? await unusualKeys(connection, database, keys, checksFields) : []) {
+        const value = {
+          type,
+          hasExpiringFields: type === 'hash' && (await hasExpiringField(connection, database, key)),
+        };
+        const [reason] = targetsOf(key).flatMap((target) => whyUnsupported(source, target, value) ?? []);
         if (reason !== undefined) yield { database, key, reason };
+      }
+      for (const size of checksSizes ? await largeKeys(reader, database, keys) : []) {
+        const target = targetsOf(size.key).reduce((one, other) =>
+          other.sizeLimit.largestValue < one.sizeLimit.largestValue ? other : one,
+        );
+        const bytes = await largestArgument(reader, database, size, target);
+        if (bytes <= target.sizeLimit.largestValue) continue;
+        const { reason, hint } = describeTooLarge(target, bytes);
+        yield { database, key: size.key, reason, sizeHint: hint };
       }
     }
   }
+}
+
+/** Those of the keys that do not go in a batch. */
+async function largeKeys(reader: KeyReader, database: number, keys: readonly Buffer[]): Promise<SizedKey[]> {
+  const large: SizedKey[] = [];
+  for (let at = 0; at < keys.length;) {
+    const some = keys.slice(at, at + PAGE_KEYS);
+    const { unread, unvisited } = await reader.readBatch(database, some, 'all', undefined, 'commands');
+    large.push(...unread);
+    at += some.length - unvisited.length;
+  }
+  return large;
 }
 
 /** A script looks at this many keys and fields, which takes some milliseconds. */
