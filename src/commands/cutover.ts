@@ -2,27 +2,32 @@ import { resolve } from 'node:path';
 import type { CutoverRequest } from '../cutover/run.js';
 import { normalizeAddress } from '../model/address.js';
 import { countDifferences } from '../model/cutover.js';
-import type { SwitchResult } from '../model/cutover.js';
+import type { Cleaned, SwitchResult } from '../model/cutover.js';
 import { usage } from '../model/errors.js';
 import { counted, parseDuration } from '../model/quantities.js';
 import type { RunRecord } from '../model/run.js';
 import type { TargetAccess } from '../target/node.js';
 import { formatTargetUrl } from '../target/url.js';
-import { comparisonView, findingsView, switchView, undoView } from '../terminal/cutover.js';
+import { cleanedView, comparisonView, findingsView, switchView, undoView } from '../terminal/cutover.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { limitHeapGrowth } from './heap.js';
 import type { Session } from './session.js';
-import { chosenPacing, withPacingOptions } from './shared-options.js';
+import { chosenPacing, withPacingOptions, withRateOptions } from './shared-options.js';
 import type { PacingOptions } from './shared-options.js';
-import { accessTo, withTarget } from './target-options.js';
+import { accessTo, withTarget, withTlsOptions } from './target-options.js';
 import type { TargetOptions } from './target-options.js';
 
 interface SwitchOptions {
   readonly forward?: string;
   readonly maxHold?: number;
+}
+
+interface AbortOptions extends TargetOptions, PacingOptions {
+  readonly clean?: boolean;
+  readonly force?: boolean;
 }
 
 interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
@@ -66,10 +71,12 @@ export function define(cutover: CliCommand): void {
     .description('Tell the run to compare once more and switch, and wait for the result. No dashboard may run.')
     .example('cutover switch', 'cutover switch --forward 10.0.1.9:6379')
     .handle(switchOver);
-  cutover
-    .command('abort')
+  withRateOptions(withTlsOptions(cutover.command('abort')))
     .description('Before the switch: end the cutover. Codis is as it was, and the copies stay on the target.')
-    .example('cutover abort')
+    .argument('[url]', "with --clean: the target, if not the last run's")
+    .option('--clean', 'also delete from the target what the cutover put there, and nothing else')
+    .option('--force', 'with --clean: although Codis is down or has lost keys, so that these may be the last copies')
+    .example('cutover abort', 'cutover abort --clean')
     .handle(abort);
   cutover
     .command('undo')
@@ -80,7 +87,7 @@ export function define(cutover: CliCommand): void {
 
 async function check(session: Session, options: RunOptions, url: string): Promise<Result> {
   const { checkCutover } = await import('../cutover/check/index.js');
-  const [cluster, access] = [await session.cluster(), await accessTo(session, url, options)];
+  const [cluster, access] = [await session.cluster(), await accessTo(session, url, options, { isReadOnly: true })];
   const { database, strays, forward, allowEviction = false } = options;
   const request = { access, database, strays, forward, allowEviction, allowEmptied: false, purpose: 'report' } as const;
   const { findings, keys } = await checkCutover(cluster, await cluster.read(), request);
@@ -132,7 +139,7 @@ export function resumeCutover(session: Session, record: RunRecord): Promise<Resu
 async function verify(session: Session, options: TargetOptions, url: string): Promise<Result> {
   limitHeapGrowth();
   const { verifyCopy } = await import('../cutover/verify.js');
-  const access = await accessTo(session, url, options);
+  const access = await accessTo(session, url, options, { isReadOnly: true });
   const comparison = await verifyCopy(await session.cluster(), access, options);
   return {
     json: { target: formatTargetUrl(access.url), ...comparison },
@@ -153,7 +160,11 @@ function switchResult({ options }: Session, result: SwitchResult): Result {
   return { json: { dryRun: options.dryRun === true, ...result }, text: (screen) => switchView(screen, result) };
 }
 
-async function abort(session: Session): Promise<Result> {
+async function abort(session: Session, options: AbortOptions, url: string | undefined): Promise<Result> {
+  if (url !== undefined && !options.clean)
+    throw usage('usage', 'cutover abort takes a URL only with --clean', { hint: 'codis-admin cutover abort' });
+  const cleaned = options.clean ? await abortAndClean(session, options, url) : undefined;
+  if (cleaned !== undefined) return cleaned;
   const { abortCutover } = await import('../cutover/control.js');
   const dryRun = session.options.dryRun === true;
   const { run: record, changed } = await abortCutover(await session.cluster(), dryRun);
@@ -165,9 +176,30 @@ async function abort(session: Session): Promise<Result> {
         return changed ? `${style.green('done:')} free the proxies` : 'Nothing to do: no cutover is under way.';
       return joinLines(
         `${dryRun ? style.yellow('would') : style.green('done:')} end the cutover to ${printable(target)}`,
-        'Codis is as it was. The copies stay on the target, where a new run takes them up.',
+        'Codis is as it was. The copies stay on the target for a new run; to delete them, add --clean.',
       );
     },
+  };
+}
+
+/** Undefined if no cutover has left copies anywhere. */
+async function abortAndClean(session: Session, options: AbortOptions, url?: string): Promise<Result | undefined> {
+  const clean = await import('../cutover/clean.js');
+  const cluster = await session.cluster();
+  const last = await clean.findLastTarget(cluster);
+  const address = url ?? last?.target;
+  if (address === undefined) return undefined;
+  const access = await accessTo(session, address, { ...(url === undefined && last?.options), ...options });
+  const [target, dryRun] = [formatTargetUrl(access.url), session.options.dryRun === true];
+  const confirm = (plan: Cleaned): Promise<void> =>
+    session.confirm(({ style }) => cleanedView(style.yellow('will'), target, plan));
+  const { changed, cleaned } = await clean.abortAndClean(cluster, {
+    ...{ access, dryRun, pacing: chosenPacing(options), force: options.force === true },
+    confirm: session.terminal.canAsk && !session.options.yes ? confirm : undefined,
+  });
+  return {
+    json: { changed, dryRun, target, cleaned },
+    text: ({ style }) => cleanedView(dryRun ? style.yellow('would') : style.green('done:'), target, cleaned),
   };
 }
 

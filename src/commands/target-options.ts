@@ -2,6 +2,7 @@
 import type { StrayChoice } from '../model/cutover.js';
 import { usage } from '../model/errors.js';
 import { parseWholeNumber } from '../model/quantities.js';
+import { withSite } from '../target/ledger-names.js';
 import type { TargetAccess } from '../target/node.js';
 import type { CliCommand } from './command.js';
 import { readInputBytes } from './input-file.js';
@@ -55,8 +56,16 @@ export function withTlsOptions(command: CliCommand): CliCommand {
     );
 }
 
-export async function accessTo(session: Session, url: string, options: TargetOptions): Promise<TargetAccess> {
-  const { targetAccess } = await import('../target/node.js');
+export async function accessTo(
+  session: Session,
+  url: string,
+  options: TargetOptions,
+  { isReadOnly = session.options.dryRun === true } = {},
+): Promise<TargetAccess> {
+  const [{ targetAccess }, { readKnownTargets }] = await Promise.all([
+    import('../target/node.js'),
+    import('../target/known-targets.js'),
+  ]);
   const cluster = await session.cluster();
   const read = async (path?: string): Promise<Buffer | undefined> =>
     path === undefined ? undefined : readInputBytes(path, undefined, MAX_TLS_BYTES);
@@ -67,7 +76,7 @@ export async function accessTo(session: Session, url: string, options: TargetOpt
   };
   const product = session.settings.product ?? (await cluster.backend()).product;
   const { CODIS_CUTOVER_AUTH: auth, CODIS_CUTOVER_COORDINATOR_AUTH: coordinatorAuth } = session.terminal.io.env;
-  return targetAccess(cluster, product, {
+  const access = targetAccess(cluster, product, {
     url,
     auth,
     coordinatorAuth,
@@ -75,4 +84,6 @@ export async function accessTo(session: Session, url: string, options: TargetOpt
     certificates,
     serverName: options.tlsServerName,
   });
+  const { site, earlier } = await readKnownTargets(cluster, { mayStore: !isReadOnly });
+  return { ...access, product: withSite(product, site), earlierTargets: earlier };
 }

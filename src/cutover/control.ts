@@ -48,7 +48,7 @@ export async function requestSwitch(
 ): Promise<SwitchResult> {
   const records = recordsOf(cluster);
   const [topology, runs] = await Promise.all([loadProduct(cluster), readCutoverRuns(records)]);
-  const live = runs.find(isLive);
+  const live = runs.find((run) => isLive(run) && run.kind === 'cutover');
   // The TLS files may be on another host, and the clients are freed without them.
   const access = async (): Promise<TargetAccess | undefined> => runs[0] && accessOf(runs[0]).catch(() => undefined);
   if (cutoverOf(topology) !== undefined) return finishEarlierSwitch(cluster, topology, request, await access());

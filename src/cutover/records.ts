@@ -1,6 +1,6 @@
 /** What the coordinator knows of a product's cutover. It is read there, and never through a dashboard, which must stop. */
 import { CodisError } from '../model/errors.js';
-import { isLive } from '../model/run.js';
+import { isLive, RUN_NAMES } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Topology } from '../model/topology.js';
 import { existing } from '../product/cluster.js';
@@ -16,18 +16,23 @@ export function recordsOf(cluster: Cluster): Records {
   return cluster.requireStore().records(cluster.requireProduct());
 }
 
-/** Newest first. */
+/** Newest first. A cleanup counts while it runs, since it deletes what a cutover would take up. */
 export async function readCutoverRuns(records: Records): Promise<RunRecord[]> {
-  return (await records.readRuns()).filter(({ kind }) => kind === 'cutover');
+  return (await records.readRuns()).filter((run) => run.kind === 'cutover' || (run.kind === 'cleanup' && isLive(run)));
 }
 
 /** Two runs would write to the target in no order. A run that sees another stops, so both may stop. */
 export function refuseOtherRuns(runs: readonly RunRecord[], own?: string): void {
   const other = runs.find((run) => isLive(run) && run.id !== own);
   if (other === undefined) return;
-  throw new CodisError('locked', 'cutover-running', `a cutover is under way on ${other.host} (pid ${other.pid})`, {
-    hint: 'codis-admin move status; to end it: codis-admin cutover switch, or codis-admin cutover abort',
-  });
+  throw new CodisError(
+    'locked',
+    'cutover-running',
+    `a ${RUN_NAMES[other.kind]} is under way on ${other.host} (pid ${other.pid})`,
+    {
+      hint: 'codis-admin move status; to end it: codis-admin cutover switch, or codis-admin cutover abort',
+    },
+  );
 }
 
 export async function removeEndedRuns(records: Records, runs: readonly RunRecord[]): Promise<void> {

@@ -19,6 +19,7 @@ import { NO_COUNTS } from '../run/progress.js';
 import { Run } from '../run/run.js';
 import { describeFinding, refuseProblems } from '../sync/findings.js';
 import { asRunFailure } from '../sync/sync.js';
+import { rememberTarget } from '../target/known-targets.js';
 import { formatTargetUrl } from '../target/url.js';
 import { checkCutover } from './check/index.js';
 import type { CheckResult } from './check/index.js';
@@ -88,7 +89,7 @@ class Runner {
   constructor(
     private readonly cluster: Cluster,
     private readonly request: CutoverRequest,
-    checked: CheckResult,
+    private readonly checked: CheckResult,
     earlierPercent = 0,
   ) {
     const { report, signal, caller } = cluster;
@@ -126,6 +127,14 @@ class Runner {
       // Stored before the first look for other runs, so that of two that start together one sees the other.
       await run.save();
       await removeEndedRuns(recordsOf(cluster), await readCutoverRuns(recordsOf(cluster)));
+      const { isShared } = this.checked;
+      const mayEvict = this.request.pacing.allowEviction === true;
+      await rememberTarget(cluster, {
+        target: formatTargetUrl(this.request.access.url),
+        options: this.options,
+        isShared,
+        mayEvict,
+      });
       const result = await transfer.untilSwitched();
       workRemains = !(await removeLedger(cluster, this.request.access, transfer.sync.knownNodes));
       run.meter.enter('done');
@@ -168,10 +177,14 @@ class Runner {
     return { changed: false, target, forward: options.forward ?? null, switchedAt: null, heldMs: null, verified: null };
   }
 
-  /** It holds no password. */
-  private detail(): Record<string, unknown> {
+  /** They hold no password. */
+  private get options(): Record<string, unknown> {
     const { access, database, strays, forward, maxHoldMs, switches, tlsFiles } = this.request;
-    const options = { user: access.url.user, database, strays, forward, maxHoldMs, switch: switches, ...tlsFiles };
-    return { target: formatTargetUrl(access.url), ...this.transfer.sync.detail, options, loss: this.loss };
+    return { user: access.url.user, database, strays, forward, maxHoldMs, switch: switches, ...tlsFiles };
+  }
+
+  private detail(): Record<string, unknown> {
+    const { options, loss } = this;
+    return { target: formatTargetUrl(this.request.access.url), ...this.transfer.sync.detail, options, loss };
   }
 }

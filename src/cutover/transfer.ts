@@ -11,6 +11,7 @@ import type { SourceGroup } from '../product/sources.js';
 import { Run } from '../run/run.js';
 import { markFollowed } from '../sync/existing-keys.js';
 import { KeyCount } from '../sync/findings.js';
+import { SeenScripts } from '../sync/scripts.js';
 import { TargetSink } from '../sync/sink.js';
 import { Sync } from '../sync/sync.js';
 import { Databases } from '../target/databases.js';
@@ -41,11 +42,12 @@ export class CutoverTransfer {
   ) {
     const mayEvict = pacing.allowEviction === true;
     const ledgerEviction = new LedgerEviction(mayEvict);
+    const scripts = new SeenScripts();
     this.sync = new Sync(cluster, run, {
       ...{ target: access, sources, isFirstCopy, strays, parallel: pacing.parallel },
       readSources: () => this.readSources(),
       async prepare(sources, target) {
-        const endpoints = { sources, target, databases: Databases.choose(database, target) };
+        const endpoints = { sources, target, databases: Databases.choose(database, target), scripts };
         await markFollowed(endpoints);
         return endpoints;
       },

@@ -25,7 +25,10 @@ import type { GroupKeys } from '../sync/sides.js';
 import { Strays } from '../sync/strays.js';
 import { TargetClient } from '../target/client.js';
 import { Databases } from '../target/databases.js';
+import { findKnownTarget } from '../target/known-targets.js';
+import { Ledger } from '../target/ledger.js';
 import type { TargetAccess } from '../target/node.js';
+import { hasOtherCopies } from '../target/scan.js';
 import { systemClock } from '../transfer/clock.js';
 import type { Page } from '../transfer/interfaces.js';
 import { isMemberType, MemberReader } from '../transfer/redis/page-reader.js';
@@ -41,6 +44,8 @@ export interface Verification extends Comparison {
   readonly inOtherDatabases: number;
   /** Keys on a group that does not own their slot. They are compared like any other, unless they are to be left. */
   readonly strays: number;
+  /** Keys that others have put on a target which they share with this product. They are no difference. */
+  readonly others: number;
 }
 
 export interface VerifyOptions {
@@ -77,11 +82,14 @@ async function compareOnce(cluster: Cluster, access: TargetAccess, options: Veri
     meter.expect(0, databases.countKeys(infos));
     const found = await Sides.use(cluster, { sources, target, databases }, async (sides) => {
       const strays = new Strays(sides, options.strays ?? 'copy');
-      const differences = await new FullComparison({ settings, remotes, report, signal, meter }, sides, strays).run();
+      const comparison = new FullComparison({ settings, remotes, report, signal, meter }, sides, strays, () =>
+        isShared(cluster, target),
+      );
+      const differences = await comparison.run();
       for (const finding of strays.findings) report.warn(describeFinding(finding));
       // The target cannot equal two keys of one name.
       const different = differences.different + sum(strays.problems.map(({ count = 0 }) => count));
-      return { ...differences, different, strays: strays.count };
+      return { ...differences, different, strays: strays.count, others: comparison.others };
     });
     meter.enter('done');
     confirmSameSources(sources, await settledSources(cluster));
@@ -96,6 +104,12 @@ async function compareOnce(cluster: Cluster, access: TargetAccess, options: Veri
   } finally {
     target.close();
   }
+}
+
+/** Only a cutover's own ledger tells its copies from other keys, so a copy that another tool made is never shared. */
+async function isShared(cluster: Cluster, target: TargetClient): Promise<boolean> {
+  const known = await findKnownTarget(cluster, target);
+  return known !== undefined && (known.isShared || hasOtherCopies(target));
 }
 
 async function settledSources(cluster: Cluster): Promise<SourceGroup[]> {
@@ -118,17 +132,20 @@ const PAGES_AT_ONCE = 3;
 
 /** Compares every key, both ways, while writes go on. A key that differs is rechecked. */
 class FullComparison {
+  others = 0;
   private readonly found = new Differences();
   private readonly mismatches = new Map<string, GroupKeys & { keys: Buffer[] }>();
   private queued = { keys: 0, bytes: 0 };
   private readonly oneAtATime = pLimit(1);
   private readonly pages: PageComparer;
   private hasFailed = false;
+  private sharing: Promise<boolean> | undefined;
 
   constructor(
     private readonly context: Context & { readonly meter: Meter },
     private readonly sides: Sides,
     private readonly strays: Strays,
+    private readonly isShared: () => Promise<boolean>,
   ) {
     this.pages = new PageComparer(sides);
   }
@@ -160,8 +177,17 @@ class FullComparison {
   private async findExtras({ database, keys }: Page): Promise<number> {
     const { sides, strays } = this;
     const batches = sides.byOwner(database, keys, (key) => strays.sourceOf(database, key));
-    await allEnded(batches.map(async (batch) => this.queueRecheck({ ...batch, keys: await sides.absent(batch) })));
+    await allEnded(batches.map(async (batch) => this.queueRecheck({ ...batch, keys: await this.extrasAmong(batch) })));
     return 0;
+  }
+
+  private async extrasAmong(batch: GroupKeys): Promise<readonly Buffer[]> {
+    const { target, databases } = this.sides;
+    const absent = await this.sides.absent(batch);
+    if (absent.length === 0 || !(await (this.sharing ??= this.isShared()))) return absent;
+    const copies = await new Ledger(target, databases.onTarget(batch.database)).claimed(absent);
+    this.others += absent.length - copies.length;
+    return copies;
   }
 
   /** `look` gives how many keys count as progress. */

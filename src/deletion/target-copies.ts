@@ -1,4 +1,5 @@
 /** Deletion on the target of a cutover. Codis still serves the keys, and only a copy that the cutover made can go. */
+import type { RedisConnection } from '../clients/redis.js';
 import type { Argument, Reply } from '../clients/resp.js';
 import { isOwnKey } from '../model/keys.js';
 import type { MemberType } from './commands.js';
@@ -29,6 +30,11 @@ export async function deleteMembersOfCopy(
 ): Promise<void> {
   if (members.length === 0) return;
   await target.call((await target.claimed([key])).map((copy) => [REMOVALS[type], copy, ...members]));
+}
+
+/** For libraries of functions that the ledger shows the cutover to have loaded. */
+export async function deleteLibraryCopies(master: RedisConnection, names: readonly string[]): Promise<void> {
+  for (const name of names) await master.call(['FUNCTION', 'DELETE', name]);
 }
 
 export async function deleteOwnKeys(target: Omit<TargetDatabase, 'claimed'>, keys: readonly Buffer[]): Promise<void> {

@@ -214,6 +214,35 @@ export function countDifferences({ missing, extra, different }: Comparison): num
   return missing + extra + different;
 }
 
+/** What `cutover abort --clean` deletes from the target. */
+export interface Cleaned {
+  readonly keys: number;
+  /** Libraries of functions. */
+  readonly functions: number;
+  /** Keys that the cutover did not put there. */
+  readonly kept: number;
+}
+
+/** A target on which a cutover has written copies. */
+export interface KnownTarget {
+  /** Its URL, without a login. */
+  readonly target: string;
+  /** As in the run's record. */
+  readonly options: Readonly<Record<string, unknown>>;
+  /** It had keys of its own when the last run began. */
+  readonly isShared: boolean;
+  readonly mayEvict: boolean;
+}
+
+export interface KnownTargets {
+  /** Random. It tells this product's ledger from that of another with the same name. */
+  readonly site: string;
+  /** The targets of earlier releases, whose ledger has no site in its name. */
+  readonly earlier: readonly string[];
+  /** The latest first. */
+  readonly targets: readonly KnownTarget[];
+}
+
 export interface UndoPlan {
   readonly target: string;
   readonly switchedAt: string;

@@ -22,6 +22,7 @@ export const RUN_NAMES = {
   move: 'move',
   'dashboard-move': 'move',
   cutover: 'cutover',
+  cleanup: 'cleanup',
   undo: 'undo',
   import: 'import',
   export: 'export',

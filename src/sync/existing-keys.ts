@@ -5,10 +5,9 @@ import { counted, formatNumber } from '../model/quantities.js';
 import { throwIfStopped } from '../model/stop.js';
 import { EMPTIED_HINT } from '../product/sources.js';
 import type { SourceGroup } from '../product/sources.js';
-import { fingerprintOf, Ledger } from '../target/ledger.js';
+import { Ledger } from '../target/ledger.js';
 import { systemClock } from '../transfer/clock.js';
 import type { Page } from '../transfer/interfaces.js';
-import type { KeyCommand } from '../transfer/redis/destination.js';
 import { StepQueue } from '../transfer/step-queue.js';
 import type { StepResult } from '../transfer/step-queue.js';
 import { KeyCount, problem, warning } from './findings.js';
@@ -81,7 +80,7 @@ export async function checkExistingKeys(
             'use an empty target, or leave out --allow-eviction',
             foreign,
           )
-        : warning('target-not-empty', message, 'they are left alone, and cutover verify counts them as extra', foreign),
+        : warning('target-not-empty', message, 'they are left alone', foreign),
     );
   }
   return { findings, copies, foreign: foreign.count };
@@ -150,8 +149,7 @@ export async function findFollowed(endpoints: Endpoints): Promise<SourceGroup[]>
 
 function callOnMarks({ sources, target, databases }: Endpoints, command: 'SADD' | 'SISMEMBER'): Promise<unknown[]> {
   const ledger = new Ledger(target, databases.onTarget(databases.only ?? 0));
-  // Negative, so that it is no key's fingerprint.
-  const markOf = ({ dataGeneration, slots }: SourceGroup): number =>
-    -1 - fingerprintOf(Buffer.from(`${dataGeneration}/${slots.join()}`));
-  return ledger.call(sources.map((source): KeyCommand => [command, ledger.nameOf(0), markOf(source)]));
+  return ledger.call(
+    sources.map(({ dataGeneration, slots }) => ledger.fact(command, `${dataGeneration}/${slots.join()}`)),
+  );
 }

@@ -2,7 +2,6 @@
 import type { Context } from '../clients/context.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
-import { scanDatabase } from '../clients/scan.js';
 import { readInfo } from '../clients/server-info.js';
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
@@ -14,10 +13,12 @@ import type { SourceGroup } from '../product/sources.js';
 import type { TargetClient } from '../target/client.js';
 import { Databases } from '../target/databases.js';
 import { CODIS_SHARDING, Sharding } from '../target/hash-slots.js';
+import { scanMasters } from '../target/scan.js';
 import type { Page } from '../transfer/interfaces.js';
 import { ServerSource } from '../transfer/redis/server-source.js';
 import { serverSide, ValueComparer } from '../transfer/redis/value-comparer.js';
 import type { ValueSide } from '../transfer/redis/value-comparer.js';
+import type { SeenScripts } from './scripts.js';
 
 /** Keys of one database, and the group that they are read from. */
 export interface GroupKeys {
@@ -36,6 +37,8 @@ export interface Endpoints {
   readonly filter?: KeyFilter;
   /** As in `SourceOptions`. */
   readonly isUnfollowed?: boolean;
+  /** Gets the scripts that the sources' feeds see. */
+  readonly scripts?: SeenScripts;
 }
 
 export class Sides implements Endpoints {
@@ -44,6 +47,7 @@ export class Sides implements Endpoints {
   readonly databases: Databases;
   readonly sharding: Sharding;
   readonly filter: KeyFilter;
+  readonly scripts: SeenScripts | undefined;
   private readonly owners: (SourceGroup | undefined)[];
   private readonly servers = new Map<SourceGroup, ServerSource>();
   private readonly comparers = new Map<string, ValueComparer>();
@@ -52,7 +56,7 @@ export class Sides implements Endpoints {
     private readonly signal: AbortSignal,
     endpoints: Endpoints,
   ) {
-    ({ sources: this.sources, target: this.target, databases: this.databases } = endpoints);
+    ({ sources: this.sources, target: this.target, databases: this.databases, scripts: this.scripts } = endpoints);
     ({ sharding: this.sharding = CODIS_SHARDING, filter: this.filter = new KeyFilter() } = endpoints);
     this.owners = new Array<SourceGroup | undefined>(this.sharding.count).fill(undefined);
     for (const source of this.sources) for (const slot of source.slots) this.owners[slot] = source;
@@ -71,6 +75,7 @@ export class Sides implements Endpoints {
         takes: (key) => sides.takes(key) && (sides.sharding === CODIS_SHARDING || sides.ownerOf(key) === source),
         sinkRoundTripMs,
         isUnfollowed: endpoints.isUnfollowed,
+        feed: { onScript: endpoints.scripts?.add.bind(endpoints.scripts) },
         confirmMaster: () => sides.confirmMaster(source),
       });
     try {
@@ -92,21 +97,8 @@ export class Sides implements Endpoints {
   /** The target's keys that the copy covers, under the numbers of the source's databases. A key can come twice. */
   async *scanTarget(): AsyncGenerator<Page> {
     const { target, databases } = this;
-    for (const node of await target.masters()) {
-      const connection = await node.connect();
-      try {
-        for (const database of databases.only === undefined ? await node.databases() : [databases.only]) {
-          const onTarget = databases.onTarget(database);
-          const isServed = (key: Buffer): boolean =>
-            target.kind !== 'codis' || target.ownerOf(key, onTarget) === node.address;
-          for await (const keys of scanDatabase(connection, onTarget, node.traits.roundTripMs)) {
-            yield { database, keys: keys.filter((key) => this.takes(key) && isServed(key)) };
-          }
-        }
-      } finally {
-        connection.close();
-      }
-    }
+    for await (const { database, keys } of scanMasters(target, databases.renumberedTo))
+      yield { database: databases.only ?? database, keys: keys.filter((key) => this.takes(key)) };
   }
 
   server(source: SourceGroup): ServerSource {

@@ -12,6 +12,7 @@ import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
 import { CLUSTER_SHARDING, CODIS_SHARDING, hashSlotOf, Sharding } from './hash-slots.js';
 import { hasSeveralDatabases, identify } from './identify.js';
+import { ledgerSetName, withoutSite } from './ledger-names.js';
 import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
 import type { TargetAccess } from './node.js';
 import { parseRedirection, readProductMap, readSlotMap, singleServerMap } from './slot-map.js';
@@ -31,6 +32,7 @@ export class TargetClient {
   /** By database and name, the keys that live on another master than their slot's. */
   private readonly strays = new Map<string, string>();
   private closed = false;
+  private hasEarlierLedger = false;
 
   private constructor(
     readonly access: TargetAccess,
@@ -47,6 +49,7 @@ export class TargetClient {
     try {
       target = await TargetClient.connect(access, address);
       await target.masters();
+      target.hasEarlierLedger = await target.findEarlierLedger();
       return target;
     } catch (error) {
       target?.close();
@@ -81,6 +84,16 @@ export class TargetClient {
 
   get name(): string {
     return formatTargetUrl(this.access.url);
+  }
+
+  /** The last part of the names of the ledger's sets. */
+  get ledgerOwner(): string {
+    return this.hasEarlierLedger ? withoutSite(this.access.product) : this.access.product;
+  }
+
+  /** A cluster goes by the URL of any node. */
+  isNamedBy(url: string): boolean {
+    return url === this.name || this.addresses.some((address) => url.endsWith(`://${address}`));
   }
 
   /** Of masters and replicas, the one in the URL first. */
@@ -207,6 +220,21 @@ export class TargetClient {
   close(): void {
     this.closed = true;
     for (const node of this.nodes.values()) node.close();
+  }
+
+  /** A ledger with no site in its name may be another site's, so it counts only where this one has cut over to before. */
+  private async findEarlierLedger(): Promise<boolean> {
+    const { product, earlierTargets = [] } = this.access;
+    if (!earlierTargets.some((url) => this.isNamedBy(url))) return false;
+    const databases = new Set((await allEnded((await this.masters()).map((node) => node.databases()))).flat());
+    const hasLedger = async (owner: string): Promise<boolean> => {
+      const commands = this.owners.flatMap((master, hashSlot): KeyCommand[] =>
+        master === undefined ? [] : [['EXISTS', ledgerSetName(this.sharding, owner, hashSlot)]],
+      );
+      for (const database of databases) if ((await this.call(database, commands)).includes(1)) return true;
+      return false;
+    };
+    return (await hasLedger(withoutSite(product))) && !(await hasLedger(product));
   }
 
   /** Nobody typed the address of a cluster's other nodes, so the error says where it came from. */

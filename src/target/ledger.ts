@@ -8,10 +8,10 @@ import type { Reply } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../deletion/target-copies.js';
 import type { TargetDatabase } from '../deletion/target-copies.js';
-import { OWN_KEY_PREFIX } from '../model/keys.js';
 import { allEnded } from '../model/stop.js';
 import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { TargetClient } from './client.js';
+import { ledgerSetName } from './ledger-names.js';
 import type { TargetNode } from './node.js';
 
 /** The ledger of one database. */
@@ -61,9 +61,16 @@ export class Ledger implements TargetDatabase {
     );
   }
 
-  /** Leaves any key that is not a copy. */
-  async deleteCopies(keys: readonly Buffer[]): Promise<void> {
-    await this.withdraw(await deleteCopies(this, keys));
+  /** Leaves any key that is not a copy. Gives how many were. */
+  async deleteCopies(keys: readonly Buffer[]): Promise<number> {
+    const copies = await deleteCopies(this, keys);
+    await this.withdraw(copies);
+    return copies.length;
+  }
+
+  /** `SADD` records a fact, and `SISMEMBER` asks for it. The entry is negative, so that it is no key's fingerprint. */
+  fact(command: 'SADD' | 'SISMEMBER', text: string): KeyCommand {
+    return [command, this.nameOf(0), -1 - fingerprintOf(Buffer.from(text))];
   }
 
   /** From here on the keys are the target's own. */
@@ -75,8 +82,8 @@ export class Ledger implements TargetDatabase {
   }
 }
 
-export function ledgerNameOf({ access, sharding }: TargetClient, hashSlot: number): Buffer {
-  return Buffer.from(`${OWN_KEY_PREFIX}cutover:{${sharding.tagOf(hashSlot)}}:${access.product}`);
+export function ledgerNameOf({ ledgerOwner, sharding }: TargetClient, hashSlot: number): Buffer {
+  return ledgerSetName(sharding, ledgerOwner, hashSlot);
 }
 
 export async function eraseLedgers(target: TargetClient): Promise<void> {

@@ -1,6 +1,13 @@
 /** The screens of `cutover`. */
 import { countDifferences } from '../model/cutover.js';
-import type { Comparison, CutoverFinding, ReportedDifference, SwitchResult, UndoPlan } from '../model/cutover.js';
+import type {
+  Cleaned,
+  Comparison,
+  CutoverFinding,
+  ReportedDifference,
+  SwitchResult,
+  UndoPlan,
+} from '../model/cutover.js';
 import { quoteKey } from '../model/keys.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
 import { joinLines, joinParagraphs, truncate, wordsOf, wrap } from './layout.js';
@@ -41,9 +48,9 @@ function findingBlock(
   return [`${label}: ${style.bold(code)}`, ...lines.map((line) => INDENT + line)].join('\n');
 }
 
-export function comparisonView(screen: Screen, comparison: Comparison): string {
+export function comparisonView(screen: Screen, comparison: Comparison & { others?: number }): string {
   const { style } = screen;
-  const { compared, missing, extra, different, changing, examples } = comparison;
+  const { compared, missing, extra, different, changing, examples, others = 0 } = comparison;
   const row = ({ kind, in: part, database, keyHex }: ReportedDifference): (string | number)[] => [
     DIFFERENCES[kind === 'different' ? (part ?? 'value') : kind],
     database,
@@ -53,9 +60,19 @@ export function comparisonView(screen: Screen, comparison: Comparison): string {
   const otherwise = changing > 0 ? style.red('not verified') : style.green('no difference');
   const verdict = countDifferences(comparison) > 0 ? style.red(counts) : otherwise;
   const busy = changing > 0 ? ` ${counted(changing, 'key')} changed on both sides too often to be compared.` : '';
+  const shared = others > 0 ? ` The target also has ${counted(others, 'key')} of others.` : '';
   return joinParagraphs(
     examples.length === 0 ? '' : table(screen, ['DIFFERENCE', 'DB', 'KEY'], examples.map(row)),
-    `Compared ${counted(compared, 'key')}: ${verdict}.${busy}`,
+    `Compared ${counted(compared, 'key')}: ${verdict}.${busy}${shared}`,
+  );
+}
+
+/** `label` says whether it would, will or did. */
+export function cleanedView(label: string, target: string, { keys, functions, kept }: Cleaned): string {
+  const libraries = functions === 0 ? '' : ` and ${formatNumber(functions)} of its function libraries`;
+  return joinLines(
+    `${label} end the cutover, and delete ${counted(keys, 'key')}${libraries} from ${printable(target)}`,
+    `Codis is as it was. The target keeps ${counted(kept, 'key')} that the cutover did not put there.`,
   );
 }
 

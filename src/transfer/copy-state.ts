@@ -17,6 +17,8 @@ export interface FollowedKey {
   readonly big: BigKey;
   /** The engine wrote the copy since the sink's feed was last read, so a write that the feed reports may be its own. */
   hasWritten: boolean;
+  /** The copy was current when its comparison began, and the key has not been written since. */
+  shouldBeEqual?: boolean;
 }
 
 export class CopyState {
@@ -99,7 +101,10 @@ export class CopyState {
     if (state === 'switching' || (state === 'switched' && !isExplained)) this.late.add(slot, key, database);
     if (!this.follows(slot)) return false;
     const found = this.findBigKeys(slot, key, database);
-    for (const { big } of found) big.written(write);
+    for (const followed of found) {
+      followed.big.written(write);
+      followed.shouldBeEqual = false;
+    }
     // Another database may have a small key of the same name.
     if (found.length === 0 || database === undefined) this.markDirty(key, slot, database);
     return true;

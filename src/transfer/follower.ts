@@ -109,6 +109,7 @@ export class Follower<S extends Source> {
     state.set(slots, 'comparing');
     for (const slot of slots) compared[slot] = 0;
     for (const followed of state.bigKeysOf(slots)) {
+      followed.shouldBeEqual = followed.big.dirtyCount === 0;
       followed.big.compare();
       followed.hasWritten = false;
     }
@@ -365,6 +366,7 @@ export class Follower<S extends Source> {
       const run = async (): Promise<StepResult> => {
         const { parts, hasWritten } = await big.step(this.feed);
         followed.hasWritten ||= hasWritten;
+        if (hasWritten) await this.reportRepair(followed);
         if (big.hasEnded) state.endBigKey(followed);
         return { done: parts, next: big.hasEnded ? [] : stepOf(followed, partsLeft - Math.max(1, parts)) };
       };
@@ -380,6 +382,15 @@ export class Follower<S extends Source> {
         }
       }
     });
+  }
+
+  /** A big key repairs its copy as it compares it. */
+  private async reportRepair(followed: FollowedKey): Promise<void> {
+    const { database, key, isExpiring } = followed.big;
+    if (!followed.shouldBeEqual || isExpiring || this.transfer.onRepair === undefined) return;
+    await this.barrier();
+    if (followed.shouldBeEqual) await this.repairs.allow(database, [{ key, kind: 'value' }]);
+    followed.shouldBeEqual = false;
   }
 
   private copyStep(page: Page, mayExist: boolean): Step {

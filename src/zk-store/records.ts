@@ -6,7 +6,7 @@ import { randomBytes } from 'node:crypto';
 import * as v from 'valibot';
 import { MAX_HISTORY_ENTRIES } from '../model/audit.js';
 import type { HistoryEntry } from '../model/audit.js';
-import type { Retirement } from '../model/cutover.js';
+import type { KnownTargets, Retirement } from '../model/cutover.js';
 import type { ErrorCode } from '../model/error-codes.js';
 import { isLive, RUN_NAMES } from '../model/run.js';
 import type { PostedRequest, RunAnswer, RunKind, RunRecord } from '../model/run.js';
@@ -141,6 +141,14 @@ export class Records {
     return retirement === undefined ? this.remove('cutover') : this.put('cutover', retirement);
   }
 
+  async readTargets(): Promise<KnownTargets | undefined> {
+    return decode(Targets, (await this.withClient((client) => client.read(`${this.root}/targets`)))?.data)[0];
+  }
+
+  writeTargets(targets: KnownTargets): Promise<void> {
+    return this.put('targets', targets);
+  }
+
   private async withLiveness(client: Client, run: RunRecord): Promise<RunRecord> {
     if (!isLive(run)) return run;
     const liveness = await client.read(`${this.root}/alive/${run.id}`);
@@ -264,6 +272,12 @@ const Retired: v.GenericSchema<unknown, Retirement> = v.object({
   target: v.string(),
   switchedAt: v.string(),
   servers: v.array(v.string()),
+});
+
+const Targets: v.GenericSchema<unknown, KnownTargets> = v.object({
+  site: v.pipe(v.string(), v.regex(/^\w+$/)),
+  earlier: v.array(v.string()),
+  targets: v.array(v.object({ target: v.string(), options: fields, isShared: v.boolean(), mayEvict: v.boolean() })),
 });
 
 const Versioned = v.pipe(v.string(), v.parseJson(), v.looseObject({ version: v.literal(VERSION) }));

@@ -51,7 +51,7 @@ export async function checkClientCommands(
     ...ifCalled(
       ['EVAL', 'EVALSHA'],
       'scripts-used',
-      'cached scripts cannot be listed, so EVALSHA gets NOSCRIPT on the target, and a script must declare its keys',
+      'the switch loads the scripts that the run has seen, but EVALSHA of any other gets NOSCRIPT on the target; and a script must declare its keys',
       'load the scripts on each master of the target, or make sure that the clients fall back to EVAL',
     ),
   ];

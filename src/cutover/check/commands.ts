@@ -103,7 +103,9 @@ export async function withProbeKeys<T>(
 ): Promise<T> {
   const masters = new Set(target.owners.filter((owner) => owner !== undefined));
   const keys = [...masters].map((master) =>
-    Buffer.from(`${OWN_KEY_PREFIX}probe:{${target.sharding.tagOf(target.owners.indexOf(master))}}:${randomUUID()}`),
+    Buffer.from(
+      `${OWN_KEY_PREFIX}probe:${randomUUID()}:{${target.sharding.tagOf(target.owners.indexOf(master))}}:${target.access.product}`,
+    ),
   );
   const remove = (): Promise<void> => deleteOwnKeys(new Ledger(target, database), keys);
   const result = await use(keys).catch(async (error: unknown) => {

@@ -40,6 +40,8 @@ export interface CheckResult {
   readonly keys: number | null;
   /** No earlier run has left copies on the target. */
   readonly isFirstCopy: boolean;
+  /** The target has keys of its own. */
+  readonly isShared: boolean;
   /** As they were checked. */
   readonly sources: readonly SourceGroup[];
 }
@@ -58,7 +60,7 @@ export async function checkCutover(cluster: Cluster, topology: Topology, request
     findings.push(...checkSlots(topology, sources), ...(target ? await checkNodes(cluster, topology, target) : []));
     const isBlocked = findings.some(({ code, severity }) => severity === 'problem' && code !== 'dashboard-running');
     if (sources === undefined || target === undefined || isBlocked)
-      return { findings, keys: null, isFirstCopy: false, sources: [] };
+      return { findings, keys: null, isFirstCopy: false, isShared: false, sources: [] };
     const databases = Databases.choose(request.database, target);
     const result = await Sides.use(cluster, { sources, target, databases }, (sides) =>
       checkSides(cluster, topology, request, sides),
@@ -91,7 +93,7 @@ async function checkSides(
   sides: Sides,
 ): Promise<CheckResult> {
   const { purpose, forward, allowEviction } = request;
-  let isFirstCopy = false;
+  let [isFirstCopy, isShared] = [false, false];
   const strays = new Strays(sides, request.strays);
   const checks = [
     checkDatabases(sides),
@@ -99,8 +101,8 @@ async function checkSides(
     checkValues(cluster, sides),
     checkServerCommands(cluster, sides),
     strays.scan(cluster.signal).then(() => strays.findings),
-    checkExistingKeys(cluster, sides, request).then(async ({ findings, copies }) => {
-      isFirstCopy = copies === 0;
+    checkExistingKeys(cluster, sides, request).then(async ({ findings, copies, foreign }) => {
+      [isFirstCopy, isShared] = [copies === 0, foreign > 0];
       return [...findings, ...(await checkMemory(sides, copies, allowEviction))];
     }),
     checkResharding(sides.target),
@@ -115,6 +117,7 @@ async function checkSides(
     findings: findings.flat(),
     keys: sides.databases.countKeys(sides.sources.map(({ info }) => info)),
     isFirstCopy,
+    isShared,
     sources: sides.sources,
   };
 }

@@ -16,6 +16,8 @@ export interface FeedListener {
   flushed(): void;
   /** One command or script wrote outside the slot by which a proxy routed it. Gets that first key, then the others. */
   readonly crossedSlots?: ((keys: Buffer[]) => void) | undefined;
+  /** Gets a client's EVAL, EVALSHA, FCALL or SCRIPT, where the stream has those. `name` is in capitals. */
+  readonly sawScript?: ((name: string, words: Words) => void) | undefined;
 }
 
 /**

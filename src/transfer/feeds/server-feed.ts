@@ -21,6 +21,7 @@ export interface FeedOptions {
   readonly role?: 'source' | 'sink';
   /** A command or script wrote a key outside the slot by which a proxy routed it. Tracking cannot tell. */
   readonly onCrossSlot?: (keys: Buffer[]) => void;
+  readonly onScript?: FeedListener['sawScript'];
   /** Starts with the feed that has commands, if the server allows it. */
   readonly wantsCommands?: boolean;
 }
@@ -42,7 +43,7 @@ export class ServerFeed implements Feed {
     private readonly context: FeedContext,
     private readonly address: string,
     onWrite: (write: KeyWrite) => void,
-    { onCrossSlot }: FeedOptions,
+    { onCrossSlot, onScript }: FeedOptions,
   ) {
     this.listener = {
       written: (write) => {
@@ -53,6 +54,7 @@ export class ServerFeed implements Feed {
       },
       flushed: () => void (this.wasFlushed = true),
       crossedSlots: onCrossSlot,
+      sawScript: onScript,
     };
   }
 

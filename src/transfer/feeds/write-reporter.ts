@@ -108,6 +108,7 @@ export class WriteReporter {
   private readScript(words: Words, writes: KeyWrite[]): Words | undefined {
     if (words[1]?.toString('latin1', 0, OWN_SCRIPT.length) === OWN_SCRIPT) return undefined;
     this.silent.hasSeenScripts = true;
+    this.listener.sawScript?.(nameOf(words), words);
     if (this.events === 'none') for (const key of declaredKeys(words)) writes.push({ key, database: undefined });
     return words;
   }
@@ -116,6 +117,7 @@ export class WriteReporter {
   private readControl(name: string, words: Words): boolean {
     if (name === 'SELECT') this.database = Number(words[1]);
     else if (name === 'PUBLISH') this.isOwnScript ||= String(words[1]) === OWN_SCRIPT_CHANNEL;
+    else if (name === 'SCRIPT') this.listener.sawScript?.(name, words);
     else if (name === 'MULTI') {
       this.isInTransaction = true;
       this.crossSlot?.begin();
