@@ -31,7 +31,7 @@ async function run(session: Session, { since = -Infinity, limit }: Options): Pro
   return { json: { entries }, text: (screen) => historyView(screen, entries) };
 }
 
-function parseSince(text: string): number {
+export function parseSince(text: string): number {
   const value = normalizeInput(text);
   const [day] = /^\d{4}-\d\d-\d\d/.exec(value) ?? [];
   if (day === undefined && /\p{L}/u.test(value)) return Date.now() - parseLongDuration(text);

@@ -7,6 +7,7 @@ import { parseGroupId } from '../model/topology.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import { defineFleetCommands } from './server-fleet.js';
 import type { Session } from './session.js';
 
 interface ForceOption {
@@ -76,6 +77,7 @@ export function define(server: CliCommand): void {
     .addArgument(new Argument('<state>', 'whether it takes reads').choices(['on', 'off']))
     .example('server replica-reads redis1b.example:6379 on')
     .handle(replicaReads);
+  defineFleetCommands(server);
 }
 
 async function add(session: Session, { force = false, ...options }: AddOptions, server: string): Promise<Result> {

@@ -29,6 +29,8 @@ export interface EditRequest extends Omit<Edit, 'dryRun' | 'confirm'> {
 
 /** What a command is given. Nothing connects until it is used. */
 export class Session {
+  /** Arguments to keep out of the history and the lock. Add them before the first call of `cluster`. */
+  readonly passwords: string[] = [];
   private opened: Cluster | undefined;
 
   constructor(
@@ -45,7 +47,13 @@ export class Session {
     ]);
     const settings = product === undefined ? this.settings : { ...this.settings, product: parseProductName(product) };
     const { argv, env, signal } = this.terminal.io;
-    return (this.opened ??= new Cluster(settings, this.terminal, signal, callerOf(settings, argv, env), openBackend));
+    return (this.opened ??= new Cluster(
+      settings,
+      this.terminal,
+      signal,
+      callerOf(settings, argv, env, this.passwords),
+      openBackend,
+    ));
   }
 
   async edit(request: EditRequest): Promise<Result> {

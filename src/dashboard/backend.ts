@@ -2,7 +2,8 @@
 import pLimit from 'p-limit';
 import { AdminApi } from '../clients/codis-api.js';
 import { readDashboardMethod, readDashboardState, SERVE_OWNER } from '../clients/dashboard.js';
-import type { Change, ChangeOf } from '../model/change.js';
+import { handleChange } from '../model/change.js';
+import type { BackendKind, Change, ChangeOf } from '../model/change.js';
 import { CodisError, refused } from '../model/errors.js';
 import { withPaceChange } from '../model/run.js';
 import type { ForwardMethod } from '../model/settings.js';
@@ -46,7 +47,7 @@ const CHECKS: Partial<Checks<Change['kind']>> = {
 
 const nothing = (): Promise<void> => Promise.resolve();
 
-const STEPS: Steps<Exclude<Change['kind'], 'move-slots' | 'abort-moves'>> = {
+const STEPS: Steps<Exclude<BackendKind, 'move-slots' | 'abort-moves'>> = {
   // A dashboard's product exists, and the checks refuse to remove or restore it.
   'create-product': nothing,
   'remove-product': nothing,
@@ -127,15 +128,16 @@ export async function dashboardBackend(context: Cluster, address: string, named:
         get writes() {
           return api.acceptedCalls + (journal?.writes ?? 0);
         },
+        confirmLock: async () => (await journal?.take())?.confirmLock(),
         async freeLockedSlots() {
           if (journal === undefined) return;
           await freeCopiedSlots(await contextFor({ pacing: {}, signal, meter: new Meter(report) }), journal);
         },
-        async execute<Kind extends Change['kind']>(change: ChangeOf<Kind> & { kind: Kind }, control: ChangeControl) {
+        async execute(change, control) {
           // Write the journal first, since the dashboard may finish a move after this run has ended.
           await journal?.record(change);
-          const step: Steps<Change['kind']> = { ...STEPS, ...moveSteps(state, control.checkAgain) };
-          return step[change.kind](await contextFor(control), change);
+          const step: Steps<BackendKind> = { ...STEPS, ...moveSteps(state, control.checkAgain) };
+          return handleChange(step, await contextFor(control), change);
         },
         async onRequest(posted, run) {
           const { request } = posted;

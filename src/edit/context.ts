@@ -1,6 +1,6 @@
 /** What a check and a step are given. */
 import { afterChange } from '../model/change.js';
-import type { Change, Handlers } from '../model/change.js';
+import type { BackendKind, Change, ChangeOf, Handlers } from '../model/change.js';
 import type { MoveTotals } from '../model/progress.js';
 import type { Pacing } from '../model/settings.js';
 import type { Topology } from '../model/topology.js';
@@ -31,6 +31,20 @@ export interface StepContext extends WriteContext {
  * left, since it is rerun from its start after the coordinator was lost.
  */
 export type Steps<Kind extends Change['kind']> = Handlers<StepContext, Kind, Promise<MoveTotals | void>>;
+
+/** Carries out the changes that act on servers alone. They need what no `Change` may hold, such as a password. */
+export interface ServerSteps {
+  execute(context: ServerStepContext, change: Change): Promise<void>;
+  /** Whether a change of the plan can be checked only once the earlier ones are made. */
+  isCheckedLater?(change: Change): boolean;
+}
+
+export interface ServerStepContext {
+  /** The metadata now, once the lock is confirmed. */
+  read(): Promise<Topology>;
+  /** Checks a change, and has the backend carry it out. */
+  execute(change: ChangeOf<BackendKind>): Promise<void>;
+}
 
 /** The whole step, for a change that only edits metadata. */
 export function storeChange({ writer }: WriteContext, change: Change): Promise<void> {

@@ -4,8 +4,8 @@ import type { Context } from '../clients/context.js';
 import { withResumeHint } from '../migrate/move.js';
 import { freeLockedSlots, resumeAfterLockLoss } from '../migrate/recovery.js';
 import { endLeftoverTransfers } from '../migrate/slotsmgrt/in-flight.js';
-import { movesSlots } from '../model/change.js';
-import type { Change, ChangeOf } from '../model/change.js';
+import { handleChange, movesSlots } from '../model/change.js';
+import type { BackendKind, Change, ChangeOf } from '../model/change.js';
 import type { ErrorCode } from '../model/error-codes.js';
 import { failed, hasCode, messageOf } from '../model/errors.js';
 import type { MoveTotals } from '../model/progress.js';
@@ -29,7 +29,7 @@ import { sentinelSteps } from './sentinel.js';
 import { serverSteps } from './server.js';
 import { slotSteps } from './slot.js';
 
-const STEPS: Steps<Change['kind']> = {
+const STEPS: Steps<BackendKind> = {
   ...productSteps,
   ...groupSteps,
   ...serverSteps,
@@ -68,6 +68,7 @@ export async function openEditor(
       return writer.writes;
     },
     read: () => Promise.resolve(writer.exists ? writer.topology : undefined),
+    confirmLock: () => writer.confirmLock().catch((error: unknown) => reconnectAfter(context, writer, error, 0)),
     freeLockedSlots: () => freeLocks(context, writer),
     execute: (change, control) => execute({ context, writer, lender }, change, control),
     onRequest: async (posted, run) => (posted.request.action === 'lend' ? lender.lend(posted, run) : undefined),
@@ -96,9 +97,9 @@ async function freeLocks(context: Context, writer: Writer): Promise<void> {
  * Runs the step, and reruns it whenever someone else may have held the lock: after a loan, or a lost coordinator. A
  * slot's lock on a proxy never expires, so exiting on a lost coordinator would turn a leader election into an outage.
  */
-async function execute<Kind extends Change['kind']>(
+async function execute(
   { context, writer, lender }: { context: Context; writer: Writer; lender: Lender },
-  change: ChangeOf<Kind> & { kind: Kind },
+  change: ChangeOf<BackendKind>,
   { meter, pacing, signal, checkAgain }: ChangeControl,
 ): Promise<MoveTotals | void> {
   const { settings, remotes, report } = context;
@@ -121,7 +122,7 @@ async function execute<Kind extends Change['kind']>(
         await resumeMove(attempt, change, known, isAfterLoan ? checkAgain : undefined);
       }
       known = undefined;
-      return await STEPS[change.kind](attempt, change);
+      return await handleChange(STEPS, attempt, change);
     } catch (error) {
       // A move that was paused anyway keeps waiting when it loses a master, since a promotion may come meanwhile.
       const mayBePromoted = hasCode(error, ...LOST_MASTER_ERRORS) && (meter.isHeld || meter.hasInterruptedWait);

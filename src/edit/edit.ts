@@ -1,6 +1,6 @@
 /** The path of every edit: lock, plan, check everything, confirm, execute. */
 import { describeCaller } from '../model/audit.js';
-import { afterChange, describeChange, movesSlots } from '../model/change.js';
+import { afterChange, describeChange, isForBackend, movesSlots } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { refuseIfReopened, refuseReopening, unfinishedCutover } from '../model/cutover.js';
 import { CodisError, refused } from '../model/errors.js';
@@ -14,7 +14,7 @@ import type { Pacing } from '../model/settings.js';
 import { throwIfStopped } from '../model/stop.js';
 import { emptyTopology } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
-import type { Backend, Editor, Plan } from '../product/backend.js';
+import type { Backend, ChangeControl, Editor, Plan } from '../product/backend.js';
 import { existing } from '../product/cluster.js';
 import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
@@ -22,7 +22,7 @@ import { describeOwner } from '../product/lock.js';
 import { readResponsiveTables } from '../routing/proxy-tables.js';
 import { Meter } from '../run/meter.js';
 import type { Run } from '../run/run.js';
-import type { CheckContext, Checks } from './context.js';
+import type { CheckContext, Checks, ServerStepContext, ServerSteps } from './context.js';
 import { groupChecks } from './group.js';
 import { restoreLeftSettings } from './leftover-settings.js';
 import { planRun, startRun } from './move-run.js';
@@ -59,6 +59,10 @@ export interface Edit {
   readonly reason?: string;
   /** Borrow the lock from a running move, and do not wait for its end. Not for changes to slots. */
   readonly urgent?: boolean;
+  /** Exclude moves and other such edits beside a dashboard too, where an edit otherwise takes no lock. */
+  readonly exclusive?: boolean;
+  /** Set by a command that plans changes which no backend carries out. */
+  readonly onServers?: ServerSteps;
   /** Plan on an empty topology, where the product does not exist. */
   readonly allowMissing?: boolean;
   /** Go on although some nodes are unreadable. */
@@ -90,6 +94,7 @@ export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome
   let run: Run | undefined;
   let isDone = false;
   try {
+    if (edit.exclusive) await editor.confirmLock();
     if (edit.pacing !== undefined && !editor.isBorrowing) await editor.freeLockedSlots?.();
     const found = await editor.read();
     if (!edit.urgent) await restoreLeftSettings(cluster, found);
@@ -97,7 +102,8 @@ export async function editCluster(cluster: Cluster, edit: Edit): Promise<Outcome
     if (plan.changes.length === 0) return plan;
     await edit.confirm?.(plan);
     run = runPlan && startRun(cluster, editor, runPlan, caller);
-    const work = (): Promise<MoveTotals | undefined> => executeChanges({ cluster, backend, editor, run }, plan.changes);
+    const work = (): Promise<MoveTotals | undefined> =>
+      executeChanges({ cluster, backend, editor, run, onServers: edit.onServers }, plan.changes);
     const moved = await withHistory(cluster, plan.changes.flatMap(describeChange), work, caller);
     isDone = true;
     if (plan.changes.some(({ kind }) => kind === 'remove-product')) await (await backend.records())?.forgetRuns();
@@ -128,7 +134,8 @@ async function checkedPlan(
   let after = before;
   for (const change of changes) {
     throwIfStopped(cluster.signal);
-    await checkPlanned(cluster, backend, { pacing, actual: before, topology: after }, change);
+    if (!edit.onServers?.isCheckedLater?.(change))
+      await checkPlanned(cluster, backend, { pacing, actual: before, topology: after }, change);
     after = afterChange(after, change);
   }
   return { plan: { changes, before, after }, runPlan };
@@ -180,6 +187,7 @@ interface Execution {
   readonly editor: Editor;
   /** Undefined unless the plan moves slots. */
   readonly run: Run | undefined;
+  readonly onServers: ServerSteps | undefined;
 }
 
 async function executeChanges(execution: Execution, changes: readonly Change[]): Promise<MoveTotals | undefined> {
@@ -192,13 +200,14 @@ async function executeChanges(execution: Execution, changes: readonly Change[]):
     let hasBegun = false;
     try {
       await meter.checkpoint(signal);
-      // Some checks of a move need the earlier changes to have been applied.
-      if (editor.hasLent || (done > 0 && change.kind === 'move-slots')) await checkNow(execution, change);
+      // A server may come back different, and some checks of a move need the earlier changes to have been applied.
+      if (execution.onServers !== undefined) await checkAfresh(execution, change);
+      else if (editor.hasLent || (done > 0 && change.kind === 'move-slots')) await checkNow(execution, change);
       if (moved !== undefined && movesSlots(change)) meter.restarted();
       hasBegun = true;
       const checkAgain = (): Promise<void> => checkRest(execution, change);
       const totals = await meter.beforeOtherMoves(changes.slice(done + 1).filter(movesSlots).length, () =>
-        editor.execute(change, { meter, pacing, signal, checkAgain }),
+        executeChange(execution, change, { meter, pacing, signal, checkAgain }),
       );
       if (totals) moved = addTotals(moved, totals);
     } catch (error) {
@@ -210,6 +219,23 @@ async function executeChanges(execution: Execution, changes: readonly Change[]):
     }
   }
   return moved;
+}
+
+function executeChange(execution: Execution, change: Change, control: ChangeControl): Promise<MoveTotals | void> {
+  const { backend, editor, onServers } = execution;
+  if (isForBackend(change)) return editor.execute(change, control);
+  if (onServers === undefined) throw new TypeError(`the edit has no step for ${change.kind}`);
+  const context: ServerStepContext = {
+    async read() {
+      await editor.confirmLock();
+      return existing(await editor.read(), backend.product);
+    },
+    async execute(part) {
+      await checkAfresh(execution, part);
+      await editor.execute(part, control);
+    },
+  };
+  return onServers.execute(context, change);
 }
 
 /** Exits 2, 3 and 4 promise that nothing has changed. So once something has, a refusal is a failure. */
@@ -224,6 +250,12 @@ async function checkNow({ cluster, backend, editor, run }: Execution, change: Ch
   const topology = existing(await editor.read(), backend.product);
   const pacing = run?.steering.pacing ?? {};
   await checkChange({ cluster, via: backend.via, pacing, actual: topology, topology }, change);
+}
+
+/** Every check of the plan, the backend's included. */
+async function checkAfresh({ cluster, backend, editor }: Execution, change: Change): Promise<void> {
+  const topology = existing(await editor.read(), backend.product);
+  await checkPlanned(cluster, backend, { pacing: {}, actual: topology, topology }, change);
 }
 
 /** Checks what is left of a change that has begun, as a resume would. */

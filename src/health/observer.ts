@@ -28,7 +28,7 @@ import { StallDetector } from './stall-detector.js';
 interface ObserveOptions {
   /** Where to count keys by slot. `misrouted`: on servers that may hold keys by mistake. `all`: on every master too. */
   readonly keys: 'none' | 'misrouted' | 'all';
-  /** Also read the settings of servers that replicate each other. */
+  /** Also read the servers' settings. */
   readonly config?: boolean;
   /** Also ask the members of the coordinator. Not while clients wait, since a frozen one takes a timeout. */
   readonly coordinator?: boolean;

@@ -1,6 +1,7 @@
 /** Asks servers and sentinels about themselves, and turns the replies into plain data. */
 import type { Context } from '../clients/context.js';
 import { BusyProxyError } from '../clients/proxy.js';
+import { isReplyError } from '../clients/redis.js';
 import type { Remotes, Server } from '../clients/remotes.js';
 import { matchAddress } from '../clients/resolve.js';
 import { asNumber } from '../clients/resp.js';
@@ -14,11 +15,11 @@ import type { ServerCondition } from '../model/status.js';
 import { findGroup, requireMaster } from '../model/topology.js';
 import type { Group, Topology } from '../model/topology.js';
 import { follows, hasRestartedSinceLinkFell, hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
-import { readConfig } from '../replication/server-config.js';
 import { findFailovers, withFailovers } from '../routing/failovers.js';
-import { readLeftSettings } from '../transfer/feeds/settings.js';
+import { readLeftSettings, readSettings } from '../transfer/feeds/settings.js';
 import { CachingRemotes } from './caching-remotes.js';
 import { conditionOf } from './findings/servers.js';
+import { COMPARED_SETTINGS } from './findings/settings.js';
 
 /** Turns a component's failure into an answer, since it is a finding and not an error of the command. */
 export async function answerOf<Facts>(asking: Promise<Facts>): Promise<Observed<Facts>> {
@@ -78,7 +79,7 @@ async function askServer(
     opsPerSecond: Number(fields.get('instantaneous_ops_per_sec') ?? 0),
     evictedKeys,
     failedSave: failedSaveOf(server),
-    config: withConfig && group.servers.length > 1 ? await askConfig(remotes, server) : undefined,
+    config: withConfig ? await askConfig(remotes, server) : undefined,
     leftSettings: withConfig ? await askLeftSettings(remotes, server) : undefined,
     offset: offset === undefined ? null : Number(offset),
     upstream:
@@ -125,9 +126,20 @@ async function askLeftSettings(remotes: Remotes, { address, runId }: Server): Pr
 
 async function askConfig(remotes: Remotes, { address, flavour, fields }: Server): Promise<ServerFacts['config']> {
   if (flavour === 'pika') return undefined;
-  const [save, databases] = await Promise.all(['save', 'databases'].map((name) => readConfig(remotes, address, name)));
-  if (save === undefined || databases === undefined) return undefined;
-  return { persists: save !== '' || fields.get('aof_enabled') === '1', databases: Number(databases) };
+  const all = await readSettings(await remotes.server(address), ['*']).catch((error: unknown) => {
+    if (!isReplyError(error)) throw error;
+  });
+  const [save, databases] = [all?.get('save'), all?.get('databases')];
+  if (all === undefined || save === undefined || databases === undefined) return undefined;
+  const { auth, user } = remotes.login;
+  // A user for replication, or a default user beside ours, may have any password.
+  const usesProductLogin = !all.get('masteruser') && user === undefined;
+  return {
+    persists: save !== '' || fields.get('aof_enabled') === '1',
+    databases: Number(databases),
+    values: Object.fromEntries([...all].filter(([name]) => COMPARED_SETTINGS.includes(name))),
+    hasOtherMasterAuth: usesProductLogin && (all.get('masterauth') ?? auth) !== auth,
+  };
 }
 
 export async function askSentinel(remotes: Remotes, topology: Topology, address: string): Promise<SentinelFacts> {

@@ -28,16 +28,22 @@ export const MAX_HISTORY_ENTRIES = 500;
 
 type Environment = Readonly<Record<string, string | undefined>>;
 
-const HIDDEN = '***';
+export const HIDDEN = '***';
 const MAX_CHARACTERS = 500;
 const PASSWORD_FLAG = /^--?[\w-]*(auth|password)$/i;
 /** A shorter password is hidden only as a whole word, since it would match inside any text. */
 const DISTINCTIVE_LENGTH = 4;
 
-export function callerOf(settings: Settings, argv: readonly string[], env: Environment = {}): Caller {
-  const given = argv.map((word, index) => passwordIn(word, argv[index - 1] ?? ''));
+/** `passwords` are those that the command takes as plain arguments. */
+export function callerOf(
+  settings: Settings,
+  argv: readonly string[],
+  env: Environment = {},
+  passwords: readonly string[] = [],
+): Caller {
+  const given = argv.map((word, index) => (passwords.includes(word) ? word : passwordIn(word, argv[index - 1] ?? '')));
   const inEnvironment = Object.keys(env).filter((name) => /^CODIS_.*AUTH$/.test(name));
-  const others = [...given, ...inEnvironment.map((name) => env[name])];
+  const others = [...given, ...passwords, ...inEnvironment.map((name) => env[name])];
   const hide = (text: string): string => withoutPasswords(text, settings, others);
   const words = argv.map((word, index) => {
     const password = given[index];

@@ -32,6 +32,15 @@ export type Change = Readonly<
   | { kind: 'set-replica-reads'; group: number; server: string; enabled: boolean }
   | { kind: 'promote-server'; group: number; server: string; force: boolean }
   | { kind: 'adopt-master'; group: number; server: string }
+  | { kind: 'restart-server'; group: number; server: string; program: string }
+  // A password is hidden in `value` and `before`.
+  | {
+      kind: 'set-config';
+      name: string;
+      value: string;
+      servers: readonly { readonly address: string; readonly before: string }[];
+      rewrite: boolean;
+    }
   | { kind: 'assign-slots'; group: number; slots: readonly number[]; force: boolean }
   | { kind: 'move-slots'; moves: readonly Move[] }
   | { kind: 'abort-moves'; moves: readonly Move[]; force: boolean }
@@ -50,6 +59,22 @@ export type Handlers<Context, Kind extends Change['kind'] = Change['kind'], Resu
   readonly [K in Kind]: (context: Context, change: ChangeOf<K>) => Result;
 };
 
+/** Calls the handler for the change's kind. */
+export function handleChange<Context, Kind extends Change['kind'], Result>(
+  handlers: Handlers<Context, Kind, Result>,
+  context: Context,
+  change: ChangeOf<Kind> & { kind: Kind },
+): Result {
+  return handlers[change.kind](context, change);
+}
+
+/** The kinds of change that a backend carries out. The others act on servers alone, in the same way with either. */
+export type BackendKind = Exclude<Change['kind'], 'restart-server' | 'set-config'>;
+
+export function isForBackend(change: Change): change is ChangeOf<BackendKind> {
+  return change.kind !== 'restart-server' && change.kind !== 'set-config';
+}
+
 export function movesSlots(change: Change): change is ChangeOf<'move-slots' | 'abort-moves'> {
   return change.kind === 'move-slots' || change.kind === 'abort-moves';
 }
@@ -62,7 +87,7 @@ export function describeSlots(slots: readonly number[]): string {
   return slots.length === 1 ? `slot ${slots[0]}` : `${counted(slots.length, 'slot')} (${formatSlots(slots)})`;
 }
 
-/** Imperative lines: one, or one for each pair of groups. */
+/** Imperative lines: one, or one for each pair of groups or each server. */
 export function describeChange(change: Change): string[] {
   switch (change.kind) {
     case 'create-product':
@@ -97,6 +122,15 @@ export function describeChange(change: Change): string[] {
       return [`promote ${change.server} to master of group ${change.group}`];
     case 'adopt-master':
       return [`record ${change.server} as master of group ${change.group}`];
+    case 'restart-server':
+      return [`restart ${change.server} of group ${change.group} with ${change.program}, and sync it`];
+    case 'set-config': {
+      const { name, value, servers, rewrite } = change;
+      const file = rewrite ? ' and in its config file' : '';
+      return servers.map(
+        ({ address, before }) => `set ${name} to ${value || '""'} on ${address}${file} (was ${before || '""'})`,
+      );
+    }
     case 'assign-slots':
       return change.group === UNASSIGNED
         ? [`take ${describeSlots(change.slots)} offline`]

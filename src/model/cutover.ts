@@ -116,6 +116,7 @@ function isAllowedAfterCutover(change: Change, cutover: Cutover): boolean {
     case 'resync-group':
     case 'remove-sentinel':
     case 'create-product':
+    case 'set-config':
       return true;
     // Once the product is removed, only the retirement record marks its servers as stale, and an unfinished switch may
     // not have stored it.
@@ -128,6 +129,7 @@ function isAllowedAfterCutover(change: Change, cutover: Cutover): boolean {
     case 'sync-server':
     case 'promote-server':
     case 'adopt-master':
+    case 'restart-server':
       return change.group !== cutover.forward?.group;
     // Sentinels would watch the target, and fail it over.
     case 'add-sentinel':

@@ -47,6 +47,7 @@ export const FINDING_CODES = [
   'keys-evicted',
   'save-failed',
   'settings-changed',
+  'settings-differ',
   'cut-over',
   'cutover-unfinished',
 ] as const;
@@ -68,6 +69,8 @@ export interface Finding {
   readonly group?: number;
   /** The server, proxy or sentinel. */
   readonly address?: string;
+  /** The name of a setting that differs. */
+  readonly setting?: string;
   /** The slots, as ranges. */
   readonly slots?: string;
   readonly keys?: readonly StrayKeys[];

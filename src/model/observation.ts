@@ -36,8 +36,15 @@ export interface ServerFacts {
   readonly evictedKeys: number;
   /** What it last failed to write to disk. */
   readonly failedSave?: 'snapshot' | 'AOF';
-  /** Present only if the observation asked for it, the group has a replica, and CONFIG is allowed. */
-  readonly config?: { readonly persists: boolean; readonly databases: number };
+  /** Present only if the observation asked for it, and CONFIG is allowed. */
+  readonly config?: {
+    readonly persists: boolean;
+    readonly databases: number;
+    /** The settings that are compared between servers, by name. */
+    readonly values?: Readonly<Record<string, string>>;
+    /** As a replica, it would log in with another password than the product's. */
+    readonly hasOtherMasterAuth?: boolean;
+  };
   /** Settings that a dead run changed and did not restore. Present only if the observation asked for the config. */
   readonly leftSettings?: readonly string[];
   /** How far it is in the replication stream; null on Pika. */

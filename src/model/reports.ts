@@ -237,3 +237,37 @@ export interface Forecast {
   /** How the figures were arrived at, in sentences. */
   readonly basis: readonly string[];
 }
+
+export interface SettingValue {
+  readonly server: string;
+  readonly group: number;
+  readonly role: 'master' | 'replica';
+  /** Null where the server has no such setting. A password is hidden. */
+  readonly value: string | null;
+  /** From the value that most servers have. */
+  readonly differs: boolean;
+}
+
+export interface SettingsReport {
+  /** Each has the same servers, in the same order. */
+  readonly settings: readonly {
+    readonly name: string;
+    readonly differs: boolean;
+    readonly values: readonly SettingValue[];
+  }[];
+  readonly unanswered: readonly Unanswered[];
+}
+
+export interface SlowCommand {
+  readonly at: string;
+  readonly server: string;
+  readonly group: number;
+  readonly ms: number;
+  /** Quoted, cut short, and without passwords. */
+  readonly command: string;
+}
+
+export interface SlowlogReport {
+  readonly entries: readonly SlowCommand[];
+  readonly unanswered: readonly Unanswered[];
+}

@@ -1,5 +1,5 @@
 /** The interface to where the metadata lives. edit/ implements it on the coordinator, and dashboard/ on a dashboard. */
-import type { Change } from '../model/change.js';
+import type { BackendKind, Change, ChangeOf } from '../model/change.js';
 import type { MoveTotals } from '../model/progress.js';
 import type { PostedRequest } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
@@ -47,10 +47,12 @@ export interface Editor {
   readonly writes: number;
   /** The metadata now; undefined while the product does not exist. */
   read(): Promise<Topology | undefined>;
+  /** Throws unless other runs are locked out. Beside a dashboard it takes the lock that moves take. */
+  confirmLock(): Promise<void>;
   /** Unlocks slots that a killed move left locked on the proxies. Runs before the checks, since they may fail. */
   freeLockedSlots?(): Promise<void>;
   /** Returns once the change is done and verified. A change that moves slots returns its totals. */
-  execute(change: Change, control: ChangeControl): Promise<MoveTotals | void>;
+  execute(change: ChangeOf<BackendKind>, control: ChangeControl): Promise<MoveTotals | void>;
   /** Does this backend's part of a request from another command, or throws to refuse it. */
   onRequest(posted: PostedRequest, run: Run): Promise<void>;
   /** Never throws. */

@@ -20,8 +20,20 @@ export async function readConfig(remotes: Remotes, address: string, name: string
   }
 }
 
+const heldFiles = new WeakMap<Remotes, Set<string>>();
+
+/** Keeps `saveConfig` off a file that may have edits which its server has not loaded yet. */
+export function holdConfigFile(remotes: Remotes, address: string): void {
+  heldFiles.set(remotes, (heldFiles.get(remotes) ?? new Set<string>()).add(address));
+}
+
+export function releaseConfigFile(remotes: Remotes, address: string): void {
+  heldFiles.get(remotes)?.delete(address);
+}
+
 /** Makes a server's role outlast a restart. */
 export async function saveConfig({ remotes, report }: Context, address: string): Promise<void> {
+  if (heldFiles.get(remotes)?.has(address)) return;
   if (!(await remotes.info(address, 'server')).fields.get('config_file')) {
     return report.note(`${address} has no config file, so a restart would undo its role`);
   }

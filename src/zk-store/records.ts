@@ -8,6 +8,7 @@ import { MAX_HISTORY_ENTRIES } from '../model/audit.js';
 import type { HistoryEntry } from '../model/audit.js';
 import type { KnownTargets, Retirement } from '../model/cutover.js';
 import type { ErrorCode } from '../model/error-codes.js';
+import type { RestartRecord } from '../model/restart.js';
 import { isLive, RUN_NAMES } from '../model/run.js';
 import type { PostedRequest, RunAnswer, RunKind, RunRecord } from '../model/run.js';
 import { SLOT_COUNT } from '../model/slots.js';
@@ -90,7 +91,7 @@ export class Records {
 
   /** For a product that is gone; its history stays. Never throws: a record whose slots are gone means nothing. */
   async forgetRuns(): Promise<void> {
-    await Promise.allSettled(['runs', 'alive', 'requests', 'answers'].map((name) => this.remove(name)));
+    await Promise.allSettled(['runs', 'alive', 'requests', 'answers', 'restarts'].map((name) => this.remove(name)));
   }
 
   post(request: PostedRequest): Promise<void> {
@@ -147,6 +148,15 @@ export class Records {
 
   writeTargets(targets: KnownTargets): Promise<void> {
     return this.put('targets', targets);
+  }
+
+  async readRestarts(): Promise<RestartRecord | undefined> {
+    return decode(Restarts, (await this.withClient((client) => client.read(`${this.root}/restarts`)))?.data)[0];
+  }
+
+  /** Undefined removes it. */
+  writeRestarts(record: RestartRecord | undefined): Promise<void> {
+    return record === undefined ? this.remove('restarts') : this.put('restarts', record);
   }
 
   private async withLiveness(client: Client, run: RunRecord): Promise<RunRecord> {
@@ -278,6 +288,19 @@ const Targets: v.GenericSchema<unknown, KnownTargets> = v.object({
   site: v.pipe(v.string(), v.regex(/^\w+$/)),
   earlier: v.array(v.string()),
   targets: v.array(v.object({ target: v.string(), options: fields, isShared: v.boolean(), mayEvict: v.boolean() })),
+});
+
+const Restarts: v.GenericSchema<unknown, RestartRecord> = v.object({
+  runs: v.array(v.object({ selection: v.string(), at: v.string(), pending: v.array(v.string()) })),
+  servers: v.array(
+    v.object({
+      server: v.string(),
+      at: v.string(),
+      runId: v.string(),
+      masterRunId: v.string(),
+      replicaReads: v.boolean(),
+    }),
+  ),
 });
 
 const Versioned = v.pipe(v.string(), v.parseJson(), v.looseObject({ version: v.literal(VERSION) }));

@@ -127,6 +127,7 @@ describe('every field is listed that is printed by', () => {
       'status',
       ...['product', 'group', 'server', 'proxy', 'sentinel'].map((noun) => `${noun} list`),
       ...['locate a', 'big', 'prefixes', 'hot --duration 50ms'].map((search) => `key ${search}`),
+      ...['server config get hz', 'server config set hz 20', 'server slowlog'],
       ...['slots', 'proxy stats', 'history', 'completion bash'],
     );
 

@@ -1,8 +1,11 @@
 /** Runs each runbook's `sh` blocks from top to bottom. With SHOW_RUNBOOKS=1, prints what a reader would see. */
+import { readFileSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { afterEach, expect, test } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { startTargetCluster, targetSnapshot } from '../cutover/targets.js';
 import { startBesideDashboard } from '../dashboard/support.js';
+import { addReplica, addSentinels, expectReplicating } from '../replication/support.js';
 import {
   type Cluster,
   type ClusterOptions,
@@ -10,6 +13,8 @@ import {
   hasRealCodis,
   hasValkey,
   loadMixedKeys,
+  type Proxy,
+  redisEndpoint,
   runInProcess,
   type ServerKind,
   type Snapshot,
@@ -17,16 +22,19 @@ import {
   startCluster,
   startDashboard,
   startProxy,
+  startRestartProgram,
   startSentinel,
   startServer,
+  startTraffic,
   stopAll,
   succeeded,
   waitFor,
 } from '../support/index.js';
 import { listPages, readPage } from './markdown.js';
-import { type Hosts, hostsOf, openShell, withRealHosts } from './stage.js';
+import { type Files, type Hosts, hostsOf, openShell, withRealHosts } from './stage.js';
 
 const EVEN: ClusterOptions = { assign: { 1: '0-511', 2: '512-1023' } };
+const LIGHT_TRAFFIC = { clients: 3, pauseMs: 5 };
 const HANG_MS = 600_000;
 
 /** What has happened to the cluster by the time the reader comes to a heading. */
@@ -35,10 +43,16 @@ type Events = Record<string, () => Promise<unknown>>;
 afterEach(stopAll);
 
 /** Gives the output of the blocks, and requires that they leave the cluster sound. */
-async function follow(name: string, cluster: Cluster, hosts: Hosts, events: Events = {}): Promise<string> {
+async function follow(
+  name: string,
+  cluster: Cluster,
+  hosts: Hosts,
+  events: Events = {},
+  files?: Files,
+): Promise<string> {
   const blocks = readPage(`docs/runbooks/${name}.md`).blocks.filter(({ language }) => language === 'sh');
   expect(blocks.map(({ heading }) => heading)).toEqual(expect.arrayContaining(Object.keys(events)));
-  const run = openShell(cluster, hosts);
+  const run = openShell(cluster, hosts, files);
   let transcript = '';
   for (const [index, { heading, code }] of blocks.entries()) {
     if (heading !== blocks[index - 1]?.heading) await events[heading]?.();
@@ -197,6 +211,63 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     });
     const masters = (await cluster.topology()).groups.map(({ servers }) => servers[0]?.server);
     expect(masters).toEqual([redis1b!.address, redis2b!.address]);
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async restart(name) {
+    const kind = hasRealCodis ? 'codis' : 'redis';
+    const cluster = await startCluster({ ...EVEN, servers: kind });
+    const keys = await fill(cluster);
+    const [redis1, redis2] = cluster.servers;
+    const [redis1b, redis2b] = [await addReplica(cluster, kind, 1), await addReplica(cluster, kind, 2)];
+    const program = await startRestartProgram(cluster);
+    const hosts = { ...hostsOf(cluster), 'redis1b.example:6379': redis1b.address };
+    const traffic = startTraffic(cluster.proxies, LIGHT_TRAFFIC);
+    await follow(name, cluster, hosts, {}, { 'restart.sh': readFileSync(program.path, 'utf8') });
+    expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
+    expect(program.calls.map(({ port }) => port)).toEqual(
+      [redis1b, redis1b, redis1!, redis2b, redis2!].map(({ port }) => port),
+    );
+    await expectKeysInPlace(cluster, keys);
+  },
+
+  async password(name) {
+    const [kind, before, after] = [hasRealCodis ? 'codis' : 'redis', 'old-secret', 'new-secret'] as const;
+    const cluster = await startCluster({ ...EVEN, servers: kind, proxies: 2, auth: before });
+    const keys = await fill(cluster);
+    const replica = await addReplica(cluster, kind);
+    const [sentinel] = await addSentinels(cluster, 1);
+    const [proxy1, proxy2] = cluster.proxies as [Proxy, Proxy];
+    let traffic = startTraffic([proxy2], LIGHT_TRAFFIC);
+    async function endTraffic(): Promise<void> {
+      await traffic.progress();
+      expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
+    }
+    function restartProxy(proxy: Proxy): Promise<void> {
+      const file = join(proxy.dir, 'codis-proxy.toml');
+      writeFileSync(file, readFileSync(file, 'utf8').replace(before, after));
+      return proxy.restart();
+    }
+    const events: Events = {
+      'Change the servers': () => traffic.progress(),
+      'Restart the first proxy': () => restartProxy(proxy1),
+      async 'Restart the other proxies'() {
+        await endTraffic();
+        traffic = startTraffic([proxy1], LIGHT_TRAFFIC);
+        await restartProxy(proxy2);
+        cluster.env.CODIS_AUTH = after;
+      },
+    };
+    await follow(name, cluster, hostsOf(cluster), events, { 'old-password': before, 'new-password': `${after}\n` });
+    await endTraffic();
+
+    // The files have the new password too, so a restarted replica syncs, and the sentinel can log in to it.
+    for (const server of cluster.servers) Object.assign(server, redisEndpoint(server.address, after));
+    await replica.restart();
+    await waitFor(() => expectReplicating(replica, cluster.servers[0]!).then(() => true));
+    const runId = /run_id:(\w+)/.exec(await replica.client().info())![1]!;
+    const watched = () => sentinel!.client().call('SENTINEL', 'slaves', `${cluster.product}-1`);
+    await waitFor(async () => `${await watched()}`.includes(runId));
     await expectKeysInPlace(cluster, keys);
   },
 

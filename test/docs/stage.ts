@@ -38,9 +38,17 @@ function withExitChecks(code: string): string {
   return code.replace(/^(.*?) +# exits (\d+).*$/gm, 'code=0; $1 || code=$$?; [ $$code -eq $2 ]');
 }
 
+/** What the reader has put in the folder, by name. */
+export type Files = Record<string, string>;
+
 /** Blocks share a folder and their exported variables, as they would in one terminal. Each gives its output. */
-export function openShell({ product, coordinator }: Cluster, hosts: Hosts): (code: string) => Promise<string> {
+export function openShell(
+  { product, coordinator }: Cluster,
+  hosts: Hosts,
+  files: Files = {},
+): (code: string) => Promise<string> {
   const cwd = tempDir();
+  for (const [name, content] of Object.entries(files)) writeFileSync(join(cwd, name), content, { mode: 0o700 });
   const bin = tempDir();
   const launcher = `#!/bin/sh\nexec ${shellWord(process.execPath)} ${shellWord(CLI_PATH)} "$@"\n`;
   writeFileSync(join(bin, 'codis-admin'), launcher, { mode: 0o755 });

@@ -19,6 +19,7 @@ export * from './keys.js';
 export * from './ports.js';
 export * from './programs.js';
 export * from './relay.js';
+export * from './restart-program.js';
 export * from './serve.js';
 export * from './servers.js';
 export * from './traffic.js';

@@ -6,18 +6,20 @@ import { counted } from '../../model/quantities.js';
 import { command } from '../../model/shell.js';
 import { slotsOwnedBy } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
+import { differingSettings } from './settings.js';
 
 type Precaution = Pick<Finding, 'code' | 'message' | 'hint' | 'address'>;
 
 export function precautions(seen: Observation): Finding[] {
   if (seen.recorded.journal.cutover !== undefined) return [];
-  return seen.topology.groups.flatMap((group) => {
+  const risks = seen.topology.groups.flatMap((group) => {
     const ofServers = group.servers.flatMap(({ server }) => serverPrecautions(group, server, factsOf(seen, server)));
     return [...noReplica(seen, group), ...ofServers].map(({ code, message, hint, ...subject }): Finding => ({
       ...{ code, severity: 'warning', message, hint, group: group.id },
       ...subject,
     }));
   });
+  return [...risks, ...differingSettings(seen)];
 }
 
 function noReplica({ topology }: Observation, { id, servers }: Group): Precaution[] {

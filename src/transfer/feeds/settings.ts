@@ -69,7 +69,7 @@ export class HeldSettings {
     const due: Change[] = [];
     for (const [name, value] of values) {
       const field = `${this.server.runId} ${name}`;
-      const earlier = recorded.find((change) => change.field === field && isSame(name, change.after, value));
+      const earlier = recorded.find((change) => change.field === field && isSameSetting(name, change.after, value));
       const change = { field, name, before: earlier?.before ?? value, after: overrides[name]?.(value) ?? value };
       if (change.after !== value) due.push(change);
       if (change.after !== value || earlier !== undefined) this.changes.set(name, change);
@@ -104,6 +104,11 @@ export class HeldSettings {
 
 export async function hasSettingsRecord(control: RedisConnection): Promise<boolean> {
   return (await readRecord(control)).length > 0;
+}
+
+/** Whether a live feed relies on a setting. */
+export function isSettingHeld(control: RedisConnection, name: string): Promise<boolean> {
+  return isHeld(control, channelOf(name));
 }
 
 /** The names of the settings that were changed for a feed which is gone. */
@@ -203,7 +208,7 @@ async function stillChanged(control: RedisConnection, runId: string, changes: re
     control,
     own.map(({ name }) => name),
   );
-  return own.filter(({ name, after }) => isSame(name, after, values.get(name) ?? ''));
+  return own.filter(({ name, after }) => isSameSetting(name, after, values.get(name) ?? ''));
 }
 
 async function isHeld(control: RedisConnection, channel: string): Promise<boolean> {
@@ -215,7 +220,7 @@ function channelOf(name: string): string {
 }
 
 /** A server gives the flags in its own order, and what `A` stands for depends on its version. */
-function isSame(name: string, one: string, other: string): boolean {
+export function isSameSetting(name: string, one: string, other: string): boolean {
   const spell = (value: string): string => [...eventFlags(value)].sort().join('').replace(/[td]/g, '');
   return name === NOTIFICATIONS ? spell(one) === spell(other) : one === other;
 }
