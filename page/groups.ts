@@ -1,11 +1,13 @@
 /** One row to a group: its master, its replicas, and how full and busy it is beside the others. */
 import type { PageCluster } from '../src/model/page.js';
 import type { GroupStatus, ServerStatus } from '../src/model/status.js';
+import { actionButton, buttonRow } from './buttons.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { bytes, whole } from './format.js';
 import { address, bar, groupChip, heading, quiet, sign, slotRanges, state, table } from './parts.js';
 import type { Column } from './parts.js';
+import { session } from './session.js';
 
 const NEARLY_FULL = 0.9;
 const VISIBLE_RANGES = 3;
@@ -28,8 +30,21 @@ export function showGroups({ status: { groups } }: PageCluster): void {
       cell: (group) => [whole(commandsOf(group)), bar((commandsOf(group) ?? 0) / mostCommands)],
     },
   ];
+  if (session.isOpen) columns.push({ title: 'Actions', class: 'row-actions', cell: groupButtons });
   const software = [...new Set(groups.flatMap(({ master }) => master?.software ?? []))].join(' · ');
-  update(byId('groups'), heading('Groups', software), groups.length > 0 ? table(columns, groups) : quiet('None yet.'));
+  update(
+    byId('groups'),
+    heading('Groups', software, buttonRow([actionButton('Add group', 'group-add')])),
+    groups.length > 0 ? table(columns, groups) : quiet('None yet.'),
+  );
+}
+
+function groupButtons({ id, slotCount }: GroupStatus): Child {
+  const values = { group: `${id}` };
+  return buttonRow([
+    slotCount > 0 && actionButton('Drain', 'group-drain', values, `Drain group ${id}`),
+    actionButton('Add server', 'server-add', values, `Add server to group ${id}`),
+  ]);
 }
 
 function rangesOf({ slots }: GroupStatus): Child {
@@ -55,11 +70,17 @@ function replicaLines({ replicas }: GroupStatus): Child {
   if (replicas.length === 0) return element('span', { class: 'quiet none' }, 'none');
   return replicas.map((replica) => {
     const lag = replica.lagBytes ? `${bytes(replica.lagBytes)} behind` : replica.lagBytes === 0 ? 'no lag' : 'linked';
-    return serverLine(replica, replica.replicaReads ? `${lag} · takes reads` : lag);
+    const promote = actionButton(
+      'Promote',
+      'server-promote',
+      { address: replica.address },
+      `Promote ${replica.address}`,
+    );
+    return serverLine(replica, replica.replicaReads ? `${lag} · takes reads` : lag, promote);
   });
 }
 
-function serverLine(server: ServerStatus, note?: string): HTMLElement {
+function serverLine(server: ServerStatus, note?: string, button?: Child): HTMLElement {
   const { condition } = server;
   const tone = condition === 'loading' || condition === 'syncing' ? 'warn' : 'bad';
   const remark = condition === 'ok' ? note && quiet(note) : state(tone, condition.replaceAll('-', ' '));
@@ -69,5 +90,6 @@ function serverLine(server: ServerStatus, note?: string): HTMLElement {
     address(server.address),
     server.datacenter && quiet(server.datacenter),
     remark,
+    button,
   );
 }

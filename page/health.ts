@@ -1,9 +1,10 @@
 /** The top of the page: whether the cluster is healthy, and if not, what is wrong and how to fix it. */
 import type { PageCluster, PageFinding, PageView } from '../src/model/page.js';
+import { actionButton, buttonRow } from './buttons.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { counted, sentence, whole } from './format.js';
-import { commandToCopy, sign, SIGNS } from './parts.js';
+import { advice, sign, SIGNS } from './parts.js';
 import type { Tone } from './parts.js';
 
 /** The rest are collapsed, so that many findings do not push the other sections off the screen. */
@@ -74,15 +75,13 @@ function findingList(findings: readonly PageFinding[]): Child {
   ];
 }
 
-function findingItem({ severity, message, hint }: PageFinding): HTMLElement {
-  const advice = hint.map((part, index) =>
-    part.isCommand ? commandToCopy(part) : ` ${index === 0 ? sentence(part.text) : part.text} `,
-  );
+function findingItem({ severity, message, hint, fix }: PageFinding): HTMLElement {
   return element(
     'li',
     {},
     sign(severity === 'problem' ? 'bad' : 'warn'),
     element('p', {}, element('span', { class: 'unseen' }, `${severity}: `), sentence(message)),
-    element('p', { class: 'hint' }, advice),
+    advice(hint),
+    fix !== null && buttonRow([actionButton('Fix', 'fix', { finding: fix }, `Fix: ${message}`)]),
   );
 }

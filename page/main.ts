@@ -1,25 +1,35 @@
 /** Polls `serve` every second, and marks data that is stale. */
 import type { PageView, Trends } from '../src/model/page.js';
+import { ActionDialog } from './action-dialog.js';
 import { fetchJson } from './api.js';
+import { actionButton, handleActionButtons } from './buttons.js';
 import { showCoordinator } from './coordinator.js';
 import { byId, element, update } from './dom.js';
 import { duration } from './format.js';
 import { showGroups } from './groups.js';
 import { showHealth } from './health.js';
 import { showHistory } from './history.js';
+import { Jobs } from './jobs.js';
 import { KeyBox } from './key-box.js';
 import { showMove } from './move.js';
 import { handleCopyButtons, state } from './parts.js';
 import { Plots } from './plots.js';
 import { showProxies } from './proxies.js';
+import { session } from './session.js';
+import { handleSignIn, showSignIn } from './sign-in.js';
 import { SlotMap } from './slot-map.js';
+import { SlotPicker } from './slot-picker.js';
 
 const VIEW_INTERVAL_MS = 1000;
+const JOBS_INTERVAL_MS = 500;
 const TRENDS_INTERVAL_MS = 5000;
 /** Data is stale this long after its poll was due. That leaves time for a dead server or two to time out. */
 const LATE_AFTER_MS = 10_000;
 
-const slotMap = new SlotMap();
+const jobs = new Jobs(refreshView);
+const actionDialog = new ActionDialog(jobs, () => view?.cluster ?? undefined);
+const slotPicker = new SlotPicker((slots) => actionDialog.open('slot-migrate', { slots }, () => slotPicker.clear()));
+const slotMap = new SlotMap(slotPicker);
 const keyBox = new KeyBox((slot) => slotMap.choose(slot));
 const plots = new Plots();
 
@@ -33,6 +43,7 @@ async function refreshView(): Promise<void> {
   isConnected = answer !== undefined;
   if (answer !== undefined) {
     view = answer.body;
+    if (!view.acts) session.forget();
     observedAt = Date.now() - Number(answer.headers.get('Observation-Age-Ms'));
     showView(view);
   }
@@ -45,11 +56,15 @@ async function refreshTrends(): Promise<void> {
   if (answer !== undefined) plots.show(answer.body);
 }
 
-function showView({ product, watchdog, cluster }: PageView): void {
+function showView({ product, watchdog, acts, cluster }: PageView): void {
   update(byId('product'), product);
-  update(byId('role'), `This page only reads. The watchdog is ${watchdog ? 'on' : 'off'}.`);
+  const role = !acts ? 'This page only reads.' : session.isOpen ? 'You can make changes.' : 'Sign in to make changes.';
+  update(byId('role'), `${role} The watchdog is ${watchdog ? 'on' : 'off'}.`);
+  showSignIn(acts);
   byId('cluster').hidden = cluster === null;
   if (cluster === null) return;
+  update(byId('slot-actions'), actionButton('Rebalance', 'rebalance'));
+  slotPicker.show();
   slotMap.show(cluster);
   for (const show of [showMove, showGroups, showProxies, showHistory]) show(cluster);
 }
@@ -91,6 +106,14 @@ function keepHeadingsVisible(): void {
 
 keepHeadingsVisible();
 handleCopyButtons();
+handleSignIn();
+handleActionButtons((action, values) => actionDialog.open(action, values));
+session.onChange = () => {
+  if (view === undefined) return;
+  showView(view);
+  showFreshness();
+};
+repeat(() => jobs.refresh(), JOBS_INTERVAL_MS);
 repeat(refreshView, VIEW_INTERVAL_MS);
 repeat(refreshTrends, TRENDS_INTERVAL_MS);
 // A browser slows or stops the timers of a tab that is out of sight.

@@ -1,13 +1,14 @@
-/** The progress of a move. */
+/** The progress of a move, or of other work on many keys. */
 import type { MoveStatus } from '../src/model/run.js';
-import type { PageCluster } from '../src/model/page.js';
+import type { MoveAction, PageCluster } from '../src/model/page.js';
 import type { RunState } from '../src/model/run.js';
 import type { Caller } from '../src/model/audit.js';
 import type { PairStatus } from '../src/model/status.js';
+import { actionButton, buttonRow } from './buttons.js';
 import { byId, element, update } from './dom.js';
 import type { Child } from './dom.js';
 import { counted, duration, sentence, whole } from './format.js';
-import { byline, commandToCopy, groupChip, quiet, state } from './parts.js';
+import { byline, commandToCopy, figure, groupChip, quiet, state } from './parts.js';
 import type { Tone } from './parts.js';
 
 const MAX_PAIRS = 8;
@@ -19,7 +20,20 @@ const STATES: Readonly<Record<RunState, { tone: Tone; words: string }>> = {
   interrupted: { tone: 'bad', words: 'interrupted' },
 };
 
-export function showMove({ status: { move, moves }, moveCommand }: PageCluster): void {
+const BUTTONS: Readonly<Record<MoveAction, string>> = {
+  'move-pause': 'Pause',
+  'move-resume': 'Resume',
+  'move-pace': 'Set pace',
+  'move-stop': 'Stop',
+};
+
+export function showMove({
+  status: { move },
+  moveTitle,
+  movePairs: moves,
+  moveActions,
+  moveCommand,
+}: PageCluster): void {
   const section = byId('move');
   section.hidden = move.state === 'none';
   if (move.state === 'none') return;
@@ -31,13 +45,15 @@ export function showMove({ status: { move, moves }, moveCommand }: PageCluster):
       { class: 'pairs' },
       some.map((each) => pair(each, kind)),
     );
+  const buttons = buttonRow(moveActions.map((action) => actionButton(BUTTONS[action], action)));
+  const hasButtonToGoOn = buttons && (move.state === 'running' || moveActions.includes('move-resume'));
   const others = moves.slice(MAX_PAIRS);
   update(
     section,
     element(
       'div',
       { class: 'heading' },
-      element('h2', {}, state(tone, `${kind === 'cutover' ? 'Cutover' : 'Move'} ${words}`)),
+      element('h2', {}, state(tone, `${moveTitle} ${words}`)),
       pairs(moves.slice(0, MAX_PAIRS)),
     ),
     element(
@@ -48,7 +64,8 @@ export function showMove({ status: { move, moves }, moveCommand }: PageCluster):
     ),
     kind !== null && progressView(move),
     kind !== null && byline(move),
-    moveCommand !== null && element('p', { class: 'next' }, commandToCopy(moveCommand)),
+    moveCommand !== null && !hasButtonToGoOn && element('p', { class: 'next' }, commandToCopy(moveCommand)),
+    buttons,
   );
 }
 
@@ -68,12 +85,10 @@ function progressView(move: MoveStatus): Child {
   const { phase, activity, percent, slotsDone, slotsTotal, keysDone, keysTotal, keysPerSecond, remainingMs } = move;
   const { keysCompared, keysPurged, pace, behind } = move;
   const isRunning = move.state === 'running';
-  const figure = (name: string, ...value: Child[]): HTMLElement =>
-    element('div', {}, element('dt', {}, name), element('dd', {}, value));
   const keys = (name: string, count: number | null): Child =>
-    count !== null && figure(name, whole(count), quiet(` of ${whole(keysTotal)}`));
+    count !== null && figure(name, whole(count), !!keysTotal && quiet(` of ${whole(keysTotal)}`));
   return [
-    element('progress', { value: percent ?? 0, max: 100, 'aria-label': 'Share of the move that is done' }),
+    element('progress', { value: percent ?? 0, max: 100, 'aria-label': 'Share that is done' }),
     element(
       'dl',
       { class: 'figures' },
@@ -83,7 +98,7 @@ function progressView(move: MoveStatus): Child {
       isRunning &&
         phase !== 'follow' &&
         figure('Time left', remainingMs === null ? quiet('not known yet') : duration(remainingMs)),
-      figure('Slots', whole(slotsDone), quiet(` of ${whole(slotsTotal)}`)),
+      !!slotsTotal && figure('Slots', whole(slotsDone), quiet(` of ${whole(slotsTotal)}`)),
       keys(keysCompared === null ? 'Keys' : 'Keys copied', keysDone),
       phase === 'verify' && keys('Keys compared', keysCompared),
       phase === 'clean' && keys('Keys cleaned up', keysPurged),

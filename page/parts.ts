@@ -3,6 +3,7 @@ import type { HintPart } from '../src/model/page.js';
 import type { Caller } from '../src/model/audit.js';
 import { announce, element } from './dom.js';
 import type { Child } from './dom.js';
+import { sentence } from './format.js';
 
 export type Tone = 'good' | 'busy' | 'warn' | 'bad' | 'unknown';
 
@@ -43,8 +44,26 @@ export function bar(share: number, tone?: Tone): HTMLElement {
   return element('span', { class: `bar ${tone ?? ''}`, style, 'aria-hidden': 'true' });
 }
 
-export function heading(title: string, note?: Child): HTMLElement {
-  return element('div', { class: 'heading' }, element('h2', {}, title), element('p', { class: 'quiet' }, note));
+export function heading(title: string, note?: Child, buttons?: Child): HTMLElement {
+  return element(
+    'div',
+    { class: 'heading' },
+    element('h2', {}, title),
+    element('p', { class: 'quiet' }, note),
+    buttons,
+  );
+}
+
+/** One entry of a `.figures` list. */
+export function figure(name: string, ...value: Child[]): HTMLElement {
+  return element('div', {}, element('dt', {}, name), element('dd', {}, value));
+}
+
+export function advice(hint: readonly HintPart[]): HTMLElement {
+  const parts = hint.map((part, index) =>
+    part.isCommand ? commandToCopy(part) : ` ${index === 0 ? sentence(part.text) : part.text} `,
+  );
+  return element('p', { class: 'hint' }, parts);
 }
 
 export interface Column<Row> {

@@ -1,6 +1,7 @@
 /** The proxies, and the sentinels if there are any. */
 import type { PageCluster } from '../src/model/page.js';
 import type { ProxyStatus, Status } from '../src/model/status.js';
+import { actionButton, buttonRow } from './buttons.js';
 import { byId, update } from './dom.js';
 import { whole } from './format.js';
 import { address, heading, quiet, state, table } from './parts.js';
@@ -23,7 +24,7 @@ const SENTINEL_COLUMNS: readonly Column<Status['sentinels'][number]>[] = [
 export function showProxies({ status: { proxies, sentinels } }: PageCluster): void {
   update(
     byId('proxies'),
-    heading('Proxies'),
+    heading('Proxies', undefined, buttonRow([actionButton('Add proxy', 'proxy-add')])),
     proxies.length > 0 ? table(PROXY_COLUMNS, proxies) : quiet('None is registered.'),
     sentinels.length > 0 && [heading('Sentinels'), table(SENTINEL_COLUMNS, sentinels)],
   );

@@ -3,8 +3,8 @@ import type { PageCluster, SlotRange } from '../src/model/page.js';
 import { announce, byId, element, update } from './dom.js';
 import { counted, whole } from './format.js';
 import { hueOf } from './parts.js';
-
-const SLOT_COUNT = 1024;
+import type { SlotPicker } from './slot-picker.js';
+import { rowsOf, SLOT_COUNT } from './slots.js';
 
 export class SlotMap {
   private readonly map = byId('map');
@@ -13,7 +13,12 @@ export class SlotMap {
   /** What the cells were last drawn from, since they seldom change and there can be 1024. */
   private drawn = '';
 
-  constructor() {
+  constructor(private readonly picker: SlotPicker) {
+    picker.listenTo(
+      this.map,
+      (event) => this.slotAt(event),
+      () => this.drawPicked(),
+    );
     byId('map-mode').addEventListener('change', () => this.draw());
     new ResizeObserver(() => this.draw()).observe(this.map);
     this.map.addEventListener('pointermove', (event) => this.choose(this.slotAt(event)));
@@ -35,7 +40,7 @@ export class SlotMap {
     if (cluster === undefined) return;
     const cursor = byId('map-cursor');
     cursor.hidden = slot === undefined;
-    if (slot !== undefined) cursor.style.cssText = `--column: ${slot % columns}; --row: ${Math.floor(slot / columns)}`;
+    if (slot !== undefined) cursor.style.cssText = placeOf(slot, columns);
     const legend = this.byKeys ? keysLegend(cluster) : groupLegend(cluster, columns);
     update(byId('map-readout'), slot === undefined ? legend : describeSlot(cluster, slot));
   }
@@ -58,7 +63,16 @@ export class SlotMap {
       update(byId('map-cells'), byKeys ? keyCells(slotKeys.counts) : ranges.map((range) => rangeCells(range, columns)));
     }
     this.drawn = source;
+    this.drawPicked();
     this.choose(this.chosen);
+  }
+
+  private drawPicked(): void {
+    const { columns } = this;
+    const blocks = this.picker.runs
+      .flatMap(([from, to]) => rowsOf(from, to, columns))
+      .map(({ first, length }) => element('span', { style: `${placeOf(first, columns)}; --length: ${length}` }));
+    update(byId('map-picked'), blocks);
   }
 
   private slotAt({ clientX, clientY }: PointerEvent): number {
@@ -79,28 +93,30 @@ export class SlotMap {
       End: SLOT_COUNT,
     };
     const step = steps[event.key];
-    if (step === undefined) return;
+    const next = Math.max(0, Math.min(SLOT_COUNT - 1, chosen + (step ?? 0)));
+    const hasPicked = this.picker.takeKey(event, chosen, step === undefined ? undefined : next);
+    if (step === undefined && !hasPicked) return;
     event.preventDefault();
-    this.choose(Math.max(0, Math.min(SLOT_COUNT - 1, chosen + step)));
-    announce(byId('map-readout').textContent);
+    this.choose(next);
+    announce(hasPicked ? this.picker.summary : byId('map-readout').textContent);
   }
 }
 
-/** One block for each row that the range touches. It bears the group's number, so colour is only an aid. */
+function placeOf(slot: number, columns: number): string {
+  return `--column: ${slot % columns}; --row: ${Math.floor(slot / columns)}`;
+}
+
+/** Each block bears the group's number, so colour is only an aid. */
 function rangeCells({ from, to, group, target, trouble }: SlotRange, columns: number): HTMLElement[] {
   const kind = group === null ? 'unassigned' : trouble !== null ? 'troubled' : target === null ? 'owned' : 'moving';
-  const blocks: HTMLElement[] = [];
-  for (let first = from; first <= to;) {
-    const length = Math.min(to - first + 1, columns - (first % columns));
+  return rowsOf(from, to, columns).map(({ length }) => {
     const name = `${group ?? 'none'}`;
     const labels =
       trouble === null ? [target === null ? name : `${name}→${target}`, name] : [`✕ ${name} ${trouble}`, '✕'];
     const label = labels.find((text) => text.length <= length * 1.4);
     const style = `grid-column: span ${length}; --hue: ${hueOf(group ?? 0)}; --target-hue: ${hueOf(target ?? 0)}`;
-    blocks.push(element('span', { class: kind, style }, label));
-    first += length;
-  }
-  return blocks;
+    return element('span', { class: kind, style }, label);
+  });
 }
 
 function keyCells(counts: readonly (number | null)[]): HTMLElement[] {

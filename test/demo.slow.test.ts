@@ -14,6 +14,9 @@ test("the demo's cluster outlives its serve, and goes when the demo is stopped",
   demo.stdout.on('data', (chunk) => (output += chunk));
 
   const [, folder, pid] = await waitFor(() => /CODIS_FILESYSTEM=(\S+).*kill (\d+)\n/s.exec(output));
+  const [, url, token] = /The page: +(\S+)\nThe token: +(\S+)/.exec(output)!;
+  const signIn = { method: 'POST', headers: { 'Content-Type': 'application/json' }, body: JSON.stringify({ token }) };
+  expect((await fetch(`${url}api/page/session`, signIn)).status).toBe(200);
   process.kill(Number(pid));
   await waitFor(() => output.includes('serve has ended'));
   const status = await runInProcess(['server', 'list', '--filesystem', folder!, '--product', 'orders', '--json']);

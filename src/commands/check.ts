@@ -4,9 +4,11 @@ import { precautions } from '../health/findings/precautions.js';
 import { observeOnce } from '../health/observer.js';
 import type { Change } from '../model/change.js';
 import type { ErrorCode } from '../model/error-codes.js';
-import { hasCode, messageOf } from '../model/errors.js';
-import { problemsOf } from '../model/finding.js';
+import { hasCode, messageOf, usage } from '../model/errors.js';
+import { FINDING_CODES, problemsOf } from '../model/finding.js';
+import type { Finding } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
+import { parseChoice } from '../model/user-input.js';
 import type { Cluster } from '../product/cluster.js';
 import { checkView, countFindings } from '../terminal/check.js';
 import type { CheckReport } from '../terminal/check.js';
@@ -18,6 +20,7 @@ import type { Session } from './session.js';
 interface Options {
   readonly deep?: boolean;
   readonly fix?: boolean;
+  readonly only?: Finding['code'];
 }
 
 export function define(command: CliCommand): void {
@@ -28,15 +31,19 @@ export function define(command: CliCommand): void {
     )
     .option('--deep', 'also look for keys on a group that does not own their slot; scans stock servers in full')
     .option('--fix', 'mend what is provably safe, then check again')
+    .option('--only <code>', 'with --fix: mend only the findings with this code', (text) =>
+      parseChoice(text, FINDING_CODES, '--only'),
+    )
     .example('check', 'check --deep --json', 'check --fix --yes')
     .handle(run);
 }
 
-async function run(session: Session, { deep = false, fix = false }: Options): Promise<Result> {
+async function run(session: Session, { deep = false, fix = false, only }: Options): Promise<Result> {
+  if (only !== undefined && !fix) throw usage('usage', '--only goes only with --fix');
   const cluster = await session.cluster();
   if (!fix) return toResult(await check(cluster, deep));
   try {
-    return toResult(await fixAndCheck(session, cluster, deep));
+    return toResult(await fixAndCheck(session, cluster, deep, only));
   } catch (error) {
     const report = hasCode(error, 'coordinator-lost') ? await check(cluster, false).catch(() => undefined) : undefined;
     if (report?.coordinator?.quorum !== false) throw error;
@@ -58,11 +65,18 @@ async function check(cluster: Cluster, deep: boolean): Promise<CheckReport> {
   }
 }
 
-async function fixAndCheck(session: Session, cluster: Cluster, deep: boolean): Promise<CheckReport> {
+async function fixAndCheck(
+  session: Session,
+  cluster: Cluster,
+  deep: boolean,
+  only: Options['only'],
+): Promise<CheckReport> {
   const { repair } = await import('../repair/fixes.js');
   const dryRun = session.options.dryRun === true;
   const { changes, skipped, redirected } = await repair(cluster, {
     dryRun,
+    only,
+    review: session.page?.review,
     confirm: (fixes) => confirm(session, fixes),
   });
   return { ...(await check(cluster, deep || (redirected && !dryRun))), dryRun, changes, skipped };

@@ -111,8 +111,10 @@ async function steerOnce(session: Session, order: Order, options: ResumeOptions)
   const dryRun = session.options.dryRun === true;
   const move = await findMove(cluster);
   const hasEnded = move.status.state === 'stopped' || move.status.state === 'interrupted';
-  if (order.action === 'resume' && hasEnded) return finish(session, move, options);
-  const line = planOrder(move, order);
+  const finishesHere = order.action === 'resume' && hasEnded;
+  const line = finishesHere ? undefined : planOrder(move, order);
+  session.page?.review({ order, status: move.status, lines: line === undefined ? [] : [line] });
+  if (finishesHere) return finish(session, move, options);
   const changed = line !== undefined && !dryRun;
   if (changed) await giveOrder(cluster, move, order, line);
   else if (order.action === 'resume' && move.run !== undefined && !dryRun) await confirmRunning(cluster, move.run);

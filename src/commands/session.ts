@@ -1,5 +1,8 @@
 import type { Edit, Outcome } from '../edit/edit.js';
+import type { Order } from '../edit/steer.js';
 import { callerOf } from '../model/audit.js';
+import type { Caller } from '../model/audit.js';
+import type { MoveStatus } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import { productFlags } from '../model/shell.js';
 import { parseProductName } from '../model/topology.js';
@@ -27,6 +30,16 @@ export interface EditRequest extends Omit<Edit, 'dryRun' | 'confirm'> {
   json?(outcome: Outcome): Record<string, unknown>;
 }
 
+/** What a command is about to do, or in a dry run would do: an edit, or an order to the running move. */
+export type Proposal = Outcome | Readonly<{ order: Order; status: MoveStatus; lines: readonly string[] }>;
+
+/** Set when the page of `serve` runs the command. */
+interface PageRequest {
+  readonly caller: Caller;
+  /** Throws to keep the command from going on. */
+  readonly review: (proposal: Proposal) => void;
+}
+
 /** What a command is given. Nothing connects until it is used. */
 export class Session {
   /** Arguments to keep out of the history and the lock. Add them before the first call of `cluster`. */
@@ -37,6 +50,7 @@ export class Session {
     readonly terminal: Terminal,
     readonly options: GlobalOptions,
     readonly settings: Settings,
+    readonly page?: PageRequest,
   ) {}
 
   /** `product` is for the commands that name theirs as an argument; the first call decides. */
@@ -47,24 +61,21 @@ export class Session {
     ]);
     const settings = product === undefined ? this.settings : { ...this.settings, product: parseProductName(product) };
     const { argv, env, signal } = this.terminal.io;
-    return (this.opened ??= new Cluster(
-      settings,
-      this.terminal,
-      signal,
-      callerOf(settings, argv, env, this.passwords),
-      openBackend,
-    ));
+    const caller = this.page?.caller ?? callerOf(settings, argv, env, this.passwords);
+    return (this.opened ??= new Cluster(settings, this.terminal, signal, caller, openBackend));
   }
 
   async edit(request: EditRequest): Promise<Result> {
     const { editCluster } = await import('../edit/edit.js');
     const dryRun = this.options.dryRun === true;
     const confirm = async (plan: Plan): Promise<void> => {
+      this.page?.review(plan);
       const ask = typeof request.ask === 'function' ? request.ask() : request.ask;
       if (ask === 'on-terminal' ? !this.terminal.canAsk : !ask) return;
       await this.confirm((screen) => preview(screen, request, plan, 'will'));
     };
     const outcome = await editCluster(await this.cluster(), { ...request, dryRun, confirm });
+    if (dryRun) this.page?.review(outcome);
     const { changes, estimate, moved } = outcome;
     return {
       json: { changed: !dryRun && changes.length > 0, dryRun, changes, estimate, moved, ...request.json?.(outcome) },

@@ -212,10 +212,17 @@ export const CUTOVER_FINDING_CODES = [
 /** Only in the HTTP replies and the log of `serve`, so no JSON document has them. */
 type ServeErrorCode =
   | 'address-not-allowed'
+  | 'bad-request'
   | 'caller-not-allowed'
   | 'edit-not-served'
+  | 'insecure-connection'
   | 'not-observed'
+  | 'preview-expired'
   | 'repair-refused'
-  | 'too-many-hooks';
+  | 'signed-out'
+  | 'too-many-actions'
+  | 'too-many-guesses'
+  | 'too-many-hooks'
+  | 'wrong-token';
 
 export type ErrorCode = (typeof ERROR_CODES)[number] | (typeof CUTOVER_FINDING_CODES)[number] | ServeErrorCode;

@@ -2,7 +2,7 @@
 import type { HistoryEntry } from './audit.js';
 import type { CoordinatorStatus } from './coordinator.js';
 import type { Finding } from './finding.js';
-import type { Status } from './status.js';
+import type { PairStatus, Status } from './status.js';
 
 /** A piece of a hint: prose, or a command to copy. */
 export interface HintPart {
@@ -16,6 +16,8 @@ export interface PageFinding {
   readonly severity: Finding['severity'];
   readonly message: string;
   readonly hint: readonly HintPart[];
+  /** Its code, if `check --fix` can mend it now. */
+  readonly fix: Finding['code'] | null;
 }
 
 /** Adjacent slots with the same owner, target and `trouble`. */
@@ -35,11 +37,19 @@ export interface SlotKeys {
   readonly estimated: boolean;
 }
 
+export type MoveAction = `move-${'pause' | 'resume' | 'pace' | 'stop'}`;
+
 export interface PageCluster {
   readonly status: Omit<Status, 'findings'>;
   readonly findings: readonly PageFinding[];
   readonly ranges: readonly SlotRange[];
   readonly slotKeys: SlotKeys;
+  /** What the run in `status.move` is called, such as `Move` or `Backup`. */
+  readonly moveTitle: string;
+  /** The groups between which it moves slots. */
+  readonly movePairs: readonly PairStatus[];
+  /** The orders that the page offers for it. */
+  readonly moveActions: readonly MoveAction[];
   /** The command that pauses or resumes the move. */
   readonly moveCommand: HintPart | null;
   /** Newest first. */
@@ -51,6 +61,8 @@ export interface PageCluster {
 export interface PageView {
   readonly product: string;
   readonly watchdog: boolean;
+  /** Whether someone who has the token can make changes. */
+  readonly acts: boolean;
   /** The pause between observations. */
   readonly intervalMs: number;
   /** From the last observation, even if that failed. */

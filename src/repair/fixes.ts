@@ -4,12 +4,14 @@ import type { Context } from '../clients/context.js';
 import { matchAddress } from '../clients/resolve.js';
 import { readKnownReplicas } from '../clients/sentinel.js';
 import { afterChanges, checkPlanned, editCluster } from '../edit/edit.js';
+import type { Outcome } from '../edit/edit.js';
 import { restoreLeftSettings } from '../edit/leftover-settings.js';
 import { diagnose, hasLiveMove } from '../health/diagnose.js';
 import { observeOnce } from '../health/observer.js';
 import { describeChange, afterChange } from '../model/change.js';
 import type { Change } from '../model/change.js';
 import { CodisError, hasCode, refused } from '../model/errors.js';
+import type { Finding } from '../model/finding.js';
 import { factsOf } from '../model/observation.js';
 import type { Observation } from '../model/observation.js';
 import { pause } from '../model/stop.js';
@@ -21,6 +23,10 @@ import { awaitFailovers } from '../routing/failovers.js';
 
 interface RepairRequest {
   readonly dryRun: boolean;
+  /** Mend only the findings with this code. */
+  readonly only?: Finding['code'];
+  /** Sees each round's plan before it is confirmed, and that of a dry run. It throws to stop. */
+  readonly review?: (plan: Outcome) => void;
   /** Throws to decline. Says whether it waited for a person, who may have taken any time. */
   confirm(changes: readonly Change[]): Promise<boolean>;
 }
@@ -99,11 +105,12 @@ async function repairOnce(cluster: Cluster, request: RepairRequest, round: Round
   let repairs: RepairResult = { changes: [], skipped: [], redirected: false };
   let first = await observe();
   if (round.awaitsSentinels && (await awaitSentinels(cluster, first))) first = await observe();
-  const wanted = round.fixesOf(first);
+  const chosenFixes = (seen: Observation): Change[] => round.fixesOf(seen).filter(isChosenBy(request, seen));
+  const wanted = chosenFixes(first);
   if (wanted.length === 0) return repairs;
   let lockTaken = false;
   try {
-    await editCluster(cluster, {
+    const outcome = await editCluster(cluster, {
       dryRun,
       urgent: !first.holderStalled,
       // With a corrupt node, the diagnosis offers no fix.
@@ -111,26 +118,35 @@ async function repairOnce(cluster: Cluster, request: RepairRequest, round: Round
       async plan(topology) {
         lockTaken = true;
         const seen = dryRun ? first : await observe(topology);
-        const { changes, skipped } = await keepAllowedFixes(cluster, topology, round.fixesOf(seen));
+        const { changes, skipped } = await keepAllowedFixes(cluster, topology, chosenFixes(seen));
         repairs = { changes, skipped, redirected: changes.length > 0 && seen.keyCounts.size > 0 };
         return withMovesJoined(changes);
       },
-      async confirm({ before }) {
+      async confirm(plan) {
+        request.review?.(plan);
         const { changes } = repairs;
         if (!(await request.confirm(changes))) return;
-        const stillSafe = fixesOf(await observe(before));
+        const stillSafe = fixesOf(await observe(plan.before));
         if (changes.every((change) => includes(stillSafe, change))) return;
         throw refused('plan-stale', 'the cluster changed while the question was open', {
           hint: 'codis-admin check --fix',
         });
       },
     });
+    if (dryRun) request.review?.(outcome);
   } catch (error) {
     // If someone else holds the lock, report the findings with their fixes skipped, and do not fail.
     if (lockTaken || !hasCode(error, 'locked', 'run-silent')) throw error;
     return { ...repairs, skipped: wanted.map((change) => ({ change, reason: error.message })) };
   }
   return repairs;
+}
+
+/** A failover is recorded whatever was chosen, since the other fixes rely on the recorded master. */
+function isChosenBy({ only }: RepairRequest, seen: Observation): (fix: Change) => boolean {
+  if (only === undefined) return () => true;
+  const chosen = diagnose(seen).flatMap(({ code, fix }) => (code === only ? (fix ?? []) : []));
+  return (fix) => fix.kind === 'adopt-master' || includes(chosen, fix);
 }
 
 /** A running move lends its lock to repairs, but not to another move. */

@@ -1,5 +1,6 @@
 /** The hosts that may ask for a change. The product's password is only ever used on these. */
 import { BlockList, isIP } from 'node:net';
+import type { Socket } from 'node:net';
 import { resolveAddress } from '../clients/resolve.js';
 import { parseAddress } from '../model/address.js';
 import { usage } from '../model/errors.js';
@@ -16,15 +17,20 @@ const LOOPBACK: readonly Network[] = [
 ];
 
 /** Reads `10.0.0.0/24`, or one IP address. */
-export function parseNetwork(text: string): Network {
+export function parseNetwork(text: string, flag = '--allow'): Network {
   const [, ip = '', prefix] = /^([^/%]+)(?:\/(\d{1,3}))?$/.exec(text.trim()) ?? [];
   const network = { ip, prefix: prefix === undefined ? bitsOf(ip) : Number(prefix) };
   if (isIP(ip) !== 0 && network.prefix <= bitsOf(ip)) return network;
-  throw usage('bad-network', '--allow takes an IP address or a network', { hint: 'for example: --allow 10.0.0.0/24' });
+  throw usage('bad-network', `${flag} takes an IP address or a network`, { hint: `for example: ${flag} 10.0.0.0/24` });
 }
 
 export function isLoopbackIp(ip: string): boolean {
   return contains(LOOPBACK, ip);
+}
+
+/** The IP address of the other end. IPv4 is in its own form, even on a socket that takes both kinds. */
+export function peerOf(socket: Socket): string {
+  return socket.remoteAddress?.replace(/^::ffff:(?=\d+\.)/, '') ?? '';
 }
 
 export class AllowedHosts {
@@ -58,7 +64,7 @@ export class AllowedHosts {
   }
 }
 
-function contains(networks: readonly Network[], ip: string): boolean {
+export function contains(networks: readonly Network[], ip: string): boolean {
   const list = new BlockList();
   for (const network of networks) list.addSubnet(network.ip, network.prefix, familyOf(network.ip));
   return list.check(ip, familyOf(ip));

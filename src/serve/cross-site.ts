@@ -26,7 +26,17 @@ function isFromBrowser(headers: IncomingHttpHeaders): boolean {
 
 /** A browser gives its origin with every change that it asks for. codis-fe, which relays for browsers, says so too. */
 export function isRelayedOrFromPage(headers: IncomingHttpHeaders): boolean {
-  return ['origin', 'sec-fetch-site', 'x-forwarded-for', 'forwarded', 'x-real-ip'].some((name) => name in headers);
+  return isRelayed(headers) || 'origin' in headers || 'sec-fetch-site' in headers;
+}
+
+export function isRelayed(headers: IncomingHttpHeaders): boolean {
+  return ['x-forwarded-for', 'x-forwarded-proto', 'forwarded', 'x-real-ip'].some((name) => name in headers);
+}
+
+/** The `Host` header in lower case, without a port, brackets or a final dot. */
+export function hostNameOf({ host = '' }: IncomingHttpHeaders): string {
+  const [, ipv6, name = ''] = /^(?:\[(.+)\]|([^:]*?)\.?)(?::\d+)?$/.exec(host) ?? [];
+  return (ipv6 ?? name).toLowerCase();
 }
 
 /** Why the request is refused, if it is. `names` are the host names that this service goes by, in lower case. */
@@ -42,8 +52,8 @@ export function crossSiteRefusal(request: IncomingMessage, names: ReadonlySet<st
  * scrapers on other hosts run no such pages, so they may use any name.
  */
 function isKnownHostHeader({ headers, socket }: IncomingMessage, names: ReadonlySet<string>): boolean {
-  const [, ipv6, name = ''] = /^(?:\[(.+)\]|([^:]*?)\.?)(?::\d+)?$/.exec(headers.host ?? '') ?? [];
-  if (isIP(ipv6 ?? name) !== 0 || names.has(name.toLowerCase())) return true;
+  const name = hostNameOf(headers);
+  if (isIP(name) !== 0 || names.has(name)) return true;
   return !isFromBrowser(headers) && !isLoopbackIp(socket.localAddress ?? '127.0.0.1');
 }
 

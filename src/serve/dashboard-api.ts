@@ -11,6 +11,7 @@ import { xauth } from '../clients/codis-api.js';
 import { withoutPasswords } from '../model/audit.js';
 import { CodisError, messageOf, refused } from '../model/errors.js';
 import type { Settings } from '../model/settings.js';
+import { peerOf } from './allowed-hosts.js';
 import { isRelayedOrFromPage } from './cross-site.js';
 import { infoDocument, overviewDocument, remoteError, routesDocument, statsDocument } from './dashboard-documents.js';
 import type { DashboardModel, SentinelReport, SentinelReports } from './dashboard-documents.js';
@@ -60,7 +61,7 @@ export function dashboardRoutes({ settings, cache, model, hooks, sentinels }: Da
     const { headers, socket } = call.env.incoming;
     // codis-fe usually runs on an allowed host, so anyone who can open it would pass the address check.
     if (hooks === undefined || isRelayedOrFromPage(headers)) return refuseEdit(call);
-    const caller = socket.remoteAddress?.replace(/^::ffff:(?=\d+\.)/, '') ?? '';
+    const caller = peerOf(socket);
     await hooks.requireAllowedCaller(caller);
     await work(hooks, caller);
     return jsonResponse('OK');

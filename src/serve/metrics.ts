@@ -94,6 +94,11 @@ function addMove(add: Metrics, { status: { moves, move } }: PollResult): void {
   const unqueued = move.kind === 'dashboard-move' ? (slotsTotal ?? 0) - (slotsDone ?? 0) : 0;
   add.one('move_slots_remaining', 'Slots that have yet to move.', Math.max(unswitched, unqueued));
   add.each('move_state', 'Whether a move is in this state.', MOVE_STATES, (state) => [{ state }, state === move.state]);
+  add.each('move_info', 'The kind of run that the other move metrics are about.', [move], ({ kind, state }) => [
+    { kind: kind ?? 'move' },
+    state === 'none' ? undefined : 1,
+  ]);
+  add.one('move_progress_ratio', 'The share of it that is done.', move.percent && move.percent / 100);
   add.one('move_keys_remaining', 'About how many keys have yet to move.', keysTotal && keysTotal - (keysDone ?? 0));
   add.one('move_remaining_seconds', 'About how long the move will take yet.', remainingMs && remainingMs / 1000);
 }

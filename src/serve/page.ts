@@ -12,13 +12,15 @@ import type { CodisError } from '../model/errors.js';
 import { unfinishedSlots } from '../model/moves.js';
 import type { HintPart, KeyLookup, PageCluster, PageFinding, PageView, SlotKeys, SlotRange } from '../model/page.js';
 import { isSplit, servingGroup } from '../model/routes.js';
+import { isSlotMove, runTitle } from '../model/run.js';
 import type { MoveStatus } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
-import { productFlags } from '../model/shell.js';
 import { parseSlots, slotOfKey } from '../model/slots.js';
 import { masterOf, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
+import { moveActions } from './action-lines.js';
 import type { BackgroundPoller } from './background.js';
+import { commandToCopy, splitHint } from './hints.js';
 import type { Routes } from './listener.js';
 import { coordinatorOf, oncePerSnapshot } from './status-cache.js';
 import type { PollResult, StatusCache } from './status-cache.js';
@@ -27,13 +29,14 @@ interface PageOptions {
   readonly product: string;
   readonly settings: Settings;
   readonly watchdog: boolean;
+  readonly acts: boolean;
   readonly intervalMs: number;
   readonly cache: StatusCache;
   readonly background: BackgroundPoller;
 }
 
 export async function pageRoutes(options: PageOptions): Promise<Routes> {
-  const { product, watchdog, intervalMs, cache, background } = options;
+  const { product, watchdog, acts, intervalMs, cache, background } = options;
   const settings = { ...options.settings, product };
   const routes: Routes = new Hono();
   const assets = await readAssets();
@@ -42,6 +45,7 @@ export async function pageRoutes(options: PageOptions): Promise<Routes> {
     const document: PageView = {
       product,
       watchdog,
+      acts,
       intervalMs,
       coordinator: coordinatorOf({ poll, failure }),
       failure: failure ? failureFinding(failure, settings) : null,
@@ -106,9 +110,18 @@ function pageCluster(
     // Work that a live process has under way is shown as progress, and not as a finding.
     findings: findings
       .filter(({ running }) => !running)
-      .map(({ severity, message, hint }) => ({ severity, message, hint: splitHint(hint, settings) })),
+      .map(({ code, severity, message, hint, fix, blocked }) => ({
+        severity,
+        message,
+        hint: splitHint(hint, settings),
+        fix: fix !== undefined && blocked === undefined ? code : null,
+      })),
     ranges: slotRanges(poll),
     slotKeys,
+    moveTitle: runTitle(status.move.kind),
+    // Other work can run while a move of slots is unfinished, and is then the one that is shown.
+    movePairs: status.move.kind === null || isSlotMove(status.move) ? status.moves : [],
+    moveActions: moveActions(status.move),
     moveCommand: nextMoveCommand(status.move, settings),
     history: history.slice(0, HISTORY_ON_PAGE),
     olderHistory: { count: history.slice(HISTORY_ON_PAGE).length, hint: splitHint('codis-admin history', settings) },
@@ -122,6 +135,7 @@ function failureFinding(failure: CodisError, settings: Settings): PageFinding {
     severity: 'problem',
     message,
     hint: splitHint(hint.replace(/,? then run the command again$/, ''), settings),
+    fix: null,
   };
 }
 
@@ -157,33 +171,10 @@ function slotRanges({ seen: { topology }, status }: PollResult): SlotRange[] {
   return ranges;
 }
 
-/** A word is plain or quoted, as `shellWord` makes it. A comma or semicolon before a space ends the command. */
-const COMMAND = /(codis-admin(?: (?:'[^']*'|\\'|[^\s',;()]|[,;](?=\S))+)+)/;
-/** As in `ADDR` or `HOST:PORT`. */
-const PLACEHOLDER = /^[A-Z_]+(:[A-Z_]+)?$/;
-
-/** Splits a hint into commands and prose. */
-export function splitHint(hint: string, settings: Settings): HintPart[] {
-  const prose = (text: string): HintPart => ({
-    text: text.replace(/^[,;]/, '').trim(),
-    isCommand: false,
-    placeholders: [],
-  });
-  return hint
-    .split(COMMAND)
-    .map((text, index) => (index % 2 === 1 ? commandToCopy(text, settings) : prose(text)))
-    .filter(({ text }) => text !== '');
-}
-
-/** None for a move that a dashboard makes on its own, and for a cutover that has ended. */
-function nextMoveCommand({ state, kind }: MoveStatus, settings: Settings): HintPart | null {
+/** None for a move that a dashboard makes on its own, and for other work that has ended: its own command goes on with it. */
+function nextMoveCommand(move: MoveStatus, settings: Settings): HintPart | null {
+  const { state, kind } = move;
   if (state === 'running') return kind === null ? null : commandToCopy('codis-admin move pause', settings);
-  if (state === 'none' || (kind === 'cutover' && state !== 'paused')) return null;
+  if (state === 'none' || (state !== 'paused' && kind !== null && !isSlotMove(move))) return null;
   return commandToCopy('codis-admin move resume', settings);
-}
-
-/** The command may be pasted into a shell that is set up for another product, so it gets the product's flags. */
-function commandToCopy(command: string, settings: Settings): HintPart {
-  const placeholders = command.split(' ').filter((word) => PLACEHOLDER.test(word) && word !== settings.product);
-  return { text: `${command} ${productFlags(settings)}`, isCommand: true, placeholders: [...new Set(placeholders)] };
 }

@@ -5,6 +5,9 @@ import type { Address } from '../model/address.js';
 import { throwIfStopped } from '../model/stop.js';
 import type { Proxy } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
+import { actionRoutes } from './action-api.js';
+import { Actions } from './actions.js';
+import type { CommandRunner } from './actions.js';
 import { AllowedHosts } from './allowed-hosts.js';
 import type { Network } from './allowed-hosts.js';
 import { BackgroundPoller, repeat } from './background.js';
@@ -12,20 +15,30 @@ import { dashboardRoutes } from './dashboard-api.js';
 import { modelDocument } from './dashboard-documents.js';
 import { EditQueue } from './edit-queue.js';
 import { listen } from './listener.js';
-import type { Routes } from './listener.js';
+import type { Routes, TlsFiles } from './listener.js';
 import { formatMetrics, METRICS_TYPE } from './metrics.js';
 import { pageRoutes } from './page.js';
 import { ProxyHooks } from './proxy-hooks.js';
+import { SignIn } from './sign-in.js';
 import { oncePerSnapshot, StatusCache } from './status-cache.js';
 import type { Log } from './status-cache.js';
 import { Watchdog, WATCHDOG_INTERVAL_MS } from './watchdog.js';
+
+export interface ActionSettings {
+  readonly token: string;
+  readonly tlsProxies: readonly Network[];
+  readonly runCommand: CommandRunner;
+}
 
 interface ServiceOptions {
   readonly listen: Address;
   /** None means loopback and the registered proxies' hosts. */
   readonly allow: readonly Network[];
   readonly hostNames: readonly string[];
+  readonly tls: TlsFiles | undefined;
   readonly readOnly: boolean;
+  /** Without these, the page only reads. */
+  readonly actions: ActionSettings | undefined;
   readonly intervalMs: number;
   /** Bounds each call of an observation. */
   readonly timeoutMs: number;
@@ -75,7 +88,15 @@ async function runService(
   const hooks = readOnly ? undefined : new ProxyHooks({ edits, cache, allowed, timeoutMs });
   const watchdog = readOnly ? undefined : new Watchdog({ cluster, cache, edits, log, timeoutMs });
   const metrics = oncePerSnapshot(cache, (snapshot) => formatMetrics(snapshot, intervalMs));
-  const page = await pageRoutes({ product, settings, watchdog: !readOnly, intervalMs, cache, background });
+  const acts = options.actions !== undefined;
+  const page = await pageRoutes({ product, settings, watchdog: !readOnly, acts, intervalMs, cache, background });
+  let actions: Actions | undefined;
+  if (options.actions !== undefined) {
+    const { token, tlsProxies, runCommand } = options.actions;
+    const own = { ...settings, product };
+    actions = new Actions({ runCommand, settings: own, signal, log, refresh: () => cache.refresh() });
+    page.route('/', actionRoutes(new SignIn(token, tlsProxies, log), actions, own));
+  }
 
   const routesAt = (address: string): Routes => {
     const [model, sentinels] = [modelDocument(product, address), () => background.sentinels];
@@ -86,7 +107,7 @@ async function runService(
       .route('/', page)
       .route('/', dashboardRoutes({ settings, cache, model, hooks, sentinels }));
   };
-  const listener = await listen(routesAt, options.listen, options.hostNames);
+  const listener = await listen(routesAt, options.listen, options.hostNames, options.tls);
   try {
     options.onListening(listener.address, product);
     await Promise.all([
@@ -96,6 +117,6 @@ async function runService(
     ]);
   } finally {
     await listener.close();
-    await edits.drain();
+    await Promise.all([edits.drain(), actions?.drain()]);
   }
 }

@@ -4,7 +4,7 @@ import { withOwner } from '../../src/model/moves.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { withJournal } from '../../src/model/topology.js';
 import { AllowedHosts, parseNetwork } from '../../src/serve/allowed-hosts.js';
-import { splitHint } from '../../src/serve/page.js';
+import { splitHint } from '../../src/serve/hints.js';
 import { TrendLog } from '../../src/serve/trends.js';
 import { RateLimit } from '../../src/serve/listener.js';
 import { evenTopology, observed, PROXY } from '../health/observation.js';

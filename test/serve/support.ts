@@ -19,6 +19,14 @@ export function put(serve: Serve, { product }: Cluster, verb: string, rest: stri
   return serve.ask(`/api/topom/${verb}/${xauth(product)}/${rest}`, { method: 'PUT', ...options });
 }
 
+export const TOKEN = 'correct-horse-battery-staple';
+
+/** A request as the page makes it. */
+export function post(serve: Serve, path: string, body: object, headers = {}): Promise<ServeReply> {
+  const options = { method: 'POST', headers: { 'Content-Type': 'application/json', ...headers } };
+  return serve.ask(`/api/page/${path}`, options, JSON.stringify(body));
+}
+
 export async function metric(serve: Serve, name: string): Promise<number | undefined> {
   const line = (await serve.ask('/metrics')).text.split('\n').find((each) => each.startsWith(`${name} `));
   return line === undefined ? undefined : Number(line.slice(name.length));
