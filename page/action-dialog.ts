@@ -9,7 +9,7 @@ import type { Child } from './dom.js';
 import { sentence } from './format.js';
 import { jobView } from './jobs.js';
 import type { Jobs } from './jobs.js';
-import { messageList, outputLines, previewView } from './preview.js';
+import { messageList, previewView } from './preview.js';
 import { session } from './session.js';
 
 export class ActionDialog {
@@ -82,7 +82,7 @@ class Steps {
   private ask(preview: Preview, banner: Child): void {
     const { form, back } = this;
     if (preview.changes.length === 0) {
-      const body = [banner, outputLines(preview.output), messageList(preview.messages)];
+      const body = [banner, element('p', {}, preview.summary), messageList(preview.messages)];
       return showStep({ title: form.title, body, back });
     }
     const attributes = { id: 'reason', class: 'field', required: '', maxlength: 200, autocomplete: 'off' };
@@ -112,7 +112,8 @@ class Steps {
     showStep({ title: this.form.title, body: outcome });
     const tell = (job: Job | undefined): void => {
       if (job === undefined) return update(outcome, notice('unknown', 'The session has ended. See the history.'));
-      if (job.state === 'stale') return void this.previewAtOnce(`${job.error?.message}. Look at it again.`);
+      if (job.state === 'stale')
+        return void this.previewAtOnce(`${job.error?.message}. This is the dry run as it is now.`);
       if (job.state === 'running' || job.state === 'done') this.onConfirmed?.();
       update(outcome, jobView(job));
       if (job.state !== 'running' || !job.movesSlots || byId('move').hidden) return;

@@ -73,7 +73,7 @@ export const FORMS: Forms = {
         required: true,
         choices: groups.map(({ id, slotCount, master }) => [
           `${id}`,
-          `${id} · ${master ? counted(slotCount, 'slot') : 'no server'}`,
+          `${id} (has ${master ? counted(slotCount, 'slot') : 'no server'})`,
         ]),
       },
       RATE,

@@ -6,7 +6,7 @@ import type { Child } from './dom.js';
 import { sentence } from './format.js';
 import { advice } from './parts.js';
 import type { Tone } from './parts.js';
-import { changeList, messageList, outputLines } from './preview.js';
+import { changeList, messageList } from './preview.js';
 import { session } from './session.js';
 
 const STATES: Readonly<Record<Job['state'], { tone: Tone; words: string }>> = {
@@ -87,12 +87,13 @@ function isUnderWay({ state }: Job): boolean {
   return state === 'checking' || state === 'running';
 }
 
-export function jobView({ state, changes, messages, output, error }: Job): HTMLElement {
+export function jobView({ state, changes, messages, summary, error }: Job): HTMLElement {
   const { tone, words } = STATES[state];
   return notice(
     tone,
     element('strong', {}, words),
-    state !== 'done' && state !== 'unchanged' ? changeList(changes) : outputLines(output),
+    changeList(changes),
+    summary !== '' && element('p', {}, summary),
     error && [element('p', {}, sentence(error.message)), advice(error.hint)],
     messageList(state === 'running' ? messages : messages.filter(({ severity }) => severity === 'warning')),
   );

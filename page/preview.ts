@@ -42,16 +42,6 @@ export function messageList(messages: readonly CommandMessage[]): Child {
   );
 }
 
-/** What a command printed. */
-export function outputLines(output: string): HTMLElement {
-  const lines = output.split('\n').filter((line) => line.trim() !== '');
-  return element(
-    'div',
-    { class: 'output' },
-    lines.map((line) => element('p', {}, line)),
-  );
-}
-
 function part(title: string, body: Child): HTMLElement {
   return element('div', {}, element('h3', {}, title), body);
 }

@@ -17,7 +17,7 @@ export class SlotMap {
     picker.listenTo(
       this.map,
       (event) => this.slotAt(event),
-      () => this.drawPicked(),
+      () => this.draw(),
     );
     byId('map-mode').addEventListener('change', () => this.draw());
     new ResizeObserver(() => this.draw()).observe(this.map);
@@ -42,7 +42,8 @@ export class SlotMap {
     cursor.hidden = slot === undefined;
     if (slot !== undefined) cursor.style.cssText = placeOf(slot, columns);
     const legend = this.byKeys ? keysLegend(cluster) : groupLegend(cluster, columns);
-    update(byId('map-readout'), slot === undefined ? legend : describeSlot(cluster, slot));
+    const prompt = this.picker.awaitsSecondTap && element('strong', {}, 'Tap the other end of the range. ');
+    update(byId('map-readout'), prompt, slot === undefined ? !prompt && legend : describeSlot(cluster, slot));
   }
 
   /** The style sheet picks it to suit the screen. */

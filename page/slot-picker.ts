@@ -12,10 +12,10 @@ interface Range {
 }
 
 export class SlotPicker {
+  awaitsSecondTap = false;
   private readonly input = byId<HTMLInputElement>('picked');
   private range: Range | undefined;
   private isDragging = false;
-  private awaitsSecondTap = false;
   private redraw = (): void => undefined;
 
   constructor(onMove: (slots: string) => void) {
@@ -79,11 +79,9 @@ export class SlotPicker {
 
   show(): void {
     byId('pick').hidden = !session.isOpen;
-    const help = this.awaitsSecondTap
-      ? 'Tap the other end of the range.'
-      : matchMedia('(pointer: coarse)').matches
-        ? 'On the map, tap the first and the last slot of a range.'
-        : 'Click or drag on the map, or use Space and Shift with the arrow keys.';
+    const help = matchMedia('(pointer: coarse)').matches
+      ? 'On the map, tap the first and the last slot of a range.'
+      : 'Click or drag on the map, or use Space and Shift with the arrow keys.';
     update(byId('pick-help'), this.slots.size > 0 && `${this.summary} `, help);
     this.redraw();
   }

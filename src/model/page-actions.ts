@@ -48,8 +48,8 @@ export interface Preview extends DryRun {
   /** The equal command line. */
   readonly command: string;
   readonly messages: readonly CommandMessage[];
-  /** What the command printed. */
-  readonly output: string;
+  /** Why there is nothing to do, if so. */
+  readonly summary: string;
 }
 
 export interface CommandMessage {
@@ -65,6 +65,7 @@ export interface Job {
   /** `checking` lasts until the plan has been found equal to the preview. `stale` means that it was not. */
   readonly state: 'checking' | 'running' | 'done' | 'unchanged' | 'stale' | 'stopped' | 'failed';
   readonly messages: readonly CommandMessage[];
-  readonly output: string;
+  /** At its end: the totals of a move, or why there was nothing to do. */
+  readonly summary: string;
   readonly error: ActionError | null;
 }

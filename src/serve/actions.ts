@@ -34,7 +34,7 @@ export interface CommandRequest {
 export type CommandEvent = Readonly<{ event: 'begun' } | { event: 'message'; message: CommandMessage }>;
 
 export type CommandEnd =
-  | Readonly<{ ok: true; changed: boolean; output: string; dryRun: DryRun; approval: Approval }>
+  | Readonly<{ ok: true; changed: boolean; summary: string; dryRun: DryRun; approval: Approval }>
   | Readonly<{ ok: false; stopped: boolean; error: CommandError }>;
 
 /** Runs a command line to its end. The signal stops it at a safe point. */
@@ -91,7 +91,7 @@ export class Actions {
       if (event.event === 'message') messages = [...messages, event.message].slice(-MAX_MESSAGES);
     });
     if (!end.ok) return { error: actionError(end.error, this.options.settings) };
-    const { approval, dryRun, output } = end;
+    const { approval, dryRun, summary } = end;
     const id = randomUUID();
     if (dryRun.changes.length > 0) {
       const expiresAtMs = performance.now() + PREVIEW_LIFE_MS;
@@ -99,7 +99,7 @@ export class Actions {
       for (const old of [...this.previews.keys()].slice(0, -MAX_PREVIEWS)) this.previews.delete(old);
     }
     const command = ['codis-admin', ...argv.map(shellWord), productFlags(this.options.settings)].join(' ');
-    return { id, command, ...dryRun, messages, output };
+    return { id, command, ...dryRun, messages, summary };
   }
 
   /** Returns at once: the job goes on whatever becomes of the request. A repeated request gets the same job. */
@@ -119,7 +119,7 @@ export class Actions {
       changes: approval.changes,
       state: 'checking',
       messages: [],
-      output: '',
+      summary: '',
       error: null,
     };
     const update = (fields: Partial<Job>): void => void this.jobsById.set(id, (job = { ...job, ...fields }));
@@ -168,7 +168,7 @@ export class Actions {
 }
 
 function outcomeOf(end: CommandEnd, settings: Settings): Partial<Job> {
-  if (end.ok) return { state: end.changed ? 'done' : 'unchanged', output: end.output };
+  if (end.ok) return { state: end.changed ? 'done' : 'unchanged', changes: end.dryRun.changes, summary: end.summary };
   const error = actionError(end.error, settings);
   return { state: error.code === 'plan-stale' ? 'stale' : end.stopped ? 'stopped' : 'failed', error };
 }

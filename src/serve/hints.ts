@@ -25,7 +25,9 @@ export function splitHint(hint: string, settings: Settings): HintPart[] {
 /** The command may be pasted into a shell that is set up for another product, so it gets the product's flags. */
 export function commandToCopy(command: string, settings: Settings): HintPart {
   const placeholders = command.split(' ').filter((word) => PLACEHOLDER.test(word) && word !== settings.product);
-  return { text: `${command} ${productFlags(settings)}`, isCommand: true, placeholders: [...new Set(placeholders)] };
+  // A hint can be about another product, and the last flag would win.
+  const flags = productFlags(command.includes(' --product ') ? { ...settings, product: undefined } : settings);
+  return { text: `${command} ${flags}`, isCommand: true, placeholders: [...new Set(placeholders)] };
 }
 
 export function actionError({ code, message, hint = '' }: CommandError, settings: Settings): ActionError {

@@ -2,6 +2,7 @@ import { expect, test, vi } from 'vitest';
 import { RUN_NAMES, type RunKind } from '../../src/model/run.js';
 import { lineOf, moveActions, reasonWords } from '../../src/serve/action-lines.js';
 import { parseNetwork } from '../../src/serve/allowed-hosts.js';
+import { splitHint } from '../../src/serve/hints.js';
 import { parseToken, SignIn } from '../../src/serve/sign-in.js';
 
 const TOKEN = 'correct-horse-battery-staple';
@@ -73,4 +74,10 @@ test('the page resumes nothing that deletes or overwrites keys', () => {
     (Object.keys(RUN_NAMES) as RunKind[]).filter((kind) => moveActions({ kind, state }).includes('move-resume'));
   expect(resumed('paused')).toEqual(['move', 'dashboard-move', 'backup', 'key-list']);
   expect(resumed('stopped')).toEqual(['move', 'dashboard-move']);
+});
+
+test('a hint about another product keeps that product', () => {
+  const settings: any = { coordinator: { kind: 'zookeeper', address: 'zk:2181' }, product: 'orders' };
+  const hint = 'codis-admin server remove a:1 --product carts';
+  expect(splitHint(hint, settings).map(({ text }) => text)).toEqual([`${hint} --zookeeper zk:2181`]);
 });

@@ -1,12 +1,20 @@
 /** Every action of the page, in Chromium, under writes. With SCREENSHOTS=DIR, it keeps pictures of what it saw. */
+import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
+import { request } from 'node:http';
+import { createServer } from 'node:https';
+import type { AddressInfo } from 'node:net';
 import { join } from 'node:path';
 import type { Browser, BrowserContextOptions, Page } from 'playwright-core';
 import { afterEach, beforeAll, describe, expect, test } from 'vitest';
+import { makeCertificates } from '../cutover/targets.js';
 import { addReplica } from '../replication/support.js';
 import {
   chromiumPath,
   type Cluster,
+  HOST,
   loadMixedKeys,
+  onCleanup,
   type Serve,
   type Server,
   startBrowser,
@@ -23,6 +31,8 @@ import { EVEN, history, isOnline, TOKEN } from './support.js';
 const DESKTOP = { viewport: { width: 1280, height: 900 } };
 const PHONE = { viewport: { width: 375, height: 740 }, isMobile: true, hasTouch: true };
 const MARKUP = '<img src=x onerror=alert(1)>';
+/** Chromium takes every name under .localhost for loopback, and serve takes it for another host. */
+const REVERSE_PROXY = ['--tls-proxy', HOST, '--allow-host', 'codis.localhost'];
 
 describe.runIf(chromiumPath)("the page's actions", () => {
   let cluster: Cluster;
@@ -35,7 +45,7 @@ describe.runIf(chromiumPath)("the page's actions", () => {
     [cluster, browser] = await Promise.all([startCluster({ product: 'orders', assign: EVEN }), startBrowser()]);
     await loadMixedKeys(cluster.proxies[0]!, 3000);
     replica = await addReplica(cluster, 'codis');
-    serve = await startServe(cluster, '--token-file', tokenFile(TOKEN));
+    serve = await startServe(cluster, '--token-file', tokenFile(TOKEN), ...REVERSE_PROXY);
   });
 
   afterEach(async () => {
@@ -43,19 +53,19 @@ describe.runIf(chromiumPath)("the page's actions", () => {
     expect(complaints.splice(0)).toEqual([]);
   });
 
-  async function open(options: BrowserContextOptions): Promise<Page> {
+  async function open(options: BrowserContextOptions, url = serve.url): Promise<Page> {
     const page = await browser.newPage(options);
     page.setDefaultTimeout(60_000);
     page.on('pageerror', (error) => complaints.push(error.message));
     page.on('console', (line) => /Content Security|Trusted/.test(line.text()) && complaints.push(line.text()));
     page.on('request', (request) => request.url().includes(TOKEN) && complaints.push(request.url()));
-    await page.goto(serve.url);
+    await page.goto(url);
     await page.locator('#groups tbody tr').first().waitFor();
     return page;
   }
 
-  async function signedIn(options: BrowserContextOptions = DESKTOP): Promise<Page> {
-    const page = await open(options);
+  async function signedIn(options: BrowserContextOptions = DESKTOP, url?: string): Promise<Page> {
+    const page = await open(options, url);
     await button(page, 'Sign in').click();
     await page.getByLabel('Token').fill(TOKEN);
     await page.keyboard.press('Enter');
@@ -120,6 +130,29 @@ describe.runIf(chromiumPath)("the page's actions", () => {
     await expect.poll(() => page.locator('[data-action]').count()).toBe(0);
   });
 
+  test('asks for no token over plain HTTP, and acts behind a reverse proxy with TLS and a prefix', async () => {
+    const plain = await open(PHONE, serve.url.replace(HOST, 'codis.localhost'));
+    await button(plain, 'Sign in').tap();
+    await shows(plain, 'dialog').toContain('plain HTTP');
+    expect(await plain.getByLabel('Token').count()).toBe(0);
+
+    const { cert, key } = makeCertificates();
+    const proxy = createServer({ cert: readFileSync(cert), key: readFileSync(key) }, (incoming, outgoing) => {
+      const headers = { ...incoming.headers, 'x-forwarded-proto': 'https', 'x-forwarded-for': '192.0.2.7' };
+      const passed = request(serve.url + incoming.url!.replace('/codis/', ''), { method: incoming.method, headers });
+      passed.on('response', (reply) => reply.pipe(outgoing.writeHead(reply.statusCode!, reply.headers)));
+      incoming.pipe(passed.on('error', () => outgoing.destroy()));
+    });
+    await once(proxy.listen(0, HOST), 'listening');
+    onCleanup(() => proxy.close());
+    const url = `https://codis.localhost:${(proxy.address() as AddressInfo).port}/codis/`;
+    const page = await signedIn({ ...DESKTOP, ignoreHTTPSErrors: true }, url);
+    await button(page, 'Rebalance').click();
+    await button(page, 'Preview').click();
+    await shows(page, 'dialog').toContain('Nothing to do: each group has its share');
+    expect(await page.getByLabel('Reason').count()).toBe(0);
+  });
+
   test('adds a group, a server and a proxy, promotes, rebalances and drains, with no write lost', async () => {
     const [page, server, proxy] = await Promise.all([
       signedIn(),
@@ -177,7 +210,7 @@ describe.runIf(chromiumPath)("the page's actions", () => {
     expect(await page.locator('#picked').inputValue()).toBe('60-64,66-70,130-133');
     await keep(page, 'picked-dark');
     await button(page, 'Move').click();
-    await page.getByLabel('To group').selectOption('2');
+    await page.getByRole('combobox').selectOption('2');
     await keep(page, 'move-form-dark');
     await button(page, 'Preview').click();
     await shows(page, 'dialog').toContain('Move 14 slots');
@@ -201,10 +234,11 @@ describe.runIf(chromiumPath)("the page's actions", () => {
       const position = { x: ((slot % 32) + 0.5) * (width / 32), y: ((slot >> 5) + 0.5) * 14 };
       await first.locator('#map').tap({ position });
     }
+    await keep(first, 'picked-phone');
     expect(await first.locator('#picked').inputValue()).toBe('160-223');
     await keep(first, 'phone', true);
     await button(first, 'Move').tap();
-    await first.getByLabel('To group').selectOption('2');
+    await first.getByRole('combobox').selectOption('2');
     await first.getByLabel('Most keys a second').fill('1');
     await keep(first, 'form-phone');
     await button(first, 'Preview').tap();

@@ -12,7 +12,7 @@ import { groupBalances } from '../../terminal/plan.js';
 import type { Proposal } from '../session.js';
 
 export class Review {
-  /** What a dry run has proposed so far. */
+  /** What the command has proposed so far, and was not kept from. */
   shown: { readonly dryRun: DryRun; readonly approval: Approval } = {
     dryRun: { changes: [], groups: [], forecast: null },
     approval: { changes: [], states: [] },
@@ -38,6 +38,7 @@ export class Review {
     if (!changes.every((line) => approved.includes(line)) || !(this.hasBegun || states.includes(state))) {
       throw refused('plan-stale', 'the cluster has changed since the preview', { hint: 'preview it again' });
     }
+    this.record(proposal, changes, state);
     this.hasBegun ||= changes.length > 0;
     if (this.hasBegun) this.onBegin();
   }

@@ -1,11 +1,15 @@
 /** The process that runs one command for the page, through the same parser and handler as the command line. */
 import { Readable, Writable } from 'node:stream';
+import type { Outcome } from '../../edit/edit.js';
 import { callerOf, withoutPasswords } from '../../model/audit.js';
+import { describeChange } from '../../model/change.js';
 import { CodisError, messageOf, usage } from '../../model/errors.js';
-import type { CommandMessage } from '../../model/page-actions.js';
+import type { CommandMessage, DryRun } from '../../model/page-actions.js';
 import type { CommandEnd } from '../../serve/actions.js';
+import type { CheckReport } from '../../terminal/check.js';
+import { totalsLine } from '../../terminal/plan.js';
 import { Terminal } from '../../terminal/terminal.js';
-import type { Io } from '../../terminal/terminal.js';
+import type { Io, Result } from '../../terminal/terminal.js';
 import { parseLine } from '../parse.js';
 import { Session } from '../session.js';
 import type { GlobalOptions } from '../settings.js';
@@ -59,13 +63,23 @@ async function run({ argv, user, approval, settings }: Request, signal: AbortSig
     const result = await Promise.resolve()
       .then(() => invocation.run(session))
       .finally(() => session.close());
-    const output = hide(result.text({ ...terminal.screen(), width: Infinity }));
-    return { ok: true, changed: result.json.changed === true, output, ...review.shown };
+    const summary = hide(summaryOf(result, review.shown.dryRun, terminal));
+    return { ok: true, changed: result.json.changed === true, summary, ...review.shown };
   } catch (error) {
     const { code = 'internal', kind, hint } = error instanceof CodisError ? error : {};
     const message = hide(messageOf(error));
     return { ok: false, stopped: kind === 'interrupted', error: { code, message, hint: hint && hide(hint) } };
   }
+}
+
+/** The page lists the changes itself, and shows the findings and the move that a command also prints. */
+function summaryOf(result: Result, { changes }: DryRun, terminal: Terminal): string {
+  const { moved, skipped } = result.json as Pick<Outcome, 'moved'> & Pick<CheckReport, 'skipped'>;
+  for (const { change, reason } of skipped ?? [])
+    terminal.warn(`cannot ${describeChange(change).join('; ')}: ${reason}`);
+  if (changes.length > 0) return moved ? totalsLine(terminal.screen(), moved) : '';
+  if (skipped !== undefined) return 'Nothing to do: no such finding has a safe fix just now.';
+  return result.text(terminal.screen()).split('\n')[0] ?? '';
 }
 
 const stop = new AbortController();
