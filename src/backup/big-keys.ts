@@ -24,6 +24,8 @@ export interface PartsTarget {
   readonly file: BackupWriter;
   /** Called after each part. It may wait. */
   drain(): Promise<void>;
+  /** Called as a pass begins, and as it is dropped. */
+  onPass?(isBegun: boolean): void;
 }
 
 export class BigKeyBackup extends BigKeyCopy {
@@ -110,6 +112,7 @@ class CopyInFile implements Destination {
 
   begin(): void {
     this.target.file.beginBigKey(this.database, this.key);
+    this.target.onPass?.(true);
     [this.exists, this.length, this.closing, this.expireTime] = [true, 0, [], 'never'];
   }
 
@@ -131,6 +134,7 @@ class CopyInFile implements Destination {
   /** A new pass or a later record of the key replaces the parts. */
   deleteKeys(): Promise<void> {
     this.exists = false;
+    this.target.onPass?.(false);
     return Promise.resolve();
   }
 

@@ -30,6 +30,7 @@ const COMMANDS: readonly TopLevelCommand[] = [
     summary: 'locate keys; find big, hot and stray ones; count by prefix',
     load: () => import('./key.js'),
   },
+  { name: 'backup', summary: 'back up and restore keys', load: () => import('./backup.js') },
   { name: 'config', summary: 'dump, restore, rebuild and convert metadata', load: () => import('./config.js') },
   { name: 'lock', summary: "show and remove a product's lock", load: () => import('./lock.js') },
   { name: 'history', summary: 'show who changed what', load: () => import('./history.js') },

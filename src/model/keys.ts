@@ -52,7 +52,12 @@ export const OWN_KEY_PREFIX = 'codis-admin:';
 /** The record of the settings that write feeds have changed on a server. */
 export const SETTINGS_KEY = `${OWN_KEY_PREFIX}feed:settings`;
 
-const SERVER_LOCAL_NAMES = ['probe:', 'receipt:', 'feed:'].map((kind) => Buffer.from(OWN_KEY_PREFIX + kind));
+/** A key that a restore is building, and that has yet to get its name. */
+export const RESTORE_PREFIX = `${OWN_KEY_PREFIX}restore:`;
+
+const SERVER_LOCAL_NAMES = ['restore:', 'probe:', 'receipt:', 'feed:'].map((kind) =>
+  Buffer.from(OWN_KEY_PREFIX + kind),
+);
 const OWN_NAMES = [...SERVER_LOCAL_NAMES, Buffer.from(`${OWN_KEY_PREFIX}cutover:`)];
 
 export function isOwnKey(key: Buffer): boolean {

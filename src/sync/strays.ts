@@ -17,6 +17,8 @@ import type { Sides } from './sides.js';
 const MAX_STRAYS = 1_000_000;
 const LIST_HINT = 'codis-admin key strays lists them';
 
+export type StraySources = Pick<Sides, 'sources' | 'server' | 'ownerOf' | 'byOwner' | 'absent'>;
+
 interface Stray {
   /** The one group whose key of this name may be copied. */
   source: SourceGroup;
@@ -31,7 +33,7 @@ export class Strays {
   private hasOverflowed = false;
 
   constructor(
-    private readonly sides: Sides,
+    private readonly sides: StraySources,
     private readonly choice: StrayChoice | undefined,
   ) {}
 

@@ -106,6 +106,15 @@ export class Follower<S extends Source> {
   async compare(wanted: readonly number[]): Promise<void> {
     const { state, compared, counted, transfer } = this;
     const slots = state.among(wanted, 'stale', 'copying');
+    if (transfer.sink.isAppendOnly && slots.some((slot) => state.isOutdated(slot))) {
+      throw failed(
+        'move-stalled',
+        `the writes to ${this.source.name} outran the copy: ${this.backpressure.describe()}`,
+        {
+          hint: 'run it at a quieter time, or to a faster disk; codis-admin key hot shows what is written most',
+        },
+      );
+    }
     state.set(slots, 'comparing');
     for (const slot of slots) compared[slot] = 0;
     for (const followed of state.bigKeysOf(slots)) {

@@ -81,6 +81,8 @@ export interface Source extends Keyspace {
 
 /** Where the copies go. */
 export interface Sink<S extends Source> extends Keyspace {
+  /** It cannot be read back, so no comparison can make up for a write that was missed. */
+  readonly isAppendOnly?: boolean;
   /** Makes its copies of the keys equal to the source's. Unless `mayExist`, it has none of them yet. */
   copy(source: S, page: Page, mayExist: boolean): Promise<CopyResult>;
   /**

@@ -35,7 +35,7 @@ export class BackupFile {
   /** It lacks `isEnd` in the file of a deletion that did not finish. */
   end!: Checkpoint & { readonly records: number };
   /** Whether a record may replace another. */
-  hasChanges = false;
+  private hasChanges = false;
   private shares = 1;
   /** Of the whole file, if one table holds them. */
   private lastRecords: LastRecords | undefined;

@@ -34,6 +34,7 @@ export class BackupWriter {
   private readonly queue: { readonly bytes: number; readonly written: Promise<void> }[] = [];
   private queuedBytes = 0;
   private lastWrite = Promise.resolve();
+  private hasFailed = false;
 
   constructor(
     private readonly output: Output,
@@ -89,8 +90,9 @@ export class BackupWriter {
   }
 
   /** Waits while the output lags, and throws what it has failed with. Call it after each batch. */
-  async drain(): Promise<void> {
-    while (this.queuedBytes > MAX_QUEUED_BYTES) await this.queue[0]?.written;
+  async drain(maxBytes = MAX_QUEUED_BYTES): Promise<void> {
+    if (this.hasFailed) await this.lastWrite;
+    while (this.queuedBytes > maxBytes) await this.queue[0]?.written;
   }
 
   /** For a file of a deletion. Once this returns, all that was added is on the disk, and can be restored. */
@@ -161,7 +163,7 @@ export class BackupWriter {
       this.queue.shift();
     });
     // `drain` and `seal` throw it.
-    this.lastWrite.catch(() => undefined);
+    this.lastWrite.catch(() => (this.hasFailed = true));
     this.queue.push({ bytes, written: this.lastWrite });
     this.queuedBytes += bytes;
   }

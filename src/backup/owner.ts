@@ -1,0 +1,246 @@
+/** One master, as a restore writes and reads it. */
+import { randomUUID } from 'node:crypto';
+import { bulkRequestOf } from '../clients/bulk.js';
+import type { BulkReply, Command } from '../clients/bulk.js';
+import type { Context } from '../clients/context.js';
+import type { RedisConnection } from '../clients/redis.js';
+import { readInfo } from '../clients/server-info.js';
+import { countSlotTransfers, dropStagedKey, publishKey, STAGING_TTL_MS, storeKeys } from '../deletion/restored-keys.js';
+import type { Placement, RestoreTarget } from '../deletion/restored-keys.js';
+import { failed } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
+import { describeKey, RESTORE_PREFIX } from '../model/keys.js';
+import { formatBytes, sum } from '../model/quantities.js';
+import type { SourceGroup } from '../product/sources.js';
+import { readTraits } from '../transfer/redis/server-traits.js';
+import type { ServerTraits } from '../transfer/redis/server-traits.js';
+import { WORDS_PER_CALL } from '../transfer/redis/value-commands.js';
+import { keyIndexOf } from './file/format.js';
+import type { FileCommand } from './file/format.js';
+import type { FileRecord } from './file/records.js';
+import { checksOfLength, checksOfPart, passes } from './read-back.js';
+
+/** A key that is being built under another name, so that no client sees a part of it. */
+export interface StagedKey {
+  readonly name: Buffer;
+  readonly database: number;
+  readonly key: Buffer;
+  exists: boolean;
+}
+
+/** With the rest of its page, it stays below the lowest limit that a server can put on one argument. */
+const MAX_PACKED_BYTES = 256 * 1024;
+/** What a word of a command can cost a server beyond its bytes. */
+const WORD_OVERHEAD_BYTES = 64;
+const SLOWEST_BYTES_PER_MS = 2000;
+const NUMBERS = Array.from({ length: WORDS_PER_CALL + 3 }, (_, number) => Buffer.from(String(number)));
+const PEXPIREAT = Buffer.from('PEXPIREAT');
+
+export class Owner {
+  private readonly staged = new Set<StagedKey>();
+  private bytesInFlight = 0;
+
+  private constructor(
+    readonly group: SourceGroup,
+    private readonly target: RestoreTarget,
+    private readonly bulk: RedisConnection,
+    readonly traits: ServerTraits,
+    private readonly timeoutMs: number,
+  ) {}
+
+  /** The connections never reconnect, so a restart cannot go unseen. The caller must `close` it. */
+  static async open({ remotes, settings }: Context, group: SourceGroup, replaces: boolean): Promise<Owner> {
+    const server = await remotes.connect(group.master);
+    let bulk: RedisConnection | undefined;
+    try {
+      bulk = await remotes.connect(group.master);
+      const [traits, slotTransfers] = await Promise.all([
+        readTraits(server),
+        countSlotTransfers(server),
+        bulk.startBulk(),
+      ]);
+      return new Owner(group, { server, slotTransfers, replaces }, bulk, traits, settings.timeoutMs);
+    } catch (error) {
+      server.close();
+      bulk?.close();
+      throw error;
+    }
+  }
+
+  get server(): RedisConnection {
+    return this.target.server;
+  }
+
+  /** By the server's clock. */
+  get now(): number {
+    return Date.now() + this.traits.clock.aheadMs;
+  }
+
+  /** Whether `store` takes the key. Any other is staged. */
+  fitsScript({ bytes, words, commands }: FileRecord): boolean {
+    if (this.target.slotTransfers === undefined || bytes > MAX_PACKED_BYTES) return false;
+    return words <= WORDS_PER_CALL || commands.every((command) => command.words.length <= WORDS_PER_CALL + 2);
+  }
+
+  /** Stores whole keys, each in one step. */
+  async store(
+    database: number,
+    records: readonly FileRecord[],
+    onPlaced: (record: FileRecord, placement: Placement) => void,
+  ): Promise<void> {
+    const [lasting, others] = [[] as FileRecord[], [] as FileRecord[]];
+    const [strings, words] = [[] as Buffer[], [] as Buffer[]];
+    let bytes = 0;
+    for (const record of records) {
+      const { key, type, commands, expireAt } = record;
+      bytes += record.bytes + record.words * WORD_OVERHEAD_BYTES;
+      if (type === 'string' && expireAt === undefined) {
+        lasting.push(record);
+        strings.push(key, commands[0]?.words[2] as Buffer);
+        continue;
+      }
+      others.push(record);
+      const all = commands.map((command) => this.forVersion(command));
+      if (expireAt !== undefined) all.push([PEXPIREAT, key, Buffer.from(expireAt)]);
+      words.push(key, NUMBERS[all.length] ?? Buffer.from(String(all.length)));
+      for (const command of all) words.push(NUMBERS[command.length] as Buffer, ...command);
+    }
+    const { placements, error } = await this.withRoom(bytes, () =>
+      storeKeys(this.target, database, strings, words, newName()),
+    );
+    const recordAt = (index: number): FileRecord => (lasting[index] ?? others[index - lasting.length]) as FileRecord;
+    placements
+      .slice(0, error === undefined ? undefined : -1)
+      .forEach((placement, index) => onPlaced(recordAt(index), placement));
+    if (error !== undefined) throw this.cannotBuild(recordAt(placements.length - 1).key, error);
+  }
+
+  stage({ database, key }: FileRecord): StagedKey {
+    const staged = { name: newName(), database, key: Buffer.from(key), exists: false };
+    this.staged.add(staged);
+    return staged;
+  }
+
+  /** Runs the commands on the staged key, and reads back what each has added. */
+  async build(staged: StagedKey, parts: readonly FileCommand[]): Promise<void> {
+    const { name, database, key } = staged;
+    const steps = parts.map((part) => ({
+      write: this.forVersion(part).with(keyIndexOf(part.name), name),
+      checks: checksOfPart(name, part),
+    }));
+    const words = parts.flatMap((part) => part.words);
+    const largest = words.reduce((most, { length }) => Math.max(most, length), 0);
+    const { setting, largestValue } = this.traits.sizeLimit;
+    if (largest > largestValue) {
+      const message = `key ${describeKey(key)} has a value of ${formatBytes(largest)}, over the ${setting} of ${this.group.master}`;
+      throw failed('key-too-large', message, { hint: `raise it there and on its replicas to ${2 * largest}` });
+    }
+    // A string is allocated whole by its first part.
+    const allocated = !staged.exists && parts[0]?.name === 'SETRANGE' ? Number(String(parts[0].words[2])) : 0;
+    const bytes = sum(words.map(({ length }) => length + WORD_OVERHEAD_BYTES));
+    const commands = steps.flatMap(({ write, checks }) => [write, ...checks.map(({ read }) => read)]);
+    const [existed, ...replies] = await this.withRoom(bytes + allocated, () =>
+      this.send(database, [['EXISTS', name], ...commands, ['PEXPIRE', name, STAGING_TTL_MS]], bytes),
+    );
+    if (existed !== Number(staged.exists)) throw this.lost(key);
+    let at = 0;
+    for (const { checks } of steps) {
+      const answer = replies[at++];
+      if (answer instanceof Error) throw this.cannotBuild(key, answer.message);
+      if (!checks.every((check) => passes(check, replies[at++]))) throw this.differs(key);
+    }
+    staged.exists = replies[at] === 1;
+  }
+
+  /** `last` has the key's TTL, and its length if it is big. Undefined if all its fields have expired. */
+  async publish(staged: StagedKey, last: FileRecord): Promise<Placement | undefined> {
+    const { name, database, key } = staged;
+    const checks = checksOfLength(name, last.type, last.length);
+    const [exists, ...replies] = await this.send(database, [['EXISTS', name], ...checks.map(({ read }) => read)]);
+    if (exists !== Number(staged.exists)) throw this.lost(key);
+    if (!checks.every((check, at) => passes(check, replies[at]))) throw this.differs(key);
+    const result = staged.exists ? await publishKey(this.target, database, name, key, last.expireAt) : undefined;
+    if (result?.error !== undefined) throw this.lost(key);
+    this.staged.delete(staged);
+    return result?.placements[0];
+  }
+
+  async drop(staged: StagedKey): Promise<void> {
+    await dropStagedKey(this.server, staged.database, staged.name);
+    this.staged.delete(staged);
+  }
+
+  /** An error reply is a value, unless it says that the server as a whole cannot answer. */
+  async send(database: number, commands: readonly Command[], bytes = 0): Promise<BulkReply[]> {
+    const request = bulkRequestOf([['SELECT', database], ...commands]);
+    const replies = await this.bulk.callInBulk(request, this.timeoutMs + Math.round(bytes / SLOWEST_BYTES_PER_MS));
+    const isFatal = (reply: BulkReply, at: number): reply is Error =>
+      reply instanceof Error &&
+      (at === 0 || /^(LOADING|BUSY |MASTERDOWN|READONLY|NOAUTH|NOPERM|OOM|MISCONF)/.test(reply.message));
+    const cause = replies.find(isFatal)?.message;
+    if (cause === undefined) return replies.slice(1);
+    throw failed('redis-error', `server ${this.group.master} answered ${cause}`, { hint: 'codis-admin check', cause });
+  }
+
+  /** Never fails. A staged key that cannot be dropped expires. */
+  async close(): Promise<void> {
+    for (const staged of this.staged) await this.drop(staged).catch(() => undefined);
+    this.server.close();
+    this.bulk.close();
+  }
+
+  /** Before Redis 7 a stream has no counters. */
+  private forVersion({ name, words }: FileCommand): Buffer[] {
+    if (this.traits.hasStreamCounters) return words;
+    if (name === 'XSETID') return words.slice(0, 3);
+    return name === 'XGROUP' && String(words[1]) === 'SETID' ? words.slice(0, 5) : words;
+  }
+
+  /** A script writes past `maxmemory`, and the server then evicts live keys or refuses its clients' writes. */
+  private async withRoom<T>(bytes: number, write: () => Promise<T>): Promise<T> {
+    if (this.group.info.maxMemory === 0) return write();
+    this.bytesInFlight += bytes;
+    try {
+      const { usedMemory, maxMemory, keyspace } = await readInfo(this.server);
+      // The commands are in its buffers too, and its tables of keys may double.
+      const needed = 3 * this.bytesInFlight + 32 * sum(keyspace.values());
+      if (maxMemory === 0 || usedMemory + needed <= maxMemory) return await write();
+      const use = `${formatBytes(usedMemory)} of its ${formatBytes(maxMemory)}`;
+      throw failed('target-full', `${this.group.master} uses ${use}, which leaves no room for more keys`, {
+        hint: 'raise its maxmemory or move slots off it, and run the command again',
+      });
+    } finally {
+      this.bytesInFlight -= bytes;
+    }
+  }
+
+  private cannotBuild(key: Buffer, cause: string): CodisError {
+    return failed(
+      'key-unsupported',
+      `key ${describeKey(key)} cannot be built: ${this.group.master} answered ${cause}`,
+      {
+        hint: 'restore into servers that can hold it, or leave it out with --match',
+      },
+    );
+  }
+
+  private lost(key: Buffer): CodisError {
+    return failed('target-changed', `${this.group.master} has lost the parts of key ${describeKey(key)}`, {
+      hint: 'run the command again',
+    });
+  }
+
+  private differs(key: Buffer): CodisError {
+    return failed(
+      'copy-differs',
+      `key ${describeKey(key)} was built on ${this.group.master}, and differs from the backup`,
+      {
+        hint: 'it was not restored; run the command again',
+      },
+    );
+  }
+}
+
+function newName(): Buffer {
+  return Buffer.from(RESTORE_PREFIX + randomUUID());
+}
