@@ -66,14 +66,18 @@ return facts`;
 const lacksScripts = new WeakSet<RedisConnection>();
 const lacksUsage = new WeakSet<RedisConnection>();
 
-/** Measures keys of the selected database, in a time that does not grow with their size. It only reads. */
-export async function measureKeys(connection: RedisConnection, keys: readonly Buffer[]): Promise<KeySize[]> {
+/** Measures keys, by default of the selected database, in a time that does not grow with their size. It only reads. */
+export async function measureKeys(
+  connection: RedisConnection,
+  keys: readonly Buffer[],
+  database?: number,
+): Promise<KeySize[]> {
   const sizes: KeySize[] = [];
   for (let start = 0; start < keys.length; start += KEYS_AT_ONCE) {
     const some = keys.slice(start, start + KEYS_AT_ONCE);
     const facts =
-      (await readKeyStatsByScript(connection, some)) ??
-      (await Promise.all(some.map((key) => readKeyStats(connection, key))));
+      (await readKeyStatsByScript(connection, some, database)) ??
+      (await Promise.all(some.map((key) => readKeyStats(connection, key, database))));
     sizes.push(...some.map((key, index) => sizeOf(key, facts[index] as KeyStats)));
   }
   return sizes;
@@ -86,14 +90,25 @@ function sizeOf(key: Buffer, [type, length, ttl, usage, sampled, encoding]: KeyS
   return { key, type, length, bytes, ttlMs: ttl < 0 ? null : Math.min(ttl, Number.MAX_SAFE_INTEGER) };
 }
 
-/** Undefined where EVAL is renamed away, or not allowed. */
+function callIn(connection: RedisConnection, database: number | undefined, command: Argument[]): Promise<Reply> {
+  return database === undefined ? connection.call(command) : connection.callIn(database, command);
+}
+
+/** Undefined where EVAL is renamed away or not allowed, and on a cluster's node. */
 async function readKeyStatsByScript(
   connection: RedisConnection,
   keys: readonly Buffer[],
+  database: number | undefined,
 ): Promise<KeyStats[] | undefined> {
   if (lacksScripts.has(connection)) return undefined;
   try {
-    const reply = await connection.call(['EVAL', READ_KEY_STATS, keys.length, ...keys, JSON.stringify(TYPES)]);
+    const reply = await callIn(connection, database, [
+      'EVAL',
+      READ_KEY_STATS,
+      keys.length,
+      ...keys,
+      JSON.stringify(TYPES),
+    ]);
     return asList(reply)
       .map(asList)
       .map(([type, length, ttl, usage, sampled, encoding]) => [
@@ -105,16 +120,16 @@ async function readKeyStatsByScript(
         asText(encoding),
       ]);
   } catch (error) {
-    if (!isReplyError(error, /unknown command|NOPERM|OOM/i)) throw error;
+    if (!isReplyError(error, /unknown command|NOPERM|OOM|CROSSSLOT/i)) throw error;
     lacksScripts.add(connection);
     return undefined;
   }
 }
 
-async function readKeyStats(connection: RedisConnection, key: Buffer): Promise<KeyStats> {
+async function readKeyStats(connection: RedisConnection, key: Buffer, database?: number): Promise<KeyStats> {
   // The key can be replaced by one of another type between two calls.
   const call = (...command: Argument[]): Promise<Reply> =>
-    connection.call(command).catch((error: unknown) => {
+    callIn(connection, database, command).catch((error: unknown) => {
       if (command[0] === 'MEMORY' && isReplyError(error)) lacksUsage.add(connection);
       else if (!isReplyError(error, /WRONGTYPE/)) throw error;
       return null;

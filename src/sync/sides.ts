@@ -151,6 +151,7 @@ function targetSide(target: TargetClient, database: number): ValueSide {
   return {
     name: `the target ${target.name}`,
     isOneServer: target.kind === 'server',
+    room: target.room.forReads,
     send: (commands) => target.send(database, commands),
   };
 }

@@ -15,6 +15,7 @@ import { hasSeveralDatabases, identify } from './identify.js';
 import { ledgerSetName, withoutSite } from './ledger-names.js';
 import { connectToTarget, repliesOf, replyError, TargetNode } from './node.js';
 import type { TargetAccess } from './node.js';
+import { TargetRoom } from './room.js';
 import { parseRedirection, readProductMap, readSlotMap, singleServerMap } from './slot-map.js';
 import type { Redirection, SlotMap } from './slot-map.js';
 import { formatTargetUrl } from './url.js';
@@ -29,6 +30,7 @@ const RETRY_MS = 10;
 export class TargetClient {
   private readonly opening = new Map<string, Promise<TargetNode>>();
   private readonly nodes = new Map<string, TargetNode>();
+  readonly room = new TargetRoom(this.nodes);
   /** By database and name, the keys that live on another master than their slot's. */
   private readonly strays = new Map<string, string>();
   private closed = false;

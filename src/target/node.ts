@@ -53,6 +53,8 @@ const MAX_DATABASES = 256;
 export class TargetNode {
   /** Those that were attached when it was last asked. */
   replicaCount: number;
+  /** Its INFO, as of the last `confirmUnchanged`. */
+  latest: ServerInfo;
   private readonly writers = new Map<number, Promise<RedisConnection>>();
   private readonly writerName: string;
   private earlierWritersClosed: Promise<void> | undefined;
@@ -72,7 +74,7 @@ export class TargetNode {
     readonly traits: ServerTraits,
   ) {
     this.writerName = access.takesOver ? `${writerPrefix(access)}${randomUUID()}` : 'codis-admin';
-    this.replicaCount = info.onlineReplicas;
+    [this.replicaCount, this.latest] = [info.onlineReplicas, info];
   }
 
   static async open(access: TargetAccess, address: string): Promise<TargetNode> {
@@ -143,7 +145,7 @@ export class TargetNode {
       (await writer).callInBulk(bulkRequestOf([['PING']])),
     );
     const [info] = await Promise.all([readInfo(this.control), allEnded(pings)]);
-    this.replicaCount = info.onlineReplicas;
+    [this.replicaCount, this.latest] = [info.onlineReplicas, info];
     // The id changes with each promotion, so this also shows a failover there and back.
     if (info.isMaster && info.fields.get('master_replid') === this.info.fields.get('master_replid')) return info;
     throw failed('target-changed', `the target's master ${this.address} has failed over`);

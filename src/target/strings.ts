@@ -88,7 +88,7 @@ export function matchStrings(
   const lengthOf = (index: number): number => strings.valueEnd(index) - strings.valueStart(index);
   // An empty string reads like a missing key.
   const asksTtl = (index: number): boolean => !noneExpire || lengthOf(index) === 0;
-  return onEachMaster(target, database, strings, {
+  const step: BulkStep = {
     write(indexes, _, dataBytes) {
       const request = new RespWriter(2 * dataBytes + indexes.length * ROOM_PER_KEY);
       const expected = new RespWriter(dataBytes + indexes.length * 2 * FRAME_BYTES);
@@ -115,7 +115,9 @@ export function matchStrings(
         return ttl !== -1 || !Buffer.isBuffer(value) || !value.equals(strings.value(index));
       });
     },
-  });
+  };
+  const match = (): Promise<number[]> => onEachMaster(target, database, strings, step);
+  return target.room.forReads?.use(bytes.length, match) ?? match();
 }
 
 interface BulkStep {

@@ -15,10 +15,13 @@ import type { Databases } from './databases.js';
 import { fingerprintOf, Ledger } from './ledger.js';
 import type { LedgerEviction } from './ledger.js';
 import { repliesOf } from './node.js';
+import { growthOf, KEY_OVERHEAD_BYTES } from './room.js';
+import type { TargetRoom } from './room.js';
 import { createStrings } from './strings.js';
 
 /** Every database here is one of Codis's. */
 export class TargetDestination implements Destination {
+  readonly hasEarlierCopies: boolean;
   private readonly writers = new Map<number, CopyWriter>();
 
   constructor(
@@ -28,7 +31,9 @@ export class TargetDestination implements Destination {
     private readonly ledgerEviction: LedgerEviction,
     /** This is the first copy, so the ledger is asked only about keys that exist. */
     public expectNew: boolean,
-  ) {}
+  ) {
+    this.hasEarlierCopies = !expectNew;
+  }
 
   get name(): string {
     return `the target ${this.target.name}`;
@@ -36,6 +41,10 @@ export class TargetDestination implements Destination {
 
   get storeStrings(): Destination['storeStrings'] {
     return this.expectNew ? (database, strings) => this.writerOf(database).storeStrings(strings) : undefined;
+  }
+
+  async admit(bytes: number): Promise<void> {
+    await this.guardedRoom()?.use(bytes, () => Promise.resolve());
   }
 
   send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
@@ -58,9 +67,14 @@ export class TargetDestination implements Destination {
     return this.writerOf(database).ledger;
   }
 
+  private guardedRoom(): TargetRoom | undefined {
+    return !this.mayEvict && this.target.room.canEvict ? this.target.room : undefined;
+  }
+
   private writerOf(database: number): CopyWriter {
     const writer =
-      this.writers.get(database) ?? new CopyWriter(this.target, this.databases.onTarget(database), this.ledgerEviction);
+      this.writers.get(database) ??
+      new CopyWriter(this.target, this.databases.onTarget(database), this.ledgerEviction, () => this.guardedRoom());
     this.writers.set(database, writer);
     return writer;
   }
@@ -89,31 +103,56 @@ class CopyWriter {
     private readonly target: TargetClient,
     database: number,
     private readonly ledgerEviction: LedgerEviction,
+    /** Undefined unless a write could make the target evict. */
+    private readonly guardedRoom: () => TargetRoom | undefined,
   ) {
     this.ledger = new Ledger(target, database);
   }
 
-  send(commands: readonly KeyCommand[], { expectNew, timeoutMs }: WriteOptions): Promise<Reply[]> {
+  send(commands: readonly KeyCommand[], options: WriteOptions): Promise<Reply[]> {
     const fingerprints = commands.map((command) => fingerprintOf(keyOf(command)));
     return this.inOrder(fingerprints, async () => {
-      const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
-      const firstWrites = firstWritesOf(commands, fingerprints);
-      try {
-        await this.claim(await this.unclaimed(firstWrites, expectNew), replies, timeoutMs);
-      } catch (error) {
-        const keys = firstWrites.map(({ command }) => keyOf(command));
-        if (!hasCode(error, 'key-conflict') || !(await this.claimAgain(keys))) throw error;
+      const room = this.guardedRoom();
+      if (room === undefined) return this.write(commands, fingerprints, options);
+      const growths = commands.map((command) => (isWrite(command) ? growthOf(command) : 0));
+      let replies: Reply[] = [];
+      for (let start = 0, end = 1; start < commands.length; start = end++) {
+        let bytes = growths[start] ?? 0;
+        while (end < commands.length && bytes + (growths[end] ?? 0) <= room.batchBytes) bytes += growths[end++] ?? 0;
+        const write = (): Promise<Reply[]> =>
+          this.write(commands.slice(start, end), fingerprints.slice(start, end), options);
+        replies = replies.concat(await room.use(bytes, write));
       }
-      const rest = commands.filter((_, index) => replies[index] === undefined);
-      const later = await this.target.call(this.ledger.database, rest, timeoutMs);
-      let next = 0;
-      return replies.map((reply) => reply ?? later[next++] ?? null);
+      return replies;
     });
+  }
+
+  private async write(
+    commands: readonly KeyCommand[],
+    fingerprints: readonly number[],
+    { expectNew, timeoutMs }: WriteOptions,
+  ): Promise<Reply[]> {
+    const replies = new Array<Reply | undefined>(commands.length).fill(undefined);
+    const firstWrites = firstWritesOf(commands, fingerprints);
+    try {
+      await this.claim(await this.unclaimed(firstWrites, expectNew), replies, timeoutMs);
+    } catch (error) {
+      const keys = firstWrites.map(({ command }) => keyOf(command));
+      if (!hasCode(error, 'key-conflict') || !(await this.claimAgain(keys))) throw error;
+    }
+    const rest = commands.filter((_, index) => replies[index] === undefined);
+    const later = await this.target.call(this.ledger.database, rest, timeoutMs);
+    let next = 0;
+    return replies.map((reply) => reply ?? later[next++] ?? null);
   }
 
   /** For keys that the target probably lacks. No other write of them may be under way. */
   async storeStrings(strings: PackedStrings): Promise<void> {
-    const left = await createStrings(this.target, this.ledger, strings);
+    const room = this.guardedRoom();
+    const bytes = 2 * strings.bytes.length + strings.count * KEY_OVERHEAD_BYTES;
+    const create = (): Promise<number[]> => createStrings(this.target, this.ledger, strings);
+    const all = (): number[] => Array.from({ length: strings.count }, (_, index) => index);
+    const left = await (room === undefined ? create() : bytes <= room.batchBytes ? room.use(bytes, create) : all());
     await this.send(
       left.map((index) => ['SET', strings.key(index), strings.value(index)]),
       { expectNew: false },

@@ -1,16 +1,13 @@
 /** Whether the servers allow each command that a run may need, and the target takes the writes of a copy. */
-import { randomUUID } from 'node:crypto';
 import type { BulkReply, Command } from '../../clients/bulk.js';
 import type { Context } from '../../clients/context.js';
-import { deleteOwnKeys } from '../../deletion/target-copies.js';
 import type { CutoverFinding } from '../../model/cutover.js';
 import { OWN_KEY_PREFIX } from '../../model/keys.js';
 import { allEnded } from '../../model/stop.js';
 import type { SourceGroup } from '../../product/sources.js';
 import { problem } from '../../sync/findings.js';
 import type { Sides } from '../../sync/sides.js';
-import type { TargetClient } from '../../target/client.js';
-import { Ledger } from '../../target/ledger.js';
+import { PROBE_LIFETIME_MS, withProbeKeys } from '../../target/probe-keys.js';
 import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
 import type { KeyCommand } from '../../transfer/redis/destination.js';
 import { takesAnyDump } from '../../transfer/redis/unsupported-keys.js';
@@ -90,28 +87,4 @@ export function checkWrites({ sources, target, databases }: Sides): Promise<Cuto
     );
     return [];
   });
-}
-
-/** Probe keys expire, in case the check is killed. */
-export const PROBE_LIFETIME_MS = 60_000;
-
-/** Gives `use` one unused name for each master, and deletes those keys afterwards. */
-export async function withProbeKeys<T>(
-  target: TargetClient,
-  database: number,
-  use: (keys: Buffer[]) => Promise<T>,
-): Promise<T> {
-  const masters = new Set(target.owners.filter((owner) => owner !== undefined));
-  const keys = [...masters].map((master) =>
-    Buffer.from(
-      `${OWN_KEY_PREFIX}probe:${randomUUID()}:{${target.sharding.tagOf(target.owners.indexOf(master))}}:${target.access.product}`,
-    ),
-  );
-  const remove = (): Promise<void> => deleteOwnKeys(new Ledger(target, database), keys);
-  const result = await use(keys).catch(async (error: unknown) => {
-    await remove().catch(() => undefined);
-    throw error;
-  });
-  await remove();
-  return result;
 }

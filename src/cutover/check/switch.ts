@@ -16,7 +16,7 @@ import type { SourceGroup } from '../../product/sources.js';
 import { readProxyTable } from '../../routing/proxy-tables.js';
 import { asProblem, problem } from '../../sync/findings.js';
 import type { Endpoints } from '../../sync/sides.js';
-import { PROBE_LIFETIME_MS, withProbeKeys } from './commands.js';
+import { PROBE_LIFETIME_MS, withProbeKeys } from '../../target/probe-keys.js';
 
 /** A dashboard caches the slots, and would write them and push them back. */
 export async function checkDashboard({ store, settings }: Cluster, product: string): Promise<CutoverFinding[]> {

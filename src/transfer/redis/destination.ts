@@ -50,6 +50,9 @@ export interface Destination {
   /** A faster way than `send` for a first copy of strings that never expire, where there is no `direct`. */
   readonly storeStrings?: (database: number, strings: PackedStrings) => Promise<void>;
 
+  /** An earlier run may have left copies, so a big key is compared and repaired before it is copied anew. */
+  readonly hasEarlierCopies?: boolean;
+
   /** The destination is a cache that may drop keys, so a missing key is no error. */
   readonly mayEvict?: boolean;
 

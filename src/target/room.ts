@@ -1,0 +1,116 @@
+/**
+ * A master that evicts never refuses a write: past `maxmemory` it drops keys, and they may be someone else's. So each
+ * write is charged the most that it can take, and waits for a new look at the memory when the last one is used up.
+ */
+import pLimit from 'p-limit';
+import { Headroom } from '../clients/headroom.js';
+import { readInfo } from '../clients/server-info.js';
+import type { ServerInfo } from '../clients/server-info.js';
+import { failed } from '../model/errors.js';
+import { formatBytes } from '../model/quantities.js';
+import { allEnded } from '../model/stop.js';
+import type { KeyCommand } from '../transfer/redis/destination.js';
+import type { TargetNode } from './node.js';
+
+const MB = 1024 * 1024;
+/** Left for replies, and for the target's own clients. */
+const RESERVE = { bytes: 2 * MB, leastShare: 0.02, mostShare: 0.1 };
+/** With more than this free, reads need no limit. */
+const AMPLE_BYTES = 256 * MB;
+/** Others write there too. */
+const LOOK_INTERVAL_MS = 250;
+/** What a key with its claim, and a member, cost a server beyond their bytes. */
+export const KEY_OVERHEAD_BYTES = 300;
+const WORD_OVERHEAD_BYTES = 80;
+/** A dump is compressed up to 88 times. A value that would take more than `bytes` goes in parts. */
+const DUMP_GROWTH = { factor: 100, bytes: 2 * MB };
+
+export function evicts({ fields, maxMemory }: ServerInfo): boolean {
+  return maxMemory > 0 && fields.get('maxmemory_policy') !== 'noeviction';
+}
+
+/** What a copy may take of a master's memory. */
+export function usableMemory(info: ServerInfo): number {
+  const { maxMemory, usedMemory, fields } = info;
+  if (maxMemory === 0) return Infinity;
+  const reserve = Math.max(maxMemory * RESERVE.leastShare, Math.min(RESERVE.bytes, maxMemory * RESERVE.mostShare));
+  const free = maxMemory - usedMemory + Number(fields.get('mem_not_counted_for_evict') ?? 0);
+  return Math.max(0, free - (evicts(info) ? reserve : 0));
+}
+
+/** The most by which a write makes a server grow. A string's first range allocates all of it, which is charged apart. */
+export function growthOf(command: KeyCommand): number {
+  let bytes = KEY_OVERHEAD_BYTES;
+  for (const word of command) {
+    const length = typeof word === 'object' ? word.length : 0;
+    const unpacked = command[0] === 'RESTORE' ? Math.min(length * DUMP_GROWTH.factor, DUMP_GROWTH.bytes) : 0;
+    // Once in the query buffer, and once stored.
+    bytes += WORD_OVERHEAD_BYTES + Math.max(2 * length, unpacked);
+  }
+  return bytes;
+}
+
+/** One for all masters, since any batch may go to a single one. */
+export class TargetRoom {
+  private readonly reads = new Headroom(async () => (await this.readTightest()).bytes);
+  private readonly underWay = new Set<Promise<unknown>>();
+  private readonly inTurn = pLimit(1);
+  /** The bytes that the last look allowed, and how many of them are left. */
+  private allowed = 0;
+  private left = 0;
+  private lookedAt = -Infinity;
+
+  constructor(private readonly masters: ReadonlyMap<string, TargetNode>) {}
+
+  get canEvict(): boolean {
+    return this.evicting.length > 0;
+  }
+
+  /** Replies count against `maxmemory` too. Undefined where they cannot fill it. */
+  get forReads(): Headroom | undefined {
+    return this.evicting.some(({ latest }) => usableMemory(latest) < AMPLE_BYTES) ? this.reads : undefined;
+  }
+
+  /** The most that one call of `use` should ask for, if its work can be divided. */
+  get batchBytes(): number {
+    return this.allowed;
+  }
+
+  /** Fails with `target-full`, and does no work, if the bytes do not fit. */
+  async use<T>(bytes: number, work: () => Promise<T>): Promise<T> {
+    const [result] = await this.inTurn(async () => {
+      if (bytes > this.left || performance.now() - this.lookedAt > LOOK_INTERVAL_MS) await this.look(bytes);
+      this.left -= bytes;
+      const started = work();
+      const ended: Promise<unknown> = Promise.allSettled([started]).then(() => this.underWay.delete(ended));
+      this.underWay.add(ended);
+      return [started] as const;
+    });
+    return result;
+  }
+
+  private get evicting(): TargetNode[] {
+    return [...this.masters.values()].filter(({ latest }) => evicts(latest));
+  }
+
+  private async look(wanted: number): Promise<void> {
+    await Promise.all(this.underWay);
+    const { address, bytes } = await this.readTightest();
+    if (wanted > bytes) {
+      const message = `the target ${address} has room for ${formatBytes(bytes)} more, and would evict keys for the copy`;
+      throw failed('target-full', message, {
+        hint: 'give it more memory or more masters, then run the command again; for a cache, add --allow-eviction',
+      });
+    }
+    // Only half, since a table that doubles is charged to no write.
+    [this.allowed, this.lookedAt] = [bytes / 2, performance.now()];
+    this.left = this.allowed;
+  }
+
+  private async readTightest(): Promise<{ address: string; bytes: number }> {
+    const infos = await allEnded(this.evicting.map(({ control }) => readInfo(control, 'memory')));
+    return infos
+      .map((info) => ({ address: info.address, bytes: usableMemory(info) }))
+      .reduce((least, each) => (each.bytes < least.bytes ? each : least), { address: '', bytes: Infinity });
+  }
+}
