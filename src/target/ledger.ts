@@ -4,6 +4,8 @@
  * takes the keys. A claim is sent before its key and withdrawn after it, so no copy is ever without one. A name is
  * claimed only once it was seen to be absent, since a lost connection or a kill can keep a claim from being withdrawn.
  */
+import { bulkRequestOf } from '../clients/bulk.js';
+import { OWN_SCRIPT } from '../clients/lua.js';
 import type { Reply } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../deletion/target-copies.js';
@@ -11,8 +13,22 @@ import type { TargetDatabase } from '../deletion/target-copies.js';
 import { allEnded } from '../model/stop.js';
 import type { KeyCommand } from '../transfer/redis/destination.js';
 import type { TargetClient } from './client.js';
-import { ledgerSetName } from './ledger-names.js';
+import { LEDGER_PREFIX, ledgerSetName } from './ledger-names.js';
 import type { TargetNode } from './node.js';
+
+const MANY_KEYS = 50;
+const KEYS_PER_SCRIPT = 1000;
+const ENTRY_BYTES = 10;
+const CLAIMED = '1'.charCodeAt(0);
+/** Takes each key's tag and fingerprint, packed, and the ledger's owner. Gives a digit for each key. */
+const FIND_CLAIMS = `${OWN_SCRIPT}
+local found = {}
+for at = 1, #ARGV[1], ${ENTRY_BYTES} do
+  local tag, high, low = struct.unpack('>I3I3I4', ARGV[1], at)
+  local set = '${LEDGER_PREFIX}{' .. tag .. '}:' .. ARGV[2]
+  found[#found + 1] = redis.call('SISMEMBER', set, string.format('%.0f', high * 2 ^ 32 + low))
+end
+return table.concat(found)`;
 
 /** The ledger of one database. */
 export class Ledger implements TargetDatabase {
@@ -44,8 +60,43 @@ export class Ledger implements TargetDatabase {
 
   async claimed(keys: readonly Buffer[]): Promise<Buffer[]> {
     if (this.target.access.ownsEveryKey) return [...keys];
-    const replies = await this.call(keys.map((key) => this.entry('SISMEMBER', key)));
-    return keys.filter((_, index) => replies[index] === 1);
+    const known = keys.length < MANY_KEYS ? [] : await this.askByScript(keys);
+    const rest = keys.flatMap((_, index) => (known[index] === undefined ? index : []));
+    const replies = await this.call(rest.map((index) => this.entry('SISMEMBER', keys[index] as Buffer)));
+    rest.forEach((index, position) => (known[index] = replies[position] === 1));
+    return keys.filter((_, index) => known[index]);
+  }
+
+  /** A tenth of the bytes of commands. It leaves out the keys of a master that refuses, as during a reshard. */
+  private async askByScript(keys: readonly Buffer[]): Promise<(boolean | undefined)[]> {
+    const { sharding, owners, ledgerOwner } = this.target;
+    const hashSlots = keys.map((key) => sharding.slotOf(key));
+    const shares = new Map<string | undefined, number[]>();
+    hashSlots.forEach((hashSlot, index) => {
+      if (shares.get(owners[hashSlot])?.push(index) === undefined) shares.set(owners[hashSlot], [index]);
+    });
+    const known = new Array<boolean | undefined>(keys.length).fill(undefined);
+    const ask = async (master: string, indexes: readonly number[]): Promise<void> => {
+      const entries = Buffer.alloc(indexes.length * ENTRY_BYTES);
+      indexes.forEach((index, position) => {
+        const fingerprint = fingerprintOf(keys[index] as Buffer);
+        let at = entries.writeUIntBE(Number(sharding.tagOf(hashSlots[index] ?? 0)), position * ENTRY_BYTES, 3);
+        at = entries.writeUIntBE(Math.floor(fingerprint / 2 ** 32), at, 3);
+        entries.writeUInt32BE(fingerprint % 2 ** 32, at);
+      });
+      const writer = await (await this.target.node(master)).writer(this.database);
+      const [found] = await writer.callInBulk(bulkRequestOf([['EVAL', FIND_CLAIMS, 0, entries, ledgerOwner]]));
+      if (Buffer.isBuffer(found)) indexes.forEach((index, position) => (known[index] = found[position] === CLAIMED));
+    };
+    const asking = [...shares].flatMap(([master, indexes]) =>
+      master === undefined
+        ? []
+        : Array.from({ length: Math.ceil(indexes.length / KEYS_PER_SCRIPT) }, (_, page) =>
+            ask(master, indexes.slice(page * KEYS_PER_SCRIPT, (page + 1) * KEYS_PER_SCRIPT)),
+          ),
+    );
+    await allEnded(asking);
+    return known;
   }
 
   /** For keys that exist already, and that may be overwritten and deleted from now on. */

@@ -4,7 +4,7 @@
  * Once passes keep being lost, the next one waits for the lock of the key's slot.
  */
 import { isReplyError } from '../../clients/redis.js';
-import { asNumber } from '../../clients/resp.js';
+import { asNumber, asText } from '../../clients/resp.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { describeKey } from '../../model/keys.js';
@@ -161,6 +161,8 @@ export class BigKeyCopy implements BigKey {
     const { pair, key } = this;
     // Wait until the feed has commands, or the first write would invalidate the pass.
     await this.hasCommands;
+    if (this.passes === 0 && pair.writer.destination.hasEarlierCopies && (await this.adoptCopy(feed)))
+      return this.copier;
     // This includes a barrier, so no earlier write can be reported late and cost another pass.
     await pair.deleteCopy(feed);
     const size = await pair.server.reader.measure(this.database, key);
@@ -172,6 +174,24 @@ export class BigKeyCopy implements BigKey {
     this.isDumped = mustGoWhole(size, pair.writer.destination.traitsFor(key).sizeLimit);
     [this.expireTime, this.needsComparison] = ['never', false];
     return (this.copier = this.copierFor(size));
+  }
+
+  /** The first pass compares the copy that an earlier run left, and sends only the parts that differ. */
+  private async adoptCopy(feed: StepFeed): Promise<boolean> {
+    const { pair, key } = this;
+    const [type] = await Promise.all([pair.target.call(['TYPE', key]), feed.barrier()]);
+    if (asText(type) === 'none') return false;
+    const size = await pair.server.reader.measure(this.database, key);
+    const isWhole = mustGoWhole(size, pair.writer.destination.traitsFor(key).sizeLimit);
+    if (asText(type) !== size.type || !this.isBig(size) || isWhole) return false;
+    const copier = this.copierFor(size);
+    if (copier.adopt === undefined) return false;
+    // As in any pass, the copy must not expire before the end.
+    await pair.write([['PERSIST', key]], 0);
+    if (!(await copier.adopt())) return false;
+    this.passes++;
+    this.copier = copier;
+    return true;
   }
 
   protected copierFor(size: SizedKey): PartCopier {

@@ -53,6 +53,11 @@ export class MemberCopier implements PartCopier {
     return this.members.add(name, words);
   }
 
+  adopt(): Promise<boolean> {
+    this.scans = [{ kind: 'compare', cursor: SCAN_START }];
+    return Promise.resolve(true);
+  }
+
   compare(): void {
     this.scans = [...this.scans.filter(({ kind }) => kind === 'copy'), { kind: 'compare', cursor: SCAN_START }];
   }

@@ -21,6 +21,8 @@ export interface PartCopier {
   readonly isExpiring?: boolean;
   /** Some group of a stream has changed. */
   groupsWritten?(): void;
+  /** Before the first step: goes on from a copy that exists. False if that cannot be repaired in place. */
+  adopt?(): Promise<boolean>;
   /** Makes the next steps compare all that has been copied. Call it between steps. */
   compare(): void;
   /** Returns how many parts it did. */

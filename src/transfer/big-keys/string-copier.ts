@@ -48,6 +48,15 @@ export class StringCopier implements PartCopier {
     return ranges !== undefined && this.blocks.size <= MAX_WRITTEN_BLOCKS;
   }
 
+  /** A copy that is too long cannot be cut. */
+  async adopt(): Promise<boolean> {
+    const { key, source, target } = this.pair;
+    const [original, length] = await Promise.all([source.call(['STRLEN', key]), target.call(['STRLEN', key])]);
+    this.length = this.copied = this.passEnd = asNumber(length);
+    this.compare();
+    return this.length > 0 && this.length <= asNumber(original);
+  }
+
   compare(): void {
     this.uncompared = { start: 0, end: this.copied };
   }
