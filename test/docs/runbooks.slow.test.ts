@@ -3,7 +3,9 @@ import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, expect, test } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
-import { startTargetCluster, targetSnapshot } from '../cutover/targets.js';
+import { hasPredixy, startPredixy } from '../cutover/predixy.js';
+import { PATIENT } from '../cutover/support.js';
+import { copiedKeys, startTargetCluster, targetSnapshot } from '../cutover/targets.js';
 import { startBesideDashboard } from '../dashboard/support.js';
 import { addReplica, addSentinels, expectReplicating } from '../replication/support.js';
 import {
@@ -124,6 +126,40 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     if (process.env.SHOW_RUNBOOKS) process.stdout.write(transcript);
     expect(transcript).toContain('done: switched to');
     expect(await targetSnapshot(target)).toEqual(await snapshot(cluster));
+  },
+
+  async 'one-at-a-time'(name) {
+    const [cluster, target] = await Promise.all([
+      startCluster({ ...EVEN, auth: 'old' }),
+      startTargetCluster({ replicas: 0 }),
+    ]);
+    await loadMixedKeys(cluster.proxies[0]!, 600, { databases: [0] });
+    const keys = await snapshot(cluster);
+    for (const node of target.nodes) await node.client().config('SET', 'requirepass', 'new');
+    const { blocks } = readPage(`docs/runbooks/${name}.md`);
+    const config = blocks.find(({ code }) => code.startsWith('Bind'))!.code;
+    const hosts: Hosts = { ...hostsOf(cluster), 'cluster1.example:6379': target.nodes[0]!.address };
+    await startPredixy((address) => {
+      hosts['predixy.example:7617'] = address;
+      return withRealHosts(config, hosts).replace('PRODUCT_PASSWORD', 'old').replace('CLUSTER_PASSWORD', 'new');
+    });
+    const traffic = startTraffic(cluster.proxies, { scripts: true, databases: [0], pauseMs: 10 });
+    const lines = blocks.filter(({ language }) => language === 'sh').map(({ code }) => code);
+    const login = 'export CODIS_AUTH=old CODIS_CUTOVER_AUTH=new\n';
+    const patient = lines.join('').replace('--switch', `--switch ${PATIENT.join(' ')}`);
+    expect(await openShell(cluster, hosts)(login + patient)).toContain('done: switched to');
+    await traffic.progress();
+    expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
+    expect(await copiedKeys(target)).toEqual(keys);
+
+    const old = cluster.proxies[0]!.client();
+    await old.mset('a', 1, 'b', 2);
+    await target.nodes[2]!.client().incr('a');
+    expect([await old.mget('a', 'b'), await old.del('a', 'b')]).toEqual([['2', '2'], 2]);
+    await expect(old.sunion('a', 'b')).rejects.toThrow('CROSSSLOT');
+    await expect(old.evalsha('0'.repeat(40), 1, 'a')).rejects.toThrow('NOSCRIPT');
+    await expect(old.call('XLEN', 'a')).rejects.toThrow('unknown command');
+    await expect(cluster.proxies[0]!.client(3).get('a')).rejects.toThrow();
   },
 
   async adopt(name) {
@@ -334,8 +370,9 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
 test.for(listPages().flatMap((path) => /^docs\/runbooks\/(.*)\.md$/.exec(path)?.[1] ?? []))(
   'the runbook %s runs, and keeps the keys',
   { timeout: HANG_MS },
-  async (name) => {
+  async (name, { skip }) => {
     expect(Object.keys(RUNBOOKS)).toContain(name);
+    skip(name === 'one-at-a-time' && !hasPredixy);
     await RUNBOOKS[name]!(name);
   },
 );
