@@ -16,6 +16,7 @@ const LAYERS = [
     'target',
     'sync',
     'cutover',
+    'import-export',
     'backup',
     'serve',
     'terminal',

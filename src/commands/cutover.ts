@@ -8,16 +8,16 @@ import { counted, parseDuration } from '../model/quantities.js';
 import type { RunRecord } from '../model/run.js';
 import type { TargetAccess } from '../target/node.js';
 import { formatTargetUrl } from '../target/url.js';
-import { cleanedView, comparisonView, findingsView, switchView, undoView } from '../terminal/cutover.js';
+import { cleanedView, comparisonView, findingsView, switchView, undoneView, undoView } from '../terminal/cutover.js';
 import { joinLines } from '../terminal/layout.js';
 import { printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { limitHeapGrowth } from './heap.js';
 import type { Session } from './session.js';
-import { chosenPacing, withPacingOptions, withRateOptions } from './shared-options.js';
-import type { PacingOptions } from './shared-options.js';
-import { accessTo, withTarget, withTlsOptions } from './target-options.js';
+import { chosenPacing, withMatchOption, withPacingOptions, withRateOptions } from './shared-options.js';
+import type { MatchOptions, PacingOptions } from './shared-options.js';
+import { accessTo, withDatabaseOption, withTarget, withTlsOptions } from './target-options.js';
 import type { TargetOptions } from './target-options.js';
 
 interface SwitchOptions {
@@ -35,6 +35,10 @@ interface RunOptions extends TargetOptions, SwitchOptions, PacingOptions {
   readonly allowEmptied?: boolean;
 }
 
+interface UndoCommandOptions extends TargetOptions, SwitchOptions, PacingOptions, MatchOptions {
+  readonly discardWrites?: boolean;
+}
+
 const FORWARD_HELP = 'after the switch, the proxies send every request there: the target, or a proxy before it';
 const DEFAULT_MAX_HOLD_MS = 500;
 /** Accepted and ignored, so that one set of flags suits any move: a cutover has no waves and no SLOTSMGRT. */
@@ -42,7 +46,7 @@ const IGNORED_PACE_OPTIONS = ['--batch', '--pause', '--method', '--allow-cross-s
 
 export function define(cutover: CliCommand): void {
   cutover
-    .description('Leave Codis for a Redis or Valkey Cluster, or a single server. Nothing is ever deleted on Codis.')
+    .description('Leave Codis for a Redis or Valkey Cluster, a single server or another product, with a way back.')
     .example('cutover check redis://10.0.1.1:6379');
   withTarget(cutover.command('check'))
     .description('Say what would stop the copy, and what would break in the applications. Exit 5 on a problem.')
@@ -78,10 +82,17 @@ export function define(cutover: CliCommand): void {
     .option('--force', 'with --clean: although Codis is down or has lost keys, so that these may be the last copies')
     .example('cutover abort', 'cutover abort --clean')
     .handle(abort);
-  cutover
+  const undoCommand = cutover
     .command('undo')
-    .description('After the switch: reopen Codis on its own data, which gives up every write made to the target.')
-    .example('cutover undo --dry-run')
+    .description("After the switch: copy the target's changes back to Codis, compare, and reopen Codis.")
+    .argument('[url]', 'the target, if its address or its login is not the one of the switch')
+    .option('--discard-writes', 'copy nothing back, and give up every write made to the target')
+    .option('--accept-loss', 'the target may have lost keys: copy back what it has, and delete nothing on Codis')
+    .option('--allow-eviction', 'for caches: go on although Codis is full and evicts');
+  withMatchOption(undoCommand, "where the target has keys of others: this product's");
+  withDatabaseOption(undoCommand, "the cutover's own --database, if an earlier release made the switch");
+  withRateOptions(withTlsOptions(withMaxHoldOption(undoCommand)))
+    .example('cutover undo --dry-run', "cutover undo --match 'orders:*'", 'cutover undo --discard-writes')
     .handle(undo);
 }
 
@@ -203,30 +214,40 @@ async function abortAndClean(session: Session, options: AbortOptions, url?: stri
   };
 }
 
-async function undo(session: Session): Promise<Result> {
-  const { undoCutover } = await import('../cutover/undo.js');
+async function undo(session: Session, options: UndoCommandOptions, url: string | undefined): Promise<Result> {
+  const { match = [], database, maxHold = DEFAULT_MAX_HOLD_MS, discardWrites = false } = options;
+  if (discardWrites && (match.length > 0 || url !== undefined))
+    throw usage('usage', '--discard-writes reads nothing from the target', { hint: 'leave out the URL and --match' });
+  limitHeapGrowth();
+  const { undoCutover } = await import('../cutover/undo/index.js');
   const dryRun = session.options.dryRun === true;
-  const plan = await undoCutover(await session.cluster(), {
-    dryRun,
-    confirm: (planned) => session.confirm((screen) => undoView(screen, screen.style.yellow('will'), planned)),
+  const result = await undoCutover(await session.cluster(), {
+    ...{ dryRun, discardsWrites: discardWrites, match, database, pacing: chosenPacing(options), maxHoldMs: maxHold },
+    accessTo: ({ target, user }) => accessTo(session, url ?? target, { ...options, user }),
+    confirm: (plan) => session.confirm((screen) => undoView(screen, screen.style.yellow('will'), plan)),
   });
   return {
-    json: { changed: !dryRun && plan !== undefined, dryRun, ...plan },
+    json: { changed: !dryRun && result !== undefined, dryRun, ...result },
     text(screen) {
-      if (plan === undefined) return 'Nothing to do: the product is not cut over.';
-      if (dryRun) return undoView(screen, screen.style.yellow('would'), plan);
-      return `${screen.style.green('done:')} undo the cutover to ${printable(plan.target)}`;
+      if (result === undefined) return 'Nothing to do: the product is not cut over.';
+      return dryRun ? undoView(screen, screen.style.yellow('would'), result) : undoneView(screen, result);
     },
   };
 }
 
 function withSwitchOptions(command: CliCommand): CliCommand {
-  return command
-    .option('--forward <addr>', FORWARD_HELP, normalizeAddress)
-    .option('--max-hold <duration>', 'how long one try at the switch may hold clients (default: 500ms)', (text) => {
+  return withMaxHoldOption(command.option('--forward <addr>', FORWARD_HELP, normalizeAddress));
+}
+
+function withMaxHoldOption(command: CliCommand): CliCommand {
+  return command.option(
+    '--max-hold <duration>',
+    'how long one try at the switch may hold clients (default: 500ms)',
+    (text) => {
       if (parseDuration(text) > 0) return parseDuration(text);
       throw usage('bad-duration', '--max-hold must be more than 0', { hint: 'write --max-hold 500ms' });
-    });
+    },
+  );
 }
 
 function recordedOptions(record: RunRecord | undefined): RunOptions {

@@ -17,6 +17,7 @@ import {
 import type { Io, Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { readInputBytes } from './input-file.js';
+import { defineImportExport } from './key-import-export.js';
 import type { Session } from './session.js';
 import { chosenSlots, withSlotOptions } from './shared-options.js';
 import type { SlotOptions } from './shared-options.js';
@@ -123,6 +124,7 @@ export function define(key: CliCommand): void {
     .example('key hot', 'key hot --group 2 --duration 10s')
     .handle(hot);
   defineStrays(key.command('strays'));
+  defineImportExport(key);
 }
 
 function withScanOptions(command: CliCommand): CliCommand {

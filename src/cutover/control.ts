@@ -16,6 +16,7 @@ import { refuseProblems } from '../sync/findings.js';
 import { TargetClient } from '../target/client.js';
 import { eraseLedgers } from '../target/ledger.js';
 import type { TargetAccess } from '../target/node.js';
+import { formatTargetUrl } from '../target/url.js';
 import { confirmTargetState } from '../target/watch.js';
 import { checkDashboard } from './check/switch.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
@@ -148,7 +149,7 @@ export async function removeLedger(
     return true;
   } catch (error) {
     report.warn(
-      `the keys codis-admin:cutover:* are still on the target (${messageOf(error)}); cutover run removes them`,
+      `the keys codis-admin:cutover:* are still on ${formatTargetUrl(access.url)} (${messageOf(error)}); another run removes them`,
     );
     return false;
   }

@@ -2,7 +2,7 @@
  * `cutover run`. In order:
  * 1. Check both sides: check/index.ts.
  * 2. Copy, compare and follow, starting again after a transient failure: transfer.ts, through sync/.
- * 3. On request, lock every slot, copy the last keys and store the switch: switch.ts.
+ * 3. On request, lock every slot, copy the last keys and store the switch: switch.ts and switch-to-target.ts.
  * 4. Push the new routes, and finish the metadata: routes.ts.
  * 5. Remove the ledger from the target: control.ts.
  */
@@ -29,8 +29,8 @@ import type { SwitchRequest } from './control.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns, removeEndedRuns } from './records.js';
 import { LOSS_CODES, lossError, unlockProxies } from './routes.js';
 import type { Loss } from './routes.js';
-import { SwitchRequests } from './switch.js';
-import type { SwitchOptions } from './switch.js';
+import { SwitchRequests } from './switch-requests.js';
+import type { SwitchOptions } from './switch-requests.js';
 import { CutoverTransfer } from './transfer.js';
 import type { TransferOptions } from './transfer.js';
 

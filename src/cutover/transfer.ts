@@ -20,7 +20,8 @@ import type { TargetAccess } from '../target/node.js';
 import type { CheckResult } from './check/index.js';
 import { describeSwitch } from './control.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns } from './records.js';
-import { CutoverSwitch, SwitchRequests } from './switch.js';
+import type { SwitchRequests } from './switch-requests.js';
+import { CutoverSwitch } from './switch-to-target.js';
 
 export interface TransferOptions {
   readonly access: TargetAccess;

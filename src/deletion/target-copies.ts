@@ -42,6 +42,15 @@ export async function deleteOwnKeys(target: Omit<TargetDatabase, 'claimed'>, key
   await target.call(keys.map((key) => [target.hasUnlink ? 'UNLINK' : 'DEL', key]));
 }
 
+export async function deleteOwnFields(
+  target: Pick<TargetDatabase, 'call'>,
+  hashes: readonly Buffer[],
+  field: string,
+): Promise<void> {
+  if (!hashes.every(isOwnKey)) throw new RangeError("a user's hash cannot be edited as one of this tool's");
+  await target.call(hashes.map((hash) => ['HDEL', hash, field]));
+}
+
 export async function deleteOwnMembers(
   target: Pick<TargetDatabase, 'call'>,
   members: readonly (readonly [set: Buffer, member: number])[],

@@ -25,7 +25,9 @@ export function unfinishedCutover(topology: Topology): 'cutover switch' | 'cutov
   const { cutover } = topology.journal;
   if (cutover === undefined) return undefined;
   if (cutover.undone) return 'cutover undo';
-  return cutover.unfinished || cutover.unconfirmed || hasOldOwners(topology, cutover) ? 'cutover switch' : undefined;
+  if (cutover.unfinished || cutover.unconfirmed) return 'cutover switch';
+  if (!hasOldOwners(topology, cutover)) return undefined;
+  return cutover.copy_back === undefined ? 'cutover switch' : 'cutover undo';
 }
 
 function hasOldOwners({ slots }: Topology, { forward }: Cutover): boolean {
@@ -35,7 +37,7 @@ function hasOldOwners({ slots }: Topology, { forward }: Cutover): boolean {
 export const REOPENED = {
   message:
     'a switch was cut short, and the proxies serve the old servers again: to finish it would hide the writes since',
-  hint: 'codis-admin cutover undo, then codis-admin cutover run again',
+  hint: 'codis-admin cutover undo --discard-writes, then codis-admin cutover run again',
 } as const;
 
 /**
@@ -103,7 +105,7 @@ export function refuseRetired(retirement: Retirement | undefined, { groups, jour
 
 export function retiredServerError({ target, switchedAt }: Retirement, server: string): CodisError {
   return refused('cut-over', `${server} holds old data: the product was cut over to ${target} at ${switchedAt}`, {
-    hint: 'use the target; to reopen Codis without the writes made since, first: codis-admin cutover undo',
+    hint: 'use the target; to reopen Codis without the writes made since, first: codis-admin cutover undo --discard-writes',
   });
 }
 
@@ -154,7 +156,7 @@ function cutOverError(
   return refused('cut-over', `cannot ${what}: product ${product} was cut over to ${target} at ${switched_at}`, {
     hint: unfinished
       ? 'the switch is unfinished: codis-admin cutover switch'
-      : 'use the target; to reopen Codis without the writes made since: codis-admin cutover undo',
+      : 'use the target; to come back with its data: codis-admin cutover undo',
   });
 }
 
@@ -250,4 +252,15 @@ export interface UndoPlan {
   readonly switchedAt: string;
   /** What Codis would serve. None if the metadata is lost: the undo then only allows a restore or a rebuild. */
   readonly groups: readonly { readonly group: number; readonly master: string; readonly keys: number | null }[];
+  /**
+   * What becomes of the target's changes. Under `merge` nothing is deleted on Codis. Under `discard-rest`, an undo that
+   * failed has copied some of them.
+   */
+  readonly writes: 'copy' | 'merge' | 'discard' | 'discard-rest';
+}
+
+export interface UndoResult extends UndoPlan {
+  /** These two are null unless this run copied the keys back. */
+  readonly heldMs: number | null;
+  readonly verified: Comparison | null;
 }

@@ -152,6 +152,7 @@ export const ERROR_CODES = [
   'transfer-stalled',
   'unknown-write',
   // Steering and cutover
+  'copy-running',
   'cutover-running',
   'key-conflict',
   'move-unsteerable',
@@ -168,9 +169,12 @@ export const ERROR_CODES = [
   'switch-unfinished',
   'target-changed',
   'target-evicts',
+  'target-lost-data',
   'target-replaced',
   'target-replica-behind',
   'target-resharded',
+  'target-shared',
+  'target-written',
 ] as const;
 
 /** What `cutover check` can find. A finding that is a problem refuses the cutover, as an error with its code. */

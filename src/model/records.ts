@@ -150,6 +150,26 @@ const CUTOVER = struct({
       marks: listOf(struct({ database: INTEGER, hash_slot: wholeNumber(0, 16_383), mark: INTEGER })),
     }),
   ),
+  user: optional(TEXT),
+  database: absentOr(INTEGER),
+  copied_strays: optional(FLAG),
+  receipt: absentOr(
+    struct({
+      field: TEXT,
+      id: TEXT,
+      tags: listOf(INTEGER),
+      databases: listOf(INTEGER),
+      evicted: optional(listOf(struct({ server: TEXT, keys: INTEGER }))),
+      shared: optional(FLAG),
+    }),
+  ),
+  copy_back: absentOr(
+    struct({
+      match: optional(listOf(TEXT)),
+      complete: optional(FLAG),
+      loss: absentOr(struct({ code: TEXT, message: TEXT })),
+    }),
+  ),
   undone: optional(FLAG),
 });
 

@@ -104,8 +104,39 @@ export interface Cutover {
   readonly unfinished?: boolean;
   /** Until the target has been seen, after the commit, to be still as this says. */
   readonly unconfirmed?: TargetState;
+  /** The login's user, and `--database`, for `cutover undo`. */
+  readonly user?: string;
+  readonly database?: number;
+  /** The target got keys that were on a group which does not own their slot. */
+  readonly copied_strays?: boolean;
+  /** Absent if the target evicted copies before the switch, or an earlier release made it. */
+  readonly receipt?: CutoverReceipt;
+  /** From the first write of an undo: Codis's servers no longer have just the data of the switch. */
+  readonly copy_back?: CopyBack;
   /** `cutover undo` has given the slots back, and has yet to see every proxy follow. */
   readonly undone?: boolean;
+}
+
+/** What stays on the target to show that its data is unbroken: a field of one hash for each tag and database. */
+export interface CutoverReceipt {
+  readonly field: string;
+  readonly id: string;
+  readonly tags: readonly number[];
+  /** By their numbers on the target. */
+  readonly databases: readonly number[];
+  /** The masters that had evicted keys before the copy, by run id. */
+  readonly evicted?: readonly { readonly server: string; readonly keys: number }[];
+  /** The target had keys of its own. */
+  readonly shared?: boolean;
+}
+
+export interface CopyBack {
+  /** `--match`. */
+  readonly match?: readonly string[];
+  /** Codis was equal to the target when it reopened. */
+  readonly complete?: boolean;
+  /** What was found after that. It is reported until someone accepts it. */
+  readonly loss?: { readonly code: string; readonly message: string };
 }
 
 /** What shows a restart, a failover, a flush or an eviction on a cutover's target. */

@@ -30,7 +30,7 @@ export function asWarning(finding: CutoverFinding): CutoverFinding {
 export function refuseProblems(findings: readonly CutoverFinding[]): void {
   const [first, ...others] = findings.filter(({ severity }) => severity === 'problem');
   if (first === undefined) return;
-  const rest = others.length === 0 ? '' : `; cutover check also finds ${others.map(({ code }) => code).join(', ')}`;
+  const rest = others.length === 0 ? '' : `; the checks also find ${others.map(({ code }) => code).join(', ')}`;
   throw refused(first.code, describeFinding(first) + rest, { hint: first.hint });
 }
 

@@ -95,10 +95,10 @@ export class Sides implements Endpoints {
   }
 
   /** The target's keys that the copy covers, under the numbers of the source's databases. A key can come twice. */
-  async *scanTarget(): AsyncGenerator<Page> {
+  async *scanTarget(takes = (key: Buffer): boolean => this.takes(key)): AsyncGenerator<Page> {
     const { target, databases } = this;
     for await (const { database, keys } of scanMasters(target, databases.renumberedTo))
-      yield { database: databases.only ?? database, keys: keys.filter((key) => this.takes(key)) };
+      yield { database: databases.only ?? database, keys: keys.filter((key) => takes(key)) };
   }
 
   server(source: SourceGroup): ServerSource {

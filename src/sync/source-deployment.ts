@@ -1,4 +1,6 @@
 /** Another deployment as the source of a copy: a server, a cluster or a Codis product. */
+import type { Context } from '../clients/context.js';
+import { isReplyError } from '../clients/redis.js';
 import type { Remotes } from '../clients/remotes.js';
 import { failed, hasCode, refused } from '../model/errors.js';
 import { ALL_SLOTS } from '../model/slots.js';
@@ -6,6 +8,7 @@ import { allEnded } from '../model/stop.js';
 import { readMaster } from '../product/sources.js';
 import type { SourceGroup } from '../product/sources.js';
 import { TargetClient } from '../target/client.js';
+import { Databases } from '../target/databases.js';
 import { CODIS_SHARDING } from '../target/hash-slots.js';
 import type { Sharding } from '../target/hash-slots.js';
 import { remotesOf } from '../target/node.js';
@@ -26,7 +29,8 @@ export class SourceDeployment {
 
   private constructor(
     private readonly access: TargetAccess,
-    client: TargetClient,
+    /** It is closed, and says only what kind of deployment this is. */
+    private readonly client: TargetClient,
   ) {
     [this.name, this.isCluster, this.nodes] = [client.name, client.isCluster, client.addresses];
     this.sharding = client.isCluster ? client.sharding : CODIS_SHARDING;
@@ -59,6 +63,28 @@ export class SourceDeployment {
     if (this.access.readGroups === undefined && !this.isCluster)
       await allEnded(sources.map(({ info }) => this.failoverDetector.confirmWithSentinels(info)));
     return sources;
+  }
+
+  /** As a cluster and some services have. They refuse to be asked for a key in any other. */
+  async hasOneDatabase(): Promise<boolean> {
+    if (this.access.readGroups !== undefined) return false;
+    try {
+      await this.remotes.withConnection(this.nodes[0] ?? '', (connection) => connection.select(1));
+      return false;
+    } catch (error) {
+      if (isReplyError(error)) return true;
+      throw error;
+    }
+  }
+
+  /** How a cutover to this deployment maps Codis's databases. */
+  databasesFor(chosen: number | undefined): Databases {
+    return Databases.choose(chosen, this.client);
+  }
+
+  /** For work whose servers are this deployment's. */
+  contextIn({ settings, report, signal }: Context): Context {
+    return { settings, report, signal, remotes: this.remotes };
   }
 
   close(): void {

@@ -41,6 +41,10 @@ export class Strays {
     return this.size;
   }
 
+  get areCopied(): boolean {
+    return this.choice === 'copy' && this.size > 0;
+  }
+
   /** The group whose key of this name the target must have, or lack. */
   sourceOf(database: number, key: Buffer): SourceGroup {
     return this.find(database, key)?.source ?? this.homeOf(key);
@@ -133,7 +137,7 @@ export class Strays {
     const message = `${nameGroups(groups)} ${groups.size > 1 ? 'hold' : 'holds'} ${keys} outside ${groups.size > 1 ? 'their' : 'its'} own slots`;
     if (this.choice === 'leave') return [warning('strays', `${message}, left on Codis alone`, LIST_HINT, all)];
     if (this.choice === undefined) {
-      const hint = `${LIST_HINT}; run the cutover with --strays copy if the applications use them, or with --strays leave`;
+      const hint = `${LIST_HINT}; run the command with --strays copy if the applications use them, or with --strays leave`;
       return [problem('strays', `${message}, where scripts and commands with several keys may use them`, hint, all)];
     }
     if (this.hasOverflowed) return [problem('strays', `${message}, which is too many to copy`, LIST_HINT, all)];

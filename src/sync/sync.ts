@@ -99,6 +99,8 @@ const CAUGHT_UP_KEYS = 1000;
 export class Sync<K extends SyncSink, W extends SyncSwitch> {
   /** The target's nodes as last seen, in case the one in the URL is down. */
   knownNodes: readonly string[] = [];
+  /** Some run of the engine has compared every key. */
+  hasVerified = false;
   private current: Attempt<K, W> | undefined;
   private readonly budget: RetryBudget;
   private readonly failoverDetector: FailoverDetector;
@@ -280,6 +282,7 @@ export class Sync<K extends SyncSink, W extends SyncSwitch> {
     if (current.verified === undefined) this.run.meter.addSlots(slotCountOf(sides));
     const compared = Math.max(0, status.compared() - (this.plan.strays === 'copy' ? 0 : strays.count));
     [current.status, current.verified] = [status, { compared, ...sink.comparison }];
+    this.hasVerified = true;
     this.budget.noteVerified();
     for (const finding of strays.findings) this.context.report.warn(describeFinding(finding));
     this.plan.onVerified?.(current.verified);

@@ -234,7 +234,7 @@ class CopyWriter {
     if (key === undefined) return;
     throw failed(
       'key-conflict',
-      `${this.target.name} has a key ${quoteKey(key)} that the cutover did not put there, and Codis has one of that name`,
+      `${this.target.name} has a key ${quoteKey(key)} that this copy did not put there, and the source has one of that name`,
       {
         hint: 'rename or delete one of the two, then run the command again',
       },

@@ -7,6 +7,7 @@ import type {
   ReportedDifference,
   SwitchResult,
   UndoPlan,
+  UndoResult,
 } from '../model/cutover.js';
 import { quoteKey } from '../model/keys.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
@@ -97,16 +98,40 @@ export function switchView({ style }: Screen, result: SwitchResult): string {
 }
 
 /** `label` says whether it would, will or did. */
-export function undoView(screen: Screen, label: string, { target, switchedAt, groups }: UndoPlan): string {
+export function undoView(screen: Screen, label: string, plan: UndoPlan): string {
+  const { groups, writes } = plan;
+  const [target, switchedAt] = [printable(plan.target), printable(plan.switchedAt)];
   const rows = groups.map(({ group, master, keys }) => [
     group,
     master,
     { text: keys === null ? 'unreachable' : formatNumber(keys), right: true },
   ]);
   const what = groups.length > 0 ? 'reopen Codis' : 'let config restore and config rebuild reopen Codis';
+  const givesUp = `This gives up every write made to ${target} since then: none is copied back, and the target is left as it is.`;
+  const lines = {
+    copy: [
+      `${label} copy back what has changed on ${target} since ${switchedAt}, compare, and ${what}`,
+      'Keys that were deleted there are deleted on Codis too.',
+    ],
+    merge: [
+      `${label} copy back the keys that ${target} has, compare them, and ${what}`,
+      'Nothing is deleted on Codis, so keys that were deleted there come back.',
+    ],
+    discard: [`${label} ${what} on the data that it had at ${switchedAt}`, givesUp],
+    'discard-rest': [
+      `${label} ${what} on the data that it has now`,
+      `An undo has copied back some of the writes made to ${target}, and a big key may be there in part. This gives up the rest.`,
+    ],
+  }[writes];
+  return joinLines(groups.length > 0 ? table(screen, ['GROUP', 'MASTER', 'KEYS'], rows) : undefined, ...lines);
+}
+
+export function undoneView({ style }: Screen, { target, heldMs, verified }: UndoResult): string {
+  const held = heldMs === null ? '' : `; clients were held for ${formatDuration(heldMs)}`;
   return joinLines(
-    groups.length > 0 ? table(screen, ['GROUP', 'MASTER', 'KEYS'], rows) : undefined,
-    `${label} ${what} on the data that it had at ${printable(switchedAt)}`,
-    `This gives up every write made to ${printable(target)} since then: none is copied back, and the target is left as it is.`,
+    `${style.green('done:')} undo the cutover to ${printable(target)}${held}`,
+    verified === null
+      ? undefined
+      : `Compared ${counted(verified.compared, 'key')}. Codis serves them, and the target keeps its copies.`,
   );
 }

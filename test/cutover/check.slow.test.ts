@@ -52,7 +52,7 @@ describe('cutover check', () => {
     succeeded(await cluster.cli('cutover', 'run', target.url, '--database', 3, '--switch', ...PATIENT));
     expect(await targetSnapshot(target)).toEqual(new Map([['0/elsewhere', 'string ["three"]']]));
     succeeded(await cluster.cli('cutover', 'verify', target.url, '--database', 3));
-    succeeded(await cluster.cli('cutover', 'undo', '--yes'));
+    succeeded(await cluster.cli('cutover', 'undo', '--discard-writes', '--yes'));
     await codis(3).del('elsewhere');
   });
 

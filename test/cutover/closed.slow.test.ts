@@ -86,7 +86,8 @@ describe.each(['offline', 'forwarded'])('with the slots %s', async (mode) => {
     ])
       expect(failure(await cli(line)), line).toEqual([3, 'cut-over']);
     await expectClosed();
-    expect(succeeded(await cli('cutover undo')).json.changed).toBe(true);
+    expect(failure(await cli('cutover undo'))).toEqual([3, 'no-cutover']);
+    expect(succeeded(await cli('cutover undo --discard-writes')).json.changed).toBe(true);
     succeeded(await cli(`config restore ${dump} --force`));
   });
 });

@@ -38,7 +38,7 @@ beforeAll(async () => {
 });
 
 afterEach(async () => {
-  succeeded(await cluster.cli('cutover', 'undo', '--yes'));
+  succeeded(await cluster.cli('cutover', 'undo', '--discard-writes', '--yes'));
   succeeded(await cluster.cli('cutover', 'abort'));
   await target.flush();
 });

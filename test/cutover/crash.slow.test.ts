@@ -1,7 +1,7 @@
 /** Kills the switch and the undo at each of their effects, under traffic. The point after one is that before the next. */
 import { expect, it } from 'vitest';
 import { type Fault, runScripted } from '../crash/faults.js';
-import { startRedis, succeeded } from '../support/index.js';
+import { isSwitchReceipt, startRedis, succeeded } from '../support/index.js';
 import { destinations, loadFirstDatabase, PATIENT, startCounters, startProduct } from './support.js';
 
 const [cluster, target] = await Promise.all([
@@ -12,7 +12,7 @@ await loadFirstDatabase(cluster, 100);
 
 const OLD = cluster.servers.map(({ address }) => address).sort();
 const RUN = ['cutover', 'run', target.address, '--switch', '--forward', target.address, ...PATIENT];
-const UNDO = ['cutover', 'undo', '--yes'];
+const UNDO = ['cutover', 'undo', '--discard-writes', '--yes'];
 /** In order. The third is the point of no return. */
 const SWITCH_EFFECTS = [
   /^push lock .* 0$/,
@@ -68,7 +68,7 @@ it.for(SWITCH_EFFECTS.map((effect, nth) => ({ effect, nth })))(
     succeeded(await cluster.cli(...RUN));
     await counters.progress();
     await counters.expectIn(target.client());
-    expect(await target.client().keys('codis-admin:*')).toEqual([]);
+    expect((await target.client().keys('codis-admin:*')).map(isSwitchReceipt)).toEqual([true]);
     succeeded(await cluster.cli('check'));
     await reset();
   },
@@ -95,7 +95,7 @@ it.for([
   await reset();
 });
 
-it('an undo that is killed at each of its effects is finished by another', async () => {
+it('an undo that discards, and is killed at each of its effects is finished by another', async () => {
   const topology = await cluster.topology();
   for (let nth = 0; nth < UNDO_EFFECTS; nth++) {
     succeeded(await cluster.cli(...RUN));
@@ -104,4 +104,23 @@ it('an undo that is killed at each of its effects is finished by another', async
     await reset();
     expect(await cluster.topology()).toEqual(topology);
   }
+});
+
+it('an undo that is killed at each of its effects loses no write, and is finished by another', async () => {
+  const topology = await cluster.topology();
+  const undo = ['cutover', 'undo', '--yes', ...PATIENT];
+  const counters = startCounters(cluster);
+  const reached: string[] = [];
+  // The first four are the look at the target under a lock. Each round cuts over to the same target again.
+  for (const nth of [1, 5, 7, 8, 9, 10, 11, 12]) {
+    succeeded(await cluster.cli(...RUN));
+    await counters.progress();
+    reached.push((await stopAt(undo, nth, 'crash')).reached.split(' ').slice(0, 2).join(' '));
+    await expectOneTruth();
+    succeeded(await cluster.cli(...undo));
+    expect(await destinations(cluster)).toEqual(OLD);
+    expect(await cluster.topology()).toEqual(topology);
+  }
+  expect(reached).toEqual(expect.arrayContaining(['push lock', 'store journal', 'push route']));
+  await counters.expectIn(cluster.proxies[0]!.client());
 });

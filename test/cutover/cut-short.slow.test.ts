@@ -49,10 +49,10 @@ it('elsewhere, nothing hides the writes that Codis took after a dashboard had re
     expect(failure(await cluster.cli(...line, '--json')), String(line)).toEqual([3, 'cutover-reopened']);
   const checked = await cluster.cli('check', '--fix', '--yes', '--json');
   expect(checked.code).toBe(5);
-  expect(checked.stdout).toContain('cutover undo, then');
+  expect(checked.stdout).toContain('cutover undo --discard-writes, then');
   expect(await client.get('since')).toBe('kept');
 
-  const undo = ['cutover', 'undo', '--yes'];
+  const undo = ['cutover', 'undo', '--discard-writes', '--yes'];
   const killed = await runScripted(cluster, undo, { fault: (name) => name.startsWith('push route') && 'crash' });
   expect(killed.effects.slice(0, 2)).toEqual(['store journal', expect.stringMatching(/^push lock/)]);
   expect(failure(await cluster.cli('cutover', 'switch', '--json'))).toEqual([3, 'cut-over']);
@@ -74,7 +74,7 @@ it('a master that dies in a reopened product is replaced after the undo, and not
   const promote = ['server', 'promote', replica.address, '--force'];
   for (const line of [promote, ['proxy', 'resync', '--force'], ['server', 'remove', replica.address, '--force']])
     expect(failure(await cluster.cli(...line, '--yes', '--json')), String(line)).toEqual([3, 'cutover-reopened']);
-  const { groups } = succeeded(await cluster.cli('cutover', 'undo', '--yes', '--json')).json;
+  const { groups } = succeeded(await cluster.cli('cutover', 'undo', '--discard-writes', '--yes', '--json')).json;
   expect(groups[0]).toMatchObject({ group: 1, keys: null });
   succeeded(await cluster.cli(...promote));
   expect(await client.get(key)).toBe('kept');

@@ -8,7 +8,16 @@ import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, expect, it } from 'vitest';
 import { rawAccess } from '../zk-store/raw.js';
-import { cleanEnv, projectRoot, startRedis, stopAll, succeeded, tempDir, waitFor } from '../support/index.js';
+import {
+  cleanEnv,
+  isSwitchReceipt,
+  projectRoot,
+  startRedis,
+  stopAll,
+  succeeded,
+  tempDir,
+  waitFor,
+} from '../support/index.js';
 import { destinations, moveStatus, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
@@ -89,7 +98,7 @@ it('is resumed from its record, and its ledger tells its copies from the keys of
   succeeded(await resumed.done);
 
   expect(await target.client().mget('kept', 'changed', 'deleted', 'theirs')).toEqual(['old', 'new', null, 'kept']);
-  expect(await target.client().keys('codis-admin:*')).toEqual([]);
+  expect((await target.client().keys('codis-admin:*')).map(isSwitchReceipt)).toEqual([true]);
 });
 
 it('has its half-stored switch finished', async () => {

@@ -134,10 +134,14 @@ it('a product goes to a single server, and comes back', async () => {
   await cluster.proxies[0]!.client(3).mset('a', 1, 'empty', '');
   const { stdout } = succeeded(await cluster.cli('cutover', 'run', target.address, '--switch', ...PATIENT));
   expect(stdout).toContain('Copied and compared 2 keys');
-  expect([await target.client(3).mget('a', 'empty'), await target.client(3).dbsize()]).toEqual([['1', ''], 2]);
+  expect([await target.client(3).mget('a', 'empty'), await target.client(3).exists('a', 'empty')]).toEqual([
+    ['1', ''],
+    2,
+  ]);
   expect(await destinations(cluster)).toEqual(['offline']);
-  succeeded(await cluster.cli('cutover', 'undo', '--yes'));
-  expect(await cluster.proxies[0]!.client(3).get('a')).toBe('1');
+  await target.client(3).multi().incr('a').del('empty').exec();
+  succeeded(await cluster.cli('cutover', 'undo', '--yes', ...PATIENT));
+  expect(await cluster.proxies[0]!.client(3).mget('a', 'empty')).toEqual(['2', null]);
 });
 
 it('a whole number is framed as its text', () => {

@@ -87,7 +87,7 @@ it('a product that is created again does not take the old data, until an undo', 
   await second!.client().set(keyInSlot(600), 'old');
   expect(failure(await cli('slot-init --slots 512-1023 --group 2 --force'))).toEqual([3, 'cut-over']);
 
-  succeeded(await cli('cutover undo'));
+  succeeded(await cli('cutover undo --discard-writes'));
   succeeded(await cli(`server add ${first!.address} --group 1 --force`));
   succeeded(await cli('slot-init --slots 512-1023 --group 2 --force'));
 });

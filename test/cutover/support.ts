@@ -98,3 +98,8 @@ export function startCounters(cluster: Cluster, clients = 4): Counters {
     },
   };
 }
+
+/** `login` is as in a URL, with its `@`. */
+export function productUrl({ coordinator, product }: Cluster, login = ''): string {
+  return `${coordinator.kind}://${login}${coordinator.address}/${product}`;
+}

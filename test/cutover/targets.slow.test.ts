@@ -101,9 +101,9 @@ it('forwards to a single server with no client error, in every database, and can
   expect(await snapshot([target])).toEqual(before);
   succeeded(await cluster.cli('check'));
 
-  const unasked = await cluster.cli('cutover', 'undo');
+  const unasked = await cluster.cli('cutover', 'undo', '--discard-writes');
   expect([unasked.code, unasked.stderr]).toEqual([2, expect.stringContaining('gives up every write')]);
-  succeeded(await cluster.cli('cutover', 'undo', '--yes'));
+  succeeded(await cluster.cli('cutover', 'undo', '--discard-writes', '--yes'));
   expect(await cluster.topology()).toEqual(topology);
   expect(await destinations(cluster)).toEqual(cluster.servers.map(({ address }) => address).sort());
   expect(await snapshot([target])).toEqual(before);

@@ -111,13 +111,17 @@ async function describeKeys(client: Redis, keys: Buffer[]): Promise<(string | un
   return Promise.all(described);
 }
 
+/** These stay on a cutover's target, for an undo. */
+export const isSwitchReceipt = (name: string): boolean => name.startsWith('codis-admin:cutover:receipt:');
+
 async function readServer(server: RedisEndpoint): Promise<Snapshot> {
   const found: Snapshot = new Map();
   for (const [, db] of (await server.client().info('keyspace')).matchAll(/^db(\d+):/gm)) {
     const client = server.client(Number(db));
     for await (const keys of client.scanBufferStream({ count: BATCH }) as AsyncIterable<Buffer[]>) {
       for (const [index, value] of (await describeKeys(client, keys)).entries()) {
-        if (value !== undefined) found.set(`${db}/${keys[index]?.toString('latin1')}`, value);
+        const name = keys[index]!.toString('latin1');
+        if (value !== undefined && !isSwitchReceipt(name)) found.set(`${db}/${name}`, value);
       }
     }
   }

@@ -53,11 +53,18 @@ export async function checkProxies(
     const hint = `start it; if it is gone for good: codis-admin proxy remove ${shellWord(admin_addr)} --force`;
     return [{ ...asProblem(error), ...(hasCode(error, 'proxy-unreachable') && { hint }) }];
   };
-  const [advertised = [], findings] = await Promise.all([
-    store?.readJodis(topology.product),
+  const [unregistered, findings] = await Promise.all([
+    checkRegistration({ store }, topology),
     Promise.all(topology.proxies.map((proxy) => check(proxy).catch((error: unknown) => unreachable(proxy, error)))),
   ]);
-  const unregistered = advertised
+  return [...findings.flat(), ...unregistered];
+}
+
+export async function checkRegistration(
+  { store }: Pick<Cluster, 'store'>,
+  topology: Topology,
+): Promise<CutoverFinding[]> {
+  return ((await store?.readJodis(topology.product)) ?? [])
     .filter(({ token }) => !topology.proxies.some((proxy) => proxy.token === token))
     .map(({ adminAddress }) =>
       problem(
@@ -66,7 +73,6 @@ export async function checkProxies(
         `stop it, or: codis-admin proxy add ${shellWord(adminAddress)}`,
       ),
     );
-  return [...findings.flat(), ...unregistered];
 }
 
 /** Does as a proxy will: logs in with the product's password, and writes. The keys must turn up on the target. */

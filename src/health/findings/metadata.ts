@@ -130,7 +130,9 @@ export function cutoverFindings(seen: Observation): Finding[] {
   if (isObservedReopened(seen)) return [{ code: 'cutover-unfinished', severity: 'problem', ...REOPENED }];
   const unfinished = unfinishedCutover(recorded);
   if (unfinished !== undefined) {
-    const message = `\`${unfinished}\` was cut short, so the proxies and the metadata may disagree, or the target is unchecked`;
+    const message =
+      cutover.copy_back?.loss?.message ??
+      `\`${unfinished}\` was cut short, so the proxies and the metadata may disagree, or the target is unchecked`;
     return [{ code: 'cutover-unfinished', severity: 'problem', message, hint: `codis-admin ${unfinished}` }];
   }
   const { target, switched_at, forward } = cutover;
@@ -139,7 +141,7 @@ export function cutoverFindings(seen: Observation): Finding[] {
     code: 'cut-over',
     severity: 'warning',
     message: `the product was cut over to ${target} at ${switched_at}, and ${routes}`,
-    hint: 'point the clients at the target; to reopen Codis without the writes made since: codis-admin cutover undo',
+    hint: 'point the clients at the target; to come back with its data: codis-admin cutover undo',
   };
   const answer = forward && servers.get(forward.address);
   // A cluster-aware proxy may refuse INFO, which is an answer.

@@ -1,0 +1,101 @@
+/**
+ * What a switch leaves on the target, as evidence for an undo. A key that the target lacks was deleted by a client only
+ * if the target has lost no data since, and a flush, an empty restart or an older snapshot takes the receipts too.
+ */
+import { randomUUID } from 'node:crypto';
+import { asNumber, asText } from '../clients/resp.js';
+import { readInfo } from '../clients/server-info.js';
+import type { ServerInfo } from '../clients/server-info.js';
+import { deleteOwnFields } from '../deletion/target-copies.js';
+import { CodisError, refused } from '../model/errors.js';
+import { OWN_KEY_PREFIX } from '../model/keys.js';
+import { counted } from '../model/quantities.js';
+import { allEnded } from '../model/stop.js';
+import type { CutoverReceipt } from '../model/topology.js';
+import type { SourceGroup } from '../product/sources.js';
+import type { Sides } from '../sync/sides.js';
+import type { TargetClient } from '../target/client.js';
+import { Ledger } from '../target/ledger.js';
+
+/** On a sharded target. Spread over its slots, so that a master which a reshard adds gets some too. */
+const RECEIPTS = 128;
+
+export async function writeReceipts(
+  target: TargetClient,
+  inUse: readonly number[],
+  isShared: boolean,
+): Promise<CutoverReceipt> {
+  const { sharding, owners } = target;
+  const spread = Array.from({ length: RECEIPTS }, (_, index) => (index * sharding.count) / RECEIPTS);
+  const firsts = [...new Set(owners)].map((master) => owners.indexOf(master));
+  const hashSlots = new Set([...firsts, ...(target.kind === 'server' ? [] : spread)]);
+  const receipt: CutoverReceipt = {
+    field: target.access.product,
+    id: randomUUID(),
+    tags: [...hashSlots].map((hashSlot) => Number(sharding.tagOf(hashSlot))),
+    databases: inUse.length === 0 ? [0] : inUse,
+    evicted: (await target.masters())
+      .map(({ info }) => ({ server: identityOf(info), keys: info.evictedKeys }))
+      .filter(({ keys }) => keys > 0),
+    shared: isShared,
+  };
+  const write = (database: number): Promise<unknown> =>
+    target.call(
+      database,
+      receipt.tags.map((tag) => ['HSET', nameOf(tag), receipt.field, valueOf(receipt, database)]),
+    );
+  await allEnded(receipt.databases.map(write));
+  return receipt;
+}
+
+/**
+ * Asks on the connection from which the keys are read, so the answer is that same server's. Returns whether another
+ * product has left receipts there too.
+ */
+export async function confirmReceipts(sides: Sides, source: SourceGroup, receipt: CutoverReceipt): Promise<boolean> {
+  const connection = sides.connection(source);
+  const names = receipt.tags.map(nameOf).filter((name) => sides.ownerOf(name) === source);
+  if (names.length === 0) throw lostData(`${source.master} has taken its slots since the switch, and has no receipt`);
+  const read = async (database: number, name: Buffer): Promise<boolean> => {
+    const [value, fields] = await Promise.all([
+      connection.callIn(database, ['HGET', name, receipt.field]),
+      connection.callIn(database, ['HLEN', name]),
+    ]);
+    if (asText(value) === valueOf(receipt, database)) return asNumber(fields) > 1;
+    const event = 'was flushed, restarted empty, restored or replaced';
+    throw lostData(`${source.master} ${event}: database ${database} lacks the receipt that the switch left`);
+  };
+  const [info, hasOthers] = await Promise.all([
+    readInfo(connection),
+    allEnded(receipt.databases.flatMap((database) => names.map((name) => read(database, name)))),
+  ]);
+  const evicted = info.evictedKeys - (receipt.evicted?.find(({ server }) => server === identityOf(info))?.keys ?? 0);
+  if (evicted > 0) throw lostData(`${source.master} has evicted ${counted(evicted, 'key')} since the switch`);
+  return hasOthers.includes(true);
+}
+
+export async function eraseReceipts(target: TargetClient, { field, tags, databases }: CutoverReceipt): Promise<void> {
+  for (const database of databases) await deleteOwnFields(new Ledger(target, database), tags.map(nameOf), field);
+}
+
+export function lostData(reason: string): CodisError {
+  return refused('target-lost-data', `a key that the target lacks may be lost, and not deleted: ${reason}`, {
+    hint:
+      'restore the target; or add --accept-loss, which copies back what it has and deletes nothing on Codis; ' +
+      'or --discard-writes, which copies nothing',
+  });
+}
+
+/** All products share these names, so that each sees the others. */
+function nameOf(tag: number): Buffer {
+  return Buffer.from(`${OWN_KEY_PREFIX}cutover:receipt:{${tag}}`);
+}
+
+/** With the database, since SWAPDB keeps every key. */
+function valueOf({ id }: CutoverReceipt, database: number): string {
+  return `${id}/${database}`;
+}
+
+function identityOf({ runId, address }: ServerInfo): string {
+  return runId || address;
+}

@@ -1,0 +1,120 @@
+/** What must hold before an undo writes to Codis. Whatever fails here has changed nothing. */
+import { refused } from '../../model/errors.js';
+import { describeKeys, isOwnKey } from '../../model/keys.js';
+import { counted, sum } from '../../model/quantities.js';
+import { ALL_SLOTS } from '../../model/slots.js';
+import { allEnded } from '../../model/stop.js';
+import type { CutoverReceipt, Topology } from '../../model/topology.js';
+import type { Cluster } from '../../product/cluster.js';
+import type { SourceGroup } from '../../product/sources.js';
+import { KeyCount, refuseProblems } from '../../sync/findings.js';
+import { checkMemory } from '../../sync/memory.js';
+import { Sides } from '../../sync/sides.js';
+import { checkValues } from '../../sync/values.js';
+import { TargetClient } from '../../target/client.js';
+import { checkServerCommands } from '../check/commands.js';
+import { checkRegistration } from '../check/switch.js';
+import { confirmReceipts } from '../receipts.js';
+import { withProductLock, withRouter } from '../routes.js';
+import { endpointsOf, oldServersAccess } from './ends.js';
+import type { CopyBackScope } from './ends.js';
+import { WriteWatch } from './write-watch.js';
+
+export interface UndoChecks {
+  readonly scope: CopyBackScope;
+  /** Undefined under `--accept-loss`. */
+  readonly receipt: CutoverReceipt | undefined;
+  readonly allowEviction: boolean;
+  /** Undefined in a dry run, which holds no client. */
+  readonly maxHoldMs: number | undefined;
+}
+
+const WATCH_MS = 2000;
+/** Shares of the longest hold, for the look at the target while the proxies are locked. */
+const SHARE = { lock: 0.3, watch: 0.4 };
+const MAX_LOCKED_WATCH_MS = 500;
+
+/** Returns the target's masters, as they were checked. */
+export async function checkUndo(
+  cluster: Cluster,
+  topology: Topology,
+  checks: UndoChecks,
+): Promise<readonly SourceGroup[]> {
+  const { scope, receipt } = checks;
+  const context = scope.target.contextIn(cluster);
+  const sources = await scope.target.readSettled();
+  const codis = await TargetClient.open(oldServersAccess(cluster));
+  try {
+    await Sides.use(context, await endpointsOf(cluster, scope, sources, codis), async (sides) => {
+      const hasOthers = receipt && (await allEnded(sources.map((source) => confirmReceipts(sides, source, receipt))));
+      await checkScope(sides, scope, hasOthers?.includes(true) === true);
+      const keys = (await codis.masters()).flatMap(({ info }) => [...info.keyspace.values()]);
+      const findings = await allEnded([
+        checkServerCommands(context, sides),
+        checkValues(context, sides),
+        checkMemory(sides, sum(keys), checks.allowEviction),
+        checkRegistration(cluster, topology),
+      ]);
+      refuseProblems(findings.flat());
+      await refuseDirectWrites(cluster, topology, sides, checks);
+    });
+    return sources;
+  } finally {
+    codis.close();
+  }
+}
+
+/** Others' keys must stay out of Codis, and a pattern must leave out none of Codis's own. */
+async function checkScope(sides: Sides, { cutover, filter }: CopyBackScope, hasOthers: boolean): Promise<void> {
+  if (filter.patterns.length === 0) {
+    if (!hasOthers && cutover.receipt?.shared !== true) return;
+    throw refused('target-shared', "the target also has keys that are not this product's", {
+      hint: "say which are, as with --match 'orders:*'; --match '*' brings back all",
+    });
+  }
+  if (filter.matchesAll) return;
+  const left = new KeyCount();
+  for await (const { keys } of sides.scanTarget((key) => !isOwnKey(key) && !filter.matches(key))) left.add(keys);
+  if (left.count === 0) return;
+  const message = `--match leaves out ${counted(left.count, 'key')} of Codis's, whose changes would be lost`;
+  throw refused('target-shared', `${message} (such as ${left.examples.join(', ')})`, {
+    hint: 'add a --match for them',
+  });
+}
+
+/** A client that talks to the target itself cannot be held, and what it writes after the switch back stays there. */
+async function refuseDirectWrites(
+  cluster: Cluster,
+  topology: Topology,
+  sides: Sides,
+  { scope, maxHoldMs }: UndoChecks,
+): Promise<void> {
+  const countRequests = async (): Promise<number> => {
+    const stats = await allEnded(topology.proxies.map((proxy) => cluster.remotes.proxy(proxy).stats()));
+    return sum(stats.map(({ ops }) => ops.total));
+  };
+  const watch = new WriteWatch(sides, cluster.signal);
+  try {
+    await watch.start();
+    const before = await countRequests();
+    let written = await watch.during(WATCH_MS);
+    if (written.length > 0 && scope.cutover.forward !== undefined && (await countRequests()) !== before) {
+      // The proxies may have made those writes. Only their lock tells.
+      written = [];
+      if (maxHoldMs === undefined) return;
+      const look = async (): Promise<void> =>
+        void (written = await watch.during(Math.min(MAX_LOCKED_WATCH_MS, maxHoldMs * SHARE.watch)));
+      await withProductLock(cluster, (writer) =>
+        withRouter(cluster, writer, async (router) => {
+          if (!(await router.ifLockedWithin(ALL_SLOTS, maxHoldMs * SHARE.lock, look))) written = [];
+        }),
+      );
+    }
+    if (written.length === 0) return;
+    throw refused('target-written', `clients still write to the target past the proxies: ${describeKeys(written)}`, {
+      hint: 'stop them, or point them at the proxies; CLIENT LIST on the target shows who they are',
+    });
+  } finally {
+    await watch.close();
+  }
+}

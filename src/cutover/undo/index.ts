@@ -1,0 +1,242 @@
+/**
+ * `cutover undo`. In order:
+ * 1. Check that the target is whole, and that only the proxies write to it: check.ts.
+ * 2. Copy its changes to Codis, compare, lock every slot and store the switch back: copy-back.ts.
+ * 3. Push the new routes, and watch the target for late writes.
+ * 4. Claim the target's keys as copies, for another cutover, and remove the cutover's record.
+ */
+import { refuseIfReopened, withoutCutover, withSlotsCutOver } from '../../model/cutover.js';
+import type { UndoPlan, UndoResult } from '../../model/cutover.js';
+import { CodisError, failed, hasCode, refused } from '../../model/errors.js';
+import { KeyFilter } from '../../model/glob.js';
+import type { Pacing } from '../../model/settings.js';
+import { throwIfStopped } from '../../model/stop.js';
+import { cutoverOf } from '../../model/topology.js';
+import type { Cutover, CutoverReceipt, Topology } from '../../model/topology.js';
+import { existing } from '../../product/cluster.js';
+import type { Cluster } from '../../product/cluster.js';
+import { withHistory } from '../../product/history.js';
+import { runJob } from '../../product/job.js';
+import type { JobOptions } from '../../product/job.js';
+import { readSources } from '../../product/sources.js';
+import { readResponsiveTables } from '../../routing/proxy-tables.js';
+import { markFollowed } from '../../sync/existing-keys.js';
+import { refuseProblems } from '../../sync/findings.js';
+import { Sides } from '../../sync/sides.js';
+import { SourceDeployment } from '../../sync/source-deployment.js';
+import { asRunFailure } from '../../sync/sync.js';
+import { TargetClient } from '../../target/client.js';
+import { Databases } from '../../target/databases.js';
+import { Ledger } from '../../target/ledger.js';
+import type { TargetAccess } from '../../target/node.js';
+import type { Writer } from '../../zk-store/store.js';
+import { checkDashboard } from '../check/switch.js';
+import { eraseReceipts, lostData } from '../receipts.js';
+import { loadProduct, readCutoverRuns, recordsOf } from '../records.js';
+import { LOSS_CODES, unlockProxies, withProductLock, withRouter } from '../routes.js';
+import type { Loss } from '../routes.js';
+import { checkUndo } from './check.js';
+import { copyBack, refuseOtherUndo } from './copy-back.js';
+import type { CopyBackPlan } from './copy-back.js';
+import { discardWrites, forgetRetirement } from './discard.js';
+import type { UndoOptions } from './discard.js';
+import { closeCopyBack } from './ends.js';
+import { planUndo } from './plan.js';
+import { asUnfinished, reopen, updateCutover } from './reopen.js';
+
+export interface UndoRequest extends UndoOptions {
+  readonly discardsWrites: boolean;
+  readonly match: readonly string[];
+  /** For a cutover whose record does not name it. */
+  readonly database: number | undefined;
+  readonly pacing: Pacing;
+  readonly maxHoldMs: number;
+  accessTo(cutover: Cutover): Promise<TargetAccess>;
+}
+
+/** Undefined if the product is not cut over. */
+export async function undoCutover(cluster: Cluster, request: UndoRequest): Promise<UndoResult | undefined> {
+  const records = recordsOf(cluster);
+  const topology = await cluster.requireStore().load(records.product);
+  const cutover = topology?.journal.cutover;
+  const copiedNothing = (plan: UndoPlan | undefined): UndoResult | undefined =>
+    plan && { ...plan, heldMs: null, verified: null };
+  if (topology === undefined || cutover === undefined) {
+    const retirement = await records.readRetirement();
+    if (retirement === undefined) return void existing(topology, records.product);
+    if (request.discardsWrites) return copiedNothing(await forgetRetirement(cluster, retirement, request));
+    throw refused('no-cutover', `the record of the cutover to ${retirement.target} went with the product's metadata`, {
+      hint: 'restore a dump from after the switch, and undo that; or give up the writes since, with --discard-writes',
+    });
+  }
+  refuseProblems(await checkDashboard(cluster, topology.product));
+  refuseOtherUndo(await records.readRuns());
+  if (cutover.undone) return copiedNothing(await finishEarlierUndo(cluster, topology, cutover, request));
+  if (request.discardsWrites) return copiedNothing(await discardWrites(cluster, topology, request));
+  return undoWithData(cluster, topology, cutover, request);
+}
+
+async function undoWithData(
+  cluster: Cluster,
+  topology: Topology,
+  cutover: Cutover,
+  request: UndoRequest,
+): Promise<UndoResult> {
+  const { dryRun, pacing, maxHoldMs } = request;
+  refuseIfReopened(topology, await readResponsiveTables(cluster.remotes, topology));
+  // Before the checks, since clients may be waiting on a lock that a killed undo left.
+  if (!dryRun) await unlockProxies(cluster, topology);
+  const receipt = pacing.acceptLoss === true ? undefined : await requireReceipt(cluster, cutover);
+  const plan = await planUndo(cluster, topology, receipt === undefined ? 'merge' : 'copy');
+  const access = await request.accessTo(cutover);
+  const target = await SourceDeployment.open(access).catch(refuseUndo);
+  try {
+    const databases = target.databasesFor(cutover.database ?? request.database);
+    const scope = { cutover, target, databases, filter: new KeyFilter(request.match) };
+    const checks = { scope, receipt, allowEviction: pacing.allowEviction === true };
+    const sources = await checkUndo(cluster, topology, { ...checks, maxHoldMs: dryRun ? undefined : maxHoldMs }).catch(
+      refuseUndo,
+    );
+    if (dryRun) return { ...plan, heldMs: null, verified: null };
+    await request.confirm(plan);
+    return await withHistory(cluster, [`undo the cutover to ${cutover.target}`], async () => {
+      const done = await copyAndReopen(cluster, { scope, receipt, sources, pacing, maxHoldMs });
+      await endUndo(cluster, cutover, request.match, () => Promise.resolve(access));
+      return { ...plan, ...done };
+    });
+  } finally {
+    target.close();
+  }
+}
+
+/** Where the switch was not confirmed, Codis may have writes that the target lacks. */
+async function requireReceipt(cluster: Cluster, { receipt, unconfirmed }: Cutover): Promise<CutoverReceipt> {
+  const runs = await readCutoverRuns(recordsOf(cluster));
+  const loss = runs.map(({ detail }) => detail.loss as Loss | undefined).find((each) => each !== undefined);
+  if (loss !== undefined) throw lostData(loss.message);
+  if (unconfirmed !== undefined) {
+    throw refused('switch-unfinished', 'the switch was cut short, and the target is unchecked since', {
+      hint: 'finish it first: codis-admin cutover switch; or give up the writes since, with --discard-writes',
+    });
+  }
+  if (receipt !== undefined) return receipt;
+  throw lostData('the switch left no receipts, since the target had evicted keys or an earlier release made it');
+}
+
+/** Nothing has changed yet, so whatever has failed is a refusal. */
+function refuseUndo(error: unknown): never {
+  if (!(error instanceof CodisError) || error.kind !== 'failed' || error.code === 'proxy-unconfirmed') throw error;
+  throw refused(error.code, `the target's writes cannot be copied back: ${error.message}`, {
+    hint: `${error.hint ?? 'mend that'}; to reopen Codis without them: codis-admin cutover undo --discard-writes`,
+    cause: error,
+  });
+}
+
+async function copyAndReopen(cluster: Cluster, plan: CopyBackPlan): Promise<Pick<UndoResult, 'heldMs' | 'verified'>> {
+  const { patterns: match } = plan.scope.filter;
+  const edit = (change: (writer: Writer) => Promise<void>): Promise<void> =>
+    withProductLock(cluster, (writer) => withRouter(cluster, writer, () => change(writer)));
+  let sync: ReturnType<typeof copyBack> | undefined;
+  const job: JobOptions = {
+    kind: 'undo',
+    pacing: plan.pacing,
+    pings: async () => (await sync?.pings()) ?? new Map(),
+    detail: () => ({ target: plan.scope.cutover.target, ...sync?.detail }),
+  };
+  return runJob(cluster, job, async (run) => {
+    sync = copyBack(cluster, run, plan);
+    run.meter.expectPhases(['copy', 'verify', 'follow', 'move']);
+    // Stored before the first look for other runs, so that of two that start together one sees the other.
+    await run.save();
+    await edit(async (writer) => {
+      if (cutoverOf(writer.topology) !== undefined) await updateCutover(writer, { copy_back: {} });
+    });
+    try {
+      const { switcher, verified = null } = await sync.untilDone();
+      run.meter.enter('done');
+      return { heldMs: switcher.heldMs, verified };
+    } catch (error) {
+      if (!sync.maySwitch) {
+        // A dashboard would reopen Codis from the slots' records. If this fails too, `check` says so.
+        const closeSlots = (topology: Topology): Topology => {
+          const cutover = cutoverOf(topology);
+          return cutover === undefined ? topology : withSlotsCutOver(topology, cutover);
+        };
+        await edit((writer) => writer.update(closeSlots)).catch(() => undefined);
+        const failure = hasCode(error, 'source-emptied') ? lostData(error.message) : error;
+        throw asRunFailure(failure, 'the target serves as before; to go on, run the command again');
+      }
+      if (!hasCode(error, ...LOSS_CODES)) throw asUnfinished(error);
+      const loss = { code: error.code, message: error.message };
+      await edit((writer) => updateCutover(writer, { copy_back: { match, complete: true, loss } })).catch(
+        () => undefined,
+      );
+      throw lossAfterUndo(loss);
+    }
+  });
+}
+
+function lossAfterUndo({ code, message }: Loss): Error {
+  return failed(code, `Codis serves again, but ${message}`, {
+    hint: 'the target still has its keys; once Codis is put right: codis-admin cutover undo --accept-loss',
+  });
+}
+
+/** Codis serves again, or is about to, so nothing more may be copied. */
+async function finishEarlierUndo(
+  cluster: Cluster,
+  topology: Topology,
+  cutover: Cutover,
+  request: UndoRequest,
+): Promise<UndoPlan> {
+  const { complete, match = [], loss } = cutover.copy_back ?? {};
+  const plan = await planUndo(cluster, topology, complete ? 'copy' : 'discard');
+  if (request.dryRun) return plan;
+  await withHistory(cluster, [`finish the undo of the cutover to ${cutover.target}`], async () => {
+    await withProductLock(cluster, (writer) =>
+      withRouter(cluster, writer, (router) => reopen(cluster, writer, router)),
+    ).catch((error: unknown) => Promise.reject(asUnfinished(error) as Error));
+    if (loss !== undefined && request.pacing.acceptLoss !== true) throw lossAfterUndo(loss as Loss);
+    await endUndo(cluster, cutover, match, complete ? () => request.accessTo(cutover) : undefined);
+  });
+  return plan;
+}
+
+/** `accessToTarget` is given if Codis has all that the target has. The record goes last, so that a rerun finds it. */
+async function endUndo(
+  cluster: Cluster,
+  cutover: Cutover,
+  match: readonly string[],
+  accessToTarget: (() => Promise<TargetAccess>) | undefined,
+): Promise<void> {
+  await closeCopyBack(cluster);
+  try {
+    if (accessToTarget !== undefined) await claimCopies(cluster, await accessToTarget(), cutover, new KeyFilter(match));
+  } catch (error) {
+    if (!(error instanceof CodisError) || error.kind === 'interrupted') throw error;
+    cluster.report.warn(`${error.message}; another cutover needs that target emptied first`);
+  }
+  // Another command may have ended this undo meanwhile, and another cutover may have switched since.
+  const forget = (topology: Topology): Topology =>
+    topology.journal.cutover?.switched_at === cutover.switched_at ? withoutCutover(topology) : topology;
+  await withProductLock(cluster, (writer) => withRouter(cluster, writer, () => writer.update(forget)));
+}
+
+/** The target's keys are stale copies now, as after `cutover abort`: another cutover may overwrite and delete them. */
+async function claimCopies(cluster: Cluster, access: TargetAccess, cutover: Cutover, filter: KeyFilter): Promise<void> {
+  const sources = await readSources(cluster.remotes, withoutCutover(await loadProduct(cluster)));
+  const target = await TargetClient.open(access);
+  try {
+    const endpoints = { sources, target, databases: Databases.choose(cutover.database, target), filter };
+    if (cutover.receipt !== undefined) await eraseReceipts(target, cutover.receipt);
+    await Sides.use(cluster, endpoints, async (sides) => {
+      for await (const { database, keys } of sides.scanTarget()) {
+        throwIfStopped(cluster.signal);
+        await new Ledger(target, sides.databases.onTarget(database)).claim(keys);
+      }
+    });
+    await markFollowed(endpoints);
+  } finally {
+    target.close();
+  }
+}
