@@ -7,7 +7,7 @@ import { formatDuration } from '../model/quantities.js';
 import { BulkReader } from './bulk.js';
 import type { BulkReply, BulkRequest } from './bulk.js';
 import { socketCause } from './http.js';
-import { asText, encodeCommand } from './resp.js';
+import { asText, encodeCommand, replyReader } from './resp.js';
 import type { Argument, Reply } from './resp.js';
 
 export interface Login {
@@ -154,6 +154,17 @@ export class RedisConnection {
   /** The payload of a tracking notice is an array of keys, or null for a flush; only this event hands it over whole. */
   onMessage(listener: (payload: Reply) => void): void {
     this.client.on('messageBuffer', (_channel: Buffer, payload: Reply) => listener(payload));
+  }
+
+  /** The same notices as pushes of RESP3, which need no channel. ioredis drops those, so they are decoded beside it. */
+  async onInvalidation(listener: (payload: Reply) => void): Promise<void> {
+    // Straight after a reply, so that the decoder starts between two frames.
+    await this.call(['PING']);
+    const read = replyReader((reply) => {
+      if (Array.isArray(reply) && asText(reply[0]) === 'invalidate') listener(reply[1] ?? null);
+    });
+    this.client.stream.prependListener('data', read);
+    await this.call(['HELLO', 3]);
   }
 
   /**

@@ -26,6 +26,7 @@ import { isKeyOfCopy, scanMasters } from '../target/scan.js';
 import { inPages, PAGE_KEYS } from '../transfer/step-queue.js';
 import { abortCutover } from './control.js';
 import { findCopiedLibraries, removeCopiedLibraries } from './functions.js';
+import { eraseUnusedReceipts } from './receipts.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns } from './records.js';
 
 export interface CleanRequest {
@@ -160,6 +161,7 @@ async function clean(cluster: Cluster, run: Run, target: TargetClient, known?: K
       new Ledger(target, database),
       keys.filter((key) => isKeyOfCopy(target, key)),
     );
+    await eraseUnusedReceipts(target, { database, keys });
   }
   await target.confirmUnchanged();
   await forgetTarget(cluster, target);

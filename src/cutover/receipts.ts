@@ -8,7 +8,6 @@ import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import { deleteOwnFields } from '../deletion/target-copies.js';
 import { CodisError, refused } from '../model/errors.js';
-import { OWN_KEY_PREFIX } from '../model/keys.js';
 import { counted } from '../model/quantities.js';
 import { allEnded } from '../model/stop.js';
 import type { CutoverReceipt } from '../model/topology.js';
@@ -16,23 +15,22 @@ import type { SourceGroup } from '../product/sources.js';
 import type { Sides } from '../sync/sides.js';
 import type { TargetClient } from '../target/client.js';
 import { Ledger } from '../target/ledger.js';
+import { LEDGER_PREFIX } from '../target/ledger-names.js';
+import type { Page } from '../transfer/interfaces.js';
 
 /** On a sharded target. Spread over its slots, so that a master which a reshard adds gets some too. */
 const RECEIPTS = 128;
+const PREFIX = `${LEDGER_PREFIX}receipt:`;
 
 export async function writeReceipts(
   target: TargetClient,
   inUse: readonly number[],
   isShared: boolean,
 ): Promise<CutoverReceipt> {
-  const { sharding, owners } = target;
-  const spread = Array.from({ length: RECEIPTS }, (_, index) => (index * sharding.count) / RECEIPTS);
-  const firsts = [...new Set(owners)].map((master) => owners.indexOf(master));
-  const hashSlots = new Set([...firsts, ...(target.kind === 'server' ? [] : spread)]);
   const receipt: CutoverReceipt = {
     field: target.access.product,
     id: randomUUID(),
-    tags: [...hashSlots].map((hashSlot) => Number(sharding.tagOf(hashSlot))),
+    tags: tagsFor(target),
     databases: inUse.length === 0 ? [0] : inUse,
     evicted: (await target.masters())
       .map(({ info }) => ({ server: identityOf(info), keys: info.evictedKeys }))
@@ -78,6 +76,12 @@ export async function eraseReceipts(target: TargetClient, { field, tags, databas
   for (const database of databases) await deleteOwnFields(new Ledger(target, database), tags.map(nameOf), field);
 }
 
+/** Removes, from those of the keys that are receipts, what a try at the switch has left there. */
+export function eraseUnusedReceipts(target: TargetClient, { database, keys }: Page): Promise<void> {
+  const receipts = keys.filter((key) => key.toString('latin1').startsWith(PREFIX));
+  return deleteOwnFields(new Ledger(target, database), receipts, target.access.product);
+}
+
 export function lostData(reason: string): CodisError {
   return refused('target-lost-data', `a key that the target lacks may be lost, and not deleted: ${reason}`, {
     hint:
@@ -86,9 +90,17 @@ export function lostData(reason: string): CodisError {
   });
 }
 
+function tagsFor(target: TargetClient): number[] {
+  const { sharding, owners } = target;
+  const spread = Array.from({ length: RECEIPTS }, (_, index) => (index * sharding.count) / RECEIPTS);
+  const firsts = [...new Set(owners)].map((master) => owners.indexOf(master));
+  const hashSlots = new Set([...firsts, ...(target.kind === 'server' ? [] : spread)]);
+  return [...hashSlots].map((hashSlot) => Number(sharding.tagOf(hashSlot)));
+}
+
 /** All products share these names, so that each sees the others. */
 function nameOf(tag: number): Buffer {
-  return Buffer.from(`${OWN_KEY_PREFIX}cutover:receipt:{${tag}}`);
+  return Buffer.from(`${PREFIX}{${tag}}`);
 }
 
 /** With the database, since SWAPDB keeps every key. */

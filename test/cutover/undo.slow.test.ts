@@ -158,7 +158,6 @@ describe('a target that cannot be trusted', () => {
     const run = cluster.spawn('cutover', 'undo', '--yes', '--json', '--rate', 10, ...PATIENT);
     await waitFor(async () => (await cluster.topology()).journal.cutover?.copy_back);
     await target.client().flushall();
-    succeeded(await cluster.cli('move', 'pace', '--rate', 100_000));
     expect(failure(await run.done)).toEqual([1, 'target-lost-data']);
     expect(await destinations(cluster)).toEqual(['offline']);
 

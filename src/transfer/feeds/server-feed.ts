@@ -3,6 +3,7 @@ import type { Context } from '../../clients/context.js';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import type { Remotes } from '../../clients/remotes.js';
+import type { Reply } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import { failed, hasCode, messageOf } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
@@ -159,9 +160,12 @@ export function whyUnfollowable(
   { remotes }: Pick<FeedContext, 'remotes'>,
   address: string,
 ): Promise<string | undefined> {
-  return remotes.withConnection(address, async (connection) =>
-    (await canTrack(connection)) ? undefined : whyNoReplicationFeed(connection),
-  );
+  return remotes.withConnection(address, async (connection) => {
+    if (await allows(connection, ['CLIENT', 'TRACKING', 'OFF'])) return undefined;
+    const lack = await whyNoReplicationFeed(connection);
+    if (lack !== undefined || (await allows(connection, ['CONFIG', 'GET', 'maxmemory']))) return lack;
+    return `server ${address} allows neither CLIENT TRACKING nor CONFIG, so its writes cannot be followed`;
+  });
 }
 
 export function serverFlushed(address: string): CodisError {
@@ -189,12 +193,16 @@ export async function startTrackingFeed(
   };
   try {
     const [subscriber, control] = await Promise.all(opening);
-    subscriber.onMessage((keys) => {
+    const invalidated = (keys: Reply): void => {
       if (!subscriber.isOpen) return;
       if (!Array.isArray(keys)) return listener.flushed();
       for (const key of keys as Buffer[]) listener.written({ key, database: undefined });
-    });
-    const [wasFlushed, server] = await Promise.all([startFlushCounter(control), readInfo(control), track(subscriber)]);
+    };
+    const [wasFlushed, server] = await Promise.all([
+      startFlushCounter(control),
+      readInfo(control),
+      track(subscriber, invalidated),
+    ]);
     if (!isSink && server.maxMemory > 0) {
       settings = new HeldSettings(remotes, server);
       // Tracking is complete without this buffer limit, and many hosted servers have no CONFIG.
@@ -213,9 +221,9 @@ export async function startTrackingFeed(
   }
 }
 
-async function canTrack(connection: RedisConnection): Promise<boolean> {
+async function allows(connection: RedisConnection, command: readonly string[]): Promise<boolean> {
   try {
-    await connection.call(['CLIENT', 'TRACKING', 'OFF']);
+    await connection.call(command);
     return true;
   } catch (error) {
     if (isReplyError(error)) return false;
@@ -223,11 +231,16 @@ async function canTrack(connection: RedisConnection): Promise<boolean> {
   }
 }
 
-async function track(subscriber: RedisConnection): Promise<void> {
+async function track(subscriber: RedisConnection, invalidated: (keys: Reply) => void): Promise<void> {
+  subscriber.onMessage(invalidated);
   // One connection tracks and listens: with two, an idle timeout would end the tracking in silence.
   const id = await subscriber.text(['CLIENT', 'ID']);
   await subscriber.call(['CLIENT', 'TRACKING', 'ON', 'REDIRECT', id, 'BCAST']);
-  await subscriber.call(['subscribe', '__redis__:invalidate']);
+  await subscriber.call(['subscribe', '__redis__:invalidate']).catch((error: unknown) => {
+    // From Redis 7, a new user has no right to any channel.
+    if (!isReplyError(error)) throw error;
+    return subscriber.onInvalidation(invalidated);
+  });
 }
 
 const LINGER_MS = 5000;
