@@ -94,7 +94,7 @@ export function jobView({ state, changes, messages, summary, error }: Job): HTML
     element('strong', {}, words),
     changeList(changes),
     summary !== '' && element('p', {}, summary),
-    error && [element('p', {}, sentence(error.message)), advice(error.hint)],
+    error && [element('p', {}, sentence(error.message)), state === 'failed' && advice(error.hint)],
     messageList(state === 'running' ? messages : messages.filter(({ severity }) => severity === 'warning')),
   );
 }

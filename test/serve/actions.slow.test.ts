@@ -2,8 +2,13 @@
 import { once } from 'node:events';
 import { readFileSync } from 'node:fs';
 import { request } from 'node:https';
+import { PassThrough } from 'node:stream';
 import { json } from 'node:stream/consumers';
+import { setTimeout } from 'node:timers/promises';
 import { beforeAll, expect, test } from 'vitest';
+import { withSession } from '../../src/commands/session.js';
+import { runJob } from '../../src/product/job.js';
+import { Terminal } from '../../src/terminal/terminal.js';
 import { makeCertificates } from '../cutover/targets.js';
 import {
   type Cluster,
@@ -19,7 +24,7 @@ import {
   tokenFile,
   waitFor,
 } from '../support/index.js';
-import { EVEN, history, post, TOKEN } from './support.js';
+import { EVEN, history, metric, post, TOKEN } from './support.js';
 
 const PASSWORD = 'the-product-password';
 let cluster: Cluster;
@@ -147,6 +152,25 @@ test('does nothing once the cluster has changed, and runs a repeated confirmatio
   expect((await ended(id)).state).toBe('done');
   const entries = (await history(cluster)).filter(({ user }) => user === 'page[127.0.0.1]');
   expect(entries.filter(({ reason }) => reason === 'once, ***')).toMatchObject([{ exitCode: 0 }]);
+});
+
+test('shows other work by its own name, and can pause and stop a deletion but not resume it', async () => {
+  const io: any = { argv: ['key', 'delete'], env: cluster.env, signal: new AbortController().signal };
+  const terminal = new Terminal({ ...io, stderr: new PassThrough() }, { quiet: true });
+  const work = withSession(terminal, {}, async (session) =>
+    runJob(await session.cluster(), { kind: 'key-delete', pacing: {} }, async ({ meter, signal }) => {
+      for (; ; await setTimeout(50)) await meter.checkpoint(signal);
+    }),
+  ).catch((error) => error.kind);
+  const shown = async () => (await serve.ask('/api/page/view')).json.cluster;
+  await expect.poll(shown).toMatchObject({ moveTitle: 'Deletion', movePairs: [] });
+  expect(await metric(serve, 'codis_move_info{kind="key-delete"}')).toBe(1);
+  const { start, ended, preview } = await signIn();
+  expect(await ended(await start('move-pause'))).toMatchObject({ state: 'done', changes: ['pause the deletion'] });
+  await expect.poll(shown).toMatchObject({ moveActions: ['move-pace', 'move-stop'] });
+  expect((await preview('move-resume')).json.error.message).toBe('the page does not resume the deletion');
+  expect((await ended(await start('move-stop'))).state).toBe('done');
+  expect(await work).toBe('interrupted');
 });
 
 test('a move stops at a safe point with serve, goes on if serve is killed, and loses nothing', async () => {

@@ -153,7 +153,7 @@ describe.runIf(chromiumPath)("the page's actions", () => {
     expect(await page.getByLabel('Reason').count()).toBe(0);
   });
 
-  test('adds a group, a server and a proxy, promotes, rebalances and drains, with no write lost', async () => {
+  test('adds a group, a server and a proxy, and promotes a replica, with no write lost', async () => {
     const [page, server, proxy] = await Promise.all([
       signedIn(),
       startCodisServer(),
@@ -180,7 +180,12 @@ describe.runIf(chromiumPath)("the page's actions", () => {
     await keep(page, 'promote');
     await finish(page);
     expect((await cluster.topology()).groups[0]!.servers[0]!.server).toBe(replica.address);
+    expect(await traffic.stop()).toMatchObject({ wrong: [], errors: [] });
+  });
 
+  test('rebalances and drains, with no write lost', async () => {
+    const page = await signedIn();
+    const traffic = startTraffic(cluster.proxies, { pauseMs: 50, clients: 2 });
     await preview(page, 'Rebalance', {});
     await shows(page, 'dialog').toMatch(/Forecast\s+Keys\s+[\d,]+.*0 → 341.*codis-admin rebalance --zookeeper/s);
     await keep(page, 'rebalance');
