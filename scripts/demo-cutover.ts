@@ -1,4 +1,4 @@
-/** Cuts a throwaway product over to a Redis Cluster with the real commands, while a client writes. */
+/** Takes a throwaway product to a Redis Cluster while a client writes, and back, with the real commands. */
 import { setTimeout as sleep } from 'node:timers/promises';
 import { isDeepStrictEqual } from 'node:util';
 import { startTargetCluster, targetSnapshot } from '../test/cutover/targets.js';
@@ -49,6 +49,23 @@ async function demo(): Promise<void> {
   console.log(
     `All ${before.size} keys are unchanged. The client counted to ${acknowledged}, and the cluster has ${stored}.`,
   );
+
+  explain('On the cluster, count on, add a key, delete one and give one a TTL. Then go back to Codis.');
+  const client = target.client();
+  const [count] = await Promise.all([
+    client.incrby(COUNTER, 1000),
+    client.rpush('added', 'on the cluster'),
+    client.del('key:6'),
+    client.expire('key:9', 3600),
+  ]);
+  const changed = await targetSnapshot(target);
+  await showAndRun(cluster.env, 'cutover undo --yes');
+
+  explain('Read every key back from Codis.');
+  const back = Number(await cluster.proxies[0]!.client().get(COUNTER));
+  if (back !== count || !isDeepStrictEqual(await snapshot(cluster), changed))
+    throw new Error("Codis's keys differ from the cluster's");
+  console.log(`Codis has all ${changed.size} keys as the cluster left them, and the count of ${back}.`);
 }
 
 await runDemo(demo);

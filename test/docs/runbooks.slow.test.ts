@@ -128,6 +128,15 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     expect(await targetSnapshot(target)).toEqual(await snapshot(cluster));
   },
 
+  async 'import-export'(name) {
+    const [cluster, from, to] = await Promise.all([startCluster(EVEN), startServer('redis'), startServer('redis')]);
+    await loadMixedKeys(from, 300, { prefix: 'cart:' });
+    const hosts = { ...hostsOf(cluster), 'old1.example:6379': from.address, 'new1.example:6379': to.address };
+    const blocks = readPage(`docs/runbooks/${name}.md`).blocks.map(({ code }) => code);
+    await openShell(cluster, hosts)(blocks.join(''));
+    expect(await snapshot([to])).toEqual(await snapshot([from]));
+  },
+
   async 'one-at-a-time'(name) {
     const [cluster, target] = await Promise.all([
       startCluster({ ...EVEN, auth: 'old' }),
