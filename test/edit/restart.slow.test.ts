@@ -133,6 +133,45 @@ test('a rerun after a kill does not restart a server twice', async () => {
   await expectUnharmed();
 });
 
+test.for([
+  { dashboard: false, at: 'unwatched' },
+  { dashboard: false, at: 'rerouted' },
+  { dashboard: true, at: 'unwatched' },
+  { dashboard: true, at: 'rerouted' },
+])('a rerun finishes a promotion that was killed: %o', async ({ dashboard, at }, { skip }) => {
+  skip(dashboard && !hasRealCodis, 'the stand-in dashboard has no sentinels');
+  const { cluster, master, replica, program, line, restart, serveClients } = await arrange({
+    coordinator: 'filesystem',
+  });
+  const [sentinel] = await addSentinels(cluster, 1);
+  if (dashboard) await startDashboard(cluster);
+  const expectUnharmed = await serveClients();
+  const run = cluster.spawn(...line('--all'));
+  let isKilled = false;
+  const isDue = async () =>
+    (at === 'unwatched' && (await watchedMaster(sentinel!, cluster)) !== master.address) ||
+    (await cluster.proxies[0]!.routes())[0]!.backend_addr === replica.address;
+  // However late the kill comes, the run has not ended.
+  const restarted: Server[] = [];
+  program.act = async (server) => {
+    if (server === master && !isKilled) return run.done.then(() => 1);
+    restarted.push(server);
+    await server.restart();
+  };
+  while (!(await isDue()));
+  run.kill('SIGKILL');
+  expect((await run.done).code).toBe(null);
+  isKilled = true;
+
+  succeeded(await restart('--all'));
+  await expectUnharmed();
+  expect(addresses(restarted)).toEqual(addresses([replica, master]));
+  await expectServing(cluster, replica);
+  await expectReplicating(master, replica);
+  expect(await watchedMaster(sentinel!, cluster)).toBe(replica.address);
+  succeeded(await cluster.cli('check', '--deep'));
+});
+
 test.for(['no dashboard', 'a dashboard'])('no proxy reads from a server while it restarts, with %s', async (mode) => {
   const { cluster, master, replica, program, restart } = await arrange(
     mode === 'a dashboard' ? { servers: 'codis' } : {},

@@ -160,7 +160,7 @@ describe('as a cron job', () => {
     await server.client().set('victim', 1);
     await server.client().call('CONFIG', 'SET', 'maxmemory-policy', 'allkeys-lru', 'maxmemory', 1);
     await waitFor(async () => (await server.client().dbsize()) === 0);
-    await server.client().config('SET', 'maxmemory', 0);
+    await server.client().call('CONFIG', 'SET', 'maxmemory-policy', 'noeviction', 'maxmemory', 0);
     mkdirSync(join(server.dir, 'dump.rdb'));
     await server.client().bgsave();
     const warnings = async () => succeeded(await check()).json.findings.filter(({ group }: any) => group === 3);
