@@ -1,15 +1,15 @@
 /**
- * Lua scripts that compare values on the server, so that the values need not leave it: by digest, or against a pack of
- * strings that this process already has.
+ * Lua scripts that compare values on the server, so that the values need not leave it: by a digest of each key, or of
+ * a group of strings that this process has seen.
  *
  * Digests do not depend on the encoding or the version. Equal digests mean equal values, except for large keys.
  */
+import { createHash } from 'node:crypto';
 import { headroomOf } from './headroom.js';
 import { MEMBERS_PER_CALL } from './key-size.js';
 import { evalIfAllowed, OWN_SCRIPT, packNames } from './lua.js';
 import type { RedisConnection } from './redis.js';
 import { asList, asNumber } from './resp.js';
-import type { Argument, Reply } from './resp.js';
 
 export const DIGEST_BYTES = 40;
 /** The first byte of the digest of a key too large to read at once. Such a digest covers only the type and length. */
@@ -136,46 +136,58 @@ export function unmatchable(digests: Buffer): Buffer {
   return digests;
 }
 
-/** Strings to compare a server's keys with. That costs the server a third of what digests do. */
-export interface PackedMatch {
-  readonly database: number;
-  /** MessagePack, whose first array has the names and values of strings that never expire. */
-  readonly pack: Buffer;
-  /** For each string, 1 if it is to be compared. `matchPack` sets those that differ to 0. */
-  readonly wanted: Uint8Array;
-  /** Clients may have made any of them huge, so each is read only up to its expected length. */
-  readonly mayHaveGrown?: boolean;
+/** Small strings that never expire, with one digest. To compare them costs a server half of what a digest of each does. */
+export interface StringGroup {
+  /** At most 255. */
+  readonly keys: readonly Buffer[];
+  readonly digest: string;
 }
 
-/** Takes what `matchPack` gives it. Defines `equal`, with names, and `others`, with positions in the pack. */
-export const MATCH_PACK = `
-local call = redis.call
-local strings, names, places, equal, others = cmsgpack.unpack(ARGV[1]), {}, {}, {}, {}
-for n = 1, #strings / 2 do
-  if ARGV[2]:byte(n) == 1 then names[#names + 1], places[#names + 1] = strings[2 * n - 1], n end
-end
-local keyspace = redis.pcall('INFO', 'keyspace')
-local noneExpire = type(keyspace) == 'string' and keyspace:find('db' .. ARGV[3] .. ':keys=%d+,expires=0,')
-local values = ARGV[4] == '0' and call('MGET', unpack(names))
-for n = 1, #names do
-  local expected, value = strings[2 * places[n]]
-  if values then value = values[n] else value = redis.pcall('GETRANGE', names[n], '0', tostring(#expected)) end
-  -- GETRANGE also answers for a key that does not exist, and PTTL tells.
-  if value == expected and ((noneExpire and value ~= '') or call('PTTL', names[n]) == -1) then
-    equal[#equal + 1] = names[n]
-  else
-    others[#others + 1] = places[n]
+const SHORT_ARRAY = { marker: 0x90, maxLength: 15 };
+const ARRAY_MARKER = 0xdc;
+
+/** Takes the values as MessagePack, and gives the digest that `MATCH_GROUPS` makes of a reply with the same values. */
+export function digestOfStrings(count: number, values: Buffer): string {
+  const header = count <= SHORT_ARRAY.maxLength ? [SHORT_ARRAY.marker | count] : [ARRAY_MARKER, 0, count];
+  return createHash('sha1').update(Buffer.from(header)).update(values).digest('hex');
+}
+
+export function keysOfGroups(groups: readonly StringGroup[]): Buffer[] {
+  return ([] as Buffer[]).concat(...groups.map(({ keys }) => keys));
+}
+
+/** Takes what `matchGroups` gives it. Calls `onMatch(keys, first, last)` for each group that is unchanged. */
+export const MATCH_GROUPS = `
+local keys, keyspace = cmsgpack.unpack(ARGV[1]), redis.pcall('INFO', 'keyspace')
+local noneExpire = type(keyspace) == 'string' and keyspace:find('db' .. ARGV[4] .. ':keys=%d+,expires=0,')
+local matched, last = {}, 0
+for group = 1, #ARGV[2] do
+  local first = last + 1
+  last = last + ARGV[2]:byte(group)
+  local digest = redis.sha1hex(cmsgpack.pack(redis.call('MGET', unpack(keys, first, last))))
+  local isSame = digest == ARGV[3]:sub((group - 1) * ${DIGEST_BYTES} + 1, group * ${DIGEST_BYTES})
+  for n = first, noneExpire and 0 or last do isSame = isSame and redis.call('PTTL', keys[n]) == -1 end
+  if isSame then
+    matched[#matched + 1] = group
+    onMatch(keys, first, last)
   end
-end`;
+end
+return matched`;
 
-const COMPARE_PACK = `${OWN_SCRIPT}${MATCH_PACK}
-return others`;
+const COMPARE_GROUPS = `${OWN_SCRIPT}
+local function onMatch() end${MATCH_GROUPS}`;
 
-/** `script` must end by returning `others`. */
-export async function matchPack(server: RedisConnection, match: PackedMatch, script = COMPARE_PACK): Promise<void> {
-  const { database, pack, wanted, mayHaveGrown = false } = match;
-  if (!wanted.includes(1)) return;
-  const command: Argument[] = ['EVAL', script, 0, pack, Buffer.from(wanted), database, Number(mayHaveGrown)];
-  const others: Reply = await headroomOf(server).use(pack.length, () => server.callIn(database, command));
-  for (const position of asList(others)) wanted[asNumber(position) - 1] = 0;
+/** Gives the groups that the server has unchanged. It reads the values whole, so no client may be using these keys. */
+export async function matchGroups(
+  server: RedisConnection,
+  database: number,
+  groups: readonly StringGroup[],
+  script = COMPARE_GROUPS,
+): Promise<StringGroup[]> {
+  if (groups.length === 0) return [];
+  const names = packNames(keysOfGroups(groups));
+  const [sizes, digests] = [Buffer.from(groups.map(({ keys }) => keys.length)), groups.map(({ digest }) => digest)];
+  const command = ['EVAL', script, 0, names, sizes, digests.join(''), database];
+  const matched = await headroomOf(server).use(names.length, () => server.callIn(database, command));
+  return asList(matched).map((position) => groups[asNumber(position) - 1] as StringGroup);
 }

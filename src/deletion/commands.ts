@@ -1,6 +1,6 @@
 /** The commands that delete. Only this folder may call them, which the linter enforces. */
-import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK, MATCH_PACK, matchPack } from '../clients/compare-scripts.js';
-import type { PackedMatch } from '../clients/compare-scripts.js';
+import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK, MATCH_GROUPS, matchGroups } from '../clients/compare-scripts.js';
+import type { StringGroup } from '../clients/compare-scripts.js';
 import { headroomOf } from '../clients/headroom.js';
 import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, MEMBERS_PER_CALL } from '../clients/key-size.js';
 import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
@@ -79,10 +79,9 @@ end
 if #equal > 0 then call('DEL', unpack(equal)) end
 return {done, others, large}`;
 
-const REMOVE_IF_AS_PACKED = `${OWN_SCRIPT}
-${REPLICATE_EFFECTS}${MATCH_PACK}
-if #equal > 0 then call('DEL', unpack(equal)) end
-return others`;
+const REMOVE_EQUAL_GROUPS = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}
+local function onMatch(keys, first, last) redis.call('DEL', unpack(keys, first, last)) end${MATCH_GROUPS}`;
 
 const lacksUnlink = new WeakSet<RedisConnection>();
 
@@ -150,9 +149,13 @@ export async function removeIfEqual(
   return left;
 }
 
-/** Deletes the strings that match the pack. Those that differ are no longer `wanted`. */
-export function removeIfAsPacked(server: RedisConnection, match: PackedMatch): Promise<void> {
-  return matchPack(server, match, REMOVE_IF_AS_PACKED);
+/** Returns the groups that still had their digests, and so were deleted. */
+export function removeEqualGroups(
+  server: RedisConnection,
+  database: number,
+  groups: readonly StringGroup[],
+): Promise<StringGroup[]> {
+  return matchGroups(server, database, groups, REMOVE_EQUAL_GROUPS);
 }
 
 /** Returns 0 if a key that the caller watches on this connection was written meanwhile. */

@@ -6,7 +6,8 @@
  * 3. Its group's replicas have what it has.
  * The caller must check that the keeper has each key, as the engine's purge does for whole slots.
  */
-import type { PackedMatch } from '../clients/compare-scripts.js';
+import { keysOfGroups } from '../clients/compare-scripts.js';
+import type { StringGroup } from '../clients/compare-scripts.js';
 import type { Context } from '../clients/context.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { asNumber } from '../clients/resp.js';
@@ -24,7 +25,7 @@ import { refuseFailovers } from '../routing/failovers.js';
 import { readProxyTable } from '../routing/proxy-tables.js';
 import { GroupReplicas } from '../routing/replicas.js';
 import type { LiveWriter } from '../zk-store/store.js';
-import { removeIfAsPacked, removeIfEqual, removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
+import { removeEqualGroups, removeIfEqual, removeKeys, removeMembers, removeWatchedKeys } from './commands.js';
 import type { MemberType } from './commands.js';
 
 export interface DeletionContext extends Context {
@@ -52,8 +53,8 @@ export interface DeletionPermit {
   deleteWatchedKeys(keys: readonly Buffer[]): Promise<number>;
   /** Atomically deletes each key that still matches its digest. Returns the keys that exist and were not deleted. */
   deleteIfEqual(database: number, keys: readonly Buffer[], digests: Buffer): Promise<Buffer[]>;
-  /** As `deleteIfEqual`, for the strings of a pack, which must be among the keys. */
-  deleteIfAsPacked(keys: readonly Buffer[], match: PackedMatch): Promise<void>;
+  /** As `deleteIfEqual`, for groups of strings. Returns those that were deleted. */
+  deleteEqualGroups(database: number, groups: readonly StringGroup[]): Promise<StringGroup[]>;
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void>;
   /** Asks the cluster again, for these slots or all. Long work does so every so often, with no slot locked. */
   renew(slots?: readonly number[]): Promise<void>;
@@ -82,9 +83,9 @@ export async function permitDeletion(context: DeletionContext, request: Deletion
       await requirePermitted(keys);
       return removeIfEqual(server, database, keys, digests);
     },
-    async deleteIfAsPacked(keys, match) {
-      await requirePermitted(keys);
-      await removeIfAsPacked(server, match);
+    async deleteEqualGroups(database, groups) {
+      await requirePermitted(keysOfGroups(groups));
+      return removeEqualGroups(server, database, groups);
     },
     async deleteWatchedKeys(keys) {
       await requirePermitted(keys);

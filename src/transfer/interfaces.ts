@@ -219,8 +219,8 @@ export interface Leftovers extends Keyspace {
   digest(page: Page): Promise<Digests>;
   /** Atomically deletes each key that still matches its digest. Returns the keys that exist and were not deleted. */
   removeIfEqual(page: Page, digests: Digests): Promise<readonly Buffer[]>;
-  /** A fast path: atomically deletes the keys that are unchanged on both servers since the copy. Returns the others. */
-  removeIfAsCopied?(page: Page): Promise<readonly Buffer[]>;
+  /** A fast path: atomically deletes keys that are as they were copied, if a proven keeper has them. Returns the others. */
+  removeIfAsCopied?(page: Page, keeper: Keeper): Promise<readonly Buffer[]>;
   /** Fails if a proxy routes the slots here, or their keeper is being replaced or is ahead of its replicas. */
   confirmUnused(): Promise<void>;
   /** Whether a scan that deletes as it goes has left any key of the slots. False where none can be skipped. */

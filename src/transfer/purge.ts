@@ -10,7 +10,7 @@ import { counted, sum } from '../model/quantities.js';
 import { ALL_SLOTS, formatSlots, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import type { Clock, Keeper, Leftovers, Page, PurgeScope, Throttle, Trust } from './interfaces.js';
-import { inPages, PAGE_KEYS, StepQueue } from './step-queue.js';
+import { inPages, PAGE_KEYS, StepQueue, without } from './step-queue.js';
 
 export interface PurgeContext {
   readonly clock: Clock;
@@ -143,7 +143,7 @@ class Sweep {
     const { leftovers } = this.scope;
     const page = this.unwritten(found);
     if (page.keys.length === 0) return;
-    let left = { ...page, keys: (await leftovers.removeIfAsCopied?.(page)) ?? page.keys };
+    let left = { ...page, keys: (await leftovers.removeIfAsCopied?.(page, keeper)) ?? page.keys };
     if (left.keys.length > 0) left = { ...page, keys: await leftovers.removeIfEqual(left, await keeper.digest(left)) };
     const absent = left.keys.length === 0 ? [] : await keeper.absent(left);
     const keyCounts = this.keyCounts.get(keeper) as KeyCounts;
@@ -270,12 +270,6 @@ async function visitKeys(
       }
     }
   });
-}
-
-function without(page: Page, others: readonly Buffer[]): Page {
-  if (others.length === 0) return page;
-  const left = new Set(others);
-  return { ...page, keys: page.keys.filter((key) => !left.has(key)) };
 }
 
 /** A key that has expired since the scan is missing from both servers, and is no loss. */

@@ -1,5 +1,5 @@
 /** Runs several steps concurrently, to keep both servers busy and to hide network latency. */
-import type { Clock } from './interfaces.js';
+import type { Clock, Page } from './interfaces.js';
 
 /** A bounded amount of work. No two steps that are under way may write different states of one key. */
 export interface Step {
@@ -103,4 +103,10 @@ export function* inPages(keys: readonly Buffer[], max: () => number = () => PAGE
     for (let bytes = 0; end < last && bytes < PAGE_NAME_BYTES; end++) bytes += (keys[end] as Buffer).length;
     yield keys.slice(start, end);
   }
+}
+
+export function without(page: Page, others: readonly Buffer[]): Page {
+  if (others.length === 0) return page;
+  const left = new Set(others);
+  return { ...page, keys: page.keys.filter((key) => !left.has(key)) };
 }

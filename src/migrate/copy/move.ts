@@ -186,7 +186,7 @@ class CopyMove {
         confirmMaster: () =>
           allEnded<unknown>([refuseFailovers(remotes, writer.topology, [first.source]), confirmIsMaster(connection)]),
       });
-      if (listsSlots) cache = new WaveCache(source);
+      cache = new WaveCache(source);
       const sink = new GroupSink(context, targets, strays, cache);
       const onCounted = (keys: number): void => this.correctEstimate(keys);
       const plan = {

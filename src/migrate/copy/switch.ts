@@ -38,7 +38,7 @@ export interface SwitchPlan {
   readonly hasMultiKeyClients: boolean;
   readonly crossSlot: CrossSlotWrites;
   readonly strays: StrayCopies | undefined;
-  readonly cache: WaveCache | undefined;
+  readonly cache: WaveCache;
   /** Receives the exact number of keys, where the plan had only an estimate. */
   readonly onCounted: (keys: number) => void;
 }
@@ -178,7 +178,7 @@ export class WaveSwitch implements Switch {
     return purgeSource(this.context, connections, false, {
       disputed: [...this.disputed],
       purge: ({ leftovers, keepers }, permit) =>
-        purge({ leftovers: cache?.cachedLeftovers(leftovers, permit, connections) ?? leftovers, keepers }),
+        purge({ leftovers: cache.cachedLeftovers(leftovers, permit), keepers }),
     });
   }
 

@@ -323,6 +323,17 @@ export class PackedStrings {
     return this.bytes.subarray(this.keyStart(index), this.keyEnd(index));
   }
 
+  /** Some values, one after another, each with its MessagePack header. */
+  packedValues(first: number, count: number): Buffer {
+    const joined = Buffer.from(this.bytes.subarray(this.keyEnd(first), this.valueEnd(first + count - 1)));
+    let length = 0;
+    for (let index = first, offset = this.keyEnd(first); index < first + count; index++) {
+      joined.copyWithin(length, this.keyEnd(index) - offset, this.valueEnd(index) - offset);
+      length += this.valueEnd(index) - this.keyEnd(index);
+    }
+    return joined.subarray(0, length);
+  }
+
   value(index: number): Buffer {
     return this.bytes.subarray(this.valueStart(index), this.valueEnd(index));
   }
@@ -361,7 +372,7 @@ ${CONTENTS_FUNCTION}
 local call, pcall = redis.call, redis.pcall
 local keys = cmsgpack.unpack(ARGV[1])
 local lasting, rest, absent, left, streams, unpacked = {}, {}, {}, {}, {}, {}
-local room, members, seen = tonumber(ARGV[6]), 0, #keys
+local room, members, words, seen = tonumber(ARGV[6]), 0, 0, #keys
 local keyspace = pcall('INFO', 'keyspace')
 local noneExpire = type(keyspace) == 'string' and keyspace:find('db' .. ARGV[2] .. ':keys=%d+,expires=0,')
 local counts = type(keyspace) == 'string' and keyspace:match('db' .. ARGV[2] .. ':%S+') or ''
@@ -375,8 +386,7 @@ local function keep(index, value, kind, fieldTimes)
   elseif ttl > ${LONGEST_TTL_MS} then
     left[#left + 1] = {index, kind, 0, #value}
   elseif ttl == -1 and kind == 'string' then
-    local n = #lasting
-    lasting[n + 1], lasting[n + 2] = key, value
+    lasting[words + 1], lasting[words + 2], words = key, value, words + 2
   else
     local n, deadline = #rest, 0
     if ttl >= 0 and ARGV[4] == '1' then
@@ -415,17 +425,19 @@ local function readOther(index, key)
   if members > ${SCRIPT_MEMBERS} then room = 0 end
 end
 
+local type = type
 for index = 1, #keys do
   local key = keys[index]
   -- One lookup gives a small string whole, and only the start of a large one.
   local value = pcall('GETRANGE', key, '0', '${SMALL_BYTES}')
-  if type(value) ~= 'string' then
+  local bytes = type(value) == 'string' and #value + #key
+  if not bytes then
     readOther(index, key)
-  elseif #value + #key > ${SMALL_BYTES} then
+  elseif bytes > ${SMALL_BYTES} then
     local length = call('STRLEN', key)
     left[#left + 1] = {index, 'string', length, length}
   else
-    room = room - #value - #key
+    room = room - bytes
     keep(index, (value ~= '' or call('EXISTS', key) == 1) and value, 'string')
   end
   if room <= 0 then

@@ -5,6 +5,8 @@ import { readInfo } from '../../clients/server-info.js';
 import { ServerFeed } from '../feeds/server-feed.js';
 import type { FeedOptions } from '../feeds/server-feed.js';
 import type { Feed, KeyWrite, Page, Source } from '../interfaces.js';
+import { without } from '../step-queue.js';
+import { DeletionFilter } from './deletion-filter.js';
 import { KeyReader } from './key-reader.js';
 import { ServerKeyspace } from './server-keyspace.js';
 import { readTraits } from './server-traits.js';
@@ -36,6 +38,10 @@ export class ServerSource implements Source {
   readonly keyspace: ServerKeyspace;
   private feed: ServerFeed | undefined;
   private onWrite: ((write: KeyWrite) => void) | undefined;
+  private readonly deletions = new DeletionFilter(
+    (keys) => this.existing(keys),
+    (write) => this.onWrite?.(write),
+  );
   private hasHadExpiringFields = false;
   private readonly databasesSeen = new Set<number>();
 
@@ -83,8 +89,17 @@ export class ServerSource implements Source {
     }
   }
 
-  async barrier(): Promise<void> {
-    await this.feed?.barrier();
+  async barrier(slots?: readonly number[]): Promise<void> {
+    try {
+      await this.feed?.barrier(slots);
+    } finally {
+      await this.deletions.flush();
+    }
+  }
+
+  /** Takes keys of switched slots that are about to be deleted. The feed may leave out those that are gone. */
+  expectDeletion(keys: readonly Buffer[]): void {
+    if (this.feed?.hasCommands === false) this.deletions.expect(keys);
   }
 
   absent(page: Page): Promise<readonly Buffer[]> {
@@ -109,6 +124,7 @@ export class ServerSource implements Source {
       first?.(write);
       if (takes?.(write.key) === false) return;
       if (database !== undefined && (write.database ?? database) !== database) return;
+      if (this.deletions.hold(write)) return;
       const mayBeFieldExpiry = this.hasHadExpiringFields && /^hdel$/i.test(write.command?.[0]?.toString() ?? '');
       onWrite(mayBeFieldExpiry ? { ...write, mayBeFieldExpiry } : write);
     };
@@ -117,7 +133,8 @@ export class ServerSource implements Source {
     // Unless the feed names databases, an expiry in one looks like a write to the key of that name in another.
     const wantsCommands =
       feed?.wantsCommands === true || (await this.databases()).length > 1 || this.hasHadExpiringFields;
-    return (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsCommands }));
+    const started = (this.feed = await ServerFeed.start(this.context, address, report, { ...feed, wantsCommands }));
+    return { barrier: (slots) => this.barrier(slots), marker: () => started.marker(), close: () => started.close() };
   }
 
   /** Has the key copied again, as if it had been written. */
@@ -143,5 +160,13 @@ export class ServerSource implements Source {
 
   close(): void {
     this.reader.source.close();
+  }
+
+  private async existing(keys: readonly Buffer[]): Promise<Buffer[]> {
+    const presentIn = async (database: number): Promise<readonly Buffer[]> => {
+      const absent = await this.absent({ database, keys });
+      return absent.length === keys.length ? [] : without({ database, keys }, absent).keys;
+    };
+    return (await Promise.all((await this.databases()).map(presentIn))).flat();
   }
 }
