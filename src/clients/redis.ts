@@ -108,6 +108,7 @@ export class RedisConnection {
     const name = String(args[0]);
     if (name.startsWith('EVAL')) scriptsByAddress.set(this.address, scriptsSentTo(this.address) + 1);
     return this.withDeadline(name, timeoutMs, () => {
+      this.corkForThisTurn();
       if (args.length < LONG_COMMAND) return this.client.callBuffer(name, args.slice(1)) as Promise<Reply>;
       const command = Object.assign(new this.commandClass(name), { toWritable: () => encodeCommand(args) });
       return this.client.sendCommand(command) as Promise<Reply>;
@@ -140,6 +141,7 @@ export class RedisConnection {
       await Promise.all([this.call(['SELECT', database]), this.call(['SELECT', this.database])]);
       this.highestDatabase = Math.max(this.highestDatabase, database);
     }
+    if (database === this.database) return this.call(args, timeoutMs);
     return (await Promise.all([this.select(database), this.call(args, timeoutMs)]))[1];
   }
 
@@ -212,6 +214,14 @@ export class RedisConnection {
 
   close(): void {
     this.end('the connection was closed');
+  }
+
+  /** ioredis writes each command by itself, and a system call for each costs both ends more than most commands do. */
+  private corkForThisTurn(): void {
+    const { stream } = this.client;
+    if (stream.writableCorked > 0) return;
+    stream.cork();
+    queueMicrotask(() => stream.uncork());
   }
 
   private async logIn(): Promise<void> {

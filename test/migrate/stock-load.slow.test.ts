@@ -18,7 +18,7 @@ import {
 } from './moments.js';
 import { callsOf, expectError, keepWriting, startPair } from './stock-support.js';
 
-it('scans a source once each to copy, compare and purge, however many targets it has', async () => {
+it('scans a source once to copy, compare and purge, however many targets it has', async () => {
   const cluster = await startCluster({ coordinator: 'filesystem', servers: 'redis', groups: 5 });
   const keys = await load(cluster.servers[0], named('key:', 5000));
   const calls = vi.spyOn(RedisConnection.prototype, 'call');
@@ -29,7 +29,7 @@ it('scans a source once each to copy, compare and purge, however many targets it
       Number(cursor) === 0 &&
       (calls.mock.contexts[index] as any).address === cluster.servers[0].address,
   );
-  expect(scans).toHaveLength(3);
+  expect(scans).toHaveLength(1);
   expect(await missingThroughProxy(cluster, keys)).toBe(0);
 });
 

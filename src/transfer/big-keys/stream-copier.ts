@@ -3,6 +3,7 @@
  * write names ids or a group. An entry can be pending after it was deleted, but can be claimed only while it exists.
  * So the copy gets its pending entries before it loses an entry, and a placeholder for one that it never had.
  */
+import { OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import { asFields, asList, asNumber, asText } from '../../clients/resp.js';
 import type { Argument, Reply } from '../../clients/resp.js';
@@ -21,7 +22,7 @@ import {
 import type { StreamId } from '../redis/compare-by-type.js';
 import type { KeyCommand } from '../redis/destination.js';
 import { toleranceSince } from '../redis/expiry.js';
-import { PAGE_ELEMENTS, PageSize } from '../redis/page-reader.js';
+import { bytesIn, PAGE_BYTES, PAGE_ELEMENTS, PageSize } from '../redis/page-reader.js';
 import { createStream, PLACEHOLDER_FIELDS } from '../redis/value-commands.js';
 import { CopyInvalid } from './part-copier.js';
 import type { KeyPair, PartCopier, StepFeed } from './part-copier.js';
@@ -29,6 +30,17 @@ import type { KeyPair, PartCopier, StepFeed } from './part-copier.js';
 const MAX_WRITTEN_IDS = 300_000;
 const COUNTER_FIELDS = ['last-generated-id', 'entries-added', 'max-deleted-entry-id'];
 const ID = /^\d+(-\d+)?$/;
+/** A script cannot unpack many more. */
+const MAX_PACKED_WORDS = 1000;
+
+/** Takes the packed words of some entries, each of which begins with its id, and how many words each has. */
+const ADD_ENTRIES = `${OWN_SCRIPT}
+${REPLICATE_EFFECTS}
+local words, last = cmsgpack.unpack(ARGV[1]), 0
+for count in ARGV[2]:gmatch('%d+') do
+  redis.call('XADD', KEYS[1], unpack(words, last + 1, last + count))
+  last = last + count
+end`;
 
 export class StreamCopier implements PartCopier {
   hasSameLength = true;
@@ -138,23 +150,35 @@ export class StreamCopier implements PartCopier {
       groups.names.map((group) => groups.readPending('source', group, page.range, count)),
     );
     const [to = page.range.to] = pending.flatMap((entries) => entries[count - 1]?.id ?? []).sort(byId);
-    const fields = new Map(page.entries.map((entry) => [idOf(entry), asList(asList(entry)[1]) as Buffer[]]));
+    const entries = new Map(page.entries.map((entry) => [idOf(entry), entry as Entry]));
     for (const { id } of pending.flat()) {
-      if (id > to || fields.has(id)) continue;
-      fields.set(id, PLACEHOLDER_FIELDS);
+      if (id > to || entries.has(id)) continue;
+      entries.set(id, [Buffer.from(formatId(id)), PLACEHOLDER_FIELDS]);
       this.deleted.add(id);
     }
-    const ids = [...fields.keys()].filter((id) => id <= to).sort(byId);
-    const writes = ids.map((id): KeyCommand => ['XADD', pair.key, formatId(id), ...(fields.get(id) ?? [])]);
+    const ids = [...entries.keys()].filter((id) => id <= to).sort(byId);
+    const added = ids.map((id) => entries.get(id) as Entry);
+    const writes = this.commandsToAdd(added);
     const isReadBack = pair.verifiesWrites && ids.length > 0;
     const reads: KeyCommand[] = isReadBack ? [['XRANGE', pair.key, formatId(from), '+', 'COUNT', ids.length + 1]] : [];
-    const stored = (await pair.write([...writes, ...reads])).at(-1);
-    const expected = (): Reply[] => ids.map((id) => [Buffer.from(formatId(id)), fields.get(id) ?? []]);
-    if (isReadBack && !sameElements(expected(), stored)) throw new CopyInvalid('differs');
+    const stored = (await pair.write([...writes, ...reads], bytesIn(added))).at(-1);
+    if (isReadBack && !sameElements(added, stored)) throw new CopyInvalid('differs');
     const within = pending.map((entries) => entries.filter(({ id }) => id <= to));
     await allEnded(groups.names.map((group, at) => groups.storePending(group, { from, to }, within[at] ?? [])));
     this.copied = to;
     return ids.length;
+  }
+
+  /** A command for each entry costs this process ten times what it costs the server, so a script adds them if it can. */
+  private commandsToAdd(entries: readonly Entry[]): KeyCommand[] {
+    const { key, writer } = this.pair;
+    const words: Buffer[] = [];
+    if (writer.takesPacks && entries.every(([, fields]) => fields.length < MAX_PACKED_WORDS)) {
+      for (const [id, fields] of entries) words.push(id, ...fields);
+    }
+    const pack = packNames(words);
+    if (words.length === 0 || pack.length > PAGE_BYTES) return entries.map(([id, fields]) => ['XADD', key, id, ...fields]);
+    return [['EVAL', ADD_ENTRIES, 1, key, pack, entries.map(([, fields]) => 1 + fields.length).join()]];
   }
 
   /** Deletes those of the ids that are gone, and trims the copy as far as the stream. */
@@ -214,8 +238,9 @@ export class StreamCopier implements PartCopier {
     const { groups } = this;
     const onTarget = await this.readEntries('target', range);
     const onSource = await this.readEntries('source', onTarget.range);
-    const copies = new Map(onTarget.entries.map((entry) => [idOf(entry), entry]));
-    for (const entry of onSource.entries) {
+    const isSame = sameElements(onSource.entries, onTarget.entries);
+    const copies = new Map(isSame ? [] : onTarget.entries.map((entry) => [idOf(entry), entry]));
+    for (const entry of isSame ? [] : onSource.entries) {
       if (!sameElements(entry, copies.get(idOf(entry)))) throw new CopyInvalid('differs');
       copies.delete(idOf(entry));
     }
@@ -263,6 +288,9 @@ export class StreamCopier implements PartCopier {
     await this.groups.copyPositions();
   }
 }
+
+/** As XRANGE gives it. */
+type Entry = [id: Buffer, fields: Buffer[]];
 
 /** Both ends are included. */
 export interface IdRange {

@@ -202,8 +202,10 @@ export type StreamId = bigint;
 const SEQUENCE_BITS = 64n;
 
 export function parseId(text: Reply | undefined): StreamId {
-  const [time = 0n, sequence = 0n] = asText(text).split('-').map(BigInt);
-  return (time << SEQUENCE_BITS) + sequence;
+  const id = Buffer.isBuffer(text) ? text.toString('latin1') : asText(text);
+  const dash = id.indexOf('-');
+  if (dash < 0) return BigInt(id) << SEQUENCE_BITS;
+  return (BigInt(id.slice(0, dash)) << SEQUENCE_BITS) + BigInt(id.slice(dash + 1));
 }
 
 /** Takes an entry of XRANGE or of XPENDING. */
