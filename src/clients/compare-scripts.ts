@@ -141,6 +141,8 @@ export interface StringGroup {
   /** At most 255. */
   readonly keys: readonly Buffer[];
   readonly digest: string;
+  /** Of the values. */
+  readonly bytes: number;
 }
 
 const SHORT_ARRAY = { marker: 0x90, maxLength: 15 };
@@ -184,10 +186,21 @@ export async function matchGroups(
   groups: readonly StringGroup[],
   script = COMPARE_GROUPS,
 ): Promise<StringGroup[]> {
-  if (groups.length === 0) return [];
-  const names = packNames(keysOfGroups(groups));
-  const [sizes, digests] = [Buffer.from(groups.map(({ keys }) => keys.length)), groups.map(({ digest }) => digest)];
-  const command = ['EVAL', script, 0, names, sizes, digests.join(''), database];
-  const matched = await headroomOf(server).use(names.length, () => server.callIn(database, command));
-  return asList(matched).map((position) => groups[asNumber(position) - 1] as StringGroup);
+  const batches: StringGroup[][] = [];
+  let room = 0;
+  for (const group of groups) {
+    if (group.bytes > room) [batches[batches.length], room] = [[], SCRIPT_BYTES];
+    batches.at(-1)?.push(group);
+    room -= group.bytes;
+  }
+  const matched: StringGroup[] = [];
+  // One after another, so that the server's clients get a turn in between.
+  for (const batch of batches) {
+    const names = packNames(keysOfGroups(batch));
+    const [sizes, digests] = [Buffer.from(batch.map(({ keys }) => keys.length)), batch.map(({ digest }) => digest)];
+    const command = ['EVAL', script, 0, names, sizes, digests.join(''), database];
+    const positions = await headroomOf(server).use(names.length, () => server.callIn(database, command));
+    matched.push(...asList(positions).map((position) => batch[asNumber(position) - 1] as StringGroup));
+  }
+  return matched;
 }

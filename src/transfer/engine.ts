@@ -38,7 +38,8 @@ export async function runTransfer<S extends Source>(given: Transfer<S>): Promise
     if (switcher.release === undefined || unpurged.length === 0) return;
     enter('purge');
     const detectors = followers.all.map(({ lateWrites }) => lateWrites);
-    await switcher.release(unpurged.splice(0), (scope) => purge(transfer, scope, detectors));
+    const roundTripMs = Math.max(...transfer.sources.map((source) => source.roundTripMs));
+    await switcher.release(unpurged.splice(0), (scope) => purge({ ...transfer, roundTripMs }, scope, detectors));
   };
 
   try {

@@ -10,12 +10,14 @@ import { counted, sum } from '../model/quantities.js';
 import { ALL_SLOTS, formatSlots, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
 import type { Clock, Keeper, Leftovers, Page, PurgeScope, Throttle, Trust } from './interfaces.js';
-import { inPages, PAGE_KEYS, StepQueue, without } from './step-queue.js';
+import { concurrencyFor, inPages, PAGE_KEYS, StepQueue, without } from './step-queue.js';
 
 export interface PurgeContext {
   readonly clock: Clock;
   readonly throttle: Pick<Throttle, 'pacePurged' | 'checkpoint' | 'batchSize'>;
   readonly signal: AbortSignal;
+  /** A longer one is hidden by more pages in flight. */
+  readonly roundTripMs?: number;
 }
 
 /** The feed of the server that loses the keys, if it has been on since they were compared. */
@@ -247,7 +249,7 @@ class Sweep {
 
 /** One scan serves all the keepers. */
 async function visitKeys(
-  { clock, throttle }: PurgeContext,
+  { clock, throttle, roundTripMs = 0 }: PurgeContext,
   { leftovers, keepers }: PurgeScope,
   beforePage: (keys: number, queue: StepQueue) => Promise<void>,
   visit: Visit,
@@ -256,7 +258,8 @@ async function visitKeys(
   keepers.forEach(({ slots }, index) => slots.forEach((slot) => (keeperOf[slot] = index)));
   const share = (keys: Buffer[], index: number): Buffer[] =>
     keepers.length === 1 ? keys : keys.filter((key) => keeperOf[slotOfKey(key)] === index);
-  await StepQueue.run({ clock, concurrency: () => PAGES_IN_FLIGHT }, async (queue) => {
+  const concurrency = (): number => Math.max(PAGES_IN_FLIGHT, concurrencyFor(roundTripMs));
+  await StepQueue.run({ clock, concurrency }, async (queue) => {
     for await (const { database, keys: found } of leftovers.scan(keepers.flatMap(({ slots }) => slots))) {
       if (found.length === 0) await beforePage(0, queue);
       for (const keys of inPages(found, () => Math.min(PAGE_KEYS, 10 * throttle.batchSize(PAGE_KEYS)))) {

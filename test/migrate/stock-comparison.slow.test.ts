@@ -1,5 +1,8 @@
 /** Before a slot switches, its copy is compared with the source. */
-import { beforeAll, describe, expect, it } from 'vitest';
+import type { Redis } from 'ioredis';
+import { beforeAll, describe, expect, it, vi } from 'vitest';
+import { DIGEST_FUNCTION, MATCH_GROUPS } from '../../src/clients/compare-scripts.js';
+import { RedisConnection } from '../../src/clients/redis.js';
 import { expectKeysInPlace, hasValkey, keyInSlot, snapshot, startTraffic, succeeded } from '../support/index.js';
 import { load, missingThroughProxy, named } from './codis-support.js';
 import { beforeCommand, beforePush, fillSlots, locks, migrate, storesKeys } from './moments.js';
@@ -145,5 +148,48 @@ describe('a target that fills', () => {
     await load(source, keys, 'newer');
     succeeded(await cluster.cli('slot-migrate', '--abort'));
     expect([await missingThroughProxy(cluster, keys), await target.client().dbsize()]).toEqual([0, 0]);
+  });
+});
+
+describe.for(['redis', 'codis'] as const)('strings that were copied from a %s server in one page', (kind) => {
+  const changes = {
+    value: (client: Redis, key: string) => client.set(key, 'other'),
+    TTL: (client: Redis, key: string) => client.expire(key, 3600),
+  };
+  const keys = named(`{${keyInSlot(5)}}`, 100);
+  const changed = keys[40]!;
+  const matchesGroupsOn =
+    (server: { address: string }) =>
+    ([name, script]: readonly unknown[], address: string) =>
+      name === 'EVAL' && String(script).includes(MATCH_GROUPS) && address === server.address;
+
+  it('are read once there, whatever their sizes, and never digested one by one', async () => {
+    const { cluster, source, target } = await startPair(kind, 'redis');
+    const values = keys.map((_, at) => Buffer.alloc([0, 31, 32, 255, 256, 30_000][at % 6]!, at));
+    await source.client().mset(new Map(keys.map((key, at) => [key, values[at]!])));
+    const calls = vi.spyOn(RedisConnection.prototype, 'call');
+    succeeded(await migrate(cluster, '5'));
+    expect(calls.mock.calls.filter(([[, script]]) => String(script).includes(DIGEST_FUNCTION))).toEqual([]);
+    expect(await target.client().mgetBuffer(keys)).toEqual(values);
+    expect(await source.client().exists(keys)).toBe(0);
+  });
+
+  it.for(['value', 'TTL'] as const)('stop the move if a copy has another %s', async (what) => {
+    const { cluster, source, target } = await startPair(kind, 'redis');
+    await load(source, keys);
+    let hasStored = false;
+    const endsCopy = (args: readonly any[]) => (hasStored ||= storesKeys(args)) && args[1] === 'TRACKING';
+    beforeCommand(endsCopy, () => changes[what](target.client(), changed));
+    const { message } = expectError(await migrate(cluster, '5'), 1, 'copy-differs');
+    expect(message).toContain(`has another ${what} for key`);
+    expect(await source.client().exists(keys)).toBe(keys.length);
+  });
+
+  it('keep one that is written just before its deletion', async () => {
+    const { cluster, source } = await startPair(kind, 'redis');
+    await load(source, keys);
+    beforeCommand(matchesGroupsOn(source), () => changes.value(source.client(), changed));
+    expect(expectError(await migrate(cluster, '5'), 1, 'late-write').message).toContain(changed);
+    expect(await source.client().exists(changed)).toBe(1);
   });
 });

@@ -16,7 +16,7 @@ export class CachedPage {
   readonly database: number;
   /** Each name is a view of this, by which its page and its group are found again. */
   readonly names: Buffer;
-  private readonly groups: { readonly size: number; readonly digest: string }[] = [];
+  private readonly groups: (Omit<StringGroup, 'keys'> & { readonly size: number })[] = [];
 
   constructor({ database, keys }: Page) {
     this.database = database;
@@ -48,8 +48,9 @@ export class CachedPage {
     if (!this.owns(keys)) return 0;
     for (let first = 0; first < keys.length; first += GROUP_KEYS) {
       const members = keys.slice(first, first + GROUP_KEYS);
-      const digest = digestOfStrings(members.length, strings.packedValues(first, members.length));
-      const group = this.groups.push({ size: members.length, digest });
+      const values = strings.packedValues(first, members.length);
+      const digest = digestOfStrings(members.length, values);
+      const group = this.groups.push({ size: members.length, digest, bytes: values.length });
       for (const key of members) this.names.writeUInt16LE(group, key.byteOffset - HEADER_BYTES);
     }
     return Math.ceil(keys.length / GROUP_KEYS) * BYTES_PER_GROUP;
@@ -63,8 +64,8 @@ export class CachedPage {
       const group = this.names.readUInt16LE(key.byteOffset - HEADER_BYTES);
       if (group > 0) members[group - 1]?.push(key);
     }
-    return this.groups.flatMap(({ size, digest }, at) =>
-      members[at]?.length === size ? { keys: members[at], digest } : [],
+    return this.groups.flatMap(({ size, digest, bytes }, at) =>
+      members[at]?.length === size ? { keys: members[at], digest, bytes } : [],
     );
   }
 

@@ -177,7 +177,8 @@ export class StreamCopier implements PartCopier {
       for (const [id, fields] of entries) words.push(id, ...fields);
     }
     const pack = packNames(words);
-    if (words.length === 0 || pack.length > PAGE_BYTES) return entries.map(([id, fields]) => ['XADD', key, id, ...fields]);
+    if (words.length === 0 || pack.length > PAGE_BYTES)
+      return entries.map(([id, fields]) => ['XADD', key, id, ...fields]);
     return [['EVAL', ADD_ENTRIES, 1, key, pack, entries.map(([, fields]) => 1 + fields.length).join()]];
   }
 

@@ -344,6 +344,8 @@ export class PackedStrings {
 
 /** A key with its name up to this size is read by the script. */
 const SMALL_BYTES = 8192;
+/** So is a larger string, if a batch has room for this many of its size. */
+const STRINGS_IN_BATCH = 16;
 /** A script ends once it has gone through this many members, which takes some milliseconds. */
 const SCRIPT_MEMBERS = 4 * WHOLE_MEMBERS;
 /** This many bytes cost a script about as much time as one member. */
@@ -425,15 +427,18 @@ local function readOther(index, key)
   if members > ${SCRIPT_MEMBERS} then room = 0 end
 end
 
-local type = type
+local type, longest = type, math.max(${SMALL_BYTES}, math.floor(room / ${STRINGS_IN_BATCH}))
+local lastByte = tostring(longest)
 for index = 1, #keys do
   local key = keys[index]
   -- One lookup gives a small string whole, and only the start of a large one.
-  local value = pcall('GETRANGE', key, '0', '${SMALL_BYTES}')
+  local value = pcall('GETRANGE', key, '0', lastByte)
   local bytes = type(value) == 'string' and #value + #key
   if not bytes then
     readOther(index, key)
-  elseif bytes > ${SMALL_BYTES} then
+  elseif bytes > longest then
+    -- Its start took time, though it takes no room in the reply.
+    room = room - longest / 8
     local length = call('STRLEN', key)
     left[#left + 1] = {index, 'string', length, length}
   else
