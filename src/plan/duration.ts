@@ -17,7 +17,7 @@ export interface MeasuredMove extends Move {
   readonly census: Pick<Census, 'keys' | 'bytes'>;
   /** True if this tool copies the keys; false if the servers send them with SLOTSMGRT. */
   readonly isCopied: boolean;
-  /** A stock server cannot list a slot, so a copy from it or to it scans and compares more. */
+  /** A stock server cannot list a slot, so a copy from it or to it scans all its keys. */
   readonly isStock: boolean;
   readonly roundTripMs: number;
 }
@@ -36,7 +36,7 @@ interface Cost {
   readonly workMs: number;
 }
 
-const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 75_000, 'stock-copy': 30_000 };
+const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 75_000, 'stock-copy': 50_000 };
 const BYTES_PER_SECOND = 100 * 1024 ** 2;
 const START_MS = 400;
 const WAVE_MS = 30;
