@@ -3,7 +3,7 @@
  * if the target has lost no data since, and a flush, an empty restart or an older snapshot takes the receipts too.
  */
 import { randomUUID } from 'node:crypto';
-import { asNumber, asText } from '../clients/resp.js';
+import { asList, asNumber, asText } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import { deleteOwnFields } from '../deletion/target-copies.js';
@@ -16,6 +16,7 @@ import type { Sides } from '../sync/sides.js';
 import type { TargetClient } from '../target/client.js';
 import { Ledger } from '../target/ledger.js';
 import { LEDGER_PREFIX } from '../target/ledger-names.js';
+import { isKeyOfCopy, scanMasters } from '../target/scan.js';
 import type { Page } from '../transfer/interfaces.js';
 
 /** On a sharded target. Spread over its slots, so that a master which a reshard adds gets some too. */
@@ -78,8 +79,25 @@ export async function eraseReceipts(target: TargetClient, { field, tags, databas
 
 /** Removes, from those of the keys that are receipts, what a try at the switch has left there. */
 export function eraseUnusedReceipts(target: TargetClient, { database, keys }: Page): Promise<void> {
-  const receipts = keys.filter((key) => key.toString('latin1').startsWith(PREFIX));
-  return deleteOwnFields(new Ledger(target, database), receipts, target.access.product);
+  return deleteOwnFields(new Ledger(target, database), keys.filter(isReceipt), target.access.product);
+}
+
+/** Whether another product has a ledger or a receipt there. */
+export async function hasOtherCopies(target: TargetClient): Promise<boolean> {
+  for await (const { database, keys } of scanMasters(target)) {
+    const own = keys.filter((key) => key.toString('latin1', 0, LEDGER_PREFIX.length) === LEDGER_PREFIX);
+    if (own.some((key) => !isReceipt(key) && !isKeyOfCopy(target, key))) return true;
+    const fields = await target.call(
+      database,
+      own.filter(isReceipt).map((key) => ['HKEYS', key]),
+    );
+    if (fields.flatMap(asList).some((field) => asText(field) !== target.access.product)) return true;
+  }
+  return false;
+}
+
+function isReceipt(key: Buffer): boolean {
+  return key.toString('latin1').startsWith(PREFIX);
 }
 
 export function lostData(reason: string): CodisError {

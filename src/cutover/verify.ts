@@ -28,7 +28,6 @@ import { Databases } from '../target/databases.js';
 import { findKnownTarget } from '../target/known-targets.js';
 import { Ledger } from '../target/ledger.js';
 import type { TargetAccess } from '../target/node.js';
-import { hasOtherCopies } from '../target/scan.js';
 import { systemClock } from '../transfer/clock.js';
 import type { Page } from '../transfer/interfaces.js';
 import { isMemberType, MemberReader } from '../transfer/redis/page-reader.js';
@@ -36,6 +35,7 @@ import type { Call, Collection } from '../transfer/redis/page-reader.js';
 import { batchedCall } from '../transfer/redis/value-comparer.js';
 import type { ValueComparer } from '../transfer/redis/value-comparer.js';
 import { inPages, StepQueue } from '../transfer/step-queue.js';
+import { hasOtherCopies } from './receipts.js';
 
 const MAX_PASSES = 3;
 

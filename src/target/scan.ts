@@ -1,6 +1,6 @@
 /** Lists the keys of a target, one master after another. */
 import { scanDatabase } from '../clients/scan.js';
-import { isOwnKey, isServerLocalKey } from '../model/keys.js';
+import { isOwnKey } from '../model/keys.js';
 import type { Page } from '../transfer/interfaces.js';
 import type { TargetClient } from './client.js';
 
@@ -23,12 +23,4 @@ export async function* scanMasters(target: TargetClient, only?: number): AsyncGe
 /** Whether the key is one that this copy keeps on the target for itself, such as a set of its ledger. */
 export function isKeyOfCopy({ access, ledgerOwner }: TargetClient, key: Buffer): boolean {
   return isOwnKey(key) && [access.product, ledgerOwner].some((name) => key.toString('latin1').endsWith(`}:${name}`));
-}
-
-/** Whether another product has a ledger or a receipt there. */
-export async function hasOtherCopies(target: TargetClient): Promise<boolean> {
-  for await (const { keys } of scanMasters(target)) {
-    if (keys.some((key) => isOwnKey(key) && !isServerLocalKey(key) && !isKeyOfCopy(target, key))) return true;
-  }
-  return false;
 }

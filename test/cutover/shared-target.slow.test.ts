@@ -34,7 +34,7 @@ it('two sites with one product name stay apart, and neither verifies the keys of
   for (const run of [first, second]) expect(succeeded(await run.done).stderr).not.toContain('trying again');
 
   expect(await snapshot([target])).toEqual(merged);
-  expect(succeeded(await verify(west)).json).toMatchObject({ extra: 0, others: 200 });
+  for (const site of [east, west]) expect(succeeded(await verify(site)).json).toMatchObject({ extra: 0, others: 200 });
 });
 
 it('verify counts a copy whose original is gone as extra, and any new key on a target that had none', async () => {
@@ -50,6 +50,11 @@ it('verify counts a copy whose original is gone as extra, and any new key on a t
   const verify = ({ address }: Server) => cluster.cli('cutover', 'verify', address, '--json');
   expect(await verify(shared)).toMatchObject({ code: 5, json: { extra: 1, others: 1, examples: [{ key: 'gone' }] } });
   expect(await verify(empty)).toMatchObject({ code: 5, json: { extra: 2, others: 0 } });
+
+  await empty.client().del('early');
+  succeeded(await cluster.cli('cutover', 'run', empty.address, ...SWITCH));
+  await empty.client().set('later', 1);
+  expect(await verify(empty)).toMatchObject({ code: 5, json: { extra: 1, others: 0 } });
 });
 
 it('names a big key that someone has changed on the target, as it names a small one', async () => {
