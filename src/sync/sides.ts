@@ -39,6 +39,8 @@ export interface Endpoints {
   readonly isUnfollowed?: boolean;
   /** Gets the scripts that the sources' feeds see. */
   readonly scripts?: SeenScripts;
+  /** An earlier attempt has left copies. Most are equal, so values are compared by digest and not sent. */
+  readonly isRerun?: boolean;
 }
 
 export class Sides implements Endpoints {
@@ -48,6 +50,7 @@ export class Sides implements Endpoints {
   readonly sharding: Sharding;
   readonly filter: KeyFilter;
   readonly scripts: SeenScripts | undefined;
+  readonly isRerun: boolean;
   private readonly owners: (SourceGroup | undefined)[];
   private readonly servers = new Map<SourceGroup, ServerSource>();
   private readonly comparers = new Map<string, ValueComparer>();
@@ -57,7 +60,11 @@ export class Sides implements Endpoints {
     endpoints: Endpoints,
   ) {
     ({ sources: this.sources, target: this.target, databases: this.databases, scripts: this.scripts } = endpoints);
-    ({ sharding: this.sharding = CODIS_SHARDING, filter: this.filter = new KeyFilter() } = endpoints);
+    ({
+      sharding: this.sharding = CODIS_SHARDING,
+      filter: this.filter = new KeyFilter(),
+      isRerun: this.isRerun = false,
+    } = endpoints);
     this.owners = new Array<SourceGroup | undefined>(this.sharding.count).fill(undefined);
     for (const source of this.sources) for (const slot of source.slots) this.owners[slot] = source;
   }
@@ -120,7 +127,8 @@ export class Sides implements Endpoints {
 
   comparer(source: SourceGroup, database: number): ValueComparer {
     const name = `${source.group}/${database}`;
-    const comparer = this.comparers.get(name) ?? new ValueComparer(...this.valueSides(source, database), this.signal);
+    const comparer =
+      this.comparers.get(name) ?? new ValueComparer(...this.valueSides(source, database), this.signal, this.isRerun);
     this.comparers.set(name, comparer);
     return comparer;
   }

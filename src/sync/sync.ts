@@ -193,7 +193,7 @@ export class Sync<K extends SyncSink, W extends SyncSwitch> {
       const [info] = await target.confirmUnchanged();
       if (target.kind === 'server') await this.failoverDetector.confirmWithSentinels(info as ServerInfo);
       this.knownNodes = target.addresses;
-      const endpoints = await this.plan.prepare(sources, target);
+      const endpoints = { ...(await this.plan.prepare(sources, target)), isRerun: !this.isFirstCopy };
       return await Sides.use({ ...this.context, signal: this.run.signal }, endpoints, (sides) => this.runEngine(sides));
     } finally {
       this.hasEnded = true;

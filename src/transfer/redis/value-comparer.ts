@@ -26,6 +26,7 @@ import type { Readers } from './compare-by-type.js';
 import { isAboutToExpire, sameTtl, toleranceSince } from './expiry.js';
 import { isMemberType, MemberReader, PageSize, SCAN_START } from './page-reader.js';
 import type { Call, Collection, PageReader } from './page-reader.js';
+import { haveSameDigest } from './paged-digest.js';
 
 /** `gone`: neither side has the key, or one has and it expires within a second. `ttl`: the values are equal. */
 export type Verdict = 'same' | 'gone' | 'only-first' | 'only-second' | 'type' | 'value' | 'ttl';
@@ -42,6 +43,8 @@ export class ValueComparer {
     private readonly first: ValueSide,
     private readonly second: ValueSide,
     signal?: AbortSignal,
+    /** Spares the network, at the cost of the servers' time. */
+    private readonly prefersDigests = false,
   ) {
     const readerOf = (side: ValueSide): MemberReader => {
       const call = batchedCall(side);
@@ -115,6 +118,7 @@ export class ValueComparer {
     }
     if (type !== otherType) return 'type';
     try {
+      if (this.prefersDigests && (await haveSameDigest(this.readers, key, type))) return undefined;
       return (await this.sameValue(key, type)) ? undefined : 'value';
     } catch (error) {
       // The key was replaced while it was read.
