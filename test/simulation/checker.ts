@@ -4,6 +4,7 @@
  */
 import type { Page, Wave } from '../../src/transfer/interfaces.js';
 import { PAGE_KEYS } from '../../src/transfer/step-queue.js';
+import { isMove } from './plan.js';
 import { areEqual, digestOf, isBig, live, show } from './servers.js';
 import type { Change, Key, Server, Value } from './servers.js';
 import type { Tool } from './tool.js';
@@ -44,6 +45,8 @@ class Run {
   /** Those that it was given. */
   slots: readonly number[] = [];
   failedOverAt = Infinity;
+  /** For a copy with no switch: each value that a key has had on its source since the end was asked for. */
+  lastValues = new Map<Key, Value[]>();
 
   constructor(readonly tool: Tool) {}
 }
@@ -88,6 +91,7 @@ export class Checker {
     const isOnSink = server.group === world.targetOf(key.slot);
     if (isOnSink) this.sinkWrites.set(key, now);
     else this.sourceWrites.set(key, { server, at: now, value });
+    if (!isOnSink) (this.run as Run | undefined)?.lastValues.get(key)?.push(value);
     // Until the switch, a write on the sink only spoils a copy.
     if (isOnSink && !world.switched.has(key.slot)) return;
     const old = write.isBlind ? [undefined] : (this.ledger.get(key) ?? [undefined]);
@@ -115,6 +119,7 @@ export class Checker {
         if (undone?.some((change) => change.key === key && change.by === 'tool') ?? true)
           this.lostOnSink.set(key, loss);
       } else if (group === world.sourceOf(key.slot)) {
+        this.run.lastValues.get(key)?.push(left);
         if (how === 'reset') this.lostOnSource.set(key, loss);
         if (this.lateWrites.has(key)) this.excuses.set(key, 'redis');
         this.sourceWrites.set(key, { server, at: now, value: left });
@@ -176,6 +181,11 @@ export class Checker {
     else if (writtenAt > switchedAt) this.fail(3, `a copy of ${key.label} replaced what a client wrote to the sink`);
   }
 
+  endAsked(): void {
+    const { world } = this;
+    this.run.lastValues = new Map(world.keys.map((key) => [key, [world.sourceOf(key.slot).master.get(key)]]));
+  }
+
   locked(wave: Wave): void {
     this.run.lock = { wave, at: this.now, wasReadBack: false, isCommitted: this.switchedAt.has(wave.slots[0]) };
     this.run.lockedAt = this.now;
@@ -212,7 +222,7 @@ export class Checker {
       const window = this.whyChangeIsUnseen(key, sink);
       if ((this.lostOnSink.get(key)?.at ?? -1) > run.lockedAt) {
         this.accept(key, copy);
-        this.owesFailure ||= original !== undefined && !isLate && window === undefined && world.plan.use === 'cutover';
+        this.owesFailure ||= original !== undefined && !isLate && window === undefined && !isMove(world.plan);
       } else if (window !== undefined) this.excuse(key, window);
       else if (!isLate) this.fail(2, `${key.label} switched as ${show(copy)}, and its source has ${show(original)}`);
     }
@@ -310,8 +320,9 @@ export class Checker {
     this.lateWrites.clear();
     this.requireAcknowledgedWrites();
     if (outcome !== 'done') return;
+    if (world.plan.use === 'import or export') return this.requireLastValues();
     if (world.switched.size < world.slots.length) this.fail(5, 'the run ended well, and not every slot has switched');
-    if (world.plan.use !== 'cutover' && world.purged.size < world.slots.length) {
+    if (isMove(world.plan) && world.purged.size < world.slots.length) {
       this.fail(5, 'the run ended well, and not every slot is purged');
     }
   }
@@ -336,6 +347,21 @@ export class Checker {
       const excuse = this.run.named.has(key.name) ? 'named' : this.excuses.get(key);
       if (excuse !== undefined) world.seen.add(`lost: ${excuse}`);
       else this.fail(3, `${key.label} is ${show(value)}, and ${show(this.ledger.get(key)?.[0])} was acknowledged`);
+    }
+  }
+
+  /** A big key that is being written has each part as of some moment since then. */
+  private requireLastValues(): void {
+    const { world, run, now } = this;
+    for (const key of world.keys) {
+      const [copy, values = []] = [world.targetOf(key.slot).master.get(key), run.lastValues.get(key)];
+      const hasRecentParts =
+        isBig(copy) &&
+        copy!.parts.every((part, at) => values.some((value) => isBig(value) && value!.parts[at] === part));
+      if (hasRecentParts || values.some((value) => areEqual(value, copy, now))) continue;
+      if (this.lostOnSink.has(key) || (this.sinkWrites.get(key) ?? -1) >= (run.comparedSince.get(key.slot) ?? 0))
+        continue;
+      this.fail(2, `the copy ended with ${key.label} as ${show(copy)}, and its source has ${show(values[0])}`);
     }
   }
 

@@ -1,7 +1,13 @@
 /** What a seed draws before anything runs: the use of the engine, the servers, the load and the kinds of fault. */
 import type { Random } from './scheduler.js';
 
-export const USES = ['move by waves', 'move with one scan', 'move beside a dashboard', 'cutover'] as const;
+export const USES = [
+  ...['move by waves', 'move with one scan', 'move beside a dashboard'],
+  ...['cutover', 'undo', 'import or export'],
+] as const;
+
+/** The other uses copy from several sources at once, and purge nothing. */
+export const isMove = ({ use }: Plan): boolean => use.startsWith('move');
 
 export const FAULTS = [
   ...['kill', 'freeze', 'pause', 'interrupt', 'late message', 'lost message', 'broken feed'],

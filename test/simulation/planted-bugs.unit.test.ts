@@ -40,6 +40,12 @@ const BUGS: readonly Bug[] = [
     to: '',
   },
   {
+    ...{ rule: 2, name: 'ends an export without its last writes', file: 'engine.ts' },
+    plan: { use: 'import or export', load: 0.5 },
+    from: "wave === 'end' && (await followers.copyLastWrites())",
+    to: "wave === 'end'",
+  },
+  {
     ...{ rule: 2, name: 'drops the written keys that overflow', file: 'copy-state.ts', plan: under('burst') },
     from: "this.set([slot], 'stale');",
     to: 'keys.take(slot);',

@@ -1,9 +1,10 @@
 /** One seed: runs the tool under faults, and again as an operator would, until a run ends well. */
 import { CodisError } from '../../src/model/errors.js';
+import { allEnded } from '../../src/model/stop.js';
 import { ModelSink, ModelSource } from './ends.js';
 import { inject } from './faults.js';
 import type { Engine } from './load-engine.js';
-import { drawPlan } from './plan.js';
+import { drawPlan, isMove } from './plan.js';
 import type { Plan } from './plan.js';
 import { Random, Scheduler } from './scheduler.js';
 import { keeperOn, leftoversOn, ModelSwitch } from './switch.js';
@@ -111,21 +112,20 @@ class Operator {
     return ended;
   }
 
-  /** What a move or a cutover does around the engine. */
+  /** What each use does around the engine. */
   private async command(tool: Tool, routes: ModelSwitch, dirtyBytes?: number): Promise<void> {
     const { world, engine } = this;
     const { plan, checker } = world;
     const { clock, throttle } = tool;
     const context = { clock, throttle, signal: tool.stop.signal };
-    const isCutover = plan.use === 'cutover';
     const unswitched = world.slots.filter((slot) => !world.switched.has(slot));
     const switched = world.slots.filter((slot) => world.switched.has(slot) && !world.purged.has(slot));
-    for (const target of this.hasBegunCopy && !isCutover ? world.targets : []) {
+    for (const target of this.hasBegunCopy && isMove(plan) ? world.targets : []) {
       const slots = unswitched.filter((slot) => world.targetOf(slot) === target);
       const keepers = [keeperOn(tool, world.sources[0], target, slots)];
       await engine.purge(context, { leftovers: leftoversOn(tool, target, world.sources), keepers });
     }
-    const stale = this.hasBegunCopy && isCutover ? unswitched : [];
+    const stale = (this.hasBegunCopy && !isMove(plan)) || plan.use === 'undo' ? unswitched : [];
     const sink = new ModelSink(tool);
     this.issueReceipts(tool, unswitched);
     const sources = world.sources.map((group) => new ModelSource(tool, group));
@@ -133,8 +133,10 @@ class Operator {
     await engine.runTransfer({
       ...{ ...context, sources, sink, switch: routes, stale, switched },
       ...{ parallel: plan.parallel, dirtyBytes },
-      onRepair: isCutover ? () => world.seen.add('repair') : undefined,
+      onRepair: plan.use === 'cutover' ? () => world.seen.add('repair') : undefined,
     });
+    if (plan.use !== 'import or export') return;
+    await allEnded([sink.confirmIntact(world.slots), ...sources.map((source) => source.confirmIntact())]);
   }
 
   private issueReceipts(tool: Tool, slots: readonly number[]): void {

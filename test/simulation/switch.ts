@@ -4,6 +4,7 @@ import { slotOfKey } from '../../src/model/slots.js';
 import { allEnded } from '../../src/model/stop.js';
 import type * as Engine from '../../src/transfer/interfaces.js';
 import { absent, keysOf, read, scan } from './ends.js';
+import { isMove } from './plan.js';
 import { digestOf, live } from './servers.js';
 import type { Group, Value } from './servers.js';
 import { Connection } from './tool.js';
@@ -33,15 +34,15 @@ export class ModelSwitch implements Engine.Switch {
     const world = (this.world = tool.world);
     this.coordinator = new Connection(tool, 'coordinator', 0, 'coordinator-lost');
     this.proxies = new Map(world.proxies.map((proxy, at) => [proxy, new Connection(tool, `proxy${at}`)]));
-    this.mayCompareAgain = this.isCutover && world.random.chance(0.2);
-    if (!this.isCutover) this.release = (slots, purge) => this.cleanUp(slots, purge);
+    this.mayCompareAgain = this.takesAll && world.random.chance(0.2);
+    if (!this.takesAll) this.release = (slots, purge) => this.cleanUp(slots, purge);
   }
 
   async nextSlots(remaining: readonly number[]): Promise<readonly number[]> {
     const { plan } = this.world;
     this.remaining = remaining;
     await this.tool.throttle.checkpoint(this.tool.stop.signal);
-    const isAtOnce = this.isCutover || plan.use === 'move with one scan';
+    const isAtOnce = this.takesAll || plan.use === 'move with one scan';
     return (this.chosen = isAtOnce ? remaining : remaining.slice(0, plan.waveSlots));
   }
 
@@ -58,13 +59,17 @@ export class ModelSwitch implements Engine.Switch {
     if (world.random.chance(0.3)) await tool.clock.sleep(world.random.between(0, 200), signal);
     await tool.throttle.checkpoint(signal);
     const ready = status.ready();
-    if (ready.length === 0 || (this.isCutover && ready.length < this.remaining.length)) return undefined;
+    if (ready.length === 0 || (this.takesAll && ready.length < this.remaining.length)) return undefined;
     if (this.mayCompareAgain) {
       this.mayCompareAgain = false;
       return 'compare-again';
     }
+    if (world.plan.use === 'import or export') {
+      world.checker.endAsked();
+      return 'end';
+    }
     const ofOneTarget = ready.filter((slot) => world.targetOf(slot) === world.targetOf(ready[0]));
-    const slots = this.isCutover ? ready : ofOneTarget.slice(0, last ? 1 : world.plan.waveSlots);
+    const slots = this.takesAll ? ready : ofOneTarget.slice(0, last ? 1 : world.plan.waveSlots);
     return { slots, budgetMs: this.budgetMs, graceMs: GRACE_MS };
   }
 
@@ -158,8 +163,8 @@ export class ModelSwitch implements Engine.Switch {
     await this.coordinator.call('forget', () => slots.forEach((slot) => world.purged.add(slot)));
   }
 
-  private get isCutover(): boolean {
-    return this.world.plan.use === 'cutover';
+  private get takesAll(): boolean {
+    return !isMove(this.world.plan);
   }
 
   /** A receipt that is gone stays gone. */

@@ -1,5 +1,6 @@
 /** All that outlives a run of the tool: groups, the coordinator, proxies and clients. */
 import { Checker } from './checker.js';
+import { isMove } from './plan.js';
 import type { Plan } from './plan.js';
 import type { Random, Scheduler } from './scheduler.js';
 import { areEqual, BIG_PARTS, Group, isBig, keyOf } from './servers.js';
@@ -47,7 +48,7 @@ export class World {
   ) {
     const groups = (role: string, count: number): Group[] =>
       Array.from({ length: count }, (_, index) => new Group(scheduler, `${role}${index}`, plan.replicaLagMs));
-    this.sources = groups('source', plan.use === 'cutover' ? 2 : 1);
+    this.sources = groups('source', isMove(plan) ? 1 : 2);
     this.targets = groups('target', plan.use === 'move with one scan' ? 2 : 1);
     for (const tag of 'abcdefgh'.slice(0, plan.slots)) this.tags.set(keyOf(0, tag).slot, `{${tag}}`);
     this.slots = [...this.tags.keys()];
@@ -58,6 +59,10 @@ export class World {
     const routes = (): Proxy =>
       new Map(this.slots.map((slot) => [slot, { group: this.sourceOf(slot), isLocked: false, waiting: [] }]));
     this.proxies = [routes(), routes()];
+    // An undo finds the old data on its sink.
+    for (const key of this.keys.filter(() => plan.use === 'undo' && random.chance(0.7))) {
+      this.targetOf(key.slot).master.set(key, this.overwrite(key).apply(undefined), 'redis');
+    }
     // Database 2 gets its first key during the transfer.
     for (const key of this.keys.filter(({ database }) => database < 2 && random.chance(0.7))) {
       this.execute(this.sourceOf(key.slot), this.overwrite(key));
