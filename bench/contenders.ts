@@ -18,6 +18,7 @@ import {
   startCluster,
   startDashboard,
   startRedis,
+  startServer,
   succeeded,
   waitFor,
 } from '../test/support/index.js';
@@ -53,8 +54,10 @@ export interface Workload extends Data {
   readonly scripts?: boolean;
   readonly writesPerSecond?: number;
   readonly bigKey?: BigKey;
-  /** The target is a stock server, whatever the source is. */
-  readonly upgrade?: boolean;
+  /** The target's kind, if it is not the source's. */
+  readonly targetKind?: 'codis' | 'redis';
+  /** The target refuses RESTORE, so values go by commands between the same servers as they otherwise go by dumps. */
+  readonly refusesDumps?: boolean;
   /** How far the tool alone is from everything, each way. */
   readonly distanceMs?: number;
 }
@@ -92,14 +95,15 @@ async function measureMove(
   workload: Workload,
   prepare: (cluster: Cluster, moving: number) => Promise<() => Promise<unknown>>,
 ): Promise<Measurement> {
-  const { servers, upgrade, clients, writesPerSecond, bigKey } = workload;
-  const cluster = await startCluster({ coordinator, servers, groups: upgrade ? 1 : 2 });
-  if (upgrade) {
-    cluster.servers.push(await startRedis());
+  const { servers, targetKind, clients, writesPerSecond, bigKey } = workload;
+  const cluster = await startCluster({ coordinator, servers, groups: targetKind ? 1 : 2 });
+  if (targetKind) {
+    cluster.servers.push(await startServer(targetKind));
     succeeded(await cluster.cli('group', 'add', 2));
     succeeded(await cluster.cli('server', 'add', cluster.servers[1]!.address, '--group', 2));
   }
   const [source, target] = cluster.servers as [Server, Server];
+  if (workload.refusesDumps) await target.client().acl('SETUSER', 'default', '-restore');
   await load(source, workload);
   if (bigKey) await loadBigKey(source, bigKey);
   const moving = countMoving(workload);

@@ -11,7 +11,7 @@ import { signalGroup, supervise } from '../test/support/cleanup.js';
 import { type Cluster, onCleanup, type Server, startCluster, succeeded, tempDir } from '../test/support/index.js';
 import { amountOf, type Measurement, readPeakMegabytes, timed, type Workload } from './contenders.js';
 import { coordinator } from './coordinator.js';
-import { isMoving, keyOf, load, valueOf } from './data.js';
+import { isMoving, isString, keyOf, load, valueOf } from './data.js';
 
 const REDIS_SHAKE = join(process.env.CODIS_BIN ?? '', 'redis-shake');
 const POLL_MS = 25;
@@ -26,13 +26,15 @@ async function measure(
 ): Promise<Measurement> {
   const cluster = await startCluster({ coordinator, assign: { 1: '0-511', 2: '512-1023' } });
   const target = await startTargetCluster({ replicas: 0 });
+  for (const node of workload.refusesDumps ? target.nodes : []) await node.client().acl('SETUSER', 'mover', '-restore');
   await load(cluster.servers[0]!, workload, isMoving);
   await load(cluster.servers[1]!, workload, (key) => !isMoving(key));
   let figures: Partial<Measurement> = {};
   const measurement = await timed(async () => (figures = await copy(cluster, target)), cluster.servers, target.nodes);
   const found = await countKeys(target);
   if (found !== workload.keys) throw new Error(`${found} of ${workload.keys} keys arrived`);
-  for (let index = 0; index < workload.keys; index += Math.ceil(workload.keys / 200)) {
+  for (let index = 0; index < workload.keys; index += Math.ceil(workload.keys / 200) + 1) {
+    if (!isString(index, workload)) continue;
     const value = await target.client().get(keyOf(index));
     if (value !== valueOf(index, workload)) throw new Error(`${keyOf(index)} lost its value`);
   }

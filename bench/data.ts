@@ -53,6 +53,8 @@ function commandOf(index: number, data: Data): string[] {
   return (data.isMixed ? others[index % 10]?.() : undefined) ?? ['SET', key, value];
 }
 
+export const isString = (index: number, data: Data): boolean => commandOf(index, data)[0]!.startsWith('SET');
+
 /** Over a bare socket, since a client library would take longer than the moves. */
 export async function load(
   server: Server,
@@ -81,7 +83,7 @@ export async function verify(source: Server, target: Server, data: Data, moved: 
     throw new Error(`expected ${data.keys - moved} and ${moved} keys, found ${counts.join(' and ')}`);
   }
   for (let index = 0; index < data.keys; index += Math.ceil(data.keys / 200) + 1) {
-    if (!commandOf(index, data)[0]!.startsWith('SET')) continue;
+    if (!isString(index, data)) continue;
     // A Redis Cluster node refuses a key that it does not own.
     const values = await Promise.all(
       [source, target].map((server) =>

@@ -75,6 +75,12 @@ function cutoverRow(name: string, given: Omit<Given, 'servers'>, peers: Record<s
   return { name, needsCodis: true, contenders: Object.fromEntries(contenders) };
 }
 
+/** The same keys between the same servers, by commands and by dumps. */
+function commandsRow(name: string, measure: typeof thisTool, given: Given): Row {
+  const by = (refusesDumps: boolean) => (scale: number) => measure(scaled({ ...given, refusesDumps }, scale));
+  return { name, needsCodis: given.servers === 'codis', contenders: { commands: by(true), dumps: by(false) } };
+}
+
 export const ROWS: readonly Row[] = [
   moveRow('codis-20k', { servers: 'codis', keys: 20_000 }, 'dashboard'),
   moveRow('codis-1m', { servers: 'codis', keys: 1_000_000 }, 'dashboard', 'bare loop'),
@@ -89,12 +95,18 @@ export const ROWS: readonly Row[] = [
   moveRow('redis-clients', { servers: 'redis', keys: 1_000_000, clients: true }),
   moveRow('redis-10m', { servers: 'redis', keys: 10_000_000 }),
   moveRow('redis-1mb-values', { servers: 'redis', keys: 2000, valueBytes: 1 << 20 }),
-  moveRow('codis-to-redis-1m', { servers: 'codis', upgrade: true, keys: 1_000_000, clients: true }),
+  moveRow('codis-to-redis-1m', { servers: 'codis', targetKind: 'redis', keys: 1_000_000, clients: true }),
   ...(['codis', 'redis'] as const).flatMap((servers) => [
     moveRow(`${servers}-10kb-values`, { servers, keys: 50_000, valueBytes: 10_000 }, USUAL_PEER[servers]),
     moveRow(`${servers}-mixed`, { servers, keys: 200_000, isMixed: true }, USUAL_PEER[servers]),
     groupsRow(servers, 32),
   ]),
+  commandsRow('redis-by-commands', thisTool, { servers: 'redis', keys: 200_000, isMixed: true }),
+  commandsRow('cutover-by-commands', cutOver, { servers: 'codis', keys: 200_000, isMixed: true }),
+  {
+    ...moveRow('redis-to-codis', { servers: 'redis', targetKind: 'codis', keys: 200_000, isMixed: true }),
+    needsCodis: true,
+  },
   distanceRow('redis'),
   distanceRow('codis'),
   moveRow('redis-busy-far', { servers: 'redis', keys: 1_000_000, writesPerSecond: 5000, distanceMs: 20 }),

@@ -2,6 +2,7 @@
  * Each round draws its servers, its applications and its faults from a seed, and runs one use of the engine to its end.
  * No fault here destroys data, so every acknowledged write must be kept. SOAK_ROUNDS and SOAK_SEED vary the rounds.
  */
+import { createHash } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { ALL_SLOTS, slotRange } from '../../src/model/slots.js';
@@ -28,13 +29,15 @@ const HARDENED = ['DEBUG', 'FLUSHALL', 'FLUSHDB', 'KEYS'].flatMap((name) => ['--
 const MOVING = slotRange(0, 31);
 
 function draw(seed: number) {
-  const random = seededRandom(seed * 2654435761);
+  // Hashed, or neighbouring seeds would begin with nearly the same draws.
+  const random = seededRandom(createHash('sha256').update(`${seed}`).digest().readUInt32BE());
   const oneOf = <T>(choices: readonly T[]) => choices[random(choices.length)];
   const use = USES[seed % USES.length];
-  const source = use === 'beside a dashboard' || random(2) ? 'codis' : oneOf(STOCK);
-  const staysCodis = use === 'beside a dashboard' || (use !== 'a cutover' && random(3) > 0);
+  // Any direction: where dumps do not fit, values go by commands.
+  const kinds: ServerKind[] = use === 'beside a dashboard' ? ['codis'] : ['codis', 'codis', ...STOCK];
+  const [source, target] = [oneOf(kinds), oneOf(use === 'a cutover' ? STOCK : kinds)];
   return {
-    ...{ use, source, target: source !== 'codis' || staysCodis ? source : oneOf(STOCK) },
+    ...{ use, source, target },
     serverArgs: [...(random(2) ? HARDENED : []), ...(random(3) ? [] : ['--appendonly', 'yes'])],
     /** The source is nearly full, under this policy. */
     policy: random(2) ? oneOf(POLICIES) : undefined,
@@ -104,14 +107,13 @@ async function playRound(seed: number): Promise<void> {
   const dashboard = use === 'beside a dashboard' ? await startDashboard(cluster) : undefined;
 
   const isWhole = use === 'a whole group' || use === 'a cutover';
-  const kinds: KindName[] = ['string', 'hash', 'list', 'set', 'zset', ...(kind === 'codis' ? [] : ['stream' as const])];
+  const hasStreams = kind !== 'codis' && drawn.target !== 'codis';
+  const kinds: KindName[] = ['string', 'hash', 'list', 'set', 'zset', ...(hasStreams ? ['stream' as const] : [])];
   if (drawn.hasScripts) kinds.push('script', 'union', ...(isWhole ? ['untagged' as const] : []));
   const clients = new Clients(cluster.proxies, { slots: isWhole ? ALL_SLOTS : MOVING, kinds, keys: 600, seed });
   await clients.refill();
   const idle = await load(source, named(`{${keyInSlot(random(32))}}idle:`, 1500), 'x'.repeat(policy ? 8000 : 10));
-  const big = drawn.hasBigValues
-    ? new BigValues(cluster.proxies[0], keyInSlot(random(32)), kind !== 'codis')
-    : undefined;
+  const big = drawn.hasBigValues ? new BigValues(cluster.proxies[0], keyInSlot(random(32)), hasStreams) : undefined;
   await big?.start();
   if (policy !== undefined) {
     await source.client().config('SET', 'maxmemory-policy', policy);
