@@ -7,7 +7,7 @@
 import { createHash } from 'node:crypto';
 import { headroomOf } from './headroom.js';
 import { MEMBERS_PER_CALL } from './key-size.js';
-import { evalIfAllowed, OWN_SCRIPT, packNames } from './lua.js';
+import { evalIfAllowed, ownScript, packNames } from './lua.js';
 import type { RedisConnection } from './redis.js';
 import { asList, asNumber } from './resp.js';
 
@@ -83,7 +83,7 @@ end`;
 /**
  * Takes the packed names, and the database if TTLs are wanted. Gives the digests, and the TTLs unless no key has one.
  */
-const READ_DIGESTS = `${OWN_SCRIPT}
+const READ_DIGESTS = ownScript(`
 ${DIGEST_FUNCTION}
 local keys, digests, ttls = cmsgpack.unpack(ARGV[1]), {}, {}
 local keyspace = ARGV[2] and pcall('INFO', 'keyspace')
@@ -93,7 +93,7 @@ for n = 1, #keys do
   if asksTtl then ttls[n] = math.min(call('PTTL', keys[n]), ${Number.MAX_SAFE_INTEGER}) end
   if room <= 0 then break end
 end
-return {table.concat(digests), ttls}`;
+return {table.concat(digests), ttls}`);
 
 export interface PageDigest {
   /** `DIGEST_BYTES` for each key. */
@@ -176,8 +176,8 @@ for group = 1, #ARGV[2] do
 end
 return matched`;
 
-const COMPARE_GROUPS = `${OWN_SCRIPT}
-local function onMatch() end${MATCH_GROUPS}`;
+const COMPARE_GROUPS = ownScript(`
+local function onMatch() end${MATCH_GROUPS}`);
 
 /** Gives the groups that the server has unchanged. It reads the values whole, so no client may be using these keys. */
 export async function matchGroups(

@@ -7,6 +7,22 @@ import type { Argument, Reply } from './resp.js';
 /** The first line of each script, by which a change feed distinguishes them from a client's scripts. */
 export const OWN_SCRIPT = '-- codis-admin';
 
+/** From this version on, `maxmemory` counts what scripts allocate, and Lua lets megabytes of garbage pile up. */
+const COUNTS_LUA_MEMORY = '(redis.REDIS_VERSION_NUM or 0) >= 0x070400';
+const MAX_GARBAGE_KB = 64;
+
+/** A script that frees its garbage before it ends, so that a nearly full server evicts nothing for it. */
+export function ownScript(body: string): string {
+  return `${OWN_SCRIPT}
+local function run()
+${body}
+end
+local before = ${COUNTS_LUA_MEMORY} and collectgarbage('count')
+local reply = run()
+if before and math.abs(collectgarbage('count') - before) > ${MAX_GARBAGE_KB} then collectgarbage() end
+return reply`;
+}
+
 export const OWN_SCRIPT_CHANNEL = 'codis-admin:script';
 
 /**

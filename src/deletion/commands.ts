@@ -3,7 +3,7 @@ import { DIGEST_BYTES, DIGEST_FUNCTION, LARGE_MARK, MATCH_GROUPS, matchGroups } 
 import type { StringGroup } from '../clients/compare-scripts.js';
 import { headroomOf } from '../clients/headroom.js';
 import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, MEMBERS_PER_CALL } from '../clients/key-size.js';
-import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
+import { evalIfAllowed, ownScript, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { asList, asNumber, asText } from '../clients/resp.js';
@@ -31,7 +31,7 @@ const ITEMS_AT_ONCE = 50_000;
  * Takes the packed names. Returns how many it looked at, which can be freed at once but for the big collections among
  * them, and the position, type, length and bytes of each collection.
  */
-const MEASURE_KEYS = `${OWN_SCRIPT}
+const MEASURE_KEYS = ownScript(`
 ${MEASURE_FUNCTION}
 local keys, found, done, members, allBytes = cmsgpack.unpack(ARGV[1]), {}, 0, 0, 0
 while done < #keys and members < ${5 * MEMBERS_AT_ONCE} and allBytes < ${BYTES_AT_ONCE} do
@@ -43,10 +43,10 @@ while done < #keys and members < ${5 * MEMBERS_AT_ONCE} and allBytes < ${BYTES_A
     found[#found + 1], members = {done - 1, kind, length, bytes}, members + length
   end
 end
-return {done, found}`;
+return {done, found}`);
 
 /** Takes the commands that scan and remove, the words for each member, a cursor, and the most bytes of names. */
-const REMOVE_MEMBERS = `${OWN_SCRIPT}
+const REMOVE_MEMBERS = ownScript(`
 ${REPLICATE_EFFECTS}
 local cursor, step, count, members, bytes, nameBytes = ARGV[4], tonumber(ARGV[3]), 1, 0, 0, 0
 repeat
@@ -58,13 +58,13 @@ repeat
   for n = 1, #names, 1000 do redis.call(ARGV[2], KEYS[1], unpack(names, n, math.min(#names, n + 999))) end
   members, count = members + count, math.min(4 * count, ${MEMBERS_PER_CALL})
 until cursor == '0' or members >= ${MEMBERS_AT_ONCE} or bytes >= ${BYTES_AT_ONCE} or nameBytes >= tonumber(ARGV[5])
-return cursor`;
+return cursor`);
 
 /**
  * Takes the packed names and their digests. Returns how many keys it looked at, the positions of those that differ, and
  * those of the large ones that seem equal, which it leaves.
  */
-const REMOVE_IF_EQUAL = `${OWN_SCRIPT}
+const REMOVE_IF_EQUAL = ownScript(`
 ${REPLICATE_EFFECTS}
 ${DIGEST_FUNCTION}
 local keys, equal, others, large, done = cmsgpack.unpack(ARGV[1]), {}, {}, {}, 0
@@ -77,11 +77,11 @@ while done < #keys and room > 0 do
   else equal[#equal + 1] = keys[done] end
 end
 if #equal > 0 then call('DEL', unpack(equal)) end
-return {done, others, large}`;
+return {done, others, large}`);
 
-const REMOVE_EQUAL_GROUPS = `${OWN_SCRIPT}
+const REMOVE_EQUAL_GROUPS = ownScript(`
 ${REPLICATE_EFFECTS}
-local function onMatch(keys, first, last) redis.call('DEL', unpack(keys, first, last)) end${MATCH_GROUPS}`;
+local function onMatch(keys, first, last) redis.call('DEL', unpack(keys, first, last)) end${MATCH_GROUPS}`);
 
 const lacksUnlink = new WeakSet<RedisConnection>();
 

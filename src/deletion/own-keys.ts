@@ -1,4 +1,4 @@
-import { OWN_SCRIPT } from '../clients/lua.js';
+import { ownScript } from '../clients/lua.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { isOwnKey, SETTINGS_KEY } from '../model/keys.js';
 
@@ -9,9 +9,9 @@ export async function deleteOwnKey(server: RedisConnection, key: Buffer): Promis
 }
 
 /** A full server refuses to store, but not in a script that has begun with a deletion. */
-const REPLACE_FIELDS = `${OWN_SCRIPT}
+const REPLACE_FIELDS = ownScript(`
 redis.call('HDEL', KEYS[1], ARGV[1])
-redis.call('HMSET', KEYS[1], unpack(ARGV))`;
+redis.call('HMSET', KEYS[1], unpack(ARGV))`);
 
 export async function recordSettings(server: RedisConnection, fields: readonly [string, string][]): Promise<void> {
   await server.callInFirstDatabase(['EVAL', REPLACE_FIELDS, 1, SETTINGS_KEY, ...fields.flat()]);

@@ -5,7 +5,7 @@
  * claimed only once it was seen to be absent, since a lost connection or a kill can keep a claim from being withdrawn.
  */
 import { bulkRequestOf } from '../clients/bulk.js';
-import { OWN_SCRIPT } from '../clients/lua.js';
+import { ownScript } from '../clients/lua.js';
 import type { Reply } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import { deleteCopies, deleteOwnKeys, deleteOwnMembers } from '../deletion/target-copies.js';
@@ -21,14 +21,14 @@ const KEYS_PER_SCRIPT = 1000;
 const ENTRY_BYTES = 10;
 const CLAIMED = '1'.charCodeAt(0);
 /** Takes each key's tag and fingerprint, packed, and the ledger's owner. Gives a digit for each key. */
-const FIND_CLAIMS = `${OWN_SCRIPT}
+const FIND_CLAIMS = ownScript(`
 local found = {}
 for at = 1, #ARGV[1], ${ENTRY_BYTES} do
   local tag, high, low = struct.unpack('>I3I3I4', ARGV[1], at)
   local set = '${LEDGER_PREFIX}{' .. tag .. '}:' .. ARGV[2]
   found[#found + 1] = redis.call('SISMEMBER', set, string.format('%.0f', high * 2 ^ 32 + low))
 end
-return table.concat(found)`;
+return table.concat(found)`);
 
 /** The ledger of one database. */
 export class Ledger implements TargetDatabase {

@@ -3,6 +3,7 @@ import { describe, expect, it } from 'vitest';
 import { slotRange } from '../../src/model/slots.js';
 import { destinations, PATIENT, startProduct } from '../cutover/support.js';
 import { startTargetCluster } from '../cutover/targets.js';
+import { load, named } from '../migrate/codis-support.js';
 import { beforePush, fillSlots, lockedSlots, locks, migrate } from '../migrate/moments.js';
 import { callsOf, expectError, startPair } from '../migrate/stock-support.js';
 import { BigValues } from '../soak/big-values.js';
@@ -10,6 +11,7 @@ import { Clients, type KindName } from '../soak/clients.js';
 import { hasRedis8, hasValkey, keyInSlot, startServer, succeeded } from '../support/index.js';
 import type { CliArgs, Cluster, Server, ServerKind } from '../support/index.js';
 import { fill } from './big-values.js';
+import { stat } from './feed-support.js';
 
 const isThere = (kind: ServerKind) => ({ codis: true, redis: true, redis8: hasRedis8, valkey: hasValkey })[kind];
 const between = (...pairs: [ServerKind, ServerKind][]) => pairs.filter((pair) => pair.every(isThere));
@@ -211,4 +213,13 @@ it.runIf(hasValkey)('a cluster takes values by commands, even in a hash slot tha
   expect(await target.client().xlen('stream')).toBe(await source.xlen('stream'));
   run.kill('SIGINT');
   expect((await run.done).stderr).not.toContain('trying again');
+});
+
+it.runIf(hasRedis8)('a nearly full Redis 8, which counts the memory of scripts, evicts nothing', async () => {
+  const { cluster, source, target } = await startPair('redis8', 'codis');
+  const keys = await load(source, named(`{${key}}`, 1500), 'x'.repeat(8000));
+  await source.client().config('SET', 'maxmemory-policy', 'allkeys-lru');
+  await source.client().config('SET', 'maxmemory', (await stat(source, 'used_memory')) + 2 * 2 ** 20);
+  succeeded(await migrate(cluster, '5'));
+  expect([await stat(source, 'evicted_keys'), await target.client().exists(...keys)]).toEqual([0, keys.length]);
 });

@@ -3,7 +3,7 @@
  * write names ids or a group. An entry can be pending after it was deleted, but can be claimed only while it exists.
  * So the copy gets its pending entries before it loses an entry, and a placeholder for one that it never had.
  */
-import { OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../../clients/lua.js';
+import { ownScript, packNames, REPLICATE_EFFECTS } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import { asFields, asList, asNumber, asText } from '../../clients/resp.js';
 import type { Argument, Reply } from '../../clients/resp.js';
@@ -34,13 +34,13 @@ const ID = /^\d+(-\d+)?$/;
 const MAX_PACKED_WORDS = 1000;
 
 /** Takes the packed words of some entries, each of which begins with its id, and how many words each has. */
-const ADD_ENTRIES = `${OWN_SCRIPT}
+const ADD_ENTRIES = ownScript(`
 ${REPLICATE_EFFECTS}
 local words, last = cmsgpack.unpack(ARGV[1]), 0
 for count in ARGV[2]:gmatch('%d+') do
   redis.call('XADD', KEYS[1], unpack(words, last + 1, last + count))
   last = last + count
-end`;
+end`);
 
 export class StreamCopier implements PartCopier {
   hasSameLength = true;

@@ -1,6 +1,6 @@
 /** Where a copy puts its keys (one server, or a cluster), and the writer that stores them there. */
 import type { Headroom } from '../../clients/headroom.js';
-import { OWN_SCRIPT, REPLICATE_EFFECTS } from '../../clients/lua.js';
+import { ownScript, REPLICATE_EFFECTS } from '../../clients/lua.js';
 import type { Argument, Reply } from '../../clients/resp.js';
 import { CLEAR_COPY_FUNCTION, clearCopy, DROP_COPY } from '../../deletion/target-copies.js';
 import { failed, messageOf } from '../../model/errors.js';
@@ -74,7 +74,7 @@ const KEY_HAS_LEFT = /non local key|not stable/;
 const UNKNOWN_TO_SERVER = /unknown|syntax|wrong number|permission|can't run/i;
 
 /** Takes a pack, and the milliseconds to add to each expire time. */
-export const STORE_PACK = `${OWN_SCRIPT}
+export const STORE_PACK = ownScript(`
 ${REPLICATE_EFFECTS}${CLEAR_COPY_FUNCTION}${ADD_FUNCTION}
 local call = redis.call
 local lasting, rest = cmsgpack.unpack(ARGV[1])
@@ -90,13 +90,14 @@ for n = 1, #rest, 4 do
     add(rest[n], rest[n + 3], rest[n + 1])
   end
   if rest[n + 2] > 0 then call('PEXPIREAT', rest[n], string.format('%.0f', rest[n + 2] + shift)) end
-end`;
+end`);
 
 /**
  * Takes a key, and for each command its number of words, then the words. The key is built whole or left absent. Returns
  * a command's error as text, so that the caller can tell which key of a batch it belongs to.
  */
-const buildScript = (prelude: string): string => `${OWN_SCRIPT}
+const buildScript = (prelude: string): string =>
+  ownScript(`
 ${prelude}${CLEAR_COPY_FUNCTION}
 clearCopy(KEYS[1])
 local at = 1
@@ -108,7 +109,7 @@ while at <= #ARGV do
     return reply.err:find('OOM') and reply or reply.err
   end
   at = last + 1
-end`;
+end`);
 export const BUILD_KEY = buildScript(REPLICATE_EFFECTS);
 /** A cluster would send the prelude's message to every node, for each key. */
 const BUILD_KEY_IN_CLUSTER = buildScript('');

@@ -2,7 +2,7 @@
 import { headroomOf } from '../../clients/headroom.js';
 import type { Headroom } from '../../clients/headroom.js';
 import { isBig, LENGTH_COMMANDS, MEASURE_FUNCTION, WHOLE_BYTES, WHOLE_MEMBERS } from '../../clients/key-size.js';
-import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
+import { ownScript, packNames } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import { asList, asNumber, asText } from '../../clients/resp.js';
@@ -368,7 +368,7 @@ const LONGEST_TTL_MS = 2 ** 50;
  * 6. how many keys it looked at;
  * 7. for each collection that is in no pack: position, expire time or 0, type, elements, and its fields' expire times.
  */
-export const READ_KEYS = `${OWN_SCRIPT}
+export const READ_KEYS = ownScript(`
 ${MEASURE_FUNCTION}
 ${CONTENTS_FUNCTION}
 local call, pcall = redis.call, redis.pcall
@@ -451,24 +451,24 @@ for index = 1, #keys do
   end
 end
 local read = ARGV[5] == '1' and cmsgpack.pack(lasting, rest) or {ARGV[5] == '2' and cmsgpack.pack(lasting) or lasting, rest}
-return {#lasting / 2 + #rest / 4, read, absent, left, streams, seen, unpacked}`;
+return {#lasting / 2 + #rest / 4, read, absent, left, streams, seen, unpacked}`);
 
 /** Takes a key, and the flag for MEMORY USAGE. Returns its type, length and bytes. */
-const MEASURE_KEY = `${OWN_SCRIPT}
+const MEASURE_KEY = ownScript(`
 ${MEASURE_FUNCTION}
 local kind = redis.call('TYPE', KEYS[1]).ok
-return {kind, measure(KEYS[1], kind, ARGV[1] == '1')}`;
+return {kind, measure(KEYS[1], kind, ARGV[1] == '1')}`);
 
 /** Takes the same, and the most bytes. Returns nothing for a key that has outgrown them since it was measured. */
-export const DUMP_KEY = `${OWN_SCRIPT}
+export const DUMP_KEY = ownScript(`
 ${MEASURE_FUNCTION}
 local _, bytes = measure(KEYS[1], redis.call('TYPE', KEYS[1]).ok, ARGV[1] == '1')
-return bytes <= tonumber(ARGV[2]) and redis.call('DUMP', KEYS[1])`;
+return bytes <= tonumber(ARGV[2]) and redis.call('DUMP', KEYS[1])`);
 
 /** Takes a key, the flags for MEMORY USAGE and for fields that expire, and the most bytes, as `DUMP_KEY` does. */
-const READ_CONTENTS = `${OWN_SCRIPT}
+const READ_CONTENTS = ownScript(`
 ${MEASURE_FUNCTION}
 ${CONTENTS_FUNCTION}
 local kind = redis.call('TYPE', KEYS[1]).ok
 local _, bytes = measure(KEYS[1], kind, ARGV[1] == '1')
-return bytes <= tonumber(ARGV[3]) and {kind, contents(KEYS[1], kind, ARGV[2] == '1')}`;
+return bytes <= tonumber(ARGV[3]) and {kind, contents(KEYS[1], kind, ARGV[2] == '1')}`);

@@ -4,7 +4,7 @@
  */
 import { Headroom } from '../../clients/headroom.js';
 import { MEMBERS_PER_CALL } from '../../clients/key-size.js';
-import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
+import { ownScript, packNames } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import { asList, asNumber, asText } from '../../clients/resp.js';
 import type { Argument, Reply } from '../../clients/resp.js';
@@ -42,7 +42,7 @@ const FRAME_BYTES = 12;
  * Takes the command, where to begin and end, the most elements, the bytes of a page, and the most bytes of one element.
  * Returns the page's bytes, its elements, the cursor, and 1 at the end; or only the bytes, if they are too many.
  */
-const READ_PAGE = `${OWN_SCRIPT}
+const READ_PAGE = ownScript(`
 local key, command, cursor = KEYS[1], ARGV[1], ARGV[2]
 local most, room = tonumber(ARGV[4]), tonumber(ARGV[5])
 local elements, bytes, taken, count, isLast = {}, 0, 0, 1, false
@@ -83,10 +83,10 @@ while not isLast and taken < most do
   end
 end
 if bytes > tonumber(ARGV[6]) then return {bytes} end
-return {bytes, elements, tostring(cursor), isLast and 1 or 0}`;
+return {bytes, elements, tostring(cursor), isLast and 1 or 0}`);
 
 /** Takes a command, packed names, and the same two limits. Returns the bytes, and the replies for the first names. */
-const LOOK_UP = `${OWN_SCRIPT}
+const LOOK_UP = ownScript(`
 local replies, bytes = {}, 0
 for n, name in ipairs(cmsgpack.unpack(ARGV[2])) do
   local reply = redis.call(ARGV[1], KEYS[1], name)
@@ -95,7 +95,7 @@ for n, name in ipairs(cmsgpack.unpack(ARGV[2])) do
   replies[n], bytes = reply, bytes + size
 end
 if bytes > tonumber(ARGV[4]) then return {bytes} end
-return {bytes, replies}`;
+return {bytes, replies}`);
 
 export interface PageReaderOptions {
   /** What errors call the server. */

@@ -1,6 +1,6 @@
 /** Which keys a target cannot hold: one rule, for the scan before a run and for each key that the run copies. */
 import { headroomOf } from '../../clients/headroom.js';
-import { evalIfAllowed, OWN_SCRIPT, packNames } from '../../clients/lua.js';
+import { evalIfAllowed, ownScript, packNames } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import { asList, asNumber, asText } from '../../clients/resp.js';
@@ -202,7 +202,7 @@ const SHORT_HASH_FIELDS = 1000;
  * Takes the packed names, and 1 if fields count. Returns how many keys it looked at, and the position and type of each
  * that not every server can hold. A long hash is among those unread.
  */
-const FIND_UNUSUAL = `${OWN_SCRIPT}
+const FIND_UNUSUAL = ownScript(`
 local call, keys, found, done, work = redis.call, cmsgpack.unpack(ARGV[1]), {}, 0, 0
 local usual = {none = true, string = true, list = true, set = true, zset = true, hash = ARGV[2] == '0'}
 local function mayExpire(key)
@@ -218,7 +218,7 @@ while done < #keys and work < ${SCRIPT_WORK} do
   local kind = call('TYPE', keys[done]).ok
   if not usual[kind] and (kind ~= 'hash' or mayExpire(keys[done])) then found[#found + 1] = {done - 1, kind} end
 end
-return {done, found}`;
+return {done, found}`);
 
 async function unusualKeys(
   connection: RedisConnection,

@@ -5,7 +5,7 @@
 import pLimit from 'p-limit';
 import { headroomOf } from '../../clients/headroom.js';
 import type { Headroom } from '../../clients/headroom.js';
-import { OWN_SCRIPT, packNames } from '../../clients/lua.js';
+import { ownScript, packNames } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import { asList, asNumber, asText } from '../../clients/resp.js';
@@ -158,7 +158,7 @@ const HYPERLOGLOG = ['HYLL\x00\x00\x00\x00', 'HYLL\x01\x00\x00\x00'];
 const CACHED_COUNT = { start: 8, end: 16 };
 
 /** Takes the packed names, and the bytes after which to stop. */
-const READ_HEADS = `${OWN_SCRIPT}
+const READ_HEADS = ownScript(`
 local heads, room = {}, tonumber(ARGV[2])
 for index, key in ipairs(cmsgpack.unpack(ARGV[1])) do
   local start = redis.pcall('GETRANGE', key, 0, ${HEAD_BYTES - 1})
@@ -167,7 +167,7 @@ for index, key in ipairs(cmsgpack.unpack(ARGV[1])) do
   room = room - #start - 32
   if room <= 0 then break end
 end
-return heads`;
+return heads`);
 
 /** Reads each key's TTL and the start of its value, which is enough to compare a small string. */
 async function readHeads(side: ValueSide, reader: PageReader, keys: readonly Buffer[]): Promise<Head[]> {
