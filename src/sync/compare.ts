@@ -1,11 +1,13 @@
 /** Compares a group's keys with the target and counts the differences, for a run and for `cutover verify`. */
+import { isReplyError } from '../clients/redis.js';
 import { readInfo } from '../clients/server-info.js';
 import type { Comparison, ReportedDifference } from '../model/cutover.js';
 import { keyFields } from '../model/keys.js';
+import { allEnded } from '../model/stop.js';
 import type { SourceGroup } from '../product/sources.js';
 import { matchStrings } from '../target/strings.js';
 import type { Difference, Page } from '../transfer/interfaces.js';
-import { differencesOf } from '../transfer/redis/server-keyspace.js';
+import { differencesOf, unprovenByDigest } from '../transfer/redis/server-keyspace.js';
 import type { Verdict } from '../transfer/redis/value-comparer.js';
 import type { GroupKeys, Sides } from './sides.js';
 
@@ -14,14 +16,31 @@ const GROUP_BYTES = 2 * 1024 * 1024;
 /** For fewer keys it is quicker to ask for each TTL than to ask whether any key has one. */
 const MANY_KEYS = 200;
 const TTL_COUNT_LIFETIME_MS = 500;
+/** Fewer keys are read at once, which saves the round trip for their digests. */
+const DIGESTED_KEYS = 32;
+/** After a page with few small strings, this many are compared by digest before the next look for such strings. */
+const DIGESTED_PAGES = 16;
+const AFTER_REFUSAL_MS = 5000;
 
 export class PageComparer {
   private readonly noExpiryAnswers = new Map<number, { readonly askedAt: number; readonly answer: Promise<boolean> }>();
+  private readonly pagesToDigest = new Map<SourceGroup, number>();
+  private digestsRefusedAt = -Infinity;
 
   constructor(private readonly sides: Sides) {}
 
-  /** Small strings, which are most keys, are settled in one round trip to each side. Only the rest are read in full. */
-  async compare(group: SourceGroup, { database, keys }: Page): Promise<Difference[]> {
+  /**
+   * Small strings that never expire are settled in one round trip to each side, and most other keys by digest. Only the
+   * rest are read in full, which costs ten times as much.
+   */
+  async compare(group: SourceGroup, page: Page): Promise<Difference[]> {
+    const pagesLeft = this.pagesToDigest.get(group) ?? 0;
+    if (pagesLeft === 0 || page.keys.length < DIGESTED_KEYS) return this.read(group, page, true);
+    this.pagesToDigest.set(group, pagesLeft - 1);
+    return this.read(group, { ...page, keys: await this.unproven(group, page) }, false);
+  }
+
+  private async read(group: SourceGroup, { database, keys }: Page, mayDigest: boolean): Promise<Difference[]> {
     if (keys.length === 0) return [];
     const { target, databases } = this.sides;
     const [server, onTarget] = [this.sides.server(group), databases.onTarget(database)];
@@ -38,10 +57,16 @@ export class PageComparer {
       ...(strings ? unmatched.map((at) => strings.key(at)) : []),
     ];
     const names = new Set(read.map((key) => key.toString('latin1')));
-    let batch = [...absent, ...(names.size === 0 ? [] : keys.filter((key) => names.has(key.toString('latin1'))))];
+    const small = names.size === 0 ? [] : keys.filter((key) => names.has(key.toString('latin1')));
+    const others = [...small, ...unread.map(({ key }) => key)];
+    const digests = mayDigest && others.length >= DIGESTED_KEYS;
+    if (digests && others.length > (strings?.count ?? 0)) this.pagesToDigest.set(group, DIGESTED_PAGES);
+    const unsure = new Set(digests ? await this.unproven(group, { database, keys: others }) : others);
+
+    let batch = [...absent, ...small.filter((key) => unsure.has(key))];
     const batches = [batch];
     let room = GROUP_BYTES;
-    for (const { key, bytes } of unread) {
+    for (const { key, bytes } of unread.filter(({ key }) => unsure.has(key))) {
       if (room <= 0) batches.push((batch = []));
       room = (room <= 0 ? GROUP_BYTES : room) - bytes;
       batch.push(key);
@@ -49,7 +74,29 @@ export class PageComparer {
     const found: Difference[] = [];
     for (const some of batches)
       found.push(...differencesOf(some, await this.sides.comparer(group, database).compare(some)));
-    return found.concat(await this.compare(group, { database, keys: unvisited }));
+    const rest = { database, keys: unvisited };
+    return found.concat(await (mayDigest ? this.compare(group, rest) : this.read(group, rest, false)));
+  }
+
+  /** A cluster refuses a script whose key is moving between its masters, and some services refuse all of this kind. */
+  private async unproven(group: SourceGroup, { database, keys }: Page): Promise<readonly Buffer[]> {
+    if (performance.now() - this.digestsRefusedAt < AFTER_REFUSAL_MS) return keys;
+    const { target, databases } = this.sides;
+    const [source, onTarget] = [this.sides.server(group).keyspace, databases.onTarget(database)];
+    const shares = new Map<string, Buffer[]>();
+    for (const key of keys) {
+      const master = target.ownerOf(key, onTarget);
+      if (shares.get(master)?.push(key) === undefined) shares.set(master, [key]);
+    }
+    const digest = async ([master, share]: [string, Buffer[]]): Promise<Buffer[]> => {
+      const sink = await (await target.node(master)).keyspace();
+      return unprovenByDigest(source, sink, { database, keys: share }, onTarget).catch((error: unknown) => {
+        if (!isReplyError(error)) throw error;
+        this.digestsRefusedAt = performance.now();
+        return share;
+      });
+    };
+    return (await allEnded([...shares].map(digest))).flat();
   }
 
   /** Whether the target says that no key of the database has a TTL. A field that it leaves out says nothing. */

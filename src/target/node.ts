@@ -20,6 +20,7 @@ import { allEnded } from '../model/stop.js';
 import { Cluster } from '../product/cluster.js';
 import { readSettledSources } from '../product/sources.js';
 import type { SourceGroup } from '../product/sources.js';
+import { ServerKeyspace } from '../transfer/redis/server-keyspace.js';
 import { readTraits } from '../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
 import { parseTargetUrl } from './url.js';
@@ -56,6 +57,7 @@ export class TargetNode {
   /** Its INFO, as of the last `confirmUnchanged`. */
   latest: ServerInfo;
   private readonly writers = new Map<number, Promise<RedisConnection>>();
+  private reading: Promise<ServerKeyspace> | undefined;
   private readonly writerName: string;
   private earlierWritersClosed: Promise<void> | undefined;
   private closed = false;
@@ -115,6 +117,12 @@ export class TargetNode {
     });
   }
 
+  /** For reads by scripts, on a connection of their own. */
+  keyspace(): Promise<ServerKeyspace> {
+    if (this.closed) return Promise.reject(this.wasClosed());
+    return (this.reading ??= this.connect().then((connection) => new ServerKeyspace(connection)));
+  }
+
   /** Those that have keys. Some services leave that out of INFO, and each is then asked for its size. */
   async databases(): Promise<number[]> {
     const { keyspace } = await readInfo(this.control, 'keyspace');
@@ -155,6 +163,7 @@ export class TargetNode {
     this.closed = true;
     clearInterval(this.keepAlive);
     this.control.close();
+    this.reading?.then(({ connection }) => connection.close()).catch(() => undefined);
     for (const opening of this.writers.values()) {
       opening.then((connection) => connection.close()).catch(() => undefined);
     }
@@ -177,8 +186,12 @@ export class TargetNode {
     }
   }
 
+  private wasClosed(): CodisError {
+    return failed('target-changed', `the connection to ${this.address} was closed`);
+  }
+
   private openOnce(database: number, open: () => Promise<RedisConnection>): Promise<RedisConnection> {
-    if (this.closed) return Promise.reject(failed('target-changed', `the connection to ${this.address} was closed`));
+    if (this.closed) return Promise.reject(this.wasClosed());
     const opening = this.writers.get(database) ?? open();
     this.writers.set(database, opening);
     return opening;

@@ -112,20 +112,31 @@ const KINDS: Partial<Record<Verdict, Difference['kind']>> = {
 
 /** Compares a page of keys on two servers by digest. Only keys whose digests are inconclusive are read. */
 export async function compareServers(source: ServerKeyspace, sink: ServerKeyspace, page: Page): Promise<Difference[]> {
+  const unsure = await unprovenByDigest(source, sink, page);
+  const sides = [serverSide(source.connection, page.database), serverSide(sink.connection, page.database)] as const;
+  return unsure.length === 0 ? [] : differencesOf(unsure, await new ValueComparer(...sides).compare(unsure));
+}
+
+/** The keys whose digests and TTLs do not show them to be equal. */
+export async function unprovenByDigest(
+  source: ServerKeyspace,
+  sink: ServerKeyspace,
+  page: Page,
+  sinkDatabase = page.database,
+): Promise<Buffer[]> {
   const start = performance.now();
-  const [first, second] = await Promise.all([source.digest(page, true), sink.digest(page, true)]);
+  const onSink = { ...page, database: sinkDatabase };
+  const [first, second] = await Promise.all([source.digest(page, true), sink.digest(onSink, true)]);
   const toleranceMs = toleranceSince(start);
   const areAllSame = first.digests.equals(second.digests) && !first.digests.includes(LARGE_MARK);
   if (areAllSame && first.ttls.length + second.ttls.length === 0) return [];
   // A key that is on neither has no TTL either.
   const ttlOf = (ttl = -1): number => Math.max(-1, ttl);
-  const unsure = page.keys.filter(
+  return page.keys.filter(
     (_, at) =>
       !(areAllSame || sameDigest(first.digests, second.digests, at)) ||
       !sameTtl(ttlOf(first.ttls[at]), ttlOf(second.ttls[at]), toleranceMs),
   );
-  const sides = [serverSide(source.connection, page.database), serverSide(sink.connection, page.database)] as const;
-  return differencesOf(unsure, await new ValueComparer(...sides).compare(unsure));
 }
 
 /** Takes the verdict on each key, with the source as the first side. */
