@@ -33,7 +33,7 @@ const KEEP_ALIVE_MS = 400;
 const LONG_COMMAND = 32;
 const ACL_HINT = "the server's ACL forbids it; name a user that has +@all ~* &* with --user or CODIS_USER";
 
-const scriptsByAddress = new Map<string, number>();
+const scriptCounters = new Map<string, Int32Array>();
 
 /**
  * One connection, which never reconnects: a command sent twice can corrupt data, and a migration must notice a restart.
@@ -106,7 +106,7 @@ export class RedisConnection {
   /** Calls made without waiting are pipelined, in order. */
   call(args: readonly Argument[], timeoutMs = this.options.timeoutMs): Promise<Reply> {
     const name = String(args[0]);
-    if (name.startsWith('EVAL')) scriptsByAddress.set(this.address, scriptsSentTo(this.address) + 1);
+    if (name.startsWith('EVAL')) Atomics.add(scriptCounterOf(this.address), 0, 1);
     return this.withDeadline(name, timeoutMs, () => {
       this.corkForThisTurn();
       if (args.length < LONG_COMMAND) return this.client.callBuffer(name, args.slice(1)) as Promise<Reply>;
@@ -325,7 +325,18 @@ export class RedisConnection {
 
 /** How many scripts this process has sent to a server. The server's own count includes those of applications. */
 export function scriptsSentTo(address: string): number {
-  return scriptsByAddress.get(address) ?? 0;
+  return Atomics.load(scriptCounterOf(address), 0);
+}
+
+/** It is in shared memory, so that a worker thread can count with it too. */
+export function scriptCounterOf(address: string): Int32Array {
+  const counter = scriptCounters.get(address) ?? new Int32Array(new SharedArrayBuffer(Int32Array.BYTES_PER_ELEMENT));
+  scriptCounters.set(address, counter);
+  return counter;
+}
+
+export function shareScriptCounter(address: string, counter: Int32Array): void {
+  scriptCounters.set(address, counter);
 }
 
 /** Loading ioredis blocks the event loop, so do it before any short deadline starts to run. */

@@ -1,6 +1,6 @@
 import { normalizeAddress } from '../model/address.js';
 import { CodisError, usage } from '../model/errors.js';
-import { LONGEST_DURATION_MS, parseDuration } from '../model/quantities.js';
+import { LONGEST_DURATION_MS, parseDuration, parseWholeNumber } from '../model/quantities.js';
 import type { CoordinatorSettings, Settings } from '../model/settings.js';
 import { parseProductName } from '../model/topology.js';
 import type { DashboardConfig } from '../plan/formats/dashboard-config.js';
@@ -26,6 +26,7 @@ export interface GlobalOptions extends OutputOptions {
 }
 
 const COORDINATORS = ['zookeeper', 'etcd', 'filesystem'] as const;
+const MAX_THREADS = 256;
 const ENDPOINTS = [...COORDINATORS, 'dashboard'] as const;
 
 /** A flag beats the environment, which beats the config file. */
@@ -49,6 +50,7 @@ export async function resolveSettings(options: GlobalOptions, env: Io['env']): P
     auth: options.auth ?? variables.auth ?? file.auth ?? '',
     user: options.user?.trim() || variables.user?.trim() || undefined,
     reason: options.reason,
+    threads: env.CODIS_THREADS ? parseWholeNumber(env.CODIS_THREADS, 'CODIS_THREADS', 0, MAX_THREADS) : undefined,
     timeoutMs,
     // Longer than the coordinator session of a run that was killed on another host, so that its lock expires first.
     lockTimeoutMs: parseSetting('--lock-timeout', parseDuration, options.lockTimeout ?? '15s'),

@@ -14,6 +14,7 @@ import { KeyCount } from '../sync/findings.js';
 import { SeenScripts } from '../sync/scripts.js';
 import { TargetSink } from '../sync/sink.js';
 import { Sync } from '../sync/sync.js';
+import { SyncThreads } from '../sync/threads.js';
 import { Databases } from '../target/databases.js';
 import { LedgerEviction } from '../target/ledger.js';
 import type { TargetAccess } from '../target/node.js';
@@ -52,8 +53,15 @@ export class CutoverTransfer {
         await markFollowed(endpoints);
         return endpoints;
       },
-      makeSink: (parts) =>
-        new TargetSink(parts.context, parts.sides, parts.strays, { ...parts, mayEvict, ledgerEviction }),
+      makeSink(parts) {
+        const threads = SyncThreads.ifWorthwhile(parts.context, parts.sides);
+        return new TargetSink(parts.context, parts.sides, parts.strays, {
+          ...parts,
+          mayEvict,
+          ledgerEviction,
+          threads,
+        });
+      },
       makeSwitch: (parts) => new CutoverSwitch({ ...parts, cluster, run, requests }),
       onRepair: (key) => this.noteRepair(key),
       onVerified: (comparison) => this.noteVerified(comparison),

@@ -39,6 +39,8 @@ export interface Settings {
   readonly reason?: string;
   readonly timeoutMs: number;
   readonly lockTimeoutMs: number;
+  /** The most worker threads, for a copy of any size. If absent, a large copy gets one for each core. */
+  readonly threads?: number;
   readonly migration: MigrationSettings;
   readonly sentinel: SentinelSettings;
 }

@@ -9,19 +9,22 @@ import type { LedgerEviction } from '../target/ledger.js';
 import { TargetWatch } from '../target/watch.js';
 import type { FailoverDetector } from '../target/watch.js';
 import { TargetDestination } from '../target/writer.js';
-import type { CopyResult, Difference, Page, Sink } from '../transfer/interfaces.js';
+import type { CopyResult, Difference, Page, Pass, ScannedPage, Sink } from '../transfer/interfaces.js';
 import { Copier } from '../transfer/redis/copier.js';
 import type { ServerSource } from '../transfer/redis/server-source.js';
 import { Differences, PageComparer } from './compare.js';
 import { readReshardState, targetResharded } from './sides.js';
 import type { Sides } from './sides.js';
 import type { Strays } from './strays.js';
+import type { SyncThreads } from './threads.js';
 
 export interface SinkOptions {
   readonly mayEvict: boolean;
   readonly ledgerEviction: LedgerEviction;
   readonly failoverDetector: FailoverDetector;
   readonly isFirstCopy: boolean;
+  /** They copy and compare most keys, which then never come to this sink's `copy` and `compare`. */
+  readonly threads?: SyncThreads;
 }
 
 const RESHARD_PAUSE_MS = 500;
@@ -35,6 +38,7 @@ export class TargetSink implements Sink<ServerSource> {
   readonly targetWatch: TargetWatch;
   private readonly destination: TargetDestination;
   private readonly pages: PageComparer;
+  private readonly threads: SyncThreads | undefined;
   private readonly copiers = new Map<ServerSource, Copier>();
   /** By slot, the target's own keys that the last scan found. */
   private readonly ownKeys = new Uint32Array(SLOT_COUNT);
@@ -52,6 +56,7 @@ export class TargetSink implements Sink<ServerSource> {
     this.name = this.destination.name;
     this.targetWatch = new TargetWatch(sides.target, mayEvict, failoverDetector);
     this.pages = new PageComparer(sides);
+    this.threads = options.threads;
   }
 
   /** What the last comparison has left different, on purpose. */
@@ -65,19 +70,25 @@ export class TargetSink implements Sink<ServerSource> {
   }
 
   /** A key that moves between two masters can be missed by both their scans, so a reshard makes it start again. */
-  async *scan(slots: readonly number[]): AsyncGenerator<Page> {
+  async *scan(slots: readonly number[], maxKeys = (): number => Infinity): AsyncGenerator<ScannedPage> {
     const { target } = this.sides;
     const wanted = slots.length === SLOT_COUNT ? undefined : new Set(slots);
     for (;;) {
       for (const slot of slots) this.ownKeys[slot] = 0;
       const before = await readReshardState(target);
-      for await (const { database, keys } of this.sides.scanTarget()) {
-        yield { database, keys: wanted === undefined ? keys : keys.filter((key) => wanted.has(slotOfKey(key))) };
+      for await (const page of this.threads?.scanTarget(maxKeys) ?? this.sides.scanTarget()) {
+        yield wanted === undefined ? page : { ...page, keys: page.keys.filter((key) => wanted.has(slotOfKey(key))) };
       }
       if ((await readReshardState(target)) === before) return;
       this.context.report.note(`${targetResharded(target).message}; scanning it again`);
       await pause(RESHARD_PAUSE_MS, this.context.signal);
     }
+  }
+
+  pass(source: ServerSource, pass: Pass): AsyncIterable<ScannedPage> | undefined {
+    const { destination, targetWatch } = this;
+    if (pass.kind === 'compare') destination.expectNew = false;
+    return this.threads?.pass(source, pass, (database) => targetWatch.mark(destination.ledgerOf(database)));
   }
 
   async copiesAmong({ database, keys }: Page): Promise<readonly Buffer[]> {

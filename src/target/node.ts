@@ -42,6 +42,8 @@ export interface TargetAccess {
   readonly readGroups?: () => Promise<readonly SourceGroup[] | undefined>;
   /** Only for the one command that writes copies: it closes the connections of any that did before it. */
   readonly takesOver?: boolean;
+  /** For a thread of that command: a later one closes its connections too. */
+  readonly writesBeside?: boolean;
   /** Any key there may be overwritten or deleted, so no ledger says which: a product that is cut over serves none. */
   readonly ownsEveryKey?: boolean;
 }
@@ -75,7 +77,7 @@ export class TargetNode {
     readonly info: ServerInfo,
     readonly traits: ServerTraits,
   ) {
-    this.writerName = access.takesOver ? `${writerPrefix(access)}${randomUUID()}` : 'codis-admin';
+    this.writerName = access.takesOver || access.writesBeside ? `${writerPrefix(access)}${randomUUID()}` : 'codis-admin';
     [this.replicaCount, this.latest] = [info.onlineReplicas, info];
   }
 

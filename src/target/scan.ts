@@ -1,12 +1,17 @@
 /** Lists the keys of a target, one master after another. */
 import { scanDatabase } from '../clients/scan.js';
 import { isOwnKey } from '../model/keys.js';
+import { allEnded } from '../model/stop.js';
 import type { Page } from '../transfer/interfaces.js';
 import type { TargetClient } from './client.js';
 
 /** Of one database, or of all. A key can come twice. */
-export async function* scanMasters(target: TargetClient, only?: number): AsyncGenerator<Page> {
-  for (const node of await target.masters()) {
+export async function* scanMasters(
+  target: TargetClient,
+  only?: number,
+  masters?: readonly string[],
+): AsyncGenerator<Page> {
+  for (const node of await (masters ? allEnded(masters.map((each) => target.node(each))) : target.masters())) {
     const connection = await node.connect();
     try {
       for (const database of only === undefined ? await node.databases() : [only]) {

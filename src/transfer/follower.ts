@@ -12,9 +12,19 @@ import { allEnded, throwIfStopped } from '../model/stop.js';
 import { Backpressure } from './backpressure.js';
 import { CopyState } from './copy-state.js';
 import type { DirtyKeys, FollowedKey } from './copy-state.js';
-import type { CopyResult, Difference, Feed, Page, Source, Throttle, Transfer } from './interfaces.js';
+import type {
+  CopyResult,
+  Difference,
+  Feed,
+  Page,
+  Pass,
+  ScannedPage,
+  Source,
+  Throttle,
+  Transfer,
+} from './interfaces.js';
 import { LateWriteDetector } from './late-writes.js';
-import { concurrencyFor, inPages, PAGE_KEYS, StepQueue } from './step-queue.js';
+import { concurrencyFor, inPages, PAGE_KEYS, SETTLED_KEYS, StepQueue } from './step-queue.js';
 import type { Step, StepQueueOptions, StepResult } from './step-queue.js';
 
 /** The most written keys that are in memory as buffers. */
@@ -97,7 +107,8 @@ export class Follower<S extends Source> {
       return this.countProgress(keys, since);
     };
     await this.scan(slots, pace, {
-      found: (slot) => void (counted[slot] = (counted[slot] ?? 0) + 1),
+      kind: 'copy',
+      found: (slot, keys) => void (counted[slot] = (counted[slot] ?? 0) + keys),
       step: (page) => this.copyStep(page, false),
     });
   }
@@ -130,11 +141,12 @@ export class Follower<S extends Source> {
       await this.throttle.paceCompared(keys, since, transfer.signal);
     };
     await this.scan(slots, pace, {
-      found(slot) {
-        const seen = (compared[slot] = (compared[slot] ?? 0) + 1);
+      kind: 'compare',
+      found(slot, keys) {
+        const seen = (compared[slot] = (compared[slot] ?? 0) + keys);
         if (!state.isOutdated(slot) || seen <= (counted[slot] ?? 0)) return;
+        newlyFound += seen - (counted[slot] ?? 0);
         counted[slot] = seen;
-        newlyFound++;
       },
       step: (page) => this.compareStep(page),
     });
@@ -260,20 +272,26 @@ export class Follower<S extends Source> {
   private async scan(
     slots: readonly number[],
     pace: (keys: number, since: number) => Promise<void>,
-    visitor: { found(slot: number): void; step(page: Page): Step },
+    visitor: { kind: Pass['kind']; found(slot: number, keys: number): void; step(page: Page): Step },
   ): Promise<void> {
     const { state, transfer } = this;
     if (slots.length === 0) return;
     const size = (): number => this.throttle.batchSize(PAGE_KEYS);
     const concurrency = (): number => (size() < PAGE_KEYS ? 1 : concurrencyFor(this.source.roundTripMs));
     await StepQueue.run({ clock: transfer.clock, concurrency, afterEach: pace }, async (queue) => {
-      for await (const { database, keys } of this.source.scan(slots)) {
+      let askedAt = transfer.clock.now();
+      for await (const { database, keys, settled } of this.pagesOfPass(visitor.kind, slots)) {
         state.databases.add(database);
+        if (settled !== undefined) {
+          const followed = slots.filter((slot) => state.follows(slot));
+          for (const slot of followed) visitor.found(slot, settled[slot] ?? 0);
+          await pace(sum(followed.map((slot) => settled[slot] ?? 0)), askedAt);
+        }
         let skipped = 0;
         const due = keys.filter((key) => {
           const slot = slotOfKey(key);
           if (!state.follows(slot)) return false;
-          visitor.found(slot);
+          visitor.found(slot, 1);
           const isDue = !state.dirty.has(slot, key) && !state.isBig(database, key);
           if (!isDue) skipped++;
           return isDue;
@@ -286,9 +304,20 @@ export class Follower<S extends Source> {
         await pace(skipped, transfer.clock.now());
         await this.yieldToWrittenKeys(queue);
         if (!slots.some((slot) => state.follows(slot))) return;
+        askedAt = transfer.clock.now();
       }
     });
     await this.finishPasses();
+  }
+
+  private pagesOfPass(kind: Pass['kind'], slots: readonly number[]): AsyncIterable<ScannedPage> {
+    const { state, source, transfer } = this;
+    const pass: Pass = {
+      ...{ kind, slots, maxKeys: () => this.throttle.batchSize(SETTLED_KEYS) },
+      bigKeys: () => state.bigKeysOf(slots).map(({ big }) => big),
+      outdated: () => slots.filter((slot) => state.follows(slot) && state.isOutdated(slot)),
+    };
+    return transfer.sink.pass?.(source, pass) ?? source.scan(slots);
   }
 
   /** Pauses the scan to copy written keys, if they are over the high-water mark or big keys are due. */

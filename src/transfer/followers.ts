@@ -9,7 +9,7 @@ import { allEnded } from '../model/stop.js';
 import type { SlotState } from './copy-state.js';
 import { Follower } from './follower.js';
 import type { BigKey, CopyStatus, Feed, Source, Transfer } from './interfaces.js';
-import { concurrencyFor, inPages, StepQueue } from './step-queue.js';
+import { concurrencyFor, inPages, SETTLED_KEYS, StepQueue } from './step-queue.js';
 import { slowestKey } from './switch-wave.js';
 
 /** Memory for the names of dirty keys: about 170,000 for one source. The heap grows to several times this. */
@@ -165,7 +165,9 @@ export class Followers<S extends Source> implements CopyStatus {
       }
     };
     await StepQueue.run({ clock, concurrency, afterEach }, async (queue) => {
-      for await (const { database, keys: found } of sink.scan(slots)) {
+      let askedAt = clock.now();
+      for await (const { database, keys: found, settled } of sink.scan(slots, () => throttle.batchSize(SETTLED_KEYS))) {
+        if (settled !== undefined) await afterEach(sum(settled), askedAt);
         for (const keys of inPages(found)) {
           const run = async (): Promise<{ done: number }> => {
             const shares = [...this.byFollower(database, keys)];
@@ -175,6 +177,7 @@ export class Followers<S extends Source> implements CopyStatus {
           await queue.add({ keys, run });
         }
         await throttle.checkpoint(signal);
+        askedAt = clock.now();
       }
     });
   }

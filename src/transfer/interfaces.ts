@@ -12,6 +12,23 @@ export interface Page {
   readonly keys: readonly Buffer[];
 }
 
+export interface ScannedPage extends Page {
+  /** By slot, how many other keys the scan has dealt with by itself since its last page. */
+  readonly settled?: Uint32Array;
+}
+
+/** The first copy, or the comparison, of some slots of a source. */
+export interface Pass {
+  readonly kind: 'copy' | 'compare';
+  readonly slots: readonly number[];
+  /** The most keys to go through for the next page. */
+  maxKeys(): number;
+  /** Their copies are the engine's to write, and to compare. */
+  bigKeys(): readonly Pick<BigKey, 'database' | 'key'>[];
+  /** The slots in which a key that differs may be copied, and compared again. */
+  outdated(): readonly number[];
+}
+
 /** The source or the sink of a transfer. This tool's own keys are never listed. */
 export interface Keyspace {
   /** What errors call it. */
@@ -83,6 +100,13 @@ export interface Source extends Keyspace {
 export interface Sink<S extends Source> extends Keyspace {
   /** It cannot be read back, so no comparison can make up for a write that was missed. */
   readonly isAppendOnly?: boolean;
+  /** It may leave out keys that their source has, and then goes through at most `maxKeys` for a page. */
+  scan(slots: readonly number[], maxKeys?: () => number): AsyncIterable<ScannedPage>;
+  /**
+   * Takes the place of the source's scan, unless it gives undefined. It copies or compares most keys by itself, and
+   * lists the others. It writes only while its next page is awaited, and never deletes.
+   */
+  pass?(source: S, pass: Pass): AsyncIterable<ScannedPage> | undefined;
   /** Makes its copies of the keys equal to the source's. Unless `mayExist`, it has none of them yet. */
   copy(source: S, page: Page, mayExist: boolean): Promise<CopyResult>;
   /**

@@ -92,6 +92,8 @@ export function concurrencyFor(roundTripMs: number): number {
 
 /** The most keys for one step. A script cannot unpack many more, and the server serves nobody meanwhile. */
 export const PAGE_KEYS = 1000;
+/** The most keys that a scan deals with by itself for one page. */
+export const SETTLED_KEYS = 100 * PAGE_KEYS;
 /** The most bytes of key names in one step: well below the lowest limit that a server can put on one argument. */
 const PAGE_NAME_BYTES = 256 * 1024;
 

@@ -36,6 +36,8 @@ export class ServerSource implements Source {
   readonly slots: readonly number[];
   readonly roundTripMs: number;
   readonly keyspace: ServerKeyspace;
+  /** For a source that has no feed of its own to tell. */
+  onStreams: ((keys: readonly Buffer[]) => void) | undefined;
   private feed: ServerFeed | undefined;
   private onWrite: ((write: KeyWrite) => void) | undefined;
   private readonly deletions = new DeletionFilter(
@@ -149,6 +151,7 @@ export class ServerSource implements Source {
   /** Call it right after reading these streams. */
   foundStreams(keys: readonly Buffer[]): void {
     this.feed?.foundStreams(keys);
+    this.onStreams?.(keys);
   }
 
   /** A big key is being written, so the feed should report the commands. Returns whether it can. Never fails. */
