@@ -14,7 +14,7 @@ import { GroupReplicas } from '../routing/replicas.js';
 import type { WriteContext } from '../routing/write-context.js';
 import { MemoryGuard } from './memory-guard.js';
 
-const MOVER_NAME = 'codis-admin-mover';
+export const MOVER_NAME = 'codis-admin-mover';
 
 /** For SLOTSMGRT: the two masters of a move, and the guards of its target. */
 export interface Link {

@@ -73,6 +73,7 @@ export class SyncThreads {
     const { target, databases, filter } = this.sides;
     const access = { ...target.access, report: undefined, takesOver: false, writesBeside: true };
     return {
+      name: 'masters' in scan ? scan.masters.join(', ') : sources.map(({ master }) => master).join(', '),
       module: new URL('thread-work.js', import.meta.url),
       plan: { id: this.id, access, nodes: target.addresses, sources, databases, patterns: filter.patterns, scan },
       maxThreads: this.maxThreads,

@@ -2,8 +2,10 @@
 import { failed } from '../../src/model/errors.js';
 import { isOwnKey } from '../../src/model/keys.js';
 import { allEnded } from '../../src/model/stop.js';
-import type { KeyWrite } from '../../src/transfer/interfaces.js';
+import type { KeyWrite, Pass, ScannedPage } from '../../src/transfer/interfaces.js';
 import type { BigKey, CopyResult, Difference, Feed, Page, Sink, Source } from '../../src/transfer/interfaces.js';
+import { pagesOfTurns, Turns } from '../../src/transfer/threads/turns.js';
+import type { PageWork } from '../../src/transfer/threads/turns.js';
 import { areEqual, BIG_PARTS, digestOf, isBig, keyOf, live } from './servers.js';
 import type { Change, Group, Key, Value } from './servers.js';
 import { ServerConnection } from './tool.js';
@@ -159,6 +161,19 @@ export class ModelSink implements Sink<ModelSource> {
       const own = slots.filter((slot) => this.tool.world.targetOf(slot) === group);
       yield* scan(this.tool, group, own);
     }
+  }
+
+  pass(source: ModelSource, pass: Pass): AsyncIterable<ScannedPage> | undefined {
+    if (!this.tool.world.plan.hasTurns) return undefined;
+    const work: PageWork = {
+      roundTripMs: source.roundTripMs,
+      scan: () => source.scan(pass.slots),
+      copy: (page) => this.copy(source, page, false),
+      compare: async (page) => (await this.compare(source, page)).map(({ key }) => key),
+    };
+    this.tool.world.seen.add('turns');
+    const turns = new Turns(work, this.tool.clock);
+    return pagesOfTurns(pass, (request) => turns.take(request));
   }
 
   async copy(source: ModelSource, page: Page, _mayExist: boolean, mostParts = 1): Promise<CopyResult> {

@@ -44,6 +44,8 @@ export interface Plan {
   readonly load: number;
   readonly faults: readonly Fault[];
   readonly mostFaults: number;
+  /** The copy and the comparison go by turns, as in a worker thread. */
+  readonly hasTurns?: boolean;
 }
 
 export function drawPlan(random: Random): Plan {

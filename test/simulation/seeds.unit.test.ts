@@ -13,15 +13,25 @@ const count = Number(process.env.SIM_SEEDS ?? (process.env.SIM_SEED === undefine
 /** A trace of an endless loop is long. */
 const MOST_TRACE_LINES = 3000;
 /** Without these, a green run would say little. */
-const PATHS = ['big key', 'wave given up', 'overflow', 'repair', 'carried over', 'late write named', 'last-copy'];
+const PATHS = [
+  'turns',
+  'big key',
+  'wave given up',
+  'overflow',
+  'repair',
+  'carried over',
+  'late write named',
+  'last-copy',
+];
 
 it('keeps the five rules under every mix of faults', { timeout: 300_000 + 200 * count }, async () => {
   expect([first, count].every(Number.isSafeInteger) && count > 0, 'SIM_SEED and SIM_SEEDS are numbers').toBe(true);
   const seen = new Set<string>();
   for (let seed = first; seed < first + count; seed++) {
-    const result = await simulate(engine, seed);
+    const options = { plan: { hasTurns: seed % 3 === 0 } };
+    const result = await simulate(engine, seed, options);
     if (result.violation !== undefined) {
-      const [plan, ...steps] = (await simulate(engine, seed, { isTraced: true })).trace;
+      const [plan, ...steps] = (await simulate(engine, seed, { ...options, isTraced: true })).trace;
       const trace = [plan, ...steps.slice(-MOST_TRACE_LINES)].join('\n');
       expect.fail(`SIM_SEED=${seed} breaks ${result.violation}\n${trace}`);
     }

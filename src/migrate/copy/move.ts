@@ -33,6 +33,7 @@ import { dropCopies, purgeSource, purgeUnprovenSlots } from './purge.js';
 import type { ReceiptData } from './receipt.js';
 import { GroupSink, TargetMaster } from './sink.js';
 import { WaveSwitch } from './switch.js';
+import { MoveThreads } from './threads.js';
 import { WaveCache } from './wave-cache.js';
 
 const MAX_FAILED_PASSES = 3;
@@ -154,7 +155,7 @@ class CopyMove {
     const { context, crossSlot, isWholeGroup } = this;
     const { remotes, writer, meter, signal } = context;
     const { source: connection, move: first } = connections[0] as MoveConnections;
-    const [{ flavour }, proxies] = await Promise.all([
+    const [server, proxies] = await Promise.all([
       remotes.inspect(connection.address),
       allEnded(writer.topology.proxies.map((proxy) => remotes.proxy(proxy).stats())),
     ]);
@@ -169,7 +170,7 @@ class CopyMove {
     const { strays } = this;
     const isOwnCopy = strays && ((key: Buffer): boolean => strays.isCopy(key));
     const targets = await allEnded(connections.map((each) => TargetMaster.open(context, each, isOwnCopy)));
-    const listsSlots = flavour === 'codis';
+    const listsSlots = server.flavour === 'codis';
     let source: ServerSource | undefined;
     let cache: WaveCache | undefined;
     try {
@@ -187,7 +188,8 @@ class CopyMove {
           allEnded<unknown>([refuseFailovers(remotes, writer.topology, [first.source]), confirmIsMaster(connection)]),
       });
       cache = new WaveCache(source);
-      const sink = new GroupSink(context, targets, strays, cache);
+      const threads = new MoveThreads(context, connections, server, this.owned.size);
+      const sink = new GroupSink(context, targets, strays, cache, threads);
       const onCounted = (keys: number): void => this.correctEstimate(keys);
       const plan = {
         connections,

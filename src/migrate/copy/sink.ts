@@ -1,14 +1,9 @@
 /** The masters of a move's target groups, as the sink of its transfer. */
-import { headroomOf } from '../../clients/headroom.js';
-import type { Headroom } from '../../clients/headroom.js';
-import { isReplyError } from '../../clients/redis.js';
-import type { RedisConnection } from '../../clients/redis.js';
-import type { Argument, Reply } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { permitDeletion, permitDuplicateDeletion } from '../../deletion/guard.js';
 import type { DeletionPermit } from '../../deletion/guard.js';
-import { failed, hasCode } from '../../model/errors.js';
+import { hasCode } from '../../model/errors.js';
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import { requireGroup } from '../../model/topology.js';
@@ -17,9 +12,17 @@ import { GroupReplicas } from '../../routing/replicas.js';
 import type { WriteContext } from '../../routing/write-context.js';
 import { startFlushCounter } from '../../transfer/feeds/command-stats.js';
 import { ServerFeed, serverFlushed } from '../../transfer/feeds/server-feed.js';
-import type { CopyResult, Difference, Feed, KeyWrite, Page, Sink } from '../../transfer/interfaces.js';
-import { Copier } from '../../transfer/redis/copier.js';
-import type { Destination, DirectConnection, KeyCommand } from '../../transfer/redis/destination.js';
+import type {
+  CopyResult,
+  Difference,
+  Feed,
+  KeyWrite,
+  Page,
+  Pass,
+  ScannedPage,
+  Sink,
+} from '../../transfer/interfaces.js';
+import { Copier, mergeResults } from '../../transfer/redis/copier.js';
 import type { MemberType } from '../../transfer/redis/page-reader.js';
 import { compareServers, ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
@@ -27,11 +30,13 @@ import { readTraits } from '../../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../../transfer/redis/server-traits.js';
 import { confirmIsMaster } from '../connections.js';
 import type { MoveConnections } from '../connections.js';
-import { hintWhenFull, mayEvict, MemoryGuard } from '../memory-guard.js';
+import { mayEvict, MemoryGuard } from '../memory-guard.js';
 import type { StrayCopies } from './cross-slot.js';
+import { MasterDestination, rethrowIfFull } from './destination.js';
 import { isReturnTrip, switchedSlots, unswitchedSlots } from './journal.js';
 import { issueReceipt } from './receipt.js';
 import type { Receipt } from './receipt.js';
+import type { MoveThreads } from './threads.js';
 import type { WaveCache } from './wave-cache.js';
 
 interface SinkTarget {
@@ -51,6 +56,7 @@ export class GroupSink implements Sink<ServerSource> {
     targets: readonly TargetMaster[],
     private readonly strays?: StrayCopies,
     private readonly cache?: WaveCache,
+    private readonly threads?: MoveThreads,
   ) {
     this.name = targets.map(({ connection }) => connection.address).join(' or ');
     this.members = targets.map((target) => ({ target, keyspace: new ServerKeyspace(target.connection) }));
@@ -75,6 +81,11 @@ export class GroupSink implements Sink<ServerSource> {
     }
   }
 
+  /** Each stray is claimed as it is copied, which only this thread can do. */
+  pass(source: ServerSource, pass: Pass): AsyncIterable<ScannedPage> | undefined {
+    return this.strays === undefined ? this.threads?.pass(source, pass) : undefined;
+  }
+
   copiesAmong(page: Page): Promise<readonly Buffer[]> {
     return Promise.resolve().then(
       () => this.strays?.copiesAmong(this.context, `server ${this.name}`, page) ?? page.keys,
@@ -90,12 +101,7 @@ export class GroupSink implements Sink<ServerSource> {
         mayExist,
       ),
     );
-    return {
-      copied: results.reduce((total, { copied }) => total + copied, 0),
-      absent: results.flatMap(({ absent = [] }) => absent),
-      big: results.flatMap(({ big = [] }) => big),
-      rest: results.flatMap(({ rest = [] }) => rest),
-    };
+    return mergeResults(results);
   }
 
   async compare(source: ServerSource, page: Page): Promise<Difference[]> {
@@ -181,18 +187,11 @@ interface TargetState {
 }
 
 /** The master of a group that slots are copied to, for the length of one pass. */
-export class TargetMaster implements Destination {
-  readonly name: string;
-  readonly connection: RedisConnection;
+export class TargetMaster extends MasterDestination {
   readonly slots: readonly number[];
   readonly mayEvict: boolean;
-  readonly memory: MemoryGuard;
-  readonly direct: DirectConnection;
   readonly replicas: GroupReplicas;
   readonly receipt: Receipt;
-  /** While slots are locked, memory is not checked for each batch. It is checked before the lock and after it. */
-  skipMemoryCheck = false;
-  private bytesAwaitingRoom = 0;
 
   private constructor(
     private readonly context: WriteContext,
@@ -200,13 +199,10 @@ export class TargetMaster implements Destination {
     private readonly state: TargetState,
   ) {
     const { target, move } = connections;
-    [this.name, this.connection, this.slots] = [`server ${target.address}`, target, move.slots];
+    super(target, new MemoryGuard(target, state.info, context, isReturnTrip(context.writer.topology, move)), state);
+    this.slots = move.slots;
     [this.replicas, this.receipt] = [state.replicas, state.receipt];
     this.mayEvict = mayEvict(context.pacing, state.info);
-    this.memory = new MemoryGuard(target, state.info, context, isReturnTrip(context.writer.topology, move));
-    this.direct = {
-      call: (database, command) => this.write(database, command),
-    };
   }
 
   static async open(
@@ -231,10 +227,6 @@ export class TargetMaster implements Destination {
     return new TargetMaster(context, connections, { info: known, traits, permit, replicas, receipt, wasFlushed });
   }
 
-  send(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
-    return allEnded(commands.map((command) => this.write(database, command, timeoutMs)));
-  }
-
   async deleteKeys(database: number, keys: readonly Buffer[]): Promise<void> {
     const { context, connections } = this;
     const slots = switchedSlots(context.writer.topology, {
@@ -253,24 +245,6 @@ export class TargetMaster implements Destination {
 
   deleteMembers(database: number, key: Buffer, type: MemberType, members: readonly Buffer[]): Promise<void> {
     return this.state.permit.deleteMembers(database, key, type, members);
-  }
-
-  get room(): Headroom {
-    return headroomOf(this.connection);
-  }
-
-  traitsFor(): ServerTraits {
-    return this.state.traits;
-  }
-
-  async admit(bytes: number): Promise<void> {
-    if (this.skipMemoryCheck) return;
-    // The batches that are still waiting for their answer will be stored first.
-    this.bytesAwaitingRoom += bytes;
-    await Promise.all([
-      this.memory.admit(this.bytesAwaitingRoom).finally(() => (this.bytesAwaitingRoom -= bytes)),
-      this.room.refresh(),
-    ]);
   }
 
   /** A slot must never switch to a server that has lost keys, has stopped being its group's master, or is about to. */
@@ -300,15 +274,4 @@ export class TargetMaster implements Destination {
     // A cache can evict the receipt like any other key.
     if (!isThere && !(await this.checkForLostKeys())) throw serverFlushed(this.connection.address);
   }
-
-  private write(database: number, command: readonly Argument[], timeoutMs?: number): Promise<Reply> {
-    return this.connection.callIn(database, command, timeoutMs).catch((error) => rethrowIfFull(this.state.info, error));
-  }
-}
-
-function rethrowIfFull(target: ServerInfo, error: unknown): never {
-  if (!isReplyError(error, /\bOOM\b/)) throw error;
-  throw failed('target-full', `server ${target.address} is full, and takes no more keys`, {
-    hint: hintWhenFull(target),
-  });
 }

@@ -150,3 +150,13 @@ export class Copier {
     return { copied: values.length + contents.length, absent };
   }
 }
+
+/** For a page whose keys went to several destinations. */
+export function mergeResults(results: readonly CopyResult[]): CopyResult {
+  return {
+    copied: sum(results.map(({ copied }) => copied)),
+    absent: results.flatMap(({ absent = [] }) => absent),
+    big: results.flatMap(({ big = [] }) => big),
+    rest: results.flatMap(({ rest = [] }) => rest),
+  };
+}

@@ -8,10 +8,12 @@ import { throwIfStopped } from '../../model/stop.js';
 import type { Pass, ScannedPage } from '../interfaces.js';
 import type { Answer, Start } from './messages.js';
 import { Thread } from './pool.js';
-import { nameOf } from './turns.js';
-import type { TurnRequest, TurnResult } from './turns.js';
+import { pagesOfTurns } from './turns.js';
+import type { TurnResult } from './turns.js';
 
 export interface ThreadJob<Plan> {
+  /** Whose keys are scanned. */
+  readonly name: string;
   /** It exports a `WithWork<Plan>`. */
   readonly module: URL;
   /** Plain data. */
@@ -58,16 +60,12 @@ export async function* passInThread<Plan>(
     thread.worker.postMessage(start, [remotePort]);
     await nextResult();
     await job.confirm?.();
-    for (;;) {
+    report.detail(`a worker thread ${pass.kind === 'copy' ? 'copies' : 'compares'} the keys of ${job.name}`);
+    yield* pagesOfTurns(pass, (request) => {
       throwIfStopped(signal);
-      const bigKeys = new Set(pass.bigKeys().map(({ database, key }) => nameOf(database, key)));
-      const outdated = new Set(pass.outdated());
-      port.postMessage({ kind: pass.kind, maxKeys: pass.maxKeys(), bigKeys, outdated } satisfies TurnRequest);
-      const result = await nextResult();
-      if (result === undefined) return;
-      const { database, settled, names } = result;
-      yield { database, settled, keys: names.map((name) => Buffer.from(name, 'latin1')) };
-    }
+      port.postMessage(request);
+      return nextResult();
+    });
   } finally {
     signal.removeEventListener('abort', stop);
     port.close();

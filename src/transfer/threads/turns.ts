@@ -1,6 +1,6 @@
 /** A thread's part of a pass over one source: it scans, and copies or compares, for one turn at a time. */
 import { SLOT_COUNT, slotOfKey } from '../../model/slots.js';
-import type { Clock, CopyResult, Page } from '../interfaces.js';
+import type { Clock, CopyResult, Page, Pass, ScannedPage } from '../interfaces.js';
 import { concurrencyFor, PAGE_KEYS, StepQueue } from '../step-queue.js';
 import type { Step } from '../step-queue.js';
 
@@ -37,7 +37,26 @@ export interface TurnResult {
   readonly names: string[];
 }
 
-export function nameOf(database: number, key: Buffer): string {
+/** The engine's side of a pass. It asks for a turn only when it wants the next page. */
+export async function* pagesOfTurns(
+  pass: Omit<Pass, 'slots'>,
+  take: (request: TurnRequest) => Promise<TurnResult | undefined>,
+): AsyncGenerator<ScannedPage> {
+  for (;;) {
+    const bigKeys = new Set(pass.bigKeys().map(({ database, key }) => nameOf(database, key)));
+    const result = await take({
+      kind: pass.kind,
+      maxKeys: pass.maxKeys(),
+      bigKeys,
+      outdated: new Set(pass.outdated()),
+    });
+    if (result === undefined) return;
+    const { database, settled, names } = result;
+    yield { database, settled, keys: names.map((name) => Buffer.from(name, 'latin1')) };
+  }
+}
+
+function nameOf(database: number, key: Buffer): string {
   return `${database} ${key.toString('latin1')}`;
 }
 
