@@ -64,14 +64,13 @@ it('goes on after a kill: it copies what is missing or changed, and deletes what
   expect(copied.length).toBeLessThan(names.length);
   await proxy.del(copied[0]!);
   await proxy.set(copied[1]!, 'changed');
-  const before = await snapshot(cluster);
 
   const rerun = inThreads(cluster, 'cutover', 'run', target.address, '--switch', '--rate', 1_000_000, ...PATIENT);
   const { json, stderr } = succeeded(await rerun.done);
 
   expect(stderr).toContain('a worker thread compares');
   expect(json.verified).toMatchObject({ compared: names.length - 1, extra: 0 });
-  expect(await snapshot([target])).toEqual(before);
+  expect(await snapshot([target])).toEqual(await snapshot(cluster));
 });
 
 it("fails with a thread's own error, and leaves Codis serving", async () => {
