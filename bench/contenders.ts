@@ -8,6 +8,7 @@ import type { ForwardMethod } from '../src/model/settings.js';
 import { SLOT_COUNT, slotOfKey } from '../src/model/slots.js';
 import {
   type CliArgs,
+  type CliProcess,
   type Cluster,
   codisCommand,
   type Dashboard,
@@ -171,11 +172,15 @@ export async function drainInto(targets: number, data: Data): Promise<Measuremen
   return { seconds, peakMegabytes, scanCalls };
 }
 
-/** Gives its peak memory in megabytes. */
-async function runTool(cluster: Cluster, args: CliArgs, distanceMs?: number): Promise<number> {
+export function spawnTool(cluster: Cluster, args: CliArgs, distanceMs?: number): CliProcess {
   const preload = `--import=${new URL('distance.js', import.meta.url)}`;
   const far = distanceMs ? { NODE_OPTIONS: preload, BENCH_DISTANCE_MS: `${distanceMs}` } : {};
-  const child = spawnCli(args, { env: { ...cluster.env, ...far } });
+  return spawnCli(args, { env: { ...cluster.env, ...far } });
+}
+
+/** Gives its peak memory in megabytes. */
+async function runTool(cluster: Cluster, args: CliArgs, distanceMs?: number): Promise<number> {
+  const child = spawnTool(cluster, args, distanceMs);
   let peakMegabytes = 0;
   const watcher = setInterval(() => (peakMegabytes = Math.max(peakMegabytes, readPeakMegabytes(child.pid))), 100);
   succeeded(await child.done.finally(() => clearInterval(watcher)));

@@ -9,7 +9,7 @@ import { sum } from '../src/model/quantities.js';
 import { startTargetCluster, type TargetCluster } from '../test/cutover/targets.js';
 import { signalGroup, supervise } from '../test/support/cleanup.js';
 import { type Cluster, onCleanup, type Server, startCluster, succeeded, tempDir } from '../test/support/index.js';
-import { amountOf, type Measurement, readPeakMegabytes, timed, type Workload } from './contenders.js';
+import { amountOf, type Measurement, readPeakMegabytes, spawnTool, timed, type Workload } from './contenders.js';
 import { coordinator } from './coordinator.js';
 import { isMoving, isString, keyOf, load, valueOf } from './data.js';
 
@@ -58,7 +58,8 @@ async function writeUntil(done: Promise<unknown>, cluster: Cluster, workload: Wo
 export function cutOver(workload: Workload): Promise<Measurement> {
   return measure(workload, async (cluster, target) => {
     const since = performance.now();
-    const child = cluster.spawn('cutover', 'run', target.url, '--switch', '--json', '--progress', 'json');
+    const args = ['cutover', 'run', target.url, '--switch', '--json', '--progress', 'json'];
+    const child = spawnTool(cluster, args, workload.distanceMs);
     let peakMegabytes = 0;
     const watcher = setInterval(() => (peakMegabytes = Math.max(peakMegabytes, readPeakMegabytes(child.pid))), 100);
     const [copySeconds, longestMs, result] = await Promise.all([

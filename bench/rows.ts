@@ -120,6 +120,12 @@ export const ROWS: readonly Row[] = [
   ]),
   { name: 'redis-five-targets', needsCodis: false, contenders: { 'five targets': drain(5), 'one target': drain(1) } },
   cutoverRow('cutover-1m', { keys: 1_000_000 }, cutoverPeer),
+  cutoverRow(
+    'cutover-far',
+    { keys: 1_000_000 },
+    { '5 ms away': (workload) => cutOver({ ...workload, distanceMs: 5 }) },
+  ),
+  cutoverRow('cutover-10kb', { keys: 100_000, valueBytes: 10_000 }, cutoverPeer),
   cutoverRow('cutover-clients', { keys: 1_000_000, clients: true }),
   cutoverRow('cutover-10m', { keys: 10_000_000 }),
   cutoverRow('cutover-1mb-values', { keys: 2000, valueBytes: 1 << 20 }),

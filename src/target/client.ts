@@ -148,6 +148,10 @@ export class TargetClient {
     return owner;
   }
 
+  get allTraits(): ServerTraits[] {
+    return [...this.nodes.values()].map(({ traits }) => traits);
+  }
+
   traitsFor(key: Buffer): ServerTraits {
     const node = this.nodes.get(this.ownerOf(key));
     if (node === undefined) throw failed('target-changed', `${this.name} has a new master`);

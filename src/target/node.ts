@@ -313,7 +313,7 @@ export function targetAccess(cluster: Cluster, product: string, login: TargetLog
     throw usage('usage', '--tls-cert and --tls-key go together', { hint: 'pass both, or neither' });
   }
   try {
-    createSecureContext(certificates);
+    if (url.secure) createSecureContext(certificates);
   } catch (error) {
     throw usage('bad-certificate', `the TLS files cannot be used: ${messageOf(error)}`, {
       hint: 'give them in PEM form, with no passphrase on the key',

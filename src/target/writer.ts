@@ -63,6 +63,10 @@ export class TargetDestination implements Destination {
     return this.target.traitsFor(key);
   }
 
+  get allTraits(): ServerTraits[] {
+    return this.target.allTraits;
+  }
+
   ledgerOf(database: number): Ledger {
     return this.writerOf(database).ledger;
   }

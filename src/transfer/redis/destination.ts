@@ -42,6 +42,9 @@ export interface Destination {
   /** The clock and the limits of the server that takes this key. Asked only for keys that expire or are large. */
   traitsFor(key: Buffer): ServerTraits;
 
+  /** For several servers: those of each. */
+  readonly allTraits?: readonly ServerTraits[];
+
   /** Called before a batch is stored. Throws if there is no room for it. */
   admit?(bytes: number): Promise<void>;
 
@@ -128,6 +131,8 @@ export class KeyWriter {
   /** The masters of a cluster can differ in version, as during an upgrade. */
   encodingFor(keys: readonly Buffer[]): Encoding {
     const { destination, source } = this;
+    // Most clusters have one version, and then no key needs to be hashed.
+    if (destination.allTraits?.every((target) => takesAnyDump(source, target))) return 'dumps';
     const targets = new Set((destination.direct ? keys.slice(0, 1) : keys).map((key) => destination.traitsFor(key)));
     return [...targets].every((target) => takesAnyDump(source, target)) ? 'dumps' : 'commands';
   }
