@@ -126,6 +126,7 @@ export const ROWS: readonly Row[] = [
     { '5 ms away': (workload) => cutOver({ ...workload, distanceMs: 5 }) },
   ),
   cutoverRow('cutover-10kb', { keys: 100_000, valueBytes: 10_000 }, cutoverPeer),
+  cutoverRow('cutover-mixed', { keys: 200_000, isMixed: true }, cutoverPeer),
   cutoverRow('cutover-clients', { keys: 1_000_000, clients: true }),
   cutoverRow('cutover-10m', { keys: 10_000_000 }),
   cutoverRow('cutover-1mb-values', { keys: 2000, valueBytes: 1 << 20 }),

@@ -54,7 +54,7 @@ export class CutoverTransfer {
         return endpoints;
       },
       makeSink(parts) {
-        const threads = SyncThreads.ifWorthwhile(parts.context, parts.sides);
+        const threads = SyncThreads.ifWorthwhile(parts.context, parts.sides, mayEvict);
         return new TargetSink(parts.context, parts.sides, parts.strays, {
           ...parts,
           mayEvict,

@@ -24,6 +24,7 @@ export interface ThreadPlan {
   readonly nodes: readonly string[];
   readonly sources: readonly SourceGroup[];
   readonly databases: Pick<Databases, 'only' | 'renumberedTo'>;
+  readonly mayEvict: boolean;
   readonly patterns: readonly string[];
   /** Of the one source, or of some masters of the target. */
   readonly scan: SourceScan | { readonly masters: readonly string[] };
@@ -44,26 +45,29 @@ export const withWork: WithWork<ThreadPlan> = async (context, plan, use) => {
     target = await shared.opening;
     const databases = new Databases(plan.databases.only, plan.databases.renumberedTo);
     await Sides.use(context, { sources, target, databases, filter: new KeyFilter(plan.patterns) }, async (sides) =>
-      use('masters' in scan ? extrasWork(sides, scan.masters) : await groupWork(sides, scan)),
+      use('masters' in scan ? extrasWork(sides, scan.masters) : await groupWork(sides, scan, plan.mayEvict)),
     );
   } finally {
     if (--shared.users === 0 && targets.delete(id)) target?.close();
   }
 };
 
-async function groupWork(sides: Sides, scan: SourceScan): Promise<PageWork> {
+async function groupWork(sides: Sides, scan: SourceScan, mayEvict: boolean): Promise<PageWork> {
   const { target, databases } = sides;
   const group = sides.sources[0] as SourceGroup;
   const masters = await target.masters();
   await allEnded(scan.databases.flatMap((each) => masters.map((node) => node.writer(databases.onTarget(each)))));
   const source = sides.server(group);
-  const copier = new Copier(source, new TargetDestination(target, databases, false, new LedgerEviction(false), true));
+  const copier = new Copier(
+    source,
+    new TargetDestination(target, databases, mayEvict, new LedgerEviction(false), true),
+  );
   const pages = new PageComparer(sides);
   return {
     ...sourceWork(source, scan),
     // Only the engine knows which group's stray is to be copied.
     takes: (key) => sides.ownerOf(key) === group,
-    copy: (page) => copier.copy(page, false),
+    copy: (page) => (mayEvict || target.room.canBeShared ? copier.copy(page, false) : undefined),
     compare: async (page) => (await pages.compare(group, page)).map(({ key }) => key),
     // And only the engine knows whether a cache may have evicted the claim.
     mayBeWrong: (error) => hasCode(error, 'key-conflict'),

@@ -19,15 +19,18 @@ export class SyncThreads {
     private readonly context: Context,
     private readonly sides: Sides,
     private readonly maxThreads: number,
+    private readonly mayEvict: boolean,
   ) {}
 
   /** Undefined for a small copy. The sources must be a product's groups. */
-  static ifWorthwhile(context: Context, sides: Sides): SyncThreads | undefined {
+  static ifWorthwhile(context: Context, sides: Sides, mayEvict: boolean): SyncThreads | undefined {
     const infos = sides.sources.map(({ info }) => info);
     const size = { keys: sides.databases.countKeys(infos), bytes: sum(infos.map(({ usedMemory }) => usedMemory)) };
     const maxThreads = threadsFor(context.settings, size);
     // A product's routes come from its coordinator, which only this thread reads.
-    return maxThreads === 0 || sides.target.kind === 'codis' ? undefined : new SyncThreads(context, sides, maxThreads);
+    return maxThreads === 0 || sides.target.kind === 'codis'
+      ? undefined
+      : new SyncThreads(context, sides, maxThreads, mayEvict);
   }
 
   /** `prepare` runs for each database before the thread reads or writes it. */
@@ -71,11 +74,12 @@ export class SyncThreads {
 
   private jobOf(sources: readonly SourceGroup[], scan: ThreadPlan['scan']): ThreadJob<ThreadPlan> {
     const { target, databases, filter } = this.sides;
+    const { id, mayEvict } = this;
     const access = { ...target.access, report: undefined, takesOver: false, writesBeside: true };
     return {
       name: 'masters' in scan ? scan.masters.join(', ') : sources.map(({ master }) => master).join(', '),
       module: new URL('thread-work.js', import.meta.url),
-      plan: { id: this.id, access, nodes: target.addresses, sources, databases, patterns: filter.patterns, scan },
+      plan: { id, mayEvict, access, nodes: target.addresses, sources, databases, patterns: filter.patterns, scan },
       maxThreads: this.maxThreads,
       watched: sources.map(({ master }) => master),
     };

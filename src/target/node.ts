@@ -77,7 +77,8 @@ export class TargetNode {
     readonly info: ServerInfo,
     readonly traits: ServerTraits,
   ) {
-    this.writerName = access.takesOver || access.writesBeside ? `${writerPrefix(access)}${randomUUID()}` : 'codis-admin';
+    this.writerName =
+      access.takesOver || access.writesBeside ? `${writerPrefix(access)}${randomUUID()}` : 'codis-admin';
     [this.replicaCount, this.latest] = [info.onlineReplicas, info];
   }
 

@@ -17,6 +17,8 @@ const MB = 1024 * 1024;
 const RESERVE = { bytes: 2 * MB, leastShare: 0.02, mostShare: 0.1 };
 /** With more than this free, reads need no limit. */
 const AMPLE_BYTES = 256 * MB;
+/** More than a master can take in before each thread has had a new look. */
+const SHARED_BYTES = 1024 * MB;
 /** Others write there too. */
 const LOOK_INTERVAL_MS = 250;
 /** What a key with its claim, and a member, cost a server beyond their bytes. */
@@ -64,6 +66,13 @@ export class TargetRoom {
 
   get canEvict(): boolean {
     return this.evicting.length > 0;
+  }
+
+  /** Whether several threads may write, each of which charges only its own writes. */
+  get canBeShared(): boolean {
+    const hasLooked = this.lookedAt > -Infinity;
+    if (hasLooked && 2 * this.allowed < SHARED_BYTES) return false;
+    return this.evicting.every(({ latest }) => usableMemory(latest) >= SHARED_BYTES);
   }
 
   /** Replies count against `maxmemory` too. Undefined where they cannot fill it. */

@@ -10,8 +10,8 @@ export interface PageWork {
   scan(): AsyncIterable<Page>;
   /** By default, every key. */
   takes?(key: Buffer): boolean;
-  /** Absent where the pass only reads. The sink may have the keys already. */
-  copy?(page: Page): Promise<CopyResult>;
+  /** The sink may have the keys already. Undefined leaves them to the engine. */
+  copy?(page: Page): Promise<CopyResult> | undefined;
   /** Gives the keys that it did not find equal. */
   compare(page: Page): Promise<readonly Buffer[]>;
   /** Whether the engine must see this key, though it was copied or found equal. */
