@@ -173,6 +173,7 @@ class CopyMove {
     const listsSlots = server.flavour === 'codis';
     let source: ServerSource | undefined;
     let cache: WaveCache | undefined;
+    const threads = new MoveThreads(context, connections, server, this.owned.size);
     try {
       source = await ServerSource.open(context, {
         address: connection.address,
@@ -188,7 +189,6 @@ class CopyMove {
           allEnded<unknown>([refuseFailovers(remotes, writer.topology, [first.source]), confirmIsMaster(connection)]),
       });
       cache = new WaveCache(source);
-      const threads = new MoveThreads(context, connections, server, this.owned.size);
       const sink = new GroupSink(context, targets, strays, cache, threads);
       const onCounted = (keys: number): void => this.correctEstimate(keys);
       const plan = {
@@ -218,6 +218,7 @@ class CopyMove {
     } finally {
       for (const target of targets) this.receipts.set(target.connections.move.target, target.receipt.data);
       source?.close();
+      threads.close();
     }
   }
 

@@ -10,14 +10,20 @@ import type { MoveConnections } from '../connections.js';
 import { isReturnTrip } from './journal.js';
 import type { ThreadPlan } from './thread-work.js';
 
-/** A smaller wave is not worth a thread's connections, and the wave cache spares the source more. */
-const LARGE_WAVE_BYTES = 32 * 1024 * 1024;
+/** A smaller wave is not worth a thread's connections. */
+const SMALLEST_WAVE_BYTES = 8 * 1024 * 1024;
+/**
+ * Only the engine's thread has the wave cache, which spares a source much work. So it keeps as many sources as it can
+ * keep busy, unless their waves are too large for that cache.
+ */
+const CACHED = { sources: 2, keys: 3_000_000 };
+const cachedMoves = new Set<MoveThreads>();
 
 export class MoveThreads {
   private readonly maxThreads: number;
-  private readonly bytesPerSlot: number;
+  private readonly perSlot: { readonly keys: number; readonly bytes: number };
 
-  /** The source's keys are taken to be spread evenly over the slots that it owns. */
+  /** The source's keys are taken to be spread evenly over the slots that it owns. The caller must `close` it. */
   constructor(
     private readonly context: WriteContext,
     private readonly connections: readonly MoveConnections[],
@@ -26,15 +32,22 @@ export class MoveThreads {
   ) {
     const share = sum(connections.map(({ move }) => move.slots.length)) / ownedSlots;
     this.maxThreads = threadsFor(context.settings, { keys: sum(keyspace.values()) * share, bytes: usedMemory * share });
-    this.bytesPerSlot = usedMemory / ownedSlots;
+    this.perSlot = { keys: sum(keyspace.values()) / ownedSlots, bytes: usedMemory / ownedSlots };
+    if (this.maxThreads > 0 && cachedMoves.size < CACHED.sources) cachedMoves.add(this);
+  }
+
+  close(): void {
+    cachedMoves.delete(this);
   }
 
   /** Undefined if the engine's own thread should do it. */
   pass(source: ServerSource, pass: Pass): AsyncIterable<ScannedPage> | undefined {
     const { settings, writer } = this.context;
-    const isSmall = settings.threads === undefined && this.bytesPerSlot * pass.slots.length < LARGE_WAVE_BYTES;
+    const [keys, bytes] = [this.perSlot.keys * pass.slots.length, this.perSlot.bytes * pass.slots.length];
+    const isCached = cachedMoves.has(this) && keys < CACHED.keys;
+    const isWorthwhile = settings.threads !== undefined || (!isCached && bytes >= SMALLEST_WAVE_BYTES);
     // Beside a dashboard, the slots must be confirmed before each write.
-    return this.maxThreads === 0 || isSmall || writer.confirmSlots ? undefined : this.run(source, pass);
+    return this.maxThreads > 0 && isWorthwhile && !writer.confirmSlots ? this.run(source, pass) : undefined;
   }
 
   private async *run(source: ServerSource, pass: Pass): AsyncGenerator<ScannedPage> {
