@@ -138,6 +138,11 @@ it('drops its copies when it is stopped, since a dashboard would bring them to l
 });
 
 describe('a write that reaches the source after the switch', () => {
+  const deletesOn =
+    (server: { address: string }) =>
+    ([name, script]: readonly unknown[], address: string) =>
+      name === 'EVAL' && String(script).includes("call('DEL'") && address === server.address;
+
   it('is carried over if the target has not been written since', async () => {
     const { cluster, source, proxy } = await start();
     const [changed, deleted] = await fillSlots(cluster, [5], 3);
@@ -181,8 +186,7 @@ describe('a write that reaches the source after the switch', () => {
     const [key, expiring] = [keyInSlot(5, 'a'), keyInSlot(5, 'b')];
     await Promise.all([key, expiring].map((name) => proxy.client().hset(name, 'field', 'old')));
     await source.client().call('HEXPIRE', expiring, 3600, 'FIELDS', 1, 'field');
-    const deletes = ([name, script]: readonly unknown[]) => name === 'EVAL' && String(script).includes("call('DEL'");
-    beforeCommand(deletes, () => source.client().hset(key, 'field', 'late'));
+    beforeCommand(deletesOn(source), () => source.client().hset(key, 'field', 'late'));
     expect(expectError(await migrate(cluster, '5'), 1, 'late-write').message).toContain(key);
     expect(await source.client().hget(key, 'field')).toBe('late');
   });
@@ -190,8 +194,7 @@ describe('a write that reaches the source after the switch', () => {
   it('is not purged, though it lands between the look and the deletion', async () => {
     const { cluster, source } = await start();
     const [key] = await fillSlots(cluster, [5], 3);
-    const deletes = ([name, script]: readonly unknown[]) => name === 'EVAL' && String(script).includes("call('DEL'");
-    beforeCommand(deletes, () => source.client().set(key, 'late'));
+    beforeCommand(deletesOn(source), () => source.client().set(key, 'late'));
     expect(expectError(await migrate(cluster, '5'), 1, 'late-write').message).toContain(key);
     expect(await usersKeys(source)).toEqual([key]);
   });

@@ -91,7 +91,7 @@ describe('between stock servers', () => {
 
   it('a large value that expires while it is read under the lock does not come back', async () => {
     const [key, source] = [keyInSlot(0), pair.source.client()];
-    await source.set(key, 'v'.repeat(20_000));
+    await source.set(key, 'v'.repeat(50_000));
     let isLocked = false;
     beforePush(locks(0), () => source.pexpire(key, 60_000).then(() => (isLocked = true)));
     // Stands for the end of that minute, between the look at its size and the reading of its value.
@@ -107,7 +107,7 @@ describe('between stock servers', () => {
     const [key, source] = [keyInSlot(1), pair.source.client()];
     await source.set(key, 'v');
     let isWritten = false;
-    beforePush(locks(1), () => source.set(key, 'v'.repeat(20_000), 'PX', 2500).then(() => (isWritten = true)));
+    beforePush(locks(1), () => source.set(key, 'v'.repeat(50_000), 'PX', 2500).then(() => (isWritten = true)));
     beforeCommand(
       ([name, each]) => isWritten && name === 'SET' && String(each) === key,
       () => pair.target.client().call('CLIENT', 'PAUSE', 2600),
