@@ -297,7 +297,7 @@ test.each(['hash', 'list', 'string', 'stream'] as const)(
     expect(copy.dirtyCount).toBe(1);
     expect(await catchUp()).toEqual({ steps: 1, hasWritten: true });
     expect(sent.longest).toBeLessThan(600_000);
-    expect(await source.info('commandstats')).not.toContain('cmdstat_dump');
+    expect(await source.info('commandstats')).not.toMatch(/cmdstat_dump:calls=[1-9]/);
   },
 );
 
