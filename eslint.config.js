@@ -18,6 +18,7 @@ const LAYERS = [
     'cutover',
     'import-export',
     'backup',
+    'keys',
     'serve',
     'terminal',
     'commands',

@@ -10,6 +10,7 @@ import {
   type Workload,
 } from './contenders.js';
 import { cutOver, cutoverPeer } from './cutover.js';
+import { deleteKeys, listKeys, redisCliDelete, redisCliScan } from './many-keys.js';
 import { bareNode, help, originalSlotsAssign, slotInit } from './start-up.js';
 
 export interface Row {
@@ -81,6 +82,13 @@ function commandsRow(name: string, measure: typeof thisTool, given: Given): Row 
   return { name, needsCodis: given.servers === 'codis', contenders: { commands: by(true), dumps: by(false) } };
 }
 
+function keysRow(name: string, keys: number, contenders: Record<string, typeof listKeys>): Row {
+  const measures = Object.entries(contenders).map(
+    ([each, measure]) => [each, (scale: number) => measure(scaled({ servers: 'codis', keys }, scale))] as const,
+  );
+  return { name, needsCodis: true, contenders: Object.fromEntries(measures) };
+}
+
 export const ROWS: readonly Row[] = [
   moveRow('codis-20k', { servers: 'codis', keys: 20_000 }, 'dashboard'),
   moveRow('codis-1m', { servers: 'codis', keys: 1_000_000 }, 'dashboard', 'bare loop'),
@@ -130,6 +138,10 @@ export const ROWS: readonly Row[] = [
   cutoverRow('cutover-clients', { keys: 1_000_000, clients: true }),
   cutoverRow('cutover-10m', { keys: 10_000_000 }),
   cutoverRow('cutover-1mb-values', { keys: 2000, valueBytes: 1 << 20 }),
+  keysRow('key-list-1m', 1_000_000, { 'codis-admin': listKeys, 'redis-cli': redisCliScan }),
+  keysRow('key-delete-1m', 1_000_000, { 'codis-admin': deleteKeys, 'redis-cli': redisCliDelete }),
+  keysRow('key-list-10m', 10_000_000, { 'codis-admin': listKeys }),
+  keysRow('key-delete-10m', 10_000_000, { 'codis-admin': deleteKeys }),
   { name: 'help', needsCodis: false, contenders: { 'codis-admin': help, 'node -e 0': bareNode } },
   { name: 'slot-init', needsCodis: true, contenders: { 'codis-admin': slotInit, original: originalSlotsAssign } },
 ];

@@ -1,5 +1,6 @@
 import { Option } from 'commander';
 import { hasCode, usage } from '../model/errors.js';
+import { KeyFilter } from '../model/glob.js';
 import { keyFields } from '../model/keys.js';
 import { formatNumber, parseDuration, parseWholeNumber } from '../model/quantities.js';
 import type { KeyLocation, StrayReport } from '../model/reports.js';
@@ -18,9 +19,10 @@ import type { Io, Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { readInputBytes } from './input-file.js';
 import { defineImportExport } from './key-import-export.js';
+import { defineBulkCommands } from './key-bulk.js';
 import type { Session } from './session.js';
-import { chosenSlots, withSlotOptions } from './shared-options.js';
-import type { SlotOptions } from './shared-options.js';
+import { chosenSlots, withMatchOption, withSlotOptions } from './shared-options.js';
+import type { MatchOptions, SlotOptions } from './shared-options.js';
 
 interface SearchOptions extends SlotOptions {
   readonly group?: number;
@@ -56,7 +58,7 @@ const MAX_MONITOR_MS = 5 * 60_000;
 
 export function define(key: CliCommand): void {
   key
-    .description('Find where keys live, which are the largest or the busiest, and which have strayed.')
+    .description('List, delete and expire keys, and find where they live, the largest, the busiest and the strays.')
     .example('key locate user:42');
   key
     .command('locate')
@@ -125,6 +127,7 @@ export function define(key: CliCommand): void {
     .handle(hot);
   defineStrays(key.command('strays'));
   defineImportExport(key);
+  defineBulkCommands(key);
 }
 
 function withScanOptions(command: CliCommand): CliCommand {
@@ -224,7 +227,7 @@ function fromHex(word: Buffer, index: number): Buffer {
   throw usage('bad-key', `key ${index + 1} is not pairs of hex digits`, { hint: 'for plain names, leave out --hex' });
 }
 
-interface StrayOptions extends SlotOptions {
+interface StrayOptions extends SlotOptions, MatchOptions {
   readonly group?: number;
   readonly return?: boolean;
   readonly drop?: boolean;
@@ -236,7 +239,7 @@ interface StrayOptions extends SlotOptions {
 const MAX_NAMED = 1000;
 
 function defineStrays(command: CliCommand): void {
-  withSlotOptions(command)
+  withMatchOption(withSlotOptions(command))
     .summary('Find, return or drop keys that no client can see.')
     .description(
       'List the keys that a group holds of slots that it does not serve, in every database: absent from the owner, ' +
@@ -248,15 +251,16 @@ function defineStrays(command: CliCommand): void {
     .option('--limit <n>', 'keys to name of each state', (text) => parseWholeNumber(text, '--limit', 0, MAX_NAMED), 20)
     .option('--rate <keys>', 'most keys a second to return or drop', (text) => parseWholeNumber(text, '--rate', 1))
     .option('--allow-eviction', 'for caches: return keys although the owner is full and evicts')
-    .example('key strays', 'key strays --return', 'key strays --group 2 --slots 0-63 --drop')
+    .example('key strays', "key strays --match 'cart:*' --return", 'key strays --group 2 --slots 0-63 --drop')
     .handle(strays);
 }
 
 async function strays(session: Session, options: StrayOptions): Promise<Result> {
   const { group, limit, rate, allowEviction } = options;
-  const request = { group, limit, slots: chosenSlots(options) };
+  const filter = options.match && new KeyFilter(options.match);
+  const request = { group, limit, filter, slots: chosenSlots(options) };
   const action = options.drop ? 'drop' : options.return ? 'return' : undefined;
-  const scope = [request.slots && `--slots ${formatSlots(request.slots)}`, group && `--group ${group}`];
+  const scope = [request.slots && `--slots ${formatSlots(request.slots)}`, group && `--group ${group}`, filter?.flags];
   const command = ['codis-admin key strays', ...scope.filter((part) => part)].join(' ');
   const cluster = await session.cluster();
 

@@ -2,33 +2,41 @@ import { Option } from 'commander';
 import type { MoveUnderWay, Order } from '../edit/steer.js';
 import { hasCode, usage } from '../model/errors.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { isJob } from '../model/run.js';
 import { SLOT_COUNT } from '../model/slots.js';
 import { normalizeInput } from '../model/user-input.js';
 import { joinLines } from '../terminal/layout.js';
 import type { Frame } from '../terminal/live.js';
-import { moveView } from '../terminal/progress.js';
+import { moveView, otherRunLines } from '../terminal/progress.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import type { Session } from './session.js';
 
 type Limit = number | 'none';
 
-interface PaceOptions {
+interface RunOptions {
+  readonly run?: string;
+}
+
+interface PaceOptions extends RunOptions {
   readonly rate?: Limit;
   readonly batch?: Limit;
   readonly pause?: Limit;
   readonly maxLatency?: Limit;
 }
 
-interface ResumeOptions {
+interface ResumeOptions extends RunOptions {
   readonly acceptLoss?: boolean;
 }
 
 const WATCH_INTERVAL_MS = 1000;
+const ENDED_JOB_ADVICE = 'Work that moves no slots cannot be resumed once it has ended: run its command again.';
 
 export function define(move: CliCommand): void {
   move
-    .description('See and steer the command that moves keys, from any host. Each order returns once it is obeyed.')
+    .description(
+      'See and steer a move, or any other work on many keys, from any host. Each order returns once it is obeyed.',
+    )
     .example('move status');
   move
     .command('status')
@@ -40,14 +48,14 @@ export function define(move: CliCommand): void {
     .command('pause')
     .description('Make the running command wait, with no slot locked, until move resume.')
     .example('move pause --reason "latency alert"')
-    .handle((session) => steer(session, { action: 'pause' }));
+    .handle((session, options: RunOptions) => steer(session, { action: 'pause' }, options));
   move
     .command('resume')
     .description('Let a paused move go on. If its command has ended, finish the move here, at its pace.')
     .option('--accept-loss', 'go on after a loss of keys that a run has reported')
     .addOption(new Option('--progress <format>', 'how to show progress').choices(['auto', 'plain', 'json', 'none']))
     .example('move resume')
-    .handle((session, { acceptLoss }: ResumeOptions) => steer(session, { action: 'resume' }, { acceptLoss }));
+    .handle((session, options: ResumeOptions) => steer(session, { action: 'resume' }, options));
   move
     .command('pace')
     .description('Change the pace, for this run and for any that resumes it. The value none lifts a limit.')
@@ -69,36 +77,40 @@ export function define(move: CliCommand): void {
     .command('stop')
     .description('End the running command at a safe point. The move stays stopped until someone resumes it.')
     .example('move stop --reason "sale starts"')
-    .handle((session) => steer(session, { action: 'stop' }));
+    .handle((session, options: RunOptions) => steer(session, { action: 'stop' }, options));
+  for (const command of move.commands) command.option('--run <id>', 'which run, if several are under way');
 }
 
 function orNone(parse: (text: string) => number): (text: string) => Limit {
   return (text) => (normalizeInput(text).toLowerCase() === 'none' ? 'none' : parse(text));
 }
 
-async function status(session: Session, options: { readonly watch?: boolean }): Promise<Result> {
+async function status(session: Session, options: RunOptions & { readonly watch?: boolean }): Promise<Result> {
   const { readMove } = await import('../edit/steer.js');
   const cluster = await session.cluster();
   const render = async (): Promise<Frame> => {
-    const { status } = await readMove(cluster);
-    return { json: { ...status }, text: (screen) => moveView(screen, status) };
+    const { status, others } = await readMove(cluster, { id: options.run });
+    return {
+      json: { ...status, others: others.map(({ id, kind, state, command }) => ({ id, kind, state, command })) },
+      text: (screen) => joinLines(moveView(screen, status), ...otherRunLines(others)),
+    };
   };
   if (!options.watch) return render();
   return (await import('./watch.js')).watch(session, render, WATCH_INTERVAL_MS);
 }
 
-function pace(session: Session, { rate, batch, pause, maxLatency }: PaceOptions): Promise<Result> {
+function pace(session: Session, { rate, batch, pause, maxLatency, run }: PaceOptions): Promise<Result> {
   const limits = Object.entries({ rate, batch, pauseMs: pause, maxLatencyMs: maxLatency });
   if (limits.every(([, limit]) => limit === undefined)) {
     const message = 'say what to change: --rate, --batch, --pause or --max-latency';
     throw usage('usage', message, { hint: 'to see the pace: codis-admin move status' });
   }
   const change = Object.fromEntries(limits.map(([name, limit]) => [name, limit === 'none' ? null : limit]));
-  return steer(session, { action: 'pace', pace: change });
+  return steer(session, { action: 'pace', pace: change }, { run });
 }
 
 /** If the run ends before it answers, the request is tried again on what the run left unfinished. */
-function steer(session: Session, order: Order, options: ResumeOptions = {}): Promise<Result> {
+function steer(session: Session, order: Order, options: ResumeOptions): Promise<Result> {
   return steerOnce(session, order, options).catch((error: unknown) => {
     if (!hasCode(error, 'run-gone')) throw error;
     return steerOnce(session, order, options);
@@ -109,7 +121,7 @@ async function steerOnce(session: Session, order: Order, options: ResumeOptions)
   const { confirmRunning, findMove, giveOrder, planOrder, readMove } = await import('../edit/steer.js');
   const cluster = await session.cluster();
   const dryRun = session.options.dryRun === true;
-  const move = await findMove(cluster);
+  const move = await findMove(cluster, { id: options.run, isToResume: order.action === 'resume' });
   const hasEnded = move.status.state === 'stopped' || move.status.state === 'interrupted';
   const finishesHere = order.action === 'resume' && hasEnded;
   const line = finishesHere ? undefined : planOrder(move, order);
@@ -118,18 +130,24 @@ async function steerOnce(session: Session, order: Order, options: ResumeOptions)
   const changed = line !== undefined && !dryRun;
   if (changed) await giveOrder(cluster, move, order, line);
   else if (order.action === 'resume' && move.run !== undefined && !dryRun) await confirmRunning(cluster, move.run);
-  const { status } = changed ? await readMove(cluster) : move;
+  const { status, others } = changed
+    ? await readMove(cluster, { id: isJob(move.status) ? move.run?.id : options.run })
+    : move;
   const { action, ...details } = order;
   return {
     json: { changed, dryRun, changes: line ? [{ kind: `${action}-move`, ...details }] : [], ...status },
     text(screen) {
-      if (status.state === 'none' && line === undefined) return 'Nothing to do: no move is under way.';
+      if (status.state === 'none' && line === undefined) {
+        const nothing = `Nothing to do: ${options.run === undefined ? 'no move is' : 'that run is not'} under way.`;
+        return joinLines(nothing, action === 'resume' ? ENDED_JOB_ADVICE : undefined, ...otherRunLines(others));
+      }
       const label = dryRun ? screen.style.yellow('would') : screen.style.green('done:');
       return joinLines(
         line === undefined
           ? `Nothing to do: ${action === 'pace' ? 'that is its pace' : `it is ${status.state}`}.`
           : `${label} ${line}`,
-        moveView(screen, status),
+        status.state === 'none' && isJob(move.status) ? ENDED_JOB_ADVICE : moveView(screen, status),
+        ...otherRunLines(others),
       );
     },
   };
@@ -143,6 +161,6 @@ async function finish(session: Session, { run, status }: MoveUnderWay, options: 
   return finishMoves(session, {
     abort: status.detail.abort === true,
     force: false,
-    pacing: { ...status.pace, ...options },
+    pacing: { ...status.pace, acceptLoss: options.acceptLoss },
   });
 }

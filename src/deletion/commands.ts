@@ -85,34 +85,90 @@ local function onMatch(keys, first, last) redis.call('DEL', unpack(keys, first, 
 
 const lacksUnlink = new WeakSet<RedisConnection>();
 
-/** Deletes keys without blocking the server, however big they are. */
-export async function removeKeys(server: RedisConnection, database: number, keys: readonly Buffer[]): Promise<void> {
-  if (keys.length === 0) return;
-  if (!lacksUnlink.has(server)) {
-    try {
-      return void (await server.callIn(database, ['UNLINK', ...keys]));
-    } catch (error) {
-      if (!isReplyError(error, /unknown command/i)) throw error;
-      lacksUnlink.add(server);
-    }
-  }
+/** Gets the number of members in each part of a big key that has been removed. */
+export type AfterPart = (members: number) => Promise<void>;
+
+/** Deletes keys without blocking the server, however big they are. Returns how many there were. */
+export async function removeKeys(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+  afterPart?: AfterPart,
+): Promise<number> {
+  const unlinked = await unlinkKeys(server, database, keys);
+  if (unlinked !== undefined) return unlinked;
+  let removed = 0;
   // Redis 3.2 frees what a command deletes in one go, and serves nobody meanwhile.
+  for await (const { small, big } of splitBySize(server, database, keys)) {
+    for (const each of big) {
+      if (each.type === 'list') await shrinkList(server, database, each, afterPart);
+      else await shrink(server, database, each, afterPart);
+    }
+    removed += big.length + (await removeAtOnce(server, database, small));
+    await removeAtOnce(
+      server,
+      database,
+      big.map(({ key }) => key),
+    );
+  }
+  return removed;
+}
+
+/** Undefined on a server that has no UNLINK. */
+export async function unlinkKeys(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+): Promise<number | undefined> {
+  if (keys.length === 0) return 0;
+  if (lacksUnlink.has(server)) return undefined;
+  try {
+    return asNumber(await server.callIn(database, ['UNLINK', ...keys]));
+  } catch (error) {
+    if (!isReplyError(error, /unknown command/i)) throw error;
+    lacksUnlink.add(server);
+    return undefined;
+  }
+}
+
+/** Only for keys that `splitBySize` has found small. */
+export async function removeAtOnce(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+): Promise<number> {
+  return keys.length === 0 ? 0 : asNumber(await server.callIn(database, ['DEL', ...keys]));
+}
+
+interface BigCollection {
+  readonly key: Buffer;
+  readonly type: string;
+  readonly length: number;
+  readonly bytes: number;
+  readonly hasScripts: boolean;
+}
+
+/** The keys in batches, each of whose `small` ones can be freed by one command. */
+export async function* splitBySize(
+  server: RedisConnection,
+  database: number,
+  keys: readonly Buffer[],
+): AsyncGenerator<{ small: Buffer[]; big: BigCollection[] }> {
   for (let start = 0; start < keys.length;) {
     const some = keys.slice(start, start + KEYS_AT_ONCE);
     const measured = await evalIfAllowed(server, database, MEASURE_KEYS, packNames(some));
     const [count, collections] = measured ?? (await measureOneByOne(server, database, some));
-    for (const [at, kind, members, size] of asList(collections).map(asList)) {
-      const [key, type, length, bytes] = [
-        some[asNumber(at)] as Buffer,
-        asText(kind),
-        asNumber(members),
-        asNumber(size),
-      ];
-      if (!isBig({ type, length, bytes })) continue;
-      if (type === 'list') await shrinkList(server, database, key, length, bytes);
-      else await shrink(server, database, key, type as MemberType, measured !== undefined);
-    }
-    await server.callIn(database, ['DEL', ...some.slice(0, asNumber(count))]);
+    const big = asList(collections)
+      .map(asList)
+      .map(([at, kind, members, size]) => ({
+        key: some[asNumber(at)] as Buffer,
+        type: asText(kind),
+        length: asNumber(members),
+        bytes: asNumber(size),
+        hasScripts: measured !== undefined,
+      }))
+      .filter(isBig);
+    yield { small: some.slice(0, asNumber(count)).filter((key) => big.every((each) => each.key !== key)), big };
     start += asNumber(count);
   }
 }
@@ -188,22 +244,24 @@ async function measureOneByOne(server: RedisConnection, database: number, keys: 
 async function shrinkList(
   server: RedisConnection,
   database: number,
-  key: Buffer,
-  length: number,
-  bytes: number,
+  { key, length, bytes }: BigCollection,
+  afterPart?: AfterPart,
 ): Promise<void> {
   const step = Math.min(ITEMS_AT_ONCE, Math.ceil((length * BYTES_AT_ONCE) / bytes));
-  for (let left = length; left > step; left -= step) await server.callIn(database, ['LTRIM', key, step, -1]);
+  for (let left = length; left > step; left -= step) {
+    await server.callIn(database, ['LTRIM', key, step, -1]);
+    await afterPart?.(Math.min(step, MEMBERS_AT_ONCE));
+  }
 }
 
 /** A script's members never reach a reply, which would count against `maxmemory`. */
 async function shrink(
   server: RedisConnection,
   database: number,
-  key: Buffer,
-  type: MemberType,
-  hasScripts: boolean,
+  { key, hasScripts, ...collection }: BigCollection,
+  afterPart?: AfterPart,
 ): Promise<void> {
+  const type = collection.type as MemberType;
   const { scan, remove, step } = BY_TYPE[type];
   let [cursor, count] = ['0', 4];
   const removePage = async (bytes: number): Promise<Reply | undefined> => {
@@ -216,6 +274,8 @@ async function shrink(
     await removeMembers(server, database, key, type, members);
     return next;
   };
-  do cursor = asText(await headroomOf(server).use(PAGE_BYTES, removePage));
-  while (cursor !== '0');
+  do {
+    cursor = asText(await headroomOf(server).use(PAGE_BYTES, removePage));
+    await afterPart?.(hasScripts ? MEMBERS_AT_ONCE : count);
+  } while (cursor !== '0');
 }

@@ -2,7 +2,16 @@
 import { CodisError, refused } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { slotsOfMoves, unfinishedMoves } from '../model/moves.js';
-import { currentRuns, describePace, isLive, movesLeftBy, moveStatus, RUN_NAMES, withPaceChange } from '../model/run.js';
+import {
+  currentRuns,
+  describePace,
+  isJob,
+  isLive,
+  movesLeftBy,
+  moveStatus,
+  RUN_NAMES,
+  withPaceChange,
+} from '../model/run.js';
 import type { MoveStatus, PaceChange, RunRecord } from '../model/run.js';
 import type { Settings } from '../model/settings.js';
 import { pause } from '../model/stop.js';
@@ -22,6 +31,8 @@ export interface MoveUnderWay {
   readonly status: MoveStatus;
   /** Absent with no move, or when the move left no record. */
   readonly run: RunRecord | undefined;
+  /** The other runs that are live. */
+  readonly others: readonly RunRecord[];
   /** `topology` and `lockOwner` are read only when no run is live. */
   readonly topology?: Topology;
   readonly lockOwner?: LockOwner;
@@ -29,21 +40,59 @@ export interface MoveUnderWay {
 
 const POLL_MS = 200;
 
-export async function readMove(cluster: Cluster): Promise<MoveUnderWay> {
+/** Which run is meant, when there are several. */
+export interface RunChoice {
+  readonly id?: string;
+  /** Prefer one that waits to be resumed. */
+  readonly isToResume?: boolean;
+}
+
+/** Without a choice: a running move or cutover, or else a running job, or else a move that has ended unfinished. */
+export async function readMove(cluster: Cluster, choice: RunChoice = {}): Promise<MoveUnderWay> {
   const runs = (await (await cluster.records())?.readRuns()) ?? [];
+  const move = await chooseMove(cluster, runs, choice);
+  return { ...move, others: runs.filter((run) => isLive(run) && run !== move.run) };
+}
+
+type ChosenMove = Omit<MoveUnderWay, 'others'>;
+
+async function chooseMove(
+  cluster: Cluster,
+  runs: readonly RunRecord[],
+  { id, isToResume }: RunChoice,
+): Promise<ChosenMove> {
+  if (id !== undefined) {
+    const move = await moveAmong(
+      cluster,
+      runs.filter((run) => run.id === id),
+    );
+    return move.run === undefined ? { status: moveStatus([], emptyTopology('')), run: undefined } : move;
+  }
+  const paused = runs.filter(({ state }) => state === 'paused');
+  if (isToResume && paused.length > 0) return moveAmong(cluster, paused);
+  if (isToResume && runs.some(isJob)) {
+    const move = await moveAmong(
+      cluster,
+      runs.filter((run) => !isJob(run)),
+    );
+    if (move.status.state !== 'none') return move;
+  }
+  return moveAmong(cluster, runs);
+}
+
+async function moveAmong(cluster: Cluster, runs: readonly RunRecord[]): Promise<ChosenMove> {
   const topology = runs.some(isLive) ? undefined : await cluster.read();
   const owner = topology && (await readLockOwner(cluster));
   const lockOwner = owner?.alive === false ? undefined : owner;
-  const known = topology ?? emptyTopology('');
-  const status = moveStatus(runs, known, lockOwner);
+  const status = moveStatus(runs, topology ?? emptyTopology(''), lockOwner);
   return { status, run: runs.find(({ id }) => id === status.id), topology, lockOwner };
 }
 
 /** As `readMove`, but waits for a command that holds the lock and may still be checking the move that it will make. */
-export async function findMove(cluster: Cluster): Promise<MoveUnderWay> {
+export async function findMove(cluster: Cluster, choice?: RunChoice): Promise<MoveUnderWay> {
   const deadline = Date.now() + cluster.settings.lockTimeoutMs;
   for (; ; await pause(POLL_MS, cluster.signal)) {
-    const move = await readMove(cluster);
+    const move = await readMove(cluster, choice);
     if (move.lockOwner?.command === undefined) return move;
     if (Date.now() < deadline) continue;
     const message = `no keys are moving yet, and the lock is held by ${describeOwner(move.lockOwner)}`;

@@ -4,7 +4,7 @@ import { CodisError, refused } from '../model/errors.js';
 import type { Unanswered } from '../model/reports.js';
 import { isSplit, servingGroup } from '../model/routes.js';
 import { ALL_SLOTS } from '../model/slots.js';
-import { throwIfStopped } from '../model/stop.js';
+import { untilStopped } from '../model/stop.js';
 import { requireGroup, slotOf, UNASSIGNED } from '../model/topology.js';
 import type { Group, Slot, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
@@ -74,19 +74,4 @@ export async function survey<Peer extends { readonly address: string }, T>(
   });
   for (const { message } of unanswered) report.warn(`${message}; the result is incomplete`);
   return { answers, unanswered };
-}
-
-/** Reads leave nothing to clean up, so a signal need not wait for a silent server. */
-async function untilStopped<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
-  throwIfStopped(signal);
-  await new Promise<void>((resolve) => {
-    const end = (): void => {
-      signal.removeEventListener('abort', end);
-      resolve();
-    };
-    signal.addEventListener('abort', end);
-    work.then(end, end);
-  });
-  throwIfStopped(signal);
-  return work;
 }

@@ -1,4 +1,5 @@
 /** Redis's glob, on bytes: `*`, `?`, `[a-c]`, `[^a]`, and `\` before a character that stands for itself. */
+import { shellWord } from './shell.js';
 
 /** Which keys a command takes: those that match any `--match`, or all if there is none. */
 export class KeyFilter {
@@ -10,11 +11,26 @@ export class KeyFilter {
 
   /** No name is left out, except perhaps the empty one. */
   get matchesAll(): boolean {
-    const takesAll = (glob: Glob): boolean => {
-      const bytes = glob.filter((part) => part !== STAR);
-      return bytes.length < glob.length && bytes.length <= 1 && bytes.every((set) => !set.includes(0));
-    };
-    return this.globs.length === 0 || this.globs.some(takesAll);
+    // Stars around one set take every name that has a byte of the set there, so such sets add up.
+    const [first, last] = [new Set<number>(), new Set<number>()];
+    for (const glob of this.globs) {
+      const [set, other] = glob.filter((part) => part !== STAR);
+      if (set === undefined) return true;
+      for (const [byte, isTaken] of other === undefined ? set.entries() : []) {
+        if (isTaken && glob.at(-1) === STAR) first.add(byte);
+        if (isTaken && glob[0] === STAR) last.add(byte);
+      }
+    }
+    return this.globs.length === 0 || first.size === 256 || last.size === 256;
+  }
+
+  /** The flags that give this filter, for a suggested command. */
+  get flags(): string {
+    return this.patterns.map((pattern) => `--match ${shellWord(pattern)}`).join(' ');
+  }
+
+  describe(): string {
+    return this.patterns.map(shellWord).join(' or ');
   }
 
   matches(key: Buffer): boolean {

@@ -11,6 +11,8 @@ export interface KeyFields {
 
 /** Besides the quoting's own marks: whatever is invisible, looks like a space, or would act on a terminal. */
 const UNSAFE_IN_TEXT = /["\\]|(?! )[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}]/gu;
+/** Nearly every name, and several times quicker to tell. */
+const PLAIN_ASCII = /^[!#-&(-[\]-~]+$/;
 const UNSAFE_IN_BYTES = /["\\]|[^ -~]/g;
 
 export function keyFields(key: Buffer): KeyFields {
@@ -19,6 +21,8 @@ export function keyFields(key: Buffer): KeyFields {
 
 /** A plain name as it is, and any other in double quotes, as redis-cli reads it. No two keys come out alike. */
 export function quoteKey(key: Buffer): string {
+  const bytes = key.toString('latin1');
+  if (PLAIN_ASCII.test(bytes)) return bytes;
   const encoding = isUtf8(key) ? 'utf8' : 'latin1';
   const escaped = key
     .toString(encoding)
@@ -55,7 +59,10 @@ export const SETTINGS_KEY = `${OWN_KEY_PREFIX}feed:settings`;
 /** A key that a restore is building, and that has yet to get its name. */
 export const RESTORE_PREFIX = `${OWN_KEY_PREFIX}restore:`;
 
-const SERVER_LOCAL_NAMES = ['restore:', 'probe:', 'receipt:', 'feed:'].map((kind) =>
+/** A big key that `key delete` has taken from its clients, and is freeing in parts. */
+export const TRASH_PREFIX = `${OWN_KEY_PREFIX}trash:`;
+
+const SERVER_LOCAL_NAMES = ['restore:', 'trash:', 'probe:', 'receipt:', 'feed:'].map((kind) =>
   Buffer.from(OWN_KEY_PREFIX + kind),
 );
 const OWN_NAMES = [...SERVER_LOCAL_NAMES, Buffer.from(`${OWN_KEY_PREFIX}cutover:`)];
@@ -75,4 +82,8 @@ function startsWithAny(key: Buffer, names: readonly Buffer[]): boolean {
 
 export function isReceiptKey(key: Buffer): boolean {
   return key.toString('latin1').startsWith(`${OWN_KEY_PREFIX}receipt:`);
+}
+
+export function isTrashKey(key: Buffer): boolean {
+  return key.toString('latin1', 0, TRASH_PREFIX.length) === TRASH_PREFIX;
 }

@@ -1,5 +1,8 @@
-/** A move by copying has `copy`, `verify`, `move` and `clean`, and one by SLOTSMGRT only `move`. A cutover has `follow`. */
-export type Phase = 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'done';
+/**
+ * A move by copying has `copy`, `verify`, `move` and `clean`, and one by SLOTSMGRT only `move`. A cutover has `follow`.
+ * `scan`, `delete` and `expire` are those of the `key` commands.
+ */
+export type Phase = 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'scan' | 'delete' | 'expire' | 'done';
 
 export interface MoveProgress {
   readonly phase: Phase;
@@ -31,6 +34,9 @@ const PHASE_WORDS: Readonly<Record<Phase, string>> = {
   follow: 'following writes',
   move: 'moving',
   clean: 'cleaning up',
+  scan: 'scanning',
+  delete: 'deleting',
+  expire: 'setting TTLs',
   done: 'done',
 };
 const WAIT_WORDS = { paused: 'paused', 'between-waves': 'waiting between waves', lending: 'waiting for urgent work' };

@@ -271,3 +271,11 @@ export interface SlowlogReport {
   readonly entries: readonly SlowCommand[];
   readonly unanswered: readonly Unanswered[];
 }
+
+/** What a scan by `key list`, `key delete` or `key expire` has found. */
+export interface KeyMatches {
+  readonly matched: number;
+  readonly examples: readonly (KeyFields & { readonly database: number })[];
+  /** Keys that match and were left out, since they are on a group that does not own their slot. */
+  readonly strays: number;
+}

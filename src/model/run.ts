@@ -39,6 +39,11 @@ export function isSlotMove({ kind }: { readonly kind: RunKind | null }): boolean
   return kind === 'move' || kind === 'dashboard-move';
 }
 
+/** A job, such as a backup, leaves nothing that `move resume` could finish. Its command is run again. */
+export function isJob({ kind }: { readonly kind: RunKind | null }): boolean {
+  return kind !== null && kind !== 'cutover' && !isSlotMove({ kind });
+}
+
 export function runTitle(kind: RunKind | null): string {
   return RUN_NAMES[kind ?? 'move'].replace(/^./, (first) => first.toUpperCase());
 }

@@ -24,3 +24,18 @@ export async function endsWithin(task: Promise<unknown>, milliseconds: number): 
   const ended = Promise.allSettled([task]).then(() => true);
   return Promise.race([ended, setTimeout(milliseconds, false, { ref: false })]);
 }
+
+/** For work that leaves nothing to clean up, such as a read: a signal need not wait for it. */
+export async function untilStopped<T>(work: Promise<T>, signal: AbortSignal): Promise<T> {
+  throwIfStopped(signal);
+  await new Promise<void>((resolve) => {
+    const end = (): void => {
+      signal.removeEventListener('abort', end);
+      resolve();
+    };
+    signal.addEventListener('abort', end);
+    work.then(end, end);
+  });
+  throwIfStopped(signal);
+  return work;
+}

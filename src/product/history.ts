@@ -7,10 +7,13 @@ import type { Cluster } from './cluster.js';
 
 const MAX_LINES = 20;
 
-/** The entry is written first, so that a killed process leaves one too. A failed write never fails the work. */
+/**
+ * The entry is written first, so that a killed process leaves one too. A failed write never fails the work. `changes`
+ * can be a function, which is asked again at the end.
+ */
 export async function withHistory<T>(
   cluster: Cluster,
-  changes: readonly string[],
+  changes: readonly string[] | (() => readonly string[]),
   work: () => Promise<T>,
   caller = cluster.caller,
 ): Promise<T> {
@@ -22,14 +25,12 @@ export async function withHistory<T>(
   if (!records) return work();
 
   const [id, startedAt] = [newRecordId(), new Date()];
-  const rest = changes.length > MAX_LINES ? [`and ${changes.length - MAX_LINES} more`] : [];
-  const begun = {
-    at: startedAt.toISOString(),
-    ...caller,
-    changes: [...changes.slice(0, MAX_LINES).map(storable), ...rest],
+  const write = (end: Pick<HistoryEntry, 'exitCode' | 'elapsedMs' | 'error'>): Promise<void> => {
+    const lines = typeof changes === 'function' ? changes() : changes;
+    const rest = lines.length > MAX_LINES ? [`and ${lines.length - MAX_LINES} more`] : [];
+    const stored = [...lines.slice(0, MAX_LINES).map(storable), ...rest];
+    return records.writeHistory(id, { at: startedAt.toISOString(), ...caller, changes: stored, ...end }).catch(warn);
   };
-  const write = (end: Pick<HistoryEntry, 'exitCode' | 'elapsedMs' | 'error'>): Promise<void> =>
-    records.writeHistory(id, { ...begun, ...end }).catch(warn);
   const end = (exitCode: number, error: string | null): Promise<unknown> =>
     Promise.all([
       write({ exitCode, error, elapsedMs: Math.max(0, Date.now() - startedAt.getTime()) }),

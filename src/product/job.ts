@@ -1,5 +1,5 @@
 /** Work on many keys that moves no slots, such as a backup. The `move` commands see and steer it while it runs. */
-import { isLive, isSlotMove, withoutUnsetLimits } from '../model/run.js';
+import { isJob, isLive, withoutUnsetLimits } from '../model/run.js';
 import { Run } from '../run/run.js';
 import type { RunOptions } from '../run/run.js';
 import type { Cluster } from './cluster.js';
@@ -10,7 +10,7 @@ export type JobOptions = Pick<RunOptions, 'kind' | 'pacing' | 'pings' | 'detail'
 export async function runJob<T>(cluster: Cluster, options: JobOptions, work: (run: Run) => Promise<T>): Promise<T> {
   const records = await cluster.records();
   const earlier = (await records?.readRuns()) ?? [];
-  const killed = earlier.filter((run) => !isLive(run) && !isSlotMove(run) && run.kind !== 'cutover');
+  const killed = earlier.filter((run) => !isLive(run) && isJob(run));
   const run = Run.start(cluster, {
     ...options,
     pacing: withoutUnsetLimits(options.pacing),

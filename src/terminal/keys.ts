@@ -6,6 +6,7 @@ import type {
   BigKeyReport,
   HotKeyReport,
   KeyLocation,
+  KeyMatches,
   PrefixReport,
   StrayAction,
   StrayCleanup,
@@ -30,6 +31,22 @@ export function locationsView(screen: Screen, keys: readonly KeyLocation[], with
   return joinParagraphs(
     locationLines(screen, keys, withOwners),
     [...moves, ...(keys.length > 1 ? [`The ${counted(keys.length, 'key')} ${sharing}.`] : [])].join('\n'),
+  );
+}
+
+export function matchesView(
+  { style }: Screen,
+  label: string,
+  action: string,
+  { matched, examples }: KeyMatches,
+): string {
+  const more = matched - examples.length;
+  return joinLines(
+    `${style.yellow(label)} ${printable(action)}`,
+    ...examples.map(
+      (key) => `  ${formatKeyName(key)}${key.database === 0 ? '' : style.dim(` (database ${key.database})`)}`,
+    ),
+    more > 0 ? `  and ${formatNumber(more)} more` : undefined,
   );
 }
 
@@ -104,7 +121,7 @@ function locationLines({ style }: Screen, keys: readonly KeyLocation[], withOwne
   return [style.bold(line('SLOT', 'GROUP', 'SERVER', 'KEY')), ...rows].join('\n');
 }
 
-function formatTtl(milliseconds: number): string {
+export function formatTtl(milliseconds: number): string {
   const days = milliseconds / DAY_MS;
   if (days < 2) return formatDuration(milliseconds);
   return days < 36_500 ? `${Math.round(days)}d` : '>100y';

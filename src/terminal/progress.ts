@@ -5,7 +5,7 @@ import { describeActivity } from '../model/progress.js';
 import type { MoveProgress } from '../model/progress.js';
 import { counted, formatDuration, formatNumber } from '../model/quantities.js';
 import { describePace, runTitle } from '../model/run.js';
-import type { MoveStatus } from '../model/run.js';
+import type { MoveStatus, RunRecord } from '../model/run.js';
 import { joinLines, withFlags, wordsOf, wrap, wrapSentences } from './layout.js';
 import { printable } from './printable.js';
 import type { Screen } from './screen.js';
@@ -98,7 +98,8 @@ export function moveLine(status: MoveStatus): string {
   if (state === 'none') return 'no move is under way';
   if (phase === null) return `${state}: ${counted(slotsTotal ?? 0, 'slot')} unfinished`;
   if (state === 'running') return `${state}: ${describeProgress(status as MoveProgress)}`;
-  return `${state}: ${percent}%, ${slotsDone}/${slotsTotal} slots, ${counted(keysDone ?? 0, 'key')}`;
+  const slots = slotsTotal ? `${slotsDone}/${slotsTotal} slots, ` : '';
+  return `${state}: ${percent}%, ${slots}${counted(keysDone ?? 0, 'key')}`;
 }
 
 export function moveView({ style, width, commandFlags }: Screen, status: MoveStatus): string {
@@ -123,4 +124,8 @@ export function moveView({ style, width, commandFlags }: Screen, status: MoveSta
     row(state === 'paused' ? 'Paused by' : 'Stopped by', heldBy && describeCaller(heldBy)),
     row('To go on', state !== 'running' && withFlags('codis-admin move resume', commandFlags)),
   );
+}
+
+export function otherRunLines(runs: readonly RunRecord[]): string[] {
+  return runs.map(({ id, state, command }) => printable(`Also ${state}: ${command}; to steer it, add --run ${id}`));
 }

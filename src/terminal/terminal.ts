@@ -3,7 +3,7 @@ import { inspect } from 'node:util';
 import { Chalk } from 'chalk';
 import { CodisError, messageOf, refused, usage } from '../model/errors.js';
 import type { MoveProgress, Reporter } from '../model/progress.js';
-import { throwIfStopped } from '../model/stop.js';
+import { throwIfStopped, untilStopped } from '../model/stop.js';
 import { withFlags, wrapSentences } from './layout.js';
 import { printable, printableJson } from './printable.js';
 import { jsonEvents, liveBar, plainLines } from './progress.js';
@@ -58,6 +58,8 @@ export class Terminal implements Reporter {
   /** Print each JSON document on one line, since there will be many. */
   jsonLines = false;
   commandFlags: Screen['commandFlags'];
+  /** The start of a JSON document has been printed, by `streamItems`. */
+  private isListOpen = false;
   private readonly progressView: ProgressView | undefined;
   /** When each line last came up, oldest first. */
   private readonly lastSeen = new Map<string, number>();
@@ -92,6 +94,20 @@ export class Terminal implements Reporter {
 
   progress(progress: MoveProgress): void {
     this.progressView?.update(progress);
+  }
+
+  /**
+   * Prints a part of a result that is too long to hold: lines, or with `--json` the items of the document's first field.
+   * They must be printable. Waits for a slow reader, and returns false once the reader has gone.
+   */
+  async streamItems(field: string, items: readonly string[], signal: AbortSignal): Promise<boolean> {
+    const { stdout } = this.io;
+    if (stdout.isTTY) this.progressView?.clear();
+    const start = this.isListOpen ? ',' : `{\n  "${field}": [`;
+    const text = this.options.json ? `${start}\n    ${items.join(',\n    ')}` : `${items.join('\n')}\n`;
+    this.isListOpen = this.options.json === true;
+    const written = new Promise<boolean>((resolve) => stdout.write(text, (error) => resolve(!error)));
+    return untilStopped(written, signal);
   }
 
   showResult(result: Result): void {
@@ -150,7 +166,8 @@ export class Terminal implements Reporter {
   }
 
   private document(fields: object): string {
-    return printableJson(fields, this.jsonLines ? undefined : 2);
+    const whole = printableJson(fields, this.jsonLines ? undefined : 2);
+    return this.isListOpen ? `\n  ],${whole.slice(1)}` : whole;
   }
 
   /** Drops duplicates, since a check runs again before its change and after a recovery. */

@@ -188,7 +188,7 @@ const Caller = v.object({ user: v.string(), host: v.string(), command: v.string(
 
 const Progress = v.pipe(
   v.object({
-    phase: v.picklist(['copy', 'move', 'clean', 'follow', 'verify', 'done']),
+    phase: v.picklist(['copy', 'move', 'clean', 'follow', 'verify', 'scan', 'delete', 'expire', 'done']),
     percent: v.optional(v.pipe(count, v.maxValue(100))),
     slotsDone: count,
     slotsTotal: count,

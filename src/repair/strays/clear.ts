@@ -178,8 +178,9 @@ function describeWork({ returned, deleted }: StrayCleanup): string {
 
 function describeJobs(action: StrayAction, servers: readonly StrayServer[]): string[] {
   return servers.map(
-    ({ group, slotSets }) =>
-      `${action} the stray keys of group ${group} in ${describeSlots(slotSets.flatMap(({ slots }) => slots))}`,
+    ({ group, slotSets, filter }) =>
+      `${action} the stray keys${filter ? ` that match ${filter.describe()}` : ''} of group ${group} in ` +
+      describeSlots(slotSets.flatMap(({ slots }) => slots)),
   );
 }
 

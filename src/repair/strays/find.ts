@@ -14,6 +14,7 @@ import { leftoversOn, unthrottled } from '../../migrate/copy/purge.js';
 import { describeSlots } from '../../model/change.js';
 import { refuseIfCutOver } from '../../model/cutover.js';
 import { hasCode, refused } from '../../model/errors.js';
+import type { KeyFilter } from '../../model/glob.js';
 import { isOwnKey } from '../../model/keys.js';
 import { unfinishedSlots } from '../../model/moves.js';
 import type { StrayState } from '../../model/reports.js';
@@ -39,6 +40,11 @@ export interface StrayServer {
   readonly address: string;
   readonly canScanBySlot: boolean;
   readonly slotSets: readonly SlotSet[];
+  readonly filter: KeyFilter | undefined;
+}
+
+export interface StrayScope extends Scope {
+  readonly filter?: KeyFilter;
 }
 
 const PAGE_KEYS = 1000;
@@ -50,7 +56,7 @@ const PAGE_KEYS = 1000;
 export async function findStrayServers(
   context: Context,
   topology: Topology,
-  scope: Scope,
+  scope: StrayScope,
   moving: readonly number[],
 ): Promise<Survey<StrayServer>> {
   refuseIfCutOver(topology, 'look for stray keys');
@@ -85,6 +91,7 @@ export async function findStrayServers(
       address,
       canScanBySlot: server.flavour === 'codis',
       slotSets: groupByOwners(topology, populated),
+      filter: scope.filter,
     };
   });
   return { answers: answers.filter(({ slotSets }) => slotSets.length > 0), unanswered };
@@ -93,7 +100,7 @@ export async function findStrayServers(
 /** One scan of each database serves all the slot sets. A key can be visited twice. */
 export function visitStrays(
   { remotes, signal }: Context,
-  { address, canScanBySlot, slotSets }: StrayServer,
+  { address, canScanBySlot, slotSets, filter }: StrayServer,
   visit: (slotSet: SlotSet, database: number, keys: Buffer[]) => Promise<void>,
 ): Promise<void> {
   const setOfSlot = new Map(slotSets.flatMap((slotSet) => slotSet.slots.map((slot) => [slot, slotSet])));
@@ -108,8 +115,9 @@ export function visitStrays(
         throwIfStopped(signal);
         for (const key of page) {
           const slotSet = setOfSlot.get(slotOfKey(key));
+          if (slotSet === undefined || isOwnKey(key) || filter?.matches(key) === false) continue;
           // A copy, since the key is a view that would keep its whole page alive.
-          if (slotSet !== undefined && !isOwnKey(key)) gathered.get(slotSet)?.push(Buffer.from(key));
+          gathered.get(slotSet)?.push(Buffer.from(key));
         }
         for (const [slotSet, keys] of gathered) {
           if (keys.length >= PAGE_KEYS / 2) await visit(slotSet, database, keys.splice(0));

@@ -1,7 +1,7 @@
 /** Lists strays. It takes no lock and writes nothing, and its memory does not grow with their number. */
 import type { Context } from '../../clients/context.js';
 import { readLiveTopology, survey } from '../../inspect/survey.js';
-import type { Scope, Survey } from '../../inspect/survey.js';
+import type { Survey } from '../../inspect/survey.js';
 import { describeSlots } from '../../model/change.js';
 import { keyFields } from '../../model/keys.js';
 import { queuedSlots, unfinishedSlots } from '../../model/moves.js';
@@ -13,9 +13,9 @@ import type { Cluster } from '../../product/cluster.js';
 import { inspectLock } from '../../product/lock.js';
 import { readProxyTable } from '../../routing/proxy-tables.js';
 import { findStrayServers, StrayComparer, visitStrays } from './find.js';
-import type { SlotSet, StrayServer } from './find.js';
+import type { SlotSet, StrayScope, StrayServer } from './find.js';
 
-export interface StrayRequest extends Scope {
+export interface StrayRequest extends StrayScope {
   /** The most keys to list for each state. */
   readonly limit: number;
 }
