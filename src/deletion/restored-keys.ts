@@ -157,9 +157,9 @@ export async function publishKey(
   return result;
 }
 
-export function dropStagedKey(server: RedisConnection, database: number, staged: Buffer): Promise<void> {
+export async function dropStagedKey(server: RedisConnection, database: number, staged: Buffer): Promise<void> {
   requireOwn(staged);
-  return removeKeys(server, database, [staged]);
+  await removeKeys(server, database, [staged]);
 }
 
 async function run(
