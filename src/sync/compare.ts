@@ -31,10 +31,10 @@ export class PageComparer {
 
   /**
    * Small strings that never expire are settled in one round trip to each side, and most other keys by digest. Only the
-   * rest are read in full, which costs ten times as much.
+   * rest are read in full, which costs ten times as much. A rerun digests the strings too, since that sends fewer bytes.
    */
   async compare(group: SourceGroup, page: Page): Promise<Difference[]> {
-    const pagesLeft = this.pagesToDigest.get(group) ?? 0;
+    const pagesLeft = this.sides.isRerun ? Infinity : (this.pagesToDigest.get(group) ?? 0);
     if (pagesLeft === 0 || page.keys.length < DIGESTED_KEYS) return this.read(group, page, true);
     this.pagesToDigest.set(group, pagesLeft - 1);
     return this.read(group, { ...page, keys: await this.unproven(group, page) }, false);

@@ -25,6 +25,7 @@ export interface ThreadPlan {
   readonly sources: readonly SourceGroup[];
   readonly databases: Pick<Databases, 'only' | 'renumberedTo'>;
   readonly mayEvict: boolean;
+  readonly isRerun: boolean;
   readonly patterns: readonly string[];
   /** Of the one source, or of some masters of the target. */
   readonly scan: SourceScan | { readonly masters: readonly string[] };
@@ -44,8 +45,11 @@ export const withWork: WithWork<ThreadPlan> = async (context, plan, use) => {
   try {
     target = await shared.opening;
     const databases = new Databases(plan.databases.only, plan.databases.renumberedTo);
-    await Sides.use(context, { sources, target, databases, filter: new KeyFilter(plan.patterns) }, async (sides) =>
-      use('masters' in scan ? extrasWork(sides, scan.masters) : await groupWork(sides, scan, plan.mayEvict)),
+    await Sides.use(
+      context,
+      { sources, target, databases, filter: new KeyFilter(plan.patterns), isRerun: plan.isRerun },
+      async (sides) =>
+        use('masters' in scan ? extrasWork(sides, scan.masters) : await groupWork(sides, scan, plan.mayEvict)),
     );
   } finally {
     if (--shared.users === 0 && targets.delete(id)) target?.close();

@@ -73,13 +73,23 @@ export class SyncThreads {
   }
 
   private jobOf(sources: readonly SourceGroup[], scan: ThreadPlan['scan']): ThreadJob<ThreadPlan> {
-    const { target, databases, filter } = this.sides;
+    const { target, databases, filter, isRerun } = this.sides;
     const { id, mayEvict } = this;
     const access = { ...target.access, report: undefined, takesOver: false, writesBeside: true };
     return {
       name: 'masters' in scan ? scan.masters.join(', ') : sources.map(({ master }) => master).join(', '),
       module: new URL('thread-work.js', import.meta.url),
-      plan: { id, mayEvict, access, nodes: target.addresses, sources, databases, patterns: filter.patterns, scan },
+      plan: {
+        id,
+        mayEvict,
+        isRerun,
+        access,
+        nodes: target.addresses,
+        sources,
+        databases,
+        patterns: filter.patterns,
+        scan,
+      },
       maxThreads: this.maxThreads,
       watched: sources.map(({ master }) => master),
     };

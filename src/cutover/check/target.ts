@@ -22,7 +22,11 @@ export async function checkNodes(
   for (const { address, info } of masters) {
     if (info.runId !== '' && ownIds.includes(info.runId)) {
       findings.push(
-        problem('target-is-codis', `${address} is a server of this product`, 'give the URL of the new cluster'),
+        problem(
+          'target-is-codis',
+          `${address} is a server of this product, or a proxy before one`,
+          'give the URL of the new cluster',
+        ),
       );
     } else if (!info.isMaster) {
       findings.push(problem('target-is-replica', `the target ${address} is a replica`, 'give the URL of its master'));
