@@ -84,7 +84,7 @@ export class SignIn {
     }
     if (!timingSafeEqual(digest(guess.trim()), digest(this.token))) {
       this.log.warn(`a wrong token came from ${client}`);
-      throw refused('wrong-token', 'that is not the token', { hint: 'it is in the file of --token-file' });
+      throw refused('wrong-token', 'that is not the token', { hint: 'copy it from its file again' });
     }
     this.guesses.refund(client);
     this.allGuesses.refund(EVERYONE);

@@ -194,6 +194,21 @@ test('a move stops at a safe point with serve, goes on if serve is killed, and l
   await expectKeysInPlace(cluster, before);
 });
 
+test('the fix of an unfinished move has a forecast, and finishes it', async () => {
+  const move = cluster.spawn('slot-migrate', '--slots', '300-399', '--target', 2, '--rate', 1);
+  await waitFor(async () => (await serve.ask('/api/page/view')).json.cluster.movePairs[0]?.slots === '300-399');
+  move.kill('SIGTERM');
+  await move.done;
+  const { start, ended } = await signIn();
+  expect((await ended(await start('move-pace', { rate: 'none' }))).state).toBe('done');
+  expect(await ended(await start('fix', { finding: 'move-unfinished' }))).toMatchObject({
+    state: 'done',
+    movesSlots: true,
+    changes: ['move 100 slots (300-399) from group 1 to group 2'],
+  });
+  expect((await moveStatus()).state).toBe('none');
+});
+
 test('acts beside a dashboard', async () => {
   const before = await snapshot(cluster);
   await startDashboard({ coordinator: cluster.coordinator, product: cluster.product, auth: PASSWORD });
