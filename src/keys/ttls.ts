@@ -1,6 +1,6 @@
 /** Finds the keys that never expire, and gives them a TTL without ever replacing one that a client has just set. */
 import { createHash } from 'node:crypto';
-import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
+import { evalIfAllowed, ownScript, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { asList, asNumber } from '../clients/resp.js';
 import { sum } from '../model/quantities.js';
@@ -11,10 +11,10 @@ export interface Expiry {
   readonly spreadMs: number;
 }
 
-const FIND_WITHOUT_TTL = `${OWN_SCRIPT}
+const FIND_WITHOUT_TTL = ownScript(`
 local keys, found = cmsgpack.unpack(ARGV[1]), {}
 for n = 1, #keys do if redis.call('PTTL', keys[n]) == -1 then found[#found + 1] = n - 1 end end
-return found`;
+return found`);
 
 const EXPIRE_FUNCTION = `local function expire(key)
   if redis.call('PTTL', key) ~= -1 then return 0 end
@@ -22,12 +22,12 @@ const EXPIRE_FUNCTION = `local function expire(key)
   return redis.call('PEXPIRE', key, string.format('%.0f', ARGV[1] + share * ARGV[2]))
 end`;
 
-const EXPIRE_KEYS = `${OWN_SCRIPT}
+const EXPIRE_KEYS = ownScript(`
 ${REPLICATE_EFFECTS}
 ${EXPIRE_FUNCTION}
 local count = 0
 for _, key in ipairs(cmsgpack.unpack(ARGV[3])) do count = count + expire(key) end
-return {count}`;
+return {count}`);
 
 /** Like a client's script: in a split slot a proxy wraps it, and a wrapped script's effects would reach no replica. */
 const EXPIRE_KEY = `${EXPIRE_FUNCTION}

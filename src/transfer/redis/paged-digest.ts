@@ -1,6 +1,6 @@
 /** Digests a large value on its server, a page at a time, so that an equal copy is found without sending either. */
 import { LENGTH_COMMANDS, MEMBERS_PER_CALL } from '../../clients/key-size.js';
-import { OWN_SCRIPT } from '../../clients/lua.js';
+import { ownScript } from '../../clients/lua.js';
 import { isReplyError } from '../../clients/redis.js';
 import { asList, asNumber, asText } from '../../clients/resp.js';
 import type { PageReaders } from './compare-by-type.js';
@@ -20,7 +20,7 @@ const SUMS = 3;
  * Takes the type and a cursor. Gives the next cursor and sums of the members' hashes, which do not depend on their
  * order; or nothing, for a hash whose fields expire. A list's items and a string's pages are hashed with their positions.
  */
-const DIGEST_PAGE = `${OWN_SCRIPT}
+const DIGEST_PAGE = ownScript(`
 local key, kind, cursor = KEYS[1], ARGV[1], ARGV[2]
 local sums, room, count = {0, 0, 0}, ${PAGE_BYTES}, 1
 local function add(name, value)
@@ -48,7 +48,7 @@ repeat
   count = math.min(4 * count, ${MEMBERS_PER_CALL})
 until cursor == '0' or room <= 0
 for n = 1, ${SUMS} do sums[n] = string.format('%.0f', sums[n]) end
-return {cursor, sums}`;
+return {cursor, sums}`);
 
 /** False proves nothing: a scan can give a member twice, and a server can refuse scripts. */
 export async function haveSameDigest(readers: PageReaders, key: Buffer, type: string): Promise<boolean> {
