@@ -20,6 +20,8 @@ const TTL_COUNT_LIFETIME_MS = 500;
 const DIGESTED_KEYS = 32;
 /** After a page with few small strings, this many are compared by digest before the next look for such strings. */
 const DIGESTED_PAGES = 16;
+/** From this size on, the servers hash a string in less time than this process takes to receive it twice. */
+const DIGESTED_BYTES = 2048;
 const AFTER_REFUSAL_MS = 5000;
 
 export class PageComparer {
@@ -60,7 +62,8 @@ export class PageComparer {
     const small = names.size === 0 ? [] : keys.filter((key) => names.has(key.toString('latin1')));
     const others = [...small, ...unread.map(({ key }) => key)];
     const digests = mayDigest && others.length >= DIGESTED_KEYS;
-    if (digests && others.length > (strings?.count ?? 0)) this.pagesToDigest.set(group, DIGESTED_PAGES);
+    const areLong = strings !== undefined && strings.count > 0 && strings.bytes.length > strings.count * DIGESTED_BYTES;
+    if (areLong || (digests && others.length > (strings?.count ?? 0))) this.pagesToDigest.set(group, DIGESTED_PAGES);
     const unsure = new Set(digests ? await this.unproven(group, { database, keys: others }) : others);
 
     let batch = [...absent, ...small.filter((key) => unsure.has(key))];

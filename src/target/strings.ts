@@ -32,9 +32,7 @@ export function createStrings(target: TargetClient, ledger: Ledger, strings: Pac
   const nameBytes = ledger.nameOf(0).length + MAX_TAG_BYTES;
   const confirmAbsent: BulkStep = {
     write(indexes) {
-      let keyBytes = 0;
-      for (const index of indexes) keyBytes += strings.keyEnd(index) - strings.keyStart(index);
-      const request = new RespWriter(keyBytes + indexes.length * (EXISTS.length + FRAME_BYTES));
+      const request = new RespWriter(nameBytesOf(strings, indexes) + indexes.length * (EXISTS.length + FRAME_BYTES));
       for (const index of indexes) {
         request.raw(EXISTS);
         request.word(bytes, strings.keyStart(index), strings.keyEnd(index));
@@ -90,7 +88,7 @@ export function matchStrings(
   const asksTtl = (index: number): boolean => !noneExpire || lengthOf(index) === 0;
   const step: BulkStep = {
     write(indexes, _, dataBytes) {
-      const request = new RespWriter(2 * dataBytes + indexes.length * ROOM_PER_KEY);
+      const request = new RespWriter(2 * nameBytesOf(strings, indexes) + indexes.length * ROOM_PER_KEY);
       const expected = new RespWriter(dataBytes + indexes.length * 2 * FRAME_BYTES);
       let size = indexes.length;
       for (const index of indexes) {
@@ -118,6 +116,10 @@ export function matchStrings(
   };
   const match = (): Promise<number[]> => onEachMaster(target, database, strings, step);
   return target.room.forReads?.use(bytes.length, match) ?? match();
+}
+
+function nameBytesOf(strings: PackedStrings, indexes: readonly number[]): number {
+  return indexes.reduce((bytes, index) => bytes + strings.keyEnd(index) - strings.keyStart(index), 0);
 }
 
 interface BulkStep {
