@@ -13,10 +13,11 @@ import type { ThreadPlan } from './thread-work.js';
 /** A smaller wave is not worth a thread's connections. */
 const SMALLEST_WAVE_BYTES = 8 * 1024 * 1024;
 /**
- * Only the engine's thread has the wave cache, which spares a source much work. So it keeps as many sources as it can
- * keep busy, unless their waves are too large for that cache.
+ * Only the engine's thread has the wave cache, which halves a source's work. So it keeps as many sources as it can keep
+ * busy, and any whose keys are small: it would purge those anyway, which with no cache costs as much as all it saved.
+ * But no wave may be too large for the cache.
  */
-const CACHED = { sources: 2, keys: 3_000_000 };
+const CACHED = { sources: 2, bytesPerKey: 1024, keys: 3_000_000 };
 const cachedMoves = new Set<MoveThreads>();
 
 export class MoveThreads {
@@ -44,7 +45,7 @@ export class MoveThreads {
   pass(source: ServerSource, pass: Pass): AsyncIterable<ScannedPage> | undefined {
     const { settings, writer } = this.context;
     const [keys, bytes] = [this.perSlot.keys * pass.slots.length, this.perSlot.bytes * pass.slots.length];
-    const isCached = cachedMoves.has(this) && keys < CACHED.keys;
+    const isCached = (cachedMoves.has(this) || bytes < keys * CACHED.bytesPerKey) && keys < CACHED.keys;
     const isWorthwhile = settings.threads !== undefined || (!isCached && bytes >= SMALLEST_WAVE_BYTES);
     // Beside a dashboard, the slots must be confirmed before each write.
     return this.maxThreads > 0 && isWorthwhile && !writer.confirmSlots ? this.run(source, pass) : undefined;
