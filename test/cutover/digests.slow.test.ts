@@ -12,10 +12,12 @@ it.for(['a cluster', 'a server without scripts'])('finds each kind of difference
     kind === 'a cluster'
       ? await startTargetCluster({ replicas: 0 })
       : await startRedis({ args: ['--rename-command', 'EVAL', 'hidden'] });
-  const client = target.client();
+  const [client, tomorrow] = [target.client(), Date.now() + 86_400_000];
   for (const side of [cluster.servers[0]!.client(), client]) {
     const write = (n: number): Promise<unknown> =>
-      n % 2 ? side.set(`key:${n}`, n, 'EX', 86_400) : side.hmset(`key:${n}`, 'a', n, 'b', n);
+      n % 2
+        ? side.set(`key:${n}`, n).then(() => side.pexpireat(`key:${n}`, tomorrow))
+        : side.hmset(`key:${n}`, 'a', n, 'b', n);
     await Promise.all(Array.from({ length: 2500 }, (_, n) => write(n)));
   }
   await Promise.all([client.hset('key:10', 'b', 'other'), client.expire('key:20', 9999), client.del('key:30')]);
