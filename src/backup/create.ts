@@ -38,11 +38,14 @@ export interface BackupRequest {
 }
 
 export interface BackupResult {
+  /** The moment that the backup is of. */
   readonly at: string;
   /** As the last scan counted them. `backup verify` counts those of the moment. */
   readonly keys: number;
   readonly strays: number;
+  /** Of the file. */
   readonly bytes: number;
+  /** The longest that clients were held. */
   readonly heldMs: number;
 }
 

@@ -44,9 +44,12 @@ export interface RestoreResult {
   /** With those that replaced a key. */
   readonly restored: number;
   readonly replaced: number;
+  /** Keys that existed, and were left as they are. */
   readonly kept: number;
+  /** Keys that had expired, and were left out. */
   readonly expired: number;
   readonly compared: number;
+  /** Restored keys that clients have written or deleted since. */
   readonly changed: { readonly count: number; readonly examples: readonly string[] };
 }
 

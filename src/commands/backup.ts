@@ -125,7 +125,12 @@ async function verify(session: Session, options: ReadOptions & { metadata?: bool
     // Its stdout is meant for config restore.
     if (options.metadata && !session.options.json) session.terminal.warn(message);
     return {
-      json: { file: path, valid: false, problem: { code, message, hint } },
+      json: {
+        file: path,
+        valid: false,
+        /** Why the file is not valid. It then has only `file` and `valid` beside it, and the exit code is 5. */
+        problem: { code, message, hint },
+      },
       text: ({ style }) =>
         options.metadata ? '' : `${style.red('problem:')} ${printable(message)}\n${style.cyan('hint:')} ${hint}`,
       exitCode: 5,
@@ -153,7 +158,13 @@ async function verify(session: Session, options: ReadOptions & { metadata?: bool
     },
     types: types.map(([type, count]) => ({ type, keys: count })),
     databases: databases.map(([database, count]) => ({ database, keys: count })),
-    ...(options.metadata && { metadata }),
+    ...(options.metadata && {
+      /**
+       * With `--metadata`, as `config dump` prints it.
+       * @opaque
+       */
+      metadata,
+    }),
   };
   if (options.metadata) return { json, text: () => escapeControls(formatCodisJson(metadata ?? {})), verbatim: true };
   const list = (counts: [string | number, number][]): string =>

@@ -5,7 +5,8 @@ import { observeOnce } from '../health/observer.js';
 import type { Change } from '../model/change.js';
 import type { ErrorCode } from '../model/error-codes.js';
 import { hasCode, messageOf, usage } from '../model/errors.js';
-import { FINDING_CODES, problemsOf } from '../model/finding.js';
+import { FINDING_CODES } from '../model/finding-codes.js';
+import { problemsOf } from '../model/finding.js';
 import type { Finding } from '../model/finding.js';
 import { throwIfStopped } from '../model/stop.js';
 import { parseChoice } from '../model/user-input.js';
@@ -98,7 +99,14 @@ function toResult(report: CheckReport): Result {
   };
   const changed = changes && !dryRun && changes.length > 0;
   return {
-    json: { ok: error === undefined, error, changed, ...report },
+    json: {
+      ok: error === undefined,
+      /** If there is a problem. Its code is `problems-found`. */
+      error,
+      /** Only with `--fix`. */
+      changed,
+      ...report,
+    },
     text: (screen) => checkView(screen, report),
     exitCode: error && 5,
   };

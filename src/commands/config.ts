@@ -82,7 +82,11 @@ async function restore(session: Session, { force = false }: { force?: boolean },
       if (changes.length > 0) contradictions = await warnOfContradictions(cluster, topology, dump);
       return changes;
     },
-    json: ({ changes }) => ({ changes: withoutDumps(changes), contradictions }),
+    json: ({ changes }) => ({
+      changes: withoutDumps(changes),
+      /** Sentences that say where the running cluster differs from the dump. */
+      contradictions,
+    }),
   });
 }
 
@@ -114,6 +118,7 @@ async function rebuild(session: Session, options: RebuildOptions): Promise<Resul
     preview: (screen, { after }) => `${rebuildView(screen, after, found.decisions)}\n`,
     json: ({ changes, after }) => ({
       changes: withoutDumps(changes),
+      /** With `proxies` and `sentinels`, the result. */
       groups: after.groups.map(({ id, servers }) => ({
         id,
         servers: servers.map(({ server }) => server),
@@ -121,6 +126,7 @@ async function rebuild(session: Session, options: RebuildOptions): Promise<Resul
       })),
       proxies: after.proxies.map(({ admin_addr }) => admin_addr),
       sentinels: after.sentinels.servers ?? [],
+      /** One for each doubt about some slots. */
       decisions: found.decisions,
     }),
   });
@@ -130,8 +136,10 @@ function collectAddresses(text: string, earlier: string[] = []): string[] {
   return [...earlier, ...parseAddressList(text).map(formatAddress)];
 }
 
+type WithoutDump<Each> = Each extends { dump: Dump } ? Omit<Each, 'dump'> : Each;
+
 /** A dump is too long for a result. */
-function withoutDumps(changes: readonly Change[]): object[] {
+function withoutDumps(changes: readonly Change[]): WithoutDump<Change>[] {
   return changes.map((change) => ('dump' in change ? { kind: change.kind, product: change.product } : change));
 }
 
@@ -141,5 +149,10 @@ async function convert(session: Session, _options: object, file: string): Promis
 
 /** With `--json` the document only gains `ok`, so either form can be restored. */
 function printed(document: object): Result {
-  return { json: { ...document }, text: () => escapeControls(formatCodisJson(document)), verbatim: true };
+  return {
+    /** A [dump](../configuration.md), in Codis's own format. `config restore` takes it with or without `ok`. */
+    json: { ...document },
+    text: () => escapeControls(formatCodisJson(document)),
+    verbatim: true,
+  };
 }

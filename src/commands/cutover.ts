@@ -136,6 +136,7 @@ async function run(session: Session, options: RunOptions, url: string): Promise<
   const target = formatTargetUrl(request.access.url);
   const then = request.switches ? 'switch' : 'follow writes';
   return {
+    /** A dry run has only `changed`, `dryRun`, `target`, `keys` and `findings`. */
     json: { changed: false, dryRun: true, target, keys, findings },
     text: ({ style }) =>
       `${style.yellow('would')} copy ${counted(keys ?? 0, 'key')} to ${printable(target)}, compare them, and ${then}`,
@@ -209,7 +210,13 @@ async function abortAndClean(session: Session, options: AbortOptions, url?: stri
     confirm: session.terminal.canAsk && !session.options.yes ? confirm : undefined,
   });
   return {
-    json: { changed, dryRun, target, cleaned },
+    json: {
+      changed,
+      dryRun,
+      target,
+      /** With `--clean`. */
+      cleaned,
+    },
     text: ({ style }) => cleanedView(dryRun ? style.yellow('would') : style.green('done:'), target, cleaned),
   };
 }
@@ -227,6 +234,7 @@ async function undo(session: Session, options: UndoCommandOptions, url: string |
     confirm: (plan) => session.confirm((screen) => undoView(screen, screen.style.yellow('will'), plan)),
   });
   return {
+    /** If the product is not cut over, it has only `changed` and `dryRun`. */
     json: { changed: !dryRun && result !== undefined, dryRun, ...result },
     text(screen) {
       if (result === undefined) return 'Nothing to do: the product is not cut over.';

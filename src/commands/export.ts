@@ -26,5 +26,13 @@ async function run(session: Session, { pinSlots = false }: { pinSlots?: boolean 
   }
   const file = exportCluster(topology, pinSlots);
   const toml = await formatClusterFile(file);
-  return { json: { ...file, toml }, text: () => toml.split('\n').map(printable).join('\n'), verbatim: true };
+  return {
+    json: {
+      ...file,
+      /** The text of the cluster file, whose keys are the other fields. */
+      toml,
+    },
+    text: () => toml.split('\n').map(printable).join('\n'),
+    verbatim: true,
+  };
 }

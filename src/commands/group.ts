@@ -66,7 +66,10 @@ async function list(session: Session): Promise<Result> {
     slots || (drained ? 'drained' : '-'),
   ]);
   return {
-    json: { groups },
+    json: {
+      /** `slots` has ranges, and `servers` has the master first. */
+      groups,
+    },
     text: (screen) => table(screen, ['GROUP', 'MASTER', 'REPLICAS', 'SLOTS', 'RANGES'], rows),
   };
 }

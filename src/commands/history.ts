@@ -28,7 +28,13 @@ async function run(session: Session, { since = -Infinity, limit }: Options): Pro
   const { requireRecords } = await import('../edit/steer.js');
   const all = await (await requireRecords(await session.cluster())).readHistory();
   const entries = all.filter(({ at }) => Date.parse(at) >= since).slice(0, limit);
-  return { json: { entries }, text: (screen) => historyView(screen, entries) };
+  return {
+    json: {
+      /** Newest first. */
+      entries,
+    },
+    text: (screen) => historyView(screen, entries),
+  };
 }
 
 export function parseSince(text: string): number {

@@ -101,7 +101,11 @@ async function list(session: Session, options: ListOptions): Promise<Result> {
         signal,
       ),
   });
-  return { json: { ...(matched === 0 && { keys: [] }), count: matched, strays }, text: () => '' };
+  const none = {
+    /** Printed as they come, so a failure's document may have some too. */
+    keys: [] as KeyMatches['examples'],
+  };
+  return { json: { ...(matched === 0 && none), count: matched, strays }, text: () => '' };
 }
 
 async function deleteKeys(session: Session, options: DeleteOptions): Promise<Result> {
@@ -119,7 +123,14 @@ async function deleteKeys(session: Session, options: DeleteOptions): Promise<Res
   const { backup } = options;
   if (backup === undefined || done.deleted === 0) return result;
   const undo = printable(`To undo it: ${command`backup restore ${backup}`}`);
-  return { json: { ...result.json, backup }, text: (screen) => joinLines(result.text(screen), undo) };
+  return {
+    json: {
+      ...result.json,
+      /** The file of `--backup`, if any key was deleted. */
+      backup,
+    },
+    text: (screen) => joinLines(result.text(screen), undo),
+  };
 }
 
 async function expire(session: Session, options: ExpireOptions): Promise<Result> {
@@ -145,6 +156,13 @@ function changeRequestOf({ terminal }: Session, options: SelectionOptions): Chan
   return { filter: new KeyFilter(options.match), database: options.db, pacing: chosenPacing(options), sessionAuth };
 }
 
+interface Counts {
+  /** From `key delete`. A dry run has `matched` and `examples` in its place. */
+  readonly deleted?: number;
+  /** From `key expire`: the keys that got a TTL. A dry run has `matched` and `examples` in its place. */
+  readonly expired?: number;
+}
+
 interface Wording {
   action(count: number): string;
   /** What to say when no key is to change. */
@@ -155,7 +173,7 @@ interface Wording {
 async function preview(
   session: Session,
   request: ChangeRequest,
-  { asks, counts, ...wording }: Wording & { readonly asks: boolean; readonly counts: object },
+  { asks, counts, ...wording }: Wording & { readonly asks: boolean; readonly counts: Counts },
 ): Promise<Result | undefined> {
   const { dryRun = false, yes = false } = session.options;
   if (!dryRun && (yes || !asks)) return undefined;
@@ -173,7 +191,7 @@ async function preview(
   return undefined;
 }
 
-function resultOf(done: Pick<KeyMatches, 'strays'>, count: number, wording: Wording): Result {
+function resultOf(done: Counts & Pick<KeyMatches, 'strays'>, count: number, wording: Wording): Result {
   return {
     json: { changed: count > 0, dryRun: false, ...done },
     text: ({ style }) =>

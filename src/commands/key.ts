@@ -164,7 +164,14 @@ async function locate(session: Session, options: { hex?: boolean; db: number }, 
     keys = names.map((name) => ({ ...keyFields(name), slot: slotOfKey(name), group: null, server: null }));
   }
   const sameSlot = keys.every(({ slot }) => slot === keys[0]?.slot);
-  return { json: { keys, sameSlot }, text: (screen) => locationsView(screen, keys, withOwners) };
+  return {
+    json: {
+      keys,
+      /** Whether all share one slot. */
+      sameSlot,
+    },
+    text: (screen) => locationsView(screen, keys, withOwners),
+  };
 }
 
 async function big(session: Session, options: BigOptions): Promise<Result> {
@@ -286,6 +293,7 @@ async function strays(session: Session, options: StrayOptions): Promise<Result> 
   const result = await clearStrays(cluster, { ...clearing, ...(asks && { confirm }) });
   return {
     ...exitOf(result),
+    /** After `--return` or `--drop`, the counts and lists are of what is left. A dry run has no count of changes. */
     json: { changed: result.returned + result.deleted > 0, dryRun: false, ...result },
     text: (screen) => strayCleanupView(screen, result, command),
   };

@@ -58,7 +58,7 @@ async function remove(session: Session, { force = false }: { force?: boolean }):
   const confirm = (owner: LockOwner): Promise<void> =>
     session.confirm(({ style }) => `${style.yellow('will')} ${step(owner)}`);
   const owner = await removeLock(await session.cluster(), { force, dryRun, confirm });
-  const changes = owner ? [{ kind: 'remove-lock', owner: lockStatus(owner), force }] : [];
+  const changes = owner ? [{ kind: 'remove-lock' as const, owner: lockStatus(owner), force }] : [];
   return {
     json: { changed: !dryRun && owner !== undefined, dryRun, changes },
     text({ style }) {

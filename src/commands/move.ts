@@ -135,7 +135,14 @@ async function steerOnce(session: Session, order: Order, options: ResumeOptions)
     : move;
   const { action, ...details } = order;
   return {
-    json: { changed, dryRun, changes: line ? [{ kind: `${action}-move`, ...details }] : [], ...status },
+    /** `move resume` may do the work itself, and then prints what `slot-migrate --resume` or `cutover run` does. */
+    json: {
+      changed,
+      dryRun,
+      /** `pace` has the limits that change, and null lifts one. */
+      changes: line ? [{ kind: `${action}-move` as const, ...details }] : [],
+      ...status,
+    },
     text(screen) {
       if (status.state === 'none' && line === undefined) {
         const nothing = `Nothing to do: ${options.run === undefined ? 'no move is' : 'that run is not'} under way.`;

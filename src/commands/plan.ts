@@ -42,7 +42,15 @@ async function run(session: Session, options: Options, path: string): Promise<Re
   const differs = changes.length > 0;
   return {
     exitCode: differs ? 5 : undefined,
-    json: { differs, changes, estimate, groups: groupBalances(outcome), saved: out, otherRun },
+    json: {
+      differs,
+      changes,
+      estimate,
+      groups: groupBalances(outcome),
+      /** The path of `--out`. */
+      saved: out,
+      otherRun,
+    },
     text(screen) {
       if (!differs) return `No difference: the cluster matches ${printable(inputName(path))}.`;
       return joinLines(

@@ -69,7 +69,11 @@ async function run(session: Session, options: Options): Promise<Result> {
       return rebalance.changes.length > 0 ? rebalance.changes : planResyncs(cluster, topology, ALL_SLOTS);
     },
     preview: (screen, plan) => balanceTable(screen, plan, loads),
-    json: (outcome) => ({ groups: groupBalances(outcome, loads), heavySlot: rebalance?.heavySlot }),
+    json: (outcome) => ({
+      groups: groupBalances(outcome, loads),
+      /** With `--by keys` or `--by memory`: a slot too heavy to balance. */
+      heavySlot: rebalance?.heavySlot,
+    }),
   });
 }
 

@@ -101,7 +101,15 @@ async function run(session: Session, options: Options): Promise<Result> {
       const mode = readOnly ? ', read-only' : actions ? '; sign in there to make changes' : '';
       const url = `${tls ? 'https' : 'http'}://${address}/`;
       terminal.showResult({
-        json: { product, address, url, readOnly, acts: actions !== undefined },
+        /** It prints one line, once it listens. */
+        json: {
+          product,
+          address,
+          url,
+          readOnly,
+          /** Whether the page can make changes. */
+          acts: actions !== undefined,
+        },
         text: () => `Serving ${printable(product)} at ${url}${mode}`,
       });
     },

@@ -142,7 +142,14 @@ async function slowlog(session: Session, options: SlowlogOptions): Promise<Resul
   const { readSlowlogs } = await import('../inspect/servers.js');
   const report = await readSlowlogs(await session.cluster(), selectionOf(options), options.since);
   const entries = report.entries.slice(0, options.limit);
-  return { json: { ...report, entries }, text: (screen) => slowlogView(screen, entries) };
+  return {
+    json: {
+      ...report,
+      /** Newest first. */
+      entries,
+    },
+    text: (screen) => slowlogView(screen, entries),
+  };
 }
 
 async function restart(session: Session, options: RestartOptions, address?: string): Promise<Result> {
@@ -165,6 +172,9 @@ async function restart(session: Session, options: RestartOptions, address?: stri
     unchanged: 'no server is left to restart',
     plan: (topology) => rolling.plan(topology),
     onServers: rolling,
-    json: () => ({ skipped: rolling.skipped }),
+    json: () => ({
+      /** The servers that an unfinished run had restarted. */
+      skipped: rolling.skipped,
+    }),
   });
 }

@@ -78,7 +78,17 @@ export class Session {
     if (dryRun) this.page?.review(outcome);
     const { changes, estimate, moved } = outcome;
     return {
-      json: { changed: !dryRun && changes.length > 0, dryRun, changes, estimate, moved, ...request.json?.(outcome) },
+      json: {
+        /** Whether anything was done. False in a dry run. */
+        changed: !dryRun && changes.length > 0,
+        /** Whether `--dry-run` was given. */
+        dryRun,
+        /** Those that were made or would be, in order. Empty if there is nothing to do. */
+        changes,
+        estimate,
+        moved,
+        ...request.json?.(outcome),
+      },
       text(screen) {
         if (changes.length === 0) return `Nothing to do: ${printable(request.unchanged)}.`;
         if (dryRun)

@@ -60,8 +60,16 @@ function noQuorumFrame({ settings }: Session, failure: unknown): Frame {
   const problem = loss?.findings[0];
   if (loss === undefined || problem === undefined) throw failure;
   const error = { code: 'coordinator-lost' satisfies ErrorCode, message: problem.message, hint: problem.hint };
-  const status = { product: settings.product ?? 'the product', verdict: 'degraded', ...loss };
-  return { json: { ok: false, error, ...status }, text: (screen) => noQuorumView(screen, status), exitCode: 1 };
+  const status = { product: settings.product ?? 'the product', verdict: 'degraded' as const, ...loss };
+  return {
+    /**
+     * Without a quorum of the coordinator, it has only `error`, `product`, `verdict`, `findings` and
+     * `coordinator`.
+     */
+    json: { ok: false, error, ...status },
+    text: (screen) => noQuorumView(screen, status),
+    exitCode: 1,
+  };
 }
 
 async function metrics({ terminal, options }: Session, observer: Observer): Promise<Result> {

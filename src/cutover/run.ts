@@ -11,7 +11,7 @@ import type { SwitchResult } from '../model/cutover.js';
 import { hasCode, refused } from '../model/errors.js';
 import type { Reporter } from '../model/progress.js';
 import { withoutUnsetLimits } from '../model/run.js';
-import type { PostedRequest } from '../model/run.js';
+import type { CutoverOptions, PostedRequest, RunDetail } from '../model/run.js';
 import { cutoverOf } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
@@ -178,12 +178,12 @@ class Runner {
   }
 
   /** They hold no password. */
-  private get options(): Record<string, unknown> {
+  private get options(): CutoverOptions {
     const { access, database, strays, forward, maxHoldMs, switches, tlsFiles } = this.request;
     return { user: access.url.user, database, strays, forward, maxHoldMs, switch: switches, ...tlsFiles };
   }
 
-  private detail(): Record<string, unknown> {
+  private detail(): RunDetail {
     const { options, loss } = this;
     return { target: formatTargetUrl(this.request.access.url), ...this.transfer.sync.detail, options, loss };
   }

@@ -72,6 +72,7 @@ export interface Edit {
 export interface Outcome extends Plan {
   /** Only in a dry run that would move slots. */
   readonly estimate?: Forecast;
+  /** After a move: the counts of this run. */
   readonly moved?: MoveTotals;
   /** Only in a dry run: who is changing the product meanwhile. */
   readonly otherRun?: string;

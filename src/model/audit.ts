@@ -20,6 +20,7 @@ export interface HistoryEntry extends Caller {
   /** Null while it runs, and for ever if its process was killed. */
   readonly exitCode: number | null;
   readonly elapsedMs: number | null;
+  /** A message. */
   readonly error: string | null;
 }
 

@@ -11,14 +11,35 @@ import type { Dump, Group, GroupServer, Move, Topology } from './topology.js';
 export type Change = Readonly<
   | { kind: 'create-product'; product: string }
   | { kind: 'remove-product'; product: string; force: boolean }
-  | { kind: 'restore-metadata'; product: string; dump: Dump }
-  | { kind: 'rebuild-metadata'; product: string; dump: Dump }
+  | {
+      /** Write a dump. */
+      kind: 'restore-metadata';
+      product: string;
+      /** @unprinted It is too long. */
+      dump: Dump;
+    }
+  | {
+      /** Write what `config rebuild` worked out. */
+      kind: 'rebuild-metadata';
+      product: string;
+      /** @unprinted It is too long. */
+      dump: Dump;
+    }
   | { kind: 'add-group'; group: number }
   | { kind: 'remove-group'; group: number; force: boolean }
-  | { kind: 'resync-group'; group: number }
-  | { kind: 'set-drained'; group: number; drained: boolean }
-  // With `detached` the master is dead, and the server is only listed, to be promoted.
   | {
+      /** Push its routes. */
+      kind: 'resync-group';
+      group: number;
+    }
+  | {
+      /** Set or clear the mark that `rebalance` respects. */
+      kind: 'set-drained';
+      group: number;
+      drained: boolean;
+    }
+  | {
+      /** With `detached` the master is dead, and the server is only listed, to be promoted. */
       kind: 'add-server';
       group: number;
       server: string;
@@ -28,28 +49,73 @@ export type Change = Readonly<
       detached?: true;
     }
   | { kind: 'remove-server'; group: number; server: string; force: boolean }
-  | { kind: 'sync-server'; group: number; server: string; wait: boolean; force: boolean }
+  | {
+      /** Make it replicate the master. */
+      kind: 'sync-server';
+      group: number;
+      server: string;
+      wait: boolean;
+      force: boolean;
+    }
   | { kind: 'set-replica-reads'; group: number; server: string; enabled: boolean }
   | { kind: 'promote-server'; group: number; server: string; force: boolean }
-  | { kind: 'adopt-master'; group: number; server: string }
-  | { kind: 'restart-server'; group: number; server: string; program: string }
-  // A password is hidden in `value` and `before`.
   | {
+      /** Record a Sentinel failover. */
+      kind: 'adopt-master';
+      group: number;
+      server: string;
+    }
+  | {
+      /** Run the program, and sync the server. */
+      kind: 'restart-server';
+      group: number;
+      server: string;
+      program: string;
+    }
+  | {
+      /** A password is hidden in `value` and `before`. */
       kind: 'set-config';
       name: string;
       value: string;
       servers: readonly { readonly address: string; readonly before: string }[];
       rewrite: boolean;
     }
-  | { kind: 'assign-slots'; group: number; slots: readonly number[]; force: boolean }
+  | {
+      /** No key moves. Group 0 takes the slots offline. */
+      kind: 'assign-slots';
+      group: number;
+      slots: readonly number[];
+      force: boolean;
+    }
   | { kind: 'move-slots'; moves: readonly Move[] }
   | { kind: 'abort-moves'; moves: readonly Move[]; force: boolean }
-  | { kind: 'add-proxy'; address: string; force?: true }
-  | { kind: 'resync-proxy'; address: string; token: string; force?: true }
-  | { kind: 'remove-proxy'; address: string; token: string; force: boolean; unreachable?: true }
+  | {
+      /** Register it and bring it online. */
+      kind: 'add-proxy';
+      address: string;
+      force?: true;
+    }
+  | {
+      /** Push all routes and bring it online. */
+      kind: 'resync-proxy';
+      address: string;
+      token: string;
+      force?: true;
+    }
+  | {
+      /** Shut it down, unless it is unreachable, and forget it. */
+      kind: 'remove-proxy';
+      address: string;
+      token: string;
+      force: boolean;
+      unreachable?: true;
+    }
   | { kind: 'add-sentinel'; address: string }
   | { kind: 'remove-sentinel'; address: string; force: boolean }
-  | { kind: 'resync-sentinels' }
+  | {
+      /** Make them watch every group. */
+      kind: 'resync-sentinels';
+    }
 >;
 
 export type ChangeOf<Kind extends Change['kind']> = Extract<Change, { kind: Kind }>;

@@ -164,7 +164,7 @@ function cutOverError(
 export type StrayChoice = 'copy' | 'leave';
 
 export interface CutoverFinding {
-  /** Scripts match on the code, so no code is ever renamed. */
+  /** One of the [findings](findings.md#cutover-check), or the code of an error that stopped a check. */
   readonly code: ErrorCode;
   /** A problem stops the copy. A warning is for the operator to weigh. */
   readonly severity: 'problem' | 'warning';
@@ -172,7 +172,7 @@ export interface CutoverFinding {
   readonly hint: string;
   /** How many keys, calls or slots are affected. */
   readonly count?: number;
-  /** Key names as `quoteKey` gives them, or the names of commands. */
+  /** Quoted key names, or the names of commands. */
   readonly examples?: readonly string[];
 }
 
@@ -188,10 +188,13 @@ export interface ReportedDifference extends KeyFields {
 export interface Comparison {
   /** Keys that Codis serves. */
   readonly compared: number;
+  /** Keys only on Codis. */
   readonly missing: number;
+  /** Keys only on the target. */
   readonly extra: number;
+  /** Keys on both, but unlike. */
   readonly different: number;
-  /** Keys that both sides changed too often to be seen equal. They are not verified. */
+  /** Keys that were written too often to be seen equal. They are not verified, so `cutover verify` exits 5. */
   readonly changing: number;
   readonly examples: readonly ReportedDifference[];
 }
@@ -199,12 +202,14 @@ export interface Comparison {
 export interface SwitchResult {
   /** False if the product had been switched already. */
   readonly changed: boolean;
+  /** The target's URL, without a login. */
   readonly target: string;
   readonly forward: string | null;
   /** Null in a dry run. */
   readonly switchedAt: string | null;
-  /** From the first lock to the last new route. These two are null unless this run made the switch. */
+  /** From the first lock to the last new route. Null unless this command saw the switch made. */
   readonly heldMs: number | null;
+  /** Null unless this command saw the switch made. */
   readonly verified: Comparison | null;
   /** Keys that the target evicted during the run; more than 0 only under `--allow-eviction`. */
   readonly evicted?: number;
@@ -223,7 +228,7 @@ export interface Cleaned {
   readonly keys: number;
   /** Libraries of functions. */
   readonly functions: number;
-  /** Keys that the cutover did not put there. */
+  /** The target's own keys, which the cutover did not put there. */
   readonly kept: number;
 }
 
@@ -250,7 +255,10 @@ export interface KnownTargets {
 export interface UndoPlan {
   readonly target: string;
   readonly switchedAt: string;
-  /** What Codis would serve. None if the metadata is lost: the undo then only allows a restore or a rebuild. */
+  /**
+   * What Codis would serve; `keys` is null if the master is down. None if the metadata is lost: the undo then
+   * only allows a restore or a rebuild.
+   */
   readonly groups: readonly { readonly group: number; readonly master: string; readonly keys: number | null }[];
   /**
    * What becomes of the target's changes. Under `merge` nothing is deleted on Codis. Under `discard-rest`, an undo that
@@ -260,7 +268,8 @@ export interface UndoPlan {
 }
 
 export interface UndoResult extends UndoPlan {
-  /** These two are null unless this run copied the keys back. */
+  /** How long clients were held. Null unless this run copied the keys back. */
   readonly heldMs: number | null;
+  /** Null unless this run copied the keys back. */
   readonly verified: Comparison | null;
 }

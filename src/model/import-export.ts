@@ -7,7 +7,7 @@ export interface KeyCopyPlan {
   readonly equal: number;
   /** Keys of the target that `--replace` overwrites, or deletes because an unfinished run left them. */
   readonly replaced: number;
-  /** Names of those, as `quoteKey` gives them. */
+  /** Names of some of the `replaced` keys, quoted. */
   readonly examples: readonly string[];
 }
 

@@ -1,28 +1,30 @@
-/**
- * A move by copying has `copy`, `verify`, `move` and `clean`, and one by SLOTSMGRT only `move`. A cutover has `follow`.
- * `scan`, `delete` and `expire` are those of the `key` commands.
- */
 export type Phase = 'copy' | 'move' | 'clean' | 'follow' | 'verify' | 'scan' | 'delete' | 'expire' | 'done';
 
 export interface MoveProgress {
+  /**
+   * A move has `copy`, `verify`, `move` and `clean`, perhaps for each wave, then `done`. A cutover has `follow`
+   * and no `clean`, and SLOTSMGRT only `move`. The `key` commands have `scan`, `delete` and `expire`.
+   */
   readonly phase: Phase;
-  /** A whole number, over all phases. It never falls, and is 100 only at the end. */
+  /** A whole number, over all phases. It never falls, in a resumed move either, and is 100 only at the end. */
   readonly percent: number;
-  /** These four count the whole move, with what earlier runs did of it. */
+  /** Of the whole move, with what earlier runs did of it. */
   readonly slotsDone: number;
   readonly slotsTotal: number;
+  /** Of the whole move, with what earlier runs did of it. */
   readonly keysDone: number;
   /** An estimate, never below `keysDone`. */
   readonly keysTotal: number;
-  /** How many of `keysTotal` are compared, and purged. Null in a move that has no such phase. */
+  /** Of `keysTotal`. Null in a move that has no such phase. */
   readonly keysCompared: number | null;
+  /** Of `keysTotal`. Null in a move that has no such phase. */
   readonly keysPurged: number | null;
   readonly elapsedMs: number;
-  /** Over the last few seconds; 0 while it waits; over the whole run once it is done. */
+  /** Of copied keys, over the last few seconds; 0 while it waits; over the whole run once it is done. */
   readonly keysPerSecond: number;
-  /** For all phases, at the present pace. Null while it waits for a person, or before any work is timed. */
+  /** For all phases, with `--rate` and `--pause`. Null at first, and while it is paused or follows writes. */
   readonly remainingMs: number | null;
-  /** Why no keys move just now. */
+  /** Why no keys move just now. `lending` is of the lock, to urgent work. */
   readonly waiting: 'paused' | 'between-waves' | 'lending' | null;
   /** Only in a cutover: the written keys that wait to be copied again, and how long the copy has lagged. */
   readonly behind?: { readonly keys: number; readonly ms: number };

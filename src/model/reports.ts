@@ -4,6 +4,7 @@ import type { UnfinishedSlot } from './moves.js';
 
 /** A server or proxy whose figures are missing from a report. */
 export interface Unanswered {
+  /** A server or proxy that is missing from the figures. For the whole picture, check that there is none. */
   readonly address: string;
   readonly message: string;
 }
@@ -35,6 +36,7 @@ export interface KeyLocation extends KeyFields {
 }
 
 export interface BigKey extends KeyFields {
+  /** `string`, `list`, `set`, `zset`, `hash` or `stream`. */
   readonly type: string;
   /** Bytes of a string; elements of anything else. */
   readonly length: number;
@@ -62,29 +64,32 @@ export interface PrefixUsage {
   readonly prefixHex: string;
   readonly keys: number;
   readonly bytes: number;
-  /** The share of its keys that never expire, from 0 to 1, and their number. */
+  /** The share of its keys that never expire, from 0 to 1. */
   readonly withoutTtl: number;
   readonly keysWithoutTtl: number;
   /** Keys by type, most first. */
   readonly types: Readonly<Record<string, number>>;
   readonly sampled: number;
-  /** The margins of error of `keys` and `bytes`, at 95% confidence. */
+  /** The margin of error of `keys`, at 95% confidence. */
   readonly keysError: number;
+  /** The margin of error of `bytes`, at 95% confidence. */
   readonly bytesError: number;
 }
 
 export interface PrefixReport {
   /** The prefixes with the most memory, most first. */
   readonly prefixes: readonly PrefixUsage[];
-  /** The rest, taken together. */
+  /** The prefixes that are not shown, taken together. */
   readonly others: { readonly prefixes: number; readonly keys: number; readonly bytes: number };
   readonly keys: number;
   readonly bytes: number;
+  /** The size of the sample. `keys` and `bytes` are totals. */
   readonly sampled: number;
   /** The sample covered every key. */
   readonly exact: boolean;
-  /** The memory of the keys by the servers' own count, and what `bytes` leaves of it. Null for some of the slots. */
+  /** The memory of the keys by the servers' own count. Null for some of the slots. */
   readonly serverBytes: number | null;
+  /** What `bytes` leaves of `serverBytes`. */
   readonly unexplainedBytes: number | null;
   readonly servers: readonly SurveyedServer[];
   readonly unanswered: readonly Unanswered[];
@@ -139,7 +144,7 @@ export interface ProxyTraffic extends CallTotals {
 export interface TrafficReport {
   readonly commands: readonly (CallTotals & { readonly command: string })[];
   readonly proxies: readonly ProxyTraffic[];
-  /** Null when the figures run from each proxy's start. */
+  /** Null without `--duration`, when the figures run from each proxy's start. */
   readonly durationMs: number | null;
   readonly unanswered: readonly Unanswered[];
 }
@@ -174,7 +179,7 @@ export interface StrayTally extends Readonly<StrayCounts> {
 /** Also the JSON document of `key strays`. */
 export interface StrayReport extends Readonly<StrayCounts> {
   readonly total: number;
-  /** The stray keys, up to a limit for each state. */
+  /** The stray keys, up to `--limit` of each state. */
   readonly strays: readonly Stray[];
   readonly groups: readonly StrayTally[];
   readonly unanswered: readonly Unanswered[];
@@ -207,6 +212,7 @@ export interface SlotDecision {
   readonly slots: string;
   /** The owner; during a move, the source. Null for none. */
   readonly group: number | null;
+  /** If the slots are moving. */
   readonly target: number | null;
   /** Completes "because …". */
   readonly reason: string;
@@ -216,8 +222,9 @@ export interface SlotDecision {
 
 export interface GroupMemory {
   readonly group: number;
-  /** The master's `used_memory`, now and after the moves. */
+  /** The master's `used_memory` now. */
   readonly bytesBefore: number;
+  /** The master's `used_memory` after the moves. */
   readonly bytesAfter: number;
   /** Null for no limit. */
   readonly maxBytes: number | null;
@@ -225,11 +232,13 @@ export interface GroupMemory {
 
 /** What a dry run predicts for its moves: the `estimate` of a JSON document. */
 export interface Forecast {
+  /** With `bytes`, what would move. */
   readonly keys: number;
   readonly bytes: number;
   /** How many of the keys were measured one by one. The rest were taken to be like them. */
   readonly keysMeasured: number;
   readonly waves: number;
+  /** With `waves`, at the given pace. */
   readonly durationMs: number;
   readonly groups: readonly GroupMemory[];
   /** The largest of the keys that were measured, largest first. */

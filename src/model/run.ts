@@ -64,9 +64,47 @@ export interface RunRecord extends Caller {
   readonly lending: boolean;
   /** Who paused or stopped it. */
   readonly heldBy: Caller | null;
-  /** Fields specific to this kind of run. */
-  readonly detail: Readonly<Record<string, unknown>>;
+  readonly detail: RunDetail;
 }
+
+/** Fields specific to a kind of run. */
+export interface RunDetail {
+  /** The rate that `--max-latency` has set. */
+  readonly slowedToRate?: number | null;
+  /** True for an abort. */
+  readonly abort?: boolean;
+  /** True for a copy beside a dashboard. */
+  readonly journalled?: boolean;
+  /** Where a cutover, an import or an export copies to or from: a URL without a login. */
+  readonly target?: string;
+  /** What tells one import or export from another. */
+  readonly name?: string;
+  /** An import or export has `--follow`. */
+  readonly follow?: boolean;
+  /** Written keys that wait to be copied again. */
+  readonly pendingKeys?: number | null;
+  /** The time since the copy was last caught up. */
+  readonly lagMs?: number | null;
+  /** The copy has been compared. */
+  readonly verified?: boolean;
+  /** A loss that a cutover found after its switch. It is reported until someone accepts it. */
+  readonly loss?: Readonly<{ code: ErrorCode; message: string }>;
+  /** A cutover's flags, with which `move resume` runs it again. They hold no password. */
+  readonly options?: CutoverOptions;
+}
+
+export type CutoverOptions = Readonly<{
+  user?: string;
+  database?: number;
+  strays?: string;
+  forward?: string;
+  maxHoldMs: number;
+  switch: boolean;
+  tlsCa?: string;
+  tlsCert?: string;
+  tlsKey?: string;
+  tlsServerName?: string;
+}>;
 
 /** Null lifts a limit, and an absent field leaves it as it is. */
 export type PaceChange = { readonly [Limit in 'rate' | 'batch' | 'pauseMs' | 'maxLatencyMs']?: number | null };
@@ -131,10 +169,13 @@ export interface MoveStatus
   extends
     OrNull<MoveProgress>,
     OrNull<Pick<RunRecord, keyof Caller | 'id' | 'kind' | 'pid' | 'startedAt' | 'updatedAt'>> {
+  /** With `none`, or a move that left no record, what is not known is null. */
   readonly state: RunState | 'none';
-  /** The phase, or the wait, in words. */
+  /** The phase or the wait in words, as the terminal and the page show it. */
   readonly activity: string | null;
+  /** What is left out has no limit, or its default. */
   readonly pace: Pacing;
+  /** Who paused or stopped it. */
   readonly heldBy: Caller | null;
   readonly detail: RunRecord['detail'];
 }

@@ -25,6 +25,10 @@ export interface ServerStatus {
   readonly datacenter: string;
   readonly replicaReads: boolean;
   readonly state: 'up' | 'loading' | ObservationFailure['state'];
+  /**
+   * `loading` and `not-a-master` are of a master. `syncing`, `link-down`, `detached` and `misdirected` (it
+   * follows another server) are of a replica.
+   */
   readonly condition: ServerCondition;
   readonly software: string | null;
   /** As the server reports it, which may differ from the metadata. */
@@ -76,6 +80,7 @@ export interface PairStatus {
   readonly slotCount: number;
   /** How many of the slots the target serves already. */
   readonly slotsSwitched: number;
+  /** Ranges. */
   readonly slots: string;
   /** The same slots, by state. */
   readonly states: Readonly<Partial<Record<UnfinishedSlot['state'], string>>>;
@@ -96,11 +101,12 @@ export interface Status {
     /** Ranges that some proxy holds locked, so that their clients wait. */
     readonly locked: string;
   };
-  /** The keys that clients can reach. Unknown during a copy, when some are on two servers. */
+  /** The keys that clients can reach. Null while a master is silent, or a move has copies. */
   readonly keys: number | null;
   readonly groups: readonly GroupStatus[];
   readonly proxies: readonly ProxyStatus[];
   readonly sentinels: readonly SentinelStatus[];
+  /** Null for a folder. */
   readonly coordinator: CoordinatorStatus | null;
   readonly lock: LockStatus | null;
   readonly moves: readonly PairStatus[];

@@ -4,7 +4,7 @@
  */
 import { normalizeAddress } from '../model/address.js';
 import { usage } from '../model/errors.js';
-import { FINDING_CODES } from '../model/finding.js';
+import { FINDING_CODES } from '../model/finding-codes.js';
 import type { ActionFields, ActionName, FieldName } from '../model/page-actions.js';
 import type { MoveAction } from '../model/page.js';
 import { parseDuration, parseWholeNumber } from '../model/quantities.js';

@@ -16,10 +16,13 @@ export interface CheckReport {
   readonly product: string;
   readonly deep: boolean;
   readonly findings: readonly Finding[];
+  /** Null for a folder. */
   readonly coordinator: CoordinatorStatus | null;
-  /** These three fields are set only with `--fix`. */
+  /** Only with `--fix`. */
   readonly dryRun?: boolean;
+  /** Only with `--fix`: the fixes that were made, or would be. */
   readonly changes?: readonly Change[];
+  /** Only with `--fix`: the fixes that were set aside. */
   readonly skipped?: readonly { readonly change: Change; readonly reason: string }[];
 }
 

@@ -36,8 +36,11 @@ export interface SlotLoads {
 
 interface GroupShare {
   readonly slotCount: number;
+  /** Ranges. */
   readonly slots: string;
+  /** With `--by keys`. */
   readonly keys?: number;
+  /** With `--by memory`. */
   readonly bytes?: number;
 }
 

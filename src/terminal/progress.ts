@@ -10,6 +10,23 @@ import { joinLines, withFlags, wordsOf, wrap, wrapSentences } from './layout.js'
 import { printable } from './printable.js';
 import type { Screen } from './screen.js';
 
+/** The commands that move keys take `--progress json`, which makes each line of stderr one event. */
+export type ProgressEvent =
+  | ({
+      /**
+       * One comes with each change of `phase`, `slotsDone` or `waiting`, and up to four times a second between them.
+       * Only the exit code says that the move was verified.
+       */
+      readonly event: 'progress';
+    } & MoveProgress)
+  | TextEvent;
+
+export interface TextEvent {
+  /** `plan` has the plan as text, before it is carried out. `detail` needs `--verbose`. `--json` leaves out `error`. */
+  readonly event: 'plan' | 'note' | 'warning' | 'detail' | 'error';
+  readonly message: string;
+}
+
 export interface ProgressView {
   update(progress: MoveProgress): void;
   /** Erases the bar so that another line can be printed. The next update redraws it. */
@@ -54,7 +71,7 @@ export function plainLines(write: (line: string) => void): ProgressView {
 }
 
 /** An event for each change of phase and each finished wave, and a few a second between them. */
-export function jsonEvents(emit: (event: object) => void): ProgressView {
+export function jsonEvents(emit: (event: ProgressEvent) => void): ProgressView {
   let last: MoveProgress | undefined;
   return {
     update(progress) {

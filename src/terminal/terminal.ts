@@ -7,7 +7,7 @@ import { throwIfStopped, untilStopped } from '../model/stop.js';
 import { withFlags, wrapSentences } from './layout.js';
 import { printable, printableJson } from './printable.js';
 import { jsonEvents, liveBar, plainLines } from './progress.js';
-import type { ProgressView } from './progress.js';
+import type { ProgressView, TextEvent } from './progress.js';
 import type { Screen } from './screen.js';
 
 type Input = NodeJS.ReadableStream & { readonly isTTY?: boolean };
@@ -171,7 +171,7 @@ export class Terminal implements Reporter {
   }
 
   /** Drops duplicates, since a check runs again before its change and after a recovery. */
-  private printOnce(event: string, message: string, line: string): void {
+  private printOnce(event: TextEvent['event'], message: string, line: string): void {
     const now = performance.now();
     for (const [old, at] of this.lastSeen) {
       if (now - at < REPEAT_AFTER_MS) break;
@@ -181,11 +181,11 @@ export class Terminal implements Reporter {
     this.lastSeen.set(line, now);
   }
 
-  private print(event: string, message: string, line: string): void {
+  private print(event: TextEvent['event'], message: string, line: string): void {
     this.progressView?.clear();
     const { stderr } = this.io;
     stderr.write(
-      `${this.options.progress === 'json' ? printableJson({ event, message }) : this.fitted(line, stderr)}\n`,
+      `${this.options.progress === 'json' ? printableJson({ event, message } satisfies TextEvent) : this.fitted(line, stderr)}\n`,
     );
   }
 

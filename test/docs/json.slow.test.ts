@@ -1,14 +1,12 @@
-/** Holds docs/json.md to the source, and to what the commands print. */
-import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
+/** A value can have more fields than its type, so this holds the reference to what the commands print. */
+import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
-import { CUTOVER_FINDING_CODES, ERROR_CODES } from '../../src/model/error-codes.js';
 import { follow, PATIENT } from '../cutover/support.js';
 import {
   type CliResult,
   type Cluster,
   loadMixedKeys,
-  projectRoot,
   startCluster,
   startSentinel,
   startServe,
@@ -18,74 +16,35 @@ import {
 } from '../support/index.js';
 import { readPage } from './markdown.js';
 
-const { prose } = readPage('docs/json.md');
-const wordsIn = (text: string) => new Set(text.match(/\w+(?:-\w+)*/g));
+const { prose } = readPage('docs/reference/fields.md');
 const matches = (text: string, pattern: RegExp) => [...text.matchAll(pattern)].map((match) => match[1]!);
-const sorted = (names: string[]) => [...new Set(names)].sort();
-const listedWords = wordsIn(matches(prose, /`([^`]+)`/g).join());
+const sections = prose.split(/^#+ /m).map((text) => ({ title: text.split('\n')[0]!, text }));
 
-/** The files under src/ whose paths match. */
-function source(paths = /./): string {
-  const names = readdirSync(join(projectRoot, 'src'), { recursive: true }).map(String);
-  return names
-    .filter((name) => name.endsWith('.ts') && paths.test(name))
-    .map((name) => readFileSync(join(projectRoot, 'src', name), 'utf8'))
-    .join('\n');
+/** The fields under a command's heading, and under those that it links to. */
+function listedFor(line: string): Set<string> {
+  const isFor = (path: string) => `${line} `.startsWith(`${path} `);
+  const own = sections.find(({ title }) => title.split(', ').some(isFor));
+  const reached = new Set([own ?? sections.find(({ title }) => title === 'Commands that edit')!]);
+  for (const { text } of reached) {
+    for (const anchor of matches(text, /\]\(#([^)]+)\)/g))
+      reached.add(sections.find(({ title }) => title.toLowerCase().replaceAll(' ', '-') === anchor)!);
+  }
+  return new Set(['ok', ...[...reached].flatMap(({ text }) => matches(text, /^ *- (?:With )?`(\w+)\??`/gm))]);
 }
-
-/** The names in one column of the tables from a heading to the next of its level. */
-function listedUnder(heading: string, column: number): string[] {
-  const level = heading.indexOf(' ');
-  const section = prose.split(`\n${heading}\n`)[1]!.split(new RegExp(`\\n#{1,${level}} `))[0]!;
-  const rows = section.replace(/^\|.*\n\| -.*/gm, '').match(/^\|.*/gm)!;
-  return sorted(rows.flatMap((row) => matches(row.split('|')[column]!, /`([^`]+)`/g)));
-}
-
-describe('the reference lists exactly what the source has:', () => {
-  test('error codes', () => {
-    expect(listedUnder('## Error codes', 2)).toEqual(sorted([...ERROR_CODES]));
-    const used = wordsIn(source(/^(?!model\/error-codes)/));
-    // These are built from the role of a peer.
-    const byRole = /^(server|sentinel|proxy|dashboard)-(unreachable|error)$/;
-    expect(ERROR_CODES.filter((code) => !used.has(code) && !byRole.test(code))).toEqual([]);
-  });
-
-  test('kinds of change', () => {
-    const kinds = matches(source(/^(model\/change|commands\/lock)\.ts/), /\bkind: '(\w+-[\w-]+)'/g);
-    const orders = matches(source(/^commands\/move\.ts/), /\baction: '(\w+)'/g).map((action) => `${action}-move`);
-    expect(listedUnder('### Changes', 1)).toEqual(sorted([...kinds, ...orders]));
-  });
-
-  test('findings of a cutover', () => {
-    const found = /(?:\b(?:problem|warning|finding)\(|ifCalled\(\s*\[[^\]]*\],)\s*'([\w-]+)'/g;
-    const codes = matches(source(/^cutover\//), found);
-    // The check looks for these errors, and reports them as findings.
-    expect(sorted([...CUTOVER_FINDING_CODES])).toEqual(
-      sorted([
-        ...codes,
-        'move-unfinished',
-        'function-conflict',
-        'target-replaced',
-        'target-is-proxy',
-        'target-is-sentinel',
-      ]),
-    );
-    expect(listedUnder('### Findings of a cutover', 1)).toEqual(sorted([...CUTOVER_FINDING_CODES]));
-  });
-});
-
-test('no field that is listed has left the source', () => {
-  const words = wordsIn(source());
-  expect([...listedWords].filter((word) => /^[a-z]\w+$/.test(word) && !words.has(word))).toEqual([]);
-});
 
 function fieldsOf(value: unknown): string[] {
   if (Array.isArray(value)) return value.flatMap(fieldsOf);
   return value instanceof Object ? Object.entries(value).flatMap(([name, child]) => [name, ...fieldsOf(child)]) : [];
 }
 
-function expectListed(name: string, printed: unknown): void {
-  expect.soft(sorted(fieldsOf(printed).filter((field) => !listedWords.has(field))), name).toEqual([]);
+function expectListed(line: string, printed: unknown): void {
+  const listed = listedFor(line);
+  expect
+    .soft(
+      [...new Set(fieldsOf(printed))].filter((field) => !listed.has(field)),
+      line,
+    )
+    .toEqual([]);
 }
 
 function eventsOf({ stderr }: CliResult): unknown[] {
@@ -98,7 +57,8 @@ async function run(cluster: Cluster, ...lines: string[]): Promise<any> {
   for (const line of lines) {
     result = await cluster.cli(...line.split(' '), '--json');
     if (result.code !== 5) succeeded(result);
-    expectListed(line, [result.json, line.includes('--progress') ? eventsOf(result) : []]);
+    expectListed(line, result.json);
+    if (line.includes('--progress')) expectListed('Progress events', eventsOf(result));
   }
   return result!.json;
 }
@@ -143,6 +103,17 @@ describe('every field is listed that is printed by', () => {
     expectListed('serve', (await serve.done).json);
   });
 
+  test('the commands that copy and change keys', async () => {
+    const [cluster, target] = await Promise.all([startLoaded(), startServer('redis')]);
+    const file = join(tempDir(), 'keys.backup');
+    await run(cluster, `backup create ${file} --dry-run`, `backup create ${file}`, `backup verify ${file}`);
+    await run(cluster, `key export ${target.address} --yes`, `key import ${target.address} --dry-run`);
+    expect(await run(cluster, 'key list --limit 3')).toHaveProperty('keys.0');
+    await run(cluster, 'key expire --match * --ttl 1h --dry-run', 'key expire --match * --ttl 1h');
+    expect(await run(cluster, 'key delete --match * --force --yes')).toMatchObject({ changed: true });
+    expect(await run(cluster, `backup restore ${file}`)).toHaveProperty('restored');
+  });
+
   test('a move under way', async () => {
     const cluster = await startLoaded();
     const move = cluster.spawn(
@@ -166,7 +137,8 @@ describe('every field is listed that is printed by', () => {
     expect(await run(cluster, 'cutover abort --dry-run', 'move status')).toHaveProperty('detail.options');
     expect(await run(cluster, `cutover switch ${PATIENT.join(' ')}`)).toHaveProperty('verified.compared');
     const ended = succeeded(await following.done);
-    expectListed('cutover run', [ended.json, eventsOf(ended)]);
+    expectListed('cutover run', ended.json);
+    expectListed('Progress events', eventsOf(ended));
     expect(await run(cluster, 'status', 'cutover undo --dry-run')).toHaveProperty('groups.0');
   });
 });

@@ -1,7 +1,4 @@
-import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
 import { describe, expect, test } from 'vitest';
-import { FINDING_CODES } from '../../src/model/finding.js';
 import type { LockOwner } from '../../src/model/lock-owner.js';
 import type { Observation } from '../../src/model/observation.js';
 import { withMaster } from '../../src/model/change.js';
@@ -32,13 +29,6 @@ function holding(server: string, ...slots: number[]): Observation['keyCounts'] {
 test('a sound cluster has no finding', () => {
   const proxies = [PROXY, { ...PROXY, id: 2, token: 'def', admin_addr: 'proxy2.example:11080' }];
   expect(diagnoseAll(observed({ ...base, proxies }))).toEqual([]);
-});
-
-test('the manual explains every code, and no other', () => {
-  const rows = readFileSync(join(import.meta.dirname, '../../docs/check.md'), 'utf8').matchAll(
-    /^\| `([a-z-]+)` +\| (problem|warning)/gm,
-  );
-  expect([...rows].map(([, code]) => code).sort()).toEqual([...FINDING_CODES].sort());
 });
 
 describe('a proxy that writes elsewhere', () => {

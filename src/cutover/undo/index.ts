@@ -112,7 +112,7 @@ async function undoWithData(
 /** Where the switch was not confirmed, Codis may have writes that the target lacks. */
 async function requireReceipt(cluster: Cluster, { receipt, unconfirmed }: Cutover): Promise<CutoverReceipt> {
   const runs = await readCutoverRuns(recordsOf(cluster));
-  const loss = runs.map(({ detail }) => detail.loss as Loss | undefined).find((each) => each !== undefined);
+  const loss = runs.map(({ detail }) => detail.loss).find((each) => each !== undefined);
   if (loss !== undefined) throw lostData(loss.message);
   if (unconfirmed !== undefined) {
     throw refused('switch-unfinished', 'the switch was cut short, and the target is unchecked since', {
