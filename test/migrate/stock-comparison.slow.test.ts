@@ -74,8 +74,8 @@ describe.for([
     ['with', []],
     ['without', ['--rename-command', 'EVAL', '']],
   ] as const)('deadlines are kept exactly, %s scripts', async ([, serverArgs], { skip }) => {
+    skip(serverArgs.length > 0 && from === 'codis', 'a codis-server without scripts cannot be followed');
     const { cluster, source, target } = await startPair(from, to, { serverArgs, proxies: 0 });
-    skip(serverArgs.length > 0 && from === 'codis' && !process.env.CODIS_BIN, 'the stand-in needs scripts');
     const deadlines = ['9223372036854775807', '9007199254740993', `${Date.now() + 86_400_000}`];
     const keys = deadlines.flatMap((at) => ['string', 'hash', 'large'].map((kind) => ({ kind, at, name: kind + at })));
     for (const { kind, at, name } of keys) {

@@ -77,10 +77,14 @@ export class BigValues {
     this.writing = this.write();
   }
 
-  /** Gives what contradicts an acknowledged write. */
-  async stop(): Promise<string[]> {
+  async pause(): Promise<void> {
     this.isStopped = true;
     await this.writing;
+  }
+
+  /** Gives what contradicts an acknowledged write. */
+  async stop(): Promise<string[]> {
+    await this.pause();
     const wrong: string[] = [];
     for (const { key, kind, present, absent, doubts } of this.values) {
       const members = (await kind.read(this.proxy.connect(), key)).map(Number);

@@ -6,15 +6,25 @@ import { createHash } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { expect, it } from 'vitest';
 import { ALL_SLOTS, slotRange } from '../../src/model/slots.js';
+import { productUrl } from '../cutover/support.js';
 import { load, missingThroughProxy, named } from '../migrate/codis-support.js';
 import { addReplica, addSentinels, infoOf } from '../replication/support.js';
 import { hasRealCodis, hasRedis8, hasValkey, keyInSlot, runInProcess, seededRandom } from '../support/index.js';
-import { startCluster, startDashboard, startServer, succeeded, withOwnCleanup } from '../support/index.js';
+import {
+  redisEndpoint,
+  snapshot,
+  startCluster,
+  startDashboard,
+  startServer,
+  succeeded,
+  withOwnCleanup,
+} from '../support/index.js';
 import type { CliArgs, CliProcess, Cluster, Dashboard, Server, ServerKind } from '../support/index.js';
 import { BigValues } from './big-values.js';
 import { Clients, type KindName } from './clients.js';
 
-const USES = ['a part of a group', 'a whole group', 'beside a dashboard', 'a cutover'] as const;
+const MOVES = ['a part of a group', 'a whole group', 'beside a dashboard'] as const;
+const USES = [...MOVES, 'a cutover', 'an undo', 'an export', 'an import'] as const;
 const ROUNDS = Number(process.env.SOAK_ROUNDS ?? USES.length);
 const SEED = Number(process.env.SOAK_SEED ?? 1);
 const FAULTS_PER_ROUND = Number(process.env.SOAK_ROUND_FAULTS ?? 2);
@@ -35,7 +45,7 @@ function draw(seed: number) {
   const use = USES[seed % USES.length];
   // Any direction: where dumps do not fit, values go by commands.
   const kinds: ServerKind[] = use === 'beside a dashboard' ? ['codis'] : ['codis', 'codis', ...STOCK];
-  const [source, target] = [oneOf(kinds), oneOf(use === 'a cutover' ? STOCK : kinds)];
+  const [source, target] = [oneOf(kinds), oneOf([...MOVES, 'an import'].includes(use) ? kinds : STOCK)];
   return {
     ...{ use, source, target },
     serverArgs: [...(random(2) ? HARDENED : []), ...(random(3) ? [] : ['--appendonly', 'yes'])],
@@ -95,8 +105,12 @@ async function playRound(seed: number): Promise<void> {
   const { use, source: kind, serverArgs, policy } = drawn;
   const coordinator = use === 'beside a dashboard' && !hasRealCodis ? 'filesystem' : 'zookeeper';
   const cluster = await startCluster({ servers: kind, groups: 1, proxies: 2, coordinator, serverArgs });
-  const [source, target] = [cluster.servers[0], await startServer(drawn.target, { args: serverArgs })];
-  if (use !== 'a cutover') {
+  const isMove = MOVES.includes(use);
+  // An import's source is the product under test, and its target another.
+  const importer = use === 'an import' && (await startCluster({ servers: drawn.target, groups: 1, serverArgs }));
+  const source = cluster.servers[0];
+  const target = importer ? importer.servers[0] : await startServer(drawn.target, { args: serverArgs });
+  if (isMove) {
     succeeded(await cluster.cli('group', 'add', 2));
     succeeded(await cluster.cli('server', 'add', target.address, '--group', 2));
   }
@@ -106,7 +120,7 @@ async function playRound(seed: number): Promise<void> {
   }
   const dashboard = use === 'beside a dashboard' ? await startDashboard(cluster) : undefined;
 
-  const isWhole = use === 'a whole group' || use === 'a cutover';
+  const isWhole = use === 'a whole group' || !isMove;
   const hasStreams = kind !== 'codis' && drawn.target !== 'codis';
   const kinds: KindName[] = ['string', 'hash', 'list', 'set', 'zset', ...(hasStreams ? ['stream' as const] : [])];
   if (drawn.hasScripts) kinds.push('script', 'union', ...(isWhole ? ['untagged' as const] : []));
@@ -122,14 +136,28 @@ async function playRound(seed: number): Promise<void> {
   }
   clients.start();
 
-  const command: CliArgs =
-    use === 'a cutover'
-      ? ['cutover', 'run', target.address, '--switch', '--forward', target.address, '--max-hold', '5s']
-      : ['slot-migrate', '--slots', isWhole ? '0-1023' : '0-31', '--target', 2, ...(isWhole ? [] : ['--batch', 8])];
+  const cutover = ['cutover', 'run', target.address, '--switch', '--forward', target.address, '--max-hold', '5s'];
+  if (use === 'an undo') succeeded(await cluster.cli(...cutover, '--timeout', '30s'));
+  const follows = use === 'an export' || use === 'an import';
+  const command: CliArgs = {
+    'a cutover': cutover,
+    'an undo': ['cutover', 'undo', '--max-hold', '5s'],
+    'an export': ['key', 'export', target.address, '--follow', '--replace'],
+    'an import': ['key', 'import', productUrl(cluster), '--follow', '--replace'],
+  }[use as string] ?? [
+    'slot-migrate',
+    '--slots',
+    isWhole ? '0-1023' : '0-31',
+    '--target',
+    2,
+    ...(isWhole ? [] : ['--batch', 8]),
+  ];
+  const product = importer || cluster;
+  const stopClients = () => Promise.all([clients.pause(), big?.pause()]);
   const story = [JSON.stringify(drawn)];
   const struck: string[] = [];
   for (let runs = 1; ; runs++) {
-    const run = cluster.spawn(
+    const run = product.spawn(
       ...command,
       '--rate',
       2000,
@@ -146,7 +174,20 @@ async function playRound(seed: number): Promise<void> {
       (await Promise.race([run.done.then(() => false), sleep(random(1200), true)]))
     ) {
       const [name, fault] = Object.entries(FAULTS)[random(Object.keys(FAULTS).length)];
-      if (await fault({ cluster, run, servers: [source, target], dashboard, random })) struck.push(name);
+      if (
+        await fault({
+          cluster,
+          run,
+          servers: use === 'an undo' ? [target, source] : [source, target],
+          dashboard,
+          random,
+        })
+      )
+        struck.push(name);
+    }
+    if (follows && (await run.waitForStderr(/following writes; next/).catch(() => false))) {
+      await stopClients();
+      await product.cli('move', 'stop');
     }
     const { code, json, stderr } = await run.done;
     story.push(`${struck}: exit ${code} ${JSON.stringify(json?.error)} ${stderr.match(/^.*warning.*$/gm) ?? ''}`);
@@ -155,16 +196,23 @@ async function playRound(seed: number): Promise<void> {
     expect(json?.error?.code, story.join('\n')).not.toBe('internal');
   }
 
-  await clients.pause();
+  await stopClients();
+  const { evicted_keys: evicted } = await infoOf(source);
+  // The test's own reads would not fit.
+  await source.client().config('SET', 'maxmemory', 0);
   await clients.verify();
   const outcome = {
     wrong: [...clients.wrong, ...((await big?.stop()) ?? [])],
     missing: await missingThroughProxy(cluster, idle),
-    evicted: (await infoOf(source)).evicted_keys,
+    evicted,
   };
   expect(outcome, story.join('\n')).toEqual({ wrong: [], missing: 0, evicted: '0' });
+  if (follows) {
+    const master = redisEndpoint((await cluster.topology()).groups[0].servers[0].server) as Server;
+    expect(await snapshot([target]), story.join('\n')).toEqual(await snapshot([master]));
+  }
   expect(struck.length, 'faults that struck').toBeGreaterThan(0);
-  if (use !== 'a cutover') succeeded(await cluster.cli('key', 'strays'));
+  if (isMove) succeeded(await cluster.cli('key', 'strays'));
   if (process.env.SOAK_ROUNDS) console.log(JSON.stringify({ seed, ...drawn, struck, replies: clients.replies }));
 }
 
