@@ -1,7 +1,7 @@
 /** Moves and cutovers whose passes run in worker threads. CODIS_THREADS gives them threads at any size. */
 import { afterEach, expect, it } from 'vitest';
 import { failure, loadFirstDatabase, PATIENT, startCounters, startProduct } from '../cutover/support.js';
-import { copiedKeys, startTargetCluster } from '../cutover/targets.js';
+import { copiedKeys, makeCertificates, startTargetCluster } from '../cutover/targets.js';
 import {
   type CliArgs,
   type CliProcess,
@@ -31,8 +31,13 @@ async function loadLargeKeys(cluster: Cluster): Promise<void> {
   await proxy.rpush(keyInSlot(4, 'big'), ...Array.from({ length: 20_000 }, (_, n) => `item ${n}`));
 }
 
-it('cuts over under writes, with strays, and counts the keys that the target had', async () => {
-  const [cluster, target] = await Promise.all([startProduct(), startTargetCluster({ replicas: 0 })]);
+it('cuts over by TLS under writes, with strays, and counts the keys that the target had', async () => {
+  const certificates = makeCertificates();
+  const tls = ['--tls-ca', certificates.cert, '--tls-cert', certificates.cert, '--tls-key', certificates.key];
+  const [cluster, target] = await Promise.all([
+    startProduct({ auth: 'secret' }),
+    startTargetCluster({ replicas: 0, certificates }),
+  ]);
   await loadFirstDatabase(cluster, 3000);
   await loadLargeKeys(cluster);
   await cluster.servers[0]!.client().set(keyInSlot(600, 'stray'), 'kept');
@@ -40,7 +45,7 @@ it('cuts over under writes, with strays, and counts the keys that the target had
   const before = await snapshot(cluster);
   const counters = startCounters(cluster, 2);
 
-  const run = inThreads(cluster, 'cutover', 'run', target.url, '--switch', '--strays', 'copy', ...PATIENT);
+  const run = inThreads(cluster, 'cutover', 'run', target.url, '--switch', '--strays', 'copy', ...tls, ...PATIENT);
   const { json, stderr } = succeeded(await run.done);
 
   for (const { address } of cluster.servers) expect(stderr).toContain(`a worker thread copies the keys of ${address}`);
