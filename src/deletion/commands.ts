@@ -36,12 +36,16 @@ ${MEASURE_FUNCTION}
 local keys, found, done, members, allBytes = cmsgpack.unpack(ARGV[1]), {}, 0, 0, 0
 while done < #keys and members < ${5 * MEMBERS_AT_ONCE} and allBytes < ${BYTES_AT_ONCE} do
   done = done + 1
-  local kind = redis.call('TYPE', keys[done]).ok
-  local length, bytes = measure(keys[done], kind, false)
-  allBytes = allBytes + bytes
-  if kind == 'list' or scanCommands[kind] then
-    found[#found + 1], members = {done - 1, kind, length, bytes}, members + length
+  -- Most keys are strings, and so take one call.
+  local bytes = redis.pcall('STRLEN', keys[done])
+  if type(bytes) ~= 'number' then
+    local kind, length = redis.call('TYPE', keys[done]).ok, 0
+    length, bytes = measure(keys[done], kind, false)
+    if kind == 'list' or scanCommands[kind] then
+      found[#found + 1], members = {done - 1, kind, length, bytes}, members + length
+    end
   end
+  allBytes = allBytes + bytes
 end
 return {done, found}`);
 

@@ -199,7 +199,13 @@ export class Terminal implements Reporter {
     const { stderr, env } = this.io;
     if (this.options.progress === 'json') return jsonEvents((event) => stderr.write(`${printableJson(event)}\n`));
     if (this.options.quiet || this.options.progress === 'none') return undefined;
-    const live = stderr.isTTY === true && env.TERM !== 'dumb' && !env.CI && this.options.progress !== 'plain';
+    // A terminal can report no width, and ora would then erase lines for ever.
+    const live =
+      stderr.isTTY === true &&
+      stderr.columns !== 0 &&
+      env.TERM !== 'dumb' &&
+      !env.CI &&
+      this.options.progress !== 'plain';
     return live ? liveBar(stderr) : plainLines((line) => stderr.write(`${this.fitted(line, stderr)}\n`));
   }
 }

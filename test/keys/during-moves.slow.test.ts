@@ -6,6 +6,7 @@ import { order, statusWhen } from '../run/support.js';
 import {
   type Cluster,
   expectKeysInPlace,
+  keyInSlot,
   loadMixedKeys,
   runInProcess,
   snapshot,
@@ -38,9 +39,9 @@ test.each([
   ["a dashboard's move", () => startBesideDashboard({ method: 'sync' }), ['--method', 'sync']],
 ] as const)('keys are listed, expired and deleted during %s, which then ends well', async (_, start, method) => {
   const cluster = await start();
-  await fillHash(cluster, 'old:{0}big', 6000);
+  await fillHash(cluster, keyInSlot(95, 'old:big'), 6000);
   const before = await load(cluster);
-  const move = migrate(cluster, '0-895', '--batch', 32, '--pause', '2s', ...method);
+  const move = migrate(cluster, '0-95', '--batch', 8, '--pause', '2s', ...method);
   await statusWhen(cluster, ({ slotsDone }) => slotsDone > 0);
   expect(await listed(cluster)).toEqual(entriesOf(before));
   const [{ deleted }] = await Promise.all([
