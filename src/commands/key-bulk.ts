@@ -11,6 +11,7 @@ import { joinLines } from '../terminal/layout.js';
 import { escapeControls, printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import { limitHeapGrowth } from './heap.js';
 import type { Session } from './session.js';
 import { chosenPacing, withMatchOption, withRateOptions } from './shared-options.js';
 import type { MatchOptions, PacingOptions } from './shared-options.js';
@@ -87,6 +88,7 @@ function parseTtl(text: string): number {
 
 async function list(session: Session, options: ListOptions): Promise<Result> {
   const { terminal } = session;
+  limitHeapGrowth();
   const { listKeys } = await import('../keys/list.js');
   const format = (key: Buffer, database: number): string =>
     terminal.options.json ? escapeControls(JSON.stringify({ ...keyFields(key), database })) : quoteKey(key);
@@ -118,6 +120,7 @@ async function deleteKeys(session: Session, options: DeleteOptions): Promise<Res
   const unchanged = `no key matches ${match}`;
   const previewed = await preview(session, request, { action, unchanged, asks: true, counts: { deleted: 0 } });
   if (previewed !== undefined) return previewed;
+  limitHeapGrowth();
   const done = await (await import('../keys/delete.js')).deleteKeys(await session.cluster(), request);
   const result = resultOf(done, done.deleted, { action, unchanged });
   const { backup } = options;
