@@ -3,7 +3,7 @@ import { availableParallelism } from 'node:os';
 import { Worker } from 'node:worker_threads';
 import type { Settings } from '../../model/settings.js';
 
-/** Each takes some 100 MB while it works. */
+/** Each takes some 50 MB while it works. */
 const MAX_THREADS = 16;
 /** A thread takes about a second of CPU time to get up to speed, which is a tenth of the time for this much. */
 const LARGE_JOB = { keys: 2_000_000, bytes: 2 * 1024 ** 3 };
