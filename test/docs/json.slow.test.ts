@@ -19,6 +19,8 @@ import { readPage } from './markdown.js';
 const { prose } = readPage('docs/reference/fields.md');
 const matches = (text: string, pattern: RegExp) => [...text.matchAll(pattern)].map((match) => match[1]!);
 const sections = prose.split(/^#+ /m).map((text) => ({ title: text.split('\n')[0]!, text }));
+/** Fields whose own keys are data, such as the names of commands. */
+const maps = matches(prose, /`(\w+)\??`: map of/g);
 
 /** The fields under a command's heading, and under those that it links to. */
 function listedFor(line: string): Set<string> {
@@ -34,7 +36,9 @@ function listedFor(line: string): Set<string> {
 
 function fieldsOf(value: unknown): string[] {
   if (Array.isArray(value)) return value.flatMap(fieldsOf);
-  return value instanceof Object ? Object.entries(value).flatMap(([name, child]) => [name, ...fieldsOf(child)]) : [];
+  if (!(value instanceof Object)) return [];
+  const isMap = (name: string, child: unknown) => maps.includes(name) && !Array.isArray(child);
+  return Object.entries(value).flatMap(([name, child]) => [name, ...(isMap(name, child) ? [] : fieldsOf(child))]);
 }
 
 function expectListed(line: string, printed: unknown): void {
@@ -139,6 +143,7 @@ describe('every field is listed that is printed by', () => {
     const ended = succeeded(await following.done);
     expectListed('cutover run', ended.json);
     expectListed('Progress events', eventsOf(ended));
-    expect(await run(cluster, 'status', 'cutover undo --dry-run')).toHaveProperty('groups.0');
+    expect(await run(cluster, 'status', 'cutover undo --match * --dry-run')).toHaveProperty('groups.0');
+    expect(await run(cluster, `cutover undo --match * --yes ${PATIENT.join(' ')}`)).toHaveProperty('verified.compared');
   });
 });
