@@ -1,3 +1,4 @@
+import { backUp, restore } from './backup.js';
 import {
   bareLoop,
   bareSlotsmgrt,
@@ -142,6 +143,11 @@ export const ROWS: readonly Row[] = [
   keysRow('key-delete-1m', 1_000_000, { 'codis-admin': deleteKeys, 'redis-cli': redisCliDelete }),
   keysRow('key-list-10m', 10_000_000, { 'codis-admin': listKeys }),
   keysRow('key-delete-10m', 10_000_000, { 'codis-admin': deleteKeys }),
+  cutoverRow('backup-1m', { keys: 1_000_000 }, { 'codis-admin': backUp, cutover: cutOver }),
+  cutoverRow('backup-clients', { keys: 1_000_000, clients: true }, { 'codis-admin': backUp }),
+  cutoverRow('backup-10m', { keys: 10_000_000 }, { 'codis-admin': backUp }),
+  cutoverRow('restore-1m', { keys: 1_000_000 }, { 'codis-admin': restore, cutover: cutOver }),
+  cutoverRow('restore-10m', { keys: 10_000_000 }, { 'codis-admin': restore }),
   { name: 'help', needsCodis: false, contenders: { 'codis-admin': help, 'node -e 0': bareNode } },
   { name: 'slot-init', needsCodis: true, contenders: { 'codis-admin': slotInit, original: originalSlotsAssign } },
 ];

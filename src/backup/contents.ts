@@ -57,7 +57,10 @@ export class Contents {
     if (kind === 'first' || kind === 'change') return this.addKey(record, record);
     const name = nameOf(record);
     const big = kind === 'begin' ? { type: undefined, bytes: 0, hasExpiringFields: false } : this.open.get(name);
-    if (big === undefined || (this.openBytes += kind === 'begin' ? OPEN_KEY_BYTES + key.length : 0) > MAX_OPEN_BYTES) {
+    if (
+      big === undefined ||
+      (this.openBytes += kind === 'begin' && !this.open.has(name) ? OPEN_KEY_BYTES + key.length : 0) > MAX_OPEN_BYTES
+    ) {
       throw usage('bad-backup', `the backup has parts of key ${describeKey(key)} unlike those of any backup`, {
         hint: 'use another copy of it, or an earlier backup',
       });
@@ -103,26 +106,32 @@ function exampleOf(key: Buffer): Buffer {
   return Buffer.from(key.subarray(0, 256));
 }
 
+export interface OpenBackup {
+  readonly file: BackupFile;
+  /** From the pass that has verified the file. It also counts the records that a later one replaces. */
+  readonly atMost: Contents;
+  /** It may take another pass. */
+  contents(): Promise<Contents>;
+}
+
 /** Fails with `bad-backup` unless the file is whole. The caller must close it. */
 export async function openBackup(
-  input: BackupInput,
+  { name, source, filter, isPartial }: BackupInput,
   signal: AbortSignal,
-): Promise<{ file: BackupFile; contents: Contents }> {
-  const { name, source, filter, isPartial } = input;
-  let contents = new Contents(filter);
-  let hasOthers = false;
-  // One pass is enough for a file in which no record replaces another.
-  const onRecord = (record: FileRecord): void =>
-    void (record.kind === 'first' ? contents.add(record) : (hasOthers = true));
+): Promise<OpenBackup> {
+  const atMost = new Contents(filter);
+  let isExact = true;
+  const onRecord = (record: FileRecord): void => {
+    isExact &&= record.kind === 'first';
+    atMost.add(record);
+  };
   const file = await BackupFile.open(name, source, { signal, isPartial, onRecord });
-  try {
-    if (hasOthers || !file.end.isEnd) {
-      contents = new Contents(filter);
-      for await (const records of file.records(false)) for (const record of records) contents.add(record);
-    }
-    return { file, contents };
-  } catch (error) {
-    await file.close();
-    throw error;
-  }
+  const count = async (): Promise<Contents> => {
+    if (isExact && file.end.isEnd) return atMost;
+    const contents = new Contents(filter);
+    for await (const records of file.records(false)) for (const record of records) contents.add(record);
+    return contents;
+  };
+  let counting: Promise<Contents> | undefined;
+  return { file, atMost, contents: () => (counting ??= count()) };
 }

@@ -81,7 +81,11 @@ export async function createBackup(cluster: Cluster, request: BackupRequest): Pr
       known = sources;
       await freeProxies(cluster, sources);
       const header = await readHeader(cluster, 'backup', request.filter.patterns);
-      const opened = (writer = new BackupWriter(stream ?? (await replacingOutput(file as string)), header));
+      const opened = (writer = new BackupWriter(
+        stream ?? (await replacingOutput(file as string)),
+        header,
+        countKeys(sources),
+      ));
       const { settings, remotes, report } = cluster;
       const context = { settings, remotes, report, signal: run.signal };
       try {
@@ -109,7 +113,7 @@ async function runEngine(
 ): Promise<BackupResult> {
   const { sources } = masters;
   const strays = new Strays(masters, request.strays);
-  const sink = new FileSink(file, masters, strays, countKeys(sources));
+  const sink = new FileSink(file, masters, strays);
   const moment = new Moment({ cluster, sources, sink, strays, maxHoldMs: request.maxHoldMs });
   const ended = new AbortController();
   const signal = AbortSignal.any([run.signal, ended.signal]);
@@ -205,7 +209,7 @@ async function isStream(path: string, signal: AbortSignal): Promise<boolean> {
   if (found === undefined || (found.isFile() && found.size === 0)) return false;
   if (!found.isFile() && !found.isDirectory()) return true;
   if (found.isFile() && (await BackupFile.isBackup(path, signal))) return false;
-  throw refused('file-exists', `${path} exists, and is not a backup`, {
+  throw refused('file-exists', `${path} exists, and backup create did not write it`, {
     hint: 'name another file, or remove that one',
   });
 }

@@ -1,13 +1,11 @@
-/** A backup file, as the sink of a transfer. It only appends, and remembers which names it has. */
+/** A backup file, as the sink of a transfer. It only appends. */
 import type { Strays } from '../sync/strays.js';
 import { PassBudget } from '../transfer/big-keys/big-key-copy.js';
 import type { CopyResult, Difference, Page, Sink } from '../transfer/interfaces.js';
 import { readAsCommands } from '../transfer/redis/command-reader.js';
-import type { KeyAsCommands } from '../transfer/redis/command-reader.js';
 import type { SizedKey } from '../transfer/redis/key-reader.js';
 import type { ServerSource } from '../transfer/redis/server-source.js';
 import { BigKeyBackup } from './big-keys.js';
-import { SeenNames } from './file/names.js';
 import type { BackupWriter } from './file/writer.js';
 import type { Masters } from './masters.js';
 
@@ -20,7 +18,6 @@ export class FileSink implements Sink<ServerSource> {
   /** Clients are waiting, so a slow disk or pipe must not hold up a write. */
   isLocked = false;
   private isFinished = false;
-  private readonly seen: SeenNames;
   private readonly bigKeys = new Set<BigKeyBackup>();
   /** By database and name. A key that keeps being deleted and built again does not get a new budget each time. */
   private readonly budgets = new Map<string, PassBudget>();
@@ -29,10 +26,7 @@ export class FileSink implements Sink<ServerSource> {
     readonly file: BackupWriter,
     private readonly masters: Masters,
     private readonly strays: Strays,
-    expectedKeys: number,
-  ) {
-    this.seen = new SeenNames(expectedKeys);
-  }
+  ) {}
 
   get name(): string {
     return this.file.name;
@@ -45,10 +39,7 @@ export class FileSink implements Sink<ServerSource> {
     const { database } = page;
     const result = { copied: 0, absent: [] as Buffer[], big: [] as BigKeyBackup[] };
     for await (const { values, absent, big } of readAsCommands(source.reader, await this.select(source, page))) {
-      const [first, again] = [[] as KeyAsCommands[], [] as KeyAsCommands[]];
-      for (const value of values) (this.seen.add(database, value.key) ? first : again).push(value);
-      this.file.addKeys(database, first, true);
-      this.file.addKeys(database, again);
+      this.file.addKeys(database, values);
       source.foundStreams([...values, ...big].filter(({ type }) => type === 'stream').map(({ key }) => key));
       result.copied += values.length;
       result.absent.push(...absent);
@@ -62,7 +53,7 @@ export class FileSink implements Sink<ServerSource> {
   async compare(source: ServerSource, page: Page): Promise<Difference[]> {
     if (this.isFinished) return [];
     const { database, keys } = await this.select(source, page);
-    const unseen = keys.filter((key) => !this.seen.mayHave(database, key));
+    const unseen = keys.filter((key) => !this.file.names.mayHave(database, key));
     const absent = new Set(await source.absent({ database, keys: unseen }));
     return unseen.filter((key) => !absent.has(key)).map((key) => ({ key, kind: 'missing' }));
   }
@@ -72,10 +63,7 @@ export class FileSink implements Sink<ServerSource> {
     // Another group may have got a key of that name since this one was read.
     const gone = keys.filter((key) => this.strays.sourceOf(database, key) === group);
     this.strays.copiesRemoved(group, { database, keys: gone });
-    this.file.addRemovals(
-      database,
-      gone.filter((key) => this.seen.mayHave(database, key)),
-    );
+    this.file.addRemovals(database, gone);
     return this.drain();
   }
 
@@ -107,7 +95,7 @@ export class FileSink implements Sink<ServerSource> {
     const budget = budgets.get(name) ?? new PassBudget();
     if (budgets.size === MAX_BUDGETS) budgets.clear();
     budgets.set(name, budget);
-    this.seen.add(database, size.key);
+    this.file.names.add(database, size.key);
     const onPass = (isBegun: boolean): void => void (isBegun ? bigKeys.add(big) : bigKeys.delete(big));
     const big: BigKeyBackup = new BigKeyBackup(
       { file: this.file, drain: () => this.drain(), onPass },

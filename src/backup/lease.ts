@@ -8,6 +8,8 @@ import type { ProductLock } from './product-lock.js';
 const TERM_MS = 4000;
 /** Longer than those who wait for the lock take between two tries. */
 const GAP_MS = 250;
+/** A dashboard queues a slot before it moves it. Where scripts run, they catch what gets past this check. */
+const CHECK_LIFETIME_MS = 50;
 
 interface Term {
   readonly lock: ProductLock;
@@ -18,6 +20,7 @@ interface Term {
 
 export class Lease {
   private term: Term | undefined;
+  private check = { at: -Infinity, passed: Promise.resolve() };
   private renewing: Promise<void> | undefined;
   private released: Promise<number> = Promise.resolve(-Infinity);
 
@@ -32,7 +35,7 @@ export class Lease {
       await (this.renewing ??= this.renew().finally(() => (this.renewing = undefined)));
     }
     const { writes } = this.term;
-    const writing = write();
+    const writing = this.confirmSlots(this.term).then(write);
     writes.add(writing);
     return writing.finally(() => writes.delete(writing));
   }
@@ -47,6 +50,13 @@ export class Lease {
       this.released = Promise.allSettled(term.writes).then(() => term.lock.release().then(ended, ended));
     }
     await this.released;
+  }
+
+  private confirmSlots({ lock }: Term): Promise<void> {
+    if (performance.now() - this.check.at > CHECK_LIFETIME_MS) {
+      this.check = { at: performance.now(), passed: lock.confirmSlots?.() ?? Promise.resolve() };
+    }
+    return this.check.passed;
   }
 
   private async renew(): Promise<void> {

@@ -1,6 +1,6 @@
 /**
  * The switch of a backup: one short lock of all slots, which makes the file one moment across the groups. No route
- * changes, so a broken lock costs only a try. The feeds show any write that gets past it.
+ * changes, so a broken lock costs only a try.
  */
 import { failed, refused } from '../model/errors.js';
 import { describeKey } from '../model/keys.js';
@@ -87,8 +87,11 @@ export class Moment implements Switch {
     this.heldMs = Math.max(this.heldMs, Math.round(performance.now() - since));
   }
 
-  prepare(): Promise<string | undefined> {
-    return Promise.resolve(this.plan.strays.problems.length > 0 ? 'two groups have a key of the same name' : undefined);
+  /** The feeds show a write that gets past the lock, but cannot tell a deletion from an expiry. */
+  async prepare(): Promise<string | undefined> {
+    const unlocked = await this.held?.router.findUnlockedProxy(ALL_SLOTS);
+    if (unlocked !== undefined) return `someone else has unlocked the slots on proxy ${unlocked}`;
+    return this.plan.strays.problems.length > 0 ? 'two groups have a key of the same name' : undefined;
   }
 
   commit(): Promise<void> {

@@ -4,6 +4,7 @@ import { bulkRequestOf } from '../clients/bulk.js';
 import type { BulkReply, Command } from '../clients/bulk.js';
 import type { Context } from '../clients/context.js';
 import type { RedisConnection } from '../clients/redis.js';
+import { encodeCommand, FRAME_BYTES, RespWriter } from '../clients/resp.js';
 import { readInfo } from '../clients/server-info.js';
 import { countSlotTransfers, dropStagedKey, publishKey, STAGING_TTL_MS, storeKeys } from '../deletion/restored-keys.js';
 import type { Placement, RestoreTarget } from '../deletion/restored-keys.js';
@@ -14,6 +15,7 @@ import { formatBytes, sum } from '../model/quantities.js';
 import type { SourceGroup } from '../product/sources.js';
 import { readTraits } from '../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
+import { describeTooLarge } from '../transfer/redis/large-values.js';
 import { WORDS_PER_CALL } from '../transfer/redis/value-commands.js';
 import { keyIndexOf } from './file/format.js';
 import type { FileCommand } from './file/format.js';
@@ -32,9 +34,21 @@ export interface StagedKey {
 const MAX_PACKED_BYTES = 256 * 1024;
 /** What a word of a command can cost a server beyond its bytes. */
 const WORD_OVERHEAD_BYTES = 64;
+const KEYS_IN_FLIGHT = 12_000;
+const DOUBLING_BYTES_PER_KEY = 32;
 const SLOWEST_BYTES_PER_MS = 2000;
 const NUMBERS = Array.from({ length: WORDS_PER_CALL + 3 }, (_, number) => Buffer.from(String(number)));
 const PEXPIREAT = Buffer.from('PEXPIREAT');
+const FRAMES = {
+  getRange: Buffer.from('*4\r\n$8\r\nGETRANGE\r\n'),
+  ttl: Buffer.from('*2\r\n$4\r\nPTTL\r\n'),
+  ok: Buffer.from('+OK\r\n'),
+  neverExpires: Buffer.from(':-1\r\n'),
+};
+
+export function isLastingString({ kind, type, expireAt }: FileRecord): boolean {
+  return type === 'string' && expireAt === undefined && kind !== 'end';
+}
 
 export class Owner {
   private readonly staged = new Set<StagedKey>();
@@ -92,9 +106,9 @@ export class Owner {
     const [strings, words] = [[] as Buffer[], [] as Buffer[]];
     let bytes = 0;
     for (const record of records) {
-      const { key, type, commands, expireAt } = record;
+      const { key, commands, expireAt } = record;
       bytes += record.bytes + record.words * WORD_OVERHEAD_BYTES;
-      if (type === 'string' && expireAt === undefined) {
+      if (isLastingString(record)) {
         lasting.push(record);
         strings.push(key, commands[0]?.words[2] as Buffer);
         continue;
@@ -130,10 +144,9 @@ export class Owner {
     }));
     const words = parts.flatMap((part) => part.words);
     const largest = words.reduce((most, { length }) => Math.max(most, length), 0);
-    const { setting, largestValue } = this.traits.sizeLimit;
-    if (largest > largestValue) {
-      const message = `key ${describeKey(key)} has a value of ${formatBytes(largest)}, over the ${setting} of ${this.group.master}`;
-      throw failed('key-too-large', message, { hint: `raise it there and on its replicas to ${2 * largest}` });
+    if (largest > this.traits.sizeLimit.largestValue) {
+      const { reason, hint } = describeTooLarge(this.traits, largest);
+      throw failed('key-too-large', `key ${describeKey(key)} ${reason}`, { hint });
     }
     // A string is allocated whole by its first part.
     const allocated = !staged.exists && parts[0]?.name === 'SETRANGE' ? Number(String(parts[0].words[2])) : 0;
@@ -170,6 +183,27 @@ export class Owner {
     this.staged.delete(staged);
   }
 
+  /** Whether it has all these strings, with no TTL. Comparing the bytes of the replies is far cheaper than parsing them. */
+  async hasStrings(database: number, records: readonly FileRecord[]): Promise<boolean> {
+    const room = sum(records.map(({ bytes }) => bytes + 8 * FRAME_BYTES)) + 4 * FRAME_BYTES;
+    const [request, expected] = [new RespWriter(2 * room), new RespWriter(room)];
+    request.raw(encodeCommand(['SELECT', database]));
+    expected.raw(FRAMES.ok);
+    for (const { key, commands } of records) {
+      const value = commands[0]?.words[2] as Buffer;
+      request.raw(FRAMES.getRange);
+      request.word(key);
+      request.wholeNumber(0);
+      request.wholeNumber(value.length);
+      request.raw(FRAMES.ttl);
+      request.word(key);
+      expected.word(value);
+      expected.raw(FRAMES.neverExpires);
+    }
+    const bulk = { frames: request.bytes, size: 1 + 2 * records.length, expected: expected.bytes };
+    return (await this.bulk.callInBulk(bulk, this.timeoutMs + Math.round(room / SLOWEST_BYTES_PER_MS))).length === 0;
+  }
+
   /** An error reply is a value, unless it says that the server as a whole cannot answer. */
   async send(database: number, commands: readonly Command[], bytes = 0): Promise<BulkReply[]> {
     const request = bulkRequestOf([['SELECT', database], ...commands]);
@@ -202,8 +236,9 @@ export class Owner {
     this.bytesInFlight += bytes;
     try {
       const { usedMemory, maxMemory, keyspace } = await readInfo(this.server);
-      // The commands are in its buffers too, and its tables of keys may double.
-      const needed = 3 * this.bytesInFlight + 32 * sum(keyspace.values());
+      // The commands are in its buffers too, and a table of keys doubles at each power of two.
+      const doubling = [...keyspace.values()].filter((keys) => 2 ** Math.ceil(Math.log2(keys)) - keys < KEYS_IN_FLIGHT);
+      const needed = 3 * this.bytesInFlight + DOUBLING_BYTES_PER_KEY * sum(doubling);
       if (maxMemory === 0 || usedMemory + needed <= maxMemory) return await write();
       const use = `${formatBytes(usedMemory)} of its ${formatBytes(maxMemory)}`;
       throw failed('target-full', `${this.group.master} uses ${use}, which leaves no room for more keys`, {

@@ -4,7 +4,7 @@ import { AdminApi } from '../clients/codis-api.js';
 import { readDashboardMethod, readDashboardState, SERVE_OWNER } from '../clients/dashboard.js';
 import { JournalLock } from '../dashboard/journal-lock.js';
 import { describeSlots } from '../model/change.js';
-import { hasCode, refused } from '../model/errors.js';
+import { failed, hasCode, refused } from '../model/errors.js';
 import { ALL_SLOTS } from '../model/slots.js';
 import { allEnded } from '../model/stop.js';
 import type { Proxy, Topology } from '../model/topology.js';
@@ -19,6 +19,8 @@ export interface ProductLock {
   readonly topology: Topology;
   /** It pushes only to these proxies. */
   routerFor(proxies: readonly Proxy[]): Promise<Router>;
+  /** Only beside a dashboard, which the lock does not keep from moving slots. Fails if it is about to, or has. */
+  confirmSlots?(): Promise<void>;
   release(): Promise<void>;
 }
 
@@ -49,6 +51,12 @@ export async function takeProductLock(cluster: Cluster): Promise<ProductLock> {
         router = new RouterBesideDashboard(cluster, api, topology, proxies);
         router.useMethod(ALL_SLOTS, await readDashboardMethod(api));
         return router;
+      },
+      async confirmSlots() {
+        if (isDeepStrictEqual((await readDashboardState(api)).topology.slots, topology.slots)) return;
+        throw failed('sources-changed', 'slots have begun to move', {
+          hint: 'run the command again when that has ended',
+        });
       },
       async release() {
         try {

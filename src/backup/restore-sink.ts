@@ -13,6 +13,7 @@ import type { FileSource } from './file-source.js';
 import type { FileCommand } from './file/format.js';
 import type { FileRecord } from './file/records.js';
 import type { Lease } from './lease.js';
+import { isLastingString } from './owner.js';
 import type { Owner, StagedKey } from './owner.js';
 import { checkOfTtl, checksOfKey, checksOfLength, passes } from './read-back.js';
 
@@ -67,7 +68,8 @@ export class RestoreLog {
   }
 
   private set(record: FileRecord, flags: number): void {
-    const [at, shift] = [Math.floor(record.number / 2), 4 * (record.number % 2)];
+    const at = Math.floor(record.number / 2);
+    const shift = 4 * (record.number % 2);
     this.flags[at] = ((this.flags[at] as number) & ~(15 << shift)) | (flags << shift);
   }
 }
@@ -128,7 +130,11 @@ export class RestoreSink implements Sink<FileSource> {
       .filter((record) =>
         isWhole(record) ? this.options.log.outcomeOf(record) !== 'kept' : this.restoredBigKeys.has(record.number),
       );
-    const compareOn = async (owner: Owner, records: readonly FileRecord[]): Promise<void> => {
+    const compareOn = async (owner: Owner, all: readonly FileRecord[]): Promise<void> => {
+      const areStringsEqual = await owner.hasStrings(page.database, all.filter(isLastingString));
+      const records = areStringsEqual ? all.filter((record) => !isLastingString(record)) : all;
+      this.counts.compared += all.length;
+      if (records.length === 0) return;
       const { now } = owner;
       const checks = records.map((record) => {
         const { key, expireAt, type, length } = record;
@@ -146,7 +152,6 @@ export class RestoreSink implements Sink<FileSource> {
         for (const check of checks[index] ?? []) isEqual = passes(check, replies[at++]) && isEqual;
         if (!isEqual && !this.hasExpired(record, EXPIRY_SLACK_MS)) this.changed.add([record.key]);
       });
-      this.counts.compared += records.length;
     };
     await allEnded([...this.byOwner(restored)].map(([owner, records]) => compareOn(owner, records)));
     return [];

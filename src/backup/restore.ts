@@ -63,7 +63,7 @@ const FEATURES: Record<Feature, { readonly words: string; isHeld(traits: ServerT
 };
 
 /** Refuses what would stop the restore part-way. It changes nothing. */
-export async function checkRestore(cluster: Cluster, { contents }: RestoreRequest): Promise<void> {
+export async function checkRestore(cluster: Cluster, contents: Contents): Promise<void> {
   const sources = (await readFirstSources(cluster)) ?? (await readSources(cluster.remotes, await cluster.read()));
   const owned = new Set(sources.flatMap(({ slots }) => slots));
   const unowned = ALL_SLOTS.filter((slot) => !owned.has(slot) && contents.slots[slot]?.keys !== 0);
@@ -106,12 +106,13 @@ export async function checkRestore(cluster: Cluster, { contents }: RestoreReques
 }
 
 export function restoreBackup(cluster: Cluster, request: RestoreRequest): Promise<RestoreResult> {
-  const { file, contents, filter, replaces, pacing } = request;
+  const { file, filter, replaces, pacing } = request;
   const matching = filter.patterns.length === 0 ? '' : ` that match ${filter.patterns.join(' or ')}`;
-  const change = `restore ${counted(contents.keys - contents.expired, 'key')}${matching} from ${file.name}${replaces ? ', replacing any that exist' : ''}`;
+  const change = `restore the keys${matching} from ${file.name}${replaces ? ', replacing any that exist' : ''}`;
   const log = new RestoreLog(file.end.records);
   let masters: string[] = [];
   let hasWritten = false;
+  const changes = [change];
   const restore = async (run: Run): Promise<RestoreResult> => {
     run.meter.expectPhases(['copy', 'verify']);
     const result = await untilDone(cluster, run, async (sources) => {
@@ -126,10 +127,15 @@ export function restoreBackup(cluster: Cluster, request: RestoreRequest): Promis
       return attempt(cluster, run, request, sources, log);
     }).catch((error: unknown) => Promise.reject((hasWritten ? asFailure(error) : error) as Error));
     run.meter.enter('done');
+    changes.push(`${counted(result.restored, 'key')} restored`);
     return result;
   };
   const pings = (): ReturnType<typeof pingsOf> => pingsOf(cluster.remotes, masters);
-  return withHistory(cluster, [change], () => runJob(cluster, { kind: 'restore', pacing, pings }, restore));
+  return withHistory(
+    cluster,
+    () => changes,
+    () => runJob(cluster, { kind: 'restore', pacing, pings }, restore),
+  );
 }
 
 async function attempt(

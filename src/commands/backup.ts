@@ -12,6 +12,7 @@ import { escapeControls, printable } from '../terminal/printable.js';
 import { STREAMED } from '../terminal/terminal.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
+import { limitHeapGrowth } from './heap.js';
 import { inputName } from './input-file.js';
 import type { Session } from './session.js';
 import { chosenPacing, withMatchOption, withRateOptions } from './shared-options.js';
@@ -78,7 +79,9 @@ export function define(backup: CliCommand): void {
     .handle(restore);
 }
 
-async function create(session: Session, options: CreateOptions, path: string): Promise<Result> {
+async function create(session: Session, options: CreateOptions, given: string): Promise<Result> {
+  // The summary must not follow the backup down the same pipe.
+  const path = given === '/dev/stdout' ? '-' : given;
   const { checkBackup, createBackup } = await import('../backup/create.js');
   const { terminal } = session;
   const dryRun = session.options.dryRun === true;
@@ -105,6 +108,7 @@ async function create(session: Session, options: CreateOptions, path: string): P
       text: ({ style }) => `${style.yellow('would')} back up ${which} to ${name}`,
     };
   }
+  limitHeapGrowth();
   const result = await createBackup(cluster, request);
   const { keys, at, bytes, heldMs } = result;
   const summary = `backed up about ${counted(keys, 'key')} as of ${at} to ${name} (${formatBytes(bytes)}); clients were held for at most ${formatDuration(heldMs)}`;
@@ -136,8 +140,8 @@ async function verify(session: Session, options: ReadOptions & { metadata?: bool
       exitCode: 5,
     };
   }
-  const { file, contents } = opened;
-  await file.close();
+  const { file } = opened;
+  const contents = await opened.contents().finally(() => file.close());
   warnIfUnfinished(session, file);
   const { version, kind, product, startedAt, match, metadata } = file.header;
   const { keys, expired } = contents;
@@ -196,20 +200,27 @@ async function restore(
   // Before a file that may take an hour to read.
   const { product } = await cluster.read();
   const input = inputOf(session, options, path);
+  limitHeapGrowth();
   terminal.note(`verifying ${input.name}`);
-  const { file, contents } = await openBackup(input, terminal.io.signal);
+  const opened = await openBackup(input, terminal.io.signal);
+  const { file } = opened;
   try {
     warnIfUnfinished(session, file);
     const replaces = options.replace === true;
-    const request = { file, contents, filter: input.filter, replaces, pacing: chosenPacing(options) };
-    await checkRestore(cluster, request);
-    const { keys, expired } = contents;
-    if (keys === 0 && options.match) terminal.warn('no key of the backup matches');
-    const plan = `restore ${counted(keys - expired, 'key')} into product ${printable(product)}, from ${describeOrigin(file)}; a key that exists is ${replaces ? 'overwritten' : 'kept'}`;
-    const dryRun = session.options.dryRun === true;
-    const json = { dryRun, file: path, at: file.end.at, keys };
-    if (dryRun) return { json: { ...json, expired }, text: ({ style }) => `${style.yellow('would')} ${plan}` };
-    if (replaces || terminal.canAsk) await session.confirm(({ style }) => `${style.yellow('will')} ${plan}`);
+    const request = { file, contents: opened.atMost, filter: input.filter, replaces, pacing: chosenPacing(options) };
+    // The key that a server cannot hold may have been deleted before the moment of the backup.
+    await checkRestore(cluster, opened.atMost).catch(async () => checkRestore(cluster, await opened.contents()));
+    const plan = (keys: string): string =>
+      `restore ${keys} into product ${printable(product)}, from ${describeOrigin(file)}; a key that exists is ${replaces ? 'overwritten' : 'kept'}`;
+    const { dryRun = false, yes = false } = session.options;
+    const json = { dryRun, file: path, at: file.end.at };
+    if (opened.atMost.keys === 0 && options.match) terminal.warn('no key of the backup matches');
+    if (dryRun || (!yes && (replaces || terminal.canAsk))) {
+      const { keys, expired } = await opened.contents();
+      const words = plan(counted(keys - expired, 'key'));
+      if (dryRun) return { json: { ...json, keys, expired }, text: ({ style }) => `${style.yellow('would')} ${words}` };
+      await session.confirm(({ style }) => `${style.yellow('will')} ${words}`);
+    } else terminal.note(`will ${plan('keys')}`);
 
     const result = await restoreBackup(cluster, request);
     const { restored, replaced, kept, changed } = result;
@@ -219,7 +230,7 @@ async function restore(
       );
     }
     return {
-      json: { ...json, ...result },
+      json: { ...json, keys: restored + kept + result.expired, ...result },
       text: ({ style }) =>
         joinLines(
           `${style.green('done:')} restored and compared ${counted(restored, 'key')}${replaced > 0 ? `, ${formatNumber(replaced)} in place of another` : ''}`,

@@ -8,6 +8,7 @@ import {
   cleanEnv,
   CLI_PATH,
   expectKeysInPlace,
+  hasRealCodis,
   keyInSlot,
   loadMixedKeys,
   seededRandom,
@@ -169,6 +170,41 @@ describe('a restore', () => {
       await expectKeysInPlace(cluster, keys);
     },
   );
+
+  // Only a real codis-server counts these commands where a script can see it.
+  it.skipIf(!hasRealCodis)('writes nothing to a master that has begun to send keys away', async () => {
+    const cluster = await twoGroups({ coordinator: 'filesystem' });
+    const { file, keys } = await backedUp(cluster);
+    await flush(cluster);
+    const run = await crawling(cluster, 'restore', file);
+    const [from, to] = cluster.servers;
+    await from!.client().call('SLOTSMGRTTAGONE', '127.0.0.1', to!.port, 1000, 'absent');
+    const { json, stderr } = await finished(cluster, run);
+    expect([stderr, json.restored]).toEqual([expect.stringContaining('has begun to send keys'), keys.size]);
+    await expectKeysInPlace(cluster, keys);
+  });
+
+  it('finds in its comparison each key that was written since, and leaves it', async () => {
+    const cluster = await twoGroups({ coordinator: 'filesystem' });
+    const client = cluster.proxies[0]!.client();
+    // All on one master, whose database 0 is restored first.
+    const names = ['{a}value', '{a}ttl', '{a}hash', '{a}list'];
+    await client.mset(names[0]!, 1, names[1]!, 1);
+    await client.hset(names[2]!, 'f', 1);
+    await client.rpush(names[3]!, 1);
+    await cluster.proxies[0]!.client(1).mset(Array.from({ length: KEYS }, (_, n) => [`{a}${n}`, 'x']).flat());
+    const file = newFile();
+    succeeded(await cluster.cli('backup', 'create', file, ...PATIENT));
+    await flush(cluster);
+    const run = await crawling(cluster, 'restore', file);
+    for (const name of names) await waitFor(() => client.exists(name));
+    await client.set(names[0]!, 2);
+    await client.expire(names[1]!, 1000);
+    await client.hset(names[2]!, 'f', 2);
+    await client.rpush(names[3]!, 2);
+    const { changed } = (await finished(cluster, run)).json;
+    expect([changed.count, await client.get(names[0]!)]).toEqual([4, '2']);
+  });
 
   it('puts back what a failover has lost', async () => {
     const cluster = await twoGroups();

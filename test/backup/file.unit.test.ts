@@ -65,7 +65,7 @@ describe('a backup file', () => {
         const bytes = await fileOf((file) => {
           for (const [database, name, value] of writes) {
             if (value === null) file.addRemovals(database, [Buffer.from(`k${name}`)]);
-            else file.addKeys(database, [string(`k${name}`, value)], !model.has(`${database}/k${name}`));
+            else file.addKeys(database, [string(`k${name}`, value)]);
             model.set(`${database}/k${name}`, value);
           }
         });
@@ -89,7 +89,7 @@ describe('a backup file', () => {
   });
 
   it('is refused when it is cut or changed anywhere', async () => {
-    const bytes = await fileOf((file) => file.addKeys(0, [string('a', '1'), string('b', '2')], true));
+    const bytes = await fileOf((file) => file.addKeys(0, [string('a', '1'), string('b', '2')]));
     const plain = gunzipSync(bytes);
     const damaged = [Buffer.concat([bytes, Buffer.from('more')]), Buffer.concat([bytes, bytes])];
     for (let at = 0; at < bytes.length; at += 7) damaged.push(bytes.subarray(0, at));

@@ -1,6 +1,6 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
-import { dirname } from 'node:path';
+import { dirname, join } from 'node:path';
 import { gunzipSync } from 'node:zlib';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { replacingOutput } from '../../src/backup/file/output.js';
@@ -11,6 +11,7 @@ import {
   expectKeysInPlace,
   keyInSlot,
   loadMixedKeys,
+  projectRoot,
   runInProcess,
   snapshot,
   startCluster,
@@ -117,7 +118,7 @@ describe('a backup', () => {
     });
     writer.beginBigKey(0, big);
     writer.addParts(0, [['SADD', big, 'member']]);
-    writer.addKeys(0, [{ key: small, type: 'string', commands: [['SET', small, 'old']], expireTime: 1000n }], true);
+    writer.addKeys(0, [{ key: small, type: 'string', commands: [['SET', small, 'old']], expireTime: 1000n }]);
     writer.endBigKey(0, big, 1, 1000n);
     await writer.finish();
     await (await emptied(other)).proxies[0]!.client().set('small', 'live');
@@ -138,6 +139,30 @@ describe('a backup', () => {
     expect([clash.code, clash.json.error.code]).toEqual([3, 'strays-clash']);
     const left = succeeded(await other.cli('backup', 'create', strays, '--strays', 'leave', '--json', ...PATIENT));
     expect(left.json).toMatchObject({ keys: 1, strays: 1 });
+  });
+
+  it('of format version 1 stays readable', async () => {
+    const recorded = join(projectRoot, 'test/recordings/backup-v1.gz');
+    const { json } = succeeded(await (await emptied(other)).cli('backup', 'restore', recorded, '--json'));
+    expect(json).toMatchObject({ restored: 5, expired: 1, changed: { count: 0 } });
+    const expected = {
+      '0/string': 'string ["new"]',
+      '0/hash': 'hash [["f","v"]] expires',
+      '0/zset': 'zset ["m","1.5"]',
+      '3/set': 'set ["m"]',
+      '3/list': 'list ["z","b","c"]',
+    };
+    await expectKeysInPlace(other, new Map(Object.entries(expected)));
+  });
+
+  it('frees the slots that a killed one has left locked', async () => {
+    const proxy = other.proxies[0]!;
+    await proxy.put(
+      'fillslots',
+      (await proxy.routes()).map((route) => ({ ...route, locked: true })),
+    );
+    expect(succeeded(await other.cli('backup', 'create', newFile(), ...PATIENT)).stderr).toContain('freed the proxies');
+    expect((await proxy.routes()).filter(({ locked }) => locked)).toEqual([]);
   });
 
   it('replaces no file that is not a backup', async () => {

@@ -131,6 +131,13 @@ describe('every field is listed that is printed by', () => {
     await run(cluster, 'check');
   });
 
+  test('a backup', async () => {
+    const [cluster, file] = [await startLoaded(), join(tempDir(), 'backup.gz')];
+    await run(cluster, `backup create ${file} ${PATIENT.join(' ')}`, `backup verify ${file}`, `backup restore ${file}`);
+    writeFileSync(file, 'damaged');
+    expect(await run(cluster, `backup verify ${file}`)).toHaveProperty('problem.code');
+  });
+
   test('a cutover', async () => {
     const [cluster, target] = await Promise.all([startLoaded(), startServer('redis')]);
     await target.connect().set('its own', 'key');

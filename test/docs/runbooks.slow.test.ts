@@ -171,6 +171,28 @@ const RUNBOOKS: Record<string, (name: string) => Promise<void>> = {
     await expect(cluster.proxies[0]!.client(3).get('a')).rejects.toThrow();
   },
 
+  async backup(name) {
+    const cluster = await startCluster(EVEN);
+    await cluster.proxies[0]!.client().mset('cart:1', 'a book', 'cart:2', 'a pen');
+    await loadMixedKeys(cluster.proxies[0]!, 600);
+    const keys = await snapshot(cluster);
+    const [drill, spare] = await Promise.all([startServer('codis'), startServer('redis')]);
+    const hosts = { ...hostsOf(cluster), 'drill.example:6379': drill.address, 'spare.example:6379': spare.address };
+    const transcript = await follow(name, cluster, hosts, {
+      async 'Get one prefix back'() {
+        expect(await snapshot([drill])).toEqual(keys);
+        await cluster.proxies[0]!.client().del('cart:1');
+      },
+      async 'Load an RDB file'() {
+        await spare.client().set('from:rdb', 'old');
+        await spare.client().save();
+        await spare.restart();
+      },
+    });
+    expect(transcript).toMatch(/restored and compared 602 keys.*restored and compared 1 key\b/s);
+    await expectKeysInPlace(cluster, keys.set('0/from:rdb', 'string ["old"]'));
+  },
+
   async adopt(name) {
     const cluster = await startBesideDashboard(EVEN);
     const keys = await fill(cluster);

@@ -54,12 +54,17 @@ export const REMOVE_MEMBERS = { hash: 'HDEL', set: 'SREM', zset: 'ZREM' } as con
 export interface CommandRule {
   /** Of the value that it builds. */
   readonly type?: string;
-  readonly words: readonly [least: number, most: number];
+  readonly leastWords: number;
+  readonly mostWords: number;
   /** It changes what an earlier part has built. */
   readonly isEdit?: boolean;
 }
 
-const rule = (type: string | undefined, least: number, most = least): CommandRule => ({ type, words: [least, most] });
+const rule = (type: string | undefined, least: number, most = least): CommandRule => ({
+  type,
+  leastWords: least,
+  mostWords: most,
+});
 const edit = (type: string, least: number, most = least): CommandRule => ({ ...rule(type, least, most), isEdit: true });
 
 /** Every command that a file can have, beside ECHO and SELECT. Each touches one key. */

@@ -52,7 +52,8 @@ export class SeenNames {
     let hasAll = true;
     for (let index = 0; index < FILTER.probes; index++) {
       const bit = (parts[index] as number) & this.mask;
-      const [byte, flag] = [this.bits[bit >>> 3] as number, 1 << (bit & 7)];
+      const byte = this.bits[bit >>> 3] as number;
+      const flag = 1 << (bit & 7);
       hasAll &&= (byte & flag) !== 0;
       if (adds) this.bits[bit >>> 3] = byte | flag;
     }

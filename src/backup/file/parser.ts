@@ -9,6 +9,7 @@ const MAX_LINE_BYTES = 16;
 /** Enough to check a command: its name, its key, and an offset or a time. */
 const LEADING_WORDS = 3;
 const [STAR, DOLLAR, CR, LF, ZERO] = [42, 36, 13, 10, 48];
+const SET = Buffer.from('SET');
 const NOTHING: Buffer = Buffer.alloc(0);
 
 export class CommandParser {
@@ -39,14 +40,17 @@ export class CommandParser {
     while (at < bytes.length && this.long === undefined) {
       const isCount = this.wordsLeft === 0;
       if (bytes[at] !== (isCount ? STAR : DOLLAR)) throw new Damage('it has something that is not a command');
-      let [end, length] = [at + 1, 0];
+      let end = at + 1;
+      let length = 0;
       for (let digit; (digit = (bytes[end] ?? 0) - ZERO) >= 0 && digit <= 9; end++) length = 10 * length + digit;
       if (length > (isCount ? MAX_WORDS : MAX_WORD_BYTES) || end - at > MAX_LINE_BYTES) throw tooLarge();
       if (end + 2 > bytes.length) break;
       if (end === at + 1 || bytes[end] !== CR || bytes[end + 1] !== LF || (isCount && length === 0)) throw badLength();
       at = end + 2;
       if (isCount) {
-        [this.words, this.wordsLeft, this.commandBytes] = [[], length, 0];
+        this.words = [];
+        this.wordsLeft = length;
+        this.commandBytes = 0;
         continue;
       }
       if ((this.commandBytes += length) > MAX_WORD_BYTES + 2 * MAX_NAME_BYTES) throw tooLarge();
@@ -56,11 +60,19 @@ export class CommandParser {
         at += this.continueWord(bytes.subarray(at));
       } else {
         if (bytes[at + length] !== CR || bytes[at + length + 1] !== LF) throw badLength();
-        this.addWord(isKept ? bytes.subarray(at, at + length) : NOTHING, (at += length + 2), length);
+        this.addWord(isKept ? this.wordAt(bytes, at, length) : NOTHING, (at += length + 2), length);
       }
     }
     this.offset += at;
     this.rest = bytes.subarray(at);
+  }
+
+  /** Making a view costs more than parsing a word, so the usual command takes as few as it can. */
+  private wordAt(bytes: Buffer, at: number, length: number): Buffer {
+    const { words } = this;
+    const isSet = length === SET.length && bytes[at] === SET[0] && bytes[at + 1] === SET[1] && bytes[at + 2] === SET[2];
+    if (words.length === 0 && isSet) return SET;
+    return !this.keepsValues && words.length === 2 && words[0] === SET ? NOTHING : bytes.subarray(at, at + length);
   }
 
   /** Returns how many of the bytes belong to the word. */

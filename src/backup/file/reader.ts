@@ -26,9 +26,11 @@ export interface ReadOptions {
   readonly maxChangedKeys?: number;
 }
 
-const CHUNK_BYTES = 64 * 1024;
+const CHUNK_BYTES = 256 * 1024;
 /** Their table takes 40 MB. A file with more is read once for each share of them. */
 const MAX_CHANGED_KEYS = 1_500_000;
+/** By which their number is estimated. */
+const SAMPLE: Share = { index: 0, count: 256 };
 
 export class BackupFile {
   header!: Header;
@@ -61,7 +63,7 @@ export class BackupFile {
     }
   }
 
-  /** Whether the file begins as a backup does, of any version. */
+  /** Whether the file begins as one that `backup create` wrote. */
   static async isBackup(path: string, signal: AbortSignal): Promise<boolean> {
     const file = await openInput(path, path, signal);
     const reader = new RecordReader(false);
@@ -74,7 +76,7 @@ export class BackupFile {
     } finally {
       await file.close();
     }
-    return reader.header !== undefined;
+    return reader.header?.kind === 'backup';
   }
 
   /** The last record of each key, and the parts that follow it if the key is big. Those of one key come in order. */
@@ -100,14 +102,15 @@ export class BackupFile {
     const { isPartial, onRecord, maxChangedKeys = MAX_CHANGED_KEYS } = this.options;
     const reader = new RecordReader(false);
     let last: LastRecords | undefined = new LastRecords();
-    let changes = 0;
+    const sample = new LastRecords();
     let damage: Damage | undefined;
     try {
       for await (const records of this.pass(reader)) {
         for (const record of records) {
           onRecord?.(record);
           if (!replacesOthers(record)) continue;
-          changes++;
+          this.hasChanges = true;
+          if (isInShare(SAMPLE, record.database, record.key)) sample.set(record.database, record.key, record.number);
           last?.set(record.database, record.key, record.number);
           if (last?.size === maxChangedKeys) last = undefined;
         }
@@ -126,10 +129,10 @@ export class BackupFile {
     }
     const hasGoodPart = header.kind === 'deletion' && checkpoint !== undefined;
     if (damage !== undefined && !(isPartial && hasGoodPart)) throw this.damaged(damage, hasGoodPart);
-    [this.header, this.end, this.hasChanges] = [header, checkpoint as typeof this.end, changes > 0];
+    [this.header, this.end] = [header, checkpoint as typeof this.end];
     // What comes after the last checkpoint replaces nothing.
     this.lastRecords = damage === undefined ? last : undefined;
-    if (last === undefined) this.shares = Math.ceil((1.05 * changes) / maxChangedKeys);
+    if (last === undefined) this.shares = 1 + Math.ceil((SAMPLE.count * sample.size) / maxChangedKeys);
   }
 
   private damaged({ message }: Damage, hasGoodPart = false): CodisError {

@@ -129,12 +129,8 @@ export class RecordReader {
   }
 
   private onKeyCommand(name: string, words: Buffer[], bytes: number): void {
-    const {
-      type,
-      words: [least, most],
-      isEdit,
-    } = COMMAND_RULES.get(name) as CommandRule;
-    if (words.length < least || words.length > most || this.section === undefined) throw misplaced(name);
+    const { type, leastWords, mostWords, isEdit } = COMMAND_RULES.get(name) as CommandRule;
+    if (words.length < leastWords || words.length > mostWords || this.section === undefined) throw misplaced(name);
     if (name === 'XGROUP' && !GROUP_SUBCOMMANDS.test(String(words[1]))) throw misplaced(name);
     if (name === 'SETRANGE') wholeNumber(name, words[2], MAX_WORD_BYTES);
     const key = words[keyIndexOf(name)] as Buffer;

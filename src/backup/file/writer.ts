@@ -14,16 +14,20 @@ import { shiftedExpireTime } from '../../transfer/redis/expiry.js';
 import type { ExpireTime } from '../../transfer/redis/expiry.js';
 import { CLEAR, FORMAT, MAX_NAME_BYTES, MAX_WORDS, VERSION } from './format.js';
 import type { Header, Note, Section } from './format.js';
+import { SeenNames } from './names.js';
 import type { Output } from './output.js';
 
 /** Each is compressed by itself, so that other cores can do that. */
 const BLOCK_BYTES = 1024 * 1024;
 const MAX_QUEUED_BYTES = 4 * BLOCK_BYTES;
+const USUAL_KEYS = 8_000_000;
 const compress = promisify(gzip);
 
 export class BackupWriter {
   /** Compressed, as far as they have been written. */
   bytes = 0;
+  /** Of the keys that have been added. */
+  readonly names: SeenNames;
   private readonly hash = createHash('sha256');
   private commands = 0;
   private section: Section | undefined;
@@ -39,7 +43,9 @@ export class BackupWriter {
   constructor(
     private readonly output: Output,
     header: Pick<Header, 'kind' | 'product' | 'match' | 'metadata'>,
+    expectedKeys = USUAL_KEYS,
   ) {
+    this.names = new SeenNames(expectedKeys);
     const whole: Header = { format: FORMAT, version: VERSION, startedAt: new Date().toISOString(), ...header };
     const json = Buffer.from(JSON.stringify(whole));
     if (json.length > MAX_NAME_BYTES) {
@@ -54,27 +60,31 @@ export class BackupWriter {
     return this.output.name;
   }
 
-  /** `areFirst` promises that the file has no earlier record of these keys, which spares a restore some memory. */
-  addKeys(database: number, values: readonly KeyAsCommands[], areFirst = false): void {
-    const commands: KeyCommand[] = [];
+  /** A key may be added again, and the last time counts. */
+  addKeys(database: number, values: readonly KeyAsCommands[]): void {
+    const [first, again] = [[] as KeyCommand[], [] as KeyCommand[]];
     for (const { key, commands: own, expireTime } of values) {
+      // A reader must remember each key that may come twice, and no other.
+      const commands = this.names.add(database, key) ? first : again;
       if (own[0]?.[0] !== 'SET') commands.push([CLEAR, key]);
       for (const command of own) commands.push(command);
       if (expireTime !== 'never') commands.push(expiryCommand(key, expireTime));
     }
-    this.add(areFirst ? 'keys' : 'changes', database, commands);
+    this.add('keys', database, first);
+    this.add('changes', database, again);
   }
 
   addRemovals(database: number, keys: readonly Buffer[]): void {
     this.add(
       'changes',
       database,
-      keys.map((key) => [CLEAR, key]),
+      keys.filter((key) => this.names.mayHave(database, key)).map((key) => [CLEAR, key]),
     );
   }
 
   /** Whatever the file has of the key no longer counts. Other keys may come between its parts. */
   beginBigKey(database: number, key: Buffer): void {
+    this.names.add(database, key);
     this.add('parts', database, [[CLEAR, key]]);
   }
 
