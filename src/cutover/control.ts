@@ -29,7 +29,6 @@ import {
   withProductLock,
   withRouter,
 } from './routes.js';
-import type { Loss } from './routes.js';
 
 export interface SwitchRequest {
   /** These two default to what the run was given. */
@@ -108,7 +107,7 @@ export async function finishEarlierSwitch(
   const records = recordsOf(cluster);
   const runs = await readCutoverRuns(records);
   const loss = runs.map(({ detail }) => detail.loss).find((each) => each !== undefined);
-  if (loss !== undefined && acceptLoss !== true) throw lossError(loss as Loss);
+  if (loss !== undefined && acceptLoss !== true) throw lossError(loss);
   if (access !== undefined && (await removeLedger(cluster, access))) await removeEndedRuns(records, runs);
   return describeSwitch(cutover, changed);
 }

@@ -6,7 +6,6 @@ import { describeKeys } from '../model/keys.js';
 import { allEnded } from '../model/stop.js';
 import { cutoverOf, findGroup, MAX_GROUP_ID, withJournal } from '../model/topology.js';
 import type { Cutover, CutoverReceipt, Topology } from '../model/topology.js';
-import type { Cluster } from '../product/cluster.js';
 import { confirmSameSources, readSources, unfinishedMoveError } from '../product/sources.js';
 import type { SourceGroup } from '../product/sources.js';
 import type { Router } from '../routing/router.js';
