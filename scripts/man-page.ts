@@ -59,7 +59,8 @@ const FILES = {
     "The product's metadata in ZooKeeper or etcd. Its node topom is the lock, shared with dashboards.",
   'DIR/data/codis3/PRODUCT/': 'The same, with --filesystem DIR.',
   '/codis-admin/PRODUCT/': 'The records of running commands, and the history. A dashboard never reads them.',
-  '$(npm root --global)/codis-admin/docs/': 'The manual, in Markdown. It starts at symptoms.md and guarantees.md.',
+  '$(npm root --global)/codis-admin/docs/':
+    'The manual, in Markdown. It starts at runbooks/recovery.md and guarantees.md.',
 };
 
 const EXIT_CODES = {

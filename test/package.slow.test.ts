@@ -71,6 +71,7 @@ describe.for(Object.entries(sources))('installed from %s', ([, source]) => {
       'CHANGELOG.md',
       'LICENSE',
       'README.md',
+      'README.zh-CN.md',
       'contrib',
       'dist',
       'docs',

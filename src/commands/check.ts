@@ -30,7 +30,7 @@ export function define(command: CliCommand): void {
       'Compare the servers, proxies and sentinels with the metadata, and name the command that mends each finding. ' +
         'It exits 5 on a problem, and 0 on warnings alone, such as a move that is running.',
     )
-    .option('--deep', 'also look for keys on a group that does not own their slot; scans stock servers in full')
+    .option('--deep', 'also look for keys on a group that does not own their slot; scans Redis and Valkey in full')
     .option('--fix', 'mend what is provably safe, then check again')
     .option('--only <code>', 'with --fix: mend only the findings with this code', (text) =>
       parseChoice(text, FINDING_CODES, '--only'),

@@ -59,7 +59,7 @@ export async function buildProgram(words?: readonly string[]): Promise<CliComman
     .option('--dashboard <addr>', 'a running dashboard, in place of a coordinator (CODIS_DASHBOARD)')
     .option('--product <name>', 'the product (CODIS_PRODUCT)')
     .option('--auth <password>', 'its product_auth (CODIS_AUTH)')
-    .option('--user <name>', 'the ACL user on stock servers (CODIS_USER)')
+    .option('--user <name>', 'the ACL user on Redis and Valkey (CODIS_USER)')
     .option('-c, --config <file>', 'a Codis dashboard.toml (CODIS_CONFIG)')
     .option('--json', 'print one JSON document, for failures too')
     .option('--dry-run', 'run every check, print the changes, and make none')

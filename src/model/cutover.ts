@@ -246,7 +246,7 @@ export interface KnownTarget {
 export interface KnownTargets {
   /** Random. It tells this product's ledger from that of another with the same name. */
   readonly site: string;
-  /** The targets of earlier releases, whose ledger has no site in its name. */
+  /** The targets of versions before 2.0, whose ledger has no site in its name. */
   readonly earlier: readonly string[];
   /** The latest first. */
   readonly targets: readonly KnownTarget[];

@@ -109,7 +109,7 @@ export interface Cutover {
   readonly database?: number;
   /** The target got keys that were on a group which does not own their slot. */
   readonly copied_strays?: boolean;
-  /** Absent if the target evicted copies before the switch, or an earlier release made it. */
+  /** Absent if the target evicted copies before the switch, or a version before 2.0 made it. */
   readonly receipt?: CutoverReceipt;
   /** From the first write of an undo: Codis's servers no longer have just the data of the switch. */
   readonly copy_back?: CopyBack;

@@ -22,7 +22,7 @@ export async function readKnownTargets(cluster: Cluster, { mayStore = false } = 
   return (await records.readTargets()) ?? made;
 }
 
-/** The site has no id yet, so every cutover on record is an earlier release's. */
+/** The site has no id yet, so every cutover on record was made before 2.0. */
 async function readEarlierTargets(records: Records): Promise<string[]> {
   const [runs, history] = await Promise.all([records.readRuns(), records.readHistory()]);
   const targets = [

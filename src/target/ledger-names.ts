@@ -13,7 +13,7 @@ export function withSite(product: string, site: string): string {
   return `${product}@${site}`;
 }
 
-/** As earlier releases named a ledger's owner. */
+/** As versions before 2.0 named a ledger's owner. */
 export function withoutSite(owner: string): string {
   return owner.replace(/@\w+$/, '');
 }

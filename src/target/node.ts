@@ -35,7 +35,7 @@ export interface TargetAccess {
   readonly timeoutMs: number;
   /** Names our keys and connections there, so that several products can go to one target. */
   readonly product: string;
-  /** The URLs at which an earlier release may have left a ledger of this product. */
+  /** The URLs at which a version before 2.0 may have left a ledger of this product. */
   readonly earlierTargets?: readonly string[];
   readonly report: Reporter;
   /** For a Codis product: reads its masters. It gives undefined while slots move. */

@@ -23,7 +23,7 @@ const HEADING = /^#+ (.*)$/gm;
 /** Relative to the project's root. */
 export function listPages(): string[] {
   const docs = readdirSync(join(projectRoot, 'docs'), { recursive: true }).map((name) => `docs/${name}`);
-  return [...readdirSync(projectRoot), ...docs].filter((path) => /^(README|docs\/.*)\.md$/.test(path));
+  return [...readdirSync(projectRoot), ...docs].filter((path) => /^(README.*|CHANGELOG|docs\/.*)\.md$/.test(path));
 }
 
 export function readPage(path: string): Page {

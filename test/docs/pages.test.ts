@@ -72,6 +72,21 @@ describe.each(listPages())('%s', (path) => {
   });
 });
 
+test('the Chinese README has the commands, links and figures of the English one', () => {
+  function factsOf(path: string) {
+    const { blocks, prose } = readPage(path);
+    return {
+      commands: blocks.flatMap(({ code }) => code.replace(/ +#.*/g, '').split('\n')),
+      spans: prose.match(/`[^`]+`/g)!.sort(),
+      links: prose.match(/\]\((?!README)[^)]+\)/g),
+      seconds: prose.match(/[\d.]+(?=\ss\b)/g),
+    };
+  }
+  const english = factsOf('README.md');
+  expect(english.commands).toContain('npm test');
+  expect(factsOf('README.zh-CN.md')).toEqual(english);
+});
+
 test('a wrong line or link would be caught', async () => {
   expect(commandLines(readPage('docs/runbooks/scale-out.md'))).toContain('group add 3');
   for (const line of ['group ad 3', 'rebalance --fast', 'server add a:1', '--dashboard=a:1 --create-group'])

@@ -74,7 +74,7 @@ export class Clients {
   readonly counters: Counter[] = [];
   /** Replies that contradict an earlier one. */
   readonly wrong: string[] = [];
-  /** SLOTSMGRT loses a key whose expiry is set near 2^63 just before it travels: a window that guarantees.md names. */
+  /** SLOTSMGRT loses a key whose expiry is set near 2^63 just before it travels: guarantees.md names this case. */
   setsDeadlinesOnlyWhilePaused = false;
   replies = 0;
   errors = 0;

@@ -1,4 +1,4 @@
-/** The format of a backup file, which docs/backups.md describes: gzip over Redis commands, with notes as ECHOs. */
+/** The format of a backup file, which docs/storage.md describes: gzip over Redis commands, with notes as ECHOs. */
 import * as v from 'valibot';
 
 export const FORMAT = 'codis-admin-backup';

@@ -120,7 +120,7 @@ async function requireReceipt(cluster: Cluster, { receipt, unconfirmed }: Cutove
     });
   }
   if (receipt !== undefined) return receipt;
-  throw lostData('the switch left no receipts, since the target had evicted keys or an earlier release made it');
+  throw lostData('the switch left no receipts, since the target had evicted keys or a version before 2.0 made it');
 }
 
 /** Nothing has changed yet, so whatever has failed is a refusal. */
