@@ -31,7 +31,8 @@ async function measure(
   await load(cluster.servers[1]!, workload, (key) => !isMoving(key));
   let figures: Partial<Measurement> = {};
   const measurement = await timed(async () => (figures = await copy(cluster, target)), cluster.servers, target.nodes);
-  const found = await countKeys(target);
+  const receipts = await Promise.all(target.nodes.map((node) => node.client().keys('codis-admin:*')));
+  const found = (await countKeys(target)) - receipts.flat().length;
   if (found !== workload.keys) throw new Error(`${found} of ${workload.keys} keys arrived`);
   for (let index = 0; index < workload.keys; index += Math.ceil(workload.keys / 200) + 1) {
     if (!isString(index, workload)) continue;
