@@ -4,7 +4,7 @@ import { once } from 'node:events';
 import { access, constants, stat } from 'node:fs/promises';
 import type { Socket } from 'node:net';
 import { delimiter, resolve } from 'node:path';
-import { withoutPasswords } from '../model/audit.js';
+import { passwordsIn, withoutPasswords } from '../model/audit.js';
 import { failed, messageOf, usage } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
 import { endsWithin, throwIfStopped } from '../model/stop.js';
@@ -46,8 +46,12 @@ export async function runProgram({ settings, report, signal }: Context, program:
   // In a process group of its own, so that its children can be killed with it.
   const child = spawn(path, [], { env, detached: true, stdio: ['ignore', 'pipe', 'pipe'] });
   let output = '';
+  // Hidden before the cut, which could leave the end of a password.
+  const keep = (text: string): void => {
+    output = withoutPasswords(output + text, settings, passwordsIn(env)).slice(-KEPT_OUTPUT);
+  };
   for (const pipe of [child.stdout, child.stderr]) {
-    pipe.setEncoding('utf8').on('data', (text: string) => (output = (output + text).slice(-KEPT_OUTPUT)));
+    pipe.setEncoding('utf8').on('data', keep);
     (pipe as Socket).unref();
   }
   const closed = new Promise((done) => child.once('close', done));
@@ -67,9 +71,7 @@ export async function runProgram({ settings, report, signal }: Context, program:
     throwIfStopped(signal);
   }
   await endsWithin(closed, LAST_OUTPUT_MS);
-  const lines = withoutPasswords(output, settings)
-    .split(/[\r\n]+/)
-    .filter((line) => line.trim() !== '');
+  const lines = output.split(/[\r\n]+/).filter((line) => line.trim() !== '');
   for (const line of lines) report.detail(line);
   if (failure === undefined) return;
   const lastLine = lines.at(-1)?.slice(0, QUOTED_OUTPUT);

@@ -43,8 +43,7 @@ export function callerOf(
   passwords: readonly string[] = [],
 ): Caller {
   const given = argv.map((word, index) => (passwords.includes(word) ? word : passwordIn(word, argv[index - 1] ?? '')));
-  const inEnvironment = Object.keys(env).filter((name) => /^CODIS_.*AUTH$/.test(name));
-  const others = [...given, ...passwords, ...inEnvironment.map((name) => env[name])];
+  const others = [...given, ...passwords, ...passwordsIn(env)];
   const hide = (text: string): string => withoutPasswords(text, settings, others);
   const words = argv.map((word, index) => {
     const password = given[index];
@@ -56,6 +55,10 @@ export function callerOf(
     command: truncateForRecord(['codis-admin', ...words.map(quoted)].join(' ')),
     reason: settings.reason ? truncateForRecord(hide(settings.reason)) : null,
   };
+}
+
+export function passwordsIn(env: Environment): (string | undefined)[] {
+  return Object.keys(env).flatMap((name) => (/^CODIS_.*AUTH$/.test(name) ? [env[name]] : []));
 }
 
 /** Hides every occurrence of the passwords that this run knows, and any password inside a URL. */
