@@ -121,10 +121,12 @@ async function deleteKeys(session: Session, options: DeleteOptions): Promise<Res
   const previewed = await preview(session, request, { action, unchanged, asks: true, counts: { deleted: 0 } });
   if (previewed !== undefined) return previewed;
   limitHeapGrowth();
-  const done = await (await import('../keys/delete.js')).deleteKeys(await session.cluster(), request);
-  const result = resultOf(done, done.deleted, { action, unchanged });
+  const { mayCountTooFew, ...done } = await (
+    await import('../keys/delete.js')
+  ).deleteKeys(await session.cluster(), request);
+  const result = resultOf(done, done.deleted, { action, unchanged }, mayCountTooFew);
   const { backup } = options;
-  if (backup === undefined || done.deleted === 0) return result;
+  if (backup === undefined || !result.json.changed) return result;
   const undo = printable(`To undo it: ${command`backup restore ${backup}`}`);
   return {
     json: {
@@ -147,8 +149,10 @@ async function expire(session: Session, options: ExpireOptions): Promise<Result>
   const asks = session.terminal.canAsk;
   const previewed = await preview(session, request, { action, unchanged, asks, counts: { expired: 0 } });
   if (previewed !== undefined) return previewed;
-  const done = await (await import('../keys/expire.js')).expireKeys(await session.cluster(), request);
-  return resultOf(done, done.expired, { action, unchanged });
+  const { mayCountTooFew, ...done } = await (
+    await import('../keys/expire.js')
+  ).expireKeys(await session.cluster(), request);
+  return resultOf(done, done.expired, { action, unchanged }, mayCountTooFew);
 }
 
 function changeRequestOf({ terminal }: Session, options: SelectionOptions): ChangeRequest {
@@ -194,11 +198,17 @@ async function preview(
   return undefined;
 }
 
-function resultOf(done: Counts & Pick<KeyMatches, 'strays'>, count: number, wording: Wording): Result {
+function resultOf(
+  done: Counts & Pick<KeyMatches, 'strays'>,
+  count: number,
+  wording: Wording,
+  mayCountTooFew = false,
+): Result {
+  const changed = count > 0 || mayCountTooFew;
   return {
-    json: { changed: count > 0, dryRun: false, ...done },
+    json: { changed, dryRun: false, ...done },
     text: ({ style }) =>
-      count > 0 ? `${style.green('done:')} ${printable(wording.action(count))}` : nothingToDo(wording),
+      changed ? `${style.green('done:')} ${printable(wording.action(count))}` : nothingToDo(wording),
   };
 }
 

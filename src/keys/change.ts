@@ -1,5 +1,6 @@
 /** What `key delete` and `key expire` share: the preview, the scans, the history and the choice of where to write. */
 import { refuseExisting } from '../backup/file/output.js';
+import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { afterChanges } from '../edit/edit.js';
 import { failed, hasCode } from '../model/errors.js';
@@ -42,11 +43,18 @@ export interface KeyChange {
   /** For the history, such as `delete the keys that match a*`. */
   readonly intent: string;
   /** Such as `3 keys deleted`. */
-  describeDone(): string;
+  describeDone(mayCountTooFew: boolean): string;
   apply(batch: WriteBatch): Promise<void>;
   readonly visitOwn?: KeyVisitor['visitOwn'];
   /** Runs after the last scan, and before the result is recorded. */
   finish?(): Promise<void>;
+}
+
+export interface ChangeResult {
+  /** How many were left out. */
+  readonly strays: number;
+  /** A write has failed in a way that does not show whether it was done. */
+  readonly mayCountTooFew: boolean;
 }
 
 /** Each scan checks the one before it. Clients that keep creating such keys would make them go on for ever. */
@@ -58,22 +66,29 @@ export async function previewChange(cluster: Cluster, request: ChangeRequest): P
   return withProxy(cluster, request, (proxies) => listKeys(cluster, { ...request, check: checkOf(request, proxies) }));
 }
 
-/** Returns the number of strays that were left out. */
-export function changeKeys(cluster: Cluster, request: ChangeRequest, change: KeyChange): Promise<number> {
-  let hasEnded = false;
-  const history = (): string[] => [hasEnded ? `${change.intent}: ${change.describeDone()}` : change.intent];
+export function changeKeys(cluster: Cluster, request: ChangeRequest, change: KeyChange): Promise<ChangeResult> {
+  let [hasEnded, mayCountTooFew] = [false, false];
+  const apply: KeyChange['apply'] = (batch) =>
+    change.apply(batch).catch((error: unknown) => {
+      // A proxy answers with an error when it loses a server's answer.
+      mayCountTooFew ||= hasCode(error, 'server-unreachable') || (batch.proxy !== undefined && isReplyError(error));
+      throw error;
+    });
+  const describeDone = (): string => change.describeDone(mayCountTooFew);
+  const history = (): string[] => [hasEnded ? `${change.intent}: ${describeDone()}` : change.intent];
   return withProxy(cluster, request, (proxies) =>
     withKeyScanner(cluster, `key-${change.phase}`, request, async (scanner) => {
-      const visitor = visitorOf(request, change, proxies);
+      const visitor = visitorOf(request, change, apply, proxies);
       await visitor.check?.(scanner.placement);
       return withHistory(cluster, history, async () => {
         try {
           const strays = await scanUntilDone(cluster, scanner, change, visitor);
           warnOfStrays(cluster, request, strays);
-          return strays;
+          if (mayCountTooFew) cluster.report.warn('an answer was lost, so the count may be too low');
+          return { strays, mayCountTooFew };
         } catch (error) {
-          const hasBegun = change.count > 0 || hasCode(error, 'interrupted');
-          throw hasBegun ? afterChanges(error, change.describeDone()) : error;
+          const hasBegun = change.count > 0 || mayCountTooFew || hasCode(error, 'interrupted');
+          throw hasBegun ? afterChanges(error, describeDone()) : error;
         } finally {
           hasEnded = true;
         }
@@ -82,19 +97,24 @@ export function changeKeys(cluster: Cluster, request: ChangeRequest, change: Key
   );
 }
 
-function visitorOf(request: ChangeRequest, change: KeyChange, proxies: ProxySession): KeyVisitor {
+function visitorOf(
+  request: ChangeRequest,
+  change: KeyChange,
+  apply: KeyChange['apply'],
+  proxies: ProxySession,
+): KeyVisitor {
   return {
     phase: change.phase,
     check: checkOf(request, proxies),
     visitOwn: change.visitOwn,
     async visit(batch) {
       const { moving, topology } = batch.placement;
-      if (moving.size === 0 || request.backup !== undefined) return change.apply(batch);
+      if (moving.size === 0 || request.backup !== undefined) return apply(batch);
       const [atRest, onTheMove] = [[] as Buffer[], [] as Buffer[]];
       for (const key of batch.keys) (moving.has(slotOfKey(key)) ? onTheMove : atRest).push(key);
-      if (atRest.length > 0) await change.apply({ ...batch, keys: atRest });
+      if (atRest.length > 0) await apply({ ...batch, keys: atRest });
       if (onTheMove.length === 0) return;
-      await change.apply({ ...batch, keys: onTheMove, proxy: await proxies.connection(topology) });
+      await apply({ ...batch, keys: onTheMove, proxy: await proxies.connection(topology) });
     },
   };
 }

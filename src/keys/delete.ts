@@ -7,20 +7,20 @@ import { ALL_SLOTS, parseSlots, slotOfKey } from '../model/slots.js';
 import { masterOf } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { changeKeys } from './change.js';
-import type { ChangeRequest, KeptKeys, KeyChange, WriteBatch } from './change.js';
+import type { ChangeRequest, ChangeResult, KeptKeys, KeyChange, WriteBatch } from './change.js';
 import type { SavingDeleter } from './save-and-delete.js';
 import type { KeyBatch } from './scan.js';
 
 export async function deleteKeys(
   cluster: Cluster,
   request: ChangeRequest,
-): Promise<{ deleted: number; strays: number }> {
+): Promise<ChangeResult & { deleted: number }> {
   const { backup, filter } = request;
   const saving = backup === undefined ? undefined : await openBackup(cluster, backup, filter.patterns);
   const deleter = new KeyDeleter(cluster, request, saving);
   try {
-    const strays = await changeKeys(cluster, request, deleter);
-    return { deleted: deleter.count, strays };
+    const result = await changeKeys(cluster, request, deleter);
+    return { deleted: deleter.count, ...result };
   } finally {
     await saving?.close();
   }
@@ -49,9 +49,10 @@ class KeyDeleter implements KeyChange {
     this.kept = saving?.kept;
   }
 
-  describeDone(): string {
+  describeDone(mayCountTooFew: boolean): string {
     const { backup } = this.request;
-    return `${counted(this.count, 'key')} deleted${backup !== undefined && this.count > 0 ? `, and saved in ${backup}` : ''}`;
+    const saved = backup !== undefined && (this.count > 0 || mayCountTooFew) ? `, and saved in ${backup}` : '';
+    return `${counted(this.count, 'key')} deleted${mayCountTooFew ? ', or more' : ''}${saved}`;
   }
 
   async apply(batch: WriteBatch): Promise<void> {

@@ -1,27 +1,27 @@
 import { counted, formatDuration } from '../model/quantities.js';
 import type { Cluster } from '../product/cluster.js';
 import { changeKeys } from './change.js';
-import type { ChangeRequest } from './change.js';
+import type { ChangeRequest, ChangeResult } from './change.js';
 import { expireOnServer, expireThroughProxy } from './ttls.js';
 import type { Expiry } from './ttls.js';
 
 export async function expireKeys(
   cluster: Cluster,
   request: ChangeRequest & Expiry,
-): Promise<{ expired: number; strays: number }> {
+): Promise<ChangeResult & { expired: number }> {
   let expired = 0;
   const spread = request.spreadMs > 0 ? `, spread over ${formatDuration(request.spreadMs)},` : '';
-  const strays = await changeKeys(cluster, request, {
+  const result = await changeKeys(cluster, request, {
     phase: 'expire',
     intent: `give a TTL of ${formatDuration(request.ttlMs)}${spread} to the keys that match ${request.filter.describe()}`,
     get count() {
       return expired;
     },
-    describeDone: () => `${counted(expired, 'key')} given a TTL`,
+    describeDone: (mayCountTooFew) => `${counted(expired, 'key')} given a TTL${mayCountTooFew ? ', or more' : ''}`,
     async apply({ server, proxy, database, keys }) {
       const count = await (proxy ? expireThroughProxy : expireOnServer)(proxy ?? server, database, keys, request);
       expired += count;
     },
   });
-  return { expired, strays };
+  return { expired, ...result };
 }

@@ -1,5 +1,5 @@
 /** Lists or counts the keys that match. Each comes once, also if its slot moves meanwhile. */
-import { isTrashKey, keyFields } from '../model/keys.js';
+import { isTrashKey, keyFields, TRASH_PREFIX } from '../model/keys.js';
 import { counted } from '../model/quantities.js';
 import type { KeyMatches } from '../model/reports.js';
 import type { Cluster } from '../product/cluster.js';
@@ -43,6 +43,11 @@ export function listKeys(cluster: Cluster, request: ListRequest): Promise<Listin
     });
     if (hasRepeated && seen.isFull) cluster.report.warn('some slots were scanned twice, so a key may have come twice');
     warnOfStrays(cluster, request, strays);
+    if (hasTrash) {
+      cluster.report.warn(
+        `a key delete has yet to free some big keys (${TRASH_PREFIX}*); if it was cut short, run it again`,
+      );
+    }
     return { matched, examples, strays, hasTrash };
   });
 }

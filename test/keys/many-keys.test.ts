@@ -1,4 +1,6 @@
-import { describe, expect, test } from 'vitest';
+import { describe, expect, test, vi } from 'vitest';
+import { RedisConnection } from '../../src/clients/redis.js';
+import { failed } from '../../src/model/errors.js';
 import { beforeCommand } from '../migrate/moments.js';
 import { failure } from '../replication/support.js';
 import { moveStatus, order, statusWhen } from '../run/support.js';
@@ -100,8 +102,32 @@ describe('on one product', () => {
     await child.done;
     expect(await server.hlen(trash)).toBeGreaterThan(0);
     expect(await listed(cluster)).toEqual(['0/big']);
+    expect((await cluster.cli('key', 'list')).stderr).toContain('has yet to free');
     expect(await deleteMatching(cluster, 'none')).toMatchObject({ deleted: 0 });
     expect([await trashOf(cluster), await server.hgetall('big')]).toEqual([[], { new: 'value' }]);
+  });
+
+  test('a deletion whose answer is lost never passes for no change', async () => {
+    const cluster = await startCluster({ groups: 1 });
+    const master = cluster.servers[0]!;
+    const server = master.client();
+    const { call } = RedisConnection.prototype;
+    async function deleteUnanswered(then?: () => Promise<unknown>) {
+      await server.set('old', 1);
+      vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
+        const reply = await call.apply(this, args);
+        if (!['DEL', 'UNLINK'].includes(String(args[0][0]))) return reply;
+        await then?.();
+        throw failed('server-unreachable', 'the connection was cut');
+      });
+      const result = await cluster.cli('key', 'delete', '--match', 'old', '--yes', '--json', '--timeout', '2s');
+      expect(await server.exists('old')).toBe(0);
+      return result;
+    }
+    expect.soft(succeeded(await deleteUnanswered()).json).toMatchObject({ changed: true });
+    const demoted = await deleteUnanswered(() => server.slaveof('127.0.0.1', master.port));
+    expect(failure(demoted)).toEqual([1, 'not-a-master']);
+    expect(demoted.json.error.message).toContain('0 keys deleted, or more');
   });
 
   test('a TTL that a client sets at the last moment stays', async () => {
