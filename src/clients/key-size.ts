@@ -1,5 +1,6 @@
 /** Measures the size of keys without reading their values, and says which count as big. */
 import { sum } from '../model/quantities.js';
+import { ownScript } from './lua.js';
 import { isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
 import { asList, asNumber, asText } from './resp.js';
@@ -43,7 +44,7 @@ const TYPES: Readonly<Record<string, { length: string; overhead?: number; sample
 };
 
 /** Gives the `KeyStats` of each key, as `readKeyStats` does in more round trips. */
-const READ_KEY_STATS = `
+const READ_KEY_STATS = ownScript(`
 local types, facts, hasUsage = cjson.decode(ARGV[1]), {}, true
 for index, key in ipairs(KEYS) do
   local kind = redis.call('TYPE', key).ok
@@ -61,7 +62,7 @@ for index, key in ipairs(KEYS) do
   local ttl = math.min(redis.call('PTTL', key), ${Number.MAX_SAFE_INTEGER})
   facts[index] = {kind, length, ttl, type(usage) == 'number' and usage or 0, sampled, encoding}
 end
-return facts`;
+return facts`);
 
 const lacksScripts = new WeakSet<RedisConnection>();
 const lacksUsage = new WeakSet<RedisConnection>();

@@ -11,7 +11,10 @@ export const OWN_SCRIPT = '-- codis-admin';
 const COUNTS_LUA_MEMORY = '(redis.REDIS_VERSION_NUM or 0) >= 0x070400';
 const MAX_GARBAGE_KB = 64;
 
-/** A script that frees its garbage before it ends, so that a nearly full server evicts nothing for it. */
+/**
+ * A script that frees its garbage before it ends, so that a nearly full server evicts nothing for it. Its arguments count
+ * too: Lua may have freed the last script's meanwhile, which hides as much growth.
+ */
 export function ownScript(body: string): string {
   return `${OWN_SCRIPT}
 local function run()
@@ -19,7 +22,11 @@ ${body}
 end
 local before = ${COUNTS_LUA_MEMORY} and collectgarbage('count')
 local reply = run()
-if before and math.abs(collectgarbage('count') - before) > ${MAX_GARBAGE_KB} then collectgarbage() end
+if before then
+  local garbage = math.abs(collectgarbage('count') - before)
+  for n = 1, #ARGV do garbage = garbage + #ARGV[n] / 1024 end
+  if garbage > ${MAX_GARBAGE_KB} then collectgarbage() end
+end
 return reply`;
 }
 

@@ -3,7 +3,7 @@
  * step in which the restored one takes its place.
  */
 import { LENGTH_COMMANDS, WHOLE_MEMBERS } from '../clients/key-size.js';
-import { evalIfAllowed, OWN_SCRIPT, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
+import { evalIfAllowed, ownScript, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { asList, asNumber } from '../clients/resp.js';
 import { failed } from '../model/errors.js';
@@ -37,8 +37,7 @@ end`;
  * A dashboard can begin to move a slot at any time. A key that has left looks absent, and one written in its place would
  * be sent after it and overwrite it. So nothing is written once the server has been asked to send any key.
  */
-const PRELUDE = `${OWN_SCRIPT}
-${REPLICATE_EFFECTS}${TRANSFERS_FUNCTION}
+const PRELUDE = `${REPLICATE_EFFECTS}${TRANSFERS_FUNCTION}
 if slotTransfers() ~= tonumber(ARGV[1]) then return {} end
 local call, replaces = redis.call, ARGV[2] == '1'
 local lengthCommands = {${Object.entries(LENGTH_COMMANDS)
@@ -55,7 +54,7 @@ end`;
  * number of its commands, and each command as its number of words and the words. Returns a digit for each key. A key is
  * built aside if it replaces another, so that a command which fails costs no key.
  */
-const STORE_KEYS = `${PRELUDE}
+const STORE_KEYS = ownScript(`${PRELUDE}
 local strings, words, placed, room = cmsgpack.unpack(ARGV[3]), cmsgpack.unpack(ARGV[4]), {}, ${4 * WHOLE_MEMBERS}
 local function placement(key)
   if call('EXISTS', key) == 0 then return '0' end
@@ -93,10 +92,10 @@ while at <= #words do
   end
   if place == '1' and call('EXISTS', built) == 1 then call('RENAME', built, key) end
 end
-return {table.concat(placed)}`;
+return {table.concat(placed)}`);
 
 /** Takes the staged key, its name, a name for the key that it replaces, and its expire time or nothing. */
-const PUBLISH_KEY = `${PRELUDE}
+const PUBLISH_KEY = ownScript(`${PRELUDE}
 local place = call('EXISTS', ARGV[4]) == 0 and '0' or replaces and '1' or '2'
 if place == '2' then return {place} end
 if call('EXISTS', ARGV[3]) == 0 then return {place, 'the key that was being built has gone'} end
@@ -106,10 +105,10 @@ if place == '1' then
 end
 call('RENAME', ARGV[3], ARGV[4])
 if ARGV[6] == '' then call('PERSIST', ARGV[4]) else call('PEXPIREAT', ARGV[4], ARGV[6]) end
-return {place}`;
+return {place}`);
 
 export async function countSlotTransfers(server: RedisConnection): Promise<number | undefined> {
-  const reply = await evalIfAllowed(server, 0, `${OWN_SCRIPT}${TRANSFERS_FUNCTION}\nreturn {slotTransfers()}`);
+  const reply = await evalIfAllowed(server, 0, ownScript(`${TRANSFERS_FUNCTION}\nreturn {slotTransfers()}`));
   return reply && asNumber(reply[0]);
 }
 
