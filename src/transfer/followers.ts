@@ -164,9 +164,11 @@ export class Followers<S extends Source> implements CopyStatus {
         await throttle.checkpoint(signal);
       }
     };
+    const outdated = slots.filter((slot) => this.all.some(({ state }) => state.isOutdated(slot)));
+    const maxKeys = (): number => throttle.batchSize(SETTLED_KEYS);
     await StepQueue.run({ clock, concurrency, afterEach }, async (queue) => {
       let askedAt = clock.now();
-      for await (const { database, keys: found, settled } of sink.scan(slots, () => throttle.batchSize(SETTLED_KEYS))) {
+      for await (const { database, keys: found, settled } of sink.scan(slots, maxKeys, outdated)) {
         if (settled !== undefined) await afterEach(sum(settled), askedAt);
         for (const keys of inPages(found)) {
           const run = async (): Promise<{ done: number }> => {

@@ -100,8 +100,11 @@ export interface Source extends Keyspace {
 export interface Sink<S extends Source> extends Keyspace {
   /** It cannot be read back, so no comparison can make up for a write that was missed. */
   readonly isAppendOnly?: boolean;
-  /** It may leave out keys that their source has, and then goes through at most `maxKeys` for a page. */
-  scan(slots: readonly number[], maxKeys?: () => number): AsyncIterable<ScannedPage>;
+  /**
+   * It may leave out keys that their source has, and then goes through at most `maxKeys` for a page. In the `outdated`
+   * slots writes were missed, so it may have copies of keys that have been deleted.
+   */
+  scan(slots: readonly number[], maxKeys?: () => number, outdated?: readonly number[]): AsyncIterable<ScannedPage>;
   /**
    * Takes the place of the source's scan, unless it gives undefined. It copies or compares most keys by itself, and
    * lists the others. It writes only while its next page is awaited, and never deletes.

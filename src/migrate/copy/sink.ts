@@ -24,7 +24,7 @@ import type {
 } from '../../transfer/interfaces.js';
 import { Copier, mergeResults } from '../../transfer/redis/copier.js';
 import type { MemberType } from '../../transfer/redis/page-reader.js';
-import { compareServers, ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
+import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
 import { readTraits } from '../../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../../transfer/redis/server-traits.js';
@@ -70,13 +70,17 @@ export class GroupSink implements Sink<ServerSource> {
     return this.membersOf(slots).map(({ target }) => target);
   }
 
-  /** It may leave out a slot that is known to have no extra key. */
-  async *scan(slots: readonly number[]): AsyncGenerator<Page> {
+  /**
+   * It leaves out a slot that has as many keys as on the source, unless that is outdated: there a key that has yet to
+   * be copied can make up for one whose deletion was missed.
+   */
+  async *scan(slots: readonly number[], _?: () => number, outdated: readonly number[] = []): AsyncGenerator<Page> {
     const { strays } = this;
     const unserved = new Set(strays?.unservedSlots(this.context));
     for (const member of this.membersOf(slots)) {
       const own = slots.filter((slot) => this.bySlot[slot] === member && (!strays?.has(slot) || unserved.has(slot)));
-      const unsure = (await this.cache?.unevenSlots(member.keyspace, own)) ?? own;
+      const uneven = (await this.cache?.unevenSlots(member.keyspace, own)) ?? own;
+      const unsure = own.filter((slot) => uneven.includes(slot) || outdated.includes(slot));
       if (unsure.length > 0) yield* member.keyspace.scan(unsure);
     }
   }
@@ -107,7 +111,7 @@ export class GroupSink implements Sink<ServerSource> {
   async compare(source: ServerSource, page: Page): Promise<Difference[]> {
     const results = await this.onEach(source, page, async ({ keyspace, target }, share) => {
       const keys = (await this.cache?.compare(target.connection, share)) ?? share.keys;
-      const found = keys.length === 0 ? [] : await compareServers(source.keyspace, keyspace, { ...share, keys });
+      const found = keys.length === 0 ? [] : await source.compareWith(keyspace, { ...share, keys });
       const hasEvicted =
         target.mayEvict && found.some(({ kind }) => kind === 'missing') && (await target.checkForLostKeys());
       return found.map((each): Difference =>

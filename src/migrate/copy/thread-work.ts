@@ -7,7 +7,7 @@ import { allEnded } from '../../model/stop.js';
 import { Meter } from '../../run/meter.js';
 import type { Page } from '../../transfer/interfaces.js';
 import { Copier, mergeResults } from '../../transfer/redis/copier.js';
-import { compareServers, ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
+import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import { ServerSource } from '../../transfer/redis/server-source.js';
 import { readTraits } from '../../transfer/redis/server-traits.js';
 import type { WithWork } from '../../transfer/threads/messages.js';
@@ -54,7 +54,7 @@ export const withWork: WithWork<ThreadPlan> = async (context, plan, use) => {
     ...sourceWork(source, plan.scan),
     copy: async (page) => mergeResults(await onEach(page, ({ copier }, share) => copier.copy(share, false))),
     async compare(page) {
-      const found = await onEach(page, ({ keyspace }, share) => compareServers(source.keyspace, keyspace, share));
+      const found = await onEach(page, ({ keyspace }, share) => source.compareWith(keyspace, share));
       return found.flat().map(({ key }) => key);
     },
   });

@@ -67,7 +67,7 @@ export class WaveCache {
     wave.state = 'scanned';
   }
 
-  /** Those of the slots in which the target has another number of keys than the source. Only these can have extra ones. */
+  /** Those of the slots in which the target has another number of keys than the source. */
   async unevenSlots(target: ServerKeyspace, slots: readonly number[]): Promise<readonly number[]> {
     const uneven = new Set<number>();
     for (const database of await target.databases()) {
@@ -135,7 +135,10 @@ export class WaveCache {
       yield { database, keys: page.keys().filter(isDue) };
     }
     for (const database of databases) {
-      for (const keys of inPages(wave.written.list(slots, database))) yield { database, keys };
+      for (const keys of inPages(wave.written.list(slots, database))) {
+        // A purge takes a key that is on neither server for one that the keeper has, which would hide a loss.
+        yield without({ database, keys }, isLast ? await source.absent({ database, keys }) : []);
+      }
     }
     const isShort = (slot: number): boolean =>
       databases.some(

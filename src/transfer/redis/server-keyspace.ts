@@ -111,10 +111,15 @@ const KINDS: Partial<Record<Verdict, Difference['kind']>> = {
 };
 
 /** Compares a page of keys on two servers by digest. Only keys whose digests are inconclusive are read. */
-export async function compareServers(source: ServerKeyspace, sink: ServerKeyspace, page: Page): Promise<Difference[]> {
+export async function compareServers(
+  source: ServerKeyspace,
+  sink: ServerKeyspace,
+  page: Page,
+  onStream?: (key: Buffer) => void,
+): Promise<Difference[]> {
   const unsure = await unprovenByDigest(source, sink, page);
   const sides = [serverSide(source.connection, page.database), serverSide(sink.connection, page.database)] as const;
-  return unsure.length === 0 ? [] : differencesOf(unsure, await new ValueComparer(...sides).compare(unsure));
+  return unsure.length === 0 ? [] : differencesOf(unsure, await new ValueComparer(...sides).compare(unsure, onStream));
 }
 
 /** The keys whose digests and TTLs do not show them to be equal. */

@@ -4,11 +4,11 @@ import { asText } from '../../clients/resp.js';
 import { readInfo } from '../../clients/server-info.js';
 import { ServerFeed } from '../feeds/server-feed.js';
 import type { FeedOptions } from '../feeds/server-feed.js';
-import type { Feed, KeyWrite, Page, Source } from '../interfaces.js';
+import type { Difference, Feed, KeyWrite, Page, Source } from '../interfaces.js';
 import { without } from '../step-queue.js';
 import { DeletionFilter } from './deletion-filter.js';
 import { KeyReader } from './key-reader.js';
-import { ServerKeyspace } from './server-keyspace.js';
+import { compareServers, ServerKeyspace } from './server-keyspace.js';
 import { readTraits } from './server-traits.js';
 
 export interface SourceOptions {
@@ -146,6 +146,14 @@ export class ServerSource implements Source {
 
   async confirmIntact(): Promise<void> {
     await this.options.confirmMaster();
+  }
+
+  /** The feed is told of the streams, since one that is found equal may never have been copied by this thread. */
+  async compareWith(sink: ServerKeyspace, page: Page): Promise<Difference[]> {
+    const streams: Buffer[] = [];
+    const found = await compareServers(this.keyspace, sink, page, (key) => streams.push(key));
+    this.foundStreams(streams);
+    return found;
   }
 
   /** Call it right after reading these streams. */

@@ -31,6 +31,9 @@ import { haveSameDigest } from './paged-digest.js';
 /** `gone`: neither side has the key, or one has and it expires within a second. `ttl`: the values are equal. */
 export type Verdict = 'same' | 'gone' | 'only-first' | 'only-second' | 'type' | 'value' | 'ttl';
 
+/** Gets each key that is a stream on both sides. */
+type OnStream = (key: Buffer) => void;
+
 const KEYS_AT_ONCE = 1000;
 /** A bound on memory, since each key under comparison may hold a page from either side. */
 const DEEP_KEYS_AT_ONCE = 64;
@@ -58,10 +61,10 @@ export class ValueComparer {
   }
 
   /** A verdict for each key, in order. A thousand small strings take one round trip. Calls may overlap. */
-  async compare(keys: readonly Buffer[]): Promise<Verdict[]> {
+  async compare(keys: readonly Buffer[], onStream?: OnStream): Promise<Verdict[]> {
     const verdicts: Verdict[] = [];
     for (let at = 0; at < keys.length; at += KEYS_AT_ONCE) {
-      verdicts.push(...(await this.compareBatch(keys.slice(at, at + KEYS_AT_ONCE))));
+      verdicts.push(...(await this.compareBatch(keys.slice(at, at + KEYS_AT_ONCE), onStream)));
     }
     return verdicts;
   }
@@ -85,7 +88,7 @@ export class ValueComparer {
     return found;
   }
 
-  private async compareBatch(keys: readonly Buffer[]): Promise<Verdict[]> {
+  private async compareBatch(keys: readonly Buffer[], onStream?: OnStream): Promise<Verdict[]> {
     const start = performance.now();
     const [firsts, seconds] = await Promise.all([
       readHeads(this.first, this.readers[0], keys),
@@ -99,7 +102,9 @@ export class ValueComparer {
       const isWhole = first.start !== undefined && first.start.length < HEAD_BYTES;
       const mayBeHash = (verdict === 'only-first' && !first.start) || (verdict === 'only-second' && !second.start);
       if (mayBeHash || (!isWhole && (verdict === 'same' || verdict === 'ttl'))) {
-        deeper.push(this.limit(async () => void (verdicts[index] = (await this.findDifference(key)) ?? verdict)));
+        deeper.push(
+          this.limit(async () => void (verdicts[index] = (await this.findDifference(key, onStream)) ?? verdict)),
+        );
       }
       return verdict;
     });
@@ -107,7 +112,7 @@ export class ValueComparer {
     return verdicts;
   }
 
-  private async findDifference(key: Buffer): Promise<Verdict | undefined> {
+  private async findDifference(key: Buffer, onStream?: OnStream): Promise<Verdict | undefined> {
     const start = performance.now();
     const [type = '', otherType] = (await callBoth(this.readers, ['TYPE', key])).map(asText);
     if (type === 'none' || otherType === 'none') {
@@ -117,6 +122,7 @@ export class ValueComparer {
       return type === 'none' ? 'only-second' : 'only-first';
     }
     if (type !== otherType) return 'type';
+    if (type === 'stream') onStream?.(key);
     try {
       if (this.prefersDigests && (await haveSameDigest(this.readers, key, type))) return undefined;
       return (await this.sameValue(key, type)) ? undefined : 'value';
