@@ -34,6 +34,8 @@ function evicts({ fields }: ServerInfo): boolean {
 /** Stops a move before its target is full, since with an evicting policy it would drop keys in silence. */
 export class MemoryGuard {
   private checkedAt = performance.now();
+  /** Since the guard was made. Checks run side by side, and each must fail, not only the first to see an eviction. */
+  private evicted = 0;
 
   /** A return trip may use the last twentieth too: its keys were there before, and an abort must be able to end. */
   constructor(
@@ -69,10 +71,15 @@ export class MemoryGuard {
     const evicted = info.evictedKeys - this.last.evictedKeys;
     this.last = info;
     this.checkedAt = performance.now();
-    if (evicted <= 0) return;
-    if (this.context?.pacing.allowEviction) return this.context.meter.addEvicted(evicted);
-    throw failed('target-full', `server ${this.last.address} is full, and has evicted ${counted(evicted, 'key')}`, {
-      hint: hintWhenFull(this.last),
-    });
+    if (evicted > 0 && this.context?.pacing.allowEviction) return this.context.meter.addEvicted(evicted);
+    this.evicted += Math.max(0, evicted);
+    if (this.evicted === 0) return;
+    throw failed(
+      'target-full',
+      `server ${this.last.address} is full, and has evicted ${counted(this.evicted, 'key')}`,
+      {
+        hint: hintWhenFull(this.last),
+      },
+    );
   }
 }
