@@ -17,7 +17,7 @@ import { limitHeapGrowth } from './heap.js';
 import type { Session } from './session.js';
 import { chosenPacing, withMatchOption, withPacingOptions, withRateOptions } from './shared-options.js';
 import type { MatchOptions, PacingOptions } from './shared-options.js';
-import { accessTo, withDatabaseOption, withTarget, withTlsOptions } from './target-options.js';
+import { accessTo, withDatabaseOption, withStraysOption, withTarget, withTlsOptions } from './target-options.js';
 import type { TargetOptions } from './target-options.js';
 
 interface SwitchOptions {
@@ -91,7 +91,7 @@ export function define(cutover: CliCommand): void {
     .option('--allow-eviction', 'for caches: go on although Codis is full and evicts');
   withMatchOption(undoCommand, "where the target has keys of others: this product's");
   withDatabaseOption(undoCommand, "the cutover's own --database, if the switch was made before 2.0");
-  withRateOptions(withTlsOptions(withMaxHoldOption(undoCommand)))
+  withRateOptions(withTlsOptions(withMaxHoldOption(withStraysOption(undoCommand))))
     .example('cutover undo --dry-run', "cutover undo --match 'orders:*'", 'cutover undo --discard-writes')
     .handle(undo);
 }
@@ -222,14 +222,22 @@ async function abortAndClean(session: Session, options: AbortOptions, url?: stri
 }
 
 async function undo(session: Session, options: UndoCommandOptions, url: string | undefined): Promise<Result> {
-  const { match = [], database, maxHold = DEFAULT_MAX_HOLD_MS, discardWrites = false } = options;
+  const { match = [], database, strays, maxHold = DEFAULT_MAX_HOLD_MS, discardWrites = false } = options;
   if (discardWrites && (match.length > 0 || url !== undefined))
     throw usage('usage', '--discard-writes reads nothing from the target', { hint: 'leave out the URL and --match' });
   limitHeapGrowth();
   const { undoCutover } = await import('../cutover/undo/index.js');
   const dryRun = session.options.dryRun === true;
   const result = await undoCutover(await session.cluster(), {
-    ...{ dryRun, discardsWrites: discardWrites, match, database, pacing: chosenPacing(options), maxHoldMs: maxHold },
+    ...{
+      dryRun,
+      discardsWrites: discardWrites,
+      match,
+      database,
+      strays,
+      pacing: chosenPacing(options),
+      maxHoldMs: maxHold,
+    },
     accessTo: ({ target, user }) => accessTo(session, url ?? target, { ...options, user }),
     confirm: (plan) => session.confirm((screen) => undoView(screen, screen.style.yellow('will'), plan)),
   });

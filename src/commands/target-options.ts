@@ -27,14 +27,14 @@ export function withTarget(
   command: CliCommand,
   database = "only this database of Codis's; on a cluster it becomes 0",
 ): CliCommand {
-  return withTlsOptions(withDatabaseOption(command.argument('<url>', URL_HELP), database)).option(
-    '--strays <what>',
-    'copy or leave the keys on a group that does not own their slot',
-    (text) => {
-      if (text === 'copy' || text === 'leave') return text;
-      throw usage('usage', '--strays takes copy or leave', { hint: 'codis-admin key strays lists those keys' });
-    },
-  );
+  return withStraysOption(withTlsOptions(withDatabaseOption(command.argument('<url>', URL_HELP), database)));
+}
+
+export function withStraysOption(command: CliCommand): CliCommand {
+  return command.option('--strays <what>', 'copy or leave the keys on a group that does not own their slot', (text) => {
+    if (text === 'copy' || text === 'leave') return text;
+    throw usage('usage', '--strays takes copy or leave', { hint: 'codis-admin key strays lists those keys' });
+  });
 }
 
 export function withDatabaseOption(command: CliCommand, description: string): CliCommand {

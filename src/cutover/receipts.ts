@@ -73,6 +73,16 @@ export async function confirmReceipts(sides: Sides, source: SourceGroup, receipt
   return hasOthers.includes(true);
 }
 
+/** How many products have receipts there; 0 if this one is not among them. */
+export async function countProducts(target: TargetClient, receipt: CutoverReceipt): Promise<number> {
+  const [[database = 0], name] = [receipt.databases, nameOf(receipt.tags[0] ?? 0)];
+  const [value, fields] = await target.call(database, [
+    ['HGET', name, receipt.field],
+    ['HLEN', name],
+  ]);
+  return asText(value) === valueOf(receipt, database) ? asNumber(fields) : 0;
+}
+
 export async function eraseReceipts(target: TargetClient, { field, tags, databases }: CutoverReceipt): Promise<void> {
   for (const database of databases) await deleteOwnFields(new Ledger(target, database), tags.map(nameOf), field);
 }

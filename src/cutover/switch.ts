@@ -62,6 +62,8 @@ export abstract class AllSlotsSwitch<P extends SwitchPlan = SwitchPlan> implemen
   protected abstract checkLocked(topology: Topology): Promise<void>;
   /** The metadata that the commit stores. */
   protected abstract switched(writer: Writer, request: SwitchOptions): Topology;
+  /** Runs while the product's lock is still held. It must not fail. */
+  protected beforeRelease?(writer: Writer): Promise<void>;
   /** Says whether the commit is stored, and if so does all that comes after it. */
   protected abstract finishIfStored(writer: Writer, router: Router, hasPushed: boolean): Promise<boolean>;
 
@@ -142,8 +144,10 @@ export abstract class AllSlotsSwitch<P extends SwitchPlan = SwitchPlan> implemen
 
   async releaseLock(): Promise<void> {
     const { lock } = this;
+    if (lock === undefined) return;
     this.lock = undefined;
-    await lock?.writer.release();
+    await this.beforeRelease?.(lock.writer);
+    await lock.writer.release();
   }
 
   /** Runs the last step under the product's lock, and releases that. */

@@ -1,11 +1,12 @@
 /** `key import` and `key export`: a copy between this product and another deployment. Both go on serving. */
 import { createHash } from 'node:crypto';
 import type { Context } from '../clients/context.js';
+import { checkDatabases } from '../cutover/check/applications.js';
 import { checkNodes } from '../cutover/check/target.js';
 import { removeLedger } from '../cutover/control.js';
 import { describeSlots } from '../model/change.js';
 import { refuseIfCutOver } from '../model/cutover.js';
-import { CodisError, hasCode, refused } from '../model/errors.js';
+import { CodisError, failed, hasCode, refused } from '../model/errors.js';
 import { KeyFilter } from '../model/glob.js';
 import type { KeyCopyPlan, KeyCopyResult } from '../model/import-export.js';
 import { counted, formatNumber } from '../model/quantities.js';
@@ -112,6 +113,10 @@ async function refuseSameCopy(cluster: Cluster, name: string, own?: string): Pro
   );
 }
 
+function isRefusal(error: unknown): error is CodisError {
+  return error instanceof CodisError && error.kind === 'refused';
+}
+
 /** Nothing has been written yet. */
 function refuseCopy(error: unknown): never {
   if (!(error instanceof CodisError) || error.kind !== 'failed') throw error;
@@ -191,7 +196,11 @@ function runCopy(cluster: Cluster, request: KeyCopyRequest, copy: CheckedCopy): 
       return verified?.compared ?? 0;
     } catch (error) {
       const again = 'the source is unchanged; to go on, run the command again';
-      const failure = asRunFailure(hasCode(error, 'source-emptied') ? error.withHint(again) : error, again);
+      const found = hasCode(error, 'source-emptied') ? error.withHint(again) : error;
+      const failure = asRunFailure(
+        isRefusal(found) ? failed(found.code, found.message, { hint: found.hint }) : found,
+        again,
+      );
       run.failStops(failure);
       throw failure;
     }
@@ -232,6 +241,8 @@ function syncOf(
       await attempt.sink.waitForReplicas(run.signal);
       await allEnded([attempt.sink.targetWatch.confirmStillMaster(), sync.confirmSources(attempt.sides)]);
       refuseProblems(attempt.strays.problems);
+      // The target may have only database 0, and a client may have begun to use another.
+      refuseProblems(await checkDatabases(attempt.sides, await source.read()));
     },
   });
   return sync;

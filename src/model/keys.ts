@@ -62,7 +62,10 @@ export const RESTORE_PREFIX = `${OWN_KEY_PREFIX}restore:`;
 /** A big key that `key delete` has taken from its clients, and is freeing in parts. */
 export const TRASH_PREFIX = `${OWN_KEY_PREFIX}trash:`;
 
-const SERVER_LOCAL_NAMES = ['restore:', 'trash:', 'probe:', 'receipt:', 'feed:'].map((kind) =>
+/** A big key that an undo is building, and that has yet to get its name. */
+export const STAGED_PREFIX = `${OWN_KEY_PREFIX}staged:`;
+
+const SERVER_LOCAL_NAMES = ['restore:', 'staged:', 'trash:', 'probe:', 'receipt:', 'feed:'].map((kind) =>
   Buffer.from(OWN_KEY_PREFIX + kind),
 );
 const OWN_NAMES = [...SERVER_LOCAL_NAMES, Buffer.from(`${OWN_KEY_PREFIX}cutover:`)];

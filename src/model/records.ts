@@ -138,18 +138,18 @@ const PROXY = struct({
 
 const SENTINELS = struct({ servers: optional(listOf(ADDRESS)), out_of_sync: FLAG });
 
+const TARGET_STATE = struct({
+  masters: listOf(struct({ address: ADDRESS, replid: TEXT, evicted_keys: absentOr(INTEGER) })),
+  marks: listOf(struct({ database: INTEGER, hash_slot: wholeNumber(0, 16_383), mark: INTEGER })),
+});
+
 const CUTOVER = struct({
   target: ADDRESS,
   switched_at: TEXT,
   forward: absentOr(struct({ group: GROUP_ID, address: ADDRESS })),
   owners: listOf(struct({ group: GROUP_ID, slots: TEXT })),
   unfinished: optional(FLAG),
-  unconfirmed: absentOr(
-    struct({
-      masters: listOf(struct({ address: ADDRESS, replid: TEXT, evicted_keys: absentOr(INTEGER) })),
-      marks: listOf(struct({ database: INTEGER, hash_slot: wholeNumber(0, 16_383), mark: INTEGER })),
-    }),
-  ),
+  unconfirmed: absentOr(TARGET_STATE),
   user: optional(TEXT),
   database: absentOr(INTEGER),
   copied_strays: optional(FLAG),
@@ -167,6 +167,7 @@ const CUTOVER = struct({
     struct({
       match: optional(listOf(TEXT)),
       complete: optional(FLAG),
+      unconfirmed: absentOr(TARGET_STATE),
       loss: absentOr(struct({ code: TEXT, message: TEXT })),
     }),
   ),

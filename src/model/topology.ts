@@ -135,6 +135,8 @@ export interface CopyBack {
   readonly match?: readonly string[];
   /** Codis was equal to the target when it reopened. */
   readonly complete?: boolean;
+  /** Codis's masters have yet to be checked after the commit, against this. */
+  readonly unconfirmed?: TargetState;
   /** What was found after that. It is reported until someone accepts it. */
   readonly loss?: { readonly code: string; readonly message: string };
 }

@@ -105,7 +105,7 @@ export function refuseEmptiedSources(before: readonly SourceGroup[], now: readon
   const owned = new Set(now.flatMap(({ slots }) => slots));
   const dropped = sortedSlots(before.flatMap(({ slots }) => slots).filter((slot) => !owned.has(slot)));
   if (dropped.length > 0) {
-    throw failed('source-emptied', `no group owns ${describeSlots(dropped)} now; the target still has the copies`, {
+    throw failed('source-emptied', `no group owns ${describeSlots(dropped)} now; the copies are kept`, {
       hint: EMPTIED_HINT,
     });
   }
@@ -122,7 +122,7 @@ export function refuseEmptiedSources(before: readonly SourceGroup[], now: readon
       continue;
     const event = earlier.master === source.master ? 'was restarted or flushed' : `has replaced ${earlier.master}`;
     const message = `${source.master} ${event}, and has ${counted(keysOf(source), 'key')} of its ${counted(keysOf(earlier), 'key')}`;
-    throw failed('source-emptied', `${message}; the target still has the copies`, {
+    throw failed('source-emptied', `${message}; the copies are kept`, {
       hint: EMPTIED_HINT,
     });
   }

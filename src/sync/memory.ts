@@ -17,17 +17,17 @@ export async function checkMemory(sides: Sides, copies: number, allowEviction: b
   const needs = masters.some(({ info }) => info.maxMemory > 0) ? await estimateNeeds(sides, copies) : undefined;
   return masters.flatMap(({ address, info }) => {
     if (!info.fields.has('maxmemory')) {
-      const message = `the target ${address} does not tell its memory, so nothing shows whether the keys fit, or it evicts`;
+      const message = `${sides.target.describe(address)} does not tell its memory, so nothing shows whether the keys fit, or it evicts`;
       return [warning('target-full', message, 'make sure that it has room for them')];
     }
     const [needed, free] = [needs?.get(address) ?? 0, usableMemory(info)];
     if (needed > free) {
-      const message = `the target ${address} needs about ${formatBytes(needed)} for its keys, and has ${formatBytes(free)} free`;
-      const hint = 'give the target more memory or more masters; for a cache that evicts, add --allow-eviction';
+      const message = `${sides.target.describe(address)} needs about ${formatBytes(needed)} for its keys, and has ${formatBytes(free)} free`;
+      const hint = 'give it more memory or more masters; for a cache that evicts, add --allow-eviction';
       return [(allowEviction && evicts(info) ? warning : problem)('target-full', message, hint)];
     }
     if (!evicts(info) || allowEviction) return [];
-    const message = `the target ${address} evicts keys when it is full (${info.fields.get('maxmemory_policy')}), and the run stops before that`;
+    const message = `${sides.target.describe(address)} evicts keys when it is full (${info.fields.get('maxmemory_policy')}), and the run stops before that`;
     return [warning('target-evicts', message, 'leave it room to grow, or set its maxmemory-policy to noeviction')];
   });
 }

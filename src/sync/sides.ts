@@ -152,15 +152,15 @@ export class Sides implements Endpoints {
 
   private async confirmMaster(source: SourceGroup): Promise<void> {
     if ((await readInfo(this.connection(source), 'replication')).isMaster) return;
-    throw failed('not-a-master', `${source.master} is no longer the master of group ${source.group}`, {
-      hint: 'codis-admin check',
+    throw failed('not-a-master', `${source.master} is no longer a master`, {
+      hint: 'run the command again once its failover has ended',
     });
   }
 }
 
 function targetSide(target: TargetClient, database: number): ValueSide {
   return {
-    name: `the target ${target.name}`,
+    name: target.describe(),
     isOneServer: target.kind === 'server',
     room: target.room.forReads,
     send: (commands) => target.send(database, commands),

@@ -151,7 +151,7 @@ export class TargetSink implements Sink<ServerSource> {
       const master = await this.laggingMaster(REPLICA_POLL_MS);
       if (master === undefined) return;
       if (performance.now() > deadline) {
-        throw failed('target-replica-behind', `a replica of the target's master ${master} does not catch up`, {
+        throw failed('target-replica-behind', `a replica of ${this.sides.target.describe(master)} does not catch up`, {
           hint: 'mend or remove that replica, then try again',
         });
       }

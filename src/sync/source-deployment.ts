@@ -50,7 +50,12 @@ export class SourceDeployment {
     const { access, remotes } = this;
     if (access.readGroups !== undefined) return access.readGroups();
     if (this.isCluster) return this.readCluster();
-    const source = await readMaster(remotes, { group: 1, master: access.url.address, slots: ALL_SLOTS });
+    const source = await readMaster(remotes, { group: 1, master: access.url.address, slots: ALL_SLOTS }).catch(
+      (error: unknown) => {
+        if (!hasCode(error, 'not-a-master')) throw error;
+        throw failed(error.code, `${this.name} is a replica`, { hint: 'give the URL of its master' });
+      },
+    );
     await this.failoverDetector.confirmNoneIsPromoted(source.info);
     return [source];
   }

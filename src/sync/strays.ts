@@ -135,7 +135,7 @@ export class Strays {
     if (all.count === 0 && !this.hasOverflowed) return [];
     const keys = this.hasOverflowed ? `over ${formatNumber(MAX_STRAYS)} keys` : counted(all.count, 'key');
     const message = `${nameGroups(groups)} ${groups.size > 1 ? 'hold' : 'holds'} ${keys} outside ${groups.size > 1 ? 'their' : 'its'} own slots`;
-    if (this.choice === 'leave') return [warning('strays', `${message}, left on Codis alone`, LIST_HINT, all)];
+    if (this.choice === 'leave') return [warning('strays', `${message}, which are not copied`, LIST_HINT, all)];
     if (this.choice === undefined) {
       const hint = `${LIST_HINT}; run the command with --strays copy if the applications use them, or with --strays leave`;
       return [problem('strays', `${message}, where scripts and commands with several keys may use them`, hint, all)];

@@ -18,6 +18,6 @@ export async function checkValues({ signal }: Pick<Context, 'signal'>, sides: Si
       signal,
     },
   );
-  const refusal = unsupportedKeysRefusal(found);
+  const refusal = unsupportedKeysRefusal(found, target.describe());
   return refusal === undefined ? [] : [{ ...asProblem(refusal), count: found.count }];
 }

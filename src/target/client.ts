@@ -18,7 +18,7 @@ import type { TargetAccess } from './node.js';
 import { TargetRoom } from './room.js';
 import { parseRedirection, readProductMap, readSlotMap, singleServerMap } from './slot-map.js';
 import type { Redirection, SlotMap } from './slot-map.js';
-import { formatTargetUrl } from './url.js';
+import { describeTarget, formatTargetUrl } from './url.js';
 
 const ASKING: Command = ['ASKING'];
 const RETRY_MS = 10;
@@ -30,7 +30,7 @@ const RETRY_MS = 10;
 export class TargetClient {
   private readonly opening = new Map<string, Promise<TargetNode>>();
   private readonly nodes = new Map<string, TargetNode>();
-  readonly room = new TargetRoom(this.nodes);
+  readonly room = new TargetRoom(this.nodes, (address) => this.describe(address));
   /** By database and name, the keys that live on another master than their slot's. */
   private readonly strays = new Map<string, string>();
   private closed = false;
@@ -86,6 +86,11 @@ export class TargetClient {
 
   get name(): string {
     return formatTargetUrl(this.access.url);
+  }
+
+  /** What messages call it, or one of its servers. */
+  describe(server?: string): string {
+    return describeTarget(this.access.url, server);
   }
 
   /** The last part of the names of the ledger's sets. */
@@ -176,7 +181,7 @@ export class TargetClient {
 
   /** An error reply fails the call. */
   async call(database: number, commands: readonly KeyCommand[], timeoutMs?: number): Promise<Reply[]> {
-    return repliesOf(this.name, commands, await this.send(database, commands, timeoutMs));
+    return repliesOf(this.describe(), commands, await this.send(database, commands, timeoutMs));
   }
 
   /** Sends each command to the node that has its key. Those on one key run in order, and some may run twice. */
@@ -211,7 +216,7 @@ export class TargetClient {
             const redirection = redirected.get(name) ?? (await this.followRedirection(address, key, answer));
             if (redirection === undefined) continue;
             if (performance.now() > deadline)
-              throw failed('target-changed', replyError(address, command, answer).message);
+              throw failed('target-changed', replyError(this.describe(address), command, answer).message);
             redirected.set(name, redirection);
             append(nextRoutes, redirection.address, index);
             if (redirection.kind === 'ASK') nextAsking.add(index);
@@ -264,7 +269,7 @@ export class TargetClient {
     if (!(answer instanceof Error)) return undefined;
     if (answer.message.startsWith('TRYAGAIN')) return { kind: 'MOVED', address: this.ownerOf(key) };
     if (/^(CLUSTERDOWN|LOADING|READONLY|MASTERDOWN)/.test(answer.message)) {
-      throw failed('target-changed', `the target ${address} takes no writes: ${answer.message}`);
+      throw failed('target-changed', `${this.describe(address)} takes no writes: ${answer.message}`);
     }
     const redirection = parseRedirection(answer.message, address);
     if (redirection?.kind === 'MOVED') {

@@ -23,7 +23,7 @@ import type { SourceGroup } from '../product/sources.js';
 import { ServerKeyspace } from '../transfer/redis/server-keyspace.js';
 import { readTraits } from '../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
-import { parseTargetUrl } from './url.js';
+import { describeTarget, parseTargetUrl } from './url.js';
 import type { TargetUrl } from './url.js';
 
 export interface TargetAccess {
@@ -159,7 +159,7 @@ export class TargetNode {
     [this.replicaCount, this.latest] = [info.onlineReplicas, info];
     // The id changes with each promotion, so this also shows a failover there and back.
     if (info.isMaster && info.fields.get('master_replid') === this.info.fields.get('master_replid')) return info;
-    throw failed('target-changed', `the target's master ${this.address} has failed over`);
+    throw failed('target-changed', `${describeTarget(this.access.url, this.address)} has failed over`);
   }
 
   close(): void {
@@ -183,7 +183,7 @@ export class TargetNode {
     } catch (error) {
       if (!isReplyError(error)) throw error;
       this.access.report.warn(
-        'the target allows no CLIENT LIST or CLIENT KILL, so a write that the network delays past a reconnection ' +
+        `${describeTarget(this.access.url)} allows no CLIENT LIST or CLIENT KILL, so a write that the network delays past a reconnection ` +
           'is caught only if it arrives before the last comparison',
       );
     }
@@ -236,13 +236,13 @@ export function replyError(peer: string, [name]: Command, answer: BulkReply | un
     '',
   );
   if (reply.startsWith('OOM')) {
-    return failed('target-full', `the target ${peer} is out of memory`, {
+    return failed('target-full', `${peer} is out of memory`, {
       hint: 'give it more memory or more masters, then run the command again',
     });
   }
-  return failed('redis-error', `the target ${peer} refused ${String(name)}: ${reply}`, {
+  return failed('redis-error', `${peer} refused ${String(name)}: ${reply}`, {
     cause: reply,
-    hint: reply.startsWith('NOPERM') ? ACL_HINT : 'codis-admin cutover check URL',
+    hint: reply.startsWith('NOPERM') ? ACL_HINT : 'mend that on the server, then run the command again',
   });
 }
 

@@ -62,7 +62,10 @@ export class TargetRoom {
   private left = 0;
   private lookedAt = -Infinity;
 
-  constructor(private readonly masters: ReadonlyMap<string, TargetNode>) {}
+  constructor(
+    private readonly masters: ReadonlyMap<string, TargetNode>,
+    private readonly describe: (address: string) => string,
+  ) {}
 
   get canEvict(): boolean {
     return this.evicting.length > 0;
@@ -106,7 +109,7 @@ export class TargetRoom {
     await Promise.all(this.underWay);
     const { address, bytes } = await this.readTightest();
     if (wanted > bytes) {
-      const message = `the target ${address} has room for ${formatBytes(bytes)} more, and would evict keys for the copy`;
+      const message = `${this.describe(address)} has room for ${formatBytes(bytes)} more, and would evict keys for the copy`;
       throw failed('target-full', message, {
         hint: 'give it more memory or more masters, then run the command again; for a cache, add --allow-eviction',
       });

@@ -55,6 +55,12 @@ export function formatTargetUrl({ address, secure, codis }: TargetUrl): string {
   return `${secure ? 'rediss' : 'redis'}://${address}`;
 }
 
+/** For messages. In an undo or an import this product takes the keys, and "the target" would be read as the other side. */
+export function describeTarget(url: TargetUrl, server?: string): string {
+  if (url.address !== '' || url.codis !== undefined) return `the target ${server ?? formatTargetUrl(url)}`;
+  return server === undefined ? 'Codis' : `Codis's server ${server}`;
+}
+
 /** The product is the last name of the path. What comes before it is written as for `--zookeeper`. */
 function productOf(kind: CoordinatorSettings['kind'], text: string): TargetUrl['codis'] {
   const [, address, product] = /^(.+)\/(\w[\w.-]*)\/?$/s.exec(text) ?? [];

@@ -60,7 +60,7 @@ export class TargetWatch {
     if (target.kind === 'server') await this.failoverDetector.confirmNoneIsPromoted(infos[0] as ServerInfo);
     const before = new Map((await target.masters()).map(({ info }) => [info.address, info.evictedKeys]));
     this.evictedKeys = sum(infos.map(({ address, evictedKeys }) => evictedKeys - (before.get(address) ?? 0)));
-    if (this.evictedKeys > 0 && !this.allowEviction) throw evictionError(this.evictedKeys);
+    if (this.evictedKeys > 0 && !this.allowEviction) throw evictionError(target, this.evictedKeys);
     if (!isMarked) throw flushError(target);
     this.masters = infos.map((info) => ({
       address: info.address,
@@ -96,8 +96,10 @@ export class TargetWatch {
     const [, acknowledged] = await writer.callInBulk(bulkRequestOf(commands), wait + target.access.timeoutMs);
     if (!(acknowledged instanceof Error)) return Number(acknowledged) >= wanted;
     if (!/^(NOPERM|ERR unknown command)/.test(acknowledged.message))
-      repliesOf(node.address, [['WAIT']], [acknowledged]);
-    target.access.report.warn('the target allows no WAIT, so its replicas may lack the last second of writes');
+      repliesOf(target.describe(node.address), [['WAIT']], [acknowledged]);
+    target.access.report.warn(
+      `${target.describe()} allows no WAIT, so its replicas may lack the last second of writes`,
+    );
     return (await readInfo(node.control, 'replication')).onlineReplicas >= wanted;
   }
 
@@ -112,9 +114,8 @@ export async function confirmTargetState(target: TargetClient, { masters, marks 
   const infos = await target.confirmUnchanged();
   for (const { address, replid, evicted_keys: evicted = Infinity } of masters) {
     const info = infos.find((each) => replidOf(each) === replid);
-    if (info === undefined)
-      throw failed('target-changed', `the target's master ${address} has restarted or failed over`);
-    if (info.evictedKeys > evicted) throw evictionError(info.evictedKeys - evicted);
+    if (info === undefined) throw failed('target-changed', `${target.describe(address)} has restarted or failed over`);
+    if (info.evictedKeys > evicted) throw evictionError(target, info.evictedKeys - evicted);
   }
   if (!(await hasMarks(target, marks))) throw flushError(target);
   if (target.kind === 'server') await new FailoverDetector(target.access).confirmWithSentinels(infos[0] as ServerInfo);
@@ -131,12 +132,12 @@ function replidOf({ fields, runId }: ServerInfo): string {
   return fields.get('master_replid') ?? runId;
 }
 
-function flushError({ name }: TargetClient): Error {
-  return failed('target-changed', `the target ${name} was flushed`);
+function flushError(target: TargetClient): Error {
+  return failed('target-changed', `${target.describe()} was flushed`);
 }
 
-function evictionError(keys: number): Error {
-  return failed('target-evicts', `the target is full, and has evicted ${counted(keys, 'key')}`, {
+function evictionError(target: TargetClient, keys: number): Error {
+  return failed('target-evicts', `${target.describe()} is full, and has evicted ${counted(keys, 'key')}`, {
     hint: 'give it more memory and run the command again; for a cache, add --allow-eviction',
   });
 }
@@ -219,8 +220,8 @@ export class FailoverDetector {
   }
 
   private replaced(master: ServerInfo, address: string): Error {
-    return failed('target-replaced', `the target ${master.address} has failed over to ${address}`, {
-      hint: `Codis serves as before; run the cutover again with ${formatTargetUrl({ ...this.access.url, address })}`,
+    return failed('target-replaced', `${master.address} has failed over to ${address}`, {
+      hint: `run the command again with ${formatTargetUrl({ ...this.access.url, address })}`,
     });
   }
 }

@@ -17,6 +17,7 @@ import type { LedgerEviction } from './ledger.js';
 import { repliesOf } from './node.js';
 import { growthOf, KEY_OVERHEAD_BYTES } from './room.js';
 import type { TargetRoom } from './room.js';
+import { stageKey } from './staged-keys.js';
 import { createStrings } from './strings.js';
 
 /** Every database here is one of Codis's. */
@@ -36,11 +37,15 @@ export class TargetDestination implements Destination {
   }
 
   get name(): string {
-    return `the target ${this.target.name}`;
+    return this.target.describe();
   }
 
   get storeStrings(): Destination['storeStrings'] {
     return this.expectNew ? (database, strings) => this.writerOf(database).storeStrings(strings) : undefined;
+  }
+
+  get stage(): Destination['stage'] {
+    return this.target.access.ownsEveryKey ? (database, key) => stageKey(this.target, database, key) : undefined;
   }
 
   async admit(bytes: number): Promise<void> {
@@ -231,7 +236,7 @@ class CopyWriter {
     });
     await ledger.withdraw(foreign);
     this.refuseForeign(foreign);
-    repliesOf(target.name, batch, answers);
+    repliesOf(target.describe(), batch, answers);
   }
 
   private refuseForeign([key]: readonly Buffer[]): void {

@@ -538,7 +538,7 @@ class RepairPolicy<S extends Source> {
     const more = others > 0 ? `, and differs in at least ${formatNumber(others)} more` : '';
     const sides = `the copy differs from ${this.source.name}, and no write explains it`;
     return failed('copy-differs', `${sides}: ${this.transfer.sink.name} ${cause}${more}`, {
-      hint: 'the source still serves these slots and has all their keys; stop whatever changes keys on the target',
+      hint: `the source still serves these slots and has all their keys; stop whatever changes keys on ${this.transfer.sink.name}`,
     });
   }
 }

@@ -87,7 +87,7 @@ async function syncUnderLock<S extends Source>(
   const [objection, isReplicated, isEqual, isUnwritten] = await Promise.all(checks);
   if (objection !== undefined) return objection;
   if (!isUnwritten) return 'keys were written while their slots were locked, by a script or past the proxies';
-  if (!isEqual) return 'the last keys differed, so something may write to the target past the proxies';
+  if (!isEqual) return `the last keys differed, so something may write to ${sink.name} past the proxies`;
   if (!isReplicated) return `the replicas of ${sink.name} did not catch up in time`;
   const isCurrent = ({ follower: { state }, slots: own }: SourceSlots<S>): boolean =>
     state.among(own, 'ready').length === own.length && state.bigKeysOf(own).every(({ big }) => big.dirtyCount === 0);

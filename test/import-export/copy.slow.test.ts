@@ -65,6 +65,8 @@ describe('key import', () => {
     await Promise.all([client.set('cart:same', 1), codis.set('cart:same', 1)]);
     await Promise.all([client.set('cart:differs', 'new'), codis.set('cart:differs', 'old')]);
     await cluster.proxies[0]!.client(3).set('cart:1', 'in another database');
+    // A limit makes the checks estimate the memory.
+    for (const server of cluster.servers) await server.client().config('SET', 'maxmemory', '1073741824');
     const before = await snapshot(cluster);
     const args = ['import', source.url, '--match', 'cart:*'];
 
@@ -138,6 +140,14 @@ describe('key export', () => {
     expect(succeeded(await run.done).json).toMatchObject({ changed: true, keys: 599 });
     expect(await snapshot(await target.masters())).toEqual(only(before, 'cart:'));
     await expectKeysInPlace(cluster, before);
+  });
+
+  it('fails if a database that the cluster lacks has got keys meanwhile', async () => {
+    const [cluster, target] = await Promise.all([startProduct(), startTargetCluster({ replicas: 0 })]);
+    const run = await follow(cluster, 'export', target.url);
+    await cluster.proxies[0]!.client(3).set('new', 1);
+    expect((await cluster.cli('move', 'stop')).code).toBe(1);
+    expect(failure(await run.done)).toEqual([1, 'other-databases']);
   });
 
   it('copies every database to another product, which imports it back unchanged', async () => {

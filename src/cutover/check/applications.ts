@@ -58,9 +58,9 @@ export async function checkClientCommands(
 }
 
 /** A problem, unless the operator has chosen the database. */
-export async function checkDatabases(sides: Sides): Promise<CutoverFinding[]> {
+export async function checkDatabases(sides: Sides, latest = sides.sources): Promise<CutoverFinding[]> {
   const { sources, databases } = sides;
-  const left = databases.leftBehind(sources.map(({ info }) => info));
+  const left = databases.leftBehind(latest.map(({ info }) => info));
   const [first] = left.keys();
   if (first === undefined) return checkLastDatabase(sides);
   const found = new KeyCount();
@@ -72,7 +72,7 @@ export async function checkDatabases(sides: Sides): Promise<CutoverFinding[]> {
   const where = [...left].map(([database, keys]) => `database ${database} has ${counted(keys, 'key')}`).join(', ');
   if (databases.chosen !== undefined) {
     const message = `only database ${databases.chosen} is copied, and ${where}`;
-    return [warning('other-databases', message, 'those keys stay on Codis alone; move any that you need', details)];
+    return [warning('other-databases', message, 'those keys are not copied; move any that you need', details)];
   }
   const hint = 'move those keys to database 0; or copy one database with --database N, and leave the rest on Codis';
   return [problem('other-databases', `Redis Cluster has only database 0, and ${where}`, hint, details)];
@@ -86,7 +86,9 @@ async function checkLastDatabase({ sources, target, databases }: Sides): Promise
   } catch (error) {
     if (!isReplyError(error, /DB index/i)) throw error;
     const hint = `raise ${target.isCluster ? 'cluster-databases' : 'databases'} there, or copy one with --database N`;
-    return [problem('other-databases', `the target has no database ${last}, in which Codis has keys`, hint)];
+    return [
+      problem('other-databases', `${target.describe()} has no database ${last}, in which the source has keys`, hint),
+    ];
   }
 }
 

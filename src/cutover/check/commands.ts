@@ -46,7 +46,7 @@ export async function checkServerCommands(context: Context, sides: Sides): Promi
       keys.map((key) => ['SET', key, '', 'PX', PROBE_LIFETIME_MS]),
     );
     const commands = keys.flatMap((key) => commandsOn(key, `${READS}, ${WRITES}`));
-    return lacking(`the target ${target.name}`, commands, await target.send(0, commands));
+    return lacking(target.describe(), commands, await target.send(0, commands));
   });
   return (await allEnded([...sources.map(onSource), onTarget])).flat();
 }
@@ -63,7 +63,7 @@ function lacking(server: string, commands: readonly Command[], answers: readonly
     answer instanceof Error && /unknown command|^NOPERM/i.test(answer.message);
   const names = new Set(commands.filter((_, index) => isRefused(answers[index])).map(([name]) => String(name)));
   if (names.size === 0) return [];
-  const message = `${server} refuses ${[...names].join(', ')}, which the cutover needs`;
+  const message = `${server} refuses ${[...names].join(', ')}, which the copy needs`;
   return [
     problem('command-missing', message, 'undo the rename-command, or give the user that right', { count: names.size }),
   ];

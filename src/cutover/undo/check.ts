@@ -1,15 +1,17 @@
 /** What must hold before an undo writes to Codis. Whatever fails here has changed nothing. */
+import type { StrayChoice } from '../../model/cutover.js';
 import { refused } from '../../model/errors.js';
 import { describeKeys, isOwnKey } from '../../model/keys.js';
 import { counted, sum } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { allEnded } from '../../model/stop.js';
+import { allEnded, endsWithin } from '../../model/stop.js';
 import type { CutoverReceipt, Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import type { SourceGroup } from '../../product/sources.js';
 import { KeyCount, refuseProblems } from '../../sync/findings.js';
 import { checkMemory } from '../../sync/memory.js';
 import { Sides } from '../../sync/sides.js';
+import { Strays } from '../../sync/strays.js';
 import { checkValues } from '../../sync/values.js';
 import { TargetClient } from '../../target/client.js';
 import { checkServerCommands } from '../check/commands.js';
@@ -24,6 +26,8 @@ export interface UndoChecks {
   readonly scope: CopyBackScope;
   /** Undefined under `--accept-loss`. */
   readonly receipt: CutoverReceipt | undefined;
+  /** For a target that is a Codis product. */
+  readonly strays: StrayChoice | undefined;
   readonly allowEviction: boolean;
   /** Undefined in a dry run, which holds no client. */
   readonly maxHoldMs: number | undefined;
@@ -31,7 +35,7 @@ export interface UndoChecks {
 
 const WATCH_MS = 2000;
 /** Shares of the longest hold, for the look at the target while the proxies are locked. */
-const SHARE = { lock: 0.3, watch: 0.4 };
+const SHARE = { lock: 0.3, watch: 0.4, watchAndReplies: 0.55 };
 const MAX_LOCKED_WATCH_MS = 500;
 
 /** Returns the target's masters, as they were checked. */
@@ -49,11 +53,13 @@ export async function checkUndo(
       const hasOthers = receipt && (await allEnded(sources.map((source) => confirmReceipts(sides, source, receipt))));
       await checkScope(sides, scope, hasOthers?.includes(true) === true);
       const keys = (await codis.masters()).flatMap(({ info }) => [...info.keyspace.values()]);
+      const strays = new Strays(sides, checks.strays);
       const findings = await allEnded([
         checkServerCommands(context, sides),
         checkValues(context, sides),
         checkMemory(sides, sum(keys), checks.allowEviction),
         checkRegistration(cluster, topology),
+        scope.target.isCluster ? Promise.resolve([]) : strays.scan(cluster.signal).then(() => strays.problems),
       ]);
       refuseProblems(findings.flat());
       await refuseDirectWrites(cluster, topology, sides, checks);
@@ -102,8 +108,11 @@ async function refuseDirectWrites(
       // The proxies may have made those writes. Only their lock tells.
       written = [];
       if (maxHoldMs === undefined) return;
-      const look = async (): Promise<void> =>
-        void (written = await watch.during(Math.min(MAX_LOCKED_WATCH_MS, maxHoldMs * SHARE.watch)));
+      // A master that is slow to answer must not hold the clients. The switch looks for such writes again.
+      const look = async (): Promise<void> => {
+        const looking = watch.during(Math.min(MAX_LOCKED_WATCH_MS, maxHoldMs * SHARE.watch));
+        if (await endsWithin(looking, maxHoldMs * SHARE.watchAndReplies)) written = await looking;
+      };
       await withProductLock(cluster, (writer) =>
         withRouter(cluster, writer, async (router) => {
           if (!(await router.ifLockedWithin(ALL_SLOTS, maxHoldMs * SHARE.lock, look))) written = [];

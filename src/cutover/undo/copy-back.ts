@@ -27,14 +27,15 @@ import type { Writer } from '../../zk-store/store.js';
 import { checkRegistration } from '../check/switch.js';
 import { confirmReceipts } from '../receipts.js';
 import { loadProduct, recordsOf } from '../records.js';
+import { withRouter } from '../routes.js';
 import { AllSlotsSwitch } from '../switch.js';
 import type { SwitchPlan } from '../switch.js';
 import { SwitchRequests } from '../switch-requests.js';
 import type { UndoChecks } from './check.js';
 import { endpointsOf, oldServersAccess } from './ends.js';
-import { finishReopening } from './reopen.js';
+import { closeSlots, finishReopening, storeCodisConfirmed } from './reopen.js';
 
-export interface CopyBackPlan extends Pick<UndoChecks, 'scope' | 'receipt'> {
+export interface CopyBackPlan extends Pick<UndoChecks, 'scope' | 'receipt' | 'strays'> {
   readonly sources: readonly SourceGroup[];
   readonly pacing: Pacing;
   readonly maxHoldMs: number;
@@ -44,7 +45,7 @@ export interface CopyBackPlan extends Pick<UndoChecks, 'scope' | 'receipt'> {
 const LATE_WRITE_WATCH_MS = 1000;
 
 export function copyBack(cluster: Cluster, run: Run, plan: CopyBackPlan): Sync<TargetSink, SwitchBack> {
-  const { scope, receipt, sources, pacing, maxHoldMs } = plan;
+  const { scope, receipt, sources, strays, pacing, maxHoldMs } = plan;
   const requests = new SwitchRequests(() => true);
   void requests.add({ forward: undefined, maxHoldMs });
   const options = { mayEvict: pacing.allowEviction === true, ledgerEviction: new LedgerEviction(false) };
@@ -56,7 +57,7 @@ export function copyBack(cluster: Cluster, run: Run, plan: CopyBackPlan): Sync<T
     return scope.target.read();
   };
   return new Sync<TargetSink, SwitchBack>(scope.target.contextIn(cluster), run, {
-    ...{ target: oldServersAccess(cluster), sources, isFirstCopy: false, strays: 'leave', parallel: pacing.parallel },
+    ...{ target: oldServersAccess(cluster), sources, isFirstCopy: false, strays, parallel: pacing.parallel },
     readSources,
     prepare: (current, codis) => endpointsOf(cluster, scope, current, codis),
     makeSink: (parts) => new CodisSink(parts, options, receipt),
@@ -115,7 +116,7 @@ export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, '
   }
 
   async confirm(): Promise<void> {
-    await this.releaseLock();
+    await this.lastWithLock((writer) => withRouter(this.plan.cluster, writer, () => storeCodisConfirmed(writer)));
     await pause(LATE_WRITE_WATCH_MS, this.plan.run.signal);
   }
 
@@ -133,6 +134,11 @@ export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, '
     await writer.update((topology) => withFormerOwners(topology, scope.cutover));
   }
 
+  /** A dashboard may be waiting for the lock, and the copy may go on. If this fails, `check` says so. */
+  protected override async beforeRelease(writer: Writer): Promise<void> {
+    if (!this.maySwitch) await closeSlots(this.plan.cluster, writer).catch(() => undefined);
+  }
+
   protected async checkLocked(): Promise<void> {
     const { scope, sides } = this.plan;
     const [sources] = await Promise.all([scope.target.read(), this.confirmReceipts()]);
@@ -141,7 +147,8 @@ export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, '
   }
 
   protected switched({ topology }: Writer): Topology {
-    const copied = { match: this.plan.scope.filter.patterns, complete: true };
+    const { scope, sink } = this.plan;
+    const copied = { match: scope.filter.patterns, complete: true, unconfirmed: sink.targetWatch.state };
     return withJournal(topology, { cutover: { ...(cutoverOf(topology) as Cutover), copy_back: copied, undone: true } });
   }
 

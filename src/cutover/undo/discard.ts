@@ -6,6 +6,7 @@ import type { Cluster } from '../../product/cluster.js';
 import { withHistory } from '../../product/history.js';
 import { recordsOf } from '../records.js';
 import { withProductLock, withRouter } from '../routes.js';
+import { refuseOtherUndo } from './copy-back.js';
 import { closeCopyBack } from './ends.js';
 import { planUndo } from './plan.js';
 import { asUnfinished, reopen } from './reopen.js';
@@ -26,6 +27,8 @@ export async function discardWrites(
   if (dryRun) return planOf(topology);
   return withProductLock(cluster, async (writer) => {
     if (writer.topology.journal.cutover === undefined) return undefined;
+    // Again under the lock, which an undo that has just started takes before its first write.
+    refuseOtherUndo(await recordsOf(cluster).readRuns());
     const plan = await planOf(writer.topology);
     await confirm(plan);
     await withHistory(cluster, [`undo the cutover to ${plan.target}, and discard its writes`], async () => {

@@ -1,7 +1,8 @@
 /** The two ends of a copy back: the cutover's target is its source, and Codis's old masters take the keys. */
 import { withoutCutover } from '../../model/cutover.js';
+import { messageOf } from '../../model/errors.js';
 import type { KeyFilter } from '../../model/glob.js';
-import { isOwnKey } from '../../model/keys.js';
+import { isOwnKey, STAGED_PREFIX } from '../../model/keys.js';
 import { ALL_SLOTS } from '../../model/slots.js';
 import { allEnded } from '../../model/stop.js';
 import type { Cutover } from '../../model/topology.js';
@@ -10,10 +11,11 @@ import { readSources } from '../../product/sources.js';
 import type { SourceGroup } from '../../product/sources.js';
 import type { Endpoints } from '../../sync/sides.js';
 import type { SourceDeployment } from '../../sync/source-deployment.js';
-import type { TargetClient } from '../../target/client.js';
+import { TargetClient } from '../../target/client.js';
 import { Databases } from '../../target/databases.js';
 import { productAccess } from '../../target/node.js';
 import type { TargetAccess } from '../../target/node.js';
+import { removeStagedKeys } from '../../target/staged-keys.js';
 import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
 import { removeLedger } from '../control.js';
 import { loadProduct } from '../records.js';
@@ -27,9 +29,16 @@ export function oldServersAccess(cluster: Cluster): TargetAccess {
   };
 }
 
-/** Cuts off any undo that still writes to Codis, and removes its marks there. */
+/** Cuts off any undo that still writes to Codis, and removes its marks and unfinished keys there. */
 export async function closeCopyBack(cluster: Cluster): Promise<void> {
-  await removeLedger(cluster, oldServersAccess(cluster));
+  const access = oldServersAccess(cluster);
+  await removeLedger(cluster, access);
+  try {
+    const codis = await TargetClient.open(access);
+    await removeStagedKeys(codis).finally(() => codis.close());
+  } catch (error) {
+    cluster.report.warn(`Codis may still have keys ${STAGED_PREFIX}*, which can be deleted (${messageOf(error)})`);
+  }
 }
 
 export interface CopyBackScope {

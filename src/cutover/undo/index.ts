@@ -5,14 +5,14 @@
  * 3. Push the new routes, and watch the target for late writes.
  * 4. Claim the target's keys as copies, for another cutover, and remove the cutover's record.
  */
-import { refuseIfReopened, withoutCutover, withSlotsCutOver } from '../../model/cutover.js';
-import type { UndoPlan, UndoResult } from '../../model/cutover.js';
-import { CodisError, failed, hasCode, refused } from '../../model/errors.js';
+import { refuseIfReopened, withoutCutover } from '../../model/cutover.js';
+import type { StrayChoice, UndoPlan, UndoResult } from '../../model/cutover.js';
+import { CodisError, failed, hasCode, refused, usage } from '../../model/errors.js';
 import { KeyFilter } from '../../model/glob.js';
 import type { Pacing } from '../../model/settings.js';
 import { throwIfStopped } from '../../model/stop.js';
 import { cutoverOf } from '../../model/topology.js';
-import type { Cutover, CutoverReceipt, Topology } from '../../model/topology.js';
+import type { Cutover, CutoverReceipt, TargetState, Topology } from '../../model/topology.js';
 import { existing } from '../../product/cluster.js';
 import type { Cluster } from '../../product/cluster.js';
 import { withHistory } from '../../product/history.js';
@@ -29,9 +29,10 @@ import { TargetClient } from '../../target/client.js';
 import { Databases } from '../../target/databases.js';
 import { Ledger } from '../../target/ledger.js';
 import type { TargetAccess } from '../../target/node.js';
+import { confirmTargetState } from '../../target/watch.js';
 import type { Writer } from '../../zk-store/store.js';
 import { checkDashboard } from '../check/switch.js';
-import { eraseReceipts, lostData } from '../receipts.js';
+import { countProducts, eraseReceipts, lostData } from '../receipts.js';
 import { loadProduct, readCutoverRuns, recordsOf } from '../records.js';
 import { LOSS_CODES, unlockProxies, withProductLock, withRouter } from '../routes.js';
 import type { Loss } from '../routes.js';
@@ -40,15 +41,16 @@ import { copyBack, refuseOtherUndo } from './copy-back.js';
 import type { CopyBackPlan } from './copy-back.js';
 import { discardWrites, forgetRetirement } from './discard.js';
 import type { UndoOptions } from './discard.js';
-import { closeCopyBack } from './ends.js';
+import { closeCopyBack, oldServersAccess } from './ends.js';
 import { planUndo } from './plan.js';
-import { asUnfinished, reopen, updateCutover } from './reopen.js';
+import { asUnfinished, closeSlots, reopen, storeCodisConfirmed, updateCutover } from './reopen.js';
 
 export interface UndoRequest extends UndoOptions {
   readonly discardsWrites: boolean;
   readonly match: readonly string[];
   /** For a cutover whose record does not name it. */
   readonly database: number | undefined;
+  readonly strays: StrayChoice | undefined;
   readonly pacing: Pacing;
   readonly maxHoldMs: number;
   accessTo(cutover: Cutover): Promise<TargetAccess>;
@@ -82,7 +84,8 @@ async function undoWithData(
   cutover: Cutover,
   request: UndoRequest,
 ): Promise<UndoResult> {
-  const { dryRun, pacing, maxHoldMs } = request;
+  const { dryRun, strays, pacing, maxHoldMs } = request;
+  const database = databaseOf(cutover, request.database);
   refuseIfReopened(topology, await readResponsiveTables(cluster.remotes, topology));
   // Before the checks, since clients may be waiting on a lock that a killed undo left.
   if (!dryRun) await unlockProxies(cluster, topology);
@@ -91,22 +94,32 @@ async function undoWithData(
   const access = await request.accessTo(cutover);
   const target = await SourceDeployment.open(access).catch(refuseUndo);
   try {
-    const databases = target.databasesFor(cutover.database ?? request.database);
+    const databases = target.databasesFor(database);
     const scope = { cutover, target, databases, filter: new KeyFilter(request.match) };
-    const checks = { scope, receipt, allowEviction: pacing.allowEviction === true };
+    const checks = { scope, receipt, strays, allowEviction: pacing.allowEviction === true };
     const sources = await checkUndo(cluster, topology, { ...checks, maxHoldMs: dryRun ? undefined : maxHoldMs }).catch(
       refuseUndo,
     );
     if (dryRun) return { ...plan, heldMs: null, verified: null };
     await request.confirm(plan);
     return await withHistory(cluster, [`undo the cutover to ${cutover.target}`], async () => {
-      const done = await copyAndReopen(cluster, { scope, receipt, sources, pacing, maxHoldMs });
-      await endUndo(cluster, cutover, request.match, () => Promise.resolve(access));
+      const done = await copyAndReopen(cluster, { scope, receipt, sources, strays, pacing, maxHoldMs });
+      await endUndo(cluster, { ...cutover, database }, request.match, () => Promise.resolve(access));
       return { ...plan, ...done };
     });
   } finally {
     target.close();
   }
+}
+
+/** Any other than the cutover's would leave out the writes to that one, or put them in the wrong database. */
+function databaseOf({ database, receipt }: Cutover, given: number | undefined): number | undefined {
+  const isRecorded = database !== undefined || receipt !== undefined;
+  if (!isRecorded || given === undefined || given === database) return database ?? given;
+  const flag = database === undefined ? 'no --database' : `--database ${database}`;
+  throw usage('usage', `the cutover had ${flag}, and its undo must take the same databases`, {
+    hint: 'leave out --database',
+  });
 }
 
 /** Where the switch was not confirmed, Codis may have writes that the target lacks. */
@@ -149,6 +162,8 @@ async function copyAndReopen(cluster: Cluster, plan: CopyBackPlan): Promise<Pick
     // Stored before the first look for other runs, so that of two that start together one sees the other.
     await run.save();
     await edit(async (writer) => {
+      // An undo that was killed at its switch has left them open.
+      await closeSlots(cluster, writer);
       if (cutoverOf(writer.topology) !== undefined) await updateCutover(writer, { copy_back: {} });
     });
     try {
@@ -157,12 +172,8 @@ async function copyAndReopen(cluster: Cluster, plan: CopyBackPlan): Promise<Pick
       return { heldMs: switcher.heldMs, verified };
     } catch (error) {
       if (!sync.maySwitch) {
-        // A dashboard would reopen Codis from the slots' records. If this fails too, `check` says so.
-        const closeSlots = (topology: Topology): Topology => {
-          const cutover = cutoverOf(topology);
-          return cutover === undefined ? topology : withSlotsCutOver(topology, cutover);
-        };
-        await edit((writer) => writer.update(closeSlots)).catch(() => undefined);
+        // The switch could not, if it had lost the coordinator.
+        await edit((writer) => closeSlots(cluster, writer)).catch(() => undefined);
         const failure = hasCode(error, 'source-emptied') ? lostData(error.message) : error;
         throw asRunFailure(failure, 'the target serves as before; to go on, run the command again');
       }
@@ -189,17 +200,43 @@ async function finishEarlierUndo(
   cutover: Cutover,
   request: UndoRequest,
 ): Promise<UndoPlan> {
-  const { complete, match = [], loss } = cutover.copy_back ?? {};
+  const { complete, match = [], loss, unconfirmed } = cutover.copy_back ?? {};
   const plan = await planUndo(cluster, topology, complete ? 'copy' : 'discard');
   if (request.dryRun) return plan;
   await withHistory(cluster, [`finish the undo of the cutover to ${cutover.target}`], async () => {
     await withProductLock(cluster, (writer) =>
       withRouter(cluster, writer, (router) => reopen(cluster, writer, router)),
     ).catch((error: unknown) => Promise.reject(asUnfinished(error) as Error));
-    if (loss !== undefined && request.pacing.acceptLoss !== true) throw lossAfterUndo(loss as Loss);
-    await endUndo(cluster, cutover, match, complete ? () => request.accessTo(cutover) : undefined);
+    if (request.pacing.acceptLoss !== true) {
+      if (loss !== undefined) throw lossAfterUndo(loss as Loss);
+      if (unconfirmed !== undefined) await confirmCodis(cluster, unconfirmed);
+    }
+    await endUndo(cluster, cutover, match, complete ? () => confirmedAccess(cutover, request) : undefined);
   });
   return plan;
+}
+
+/** The undo may have ended long ago, and the URL may lead elsewhere now. Others' keys must not count as copies. */
+async function confirmedAccess(cutover: Cutover, request: UndoRequest): Promise<TargetAccess> {
+  const { receipt, copy_back: { match = [] } = {} } = cutover;
+  const unknown = failed('target-changed', 'nothing shows that the keys on the target are still only copies');
+  if (receipt === undefined) throw unknown;
+  const access = await request.accessTo(cutover);
+  const target = await TargetClient.open(access);
+  const products = await countProducts(target, receipt).finally(() => target.close());
+  if (products === 0 || (products > 1 && match.length === 0)) throw unknown;
+  return access;
+}
+
+/** The check after the commit, for an undo that did not get to it. */
+async function confirmCodis(cluster: Cluster, state: TargetState): Promise<void> {
+  try {
+    const codis = await TargetClient.open(oldServersAccess(cluster));
+    await confirmTargetState(codis, state).finally(() => codis.close());
+    await withProductLock(cluster, (writer) => withRouter(cluster, writer, () => storeCodisConfirmed(writer)));
+  } catch (error) {
+    throw hasCode(error, ...LOSS_CODES) ? lossAfterUndo(error) : asUnfinished(error);
+  }
 }
 
 /** `accessToTarget` is given if Codis has all that the target has. The record goes last, so that a rerun finds it. */
@@ -219,7 +256,9 @@ async function endUndo(
   // Another command may have ended this undo meanwhile, and another cutover may have switched since.
   const forget = (topology: Topology): Topology =>
     topology.journal.cutover?.switched_at === cutover.switched_at ? withoutCutover(topology) : topology;
-  await withProductLock(cluster, (writer) => withRouter(cluster, writer, () => writer.update(forget)));
+  await withProductLock(cluster, (writer) => withRouter(cluster, writer, () => writer.update(forget))).catch(
+    (error: unknown) => Promise.reject(asUnfinished(error) as Error),
+  );
 }
 
 /** The target's keys are stale copies now, as after `cutover abort`: another cutover may overwrite and delete them. */
@@ -228,7 +267,6 @@ async function claimCopies(cluster: Cluster, access: TargetAccess, cutover: Cuto
   const target = await TargetClient.open(access);
   try {
     const endpoints = { sources, target, databases: Databases.choose(cutover.database, target), filter };
-    if (cutover.receipt !== undefined) await eraseReceipts(target, cutover.receipt);
     await Sides.use(cluster, endpoints, async (sides) => {
       for await (const { database, keys } of sides.scanTarget()) {
         throwIfStopped(cluster.signal);
@@ -236,6 +274,8 @@ async function claimCopies(cluster: Cluster, access: TargetAccess, cutover: Cuto
       }
     });
     await markFollowed(endpoints);
+    // Last, since a rerun goes by them.
+    if (cutover.receipt !== undefined) await eraseReceipts(target, cutover.receipt);
   } finally {
     target.close();
   }

@@ -1,8 +1,14 @@
 /** The routes and the metadata of an undo. Each step can finish from wherever a kill left it. */
-import { isReopened, withFormerOwners, withoutCutover } from '../../model/cutover.js';
+import {
+  isReopened,
+  refuseIfReopened,
+  withFormerOwners,
+  withoutCutover,
+  withSlotsCutOver,
+} from '../../model/cutover.js';
 import { CodisError, hasCode } from '../../model/errors.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { withJournal } from '../../model/topology.js';
+import { cutoverOf, withJournal } from '../../model/topology.js';
 import type { Cutover } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import { readResponsiveTables } from '../../routing/proxy-tables.js';
@@ -15,6 +21,22 @@ export function updateCutover(writer: Pick<Writer, 'update'>, change: Partial<Cu
   return writer.update((topology) => {
     const { cutover } = topology.journal;
     return cutover === undefined ? topology : withJournal(topology, { cutover: { ...cutover, ...change } });
+  });
+}
+
+/** While the slots' records name the old groups, a dashboard would reopen Codis from them. */
+export async function closeSlots({ remotes }: Cluster, writer: Writer): Promise<void> {
+  const cutover = cutoverOf(writer.topology);
+  if (cutover === undefined) return;
+  // The records are what shows that one has.
+  refuseIfReopened(writer.topology, await readResponsiveTables(remotes, writer.topology));
+  await writer.update((topology) => withSlotsCutOver(topology, cutover));
+}
+
+/** Codis's masters have passed their check after the commit. */
+export function storeCodisConfirmed(writer: Writer): Promise<void> {
+  return updateCutover(writer, {
+    copy_back: { ...writer.topology.journal.cutover?.copy_back, unconfirmed: undefined },
   });
 }
 
@@ -43,6 +65,6 @@ export async function finishReopening(cluster: Cluster, writer: Writer, router: 
 /** Codis is being reopened, so even a refusal is a failure. */
 export function asUnfinished(error: unknown): unknown {
   if (!(error instanceof CodisError)) return error;
-  const hint = hasCode(error, 'proxy-unconfirmed') ? `${error.hint}; then ` : '';
+  const hint = hasCode(error, 'proxy-unconfirmed', 'dashboard-running') ? `${error.hint}; then ` : '';
   return new CodisError('failed', error.code, error.message, { hint: `${hint}run the command again`, cause: error });
 }

@@ -149,6 +149,7 @@ export class BigKeyCopy implements BigKey {
       await this.end(feed);
       return parts;
     }
+    await this.pair.publish();
     if (copier.dirtyCount === 0 && !copier.hasSameLength && !this.needsRound) {
       await feed.barrier();
       if (!this.needsRound) throw new CopyInvalid('differs');
@@ -164,7 +165,7 @@ export class BigKeyCopy implements BigKey {
     if (this.passes === 0 && pair.writer.destination.hasEarlierCopies && (await this.adoptCopy(feed)))
       return this.copier;
     // This includes a barrier, so no earlier write can be reported late and cost another pass.
-    await pair.deleteCopy(feed);
+    await this.clear(feed);
     const size = await pair.server.reader.measure(this.database, key);
     this.hasEnded = !this.isBig(size);
     if (this.hasEnded) return undefined;
@@ -172,6 +173,7 @@ export class BigKeyCopy implements BigKey {
     this.passes++;
     this.budget.passMs = this.estimateMs(size);
     this.isDumped = mustGoWhole(size, pair.writer.destination.traitsFor(key).sizeLimit);
+    if (pair.isStaging && !this.isDumped) await pair.stage(feed);
     [this.expireTime, this.needsComparison] = ['never', false];
     return (this.copier = this.copierFor(size));
   }
@@ -184,6 +186,8 @@ export class BigKeyCopy implements BigKey {
     const size = await pair.server.reader.measure(this.database, key);
     const isWhole = mustGoWhole(size, pair.writer.destination.traitsFor(key).sizeLimit);
     if (asText(type) !== size.type || !this.isBig(size) || isWhole) return false;
+    // Each member is whole at any time, but a string that is half repaired is neither value.
+    if (pair.isStaging && !isMemberType(size.type)) return false;
     const copier = this.copierFor(size);
     if (copier.adopt === undefined) return false;
     // As in any pass, the copy must not expire before the end.
@@ -229,8 +233,12 @@ export class BigKeyCopy implements BigKey {
 
   private async end(feed: StepFeed): Promise<void> {
     // Overwriting a big copy would block the target while it is freed.
-    await this.pair.deleteCopy(feed);
+    await this.clear(feed);
     this.hasEnded = true;
+  }
+
+  private clear(feed: StepFeed): Promise<void> {
+    return this.pair.isStaging ? this.pair.dropStaged(feed) : this.pair.deleteCopy(feed);
   }
 
   private invalidate(): void {
@@ -250,7 +258,7 @@ export class BigKeyCopy implements BigKey {
     const { server, writer } = this.pair;
     const cause = `${writer.destination.name} has another value for key ${describeKey(this.key)} in database ${this.database}`;
     return failed('copy-differs', `the copy differs from ${server.name} each time that it is made: ${cause}`, {
-      hint: 'the source still serves this key; stop whatever changes keys on the target',
+      hint: `the source still serves this key; stop whatever changes keys on ${writer.destination.name}`,
     });
   }
 }

@@ -46,6 +46,8 @@ export class KeyPair {
   verifiesWrites = false;
   /** Set by each write to the copy. */
   hasWritten = false;
+  /** The name under which the copy is being built, if that is not the key's. */
+  private staged: Buffer | undefined;
 
   constructor(
     readonly database: number,
@@ -71,7 +73,32 @@ export class KeyPair {
     if (commands.length === 0) return [];
     if (bytes > 0) await this.writer.destination.admit?.(bytes);
     this.hasWritten = true;
-    return this.writer.send(this.database, commands);
+    return this.writer.send(this.database, this.aimed(commands));
+  }
+
+  /** The key keeps its old value on the destination until a pass has ended. */
+  get isStaging(): boolean {
+    return this.writer.destination.stage !== undefined;
+  }
+
+  /** For a destination that stages: the copy starts from nothing, under another name until `publish`. */
+  async stage(feed: StepFeed): Promise<void> {
+    this.staged = await this.writer.destination.stage?.(this.database, this.key);
+    if (this.staged === undefined) await this.deleteCopy(feed);
+  }
+
+  /** Gives a whole copy the key's name. */
+  async publish(): Promise<void> {
+    if (this.staged === undefined) return;
+    await this.writer.send(this.database, [['RENAME', this.staged, this.key]]);
+    this.staged = undefined;
+  }
+
+  /** Drops what a pass has built. The old value is left to whatever copies the key next, or finds it gone. */
+  async dropStaged(feed: StepFeed): Promise<void> {
+    const { staged } = this;
+    this.staged = undefined;
+    await Promise.all([staged && this.writer.destination.deleteKeys(this.database, [staged]), feed.barrier()]);
   }
 
   /** The barrier comes first: it fails if the source was flushed, in which case this is the last copy. */
@@ -86,7 +113,14 @@ export class KeyPair {
     if (members.length === 0) return;
     await feed.barrier();
     this.hasWritten = true;
-    await this.writer.destination.deleteMembers(this.database, this.key, type, members);
+    await this.writer.destination.deleteMembers(this.database, this.staged ?? this.key, type, members);
+  }
+
+  /** By identity, since a member may be spelled like the key. */
+  private aimed(commands: readonly KeyCommand[]): readonly KeyCommand[] {
+    const { key, staged } = this;
+    if (staged === undefined) return commands;
+    return commands.map((command) => command.map((word) => (word === key ? staged : word)) as unknown as KeyCommand);
   }
 
   /** A cluster takes one batch for a key at a time, so the reads of one turn go together. */
@@ -97,7 +131,7 @@ export class KeyPair {
         const commands: (readonly Argument[])[] = [];
         const replies = Promise.resolve().then(() => {
           batch = undefined;
-          return this.writer.destination.send(this.database, commands as KeyCommand[]);
+          return this.writer.destination.send(this.database, this.aimed(commands as KeyCommand[]));
         });
         batch = { commands, replies };
       }

@@ -56,6 +56,12 @@ export interface Destination {
   /** An earlier run may have left copies, so a big key is compared and repaired before it is copied anew. */
   readonly hasEarlierCopies?: boolean;
 
+  /**
+   * Present where a key must stay whole until its new value is. Gives an unused name on the key's server, under which
+   * to build that; or undefined if the server cannot rename it.
+   */
+  readonly stage?: (database: number, key: Buffer) => Promise<Buffer | undefined>;
+
   /** The destination is a cache that may drop keys, so a missing key is no error. */
   readonly mayEvict?: boolean;
 

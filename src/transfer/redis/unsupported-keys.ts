@@ -94,11 +94,14 @@ export function keyUnsupported(key: UnsupportedKey): CodisError {
 }
 
 /** The refusal of a run, if there are such keys. */
-export function unsupportedKeysRefusal({ count, keys }: UnsupportedKeys): CodisError | undefined {
+export function unsupportedKeysRefusal(
+  { count, keys }: UnsupportedKeys,
+  target = 'the target',
+): CodisError | undefined {
   if (count === 0) return undefined;
   const named = keys.slice(0, MAX_NAMED).map(describe);
   if (count > named.length) named.push(`and ${formatNumber(count - named.length)} more`);
-  const message = `the target cannot hold ${counted(count, 'key')}: ${named.join('; ')}`;
+  const message = `${target} cannot hold ${counted(count, 'key')}: ${named.join('; ')}`;
   const sizeHint = keys.every((key) => key.sizeHint !== undefined) ? keys[0]?.sizeHint : undefined;
   return refused(sizeHint === undefined ? 'key-unsupported' : 'key-too-large', message, { hint: sizeHint ?? HINT });
 }
