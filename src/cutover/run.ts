@@ -146,7 +146,9 @@ class Runner {
       const hint = maySwitch
         ? 'run the command again to finish'
         : 'Codis serves as before; to go on, run the command again';
-      const failure = this.loss === undefined ? asRunFailure(error, hint) : lossError(this.loss);
+      // A choice that the operator has yet to make stays a refusal.
+      const isChoice = hasCode(error, 'strays', 'strays-clash');
+      const failure = this.loss !== undefined ? lossError(this.loss) : isChoice ? error : asRunFailure(error, hint);
       requests.rejectAll(failure);
       throw failure;
     } finally {

@@ -6,7 +6,7 @@ import { checkNodes } from '../cutover/check/target.js';
 import { removeLedger } from '../cutover/control.js';
 import { describeSlots } from '../model/change.js';
 import { refuseIfCutOver } from '../model/cutover.js';
-import { CodisError, failed, hasCode, refused } from '../model/errors.js';
+import { CodisError, hasCode, refused } from '../model/errors.js';
 import { KeyFilter } from '../model/glob.js';
 import type { KeyCopyPlan, KeyCopyResult } from '../model/import-export.js';
 import { counted, formatNumber } from '../model/quantities.js';
@@ -113,10 +113,6 @@ async function refuseSameCopy(cluster: Cluster, name: string, own?: string): Pro
   );
 }
 
-function isRefusal(error: unknown): error is CodisError {
-  return error instanceof CodisError && error.kind === 'refused';
-}
-
 /** Nothing has been written yet. */
 function refuseCopy(error: unknown): never {
   if (!(error instanceof CodisError) || error.kind !== 'failed') throw error;
@@ -196,11 +192,7 @@ function runCopy(cluster: Cluster, request: KeyCopyRequest, copy: CheckedCopy): 
       return verified?.compared ?? 0;
     } catch (error) {
       const again = 'the source is unchanged; to go on, run the command again';
-      const found = hasCode(error, 'source-emptied') ? error.withHint(again) : error;
-      const failure = asRunFailure(
-        isRefusal(found) ? failed(found.code, found.message, { hint: found.hint }) : found,
-        again,
-      );
+      const failure = asRunFailure(hasCode(error, 'source-emptied') ? error.withHint(again) : error, again);
       run.failStops(failure);
       throw failure;
     }

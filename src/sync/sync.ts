@@ -293,9 +293,9 @@ function slotCountOf({ sources }: Sides): number {
   return Math.min(SLOT_COUNT, sum(sources.map(({ slots }) => slots.length)));
 }
 
-/** The target has been written to, so a refusal is a failure, unless it is a choice that the operator has yet to make. */
+/** The target has been written to, so a refusal is a failure. */
 export function asRunFailure(error: unknown, hint: string): unknown {
   if (!(error instanceof CodisError)) return error;
-  const kind = error.kind === 'refused' && !error.code.startsWith('strays') ? 'failed' : error.kind;
+  const kind = error.kind === 'refused' ? 'failed' : error.kind;
   return new CodisError(kind, error.code, error.message, { hint: error.hint ?? hint, cause: error });
 }

@@ -1,4 +1,5 @@
 /** An undo on a bad day. */
+import { setTimeout } from 'node:timers/promises';
 import { describe, expect, it, vi } from 'vitest';
 import { LockedProduct } from '../../src/zk-store/writer.js';
 import { runScripted } from '../crash/faults.js';
@@ -70,6 +71,23 @@ it('leaves a big key whole when the target dies while it is sent, and replaces i
   const onTarget = [...(await snapshot([target]))].filter(([entry]) => !entry.includes('/codis-admin:'));
   expect(await snapshot(cluster)).toEqual(new Map(onTarget));
   expect(await codis.ttl('queue')).toBeGreaterThan(0);
+  expect(await ownKeys(cluster)).toEqual([]);
+});
+
+it('brings back a big list that is written all the while', async () => {
+  const [cluster, target] = await Promise.all([startProduct(), startRedis()]);
+  const codis = cluster.proxies[0]!.client();
+  const expected = Array.from({ length: 30_000 }, (_, n) => `old:${n}`);
+  await codis.rpush('queue', expected);
+  await cutOver(cluster, target.address, '--forward', target.address);
+  let hasEnded = false;
+  const undoing = cluster.spawn(...UNDO).done.finally(() => (hasEnded = true));
+  for (let n = 0; !hasEnded; n++, await setTimeout(10)) {
+    expect(await codis.rpush('queue', `new:${n}`)).toBe(expected.push(`new:${n}`));
+    expect(await codis.lpop('queue')).toBe(expected.shift());
+  }
+  succeeded(await undoing);
+  expect(await codis.lrange('queue', 0, -1)).toEqual(expected);
   expect(await ownKeys(cluster)).toEqual([]);
 });
 
