@@ -33,9 +33,7 @@ export async function writeReceipts(
     id: randomUUID(),
     tags: tagsFor(target),
     databases: inUse.length === 0 ? [0] : inUse,
-    evicted: (await target.masters())
-      .map(({ info }) => ({ server: identityOf(info), keys: info.evictedKeys }))
-      .filter(({ keys }) => keys > 0),
+    evicted: (await target.masters()).map(({ info }) => ({ server: identityOf(info), keys: info.evictedKeys })),
     shared: isShared,
   };
   const write = (database: number): Promise<unknown> =>
@@ -68,7 +66,11 @@ export async function confirmReceipts(sides: Sides, source: SourceGroup, receipt
     readInfo(connection),
     allEnded(receipt.databases.flatMap((database) => names.map((name) => read(database, name)))),
   ]);
-  const evicted = info.evictedKeys - (receipt.evicted?.find(({ server }) => server === identityOf(info))?.keys ?? 0);
+  const before = receipt.evicted?.find(({ server }) => server === identityOf(info))?.keys;
+  // The count of evictions starts again with each process, and a replica has none of its master's.
+  if (before === undefined && info.maxMemory > 0 && info.fields.get('maxmemory_policy') !== 'noeviction')
+    throw lostData(`${source.master} evicts when full, and its earlier master or process may have done so`);
+  const evicted = info.evictedKeys - (before ?? 0);
   if (evicted > 0) throw lostData(`${source.master} has evicted ${counted(evicted, 'key')} since the switch`);
   return hasOthers.includes(true);
 }

@@ -124,7 +124,7 @@ export interface CutoverReceipt {
   readonly tags: readonly number[];
   /** By their numbers on the target. */
   readonly databases: readonly number[];
-  /** The masters that had evicted keys before the copy, by run id. */
+  /** Each master's count of evictions at the switch, by run id. */
   readonly evicted?: readonly { readonly server: string; readonly keys: number }[];
   /** The target had keys of its own. */
   readonly shared?: boolean;

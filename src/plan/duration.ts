@@ -36,7 +36,7 @@ interface Cost {
   readonly workMs: number;
 }
 
-const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 75_000, 'stock-copy': 50_000 };
+const KEYS_PER_SECOND = { 'semi-async': 100_000, sync: 8000, copy: 100_000, 'stock-copy': 90_000 };
 const BYTES_PER_SECOND = 100 * 1024 ** 2;
 const START_MS = 400;
 const WAVE_MS = 30;

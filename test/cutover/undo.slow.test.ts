@@ -137,6 +137,15 @@ describe('a target that cannot be trusted', () => {
     expect(await expectRefused(cluster, 'target-lost-data')).toContain('evicted');
   });
 
+  it('is refused when it can evict and has restarted, since that has reset its count of evictions', async () => {
+    const [cluster, target] = await startPair(['--maxmemory', '1gb', '--maxmemory-policy', 'volatile-lru']);
+    await cutOver(cluster, target.address);
+    await target.client().save();
+    await target.kill();
+    await target.restart();
+    expect(await expectRefused(cluster, 'target-lost-data')).toContain('evicts when full');
+  });
+
   it('is refused while a client writes to it past the proxies, though they are busy too', async () => {
     const [cluster, target] = await startPair();
     await cutOver(cluster, target.address, '--forward', target.address);
