@@ -16,6 +16,7 @@ import type { Sides } from '../sync/sides.js';
 import type { TargetClient } from '../target/client.js';
 import { Ledger } from '../target/ledger.js';
 import { LEDGER_PREFIX } from '../target/ledger-names.js';
+import { evicts } from '../target/room.js';
 import { isKeyOfCopy, scanMasters } from '../target/scan.js';
 import type { Page } from '../transfer/interfaces.js';
 
@@ -68,7 +69,7 @@ export async function confirmReceipts(sides: Sides, source: SourceGroup, receipt
   ]);
   const before = receipt.evicted?.find(({ server }) => server === identityOf(info))?.keys;
   // The count of evictions starts again with each process, and a replica has none of its master's.
-  if (before === undefined && info.maxMemory > 0 && info.fields.get('maxmemory_policy') !== 'noeviction')
+  if (before === undefined && evicts(info))
     throw lostData(`${source.master} evicts when full, and its earlier master or process may have done so`);
   const evicted = info.evictedKeys - (before ?? 0);
   if (evicted > 0) throw lostData(`${source.master} has evicted ${counted(evicted, 'key')} since the switch`);

@@ -3,7 +3,7 @@ import { afterEach, expect, it, vi } from 'vitest';
 import { RedisConnection } from '../../src/clients/redis.js';
 import { keyInSlot, startRedis, startRelay, startSentinel, stopAll, succeeded, waitFor } from '../support/index.js';
 import { runScripted } from '../crash/faults.js';
-import { destinations, failure, follow, PATIENT, startProduct } from './support.js';
+import { destinations, failure, follow, keysOn, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
 afterEach(() => vi.restoreAllMocks());
@@ -103,7 +103,7 @@ it('deletes the copies of deleted keys on a target whose INFO does not list its 
   await Promise.all([cluster.proxies[0]!.client().del('gone'), cluster.proxies[0]!.client(3).del('gone', 'kept')]);
 
   succeeded(await cluster.cli('cutover', 'run', relay.address, '--switch', ...PATIENT));
-  expect([await target.client().keys('*'), await target.client(3).keys('*')]).toEqual([['kept'], []]);
+  expect([await keysOn(target.client()), await keysOn(target.client(3))]).toEqual([['kept'], []]);
 });
 
 it('verifies a key that the scan of a codis-server has skipped', async () => {

@@ -18,7 +18,7 @@ import {
   tempDir,
   waitFor,
 } from '../support/index.js';
-import { destinations, moveStatus, PATIENT, startProduct } from './support.js';
+import { destinations, keysOn, moveStatus, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
 
@@ -113,6 +113,6 @@ it('has its half-stored switch finished', async () => {
   expect(succeeded(await cluster.cli('cutover', 'switch', '--json')).json.changed).toBe(true);
 
   expect(await destinations(cluster)).toEqual(['offline']);
-  expect((await target.client().keys('*')).sort()).toEqual(KEYS.toSorted());
+  expect(await keysOn(target.client())).toEqual(KEYS.toSorted());
   expect((await moveStatus(cluster)).state).toBe('none');
 });

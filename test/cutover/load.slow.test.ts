@@ -4,7 +4,7 @@ import { setTimeout } from 'node:timers/promises';
 import { afterEach, expect, it } from 'vitest';
 import { slotOfKey } from '../../src/model/slots.js';
 import { hasRealCodis, keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
-import { follow, PATIENT, startProduct } from './support.js';
+import { follow, keysOn, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
 
@@ -25,7 +25,7 @@ it('catches up with a burst on one group that overflows its memory for names, an
   expect(await quiet!.info('commandstats')).not.toMatch(/cmdstat_(scan|eval):/);
   succeeded(await cluster.cli('cutover', 'switch'));
   expect(succeeded(await run.done).stderr).not.toContain('trying again');
-  expect(await target.client().dbsize()).toBe(10_001);
+  expect((await keysOn(target.client())).length).toBe(10_001);
 });
 
 it('sends only what differs when it is run again', async () => {
@@ -56,7 +56,7 @@ it('evicts nothing from a source that is nearly full and has a large list', asyn
   succeeded(await cluster.cli('cutover', 'run', target.address, '--switch', ...PATIENT));
 
   expect(await source.info('stats')).toContain('evicted_keys:0');
-  expect([await target.client().dbsize(), await target.client().llen('list')]).toEqual([2001, 3000]);
+  expect([(await keysOn(target.client())).length, await target.client().llen('list')]).toEqual([2001, 3000]);
 });
 
 // Only Redis 3.2 sorts what a script reads.

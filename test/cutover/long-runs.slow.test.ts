@@ -1,7 +1,7 @@
 /** What befalls a run that follows writes for days. */
 import { afterEach, expect, it } from 'vitest';
 import { keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
-import { failure, follow, startProduct } from './support.js';
+import { failure, follow, keysOn, startProduct } from './support.js';
 
 afterEach(stopAll);
 
@@ -15,7 +15,7 @@ it('switches after the target has closed its idle connections', async () => {
   await target.connect().config('SET', 'timeout', 0);
   succeeded(await cluster.cli('cutover', 'switch'));
   succeeded(await run.done);
-  expect(await target.connect().keys('*')).toEqual(['early']);
+  expect(await keysOn(target.connect())).toEqual(['early']);
 });
 
 it('waits for a master that restarts and is slow to load its keys', async () => {
@@ -30,7 +30,7 @@ it('waits for a master that restarts and is slow to load its keys', async () => 
   await source.restart();
   await run.waitForStderr(/still loading/);
   succeeded(await cluster.cli('cutover', 'switch'));
-  expect(await target.client().dbsize()).toBe(300);
+  expect((await keysOn(target.client())).length).toBe(300);
 });
 
 it('keeps the copies when an empty server takes the place of a master', async () => {

@@ -2,7 +2,7 @@
 import { afterEach, expect, it, vi } from 'vitest';
 import { ProxyClient } from '../../src/clients/proxy.js';
 import { keyInSlot, type Server, startRedis, startRelay, stopAll, succeeded, waitFor } from '../support/index.js';
-import { failure, follow, PATIENT, startCounters, startProduct } from './support.js';
+import { failure, follow, keysOn, PATIENT, startCounters, startProduct } from './support.js';
 import { startTargetCluster } from './targets.js';
 
 afterEach(stopAll);
@@ -172,6 +172,6 @@ it.for(['restart', 'flush', 'flush during the run'])(
     ]);
     expect(await target.client().get(lost)).toBe('last copy');
     succeeded(await cluster.cli('cutover', 'run', target.address, '--allow-emptied', ...SWITCH));
-    expect(await target.client().keys('*')).toEqual([]);
+    expect(await keysOn(target.client())).toEqual([]);
   },
 );

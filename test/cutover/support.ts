@@ -6,6 +6,7 @@ import {
   type CliResult,
   type Cluster,
   type ClusterOptions,
+  isSwitchReceipt,
   loadMixedKeys,
   onCleanup,
   startCluster,
@@ -102,4 +103,9 @@ export function startCounters(cluster: Cluster, clients = 4): Counters {
 /** `login` is as in a URL, with its `@`. */
 export function productUrl({ coordinator, product }: Cluster, login = ''): string {
   return `${coordinator.kind}://${login}${coordinator.address}/${product}`;
+}
+
+/** The names in one database of a target, sorted, without the receipts that a switch leaves. */
+export async function keysOn(client: Redis): Promise<string[]> {
+  return (await client.keys('*')).filter((name) => !isSwitchReceipt(name)).sort();
 }

@@ -17,7 +17,16 @@ import {
   runInProcess,
   waitFor,
 } from '../support/index.js';
-import { destinations, failure, follow, loadFirstDatabase, PATIENT, startCounters, startProduct } from './support.js';
+import {
+  destinations,
+  failure,
+  follow,
+  keysOn,
+  loadFirstDatabase,
+  PATIENT,
+  startCounters,
+  startProduct,
+} from './support.js';
 import { makeCertificates, startTargetCluster, TARGET_PASSWORD, targetSnapshot } from './targets.js';
 
 afterEach(stopAll);
@@ -188,7 +197,7 @@ it('goes on following when a proxy is down at the switch', async () => {
   succeeded(await cluster.cli('proxy', 'remove', cluster.proxies[1]!.adminAddress, '--force', '--yes'));
   succeeded(await cluster.cli('cutover', 'switch'));
   succeeded(await run.done);
-  expect(await target.client().keys('*')).toEqual(['later']);
+  expect(await keysOn(target.client())).toEqual(['later']);
 });
 
 it('stops when the target evicts, unless it is a cache', async () => {

@@ -2,7 +2,7 @@
 import { afterEach, expect, it } from 'vitest';
 import { runScripted } from '../crash/faults.js';
 import { startRedis, startRelay, stopAll, succeeded } from '../support/index.js';
-import { destinations, failure, PATIENT, startProduct } from './support.js';
+import { destinations, failure, keysOn, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
 
@@ -25,7 +25,7 @@ it('is not done while the target is down, and is once that is back with its keys
   expect(await cluster.cli('check')).toMatchObject({ code: 5, stdout: expect.stringContaining('cutover switch') });
   await relay.restart();
   succeeded(await cluster.cli('cutover', 'switch'));
-  expect(await target.client().keys('*')).toEqual(['key']);
+  expect(await keysOn(target.client())).toEqual(['key']);
   succeeded(await cluster.cli('check'));
 });
 
