@@ -1,7 +1,7 @@
 /** Keys that scripts leave on a group which does not own their slot. */
 import { afterEach, expect, it } from 'vitest';
 import { type Cluster, keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
-import { failure, follow, PATIENT, startProduct } from './support.js';
+import { failure, follow, keysOn, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
 
@@ -65,7 +65,7 @@ it('refuses the switch for one that appears during the run, and leaves it only w
     ...PATIENT,
   );
   expect([succeeded(left).json.strays, left.stderr]).toEqual([1, expect.stringContaining(balance)]);
-  expect(await target.client().dbsize()).toBe(0);
+  expect(await keysOn(target.client())).toEqual([]);
 });
 
 it.for(['stray', 'owned'])('names a key that two groups have, and copies the %s one once it is alone', async (kept) => {
