@@ -47,7 +47,7 @@ test('it gives the pace options once, and recovery lines that parse', async () =
 
 test('the pages that it names are shipped', () => {
   const { files } = JSON.parse(readFileSync(join(projectRoot, 'package.json'), 'utf8'));
-  const names = page.replaceAll('\\-', '-').match(/[\w-]+\.md/g)!;
+  const names = page.replaceAll('\\-', '-').match(/(?:runbooks\/)?[\w-]+\.md/g)!;
   expect(files).toContain('docs');
   expect(names.filter((name) => !existsSync(join(projectRoot, 'docs', name)))).toEqual([]);
 });
