@@ -14,6 +14,7 @@ import { allEnded } from '../model/stop.js';
 import { requireGroup, requireMaster, slotsOwnedBy } from '../model/topology.js';
 import {
   follows,
+  hasEvictedAlone,
   hasSkippedWrites,
   infoIfAlive,
   isLoading,
@@ -139,8 +140,10 @@ async function checkSwitchover(
     });
   }
   await refuseFewerDatabases(cluster, candidate, master, 'all');
-  if (hasSkippedWrites(candidate)) {
-    const message = `${address} could not run some commands of ${master.address}, as happens when slots move in`;
+  if (hasSkippedWrites(candidate) || hasEvictedAlone(candidate, master)) {
+    const message = hasSkippedWrites(candidate)
+      ? `${address} could not run some commands of ${master.address}, as happens when slots move in`
+      : `${address} has reached its own maxmemory, so it may lack keys and writes of ${master.address}`;
     if (!force) throw refused('replica-diverged', message, { hint: `codis-admin server sync ${shellWord(address)}` });
     cluster.report.warn(`${message}; what they wrote is lost`);
   }

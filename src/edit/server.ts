@@ -25,6 +25,7 @@ import type { Group, GroupServer, Membership, Topology } from '../model/topology
 import type { Cluster } from '../product/cluster.js';
 import {
   follows,
+  hasEvictedAlone,
   hasSkippedWrites,
   infoIfAlive,
   isInSync,
@@ -151,7 +152,8 @@ export async function planReplicaReads(
 
 export async function needsSync(context: Context, { server, action }: GroupServer, master: string): Promise<boolean> {
   const info = await context.remotes.info(server);
-  return action.state === 'syncing' || hasSkippedWrites(info) || !(await isInSync(context, info, master));
+  if (action.state === 'syncing' || hasSkippedWrites(info) || !(await isInSync(context, info, master))) return true;
+  return info.evictedKeys > 0 && hasEvictedAlone(info, await context.remotes.info(master));
 }
 
 /** What a run leaves undone if it dies between storing a change and telling the proxies and sentinels. */

@@ -81,6 +81,14 @@ export function hasSkippedWrites(replica: ServerInfo): boolean {
   return numberField(replica, 'unexpected_error_replies') > 0;
 }
 
+/**
+ * Before Redis 5 a replica obeys its own `maxmemory`: it evicts keys, and then drops its master's writes, while its
+ * offset advances. Where the master evicts too, the data is a cache's.
+ */
+export function hasEvictedAlone(replica: ServerInfo, master: ServerInfo): boolean {
+  return !replica.isMaster && parseInt(replica.version) < 5 && replica.evictedKeys > 0 && master.evictedKeys === 0;
+}
+
 export function hasRestartedSinceLinkFell(replica: ServerInfo, master: ServerInfo): boolean {
   const downFor = Number(replica.fields.get('master_link_down_since_seconds') ?? -1);
   // A link that was never up gives -1, or on Redis 3.2 the time since 1970. Each figure is rounded to a second.

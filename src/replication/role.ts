@@ -10,7 +10,7 @@ import { refused } from '../model/errors.js';
 import { withGroup } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { refuseFailovers } from '../routing/failovers.js';
-import { follows, hasSkippedWrites, infoIfAlive } from './links.js';
+import { follows, hasEvictedAlone, hasSkippedWrites, infoIfAlive } from './links.js';
 import { saveConfig, setMasterLogin } from './server-config.js';
 import { refuseOnlyCopy, refuseServing, refuseUnfitReplica } from './sync-safety.js';
 
@@ -43,13 +43,14 @@ export async function replicate(context: Context, topology: Topology, request: S
   if (await setMasterLogin(context, master.address, address)) await saveConfig(context, master.address);
   await setMasterLogin(context, address, master.address);
   const connection = await remotes.server(address);
-  const startOver = afresh || hasSkippedWrites(server);
+  const hasDiverged = hasSkippedWrites(server) || hasEvictedAlone(server, master);
+  const startOver = afresh || hasDiverged;
   if (startOver) await send(connection, ['NO', 'ONE']);
   if (startOver || !(await follows(context, server, master.address))) {
     const { host, port } = parseAddress(master.address);
     await send(connection, [host, port]);
   }
-  if (hasSkippedWrites(server)) await connection.call(['CONFIG', 'RESETSTAT']);
+  if (hasDiverged) await connection.call(['CONFIG', 'RESETSTAT']);
   await saveConfig(context, address);
 }
 

@@ -94,8 +94,10 @@ const FAULTS: Record<string, (stage: Stage) => Promise<unknown> | boolean> = {
     return replica !== undefined && (await cluster.cli('server', 'promote', replica, '--yes')).code === 0;
   },
   async foreignPush({ dashboard }) {
+    // The push is made even if the run has changed the routes again before they are read back.
     return (
-      dashboard && succeeded(await runInProcess([`--dashboard=${dashboard.address}`, '--resync-group', '--gid=1']))
+      dashboard &&
+      [0, 1].includes((await runInProcess([`--dashboard=${dashboard.address}`, '--resync-group', '--gid=1'])).code!)
     );
   },
 };
@@ -132,7 +134,9 @@ async function playRound(seed: number): Promise<void> {
   if (policy !== undefined) {
     await source.client().config('SET', 'maxmemory-policy', policy);
     // The clients' own writes and connections need some of the room.
-    await source.client().config('SET', 'maxmemory', Number((await infoOf(source)).used_memory) + 6 * 2 ** 20);
+    // An undo also needs room for what they write to the target meanwhile.
+    const room = (use === 'an undo' ? 32 : 6) * 2 ** 20;
+    await source.client().config('SET', 'maxmemory', Number((await infoOf(source)).used_memory) + room);
   }
   clients.start();
 
