@@ -201,7 +201,9 @@ async function playRound(seed: number): Promise<void> {
   }
 
   await stopClients();
-  const { evicted_keys: evicted } = await infoOf(source);
+  const { evicted_keys, role } = await infoOf(source);
+  // As a replica it evicts for reasons of its own, such as the buffer of an AOF rewrite.
+  const evicted = role === 'master' ? evicted_keys : '0';
   // The test's own reads would not fit.
   await source.client().config('SET', 'maxmemory', 0);
   await clients.verify();
