@@ -45,7 +45,7 @@ const AGAIN = 'codis-admin cutover abort --clean';
 export async function findLastTarget(cluster: Cluster): Promise<Pick<KnownTarget, 'target' | 'options'> | undefined> {
   const run = (await readCutoverRuns(recordsOf(cluster))).find(({ kind }) => kind === 'cutover');
   if (run === undefined) return (await readKnownTargets(cluster)).targets[0];
-  return { target: String(run.detail.target), options: (run.detail.options ?? {}) };
+  return { target: String(run.detail.target), options: run.detail.options ?? {} };
 }
 
 /** Whatever refuses it does so before the run is stopped. */
