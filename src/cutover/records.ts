@@ -1,10 +1,10 @@
 /** What the coordinator knows of a product's cutover. It is read there, and never through a dashboard, which must stop. */
-import { CodisError } from '../model/errors.js';
 import { isLive, RUN_NAMES } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Topology } from '../model/topology.js';
 import { existing } from '../product/cluster.js';
 import type { Cluster } from '../product/cluster.js';
+import { refuseLiveRun } from '../product/job.js';
 import type { Records } from '../zk-store/records.js';
 
 export async function loadProduct(cluster: Cluster): Promise<Topology> {
@@ -23,15 +23,13 @@ export async function readCutoverRuns(records: Records): Promise<RunRecord[]> {
 
 /** Two runs would write to the target in no order. A run that sees another stops, so both may stop. */
 export function refuseOtherRuns(runs: readonly RunRecord[], own?: string): void {
-  const other = runs.find((run) => isLive(run) && run.id !== own);
-  if (other === undefined) return;
-  throw new CodisError(
-    'locked',
+  const toEnd = 'codis-admin cutover switch, or codis-admin cutover abort';
+  refuseLiveRun(
+    runs,
+    ({ id }) => id !== own,
     'cutover-running',
-    `a ${RUN_NAMES[other.kind]} is under way on ${other.host} (pid ${other.pid})`,
-    {
-      hint: 'codis-admin move status; to end it: codis-admin cutover switch, or codis-admin cutover abort',
-    },
+    ({ kind }) => `a ${RUN_NAMES[kind]}`,
+    toEnd,
   );
 }
 

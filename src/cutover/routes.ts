@@ -56,6 +56,14 @@ export async function withRouter<T>(
   }
 }
 
+/** Takes the product's lock for one step of `withRouter`. */
+export function withLockAndRouter(
+  cluster: Cluster,
+  step: (writer: Writer, router: Router) => Promise<void>,
+): Promise<void> {
+  return withProductLock(cluster, (writer) => withRouter(cluster, writer, (router) => step(writer, router)));
+}
+
 /** Everything after the point of no return. The clients come first; the slots' records matter only to a dashboard. */
 export async function finishSwitch(
   cluster: Cluster,
@@ -100,9 +108,7 @@ export function storeConfirmed(cluster: Cluster, writer: Writer, { switched_at }
 export async function unlockProxies(cluster: Cluster, topology: Topology): Promise<boolean> {
   const tables = await Promise.allSettled(topology.proxies.map((proxy) => cluster.remotes.proxy(proxy).routes()));
   if (!tables.some((table) => table.status === 'fulfilled' && table.value.every(({ locked }) => locked))) return false;
-  await withProductLock(cluster, (writer) =>
-    withRouter(cluster, writer, (router) => router.push(ALL_SLOTS).then(() => router.verify(ALL_SLOTS))),
-  );
+  await withLockAndRouter(cluster, (_, router) => router.push(ALL_SLOTS).then(() => router.verify(ALL_SLOTS)));
   cluster.report.note('freed the proxies, which an earlier run had left locked');
   return true;
 }

@@ -10,7 +10,6 @@ import { CodisError, hasCode, refused } from '../model/errors.js';
 import { KeyFilter } from '../model/glob.js';
 import type { KeyCopyPlan, KeyCopyResult } from '../model/import-export.js';
 import { counted, formatNumber } from '../model/quantities.js';
-import { isLive } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
 import { shellWord } from '../model/shell.js';
 import { ALL_SLOTS } from '../model/slots.js';
@@ -18,7 +17,7 @@ import { allEnded, throwIfStopped } from '../model/stop.js';
 import type { Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { withHistory } from '../product/history.js';
-import { runJob } from '../product/job.js';
+import { refuseLiveRun, runJob } from '../product/job.js';
 import type { JobOptions } from '../product/job.js';
 import { unfinishedMoveError } from '../product/sources.js';
 import type { SourceGroup } from '../product/sources.js';
@@ -101,15 +100,11 @@ function nameOf({ direction, access, match, database }: KeyCopyRequest): string 
 
 async function refuseSameCopy(cluster: Cluster, name: string, own?: string): Promise<void> {
   const runs = (await (await cluster.records())?.readRuns()) ?? [];
-  const other = runs.find((run) => isLive(run) && run.detail.name === name && run.id !== own);
-  if (other === undefined) return;
-  throw new CodisError(
-    'locked',
+  refuseLiveRun(
+    runs,
+    ({ detail, id }) => detail.name === name && id !== own,
     'copy-running',
-    `that ${other.kind} is under way on ${other.host} (pid ${other.pid})`,
-    {
-      hint: 'codis-admin move status; to end it: codis-admin move stop',
-    },
+    ({ kind }) => `that ${kind}`,
   );
 }
 

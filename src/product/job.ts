@@ -1,5 +1,8 @@
 /** Work on many keys that moves no slots, such as a backup. The `move` commands see and steer it while it runs. */
+import type { ErrorCode } from '../model/error-codes.js';
+import { CodisError } from '../model/errors.js';
 import { isJob, isLive, withoutUnsetLimits } from '../model/run.js';
+import type { RunRecord } from '../model/run.js';
 import { Run } from '../run/run.js';
 import type { RunOptions } from '../run/run.js';
 import type { Cluster } from './cluster.js';
@@ -24,4 +27,19 @@ export async function runJob<T>(cluster: Cluster, options: JobOptions, work: (ru
   } finally {
     await run.end(false);
   }
+}
+
+/** Refuses while another process runs work that `isRival` picks, and that `describe` names. */
+export function refuseLiveRun(
+  runs: readonly RunRecord[],
+  isRival: (run: RunRecord) => boolean,
+  code: ErrorCode,
+  describe: (run: RunRecord) => string,
+  toEnd = 'codis-admin move stop',
+): void {
+  const other = runs.find((run) => isLive(run) && isRival(run));
+  if (other === undefined) return;
+  throw new CodisError('locked', code, `${describe(other)} is under way on ${other.host} (pid ${other.pid})`, {
+    hint: `codis-admin move status; to end it: ${toEnd}`,
+  });
 }

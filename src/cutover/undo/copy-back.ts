@@ -1,8 +1,7 @@
 /** The undo as a copy: the engine with its ends swapped. Codis is compared first, so only what differs is sent. */
 import { refuseIfReopened, withFormerOwners } from '../../model/cutover.js';
-import { CodisError, failed } from '../../model/errors.js';
+import { failed } from '../../model/errors.js';
 import { describeKeys } from '../../model/keys.js';
-import { isLive } from '../../model/run.js';
 import type { RunRecord } from '../../model/run.js';
 import type { Pacing } from '../../model/settings.js';
 import { ALL_SLOTS } from '../../model/slots.js';
@@ -10,6 +9,7 @@ import { allEnded, pause } from '../../model/stop.js';
 import { cutoverOf, withJournal } from '../../model/topology.js';
 import type { Cutover, CutoverReceipt, Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
+import { refuseLiveRun } from '../../product/job.js';
 import { confirmSameSources } from '../../product/sources.js';
 import type { SourceGroup } from '../../product/sources.js';
 import { readResponsiveTables } from '../../routing/proxy-tables.js';
@@ -67,11 +67,12 @@ export function copyBack(cluster: Cluster, run: Run, plan: CopyBackPlan): Sync<T
 
 /** Two would write to Codis in no order. A run that sees another stops, so both may stop. */
 export function refuseOtherUndo(runs: readonly RunRecord[], own?: string): void {
-  const other = runs.find((run) => run.kind === 'undo' && isLive(run) && run.id !== own);
-  if (other === undefined) return;
-  throw new CodisError('locked', 'cutover-running', `an undo is under way on ${other.host} (pid ${other.pid})`, {
-    hint: 'codis-admin move status; to end it: codis-admin move stop',
-  });
+  refuseLiveRun(
+    runs,
+    ({ kind, id }) => kind === 'undo' && id !== own,
+    'cutover-running',
+    () => 'an undo',
+  );
 }
 
 function confirmClosed(topology: Topology, { switched_at }: Cutover): void {

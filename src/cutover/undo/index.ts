@@ -30,11 +30,10 @@ import { Databases } from '../../target/databases.js';
 import { Ledger } from '../../target/ledger.js';
 import type { TargetAccess } from '../../target/node.js';
 import { confirmTargetState } from '../../target/watch.js';
-import type { Writer } from '../../zk-store/store.js';
 import { checkDashboard } from '../check/switch.js';
 import { countProducts, eraseReceipts, lostData } from '../receipts.js';
 import { loadProduct, readCutoverRuns, recordsOf } from '../records.js';
-import { LOSS_CODES, unlockProxies, withProductLock, withRouter } from '../routes.js';
+import { LOSS_CODES, unlockProxies, withLockAndRouter } from '../routes.js';
 import type { Loss } from '../routes.js';
 import { checkUndo } from './check.js';
 import { copyBack, refuseOtherUndo } from './copy-back.js';
@@ -147,8 +146,6 @@ function refuseUndo(error: unknown): never {
 
 async function copyAndReopen(cluster: Cluster, plan: CopyBackPlan): Promise<Pick<UndoResult, 'heldMs' | 'verified'>> {
   const { patterns: match } = plan.scope.filter;
-  const edit = (change: (writer: Writer) => Promise<void>): Promise<void> =>
-    withProductLock(cluster, (writer) => withRouter(cluster, writer, () => change(writer)));
   let sync: ReturnType<typeof copyBack> | undefined;
   const job: JobOptions = {
     kind: 'undo',
@@ -161,7 +158,7 @@ async function copyAndReopen(cluster: Cluster, plan: CopyBackPlan): Promise<Pick
     run.meter.expectPhases(['copy', 'verify', 'follow', 'move']);
     // Stored before the first look for other runs, so that of two that start together one sees the other.
     await run.save();
-    await edit(async (writer) => {
+    await withLockAndRouter(cluster, async (writer) => {
       // An undo that was killed at its switch has left them open.
       await closeSlots(cluster, writer);
       if (cutoverOf(writer.topology) !== undefined) await updateCutover(writer, { copy_back: {} });
@@ -173,15 +170,15 @@ async function copyAndReopen(cluster: Cluster, plan: CopyBackPlan): Promise<Pick
     } catch (error) {
       if (!sync.maySwitch) {
         // The switch could not, if it had lost the coordinator.
-        await edit((writer) => closeSlots(cluster, writer)).catch(() => undefined);
+        await withLockAndRouter(cluster, (writer) => closeSlots(cluster, writer)).catch(() => undefined);
         const failure = hasCode(error, 'source-emptied') ? lostData(error.message) : error;
         throw asRunFailure(failure, 'the target serves as before; to go on, run the command again');
       }
       if (!hasCode(error, ...LOSS_CODES)) throw asUnfinished(error);
       const loss = { code: error.code, message: error.message };
-      await edit((writer) => updateCutover(writer, { copy_back: { match, complete: true, loss } })).catch(
-        () => undefined,
-      );
+      await withLockAndRouter(cluster, (writer) =>
+        updateCutover(writer, { copy_back: { match, complete: true, loss } }),
+      ).catch(() => undefined);
       throw lossAfterUndo(loss);
     }
   });
@@ -204,9 +201,9 @@ async function finishEarlierUndo(
   const plan = await planUndo(cluster, topology, complete ? 'copy' : 'discard');
   if (request.dryRun) return plan;
   await withHistory(cluster, [`finish the undo of the cutover to ${cutover.target}`], async () => {
-    await withProductLock(cluster, (writer) =>
-      withRouter(cluster, writer, (router) => reopen(cluster, writer, router)),
-    ).catch((error: unknown) => Promise.reject(asUnfinished(error) as Error));
+    await withLockAndRouter(cluster, (writer, router) => reopen(cluster, writer, router)).catch((error: unknown) =>
+      Promise.reject(asUnfinished(error) as Error),
+    );
     if (request.pacing.acceptLoss !== true) {
       if (loss !== undefined) throw lossAfterUndo(loss as Loss);
       if (unconfirmed !== undefined) await confirmCodis(cluster, unconfirmed);
@@ -233,7 +230,7 @@ async function confirmCodis(cluster: Cluster, state: TargetState): Promise<void>
   try {
     const codis = await TargetClient.open(oldServersAccess(cluster));
     await confirmTargetState(codis, state).finally(() => codis.close());
-    await withProductLock(cluster, (writer) => withRouter(cluster, writer, () => storeCodisConfirmed(writer)));
+    await withLockAndRouter(cluster, (writer) => storeCodisConfirmed(writer));
   } catch (error) {
     throw hasCode(error, ...LOSS_CODES) ? lossAfterUndo(error) : asUnfinished(error);
   }
@@ -256,8 +253,8 @@ async function endUndo(
   // Another command may have ended this undo meanwhile, and another cutover may have switched since.
   const forget = (topology: Topology): Topology =>
     topology.journal.cutover?.switched_at === cutover.switched_at ? withoutCutover(topology) : topology;
-  await withProductLock(cluster, (writer) => withRouter(cluster, writer, () => writer.update(forget))).catch(
-    (error: unknown) => Promise.reject(asUnfinished(error) as Error),
+  await withLockAndRouter(cluster, (writer) => writer.update(forget)).catch((error: unknown) =>
+    Promise.reject(asUnfinished(error) as Error),
   );
 }
 
