@@ -461,7 +461,10 @@ export class Follower<S extends Source> {
         const slot = slotOfKey(difference.key);
         if (state.isOutdated(slot)) outdated.push(difference.key);
         else if (difference.kind === 'evicted') continue;
-        else if (state.follows(slot) && !state.dirty.has(slot, difference.key)) unexplained.push(difference);
+        // A write to a namesake in another database explains nothing.
+        else if (state.follows(slot) && !state.dirty.has(slot, difference.key, page.database)) {
+          unexplained.push(difference);
+        }
       }
       if (unexplained.length > 0) {
         await this.repairs.allow(page.database, unexplained);

@@ -147,3 +147,25 @@ it('reports a late write that it has seen, when the unlock fails', async () => {
   );
   expect(outcomes).toEqual(['late-write', 'last-copy', 'done']);
 });
+
+it('does not take a deletion in another database for the cause of a changed copy', async () => {
+  let changed: Key | undefined;
+  let namesake: Key | undefined;
+  const { outcomes } = await run(
+    { slots: 1, databases: [0, 1] },
+    {
+      onRequest(what, { world }) {
+        const [source] = world.sources;
+        if (what === 'lock' && changed === undefined) {
+          changed = source.master.keys().find(({ database, name }) => database && source.master.get(keyOf(0, name)))!;
+          world.seen.add('spoilt copy');
+          world.execute(world.targets[0], { key: changed, isBlind: true, apply: () => ({ parts: [-2] }) });
+        }
+        if (what !== 'prepare' || namesake !== undefined) return;
+        namesake = keyOf(0, changed!.name);
+        world.execute(source, { key: namesake, isBlind: true, apply: () => undefined });
+      },
+    },
+  );
+  expect(outcomes).toEqual(['copy-differs', 'done']);
+});

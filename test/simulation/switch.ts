@@ -29,11 +29,15 @@ export class ModelSwitch implements Engine.Switch {
   private chosen: readonly number[] = [];
   private budgetMs = BUDGET_MS;
   private mayCompareAgain: boolean;
+  private readonly disputedBefore: readonly number[];
+  /** Disputed slots whose late writes this run knows by key. */
+  private readonly excused: number[] = [];
 
   constructor(private readonly tool: Tool) {
     const world = (this.world = tool.world);
     this.coordinator = new Connection(tool, 'coordinator', 0, 'coordinator-lost');
     this.proxies = new Map(world.proxies.map((proxy, at) => [proxy, new Connection(tool, `proxy${at}`)]));
+    this.disputedBefore = [...world.disputed];
     this.mayCompareAgain = this.takesAll && world.random.chance(0.2);
     if (!this.takesAll) this.release = (slots, purge) => this.cleanUp(slots, purge);
   }
@@ -142,9 +146,17 @@ export class ModelSwitch implements Engine.Switch {
   }
 
   async reportLateWrites(keys: readonly Buffer[]): Promise<void> {
-    this.world.checker.named(keys.map(String));
-    if (this.world.plan.allowsLateWrites) return;
-    await this.mark([...new Set(keys.map(slotOfKey))], STAGES.disputed);
+    const { world, tool } = this;
+    const slots = [...new Set(keys.map(slotOfKey))];
+    world.checker.named(keys.map(String));
+    const isStored = await this.coordinator
+      .call('dispute', () => !tool.hasLostSession && slots.every((slot) => world.disputed.add(slot)))
+      .catch(() => false);
+    if (world.plan.allowsLateWrites && isStored) {
+      for (const slot of slots) if (!this.disputedBefore.includes(slot)) this.excused.push(slot);
+      return;
+    }
+    await this.mark(slots, STAGES.disputed).catch(() => undefined);
     throw failed('late-write', `the source took writes to ${keys.join(', ')} after the switch`);
   }
 
@@ -155,7 +167,7 @@ export class ModelSwitch implements Engine.Switch {
     const keepers = world.targets
       .map((target) => ({ target, own: slots.filter((slot) => world.targetOf(slot) === target) }))
       .filter(({ own }) => own.length > 0)
-      .map(({ target, own }) => keeperOn(tool, target, source, own));
+      .map(({ target, own }) => keeperOn(tool, target, source, own, this.excused));
     await purge({ leftovers: leftoversOn(tool, source, world.targets), keepers });
     await tool.to(source).call('confirm', () => {
       if (!tool.to(source).server.isMaster) throw failed('failover-in-progress', 'the source has another master');
@@ -223,7 +235,13 @@ export function leftoversOn(tool: Tool, group: Group, keepers: readonly Group[])
 }
 
 /** `other` has the leftovers. */
-export function keeperOn(tool: Tool, group: Group, other: Group, slots: readonly number[]): Engine.Keeper {
+export function keeperOn(
+  tool: Tool,
+  group: Group,
+  other: Group,
+  slots: readonly number[],
+  excused: readonly number[] = [],
+): Engine.Keeper {
   const { world } = tool;
   const connection = tool.to(group);
   const { server } = connection;
@@ -236,6 +254,7 @@ export function keeperOn(tool: Tool, group: Group, other: Group, slots: readonly
     if (server.flushes !== before?.flushes) return 'was flushed';
     const hasRestarted = server.restarts !== before.restarts;
     if (world.sources.includes(group)) return hasRestarted ? 'has restarted' : undefined;
+    if (slots.some((slot) => world.disputed.has(slot) && !excused.includes(slot))) return 'lacks late writes';
     if (server.evictions > 0) return 'has evicted keys';
     const proofs: unknown[] = hasRestarted ? [STAGES.switched] : [STAGES.received, STAGES.switched];
     return slots.every((slot) => proofs.includes(server.get(world.receiptOf(slot))?.parts[0]))

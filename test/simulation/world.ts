@@ -35,6 +35,8 @@ export class World {
   /** The coordinator: slots that have switched, those that are purged too, and how the servers stood at the start. */
   readonly switched = new Set<number>();
   readonly purged = new Set<number>();
+  /** The slots that the journal records as written on their source after the switch. */
+  readonly disputed = new Set<number>();
   readonly baselines = new Map<string, Pick<Group['master'], 'flushes' | 'restarts'>>();
   /** What has happened, by name. */
   readonly seen = new Set<string>();
