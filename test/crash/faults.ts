@@ -91,6 +91,8 @@ wrap(RedisConnection.prototype, 'call', (run, connection, call, args: unknown[],
   const name = String(args[0] === 'CLIENT' ? `CLIENT ${args[1]}` : args[0]);
   const isRead = HARMLESS.test(name) || (name === 'EVAL' && !String(args[1]).includes(REPLICATE_EFFECTS));
   if (isRead || args.some((arg) => String(arg).startsWith(String(SETTINGS_KEY)))) return run.ifAlive(send);
+  // A codis-server refuses UNLINK, and how many are sent before its first refusal is a matter of timing.
+  if (name === 'UNLINK' && run.cluster.servers[0]!.kind === 'codis') return run.ifAlive(send);
   // How many connections there are to close depends on earlier cases, so kills in a row count as one.
   if (name === 'CLIENT KILL' && run.effects.at(-1)?.startsWith(name)) return run.ifAlive(send);
   const probe = args.some((arg) => String(arg).startsWith('codis-admin:probe:'));

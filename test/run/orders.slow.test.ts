@@ -140,7 +140,8 @@ describe('on one cluster', () => {
   });
 
   test('move resume takes over from a run that looks alive, and dies before it answers', async () => {
-    const move = cluster.spawn('slot-migrate', '--slots', '60-69', '--target', 2, '--batch', 5, '--pause', '1h');
+    // Three waves, so that the run which takes over comes to a pause too.
+    const move = cluster.spawn('slot-migrate', '--slots', '60-74', '--target', 2, '--batch', 5, '--pause', '1h');
     await statusWhen(cluster, betweenWaves);
     move.kill('SIGSTOP');
     const resumed = order(cluster, 'resume');

@@ -25,7 +25,10 @@ export interface RedisEndpoint {
   connect(db?: number): Redis;
 }
 
-export interface Server extends Daemon, RedisEndpoint {}
+export interface Server extends Daemon, RedisEndpoint {
+  /** Absent for a sentinel. */
+  readonly kind?: ServerKind;
+}
 
 export function redisEndpoint(address: string, password?: string): RedisEndpoint {
   return { client: sharedClients(address, password), connect: (db) => connectRedis(address, { password, db }) };
@@ -47,11 +50,11 @@ async function launch(program: string[], settings: string[], options: ServerOpti
 }
 
 /** It saves nothing by itself, so a restart empties it. */
-export function startServer(kind: ServerKind, options: ServerOptions = {}): Promise<Server> {
+export async function startServer(kind: ServerKind, options: ServerOptions = {}): Promise<Server> {
   const program = kind === 'codis' ? codisCommand('codis-server') : [stockProgram(kind)];
   const password = JSON.stringify(options.password ?? '');
   const login = options.password ? [`requirepass ${password}`, `masterauth ${password}`] : [];
-  return launch(program, ['save ""', 'repl-diskless-sync-delay 0', ...login], options);
+  return Object.assign(await launch(program, ['save ""', 'repl-diskless-sync-delay 0', ...login], options), { kind });
 }
 
 function stockProgram(kind: Exclude<ServerKind, 'codis'>): string {
