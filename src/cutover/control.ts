@@ -2,7 +2,7 @@
 import { restoreLeftSettings } from '../edit/leftover-settings.js';
 import { refuseIfCutOver, refuseIfReopened, unfinishedCutover } from '../model/cutover.js';
 import type { SwitchResult } from '../model/cutover.js';
-import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
+import { CodisError, failed, hasCode, refused } from '../model/errors.js';
 import { isLive } from '../model/run.js';
 import type { RunRecord } from '../model/run.js';
 import type { Pacing } from '../model/settings.js';
@@ -13,10 +13,9 @@ import { withHistory } from '../product/history.js';
 import { readResponsiveTables } from '../routing/proxy-tables.js';
 import { askRun } from '../run/requests.js';
 import { refuseProblems } from '../sync/findings.js';
+import { removeLedger } from '../sync/remove-ledger.js';
 import { TargetClient } from '../target/client.js';
-import { eraseLedgers } from '../target/ledger.js';
 import type { TargetAccess } from '../target/node.js';
-import { formatTargetUrl } from '../target/url.js';
 import { confirmTargetState } from '../target/watch.js';
 import { checkDashboard } from './check/switch.js';
 import { loadProduct, readCutoverRuns, recordsOf, removeEndedRuns } from './records.js';
@@ -134,24 +133,6 @@ async function confirmTarget(access: TargetAccess | undefined, state: TargetStat
 
 export function describeSwitch({ target, forward, switched_at }: Cutover, changed: boolean): SwitchResult {
   return { changed, target, forward: forward?.address ?? null, switchedAt: switched_at, heldMs: null, verified: null };
-}
-
-/** Removes the ledger. The switch stands without that, so a failure is a warning. Says whether it could. */
-export async function removeLedger(
-  { report }: Cluster,
-  access: TargetAccess,
-  knownNodes?: readonly string[],
-): Promise<boolean> {
-  try {
-    const target = await TargetClient.open({ ...access, takesOver: true }, knownNodes);
-    await eraseLedgers(target).finally(() => target.close());
-    return true;
-  } catch (error) {
-    report.warn(
-      `the keys codis-admin:cutover:* are still on ${formatTargetUrl(access.url)} (${messageOf(error)}); another run removes them`,
-    );
-    return false;
-  }
 }
 
 /** Gives the run that it ended, if there was one. The copies stay on the target, where a later run takes them up. */

@@ -4,7 +4,7 @@
  * 2. Copy, compare and follow, starting again after a transient failure: transfer.ts, through sync/.
  * 3. On request, lock every slot, copy the last keys and store the switch: switch.ts and switch-to-target.ts.
  * 4. Push the new routes, and finish the metadata: routes.ts.
- * 5. Remove the ledger from the target: control.ts.
+ * 5. Remove the ledger from the target: sync/remove-ledger.ts.
  */
 import { refuseIfCutOver } from '../model/cutover.js';
 import type { SwitchResult } from '../model/cutover.js';
@@ -18,13 +18,14 @@ import { withHistory } from '../product/history.js';
 import { NO_COUNTS } from '../run/progress.js';
 import { Run } from '../run/run.js';
 import { describeFinding, refuseProblems } from '../sync/findings.js';
+import { removeLedger } from '../sync/remove-ledger.js';
 import { asRunFailure } from '../sync/sync.js';
 import { rememberTarget } from '../target/known-targets.js';
 import { formatTargetUrl } from '../target/url.js';
 import { checkCutover } from './check/index.js';
 import type { CheckResult } from './check/index.js';
 import { checkForward, checkProxies } from './check/switch.js';
-import { finishEarlierSwitch, removeLedger } from './control.js';
+import { finishEarlierSwitch } from './control.js';
 import type { SwitchRequest } from './control.js';
 import { loadProduct, readCutoverRuns, recordsOf, refuseOtherRuns, removeEndedRuns } from './records.js';
 import { LOSS_CODES, lossError, unlockProxies } from './routes.js';
@@ -168,13 +169,22 @@ class Runner {
     };
     // Checked now, so that the refusal does not come after hours of comparing. The switch checks again.
     const topology = await loadProduct(cluster);
-    const { sides, strays } = this.transfer.sync.attempt ?? {};
-    if (sides !== undefined && options.forward !== undefined)
-      refuseProblems(await checkForward(cluster, topology, sides, options.forward));
+    const { sync } = this.transfer;
+    const { attempt } = sync;
+    if (attempt !== undefined && options.forward !== undefined)
+      refuseProblems(await checkForward(cluster, topology, attempt.sides, options.forward));
     if (!asked.dryRun) return this.requests.add(options, id);
 
-    if (sides !== undefined)
-      refuseProblems([...(await checkProxies(cluster, topology, sides.sources)), ...(strays?.problems ?? [])]);
+    try {
+      if (attempt !== undefined) {
+        await sync.confirmSources(attempt.sides);
+        refuseProblems(await checkProxies(cluster, topology, attempt.sides.sources));
+        await sync.confirmNoStrays(attempt);
+      }
+    } catch (error) {
+      // The run starts again with the new layout, and a switch would wait for that.
+      if (!hasCode(error, 'sources-changed')) throw error;
+    }
     const target = formatTargetUrl(this.request.access.url);
     return { changed: false, target, forward: options.forward ?? null, switchedAt: null, heldMs: null, verified: null };
   }

@@ -163,7 +163,7 @@ export abstract class AllSlotsSwitch<P extends SwitchPlan = SwitchPlan> implemen
 
   /** Does all that can be done before the slots are locked. */
   private async checkBeforeLock(request: PendingSwitch, signal: AbortSignal): Promise<void> {
-    const { cluster, run, sink, strays } = this.plan;
+    const { cluster, run, sink } = this.plan;
     run.meter.enter('move');
     await sink.targetWatch.confirmStillMaster();
     // Before any client is held, so that under the lock only the last keys are waited for.
@@ -173,8 +173,7 @@ export abstract class AllSlotsSwitch<P extends SwitchPlan = SwitchPlan> implemen
       this.lock = { writer, router: new Router(cluster, writer), request };
     }
     const { writer } = this.lock;
-    if (strays.problems.length > 0) await strays.refresh();
-    refuseProblems(strays.problems);
+    await this.plan.confirmNoStrays();
     await this.check(writer, request);
     await writer.reserveJournal();
   }

@@ -1,10 +1,10 @@
 /** What must hold before an import or an export writes a key. */
 import type { Context } from '../clients/context.js';
-import { checkDatabases } from '../cutover/check/applications.js';
-import { checkServerCommands } from '../cutover/check/commands.js';
 import type { StrayChoice } from '../model/cutover.js';
 import { refused } from '../model/errors.js';
 import { throwIfStopped } from '../model/stop.js';
+import { checkServerCommands } from '../sync/check-commands.js';
+import { checkDatabases } from '../sync/check-databases.js';
 import { describeFinding, refuseProblems } from '../sync/findings.js';
 import { checkMemory } from '../sync/memory.js';
 import type { Sides } from '../sync/sides.js';

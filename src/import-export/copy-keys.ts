@@ -1,9 +1,6 @@
 /** `key import` and `key export`: a copy between this product and another deployment. Both go on serving. */
 import { createHash } from 'node:crypto';
 import type { Context } from '../clients/context.js';
-import { checkDatabases } from '../cutover/check/applications.js';
-import { checkNodes } from '../cutover/check/target.js';
-import { removeLedger } from '../cutover/control.js';
 import { describeSlots } from '../model/change.js';
 import { refuseIfCutOver } from '../model/cutover.js';
 import { CodisError, hasCode, refused } from '../model/errors.js';
@@ -22,7 +19,10 @@ import type { JobOptions } from '../product/job.js';
 import { unfinishedMoveError } from '../product/sources.js';
 import type { SourceGroup } from '../product/sources.js';
 import type { Run } from '../run/run.js';
+import { checkDatabases } from '../sync/check-databases.js';
+import { checkNodes } from '../sync/check-target.js';
 import { refuseProblems } from '../sync/findings.js';
+import { removeLedger } from '../sync/remove-ledger.js';
 import { Sides } from '../sync/sides.js';
 import type { Endpoints } from '../sync/sides.js';
 import { TargetSink } from '../sync/sink.js';
@@ -227,7 +227,7 @@ function syncOf(
     async confirm(attempt) {
       await attempt.sink.waitForReplicas(run.signal);
       await allEnded([attempt.sink.targetWatch.confirmStillMaster(), sync.confirmSources(attempt.sides)]);
-      refuseProblems(attempt.strays.problems);
+      await sync.confirmNoStrays(attempt);
       // The target may have only database 0, and a client may have begun to use another.
       refuseProblems(await checkDatabases(attempt.sides, await source.read()));
     },

@@ -23,7 +23,7 @@ import { systemClock } from '../transfer/clock.js';
 import { runTransfer } from '../transfer/engine.js';
 import type { CopyStatus, Sink, Switch } from '../transfer/interfaces.js';
 import { ServerSource } from '../transfer/redis/server-source.js';
-import { describeFinding } from './findings.js';
+import { describeFinding, refuseProblems } from './findings.js';
 import { RetryBudget } from './retry-budget.js';
 import { Sides } from './sides.js';
 import type { Endpoints } from './sides.js';
@@ -77,6 +77,8 @@ export interface SwitchParts<K> {
   readonly sides: Sides;
   readonly sink: K;
   readonly strays: Strays;
+  /** As in `Sync`. */
+  confirmNoStrays(): Promise<void>;
   /** Call it when every key has been compared. */
   onVerified(status: CopyStatus): void;
 }
@@ -187,6 +189,16 @@ export class Sync<K extends SyncSink, W extends SyncSwitch> {
     confirmSameSources(sides.sources, sources);
   }
 
+  /** Goes by the keys and the layout as they are now: under the old layout, the keys that a move brings are strays. */
+  async confirmNoStrays({ sides, strays }: Attempt<K, W>): Promise<void> {
+    if (strays.problems.length === 0) return;
+    await strays.refresh();
+    // Taken first, so that the layout is known to have held until then.
+    const { problems } = strays;
+    await this.confirmSources(sides);
+    refuseProblems(problems);
+  }
+
   private async transfer(sources: readonly SourceGroup[]): Promise<Attempt<K, W>> {
     const target = await TargetClient.open({ ...this.plan.target, takesOver: true }, this.knownNodes);
     try {
@@ -211,6 +223,7 @@ export class Sync<K extends SyncSink, W extends SyncSwitch> {
       sides,
       sink,
       strays,
+      confirmNoStrays: () => this.confirmNoStrays(current),
       onVerified: (status) => this.noteVerified(current, status),
     });
     const current: Attempt<K, W> = { sides, sink, strays, switcher };

@@ -212,7 +212,7 @@ export async function connectToTarget(access: TargetAccess, address: string): Pr
     throw error.withHint(
       access.url.secure
         ? 'check the URL; a private authority needs --tls-ca, and a client certificate --tls-cert and --tls-key'
-        : 'check the URL; a target that speaks TLS needs rediss://',
+        : 'check the URL; a server that speaks TLS needs rediss://',
     );
   }
 }
@@ -308,7 +308,7 @@ export function targetAccess(cluster: Cluster, product: string, login: TargetLog
   const { certificates, serverName } = login;
   const { ca, cert, key } = certificates;
   if (!url.secure && (ca ?? cert ?? key ?? serverName) !== undefined) {
-    throw usage('usage', 'the TLS options need a target that speaks TLS', { hint: `write rediss://${url.address}` });
+    throw usage('usage', 'the TLS options need a server that speaks TLS', { hint: `write rediss://${url.address}` });
   }
   if ((cert === undefined) !== (key === undefined)) {
     throw usage('usage', '--tls-cert and --tls-key go together', { hint: 'pass both, or neither' });

@@ -1,7 +1,17 @@
 /** Keys that scripts leave on a group which does not own their slot. */
-import { afterEach, expect, it } from 'vitest';
-import { type Cluster, keyInSlot, startRedis, stopAll, succeeded, waitFor } from '../support/index.js';
-import { failure, follow, keysOn, PATIENT, startProduct } from './support.js';
+import { afterEach, expect, it, vi } from 'vitest';
+import { Sync } from '../../src/sync/sync.js';
+import {
+  type Cluster,
+  keyInSlot,
+  onCleanup,
+  runInProcess,
+  startRedis,
+  stopAll,
+  succeeded,
+  waitFor,
+} from '../support/index.js';
+import { failure, follow, keysOn, moveStatus, PATIENT, startProduct } from './support.js';
 
 afterEach(stopAll);
 
@@ -66,6 +76,23 @@ it('refuses the switch for one that appears during the run, and leaves it only w
   );
   expect([succeeded(left).json.strays, left.stderr]).toEqual([1, expect.stringContaining(balance)]);
   expect(await keysOn(target.client())).toEqual([]);
+});
+
+it('does not take the keys of slots that have just moved for strays', async () => {
+  const [cluster, target] = await Promise.all([startProduct(), startRedis()]);
+  const key = keyInSlot(2);
+  await cluster.proxies[0]!.client().set(key, 'moved');
+  // So the run still has the old layout when it is asked to switch.
+  const watch = vi.spyOn(Sync.prototype as any, 'watch').mockResolvedValue(undefined);
+  onCleanup(() => watch.mockRestore());
+  const run = runInProcess(['cutover', 'run', target.address, ...PATIENT], { env: cluster.env });
+  await waitFor(async () => (await moveStatus(cluster)).phase === 'follow');
+
+  succeeded(await cluster.cli('slot-migrate', '--slots', '0-3', '--target', 2));
+  succeeded(await cluster.cli('cutover', 'switch', '--dry-run'));
+  expect(succeeded(await cluster.cli('cutover', 'switch', '--json')).json.strays).toBe(0);
+  expect(succeeded(await run).stderr).toMatch(/have changed; trying again/);
+  expect(await target.client().get(key)).toBe('moved');
 });
 
 it.for(['stray', 'owned'])('names a key that two groups have, and copies the %s one once it is alone', async (kept) => {

@@ -8,6 +8,9 @@ import type { Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import { readSources, unfinishedMoveError } from '../../product/sources.js';
 import type { SourceGroup } from '../../product/sources.js';
+import { checkServerCommands, checkWrites } from '../../sync/check-commands.js';
+import { checkDatabases } from '../../sync/check-databases.js';
+import { checkNodes, checkResharding } from '../../sync/check-target.js';
 import { checkExistingKeys } from '../../sync/existing-keys.js';
 import { asProblem, asWarning, problem, warning } from '../../sync/findings.js';
 import { checkMemory } from '../../sync/memory.js';
@@ -18,10 +21,8 @@ import { TargetClient } from '../../target/client.js';
 import { Databases } from '../../target/databases.js';
 import type { TargetAccess } from '../../target/node.js';
 import { refuseFunctionConflicts } from '../functions.js';
-import { checkClientCommands, checkDatabases, checkTags } from './applications.js';
-import { checkServerCommands, checkWrites } from './commands.js';
+import { checkClientCommands, checkTags } from './applications.js';
 import { checkDashboard, checkForward, checkProxies } from './switch.js';
-import { checkNodes, checkResharding } from './target.js';
 
 export interface CheckRequest {
   readonly access: TargetAccess;

@@ -9,6 +9,7 @@ import type { Cutover } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import { readSources } from '../../product/sources.js';
 import type { SourceGroup } from '../../product/sources.js';
+import { removeLedger } from '../../sync/remove-ledger.js';
 import type { Endpoints } from '../../sync/sides.js';
 import type { SourceDeployment } from '../../sync/source-deployment.js';
 import { TargetClient } from '../../target/client.js';
@@ -17,7 +18,6 @@ import { productAccess } from '../../target/node.js';
 import type { TargetAccess } from '../../target/node.js';
 import { removeStagedKeys } from '../../target/staged-keys.js';
 import { ServerKeyspace } from '../../transfer/redis/server-keyspace.js';
-import { removeLedger } from '../control.js';
 import { loadProduct } from '../records.js';
 
 /** No client reaches these servers until the switch back, so every key on them is the undo's to replace. */

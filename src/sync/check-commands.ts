@@ -1,17 +1,17 @@
 /** Whether the servers allow each command that a run may need, and the target takes the writes of a copy. */
-import type { BulkReply, Command } from '../../clients/bulk.js';
-import type { Context } from '../../clients/context.js';
-import type { CutoverFinding } from '../../model/cutover.js';
-import { OWN_KEY_PREFIX } from '../../model/keys.js';
-import { allEnded } from '../../model/stop.js';
-import type { SourceGroup } from '../../product/sources.js';
-import { problem } from '../../sync/findings.js';
-import type { Sides } from '../../sync/sides.js';
-import { PROBE_LIFETIME_MS, withProbeKeys } from '../../target/probe-keys.js';
-import { whyUnfollowable } from '../../transfer/feeds/server-feed.js';
-import type { KeyCommand } from '../../transfer/redis/destination.js';
-import { takesAnyDump } from '../../transfer/redis/unsupported-keys.js';
-import { serverSide } from '../../transfer/redis/value-comparer.js';
+import type { BulkReply, Command } from '../clients/bulk.js';
+import type { Context } from '../clients/context.js';
+import type { CutoverFinding } from '../model/cutover.js';
+import { OWN_KEY_PREFIX } from '../model/keys.js';
+import { allEnded } from '../model/stop.js';
+import type { SourceGroup } from '../product/sources.js';
+import { problem } from './findings.js';
+import type { Sides } from './sides.js';
+import { PROBE_LIFETIME_MS, withProbeKeys } from '../target/probe-keys.js';
+import { whyUnfollowable } from '../transfer/feeds/server-feed.js';
+import type { KeyCommand } from '../transfer/redis/destination.js';
+import { takesAnyDump } from '../transfer/redis/unsupported-keys.js';
+import { serverSide } from '../transfer/redis/value-comparer.js';
 
 /** Each with enough arguments, since a server counts them before it asks its ACL. The key goes first. */
 const READS =

@@ -1,13 +1,13 @@
 /** Whether the target can take the copy. */
-import type { Context } from '../../clients/context.js';
-import type { CutoverFinding } from '../../model/cutover.js';
-import { counted } from '../../model/quantities.js';
-import { allEnded } from '../../model/stop.js';
-import type { Topology } from '../../model/topology.js';
-import { asProblem, problem, warning } from '../../sync/findings.js';
-import type { TargetClient } from '../../target/client.js';
-import { readMigratingSlots } from '../../target/slot-map.js';
-import { FailoverDetector } from '../../target/watch.js';
+import type { Context } from '../clients/context.js';
+import type { CutoverFinding } from '../model/cutover.js';
+import { counted } from '../model/quantities.js';
+import { allEnded } from '../model/stop.js';
+import type { Topology } from '../model/topology.js';
+import { asProblem, problem, warning } from './findings.js';
+import type { TargetClient } from '../target/client.js';
+import { readMigratingSlots } from '../target/slot-map.js';
+import { FailoverDetector } from '../target/watch.js';
 
 /** A problem here makes the other checks pointless. */
 export async function checkNodes(
