@@ -9,7 +9,7 @@ import type { BackupFile } from './file/reader.js';
 import type { FileRecord } from './file/records.js';
 
 /** A server takes some milliseconds for this many. */
-const PAGE_WORDS = 20_000;
+const PAGE_WORDS = 10_000;
 const nothing = (): Promise<void> => Promise.resolve();
 
 export class FileSource implements Source {

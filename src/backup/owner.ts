@@ -5,14 +5,15 @@ import type { BulkReply, Command } from '../clients/bulk.js';
 import type { Context } from '../clients/context.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { encodeCommand, FRAME_BYTES, RespWriter } from '../clients/resp.js';
-import { readInfo } from '../clients/server-info.js';
 import { countSlotTransfers, dropStagedKey, publishKey, STAGING_TTL_MS, storeKeys } from '../deletion/restored-keys.js';
 import type { Placement, RestoreTarget } from '../deletion/restored-keys.js';
 import { failed } from '../model/errors.js';
 import type { CodisError } from '../model/errors.js';
 import { describeKey, RESTORE_PREFIX } from '../model/keys.js';
-import { formatBytes, sum } from '../model/quantities.js';
+import { sum } from '../model/quantities.js';
 import type { SourceGroup } from '../product/sources.js';
+import type { RoomBudget } from '../target/room.js';
+import { sameElements } from '../transfer/redis/compare-by-type.js';
 import { readTraits } from '../transfer/redis/server-traits.js';
 import type { ServerTraits } from '../transfer/redis/server-traits.js';
 import { describeTooLarge } from '../transfer/redis/large-values.js';
@@ -20,7 +21,9 @@ import { WORDS_PER_CALL } from '../transfer/redis/value-commands.js';
 import { keyIndexOf } from './file/format.js';
 import type { FileCommand } from './file/format.js';
 import type { FileRecord } from './file/records.js';
-import { checksOfLength, checksOfPart, passes } from './read-back.js';
+import { checkOfTtl, checksOfKey, checksOfLength, checksOfPart, passes } from './read-back.js';
+import type { Check } from './read-back.js';
+import { roomOf } from './room.js';
 
 /** A key that is being built under another name, so that no client sees a part of it. */
 export interface StagedKey {
@@ -34,8 +37,10 @@ export interface StagedKey {
 const MAX_PACKED_BYTES = 256 * 1024;
 /** What a word of a command can cost a server beyond its bytes. */
 const WORD_OVERHEAD_BYTES = 64;
-const KEYS_IN_FLIGHT = 12_000;
-const DOUBLING_BYTES_PER_KEY = 32;
+/** How often a server holds the bytes at once: in a query, a script, the key and a reply; or in the first and last. */
+const COPIES = { write: 4, read: 2 };
+/** Keys that are this close to their expiry may be gone when they are read. */
+const EXPIRY_SLACK_MS = 1000;
 const SLOWEST_BYTES_PER_MS = 2000;
 const NUMBERS = Array.from({ length: WORDS_PER_CALL + 3 }, (_, number) => Buffer.from(String(number)));
 const PEXPIREAT = Buffer.from('PEXPIREAT');
@@ -52,7 +57,8 @@ export function isLastingString({ kind, type, expireAt }: FileRecord): boolean {
 
 export class Owner {
   private readonly staged = new Set<StagedKey>();
-  private bytesInFlight = 0;
+  /** Undefined without a `maxmemory`. */
+  private readonly room: RoomBudget | undefined;
 
   private constructor(
     readonly group: SourceGroup,
@@ -60,7 +66,9 @@ export class Owner {
     private readonly bulk: RedisConnection,
     readonly traits: ServerTraits,
     private readonly timeoutMs: number,
-  ) {}
+  ) {
+    this.room = group.info.maxMemory === 0 ? undefined : roomOf(target.server);
+  }
 
   /** The connections never reconnect, so a restart cannot go unseen. The caller must `close` it. */
   static async open({ remotes, settings }: Context, group: SourceGroup, replaces: boolean): Promise<Owner> {
@@ -96,7 +104,7 @@ export class Owner {
     return words <= WORDS_PER_CALL || commands.every((command) => command.words.length <= WORDS_PER_CALL + 2);
   }
 
-  /** Stores whole keys, each in one step. */
+  /** Stores whole keys, and reads each back in the same step, so before any client can have written it. */
   async store(
     database: number,
     records: readonly FileRecord[],
@@ -104,10 +112,9 @@ export class Owner {
   ): Promise<void> {
     const [lasting, others] = [[] as FileRecord[], [] as FileRecord[]];
     const [strings, words] = [[] as Buffer[], [] as Buffer[]];
-    let bytes = 0;
+    const checked: { writes: number; checks: Check[] }[] = [];
     for (const record of records) {
       const { key, commands, expireAt } = record;
-      bytes += record.bytes + record.words * WORD_OVERHEAD_BYTES;
       if (isLastingString(record)) {
         lasting.push(record);
         strings.push(key, commands[0]?.words[2] as Buffer);
@@ -116,16 +123,31 @@ export class Owner {
       others.push(record);
       const all = commands.map((command) => this.forVersion(command));
       if (expireAt !== undefined) all.push([PEXPIREAT, key, Buffer.from(expireAt)]);
+      const checks = checksOfKey(record, this.now);
+      checked.push({ writes: all.length, checks });
+      for (const { read } of checks)
+        all.push(read.map((word) => (Buffer.isBuffer(word) ? word : Buffer.from(String(word)))));
       words.push(key, NUMBERS[all.length] ?? Buffer.from(String(all.length)));
       for (const command of all) words.push(NUMBERS[command.length] as Buffer, ...command);
     }
-    const { placements, error } = await this.withRoom(bytes, () =>
+    const { placements, replies, error } = await this.withRoom(COPIES.write * costOf(records), () =>
       storeKeys(this.target, database, strings, words, newName()),
     );
     const recordAt = (index: number): FileRecord => (lasting[index] ?? others[index - lasting.length]) as FileRecord;
-    placements
-      .slice(0, error === undefined ? undefined : -1)
-      .forEach((placement, index) => onPlaced(recordAt(index), placement));
+    let at = 0;
+    const isAsSent = (index: number): boolean => {
+      if (index < lasting.length) return sameElements(strings[2 * index + 1] as Buffer, replies[at++] ?? null);
+      const { writes, checks } = checked[index - lasting.length] as (typeof checked)[number];
+      const first = at + writes;
+      at = first + checks.length;
+      return checks.every((check, n) => passes(check, replies[first + n]));
+    };
+    placements.slice(0, error === undefined ? undefined : -1).forEach((placement, index) => {
+      const record = recordAt(index);
+      const isStored = placement === 'created' || placement === 'replaced';
+      if (isStored && !isAsSent(index) && !this.mayHaveExpired(record)) throw this.storedWrong(record.key);
+      onPlaced(record, placement);
+    });
     if (error !== undefined) throw this.cannotBuild(recordAt(placements.length - 1).key, error);
   }
 
@@ -152,7 +174,7 @@ export class Owner {
     const allocated = !staged.exists && parts[0]?.name === 'SETRANGE' ? Number(String(parts[0].words[2])) : 0;
     const bytes = sum(words.map(({ length }) => length + WORD_OVERHEAD_BYTES));
     const commands = steps.flatMap(({ write, checks }) => [write, ...checks.map(({ read }) => read)]);
-    const [existed, ...replies] = await this.withRoom(bytes + allocated, () =>
+    const [existed, ...replies] = await this.withRoom(COPIES.write * (bytes + allocated), () =>
       this.send(database, [['EXISTS', name], ...commands, ['PEXPIRE', name, STAGING_TTL_MS]], bytes),
     );
     if (existed !== Number(staged.exists)) throw this.lost(key);
@@ -175,7 +197,36 @@ export class Owner {
     const result = staged.exists ? await publishKey(this.target, database, name, key, last.expireAt) : undefined;
     if (result?.error !== undefined) throw this.lost(key);
     this.staged.delete(staged);
-    return result?.placements[0];
+    const placement = result?.placements[0];
+    const hasItsTtl = passes(checkOfTtl(key, last.expireAt, this.now), result?.replies[0]);
+    if (placement === undefined || placement === 'kept' || hasItsTtl) return placement;
+    if (this.mayHaveExpired(last)) return placement;
+    throw this.storedWrong(key);
+  }
+
+  /** The keys that are not as their records say. The end of a big key says only its length and TTL. */
+  findDiffering(database: number, all: readonly FileRecord[]): Promise<FileRecord[]> {
+    return this.withRoom(COPIES.read * costOf(all), async () => {
+      const areStringsEqual = await this.hasStrings(database, all.filter(isLastingString));
+      const records = areStringsEqual ? all.filter((record) => !isLastingString(record)) : all;
+      if (records.length === 0) return [];
+      const { now } = this;
+      const checks = records.map((record) => {
+        const { kind, key, expireAt, type, length } = record;
+        return kind === 'end'
+          ? [checkOfTtl(key, expireAt, now), ...checksOfLength(key, type, length)]
+          : checksOfKey(record, now);
+      });
+      const replies = await this.send(
+        database,
+        checks.flatMap((some) => some.map(({ read }) => read)),
+      );
+      let at = 0;
+      return records.filter((record, index) => {
+        const failing = checks[index]?.filter((check) => !passes(check, replies[at++]));
+        return failing?.length !== 0 && !this.mayHaveExpired(record);
+      });
+    });
   }
 
   async drop(staged: StagedKey): Promise<void> {
@@ -184,7 +235,7 @@ export class Owner {
   }
 
   /** Whether it has all these strings, with no TTL. Comparing the bytes of the replies is far cheaper than parsing them. */
-  async hasStrings(database: number, records: readonly FileRecord[]): Promise<boolean> {
+  private async hasStrings(database: number, records: readonly FileRecord[]): Promise<boolean> {
     const room = sum(records.map(({ bytes }) => bytes + 8 * FRAME_BYTES)) + 4 * FRAME_BYTES;
     const [request, expected] = [new RespWriter(2 * room), new RespWriter(room)];
     request.raw(encodeCommand(['SELECT', database]));
@@ -230,23 +281,12 @@ export class Owner {
     return name === 'XGROUP' && String(words[1]) === 'SETID' ? words.slice(0, 5) : words;
   }
 
-  /** A script writes past `maxmemory`, and the server then evicts live keys or refuses its clients' writes. */
-  private async withRoom<T>(bytes: number, write: () => Promise<T>): Promise<T> {
-    if (this.group.info.maxMemory === 0) return write();
-    this.bytesInFlight += bytes;
-    try {
-      const { usedMemory, maxMemory, keyspace } = await readInfo(this.server);
-      // The commands are in its buffers too, and a table of keys doubles at each power of two.
-      const doubling = [...keyspace.values()].filter((keys) => 2 ** Math.ceil(Math.log2(keys)) - keys < KEYS_IN_FLIGHT);
-      const needed = 3 * this.bytesInFlight + DOUBLING_BYTES_PER_KEY * sum(doubling);
-      if (maxMemory === 0 || usedMemory + needed <= maxMemory) return await write();
-      const use = `${formatBytes(usedMemory)} of its ${formatBytes(maxMemory)}`;
-      throw failed('target-full', `${this.group.master} uses ${use}, which leaves no room for more keys`, {
-        hint: 'raise its maxmemory or move slots off it, and run the command again',
-      });
-    } finally {
-      this.bytesInFlight -= bytes;
-    }
+  private withRoom<T>(bytes: number, work: () => Promise<T>): Promise<T> {
+    return this.room?.use(bytes, work) ?? work();
+  }
+
+  private mayHaveExpired({ expireAt }: FileRecord): boolean {
+    return expireAt !== undefined && Number(expireAt) <= this.now + EXPIRY_SLACK_MS;
   }
 
   private cannotBuild(key: Buffer, cause: string): CodisError {
@@ -255,6 +295,7 @@ export class Owner {
       `key ${describeKey(key)} cannot be built: ${this.group.master} answered ${cause}`,
       {
         hint: 'restore into servers that can hold it, or leave it out with --match',
+        cause,
       },
     );
   }
@@ -263,6 +304,16 @@ export class Owner {
     return failed('target-changed', `${this.group.master} has lost the parts of key ${describeKey(key)}`, {
       hint: 'run the command again',
     });
+  }
+
+  private storedWrong(key: Buffer): CodisError {
+    return failed(
+      'copy-differs',
+      `key ${describeKey(key)} differs from the backup as ${this.group.master} has stored it`,
+      {
+        hint: 'keys restored with it may be wrong too; run the command again with --replace, and --match to narrow it',
+      },
+    );
   }
 
   private differs(key: Buffer): CodisError {
@@ -274,6 +325,10 @@ export class Owner {
       },
     );
   }
+}
+
+function costOf(records: readonly FileRecord[]): number {
+  return sum(records.map(({ bytes, words }) => bytes + words * WORD_OVERHEAD_BYTES));
 }
 
 function newName(): Buffer {

@@ -73,7 +73,9 @@ export function checksOfPart(key: Buffer, { name, words }: FileCommand): Check[]
 /** For a whole key, at any time. `now` is by the server's clock. */
 export function checksOfKey(record: FileRecord, now: number): Check[] {
   const { key, type, commands, hasExpiringFields } = record;
-  const checks = [checkOfTtl(key, record.expireAt, now)];
+  const ttl = checkOfTtl(key, record.expireAt, now);
+  // A hash goes with its last field. The checks of the fields show one that should have stayed.
+  const checks: Check[] = [hasExpiringFields ? { ...ttl, holds: (reply) => reply === -2 || ttl.holds(reply) } : ttl];
   let length = 0;
   const expiring = new Set(
     commands.flatMap(({ name, words }) => (name === 'HPEXPIREAT' ? [words[5]?.toString('latin1')] : [])),

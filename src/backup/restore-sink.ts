@@ -13,9 +13,7 @@ import type { FileSource } from './file-source.js';
 import type { FileCommand } from './file/format.js';
 import type { FileRecord } from './file/records.js';
 import type { Lease } from './lease.js';
-import { isLastingString } from './owner.js';
 import type { Owner, StagedKey } from './owner.js';
-import { checkOfTtl, checksOfKey, checksOfLength, passes } from './read-back.js';
 
 const [SENT, STORED, REPLACED, SETTLED] = [1, 2, 4, 8];
 
@@ -23,16 +21,28 @@ const [SENT, STORED, REPLACED, SETTLED] = [1, 2, 4, 8];
 export class RestoreLog {
   private readonly flags: Uint8Array;
   private readonly inDoubt = new Uint8Array(SLOT_COUNT);
-  private sources: readonly SourceGroup[] = [];
+  private sources: readonly SourceGroup[] | undefined;
 
   constructor(records: number) {
     this.flags = new Uint8Array(1 + Math.floor(records / 2));
   }
 
-  /** A master that was restarted, flushed or replaced may have lost what it acknowledged. */
+  /**
+   * A master that was restarted, flushed or replaced, or has evicted, may have lost what it acknowledged, or what a move
+   * has brought it since.
+   */
   beginAttempt(sources: readonly SourceGroup[]): void {
-    const gone = this.sources.filter((old) => !sources.some((now) => now.dataGeneration === old.dataGeneration));
-    for (const { slots } of gone) for (const slot of slots) this.inDoubt[slot] = 1;
+    const brokenOf = (some: readonly SourceGroup[], others: readonly SourceGroup[]): SourceGroup[] =>
+      some.filter(
+        ({ dataGeneration, info }) =>
+          !others.some(
+            (other) => other.dataGeneration === dataGeneration && other.info.evictedKeys === info.evictedKeys,
+          ),
+      );
+    const before = this.sources ?? sources;
+    for (const { slots } of [...brokenOf(before, sources), ...brokenOf(sources, before)]) {
+      for (const slot of slots) this.inDoubt[slot] = 1;
+    }
     this.sources = sources;
   }
 
@@ -43,6 +53,11 @@ export class RestoreLog {
   outcomeOf(record: FileRecord): 'created' | 'replaced' | 'kept' {
     const flags = this.get(record);
     return flags & REPLACED ? 'replaced' : flags & STORED ? 'created' : 'kept';
+  }
+
+  /** Whether the last try found the key in place, so that only its value can show it to be an earlier try's. */
+  wasFound(record: FileRecord): boolean {
+    return (this.get(record) & SENT) !== 0;
   }
 
   /** If the answer is lost, the keys that the next attempt finds may be these. */
@@ -60,7 +75,8 @@ export class RestoreLog {
   notePlaced(record: FileRecord, placement: Placement): void {
     const before = this.get(record) & (STORED | REPLACED);
     const now = placement === 'created' ? STORED : placement === 'replaced' ? STORED | REPLACED : 0;
-    this.set(record, (before || now) | (placement === 'big' ? 0 : SETTLED));
+    const found = placement === 'kept' && before !== 0 ? SENT : 0;
+    this.set(record, (before || now) | found | (placement === 'big' ? 0 : SETTLED));
   }
 
   private get({ number }: FileRecord): number {
@@ -83,13 +99,10 @@ export interface RestoreSinkOptions {
   readonly confirmIntact: () => Promise<void>;
 }
 
-/** Keys that are this close to their expiry may be gone when they are compared. */
-const EXPIRY_SLACK_MS = 1000;
-
 export class RestoreSink implements Sink<FileSource> {
   readonly name: string;
   readonly counts = { created: 0, replaced: 0, kept: 0, expired: 0, compared: 0 };
-  /** Restored keys that differed in the comparison. On a master that is intact, only a client can have done that. */
+  /** Keys that were read back right as they took their names, and differ now. On an intact master, a client did that. */
   readonly changed = new KeyCount();
   private readonly owners: (Owner | undefined)[] = [];
   /** The big keys whose end has yet to come. One that is skipped has no staged key. */
@@ -125,33 +138,22 @@ export class RestoreSink implements Sink<FileSource> {
 
   /** Clients may use the keys by now, so a difference is counted and not repaired. */
   async compare(source: FileSource, page: Page): Promise<Difference[]> {
+    const { log } = this.options;
     const restored = source
       .take(page)
       .filter((record) =>
-        isWhole(record) ? this.options.log.outcomeOf(record) !== 'kept' : this.restoredBigKeys.has(record.number),
+        isWhole(record) ? log.outcomeOf(record) !== 'kept' : this.restoredBigKeys.has(record.number),
       );
-    const compareOn = async (owner: Owner, all: readonly FileRecord[]): Promise<void> => {
-      const areStringsEqual = await owner.hasStrings(page.database, all.filter(isLastingString));
-      const records = areStringsEqual ? all.filter((record) => !isLastingString(record)) : all;
-      this.counts.compared += all.length;
-      if (records.length === 0) return;
-      const { now } = owner;
-      const checks = records.map((record) => {
-        const { key, expireAt, type, length } = record;
-        return isWhole(record)
-          ? checksOfKey(record, now)
-          : [checkOfTtl(key, expireAt, now), ...checksOfLength(key, type, length)];
-      });
-      const replies = await owner.send(
-        page.database,
-        checks.flatMap((some) => some.map(({ read }) => read)),
-      );
-      let at = 0;
-      records.forEach((record, index) => {
-        let isEqual = true;
-        for (const check of checks[index] ?? []) isEqual = passes(check, replies[at++]) && isEqual;
-        if (!isEqual && !this.hasExpired(record, EXPIRY_SLACK_MS)) this.changed.add([record.key]);
-      });
+    const compareOn = async (owner: Owner, records: readonly FileRecord[]): Promise<void> => {
+      const differing = await owner.findDiffering(page.database, records);
+      this.counts.compared += records.length;
+      for (const record of differing) {
+        if (!log.wasFound(record)) this.changed.add([record.key]);
+        else {
+          this.counts[log.outcomeOf(record)]--;
+          this.counts.kept++;
+        }
+      }
     };
     await allEnded([...this.byOwner(restored)].map(([owner, records]) => compareOn(owner, records)));
     return [];
@@ -250,9 +252,9 @@ export class RestoreSink implements Sink<FileSource> {
     if (placement !== 'big') this.counts[log.outcomeOf(record)]++;
   }
 
-  private hasExpired(record: FileRecord, slackMs = 0): boolean {
+  private hasExpired(record: FileRecord): boolean {
     const { expireAt, key } = record;
-    return expireAt !== undefined && Number(expireAt) <= (this.owners[slotOfKey(key)]?.now ?? Date.now()) + slackMs;
+    return expireAt !== undefined && Number(expireAt) <= (this.owners[slotOfKey(key)]?.now ?? Date.now());
   }
 
   private byOwner(records: readonly FileRecord[]): Map<Owner, FileRecord[]> {

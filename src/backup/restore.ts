@@ -31,6 +31,7 @@ import { Lease } from './lease.js';
 import { Owner } from './owner.js';
 import { inspectProxies } from './product-lock.js';
 import { RestoreLog, RestoreSink } from './restore-sink.js';
+import { asTargetFull } from './room.js';
 
 export interface RestoreRequest {
   readonly file: BackupFile;
@@ -125,7 +126,7 @@ export function restoreBackup(cluster: Cluster, request: RestoreRequest): Promis
       });
       hasWritten = true;
       return attempt(cluster, run, request, sources, log);
-    }).catch((error: unknown) => Promise.reject((hasWritten ? asFailure(error) : error) as Error));
+    }).catch((error: unknown) => Promise.reject((hasWritten ? asFailure(asTargetFull(error)) : error) as Error));
     run.meter.enter('done');
     changes.push(`${counted(result.restored, 'key')} restored`);
     return result;

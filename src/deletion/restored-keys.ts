@@ -4,8 +4,10 @@
  */
 import { LENGTH_COMMANDS, WHOLE_MEMBERS } from '../clients/key-size.js';
 import { evalIfAllowed, ownScript, packNames, REPLICATE_EFFECTS } from '../clients/lua.js';
+import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { asList, asNumber } from '../clients/resp.js';
+import type { Reply } from '../clients/resp.js';
 import { failed } from '../model/errors.js';
 import { isOwnKey } from '../model/keys.js';
 import { removeKeys } from './commands.js';
@@ -51,8 +53,9 @@ end`;
 
 /**
  * Takes a pack of names and values of strings that never expire, and a pack of other keys: each as its name and the
- * number of its commands, and each command as its number of words and the words. Returns a digit for each key. A key is
- * built aside if it replaces another, so that a command which fails costs no key.
+ * number of its commands, and each command as its number of words and the words. Returns a digit for each key, and of
+ * those that it has stored the strings' values and the commands' replies. A key is built aside if it replaces another, so
+ * that a command which fails costs no key.
  */
 const STORE_KEYS = ownScript(`${PRELUDE}
 local strings, words, placed, room = cmsgpack.unpack(ARGV[3]), cmsgpack.unpack(ARGV[4]), {}, ${4 * WHOLE_MEMBERS}
@@ -64,15 +67,20 @@ local function placement(key)
   room = room - members
   return '1'
 end
+local stored = {}
 if #strings > 0 and call('MSETNX', unpack(strings)) == 1 then
   placed[1] = string.rep('0', #strings / 2)
+  for n = 1, #strings / 2 do stored[n] = strings[2 * n - 1] end
 else
   for n = 1, #strings, 2 do
     placed[#placed + 1] = placement(strings[n])
-    if placed[#placed] < '2' then call('SET', strings[n], strings[n + 1]) end
+    if placed[#placed] < '2' then
+      call('SET', strings[n], strings[n + 1])
+      stored[#stored + 1] = strings[n]
+    end
   end
 end
-local at = 1
+local at, replies = 1, #stored > 0 and call('MGET', unpack(stored)) or {}
 while at <= #words do
   local key, commands = words[at], tonumber(words[at + 1])
   local place = placement(key)
@@ -85,27 +93,28 @@ while at <= #words do
       local reply = redis.pcall(unpack(words, at + 1, last))
       if type(reply) == 'table' and reply.err then
         call('DEL', built)
-        return {table.concat(placed), reply.err}
+        return {table.concat(placed), replies, reply.err}
       end
+      replies[#replies + 1] = reply
     end
     at = last + 1
   end
   if place == '1' and call('EXISTS', built) == 1 then call('RENAME', built, key) end
 end
-return {table.concat(placed)}`);
+return {table.concat(placed), replies}`);
 
-/** Takes the staged key, its name, a name for the key that it replaces, and its expire time or nothing. */
+/** Takes the staged key, its name, a name for the key that it replaces, and its expire time or nothing. Reads its TTL back. */
 const PUBLISH_KEY = ownScript(`${PRELUDE}
 local place = call('EXISTS', ARGV[4]) == 0 and '0' or replaces and '1' or '2'
 if place == '2' then return {place} end
-if call('EXISTS', ARGV[3]) == 0 then return {place, 'the key that was being built has gone'} end
+if call('EXISTS', ARGV[3]) == 0 then return {place, {}, 'the key that was being built has gone'} end
 if place == '1' then
   call('RENAME', ARGV[4], ARGV[5])
   call('PEXPIRE', ARGV[5], ${STAGING_TTL_MS})
 end
 call('RENAME', ARGV[3], ARGV[4])
 if ARGV[6] == '' then call('PERSIST', ARGV[4]) else call('PEXPIREAT', ARGV[4], ARGV[6]) end
-return {place}`);
+return {place, {call('PTTL', ARGV[4])}}`);
 
 export async function countSlotTransfers(server: RedisConnection): Promise<number | undefined> {
   const reply = await evalIfAllowed(server, 0, ownScript(`${TRANSFERS_FUNCTION}\nreturn {slotTransfers()}`));
@@ -115,6 +124,8 @@ export async function countSlotTransfers(server: RedisConnection): Promise<numbe
 export interface StoreResult {
   /** For the strings, and then for the other keys. */
   readonly placements: readonly Placement[];
+  /** What was read back, in order, of the keys that were stored. */
+  readonly replies: readonly Reply[];
   /** The server's answer to a command of the last of those keys, which was not stored. */
   readonly error: string | undefined;
 }
@@ -144,10 +155,17 @@ export async function publishKey(
   const old = Buffer.concat([staged, Buffer.from(':old')]);
   const renameOnly = async (): Promise<StoreResult> => {
     await server.callIn(database, expireAt === undefined ? ['PERSIST', staged] : ['PEXPIREAT', staged, expireAt]);
-    if (asNumber(await server.callIn(database, ['RENAMENX', staged, key])) === 1)
-      return { placements: ['created'], error: undefined };
-    if (replaces) await server.callIn(database, ['RENAME', staged, key]);
-    return { placements: [replaces ? 'replaced' : 'kept'], error: undefined };
+    const result = { replies: [await server.callIn(database, ['PTTL', staged])], error: undefined };
+    try {
+      if (asNumber(await server.callIn(database, ['RENAMENX', staged, key])) === 1)
+        return { ...result, placements: ['created'] };
+      if (replaces) await server.callIn(database, ['RENAME', staged, key]);
+      return { ...result, placements: [replaces ? 'replaced' : 'kept'] };
+    } catch (error) {
+      // It has expired just now.
+      if (expireAt !== undefined && isReplyError(error, /no such key/)) return { ...result, placements: [] };
+      throw error;
+    }
   };
   const result = await (target.slotTransfers === undefined
     ? renameOnly()
@@ -167,7 +185,7 @@ async function run(
   script: string,
   args: readonly (Buffer | string)[],
 ): Promise<StoreResult> {
-  const [digits, error] = asList(
+  const [digits, replies, error] = asList(
     await server.callIn(database, ['EVAL', script, 0, slotTransfers, Number(replaces), ...args]),
   );
   if (!Buffer.isBuffer(digits)) {
@@ -175,7 +193,11 @@ async function run(
       hint: 'run the command again when that move has ended',
     });
   }
-  return { placements: [...digits].map((digit) => PLACEMENTS[digit - 48] as Placement), error: error?.toString() };
+  return {
+    placements: [...digits].map((digit) => PLACEMENTS[digit - 48] as Placement),
+    replies: asList(replies),
+    error: error?.toString(),
+  };
 }
 
 function requireOwn(key: Buffer): void {

@@ -52,43 +52,18 @@ export function growthOf(command: KeyCommand): number {
   return bytes;
 }
 
-/** One for all masters, since any batch may go to a single one. */
-export class TargetRoom {
-  private readonly reads = new Headroom(async () => (await this.readTightest()).bytes);
-  private readonly underWay = new Set<Promise<unknown>>();
-  private readonly inTurn = pLimit(1);
-  /** The bytes that the last look allowed, and how many of them are left. */
-  private allowed = 0;
+/** Lets work start while it fits into the room that the last look has found. No look is made while work is under way. */
+export class RoomBudget {
+  /** The bytes that the last look allowed. Undefined before the first. */
+  allowed: number | undefined;
   private left = 0;
   private lookedAt = -Infinity;
+  private readonly underWay = new Set<Promise<unknown>>();
+  private readonly inTurn = pLimit(1);
 
-  constructor(
-    private readonly masters: ReadonlyMap<string, TargetNode>,
-    private readonly describe: (address: string) => string,
-  ) {}
+  /** `readRoom` gives the free bytes, and fails if they are fewer than wanted. */
+  constructor(private readonly readRoom: (wanted: number) => Promise<number>) {}
 
-  get canEvict(): boolean {
-    return this.evicting.length > 0;
-  }
-
-  /** Whether several threads may write, each of which charges only its own writes. */
-  get canBeShared(): boolean {
-    const hasLooked = this.lookedAt > -Infinity;
-    if (hasLooked && 2 * this.allowed < SHARED_BYTES) return false;
-    return this.evicting.every(({ latest }) => usableMemory(latest) >= SHARED_BYTES);
-  }
-
-  /** Replies count against `maxmemory` too. Undefined where they cannot fill it. */
-  get forReads(): Headroom | undefined {
-    return this.evicting.some(({ latest }) => usableMemory(latest) < AMPLE_BYTES) ? this.reads : undefined;
-  }
-
-  /** The most that one call of `use` should ask for, if its work can be divided. */
-  get batchBytes(): number {
-    return this.allowed;
-  }
-
-  /** Fails with `target-full`, and does no work, if the bytes do not fit. */
   async use<T>(bytes: number, work: () => Promise<T>): Promise<T> {
     const [result] = await this.inTurn(async () => {
       if (bytes > this.left || performance.now() - this.lookedAt > LOOK_INTERVAL_MS) await this.look(bytes);
@@ -101,12 +76,54 @@ export class TargetRoom {
     return result;
   }
 
+  private async look(wanted: number): Promise<void> {
+    await Promise.all(this.underWay);
+    // Only half, since a table that doubles is charged to no write.
+    this.left = this.allowed = (await this.readRoom(wanted)) / 2;
+    this.lookedAt = performance.now();
+  }
+}
+
+/** One for all masters, since any batch may go to a single one. */
+export class TargetRoom {
+  private readonly reads = new Headroom(async () => (await this.readTightest()).bytes);
+  private readonly writes = new RoomBudget((wanted) => this.requireRoom(wanted));
+
+  constructor(
+    private readonly masters: ReadonlyMap<string, TargetNode>,
+    private readonly describe: (address: string) => string,
+  ) {}
+
+  get canEvict(): boolean {
+    return this.evicting.length > 0;
+  }
+
+  /** Whether several threads may write, each of which charges only its own writes. */
+  get canBeShared(): boolean {
+    if (2 * (this.writes.allowed ?? Infinity) < SHARED_BYTES) return false;
+    return this.evicting.every(({ latest }) => usableMemory(latest) >= SHARED_BYTES);
+  }
+
+  /** Replies count against `maxmemory` too. Undefined where they cannot fill it. */
+  get forReads(): Headroom | undefined {
+    return this.evicting.some(({ latest }) => usableMemory(latest) < AMPLE_BYTES) ? this.reads : undefined;
+  }
+
+  /** The most that one call of `use` should ask for, if its work can be divided. */
+  get batchBytes(): number {
+    return this.writes.allowed ?? 0;
+  }
+
+  /** Fails with `target-full`, and does no work, if the bytes do not fit. */
+  use<T>(bytes: number, work: () => Promise<T>): Promise<T> {
+    return this.writes.use(bytes, work);
+  }
+
   private get evicting(): TargetNode[] {
     return [...this.masters.values()].filter(({ latest }) => evicts(latest));
   }
 
-  private async look(wanted: number): Promise<void> {
-    await Promise.all(this.underWay);
+  private async requireRoom(wanted: number): Promise<number> {
     const { address, bytes } = await this.readTightest();
     if (wanted > bytes) {
       const message = `${this.describe(address)} has room for ${formatBytes(bytes)} more, and would evict keys for the copy`;
@@ -114,9 +131,7 @@ export class TargetRoom {
         hint: 'give it more memory or more masters, then run the command again; for a cache, add --allow-eviction',
       });
     }
-    // Only half, since a table that doubles is charged to no write.
-    [this.allowed, this.lookedAt] = [bytes / 2, performance.now()];
-    this.left = this.allowed;
+    return bytes;
   }
 
   private async readTightest(): Promise<{ address: string; bytes: number }> {

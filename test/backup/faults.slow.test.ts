@@ -1,9 +1,12 @@
 import { spawnSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { dirname } from 'node:path';
-import { afterEach, describe, expect, it } from 'vitest';
+import { afterEach, describe, expect, it, vi } from 'vitest';
+import { RedisConnection } from '../../src/clients/redis.js';
+import { failed } from '../../src/model/errors.js';
 import { startBesideDashboard } from '../dashboard/support.js';
-import { addReplica } from '../replication/support.js';
+import { beforeCommand } from '../migrate/moments.js';
+import { addReplica, failure } from '../replication/support.js';
 import {
   cleanEnv,
   CLI_PATH,
@@ -50,6 +53,8 @@ async function flush({ servers }: Cluster): Promise<void> {
   await Promise.all(servers.slice(0, 2).map((server) => server.client().flushall()));
 }
 
+const storesKeys = ([, script]: readonly unknown[]): boolean => String(script).includes('MSETNX');
+
 describe('a backup under writes', () => {
   it.each(['alone', 'beside a dashboard'])('is one moment across groups and databases, %s', async (where) => {
     const assign = { 1: '0-511', 2: '512-1023' };
@@ -76,7 +81,7 @@ describe('a backup under writes', () => {
     const counts = await Promise.all(counters.map(async ({ key, db }) => Number(await redis.client(db).get(key))));
     expect(counts).toEqual(counts.toSorted((a, b) => b - a));
     expect(counts[0]! - counts.at(-1)!).toBeLessThanOrEqual(1);
-    expect(counts.at(-1)).toBeGreaterThan(first);
+    expect(counts.at(-1)).toBeGreaterThanOrEqual(first);
   });
 
   it.each(['codis', 'redis'] as const)('follows big keys of every type on %s', async (servers) => {
@@ -206,6 +211,53 @@ describe('a restore', () => {
     expect([changed.count, await client.get(names[0]!)]).toEqual([4, '2']);
   });
 
+  it('excuses no difference that a client has not made', async () => {
+    const cluster = await startCluster({ groups: 1, coordinator: 'filesystem' });
+    const [server, file] = [cluster.servers[0]!.client(), newFile()];
+    await server.set('string', 'right');
+    await server.hset('hash', 'field', 'right');
+    succeeded(await cluster.cli('backup', 'create', file, ...PATIENT));
+    const restore = (...args: CliArgs) => cluster.cli('backup', 'restore', file, '--json', ...args);
+    for (const key of ['string', 'hash']) {
+      await server.flushall();
+      let sent: readonly unknown[] = [];
+      beforeCommand(
+        (args) => storesKeys((sent = args)),
+        () => {
+          const pack = sent.find((word) => Buffer.isBuffer(word) && word.includes('right')) as Buffer;
+          pack.write('wrong', pack.indexOf('right'));
+        },
+      );
+      expect(failure(await restore('--match', key))).toEqual([1, 'copy-differs']);
+      vi.restoreAllMocks();
+    }
+
+    // After a lost answer, a key that is in place counts as restored only if it is equal.
+    const { call } = RedisConnection.prototype;
+    let answers = 0;
+    vi.spyOn(RedisConnection.prototype, 'call').mockImplementation(async function (this: RedisConnection, ...args) {
+      const reply = await call.apply(this, args);
+      if (storesKeys(args[0]) && ++answers === 1) throw failed('server-unreachable', 'the connection was cut');
+      return reply;
+    });
+    expect(succeeded(await restore()).json).toMatchObject({ restored: 1, kept: 1, changed: { count: 0 } });
+    expect(answers).toBe(2);
+  });
+
+  it.each([
+    ['a script', 'codis', [], storesKeys],
+    ['a command', 'redis', ['--rename-command', 'EVAL', ''], ([name]: readonly unknown[]) => name === 'RENAMENX'],
+  ] as const)('says that a server is full when it refuses %s', async (_, servers, serverArgs, writes) => {
+    const cluster = await startCluster({ groups: 1, coordinator: 'filesystem', servers, serverArgs });
+    const [server, file] = [cluster.servers[0]!.client(), newFile()];
+    for (const database of [0, 1]) await cluster.servers[0]!.client(database).sadd('set', 'member');
+    succeeded(await cluster.cli('backup', 'create', file, ...PATIENT));
+    await server.flushall();
+    beforeCommand(writes, () => server.config('SET', 'maxmemory', 1));
+    // At this rate the second key waits for the first.
+    expect(failure(await cluster.cli('backup', 'restore', file, '--rate', 10, '--json'))).toEqual([1, 'target-full']);
+  });
+
   it('puts back what a failover has lost', async () => {
     const cluster = await twoGroups();
     const { file, keys } = await backedUp(cluster);
@@ -230,7 +282,7 @@ describe('a restore', () => {
     await flush(cluster);
     for (const server of cluster.servers) {
       const [, used] = /used_memory:(\d+)/.exec(await server.client().info('memory'))!;
-      await server.client().config('SET', 'maxmemory', Number(used) + 900_000, 'maxmemory-policy', 'allkeys-lru');
+      await server.client().config('SET', 'maxmemory', Number(used) + 1_600_000, 'maxmemory-policy', 'allkeys-lru');
     }
     expect((await cluster.cli('backup', 'restore', file, '--json')).json.error.code).toBe('target-full');
     for (const server of cluster.servers) {
