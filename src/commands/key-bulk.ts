@@ -26,16 +26,20 @@ interface ListOptions extends SelectionOptions {
   readonly limit?: number;
 }
 
-interface DeleteOptions extends SelectionOptions {
+interface ChangeOptions extends SelectionOptions {
   readonly force?: boolean;
+}
+
+interface DeleteOptions extends ChangeOptions {
   readonly backup?: string;
 }
 
-interface ExpireOptions extends SelectionOptions {
+interface ExpireOptions extends ChangeOptions {
   readonly ttl: number;
   readonly spread?: number;
 }
 
+const FORCE_HELP = 'allow a pattern that matches every key';
 const SHORTEST_TTL_MS = 1000;
 const LONGEST_TTL_MS = 3650 * 86_400_000;
 
@@ -54,16 +58,19 @@ export function defineBulkCommands(key: CliCommand): void {
     .summary('Delete the keys that match.')
     .description('Count the keys that match in all groups and databases, show some, ask, and delete them.')
     .option('--backup <file>', 'first save each key in this new file, for backup restore', parseBackupPath)
-    .option('--force', 'allow a pattern that matches every key')
+    .option('--force', FORCE_HELP)
     .example("key delete --match 'session:*' --dry-run", "key delete --match 'session:*' --backup sessions.gz")
     .handle(deleteKeys);
   withSelectionOptions(key.command('expire'))
     .summary('Give a TTL to the keys that match.')
-    .description('Give a TTL to the keys that match and have none, in all groups and databases.')
+    .description(
+      'Count the keys that match and have no TTL in all groups and databases, show some, ask, and give them one.',
+    )
     .requiredOption('--ttl <duration>', 'how long they live from now, such as 12h or 30d', parseTtl)
     .option('--spread <duration>', 'add up to this much to each TTL, so that they do not expire together', (text) =>
       parseLongDuration(text, LONGEST_TTL_MS),
     )
+    .option('--force', FORCE_HELP)
     .example("key expire --match 'cache:*' --ttl 7d --spread 1d")
     .handle(expire);
 }
@@ -111,14 +118,11 @@ async function list(session: Session, options: ListOptions): Promise<Result> {
 }
 
 async function deleteKeys(session: Session, options: DeleteOptions): Promise<Result> {
-  const request = { ...changeRequestOf(session, options), backup: options.backup };
+  const request = { ...changeRequestOf(session, options, 'delete them all'), backup: options.backup };
   const match = request.filter.describe();
-  if (request.filter.matchesAll && !options.force) {
-    throw refused('matches-all', `${match} matches every key`, { hint: 'to delete them all, add --force' });
-  }
   const action = (count: number): string => `delete ${counted(count, 'key')} matching ${match}`;
   const unchanged = `no key matches ${match}`;
-  const previewed = await preview(session, request, { action, unchanged, asks: true, counts: { deleted: 0 } });
+  const previewed = await preview(session, request, { action, unchanged, counts: { deleted: 0 } });
   if (previewed !== undefined) return previewed;
   limitHeapGrowth();
   const { mayCountTooFew, ...done } = await (
@@ -140,14 +144,12 @@ async function deleteKeys(session: Session, options: DeleteOptions): Promise<Res
 
 async function expire(session: Session, options: ExpireOptions): Promise<Result> {
   const { ttl: ttlMs, spread: spreadMs = 0 } = options;
-  const request = { ...changeRequestOf(session, options), withoutTtl: true, ttlMs, spreadMs };
+  const request = { ...changeRequestOf(session, options, 'let them all expire'), withoutTtl: true, ttlMs, spreadMs };
   const match = request.filter.describe();
   const ttl = formatTtl(ttlMs) + (spreadMs > 0 ? ` to ${formatTtl(ttlMs + spreadMs)}` : '');
   const action = (count: number): string => `give a TTL of ${ttl} to ${counted(count, 'key')} matching ${match}`;
   const unchanged = `no key that matches ${match} lacks a TTL`;
-  // No key goes at once, so a script need not confirm it.
-  const asks = session.terminal.canAsk;
-  const previewed = await preview(session, request, { action, unchanged, asks, counts: { expired: 0 } });
+  const previewed = await preview(session, request, { action, unchanged, counts: { expired: 0 } });
   if (previewed !== undefined) return previewed;
   const { mayCountTooFew, ...done } = await (
     await import('../keys/expire.js')
@@ -155,12 +157,16 @@ async function expire(session: Session, options: ExpireOptions): Promise<Result>
   return resultOf(done, done.expired, { action, unchanged }, mayCountTooFew);
 }
 
-function changeRequestOf({ terminal }: Session, options: SelectionOptions): ChangeRequest {
+function changeRequestOf({ terminal }: Session, options: ChangeOptions, takingAll: string): ChangeRequest {
   if (options.match === undefined) {
     throw usage('usage', 'say which keys, with --match', { hint: "write a pattern, such as --match 'session:*'" });
   }
+  const filter = new KeyFilter(options.match);
+  if (filter.matchesAll && !options.force) {
+    throw refused('matches-all', `${filter.describe()} matches every key`, { hint: `to ${takingAll}, add --force` });
+  }
   const sessionAuth = terminal.io.env.CODIS_SESSION_AUTH || undefined;
-  return { filter: new KeyFilter(options.match), database: options.db, pacing: chosenPacing(options), sessionAuth };
+  return { filter, database: options.db, pacing: chosenPacing(options), sessionAuth };
 }
 
 interface Counts {
@@ -176,14 +182,14 @@ interface Wording {
   readonly unchanged: string;
 }
 
-/** Counts the keys and asks, unless nobody is to be asked. Returns a result if that ends the command. */
+/** Counts the keys and asks, unless --yes was given. Returns a result if that ends the command. */
 async function preview(
   session: Session,
   request: ChangeRequest,
-  { asks, counts, ...wording }: Wording & { readonly asks: boolean; readonly counts: Counts },
+  { counts, ...wording }: Wording & { readonly counts: Counts },
 ): Promise<Result | undefined> {
   const { dryRun = false, yes = false } = session.options;
-  if (!dryRun && (yes || !asks)) return undefined;
+  if (!dryRun && yes) return undefined;
   const { previewChange } = await import('../keys/change.js');
   const { hasTrash, ...found } = await previewChange(await session.cluster(), request);
   const view = (label: string): Result['text'] => {

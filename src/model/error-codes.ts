@@ -67,7 +67,7 @@ export const ERRORS = {
     },
     'lock-owner-alive': { exit: [3], cause: '`lock remove` found that the owner may be alive' },
     locked: { exit: [4], cause: 'A dashboard or another run holds the lock' },
-    'matches-all': { exit: [3], cause: '`key delete` of every key needs `--force`' },
+    'matches-all': { exit: [3], cause: '`key delete` or `key expire` of every key needs `--force`' },
     'metadata-changed': { exit: [1], cause: 'Someone else changed what this run was working on' },
     'metadata-stale': { exit: [3], cause: 'The metadata is older than the proxies, and a push would hide keys' },
     'no-coordinator': {

@@ -110,10 +110,19 @@ describe('every field is listed that is printed by', () => {
   test('the commands that copy and change keys', async () => {
     const [cluster, target] = await Promise.all([startLoaded(), startServer('redis')]);
     const file = join(tempDir(), 'keys.backup');
-    await run(cluster, `backup create ${file} --dry-run`, `backup create ${file}`, `backup verify ${file}`);
+    await run(
+      cluster,
+      `backup create ${file} --dry-run`,
+      `backup create ${file} ${PATIENT.join(' ')}`,
+      `backup verify ${file}`,
+    );
     await run(cluster, `key export ${target.address} --yes`, `key import ${target.address} --dry-run`);
     expect(await run(cluster, 'key list --limit 3')).toHaveProperty('keys.0');
-    await run(cluster, 'key expire --match * --ttl 1h --dry-run', 'key expire --match * --ttl 1h');
+    await run(
+      cluster,
+      'key expire --match * --ttl 1h --force --dry-run',
+      'key expire --match * --ttl 1h --force --yes',
+    );
     expect(await run(cluster, 'key delete --match * --force --yes')).toMatchObject({ changed: true });
     expect(await run(cluster, `backup restore ${file}`)).toHaveProperty('restored');
   });

@@ -14,7 +14,7 @@ import {
   startCluster,
   succeeded,
 } from '../support/index.js';
-import { deleteMatching, entriesOf, fillHash, listed, part, trashOf } from './support.js';
+import { deleteMatching, entriesOf, expireMatching, fillHash, listed, part, trashOf } from './support.js';
 
 async function load(cluster: Cluster, count = 600): Promise<Snapshot> {
   for (const prefix of ['old:', 'ttl:', 'keep:']) await loadMixedKeys(cluster.proxies[0]!, count, { prefix });
@@ -29,9 +29,6 @@ function changed(before: Snapshot): Snapshot {
   return new Map([...part(before, 'keep:'), ...expiring]);
 }
 
-const expire = async (cluster: Cluster) =>
-  succeeded(await cluster.cli('key', 'expire', '--match', 'ttl:*', '--ttl', '1d'));
-
 test.each([
   ['a copy between codis-servers', () => startCluster(), []],
   ['a copy between stock servers', () => startCluster({ servers: 'redis' }), []],
@@ -41,13 +38,13 @@ test.each([
   const cluster = await start();
   await fillHash(cluster, keyInSlot(95, 'old:big'), 6000);
   const before = await load(cluster);
-  const move = migrate(cluster, '0-95', '--batch', 8, '--pause', '2s', ...method);
-  await statusWhen(cluster, ({ slotsDone }) => slotsDone > 0);
+  const move = migrate(cluster, '0-95', '--batch', 8, '--pause', '1h', ...method);
+  const { id } = await statusWhen(cluster, ({ slotsDone }) => slotsDone > 0);
   expect(await listed(cluster)).toEqual(entriesOf(before));
   const [{ deleted }] = await Promise.all([
     deleteMatching(cluster, 'old:*'),
-    expire(cluster),
-    order(cluster, 'pace', '--pause', '200ms'),
+    expireMatching(cluster, 'ttl:*', '--ttl', '1d'),
+    order(cluster, 'pace', '--pause', '200ms', '--run', id),
   ]);
   expect(deleted).toBe(601);
   await cluster.cli('move', 'pace', '--pause', 'none', '--batch', 'none');

@@ -14,7 +14,17 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
-import { deleteMatching, entriesOf, fillHash, HALVES, listed, ownerOf, part, trashOf } from './support.js';
+import {
+  deleteMatching,
+  entriesOf,
+  expireMatching,
+  fillHash,
+  HALVES,
+  listed,
+  ownerOf,
+  part,
+  trashOf,
+} from './support.js';
 
 const NO_SCRIPTS = ['--rename-command', 'EVAL', 'HIDDEN-EVAL'];
 
@@ -39,8 +49,8 @@ test.each([
   expect(await listed(cluster, '--limit', 7)).toHaveLength(7);
   expect(await listed(cluster, '--match', 'none')).toEqual([]);
 
-  const expired = await cluster.cli('key', 'expire', '--match', 'old:*', '--ttl', '100d', '--spread', '100d', '--json');
-  expect(succeeded(expired).json).toMatchObject({ changed: true, expired: lasting.size });
+  const expired = await expireMatching(cluster, 'old:*', '--ttl', '100d', '--spread', '100d');
+  expect(expired).toMatchObject({ changed: true, expired: lasting.size });
   const days = new Map<string, number>();
   for (const entry of old.keys()) {
     const [database, key] = [parseInt(entry), Buffer.from(entry.slice(entry.indexOf('/') + 1), 'latin1')];
@@ -59,7 +69,7 @@ test.each([
 });
 
 describe('on one product', () => {
-  test('nothing is deleted without a pattern, a confirmation, or --force for every key', async () => {
+  test('nothing is deleted or expires without a pattern, a confirmation, or --force for every key', async () => {
     const cluster = await loaded();
     const before = await snapshot(cluster);
     const attempt = async (...args: string[]) => failure(await cluster.cli('key', ...args, '--json'));
@@ -67,6 +77,8 @@ describe('on one product', () => {
     expect(await attempt('delete', '--match', '', '--yes')).toEqual([2, 'usage']);
     expect(await attempt('delete', '--match', '?*', '--yes')).toEqual([3, 'matches-all']);
     expect(await attempt('expire', '--match', 'old:*', '--ttl', '0')).toEqual([2, 'bad-duration']);
+    expect(await attempt('expire', '--match', '*', '--ttl', '1d', '--yes')).toEqual([3, 'matches-all']);
+    expect((await attempt('expire', '--match', '*', '--ttl', '1d', '--force'))[0]).toBe(2);
     expect(await attempt('list', '--product', 'absent')).toEqual([3, 'product-missing']);
     const unconfirmed = await cluster.cli('key', 'delete', '--match', 'old:*');
     expect(unconfirmed).toMatchObject({ code: 2, stderr: expect.stringContaining('will delete 600 keys') });
@@ -138,9 +150,7 @@ describe('on one product', () => {
       (args) => String(args[1]).includes('PEXPIRE'),
       () => server.expire('key', 1000),
     );
-    expect(succeeded(await cluster.cli('key', 'expire', '--match', 'key', '--ttl', '1d', '--json')).json.expired).toBe(
-      0,
-    );
+    expect((await expireMatching(cluster, 'key', '--ttl', '1d')).expired).toBe(0);
     expect(await server.ttl('key')).toBeLessThanOrEqual(1000);
   });
 

@@ -22,6 +22,10 @@ export async function deleteMatching(cluster: Pick<Cluster, 'cli'>, pattern: str
   return succeeded(await cluster.cli('key', 'delete', '--match', pattern, '--yes', '--json', ...args)).json;
 }
 
+export async function expireMatching(cluster: Pick<Cluster, 'cli'>, pattern: string, ...args: CliArgs) {
+  return succeeded(await cluster.cli('key', 'expire', '--match', pattern, '--yes', '--json', ...args)).json;
+}
+
 export function ownerOf({ servers }: Cluster, key: string) {
   return servers[slotOfKey(Buffer.from(key)) < 512 ? 0 : 1]!;
 }
