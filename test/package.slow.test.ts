@@ -4,6 +4,7 @@ import { cpSync, existsSync, readdirSync } from 'node:fs';
 import { join, relative } from 'node:path';
 import { promisify } from 'node:util';
 import { beforeAll, describe, expect, test } from 'vitest';
+import { PATIENT } from './cutover/support.js';
 import {
   cleanEnv,
   expectKeysInPlace,
@@ -12,7 +13,11 @@ import {
   projectRoot,
   runCli,
   snapshot,
+  spawnCli,
   startCluster,
+  startRedis,
+  startServe,
+  succeeded,
   tempDir,
 } from './support/index.js';
 
@@ -54,15 +59,37 @@ describe.for(Object.entries(sources))('installed from %s', ([, source]) => {
   const prefix = tempDir();
   beforeAll(async () => void (await install(prefix, ...(await source()))), INSTALL_TIMEOUT_MS);
 
-  test('it moves slots', async () => {
-    const cluster = await startCluster({ servers: 'redis' });
-    await loadMixedKeys(cluster.proxies[0], 1000);
-    const before = await snapshot(cluster);
-    await run(join(prefix, 'bin/codis-admin'), ['slot-migrate', '--slots', '0-511', '--target', '2'], {
-      env: cluster.env,
-    });
+  test('it moves slots, cuts over and back, backs up and restores, and serves its page', async () => {
+    const [cluster, target] = await Promise.all([startCluster(), startRedis()]);
+    const spawn = (...args) =>
+      spawnCli(args, { program: join(prefix, 'bin/codis-admin'), env: cluster.env, cwd: tempDir() });
+    const cli = async (...args) => succeeded(await spawn(...args).done);
+    await loadMixedKeys(cluster.proxies[0], 300);
+    const keys = await snapshot(cluster);
+    await cli('slot-migrate', '--slots', '0-511', '--target', 2);
     expect((await cluster.topology()).slots[511]).toMatchObject({ group_id: 2, action: {} });
-    await expectKeysInPlace(cluster, before);
+    await expectKeysInPlace(cluster, keys);
+
+    await cli('cutover', 'run', target.address, '--switch', '--forward', target.address, ...PATIENT);
+    await cluster.proxies[0].client().set('after', 'the switch');
+    expect(await target.client().get('after')).toBe('the switch');
+    await cli('cutover', 'undo', '--yes', ...PATIENT);
+    await expectKeysInPlace(cluster, keys.set('0/after', 'string ["the switch"]'));
+
+    const file = join(tempDir(), 'backup.gz');
+    await cli('backup', 'create', file, ...PATIENT);
+    for (const server of cluster.servers) await server.client().flushall();
+    await cli('backup', 'restore', file);
+    await expectKeysInPlace(cluster, keys);
+
+    const serve = await startServe({ spawn }, '--read-only');
+    const page = await serve.ask('/');
+    const assets = [...page.text.matchAll(/(?:src|href)="\/?([^":]+\.(?:js|css))"/g)].map(([, path]) => `/${path}`);
+    expect(assets).toContainEqual(expect.stringMatching(/\.js$/));
+    for (const path of ['/', '/metrics', ...assets]) expect((await serve.ask(path)).status, path).toBe(200);
+    serve.kill();
+    await serve.done;
+    await cluster.stop();
   });
 
   test('it has only the files that it needs', () => {

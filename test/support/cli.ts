@@ -41,11 +41,18 @@ export function cleanEnv(extra: CliOptions['env']): NodeJS.ProcessEnv {
   return { ...Object.fromEntries(inherited), ...extra };
 }
 
-/** Starts the built CLI as a child process. */
-export function spawnCli(args: CliArgs, { env, stdin, cwd }: CliOptions & { cwd?: string } = {}): CliProcess {
+/** Starts the built CLI, or an installed `program`, as a child process. */
+export function spawnCli(
+  args: CliArgs,
+  { env, stdin, cwd, program }: CliOptions & { cwd?: string; program?: string } = {},
+): CliProcess {
   // The host's extra certificates would only slow each start.
   env = cleanEnv({ NODE_EXTRA_CA_CERTS: undefined, ...env });
-  const child = spawn(process.execPath, [CLI_PATH, ...args.map(String)], { env, cwd, detached: true });
+  const child = spawn(program ?? process.execPath, [...(program ? [] : [CLI_PATH]), ...args.map(String)], {
+    env,
+    cwd,
+    detached: true,
+  });
   supervise(child);
   const pid = child.pid ?? 0;
   onCleanup(() => signalGroup(pid, 'SIGKILL'));
