@@ -1,6 +1,5 @@
 /** `backup create`, as a use of the engine: every master is a source, the file is the sink, and one lock ends it. */
 import { createWriteStream } from 'node:fs';
-import { stat } from 'node:fs/promises';
 import { setTimeout } from 'node:timers/promises';
 import type { StrayChoice } from '../model/cutover.js';
 import { failed, hasCode, refused } from '../model/errors.js';
@@ -18,11 +17,12 @@ import { Strays } from '../sync/strays.js';
 import { systemClock } from '../transfer/clock.js';
 import { runTransfer } from '../transfer/engine.js';
 import { confirmSources, lockSources, readFirstSources, untilDone } from './attempts.js';
+import { checkEarlierFile, isStream } from './earlier-file.js';
 import { FileSink } from './file-sink.js';
 import { replacingOutput, streamOutput } from './file/output.js';
 import type { Output } from './file/output.js';
-import { BackupFile } from './file/reader.js';
 import { BackupWriter } from './file/writer.js';
+import { collectLibraries } from './functions.js';
 import { Masters } from './masters.js';
 import { Moment, refuseClashes } from './moment.js';
 import { inspectProxies } from './product-lock.js';
@@ -33,6 +33,8 @@ export interface BackupRequest {
   readonly file: string | NodeJS.WritableStream;
   readonly filter: KeyFilter;
   readonly strays: StrayChoice;
+  /** Any earlier backup of that name may be replaced. */
+  readonly isForced: boolean;
   readonly maxHoldMs: number;
   readonly pacing: Pacing;
 }
@@ -43,6 +45,8 @@ export interface BackupResult {
   /** As the last scan counted them. `backup verify` counts those of the moment. */
   readonly keys: number;
   readonly strays: number;
+  /** Function libraries. */
+  readonly libraries: number;
   /** Of the file. */
   readonly bytes: number;
   /** The longest that clients were held. */
@@ -54,9 +58,11 @@ const CHECK_INTERVAL_MS = 2000;
 const PARALLEL_SCANS = 4;
 
 /** For a dry run. Gives the number of keys, whatever their names. */
-export async function checkBackup(cluster: Cluster, { file, filter, strays: choice }: BackupRequest): Promise<number> {
-  if (typeof file === 'string') await isStream(file, cluster.signal);
+export async function checkBackup(cluster: Cluster, request: BackupRequest): Promise<number> {
+  const { filter, strays: choice } = request;
   const sources = await requireSources(cluster);
+  const earlier = await checkFile(cluster, request, sources);
+  if (earlier !== undefined) cluster.report.note(`it would replace ${earlier}`);
   await inspectProxies(cluster, await cluster.read(), sources);
   await Masters.use(cluster, sources, filter, async (masters) => {
     const strays = new Strays(masters, choice);
@@ -70,7 +76,7 @@ export async function createBackup(cluster: Cluster, request: BackupRequest): Pr
   const { file, pacing } = request;
   let stream: Output | undefined;
   if (typeof file !== 'string') stream = streamOutput('stdout', file);
-  else if (await isStream(file, cluster.signal)) stream = streamOutput(file, createWriteStream(file));
+  else if (await isStream(file)) stream = streamOutput(file, createWriteStream(file));
   let known: readonly SourceGroup[] | undefined = await readFirstSources(cluster);
   let writer: BackupWriter | undefined;
   const pings = (): ReturnType<typeof pingsOf> => pingsOf(cluster.remotes, known?.map(({ master }) => master) ?? []);
@@ -79,13 +85,14 @@ export async function createBackup(cluster: Cluster, request: BackupRequest): Pr
     const attempt = async (sources: readonly SourceGroup[]): Promise<BackupResult> => {
       refuseEmptied(known ?? sources, sources);
       known = sources;
+      const earlier = await checkFile(cluster, request, sources);
+      if (earlier !== undefined) cluster.report.note(`once it is whole, it replaces ${earlier}`);
       await freeProxies(cluster, sources);
       const header = await readHeader(cluster, 'backup', request.filter.patterns);
-      const opened = (writer = new BackupWriter(
-        stream ?? (await replacingOutput(file as string)),
-        header,
-        countKeys(sources),
-      ));
+      const opened = (writer = new BackupWriter(stream ?? (await replacingOutput(file as string)), {
+        ...header,
+        productKeys: countKeys(sources),
+      }));
       const { settings, remotes, report } = cluster;
       const context = { settings, remotes, report, signal: run.signal };
       try {
@@ -141,6 +148,10 @@ async function runEngine(
   }
   const at = moment.at as Date;
   sink.finishKeys();
+  const libraries = request.filter.patterns.length === 0 ? await collectLibraries(cluster, sources) : [];
+  file.addLibraries(libraries);
+  // Another command may have written a file of that name meanwhile.
+  await checkFile(cluster, request, sources);
   await file.finish(at);
   const [finding] = strays.findings;
   if (finding !== undefined) {
@@ -154,7 +165,14 @@ async function runEngine(
     );
   }
   const keys = Math.max(0, moment.keys - (request.strays === 'copy' ? 0 : strays.count));
-  return { at: at.toISOString(), keys, strays: strays.count, bytes: file.bytes, heldMs: moment.heldMs };
+  return {
+    at: at.toISOString(),
+    keys,
+    strays: strays.count,
+    libraries: libraries.length,
+    bytes: file.bytes,
+    heldMs: moment.heldMs,
+  };
 }
 
 /** The feeds do not show a change of the metadata. It throws when it finds one. */
@@ -203,15 +221,17 @@ function refuseEmptied(before: readonly SourceGroup[], now: readonly SourceGroup
   }
 }
 
-/** Whether it is a pipe or a device. A file that is no backup is never replaced. */
-async function isStream(path: string, signal: AbortSignal): Promise<boolean> {
-  const found = await stat(path).catch(() => undefined);
-  if (found === undefined || (found.isFile() && found.size === 0)) return false;
-  if (!found.isFile() && !found.isDirectory()) return true;
-  if (found.isFile() && (await BackupFile.isBackup(path, signal))) return false;
-  throw refused('file-exists', `${path} exists, and backup create did not write it`, {
-    hint: 'name another file, or remove that one',
-  });
+/** Says which backup is to be replaced, if any. */
+async function checkFile(
+  cluster: Cluster,
+  { file, filter, isForced }: BackupRequest,
+  sources: readonly SourceGroup[],
+): Promise<string | undefined> {
+  if (typeof file !== 'string' || (await isStream(file))) return undefined;
+  const { product } = await cluster.backend();
+  const scope = { product, match: [...filter.patterns], productKeys: countKeys(sources) };
+  const earlier = await checkEarlierFile(file, scope, isForced, cluster.signal);
+  return earlier && `the backup of ${earlier.startedAt}`;
 }
 
 async function requireSources(cluster: Cluster): Promise<SourceGroup[]> {

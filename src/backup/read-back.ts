@@ -98,7 +98,9 @@ export function checksOfKey(record: FileRecord, now: number): Check[] {
         });
       }
     } else for (const check of checksOfPart(key, command)) checks.push(check);
-    if (name === 'XADD') length += Number(!sameElements(PLACEHOLDER_FIELDS, words.slice(3)));
+    if (name === 'XADD') length++;
+    else if (name === 'XDEL') length -= count;
+    else if (name === 'XTRIM') length = Math.min(length, Number(String(words[3])));
     else if (type !== 'stream') length += name === 'HMSET' || name === 'ZADD' ? count / 2 : count;
   }
   if (type !== 'string') checks.push(...checksOfLength(key, type, hasExpiringFields ? null : length));

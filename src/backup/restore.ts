@@ -27,6 +27,7 @@ import { asFailure, confirmSources, lockSources, readFirstSources, untilDone } f
 import type { Contents, Feature, SlotContents } from './contents.js';
 import { FileSource } from './file-source.js';
 import type { BackupFile } from './file/reader.js';
+import { requireFunctions, restoreLibraries } from './functions.js';
 import { Lease } from './lease.js';
 import { Owner } from './owner.js';
 import { inspectProxies } from './product-lock.js';
@@ -37,6 +38,8 @@ export interface RestoreRequest {
   readonly file: BackupFile;
   readonly contents: Contents;
   readonly filter: KeyFilter;
+  /** The code of the function libraries to load. */
+  readonly libraries: readonly Buffer[];
   readonly replaces: boolean;
   readonly pacing: Pacing;
 }
@@ -50,6 +53,8 @@ export interface RestoreResult {
   /** Keys that had expired, and were left out. */
   readonly expired: number;
   readonly compared: number;
+  /** Function libraries of the backup that every master has now. */
+  readonly libraries: number;
   /** Restored keys that clients have written or deleted since. */
   readonly changed: { readonly count: number; readonly examples: readonly string[] };
 }
@@ -64,7 +69,7 @@ const FEATURES: Record<Feature, { readonly words: string; isHeld(traits: ServerT
 };
 
 /** Refuses what would stop the restore part-way. It changes nothing. */
-export async function checkRestore(cluster: Cluster, contents: Contents): Promise<void> {
+export async function checkRestore(cluster: Cluster, { contents, libraries }: RestoreRequest): Promise<void> {
   const sources = (await readFirstSources(cluster)) ?? (await readSources(cluster.remotes, await cluster.read()));
   const owned = new Set(sources.flatMap(({ slots }) => slots));
   const unowned = ALL_SLOTS.filter((slot) => !owned.has(slot) && contents.slots[slot]?.keys !== 0);
@@ -76,6 +81,7 @@ export async function checkRestore(cluster: Cluster, contents: Contents): Promis
   const unsupported = { count: 0, keys: [] as UnsupportedKey[] };
   for (const { master, slots, info } of sources) {
     const traits = await cluster.remotes.withConnection(master, readTraits);
+    if (libraries.length > 0) await requireFunctions(cluster, master);
     const own = slots.map((slot) => contents.slots[slot] as SlotContents);
     for (const { highest, features } of own) {
       if (highest !== undefined && highest.database >= (traits.databases ?? Infinity)) {
@@ -163,6 +169,8 @@ async function attempt(
       confirmIntact: () => confirmIntact(cluster, sources),
     });
     const source = new FileSource(file, filter, Math.max(0, ...owners.map(({ traits }) => traits.roundTripMs)));
+    // Before the keys, which clients may use at once.
+    const libraries = await restoreLibraries(cluster, sources, request.libraries);
     meter.enter('copy');
     meter.expect(0, contents.keys);
     await runTransfer({
@@ -182,7 +190,7 @@ async function attempt(
     await sink.confirmIntact();
     const { created, replaced, ...counts } = sink.counts;
     const { count, examples } = sink.changed;
-    return { restored: created + replaced, replaced, ...counts, changed: { count, examples } };
+    return { restored: created + replaced, replaced, ...counts, libraries, changed: { count, examples } };
   } finally {
     await lease.end();
     await allEnded(owners.map((owner) => owner.close()));

@@ -21,6 +21,7 @@ import type { MatchOptions, PacingOptions } from './shared-options.js';
 interface CreateOptions extends MatchOptions, PacingOptions {
   readonly strays?: StrayChoice;
   readonly maxHold?: number;
+  readonly force?: boolean;
 }
 
 interface ReadOptions extends MatchOptions {
@@ -37,8 +38,9 @@ export function define(backup: CliCommand): void {
   withRateOptions(withMatchOption(backup.command('create')))
     .summary('Write every key of every group, as of one moment, to a file.')
     .description(
-      'Write every key of every group to a file, with the metadata. It follows the writes while it reads, and ends ' +
-        'with one short lock of all slots, which is the moment of the backup. An earlier backup of that name is replaced.',
+      'Write every key of every group to a file, with the metadata, and without --match the functions. It follows the ' +
+        'writes while it reads, and ends with one short lock of all slots, which is the moment of the backup. It ' +
+        'replaces an earlier backup of the same keys.',
     )
     .argument('<file>', 'the file to write, or - for stdout')
     .addOption(
@@ -55,6 +57,7 @@ export function define(backup: CliCommand): void {
         throw usage('bad-duration', '--max-hold must be more than 0', { hint: 'write --max-hold 500ms' });
       },
     )
+    .option('--force', 'replace a backup of another product, of other keys, or of over twice as many')
     .example('backup create orders.gz', "backup create sessions.gz --match 'session:*' --rate 20000")
     .handle(create);
   withMatchOption(backup.command('verify'), 'count only keys whose name matches')
@@ -70,7 +73,7 @@ export function define(backup: CliCommand): void {
     .summary('Put the keys of a backup on their present owners.')
     .description(
       'Verify a backup, put its keys on their present owners, and compare them. A key that exists is kept, and one ' +
-        'that has expired since stays gone. No metadata is changed.',
+        'that has expired since stays gone. Without --match, functions that a master lacks are loaded. No metadata is changed.',
     )
     .argument('<file>', 'the backup, or - for stdin')
     .option('--replace', 'overwrite the keys that exist')
@@ -95,6 +98,7 @@ async function create(session: Session, options: CreateOptions, given: string): 
     file: path === '-' ? terminal.io.stdout : path,
     filter: new KeyFilter(options.match),
     strays: options.strays ?? 'copy',
+    isForced: options.force === true,
     maxHoldMs: options.maxHold ?? DEFAULT_MAX_HOLD_MS,
     pacing: chosenPacing(options),
   };
@@ -111,7 +115,7 @@ async function create(session: Session, options: CreateOptions, given: string): 
   limitHeapGrowth();
   const result = await createBackup(cluster, request);
   const { keys, at, bytes, heldMs } = result;
-  const summary = `backed up about ${counted(keys, 'key')} as of ${at} to ${name} (${formatBytes(bytes)}); clients were held for at most ${formatDuration(heldMs)}`;
+  const summary = `backed up about ${counted(keys, 'key')}${andLibraries(result.libraries)} as of ${at} to ${name} (${formatBytes(bytes)}); clients were held for at most ${formatDuration(heldMs)}`;
   if (path !== '-')
     return { json: { dryRun, file: path, ...result }, text: ({ style }) => `${style.green('done:')} ${summary}` };
   terminal.note(summary);
@@ -159,6 +163,8 @@ async function verify(session: Session, options: ReadOptions & { metadata?: bool
       bytes: file.bytes,
       keys,
       expired,
+      /** Function libraries. */
+      libraries: file.libraries.length,
     },
     types: types.map(([type, count]) => ({ type, keys: count })),
     databases: databases.map(([database, count]) => ({ database, keys: count })),
@@ -181,6 +187,7 @@ async function verify(session: Session, options: ReadOptions & { metadata?: bool
         `Holds      ${describeOrigin(file)}`,
         match.length > 0 ? `Matching   ${printable(match.join(' or '))}` : undefined,
         `Keys       ${formatNumber(keys)}${expired > 0 ? `, of which ${formatNumber(expired)} expired since` : ''}`,
+        json.libraries > 0 ? `Functions  ${counted(json.libraries, 'library', 'libraries')}` : undefined,
         keys > 0 ? `Types      ${list(types)}\nDatabases  ${list(databases)}` : undefined,
       ),
   };
@@ -207,11 +214,21 @@ async function restore(
   try {
     warnIfUnfinished(session, file);
     const replaces = options.replace === true;
-    const request = { file, contents: opened.atMost, filter: input.filter, replaces, pacing: chosenPacing(options) };
+    const libraries = options.match ? [] : file.libraries;
+    const request = {
+      file,
+      contents: opened.atMost,
+      filter: input.filter,
+      libraries,
+      replaces,
+      pacing: chosenPacing(options),
+    };
     // The key that a server cannot hold may have been deleted before the moment of the backup.
-    await checkRestore(cluster, opened.atMost).catch(async () => checkRestore(cluster, await opened.contents()));
+    await checkRestore(cluster, request).catch(async () =>
+      checkRestore(cluster, { ...request, contents: await opened.contents() }),
+    );
     const plan = (keys: string): string =>
-      `restore ${keys} into product ${printable(product)}, from ${describeOrigin(file)}; a key that exists is ${replaces ? 'overwritten' : 'kept'}`;
+      `restore ${keys}${andLibraries(libraries.length)} into product ${printable(product)}, from ${describeOrigin(file)}; a key that exists is ${replaces ? 'overwritten' : 'kept'}`;
     const { dryRun = false, yes = false } = session.options;
     const json = { dryRun, file: path, at: file.end.at };
     if (opened.atMost.keys === 0 && options.match) terminal.warn('no key of the backup matches');
@@ -233,7 +250,7 @@ async function restore(
       json: { ...json, keys: restored + kept + result.expired, ...result },
       text: ({ style }) =>
         joinLines(
-          `${style.green('done:')} restored and compared ${counted(restored, 'key')}${replaced > 0 ? `, ${formatNumber(replaced)} in place of another` : ''}`,
+          `${style.green('done:')} restored and compared ${counted(restored, 'key')}${replaced > 0 ? ` (${formatNumber(replaced)} in place of another)` : ''}${andLibraries(result.libraries)}`,
           kept > 0 ? `Kept ${counted(kept, 'key')} that existed; --replace overwrites them.` : undefined,
           result.expired > 0 ? `Left out ${counted(result.expired, 'key')} that had expired.` : undefined,
         ),
@@ -253,6 +270,10 @@ function inputOf({ terminal }: Session, { match, partial = false }: ReadOptions,
     filter: new KeyFilter(match),
     isPartial: partial,
   };
+}
+
+function andLibraries(count: number): string {
+  return count === 0 ? '' : ` and ${counted(count, 'function library', 'function libraries')}`;
 }
 
 function describeOrigin({ header, end }: BackupFile): string {

@@ -102,6 +102,8 @@ describe('a backup file', () => {
   it.each([
     [['FLUSHALL', Buffer.from('a')], /command FLUSHALL/],
     [['EVAL', Buffer.from('return 1'), 0], /command EVAL/],
+    [['FUNCTION', Buffer.from('FLUSH')], /FUNCTION command unlike/],
+    [['FUNCTION', Buffer.from('DELETE'), 'x'.repeat(40)], /FUNCTION command unlike/],
     [['SADD', Buffer.from('other'), 'member'], /SADD command unlike/],
     [['SET', Buffer.from('a'), '1', 'GET'], /SET command unlike/],
     [['SET', Buffer.from('codis-admin:receipt:1'), '1'], /has the key/],

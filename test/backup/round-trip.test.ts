@@ -165,11 +165,28 @@ describe('a backup', () => {
     expect((await proxy.routes()).filter(({ locked }) => locked)).toEqual([]);
   });
 
-  it('replaces no file that is not a backup', async () => {
-    const notes = newFile();
+  it('replaces only an earlier backup of the same keys, unless forced, and never another file', async () => {
+    const [name, deleted, notes] = [newFile(), newFile(), newFile()];
+    const create = (cluster: Cluster, ...args: string[]) =>
+      cluster.cli('backup', 'create', ...args, '--json', ...PATIENT);
+    async function expectRefused(cluster: Cluster, path: string, ...args: string[]): Promise<void> {
+      const before = readFileSync(path);
+      const { code, json } = await create(cluster, path, ...args);
+      expect([code, json.error.code, readFileSync(path)]).toEqual([3, 'file-exists', before]);
+    }
+    await (await emptied(other)).proxies[0]!.client().mset('a1', 1, 'a2', 2, 'b', 3);
+    succeeded(await create(other, name, '--match', 'a*'));
+    await expectRefused(other, name, '--match', 'b*');
+    expect(succeeded(await create(other, name)).stderr).toContain('replaces the backup of');
+    succeeded(await create(other, name));
+    await expectRefused(other, name, '--match', 'a*');
+    await expectRefused(source, name);
+    succeeded(await other.cli('key', 'delete', '--match', 'a*', '--backup', deleted, '--yes'));
+    await expectRefused(other, name);
+    await expectRefused(other, name, '--dry-run');
+    expect(succeeded(await create(other, name, '--force')).json.keys).toBe(1);
     writeFileSync(notes, 'notes');
-    const { code, json } = await source.cli('backup', 'create', notes, '--json');
-    expect([code, json.error.code, readFileSync(notes, 'utf8')]).toEqual([3, 'file-exists', 'notes']);
+    for (const path of [deleted, notes]) await expectRefused(other, path, '--force');
   });
 });
 

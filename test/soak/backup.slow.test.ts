@@ -52,7 +52,7 @@ async function soak(site: Site): Promise<void> {
   const [file, plain] = [newFile(), await startRedis()];
   for (let round = 0; round < FAULTS; round += 2) {
     clients.start();
-    await strike(site, 'backup', 'create', file, ...PATIENT);
+    await strike(site, 'backup', 'create', file, '--force', ...PATIENT);
     await clients.verify();
     await plain.client().flushall();
     pipeInto(plain, file);

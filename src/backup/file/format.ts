@@ -7,7 +7,7 @@ export const VERSION = 1;
 /** The most that Redis takes by default, for one word and for the words of a command. */
 export const MAX_WORD_BYTES = 512 * 1024 * 1024;
 export const MAX_WORDS = 1024 * 1024;
-/** Of a key's name, and of a note. */
+/** Of a key's name, of a note, and of all the function libraries. */
 export const MAX_NAME_BYTES = 8 * 1024 * 1024;
 
 /**
@@ -29,6 +29,8 @@ export const HeaderSchema = v.object({
   product: v.string(),
   startedAt: time,
   match: v.array(v.string()),
+  /** How many keys the masters had at the start of a `backup`, whatever their names. */
+  productKeys: v.optional(count),
   /** As `config dump` prints it. */
   metadata: v.nullable(v.looseObject({})),
 });
@@ -67,7 +69,7 @@ const rule = (type: string | undefined, least: number, most = least): CommandRul
 });
 const edit = (type: string, least: number, most = least): CommandRule => ({ ...rule(type, least, most), isEdit: true });
 
-/** Every command that a file can have, beside ECHO and SELECT. Each touches one key. */
+/** Every command that a file can have, beside ECHO, SELECT and FUNCTION LOAD. Each touches one key. */
 export const COMMAND_RULES: ReadonlyMap<string, CommandRule> = new Map([
   [CLEAR, rule(undefined, 2)],
   ['PEXPIREAT', rule(undefined, 3)],

@@ -36,6 +36,8 @@ export class BackupFile {
   header!: Header;
   /** It lacks `isEnd` in the file of a deletion that did not finish. */
   end!: Checkpoint & { readonly records: number };
+  /** The code of each function library. */
+  libraries: readonly Buffer[] = [];
   /** Whether a record may replace another. */
   private hasChanges = false;
   private shares = 1;
@@ -63,8 +65,8 @@ export class BackupFile {
     }
   }
 
-  /** Whether the file begins as one that `backup create` wrote. */
-  static async isBackup(path: string, signal: AbortSignal): Promise<boolean> {
+  /** Undefined unless the file begins as a backup does. */
+  static async headerOf(path: string, signal: AbortSignal): Promise<Header | undefined> {
     const file = await openInput(path, path, signal);
     const reader = new RecordReader(false);
     try {
@@ -76,7 +78,7 @@ export class BackupFile {
     } finally {
       await file.close();
     }
-    return reader.header?.kind === 'backup';
+    return reader.header;
   }
 
   /** The last record of each key, and the parts that follow it if the key is big. Those of one key come in order. */
@@ -130,6 +132,7 @@ export class BackupFile {
     const hasGoodPart = header.kind === 'deletion' && checkpoint !== undefined;
     if (damage !== undefined && !(isPartial && hasGoodPart)) throw this.damaged(damage, hasGoodPart);
     [this.header, this.end] = [header, checkpoint as typeof this.end];
+    this.libraries = reader.libraries;
     // What comes after the last checkpoint replaces nothing.
     this.lastRecords = damage === undefined ? last : undefined;
     if (last === undefined) this.shares = 1 + Math.ceil((SAMPLE.count * sample.size) / maxChangedKeys);

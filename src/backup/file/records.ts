@@ -38,17 +38,26 @@ export interface FileRecord {
   readonly length?: number | null;
 }
 
-const NAMES = [...COMMAND_RULES.keys(), 'ECHO', 'SELECT'].map((name) => ({ name, bytes: Buffer.from(name) }));
+const NAMES = [...COMMAND_RULES.keys(), 'ECHO', 'SELECT', 'FUNCTION'].map((name) => ({
+  name,
+  bytes: Buffer.from(name),
+}));
 const GROUP_SUBCOMMANDS = /^(CREATE|DESTROY|SETID|CREATECONSUMER)$/;
 /** A checkpoint is shorter, and is not part of its own checksum. */
 const UNHASHED_BYTES = 1024;
 /** A bigger key comes in parts, unless it is one dump. */
 const MAX_WHOLE_BYTES = 64 * 1024 * 1024;
 
+/** Less than the shortest that a server takes. It bounds their number. */
+const LEAST_LIBRARY_BYTES = 32;
+
 export class RecordReader {
   header: Header | undefined;
   /** The last one that has been found right, and the last record before it. */
   checkpoint: (Checkpoint & { readonly records: number }) | undefined;
+  /** The code of each function library. */
+  readonly libraries: Buffer[] = [];
+  private libraryBytes = 0;
   private isAtCheckpoint = false;
   private readonly parser: CommandParser;
   private readonly hash = createHash('sha256');
@@ -95,6 +104,7 @@ export class RecordReader {
     else {
       const name = this.nameOf(words[0] as Buffer);
       if (name === 'ECHO' || name === 'SELECT') this.onControl(name, words);
+      else if (name === 'FUNCTION') this.onLibrary(words);
       else this.onKeyCommand(name, words, bytes);
     }
     this.commands++;
@@ -126,6 +136,24 @@ export class RecordReader {
       }
       [this.checkpoint, this.isAtCheckpoint] = [{ ...note, records: this.count }, true];
     }
+  }
+
+  private onLibrary([, action, code, ...rest]: Buffer[]): void {
+    const isInPlace = this.header?.kind === 'backup' && this.length === undefined;
+    if (
+      !isInPlace ||
+      String(action) !== 'LOAD' ||
+      code === undefined ||
+      code.length < LEAST_LIBRARY_BYTES ||
+      rest.length > 0
+    )
+      throw misplaced('FUNCTION');
+    this.libraryBytes += code.length;
+    if (this.libraryBytes > MAX_NAME_BYTES) {
+      throw new Damage('it has more functions than any backup has');
+    }
+    this.close();
+    this.libraries.push(Buffer.from(code));
   }
 
   private onKeyCommand(name: string, words: Buffer[], bytes: number): void {

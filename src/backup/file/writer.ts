@@ -6,7 +6,7 @@ import { bulkRequestOf } from '../../clients/bulk.js';
 import type { Command } from '../../clients/bulk.js';
 import { failed } from '../../model/errors.js';
 import { describeKey } from '../../model/keys.js';
-import { formatBytes } from '../../model/quantities.js';
+import { formatBytes, sum } from '../../model/quantities.js';
 import type { KeyAsCommands } from '../../transfer/redis/command-reader.js';
 import { keyOf } from '../../transfer/redis/destination.js';
 import type { KeyCommand } from '../../transfer/redis/destination.js';
@@ -42,10 +42,9 @@ export class BackupWriter {
 
   constructor(
     private readonly output: Output,
-    header: Pick<Header, 'kind' | 'product' | 'match' | 'metadata'>,
-    expectedKeys = USUAL_KEYS,
+    header: Pick<Header, 'kind' | 'product' | 'match' | 'productKeys' | 'metadata'>,
   ) {
-    this.names = new SeenNames(expectedKeys);
+    this.names = new SeenNames(header.productKeys ?? USUAL_KEYS);
     const whole: Header = { format: FORMAT, version: VERSION, startedAt: new Date().toISOString(), ...header };
     const json = Buffer.from(JSON.stringify(whole));
     if (json.length > MAX_NAME_BYTES) {
@@ -97,6 +96,16 @@ export class BackupWriter {
     this.enter('parts', database);
     this.note({ length });
     this.addParts(database, [expireTime === 'never' ? ['PERSIST', key] : expiryCommand(key, expireTime)]);
+  }
+
+  /** Takes the code of all the function libraries. */
+  addLibraries(libraries: readonly Buffer[]): void {
+    if (sum(libraries.map(({ length }) => length)) > MAX_NAME_BYTES) {
+      throw failed('too-large', `the functions are larger than the limit of ${formatBytes(MAX_NAME_BYTES)}`, {
+        hint: "to back up only the keys, add --match '*'",
+      });
+    }
+    for (const code of libraries) this.append([['FUNCTION', 'LOAD', code]]);
   }
 
   /** Waits while the output lags, and throws what it has failed with. Call it after each batch. */
