@@ -1,3 +1,4 @@
+import { refuseDashboard } from '../edit/product.js';
 import { formatAddress, parseAddressList } from '../model/address.js';
 import type { Change } from '../model/change.js';
 import { formatCodisJson } from '../model/codis-json.js';
@@ -13,7 +14,7 @@ import { rebuildView } from '../terminal/rebuild.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
 import { inputName, readInputFile } from './input-file.js';
-import type { EditRequest, Session } from './session.js';
+import type { Session } from './session.js';
 
 interface RebuildOptions {
   readonly proxy?: string[];
@@ -32,11 +33,14 @@ export function define(config: CliCommand): void {
   config
     .command('restore')
     .description(
-      'Write a dump into a product that is new, empty or corrupt, and say where the running cluster contradicts it. ' +
+      'Write a dump into a product that is new, empty or corrupt, unless the running cluster contradicts it. ' +
         'Servers and proxies are only read.',
     )
     .argument('<file>', 'the dump, or - for stdin')
-    .option('--force', 'replace metadata that differs from the dump')
+    .option(
+      '--force',
+      'even over metadata that differs, or against the running cluster, whose keys a push would then hide',
+    )
     .example('config restore orders.json')
     .handle(restore);
   config
@@ -69,39 +73,34 @@ async function dump(session: Session, { codis2 }: { codis2?: boolean }): Promise
 }
 
 async function restore(session: Session, { force = false }: { force?: boolean }, file: string): Promise<Result> {
-  const dump = parseDump(await readInputFile(file, session.terminal.io, MAX_DUMP_BYTES), inputName(file));
-  const { warnOfContradictions } = await import('../repair/check-dump.js');
+  const text = await readInputFile(file, session.terminal.io, MAX_DUMP_BYTES);
+  return restoreDump(session, parseDump(text, inputName(file)), force);
+}
+
+/** Also for the original's `--config-restore`. */
+export async function restoreDump(session: Session, dump: Dump, force = false): Promise<Result> {
+  const { checkDump } = await import('../repair/check-dump.js');
   const cluster = await session.cluster();
   let contradictions: string[] = [];
   return session.edit({
-    ...restoreEdit(dump),
-    ask: () => force || (contradictions.length > 0 && 'on-terminal'),
+    allowMissing: true,
+    allowCorrupt: true,
+    ask: force,
+    unchanged: 'the product already matches the dump',
     async plan(topology, exists) {
       const changes = planRestore(topology, exists, dump, force);
       for (const change of changes) refuseReopening(topology, change);
-      if (changes.length > 0) contradictions = await warnOfContradictions(cluster, topology, dump);
+      if (changes.length === 0) return changes;
+      refuseDashboard((await cluster.backend()).via, topology.product);
+      contradictions = await checkDump(cluster, topology, dump, force);
       return changes;
     },
     json: ({ changes }) => ({
       changes: withoutDumps(changes),
-      /** Sentences that say where the running cluster differs from the dump. */
+      /** With `--force`: sentences that say where the running cluster differs from the dump. */
       contradictions,
     }),
   });
-}
-
-/** For the original's `--config-restore`, which contacts no server or proxy. */
-export function restoreDump(session: Session, dump: Dump): Promise<Result> {
-  return session.edit(restoreEdit(dump));
-}
-
-function restoreEdit(dump: Dump): EditRequest {
-  return {
-    allowMissing: true,
-    allowCorrupt: true,
-    unchanged: 'the product already matches the dump',
-    plan: (topology, exists) => planRestore(topology, exists, dump),
-  };
 }
 
 async function rebuild(session: Session, options: RebuildOptions): Promise<Result> {

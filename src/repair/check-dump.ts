@@ -5,7 +5,7 @@ import type { Context } from '../clients/context.js';
 import { holdersOf } from '../inspect/survey.js';
 import { takeCensus, totalOver } from '../keyspace/census.js';
 import { describeSlots } from '../model/change.js';
-import { CodisError } from '../model/errors.js';
+import { CodisError, refused } from '../model/errors.js';
 import { counted } from '../model/quantities.js';
 import { routeFor, sameWrites } from '../model/routes.js';
 import { shellWord } from '../model/shell.js';
@@ -15,13 +15,20 @@ import type { Dump, Proxy, Topology } from '../model/topology.js';
 import { readProxyTable } from '../routing/proxy-tables.js';
 import { servesNothing } from './rebuild/plan.js';
 
-/** Returns the contradictions that it warned of. `stored` is the product that the dump replaces. */
-export async function warnOfContradictions(context: Context, stored: Topology, dump: Dump): Promise<string[]> {
+/** Warns of each contradiction, and with `force` returns them. `stored` is the product that the dump replaces. */
+export async function checkDump(context: Context, stored: Topology, dump: Dump, force: boolean): Promise<string[]> {
   const contradictions = await findContradictions(context, withDump(stored, dump), stored.proxies);
-  if (contradictions.length === 0) return [];
+  const [first] = contradictions;
+  if (first === undefined) return [];
   const proxies = dump.proxies.map(({ admin_addr }) => ` --proxy ${shellWord(admin_addr)}`).join('');
-  const advice = `the dump seems stale, so push no routes from it; to go by what runs: codis-admin config rebuild${proxies}`;
-  for (const warning of [...contradictions, advice]) context.report.warn(warning);
+  const rebuild = `to go by what runs: codis-admin config rebuild${proxies}`;
+  for (const warning of contradictions.slice(force ? 0 : 1)) context.report.warn(warning);
+  if (!force) {
+    throw refused('metadata-stale', `the dump seems stale: ${first}`, {
+      hint: `${rebuild}; to write the dump all the same: codis-admin config restore FILE --force`,
+    });
+  }
+  context.report.warn(`the dump seems stale, so push no routes from it; ${rebuild}`);
   return contradictions;
 }
 

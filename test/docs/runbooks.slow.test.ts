@@ -30,6 +30,7 @@ import {
   startTraffic,
   stopAll,
   succeeded,
+  tempDir,
   waitFor,
 } from '../support/index.js';
 import { listPages, readPage } from './markdown.js';
@@ -414,7 +415,16 @@ test('a dump that is older than a move is found out, and is mended as the recove
   const dump = succeeded(await cluster.cli('config', 'dump')).json;
   succeeded(await cluster.cli('slot-migrate', '--slots', '0-99', '--target', 2));
   succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
-  const restored = await runInProcess(['config', 'restore', '-'], { env: cluster.env, stdin: JSON.stringify(dump) });
+  const file = join(tempDir(), 'dump.json');
+  writeFileSync(file, JSON.stringify(dump));
+  const original = [`--config-restore=${file}`, '--confirm', `--product=${cluster.product}`];
+  for (const refusal of [
+    await cluster.cli('config', 'restore', file, '--yes'),
+    await runInProcess([...original, `--filesystem=${cluster.coordinator.address}`]),
+  ])
+    expect(refusal).toMatchObject({ code: 3, stderr: expect.stringContaining('the dump seems stale') });
+  expect((await cluster.cli('config', 'dump')).code).toBe(3);
+  const restored = await cluster.cli('config', 'restore', file, '--force', '--yes');
   expect(succeeded(restored).stderr).toContain('the dump seems stale');
   await expectFinding(cluster, 'proxy-diverged');
   succeeded(await cluster.cli('config', 'rebuild', '--yes'));

@@ -24,8 +24,8 @@ const CODIS_2 = {
   slots: { slot_0: oldSlot(0, 'online'), slot_10: oldSlot(10, 'online'), slot_2: oldSlot(2, 'offline') },
   servers: {
     group_1: {
-      'a.example:6379': { type: 'slave', group_id: 1, addr: 'a.example:6379' },
-      'b.example:6379': { type: 'master', group_id: 1, addr: 'b.example:6379' },
+      '127.0.0.1:1': { type: 'slave', group_id: 1, addr: '127.0.0.1:1' },
+      '127.0.0.1:2': { type: 'master', group_id: 1, addr: '127.0.0.1:2' },
     },
   },
 };

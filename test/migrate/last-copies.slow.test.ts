@@ -166,7 +166,7 @@ describe('a journal that is restored after its move has ended', () => {
     writeFileSync(dump, succeeded(await cluster.cli('config', 'dump')).stdout);
     succeeded(await cluster.cli(...RESUME));
     succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
-    succeeded(await cluster.cli('config', 'restore', dump, '--yes'));
+    succeeded(await cluster.cli('config', 'restore', dump, '--force', '--yes'));
     return half;
   }
 
@@ -204,7 +204,7 @@ test('a repair does not unlock one proxy by an old journal, while the other serv
   });
   expect(await Promise.all(cluster.proxies.map(lockedSlots))).toEqual([FIRST_WAVE, []]);
   succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
-  succeeded(await cluster.cli('config', 'restore', dump, '--yes'));
+  succeeded(await cluster.cli('config', 'restore', dump, '--force', '--yes'));
   expect((await cluster.cli('check', '--fix', '--yes')).code).toBe(5);
   for (const proxy of cluster.proxies) expect((await proxy.routes())[0].backend_addr_group_id).toBe(1);
 });

@@ -109,7 +109,7 @@ const restoredMetadata: Fault = {
     victim.kill('SIGKILL');
     await victim.ended;
     succeeded(await site.cli('product', 'remove', cluster.product, '--force'));
-    await site.cli('config', 'restore', file);
+    await site.cli('config', 'restore', file, '--force', '--yes');
     const commands = [RESUME, ABORT, FIX];
     await site.cli(...commands[site.random(commands.length)]);
     const proxies = cluster.proxies.flatMap(({ adminAddress }) => ['--proxy', adminAddress]);
