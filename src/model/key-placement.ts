@@ -9,6 +9,7 @@
  */
 import { sum } from './quantities.js';
 import type { Route } from './routes.js';
+import { ALL_SLOTS } from './slots.js';
 
 /** Each array has one figure for each of the 1024 slots. */
 export interface KeysBySlot {
@@ -37,16 +38,20 @@ const MAX_CHANCE = 1e-6;
 /** Empty slots are weak evidence, so a gap must be wide, and many other slots must be in use. */
 const MIN_GAP_SLOTS = 32;
 const MIN_SLOTS_IN_USE = 128;
+/** With a silent master to explain it, a narrower gap is enough. */
+const MIN_GAP_BESIDE_SILENT = 8;
+/** A silent owner is taken to lack the slots of which another server has this share of a usual slot's keys. */
+const SHARE_OF_USUAL = 1 / 2;
 
-/** `servers` is by address. Nothing is concluded of the slots of a server that is not in it. */
+/** `servers` is by address. `silent` are the masters that could not be counted. Of any other, nothing is concluded. */
 export function findContradiction(
   routes: readonly Route[],
   servers: ReadonlyMap<string, KeysBySlot>,
+  silent: readonly string[] = [],
 ): Contradiction | undefined {
-  const owners = [...servers].map(([owner, own]) => {
-    const slots = routes.filter(({ backend_addr }) => backend_addr === owner).map(({ id }) => id);
-    return { owner, own, slots };
-  });
+  const slotsOf = (owner: string): number[] =>
+    routes.filter(({ backend_addr }) => backend_addr === owner).map(({ id }) => id);
+  const owners = [...servers].map(([owner, own]) => ({ owner, own, slots: slotsOf(owner) }));
   for (const { owner, own, slots } of owners) {
     for (const [holder, held] of servers) {
       if (holder === owner) continue;
@@ -54,12 +59,32 @@ export function findContradiction(
       if (found !== undefined) return { owner, slots: found, holder };
     }
   }
-  if (sum(owners.map(({ own, slots }) => inUse(slots, own).length)) < MIN_SLOTS_IN_USE) return undefined;
+  const counted = owners.flatMap(({ slots }) => slots);
+  const served = onOwners(owners);
+  const assumed = ALL_SLOTS.map(() => (SHARE_OF_USUAL * sum(served.keys)) / (counted.length || 1) / IMBALANCE_FACTOR);
+  for (const owner of silent) {
+    for (const [holder, held] of servers) {
+      const found = rangeElsewhere(slotsOf(owner), { seen: assumed, keys: assumed }, held);
+      if (found !== undefined) return { owner, slots: found, holder };
+    }
+  }
+  if (inUse(counted, served).length < MIN_SLOTS_IN_USE) return undefined;
   for (const { owner, own, slots } of owners) {
     const gap = longestGap(slots, own);
     if (gap.length >= MIN_GAP_SLOTS && areImprobablyEmpty(gap, slots, own)) return { owner, slots: gap };
+    if (silent.length > 0 && gap.length >= MIN_GAP_BESIDE_SILENT && areImprobablyEmpty(gap, counted, served))
+      return { owner, slots: gap };
   }
   return undefined;
+}
+
+/** Each slot's keys on its owner. */
+function onOwners(owners: readonly { own: KeysBySlot; slots: readonly number[] }[]): KeysBySlot {
+  const [seen, keys] = [ALL_SLOTS.map(() => 0), ALL_SLOTS.map(() => 0)];
+  for (const { own, slots } of owners) {
+    for (const slot of slots) [seen[slot], keys[slot]] = [own.seen[slot] ?? 0, own.keys[slot] ?? 0];
+  }
+  return { seen, keys };
 }
 
 /** The range in which the other server outweighs the owner most, if that is by more than a few keys. */

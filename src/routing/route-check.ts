@@ -5,10 +5,12 @@
  */
 import { isDeepStrictEqual } from 'node:util';
 import type { Context } from '../clients/context.js';
+import type { Server } from '../clients/remotes.js';
+import { matchAddress } from '../clients/resolve.js';
 import { totalOver } from '../keyspace/census.js';
 import { sampleSlots } from '../keyspace/slot-scan.js';
 import { describeSlots } from '../model/change.js';
-import { CodisError, refused } from '../model/errors.js';
+import { CodisError, failed, refused } from '../model/errors.js';
 import { findContradiction } from '../model/key-placement.js';
 import type { Contradiction, KeysBySlot } from '../model/key-placement.js';
 import { unfinishedSlots } from '../model/moves.js';
@@ -37,8 +39,16 @@ export interface RouteCheck {
 
 type IfAuthFails = (address: string, error: CodisError) => Promise<void>;
 
-/** By address. Undefined for a server whose key counts prove nothing. */
-type KeyCounts = Map<string, Promise<KeysBySlot | undefined>>;
+/** Why a server could not be counted, or undefined if its key counts prove nothing. */
+type Count = KeysBySlot | CodisError | undefined;
+/** By address. */
+type KeyCounts = Map<string, Promise<Count>>;
+
+interface Placement {
+  readonly servers: Map<string, KeysBySlot>;
+  /** The masters that could not be counted, not even on a replica. */
+  readonly silent: Map<string, CodisError>;
+}
 
 interface Observations {
   readonly tables: Promise<ProxyTable[]>;
@@ -49,9 +59,10 @@ interface Observations {
 const SAMPLES_PER_SLOT = 64;
 const MIN_SAMPLES = 1000;
 
+const FORCE = 'codis-admin proxy add ADDR --force';
 const HINT =
   'codis-admin config rebuild, with --server ADDR for each master that the metadata lacks; ' +
-  'or, if the routes are right: codis-admin proxy add ADDR --force';
+  `or, if the routes are right: ${FORCE}`;
 
 /** An edit checks each change more than once, and may bring many proxies online. The cluster is asked once. */
 const observations = new WeakMap<Topology['slots'], Observations>();
@@ -79,19 +90,23 @@ export async function checkRoutesOf(context: Context, proxy: ProxyLocation, chec
   const routes = settled.flatMap((id) => table[id] ?? []).filter(isNew);
   if (routes.length === 0) return;
 
-  const members = topology.groups.flatMap((group) => group.servers.map(({ server }) => server));
-  const servers = await countServers(context, members, table, known.keyCounts, check.ifAuthFails);
-  if (findContradiction(routes, servers) === undefined) return;
+  const groups = topology.groups.map((group) => group.servers.map(({ server }) => server));
+  const placement = await countGroups(context, groups, table, known.keyCounts, check.ifAuthFails);
+  checkSilent(context, proxy.admin_addr, placement, check.force);
+  if (findContradiction(routes, placement.servers, [...placement.silent.keys()]) === undefined) return;
   const now = await check.readAgain();
   const unchanged = routes.filter(({ id }) => isDeepStrictEqual(now.slots[id], recorded.slots[id]));
-  refuseContradicted(context, proxy.admin_addr, { routes: unchanged, servers, force: check.force });
+  refuseContradicted(context, proxy.admin_addr, unchanged, placement, check.force);
 }
 
 /** The same for a table that was filled by hand, where the only servers known are those that it names. */
 export async function checkTableOf(context: Context, address: string, table: readonly Route[]): Promise<void> {
   const routes = table.filter(({ backend_addr, migrate_from }) => backend_addr && !migrate_from);
   const named = new Set(routes.flatMap(({ backend_addr }) => backend_addr ?? []));
-  refuseContradicted(context, address, { routes, servers: await countServers(context, [...named], routes, new Map()) });
+  const groups = [...named].map((server) => [server]);
+  const placement = await countGroups(context, groups, routes, new Map());
+  checkSilent(context, address, placement);
+  refuseContradicted(context, address, routes, placement);
 }
 
 /** A split slot is served from both ends, and one that has switched is still on its source until the purge. */
@@ -101,62 +116,98 @@ function settledSlots(topology: Topology, slots: readonly number[]): number[] {
   return slots.filter((id) => !isSplit(slotOf(topology, id)) && !purging.has(id));
 }
 
-async function countServers(
+/** Each group is its servers, master first. */
+async function countGroups(
   context: Context,
-  addresses: readonly string[],
+  groups: readonly (readonly string[])[],
   table: readonly Route[],
   keyCounts: KeyCounts,
   ifAuthFails?: IfAuthFails,
-): Promise<Map<string, KeysBySlot>> {
-  const counts = addresses.map(async (address) => {
+): Promise<Placement> {
+  const placement: Placement = { servers: new Map(), silent: new Map() };
+  const countMember = async (address: string, index: number, members: readonly string[]): Promise<void> => {
     const slots = table.filter(({ backend_addr }) => backend_addr === address).length;
-    if (!keyCounts.has(address)) keyCounts.set(address, countServer(context, address, slots, ifAuthFails));
-    const keys = await keyCounts.get(address);
-    return keys === undefined ? [] : [[address, keys] as const];
-  });
-  const servers = new Map((await allEnded(counts)).flat());
+    const replicas = index === 0 ? members.slice(1) : [];
+    if (!keyCounts.has(address)) keyCounts.set(address, countServer(context, address, slots, replicas, ifAuthFails));
+    const count = await keyCounts.get(address);
+    if (!(count instanceof CodisError)) return void (count && placement.servers.set(address, count));
+    if (index === 0) placement.silent.set(address, count);
+  };
+  await allEnded(groups.flatMap((members) => members.map(countMember)));
   throwIfStopped(context.signal);
-  return servers;
+  return placement;
 }
 
-/** One dead server must not keep the clients of all the others waiting for a proxy. */
+/** A master that cannot be counted is counted on a replica of its own, if one answers. */
 async function countServer(
-  { remotes, report }: Context,
+  context: Context,
   address: string,
   slots: number,
+  replicas: readonly string[],
   ifAuthFails?: IfAuthFails,
-): Promise<KeysBySlot | undefined> {
-  try {
-    const server = await remotes.inspect(address);
-    // A replica has its master's keys, Pika can report a full slot as empty, and a server that loads has only some.
-    if ((!server.isMaster && slots === 0) || server.flavour === 'pika' || server.fields.get('loading') === '1') return;
-    return await sampleSlots(remotes, server, Math.max(MIN_SAMPLES, slots * SAMPLES_PER_SLOT));
-  } catch (error) {
-    if (!(error instanceof CodisError)) throw error;
-    if (ifAuthFails && error.code === 'auth-failed') await ifAuthFails(address, error);
-    else if (slots > 0) report.warn(`the routes are not checked against the keys of ${address}: ${error.message}`);
-    return undefined;
+): Promise<Count> {
+  const { remotes } = context;
+  const count = async (at: string, isWanted: (server: Server) => boolean | Promise<boolean>): Promise<Count> => {
+    try {
+      const server = await remotes.inspect(at);
+      // Pika can report a full slot as empty.
+      if (server.flavour === 'pika' || !(await isWanted(server))) return undefined;
+      if (server.fields.get('loading') === '1')
+        return failed('server-loading', `server ${at} is still loading its data`);
+      return await sampleSlots(remotes, server, Math.max(MIN_SAMPLES, slots * SAMPLES_PER_SLOT));
+    } catch (error) {
+      if (!(error instanceof CodisError)) throw error;
+      return error;
+    }
+  };
+  // A replica has its master's keys.
+  const own = await count(address, ({ isMaster }) => isMaster || slots > 0);
+  if (!(own instanceof CodisError)) return own;
+  // It refuses unless the server is known to be empty.
+  if (ifAuthFails && own.code === 'auth-failed') return void (await ifAuthFails(address, own));
+  const isCopy = async ({ masterAddress, keyspace }: Server): Promise<boolean> =>
+    keyspace.size > 0 && !!masterAddress && !!(await matchAddress(masterAddress, [address], remotes.timeoutMs));
+  const copies = await Promise.all(replicas.map((replica) => count(replica, isCopy)));
+  return copies.find((copy) => copy !== undefined && !(copy instanceof CodisError)) ?? own;
+}
+
+/**
+ * One dead group must not keep the clients of all the others waiting for a proxy, and the others' keys can still show
+ * old routes. With no group counted, as in a cold start, nothing can.
+ */
+function checkSilent({ report }: Context, proxy: string, { servers, silent }: Placement, force = false): void {
+  const [cause] = silent.values();
+  if (cause !== undefined && silent.size > 1 && servers.size === 0 && !force) {
+    const message = `the routes of proxy ${proxy} cannot be checked against the keys of any group: ${cause.message}`;
+    throw refused('slots-unverified', message, {
+      hint: `run the command again once the servers answer; or, if the routes are right: ${FORCE}`,
+    });
   }
+  for (const [address, { message }] of silent)
+    report.warn(`the routes are not checked against the keys of ${address}: ${message}`);
 }
 
 function refuseContradicted(
   { report }: Context,
   proxy: string,
-  { routes, servers, force }: { routes: readonly Route[]; servers: ReadonlyMap<string, KeysBySlot>; force?: boolean },
+  routes: readonly Route[],
+  placement: Placement,
+  force = false,
 ): void {
-  const found = findContradiction(routes, servers);
+  const found = findContradiction(routes, placement.servers, [...placement.silent.keys()]);
   if (found === undefined) return;
-  const message = `proxy ${proxy} would route ${describe(found, servers)}`;
+  const message = `proxy ${proxy} would route ${describe(found, placement)}`;
   if (force) return report.warn(`${message}; any keys elsewhere are hidden until: codis-admin key strays --return`);
   throw refused('metadata-stale', `${message}: the routes may be old, as after a restore`, { hint: HINT });
 }
 
-function describe({ owner, slots, holder }: Contradiction, servers: ReadonlyMap<string, KeysBySlot>): string {
+function describe({ owner, slots, holder }: Contradiction, { servers, silent }: Placement): string {
   const keysOn = (address: string): string => {
     const { seen = [], keys = [] } = servers.get(address) ?? {};
     const total = Math.round(totalOver(keys, slots));
-    return `${total === totalOver(seen, slots) ? '' : 'about '}${counted(total, 'key')}`;
+    return `${total === totalOver(seen, slots) ? '' : 'about '}${counted(total, 'key')} of them`;
   };
-  const elsewhere = holder === undefined ? 'its other slots are in use' : `${holder} has ${keysOn(holder)}`;
-  return `${describeSlots(slots)} to ${owner}, which has ${keysOn(owner)} of them while ${elsewhere}`;
+  const own = silent.has(owner) ? 'cannot be counted,' : `has ${keysOn(owner)}`;
+  const elsewhere = holder === undefined ? 'the other slots are in use' : `${holder} has ${keysOn(holder)}`;
+  return `${describeSlots(slots)} to ${owner}, which ${own} while ${elsewhere}`;
 }

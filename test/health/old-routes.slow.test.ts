@@ -3,6 +3,7 @@ import { afterEach, describe, expect, test } from 'vitest';
 import { withOwner } from '../../src/model/moves.js';
 import { ALL_SLOTS } from '../../src/model/slots.js';
 import { withJournal, withSlots } from '../../src/model/topology.js';
+import { addReplica, failure } from '../replication/support.js';
 import { EVEN, isOnline, put } from '../serve/support.js';
 import {
   type CliResult,
@@ -97,6 +98,20 @@ describe.each(['codis', 'redis'] as const)('on %s', (servers) => {
     await Promise.all([proxy.restart(), cluster.servers[1]!.kill()]);
     expect(succeeded(await cluster.cli('proxy', 'add', proxy.adminAddress)).stderr).toContain('are not checked');
   });
+});
+
+test('a silent master is counted on its replica, and with no group counted the proxy waits', async () => {
+  const { cluster, proxy } = await startLoaded('redis');
+  const replica = await addReplica(cluster, 'redis', 2);
+  await editBehindTheProxies(cluster, (topology) => withOwner(topology, UPPER_HALF, 1));
+  await Promise.all([proxy.restart(), cluster.servers[1]!.kill()]);
+  const add = (...flags: string[]) => cluster.cli('proxy', 'add', proxy.adminAddress, '--json', ...flags);
+  expect((await add()).json.error.message).toMatch(`while ${cluster.servers[1]!.address} has`);
+
+  await Promise.all([replica.kill(), cluster.servers[0]!.kill()]);
+  expect(failure(await add())).toEqual([3, 'slots-unverified']);
+  expect(await isOnline(proxy)).toBe(false);
+  expect(succeeded(await add('--force')).stderr).toContain('are not checked');
 });
 
 test('nor does a dashboard, for a new command or an old line; --force does', async () => {

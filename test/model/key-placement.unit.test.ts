@@ -9,12 +9,13 @@ const slotsOf = (prefix: string, count: number) =>
   Array.from({ length: count }, (_, index) => slotOfKey(Buffer.from(`${prefix}:${index}`)));
 
 /** Each key is given as its slot, and the server that has it. */
-function judge(routed: Placement, groups: number, keys: readonly (readonly [number, number])[]) {
+function judge(routed: Placement, groups: number, keys: readonly (readonly [number, number])[], silent: string[] = []) {
   const counts = Array.from({ length: groups }, () => ALL_SLOTS.map(() => 0));
   for (const [slot, server] of keys) if (server < groups) counts[server]![slot]!++;
   return findContradiction(
     ALL_SLOTS.map((id) => ({ id, backend_addr: `s${routed(id)}` })),
     new Map(counts.map((seen, server) => [`s${server}`, { seen, keys: seen }])),
+    silent,
   );
 }
 
@@ -58,6 +59,27 @@ describe('routes are contradicted', () => {
   test('by a gap, when the metadata is older than the group that has the keys', () => {
     const found = judge(() => 0, 1, placed(4000, evenly(2)));
     expect(found).toEqual({ owner: 's0', slots: expect.arrayContaining(ALL_SLOTS.slice(512)) });
+  });
+});
+
+describe('with a silent master', () => {
+  test.each<[string, Placement, Placement, object]>([
+    ['its slots are on another', evenly(3), (slot) => evenly(3)(slot) % 2, { owner: 's2', holder: 's0' }],
+    ['a few slots have gone to it', evenly(3), (slot) => (slot < 10 ? 2 : evenly(3)(slot)), { owner: 's0' }],
+    ['a whole group has gone to it', evenly(2), (slot) => 2 * evenly(2)(slot), { owner: 's1' }],
+  ])('the others show that %s', (_, routed, actual, found) => {
+    expect(judge(routed, 2, placed(8000, actual))).toBeUndefined();
+    expect(judge(routed, 2, placed(8000, actual), ['s2'])).toMatchObject(found);
+  });
+
+  test('strays and numbered keys contradict nothing', () => {
+    for (const count of [10, 100, 300, 1000, 2000, 3000, 5000]) {
+      for (let seed = 0; seed < 10; seed++) {
+        const numbered = slotsOf(`user${'x'.repeat(seed)}`, count).map((slot) => [slot, evenly(3)(slot)] as const);
+        for (const keys of [numbered, [...numbered, ...scripted(count / 10, evenly(3), seed)]])
+          expect(judge(evenly(3), 2, keys, ['s2']), `${count} keys, seed ${seed}`).toBeUndefined();
+      }
+    }
   });
 });
 
