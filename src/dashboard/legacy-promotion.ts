@@ -2,13 +2,15 @@
  * The original's `--promote-server` takes the path of `server promote`. Failover scripts rely on two things that this
  * lacks: it replaces a dead master without `--force`, and it needs no password for that.
  */
+import { setTimeout } from 'node:timers/promises';
+import { RedisConnection } from '../clients/redis.js';
 import { afterChanges, editCluster } from '../edit/edit.js';
 import { planPromotion } from '../edit/promotion.js';
 import type { ChangeOf } from '../model/change.js';
-import { failed, hasCode, messageOf, refused } from '../model/errors.js';
+import { CodisError, failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { shellWord } from '../model/shell.js';
 import { findServer, requireGroup, requireMaster, slotsInvolving } from '../model/topology.js';
-import type { Topology } from '../model/topology.js';
+import type { Proxy, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
 import { infoIfAlive } from '../replication/links.js';
 import { sentinelsOf, unwatchForPromotion } from '../replication/sentinels.js';
@@ -22,6 +24,9 @@ import { recordMaster } from './switchover.js';
 
 type Promotion = Omit<ChangeOf<'promote-server'>, 'kind'>;
 
+/** How long a failover waits for a sign that the master lives. */
+const SIGN_OF_LIFE_MS = 2000;
+
 export async function promoteAsOriginal(
   cluster: Cluster,
   context: DashboardContext,
@@ -32,7 +37,7 @@ export async function promoteAsOriginal(
   refuseAsOriginal(topology, request);
   const master = requireMaster(topology, group);
   // The server is already the master if the dashboard has all but finished promoting it.
-  const isMasterDead = server !== master && (await isDead(cluster, context, master));
+  const isMasterDead = server !== master && (await isDead(cluster, context, topology, request));
   const force = request.force || isMasterDead;
   if (context.lacksPassword) {
     if (!isMasterDead && server !== master) await refuseLiveWrites(context, topology, request);
@@ -65,26 +70,67 @@ function refuseAsOriginal(topology: Topology, { group, server }: Promotion): voi
   });
 }
 
-/** A master that only this host cannot reach is still taking writes. */
-async function isDead(cluster: Cluster, { api }: DashboardContext, master: string): Promise<boolean> {
+/** A master that only this host cannot reach is still taking writes, so all who could know are asked. */
+async function isDead(
+  cluster: Cluster,
+  context: DashboardContext,
+  topology: Topology,
+  { group, server }: Promotion,
+): Promise<boolean> {
+  const master = requireMaster(topology, group);
   const answer = await infoIfAlive(cluster, master).catch((error: unknown) => {
     if (!hasCode(error, 'auth-failed')) throw error;
     return error;
   });
   if (answer !== undefined) return false;
-  try {
-    await api.serverInfo(master);
-  } catch (error) {
-    if (!hasCode(error, 'dashboard-error')) throw error;
-    return true;
-  }
+  const signs = await Promise.all([
+    infoByDashboard(context, master).then((info) => info && 'answers the dashboard'),
+    ...topology.proxies.map(
+      async (proxy) => (await answersProxy(context, proxy, master)) && `answers proxy ${proxy.proxy_addr}`,
+    ),
+    isReceiving(context, server).then((is) => is && `is sending writes to ${server}`),
+  ]);
+  const sign = signs.find(Boolean);
+  if (!sign) return true;
   throw refused(
     'master-unreachable',
-    `${master} answers the dashboard but not this host, so its writes cannot be kept`,
+    `${master} ${sign}, but does not answer this host, so its writes cannot be kept`,
     {
-      hint: 'run the command where the servers and proxies can be reached',
+      hint: 'stop it, or run the command where the servers and proxies can be reached',
     },
   );
+}
+
+function infoByDashboard({ api }: DashboardContext, server: string): Promise<Record<string, string> | undefined> {
+  return api.serverInfo(server).catch((error: unknown) => {
+    if (!hasCode(error, 'dashboard-error')) throw error;
+    return undefined;
+  });
+}
+
+/** A proxy passes `PING ADDR` on to that server. Many have no password for clients, or the product's. */
+async function answersProxy({ settings }: DashboardContext, proxy: Proxy, server: string): Promise<boolean> {
+  const open = (auth: string): Promise<RedisConnection> =>
+    RedisConnection.open(proxy.proxy_addr, { auth, timeoutMs: Math.min(settings.timeoutMs, SIGN_OF_LIFE_MS) });
+  try {
+    const connection = await open('').catch((error: unknown) => {
+      if (!hasCode(error, 'auth-failed')) throw error;
+      return open(settings.auth);
+    });
+    return (await connection.text(['PING', server]).finally(() => connection.close())) === 'PONG';
+  } catch (error) {
+    if (!(error instanceof CodisError)) throw error;
+    return false;
+  }
+}
+
+/** The link to a hung master stays up until `repl-timeout`, so only an offset that advances is a sign. */
+async function isReceiving(context: DashboardContext, replica: string): Promise<boolean> {
+  const before = await infoByDashboard(context, replica);
+  if (before?.master_link_status !== 'up') return false;
+  await setTimeout(SIGN_OF_LIFE_MS);
+  const after = await infoByDashboard(context, replica);
+  return after?.master_link_status === 'up' && after.slave_repl_offset !== before.slave_repl_offset;
 }
 
 /** Without the password no slot can be locked, so the old master must have nothing to lose. */

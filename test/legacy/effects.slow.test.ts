@@ -3,7 +3,16 @@ import { afterEach, describe, expect, test } from 'vitest';
 import { expectOneMaster, startWatched } from '../dashboard/cuts.js';
 import { type DashboardCluster, startBesideDashboard } from '../dashboard/support.js';
 import { addReplica, failure, infoOf, watchedMaster } from '../replication/support.js';
-import { hasRealCodis, runInProcess, startProxy, startRelay, startTraffic, succeeded } from '../support/index.js';
+import {
+  hasRealCodis,
+  runInProcess,
+  startCodisServer,
+  startProxy,
+  startRelay,
+  startTraffic,
+  succeeded,
+  waitFor,
+} from '../support/index.js';
 
 const auth = 'test-password';
 let cluster: DashboardCluster;
@@ -45,6 +54,26 @@ test('--promote-server refuses a replica that lacks writes, until the master is 
   await master.kill();
   expect(succeeded(await run(promote)).stderr).toContain('may be lost');
   expect(await recordedMaster()).toBe(replica.address);
+});
+
+test('--promote-server leaves a master that takes writes, although neither this host nor the dashboard sees it', async () => {
+  cluster = await startBesideDashboard({ groups: 0, assign: {} });
+  const master = await startCodisServer();
+  cluster.servers.push(master);
+  const relay = await startRelay(master.address);
+  succeeded(await cluster.cli('group', 'add', 1));
+  succeeded(await cluster.cli('server', 'add', relay.address, '--group', 1));
+  succeeded(await cluster.cli('slot-init', '--group', 1));
+  const promote = `--promote-server --gid=1 --addr=${(await addReplica(cluster, 'codis')).address}`;
+  relay.intercept(({ from, text }) => (from === 'client' && /\bINFO\b/i.test(text) ? 'cut' : 'pass'));
+  // A write reaches the replica before each look at a server.
+  const dashboard = await startRelay(cluster.dashboard.address, async ({ text }) => {
+    if (!text.includes('/group/info/')) return;
+    await master.client().incr('writes');
+    await waitFor(async () => (await master.client().wait(1, 100)) === 1);
+  });
+  expect(await run(promote, dashboard.address)).toMatchObject(errorWith(1, 'does not answer this host'));
+  expect(await recordedMaster()).toBe(relay.address);
 });
 
 test('an OK with no effect fails, and routes that no proxy serves are checked first', async () => {
