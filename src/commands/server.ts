@@ -4,6 +4,7 @@ import { planReplicaReads, planServerAdd, planServerRemove, planServerSync } fro
 import { observeServers } from '../health/server-facts.js';
 import { normalizeAddress } from '../model/address.js';
 import { parseGroupId } from '../model/topology.js';
+import { requireSavedRole } from '../replication/server-config.js';
 import { table } from '../terminal/screen.js';
 import type { Result } from '../terminal/terminal.js';
 import type { CliCommand } from './command.js';
@@ -58,7 +59,7 @@ export function define(server: CliCommand): void {
     .argument('<addr>', "the replica's HOST:PORT", normalizeAddress)
     .option(
       '--force',
-      'even if the master is down or hung, or a sentinel is down; writes that the replica lacks are lost',
+      'even if the master is down or hung, a sentinel is down, or the replica has been full; writes that the replica lacks are lost',
     )
     .example('server promote redis1b.example:6379')
     .handle(promote);
@@ -118,12 +119,20 @@ async function remove(session: Session, { force = false }: ForceOption, server: 
 
 async function promote(session: Session, { force = false }: ForceOption, server: string): Promise<Result> {
   const cluster = await session.cluster();
-  return session.edit({
+  let isPromoting = false;
+  const result = await session.edit({
     urgent: true,
     ask: force && 'on-terminal',
     unchanged: `${server} is the master of its group`,
-    plan: (topology) => planPromotion(cluster, topology, server, force),
+    async plan(topology) {
+      const changes = await planPromotion(cluster, topology, server, force);
+      isPromoting = changes.some(({ kind }) => kind === 'promote-server' || kind === 'adopt-master');
+      return changes;
+    },
   });
+  // Nothing shows whether an earlier run could save the role, so a rerun saves it again.
+  if (!isPromoting && !session.options.dryRun) await requireSavedRole(cluster, server);
+  return result;
 }
 
 async function sync(session: Session, { wait, force = false }: SyncOptions, server: string): Promise<Result> {

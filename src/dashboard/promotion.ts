@@ -12,7 +12,7 @@ import { catchUpStateOf, followersOf, reasonNotToAttach } from '../replication/p
 import type { CatchUpState } from '../replication/promotion.js';
 import { detach, replicate } from '../replication/role.js';
 import type { IfUnreachable } from '../replication/sentinels.js';
-import { saveConfig } from '../replication/server-config.js';
+import { requireSavedRole, saveConfig } from '../replication/server-config.js';
 import { editMetadata, readTopology, WITHOUT_DASHBOARD } from './context.js';
 import type { Checks, DashboardContext, Steps } from './context.js';
 import { slotActionsCommand } from './queue.js';
@@ -54,6 +54,7 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
       if (!hasCode(error, 'metadata-changed') || !(await isReverted(context, change))) throw error;
       await promote(context, change);
     }
+    await context.remotes.retrying(() => requireSavedRole(context, change.server));
   },
 
   // A dashboard records a failover by itself, but only one that the sentinels tell it of, and then pushes nothing.

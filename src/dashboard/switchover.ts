@@ -86,10 +86,10 @@ class Switchover {
     try {
       if (canCatchUp) {
         await this.stopSentinelsAndLock();
-        this.caughtUpRunId = await catchUp(context, server, master);
+        this.caughtUpRunId = await catchUp(context, change, master);
       } else if (isMasterDead) {
         await waitingForBlockedProxies(context, master, () => this.stopSentinelsAndLock());
-        this.caughtUpRunId = await catchUpIfBack(context, server, master);
+        this.caughtUpRunId = await catchUpIfBack(context, change, master);
       } else await this.stopSentinels();
       await (this.caughtUpRunId === undefined ? this.detachSuccessor() : this.swapRoles());
     } catch (error) {

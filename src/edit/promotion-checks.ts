@@ -12,17 +12,8 @@ import { counted, formatBytes } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
 import { allEnded } from '../model/stop.js';
 import { requireGroup, requireMaster, slotsOwnedBy } from '../model/topology.js';
-import {
-  follows,
-  hasEvictedAlone,
-  hasSkippedWrites,
-  infoIfAlive,
-  isLoading,
-  keyCount,
-  numberField,
-  syncHint,
-} from '../replication/links.js';
-import { hasAllKeys, receivesWrites, waitingForBlockedProxies } from '../replication/promotion.js';
+import { follows, infoIfAlive, isLoading, keyCount, numberField, syncHint } from '../replication/links.js';
+import { divergenceOf, hasAllKeys, receivesWrites, waitingForBlockedProxies } from '../replication/promotion.js';
 import { refuseFixedRole } from '../replication/role.js';
 import { readConfig } from '../replication/server-config.js';
 import { refuseFewerDatabases } from '../replication/sync-safety.js';
@@ -140,13 +131,10 @@ async function checkSwitchover(
     });
   }
   await refuseFewerDatabases(cluster, candidate, master, 'all');
-  if (hasSkippedWrites(candidate) || hasEvictedAlone(candidate, master)) {
-    const message = hasSkippedWrites(candidate)
-      ? `${address} could not run some commands of ${master.address}, as happens when slots move in`
-      : `${address} has reached its own maxmemory, so it may lack keys and writes of ${master.address}`;
-    if (!force) throw refused('replica-diverged', message, { hint: `codis-admin server sync ${shellWord(address)}` });
-    cluster.report.warn(`${message}; what they wrote is lost`);
-  }
+  const divergence = divergenceOf(candidate, master);
+  if (divergence === undefined) return;
+  if (!force) throw divergence;
+  cluster.report.warn(`${divergence.message}; whatever it lacks is lost`);
 }
 
 /** With the master unreachable, there is no way to tell which writes the replica has missed. */

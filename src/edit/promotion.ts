@@ -34,7 +34,7 @@ import {
   unwatchForPromotion,
   watchedBy,
 } from '../replication/sentinels.js';
-import { saveConfig } from '../replication/server-config.js';
+import { requireSavedRole, saveConfig } from '../replication/server-config.js';
 import { awaitFailovers, findFailovers, refuseFailovers, withFailovers } from '../routing/failovers.js';
 import type { WriteContext } from '../routing/write-context.js';
 import type { Steps } from './context.js';
@@ -110,6 +110,7 @@ export const promotionSteps: Steps<'promote-server' | 'adopt-master'> = {
     else if (state !== undefined) return rollBack(context, group);
     await openNewMaster(context, change, caughtUpRunId === undefined && (server !== master || state === 'finished'));
     await restoreGroup(context, group, await catchUpStateOf(context, server, caughtUpRunId));
+    await context.remotes.retrying(() => requireSavedRole(context, server));
   },
 
   async 'adopt-master'(context, { group, server }) {
@@ -163,7 +164,7 @@ async function switchOver(context: WriteContext, change: Promotion): Promise<str
     await storePromoting(context, group, { index, state: promoting.state === 'prepared' ? 'prepared' : 'preparing' });
     await (canCatchUp ? lockGroup() : waitingForBlockedProxies(context, master, lockGroup));
     await storePromoting(context, group, { index, state: 'prepared' });
-    caughtUpRunId = await (canCatchUp ? catchUp(context, server, master) : catchUpIfBack(context, server, master));
+    caughtUpRunId = await (canCatchUp ? catchUp : catchUpIfBack)(context, change, master);
   } catch (error) {
     if (hasCode(error, 'coordinator-lost')) throw error;
     throw await rollBackAfter(context, group, error);
@@ -194,7 +195,7 @@ async function catchUpAgain(context: WriteContext, change: Promotion): Promise<s
   if (info.isMaster || (await infoIfAlive(context, old)) === undefined) return undefined;
   await router.lock(slotsInvolving(writer.topology, group));
   try {
-    return await catchUp(context, server, old);
+    return await catchUp(context, change, old);
   } catch (error) {
     const hint = `run the command again, or go back: codis-admin server promote ${shellWord(old)} --force`;
     if (!force) throw stillLockedError(change, error, hint);

@@ -20,17 +20,8 @@ import { pause } from '../model/stop.js';
 import { findServer, requireGroup, requireMaster } from '../model/topology.js';
 import type { Group, Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
-import {
-  follows,
-  hasSkippedWrites,
-  infoIfAlive,
-  isLinked,
-  isLoading,
-  numberField,
-  syncHint,
-  waitForSync,
-} from '../replication/links.js';
-import { receivesWrites } from '../replication/promotion.js';
+import { follows, infoIfAlive, isLinked, isLoading, numberField, syncHint, waitForSync } from '../replication/links.js';
+import { divergenceOf, receivesWrites } from '../replication/promotion.js';
 import { refuseFixedRole, replicate } from '../replication/role.js';
 import { planSentinelResync } from '../replication/sentinels.js';
 import { holdConfigFile, readConfig, releaseConfigFile } from '../replication/server-config.js';
@@ -177,10 +168,11 @@ export class RollingRestart implements ServerSteps {
   private async chooseSuccessor({ id, servers }: Group, master: string, replicas: readonly string[]): Promise<string> {
     const datacenterOf = (address: string): string | undefined =>
       servers.find(({ server }) => server === address)?.datacenter;
+    const masterInfo = await infoIfAlive(this.cluster, master);
     const ranked = await Promise.all(
       replicas.map(async (server) => {
         const info = await infoIfAlive(this.cluster, server);
-        const isFit = info !== undefined && isLinked(info) && !hasSkippedWrites(info);
+        const isFit = info !== undefined && isLinked(info) && !divergenceOf(info, masterInfo ?? info);
         const merits = [
           isFit,
           info?.fields.get('slave_priority') !== '0',

@@ -12,9 +12,12 @@ import { counted } from '../model/quantities.js';
 import { bufferLimits, isSecretSetting, oldestName, settingNumber, shownValue } from '../model/server-settings.js';
 import { command } from '../model/shell.js';
 import { allEnded } from '../model/stop.js';
+import { findServer, requireMaster } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
+import { follows, infoIfAlive, isLinked } from '../replication/links.js';
 import { refuseLoading } from '../replication/sync-safety.js';
+import { mayHaveDroppedWrites } from '../routing/full-replica.js';
 import { hasSettingsRecord, isSameSetting, isSettingHeld, readSettings } from '../transfer/feeds/settings.js';
 import type { ServerSteps } from './context.js';
 import { selectServers } from './server-selection.js';
@@ -67,7 +70,9 @@ export class SettingEdit implements ServerSteps {
       address: server.address,
       before: shownValue(name, before),
     }));
-    return servers.length === 0 ? [] : [{ kind: 'set-config', name, value: shownValue(name, value), servers, rewrite }];
+    if (servers.length === 0) return [];
+    const syncs = await this.planSyncs(topology, differing);
+    return [{ kind: 'set-config', name, value: shownValue(name, value), servers, rewrite }, ...syncs];
   }
 
   /** Ignores signals, since to stop midway would leave the servers different. */
@@ -96,6 +101,27 @@ export class SettingEdit implements ServerSteps {
 
   close(): void {
     this.withNewPassword?.close();
+  }
+
+  /** A replica that has been full is copied afresh once it has room, since nothing would show its gaps any more. */
+  private async planSyncs(topology: Topology, targets: readonly Target[]): Promise<Change[]> {
+    const { cluster } = this;
+    const { name, value } = this.request;
+    if (name !== 'maxmemory' && name !== 'maxmemory-policy') return [];
+    const withValue = (server: ServerInfo): ServerInfo =>
+      name === 'maxmemory'
+        ? { ...server, maxMemory: settingNumber(value) }
+        : { ...server, fields: new Map(server.fields).set('maxmemory_policy', value.toLowerCase()) };
+    const syncs: Change[] = [];
+    for (const { server } of targets.filter((target) => isLinked(target.server))) {
+      const group = findServer(topology, server.address)?.group.id;
+      const master = group === undefined ? undefined : await infoIfAlive(cluster, requireMaster(topology, group));
+      if (group === undefined || master === undefined || !(await follows(cluster, server, master.address))) continue;
+      if (!mayHaveDroppedWrites(server, master) || mayHaveDroppedWrites(withValue(server), master)) continue;
+      cluster.report.note(`${server.address} has been full and may lack writes, so it must be copied afresh`);
+      syncs.push({ kind: 'sync-server', group, server: server.address, wait: true, force: true });
+    }
+    return syncs;
   }
 
   private async inspect(address: string): Promise<Target> {

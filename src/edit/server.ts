@@ -25,7 +25,6 @@ import type { Group, GroupServer, Membership, Topology } from '../model/topology
 import type { Cluster } from '../product/cluster.js';
 import {
   follows,
-  hasEvictedAlone,
   hasSkippedWrites,
   infoIfAlive,
   isInSync,
@@ -45,6 +44,7 @@ import {
   refuseUnfitReplica,
 } from '../replication/sync-safety.js';
 import { refuseFailovers } from '../routing/failovers.js';
+import { mayHaveDroppedWrites } from '../routing/full-replica.js';
 import type { WriteContext } from '../routing/write-context.js';
 import { storeChange } from './context.js';
 import type { CheckContext, Checks, Steps } from './context.js';
@@ -153,7 +153,7 @@ export async function planReplicaReads(
 export async function needsSync(context: Context, { server, action }: GroupServer, master: string): Promise<boolean> {
   const info = await context.remotes.info(server);
   if (action.state === 'syncing' || hasSkippedWrites(info) || !(await isInSync(context, info, master))) return true;
-  return info.evictedKeys > 0 && hasEvictedAlone(info, await context.remotes.info(master));
+  return (info.evictedKeys > 0 || info.maxMemory > 0) && mayHaveDroppedWrites(info, await context.remotes.info(master));
 }
 
 /** What a run leaves undone if it dies between storing a change and telling the proxies and sentinels. */

@@ -16,6 +16,7 @@ import { findGroup, requireMaster } from '../model/topology.js';
 import type { Group, Topology } from '../model/topology.js';
 import { follows, hasRestartedSinceLinkFell, hasSkippedWrites, isLoading, keyCount } from '../replication/links.js';
 import { findFailovers, withFailovers } from '../routing/failovers.js';
+import { mayHaveDroppedWrites } from '../routing/full-replica.js';
 import { readLeftSettings, readSettings } from '../transfer/feeds/settings.js';
 import { CachingRemotes } from './caching-remotes.js';
 import { conditionOf } from './findings/servers.js';
@@ -70,6 +71,7 @@ async function askServer(
     flavour,
     canLoadMaster: canLoad(server, master),
     skippedWrites: hasSkippedWrites(server),
+    mayHaveDroppedWrites: mayHaveDroppedWrites(server, master),
     software: softwareOf(server),
     runId,
     loading: isLoading(server),

@@ -69,7 +69,10 @@ export const ERRORS = {
     locked: { exit: [4], cause: 'A dashboard or another run holds the lock' },
     'matches-all': { exit: [3], cause: '`key delete` or `key expire` of every key needs `--force`' },
     'metadata-changed': { exit: [1], cause: 'Someone else changed what this run was working on' },
-    'metadata-stale': { exit: [3], cause: 'The metadata is older than the proxies, and a push would hide keys' },
+    'metadata-stale': {
+      exit: [3],
+      cause: 'The proxies or the keys contradict the metadata or a dump, and a push would hide keys',
+    },
     'no-coordinator': {
       exit: [2, 3],
       cause: 'None is given; or only a dashboard is, and the command needs the coordinator behind it',
@@ -120,7 +123,7 @@ export const ERRORS = {
     'program-failed': { exit: [1], cause: "The restart's program failed or timed out" },
     'promotion-failed': { exit: [1], cause: 'A promotion failed, for a cause that has no code of its own' },
     'proxies-disagree': { exit: [3], cause: '`config rebuild` found two live masters for one group' },
-    'replica-diverged': { exit: [3], cause: "The replica has dropped some of its master's commands" },
+    'replica-diverged': { exit: [3], cause: "The replica has dropped some of its master's writes, or may have" },
     'replica-not-synced': { exit: [3], cause: 'The replica is not in sync with its master' },
     'replica-too-small': {
       exit: [3],
@@ -131,7 +134,9 @@ export const ERRORS = {
       cause: 'The replica has `min-slaves-to-write`, so as a master it would refuse writes at first',
     },
     'restart-stalled': { exit: [1], cause: 'The server did not come back from its restart' },
+    'result-incomplete': { exit: [1], cause: 'A server did not answer. The document has what the others said' },
     'role-fixed': { exit: [3], cause: 'The server has `REPLICAOF` renamed or forbidden' },
+    'role-unsaved': { exit: [1], cause: 'The new master serves, but could not rewrite its config file' },
     'sentinel-in-use': { exit: [3], cause: 'The sentinel is registered already, perhaps under another name' },
     'sentinel-stale': { exit: [1], cause: 'A sentinel does not watch what it was told to' },
     'server-has-data': { exit: [3], cause: 'The server has keys, which would be hidden or erased' },
@@ -144,7 +149,7 @@ export const ERRORS = {
     'slots-unassigned': { exit: [3], cause: 'The slots have no group' },
     'slots-unverified': {
       exit: [3],
-      cause: 'A group that does not answer may have keys of the slots, which would be hidden',
+      cause: 'Groups that do not answer may have keys of the slots, which would be hidden',
     },
     'sync-stalled': { exit: [1], cause: "A replica's sync makes no progress" },
     'too-few-slots': { exit: [3], cause: 'Fewer slots can move than were asked for' },

@@ -104,6 +104,11 @@ export const FINDINGS = {
     mend: '`server sync`; if the master has restarted, `server promote --force` or `server remove`',
   },
   'replica-syncing': { severity: 'warning', means: "a replica is loading its master's data", mend: 'waiting' },
+  'replica-full': {
+    severity: 'warning',
+    means: 'a codis-server replica has reached its own `maxmemory`, and may have dropped writes',
+    mend: '`server config set maxmemory`, then `server sync`',
+  },
   'replica-diverged': {
     severity: 'problem',
     means: 'a stock replica of a codis-server dropped commands, as when slots move in',
@@ -213,6 +218,11 @@ export const PRECAUTIONS = {
     severity: 'warning',
     means: "a server's last snapshot or AOF write failed",
     mend: 'its log and its disk',
+  },
+  'trash-keys': {
+    severity: 'warning',
+    means: 'with `--deep`: a killed `key delete` has left big keys that take memory, and that no client can see',
+    mend: '`check --deep --fix`',
   },
   'settings-changed': {
     severity: 'warning',

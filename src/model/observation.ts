@@ -22,6 +22,8 @@ export interface ServerFacts {
   readonly canLoadMaster: boolean;
   /** Whether the replica has dropped commands from its master that it does not know. */
   readonly skippedWrites: boolean;
+  /** Whether the replica has reached a `maxmemory` of its own, at which it drops writes. */
+  readonly mayHaveDroppedWrites?: boolean;
   /** For people: `codis-server 3.2.11`, `Valkey 9.1.0`. */
   readonly software: string;
   readonly runId: string;
@@ -78,6 +80,13 @@ export interface SentinelFacts {
 /** For each database that has keys, the count of each of the 1024 slots. */
 export interface KeyCounts {
   readonly byDatabase: ReadonlyMap<number, readonly number[]>;
+  /** What a `key delete` has yet to free. Only a deep observation looks for it. */
+  readonly trash?: readonly StoredKey[];
+}
+
+export interface StoredKey {
+  readonly database: number;
+  readonly key: Buffer;
 }
 
 interface JodisEntry {

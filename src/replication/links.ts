@@ -81,12 +81,10 @@ export function hasSkippedWrites(replica: ServerInfo): boolean {
   return numberField(replica, 'unexpected_error_replies') > 0;
 }
 
-/**
- * Before Redis 5 a replica obeys its own `maxmemory`: it evicts keys, and then drops its master's writes, while its
- * offset advances. Where the master evicts too, the data is a cache's.
- */
-export function hasEvictedAlone(replica: ServerInfo, master: ServerInfo): boolean {
-  return !replica.isMaster && parseInt(replica.version) < 5 && replica.evictedKeys > 0 && master.evictedKeys === 0;
+/** A sync alone is no cure, since the replica would fill up again. */
+export function fullReplicaHint(address: string): string {
+  const raise = command`server config set maxmemory SIZE --server ${address} --rewrite`;
+  return `give it well more than its peak, and copy afresh: ${raise}, then: ${command`server sync ${address}`}`;
 }
 
 export function hasRestartedSinceLinkFell(replica: ServerInfo, master: ServerInfo): boolean {

@@ -4,13 +4,17 @@ import type { Context } from '../clients/context.js';
 import { canLoad, describeCannotLoad } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import type { ChangeOf } from '../model/change.js';
-import { failed, hasCode, messageOf } from '../model/errors.js';
+import type { CodisError } from '../model/errors.js';
+import { failed, hasCode, messageOf, refused } from '../model/errors.js';
 import { counted, formatBytes, formatDuration, sum } from '../model/quantities.js';
 import { shellWord } from '../model/shell.js';
 import { throwIfStopped } from '../model/stop.js';
 import type { Group } from '../model/topology.js';
+import { isCache, mayHaveDroppedWrites, peakMemoryOf, persistentKeys } from '../routing/full-replica.js';
 import {
   follows,
+  fullReplicaHint,
+  hasSkippedWrites,
   infoIfAlive,
   isLinked,
   isLoading,
@@ -23,6 +27,8 @@ import {
 } from './links.js';
 import { refuseFixedRole } from './role.js';
 import { refuseFewerDatabases } from './sync-safety.js';
+
+type Promotion = ChangeOf<'promote-server'>;
 
 /** A replica that lags by less than this is close enough to lock the slots. */
 const LOW_LAG_MS = 200;
@@ -41,11 +47,7 @@ const NOT_REATTACHED = 'it is not reattached, and takes no replica reads';
 export type CatchUpState = 'caught-up' | 'unproven' | 'failover';
 
 /** False if the master is dead and `force` is set, or if it already replicates the new master. */
-export async function mustCatchUp(
-  context: Context,
-  { server, force }: ChangeOf<'promote-server'>,
-  master: string,
-): Promise<boolean> {
+export async function mustCatchUp(context: Context, { server, force }: Promotion, master: string): Promise<boolean> {
   const info = await infoIfAlive(context, master);
   if (info !== undefined) return !(await follows(context, info, server));
   if (force) context.report.warn(`promoting ${server} without waiting for the writes of ${master}`);
@@ -66,7 +68,8 @@ export async function waitForLowLag(context: Context, replica: string, master: s
  * Waits until the replica has every write, and returns its run id. The group's slots are locked meanwhile, so it
  * ignores signals, and takes at most about `--timeout`.
  */
-export async function catchUp(context: Context, address: string, masterAddress: string): Promise<string> {
+export async function catchUp(context: Context, change: Promotion, masterAddress: string): Promise<string> {
+  const { server: address, force } = change;
   const { remotes, settings } = context;
   // Read once: expiry and PINGs keep the offset moving, but every acknowledged write lies before this point.
   const master = await remotes.info(masterAddress);
@@ -81,6 +84,9 @@ export async function catchUp(context: Context, address: string, masterAddress: 
     }
     const behind = goal - numberField(replica, 'slave_repl_offset');
     if (behind <= 0) {
+      // The checks asked too, but it may have filled up since.
+      const divergence = force ? undefined : divergenceOf(replica, master);
+      if (divergence !== undefined) throw divergence;
       requireSameKeys(replica, master);
       return replica.runId;
     }
@@ -94,10 +100,10 @@ export async function catchUp(context: Context, address: string, masterAddress: 
  * For a master that was presumed dead. If it woke while the proxies waited for it, it acknowledged writes, which are
  * fetched if possible. The operator has accepted their loss, so only a dead replica fails this.
  */
-export async function catchUpIfBack(context: Context, address: string, master: string): Promise<string | undefined> {
-  await context.remotes.info(address, 'server');
+export async function catchUpIfBack(context: Context, change: Promotion, master: string): Promise<string | undefined> {
+  await context.remotes.info(change.server, 'server');
   if (!(await infoIfAlive(context, master))?.isMaster) return undefined;
-  return catchUp(context, address, master).catch((error: unknown) => {
+  return catchUp(context, change, master).catch((error: unknown) => {
     context.report.warn(`${master} answers again, but ${messageOf(error)}`);
     return undefined;
   });
@@ -117,24 +123,39 @@ export async function receivesWrites(context: Context, replica: ServerInfo, mast
   );
 }
 
+/** The refusal of a replica that may lack writes although its offset has passed them. */
+export function divergenceOf(replica: ServerInfo, master: ServerInfo): CodisError | undefined {
+  const { address } = replica;
+  if (hasSkippedWrites(replica)) {
+    const message = `${address} could not run some commands of ${master.address}, as happens when slots move in`;
+    return refused('replica-diverged', message, { hint: `codis-admin server sync ${shellWord(address)}` });
+  }
+  if (!mayHaveDroppedWrites(replica, master)) return undefined;
+  const full = `${address} has reached its own maxmemory, with a peak of ${formatBytes(peakMemoryOf(replica))}`;
+  return refused('replica-diverged', `${full}, so it may lack keys and writes of ${master.address}`, {
+    hint: `${fullReplicaHint(address)}; or, for a cache: codis-admin server promote ${shellWord(address)} --force`,
+  });
+}
+
 /** Whether the replica has all the master's keys, as far as counts can tell. */
 export function hasAllKeys(replica: ServerInfo, master: ServerInfo): boolean {
-  return persistentKeyCount(replica) >= persistentKeyCount(master);
+  return countMissingKeys(replica, master) === 0;
 }
 
 /** An offset also counts the commands that a replica skipped, and says nothing of keys that it dropped. */
 function requireSameKeys(replica: ServerInfo, master: ServerInfo): void {
-  const missing = persistentKeyCount(master) - persistentKeyCount(replica);
-  if (missing <= 0) return;
+  const missing = countMissingKeys(replica, master);
+  if (missing === 0) return;
   throw failed('replica-diverged', `${replica.address} lacks ${counted(missing, 'key')} of ${master.address}`, {
     hint: `stop any client that bypasses the proxies, or copy afresh: codis-admin server sync ${shellWord(replica.address)} --force`,
   });
 }
 
 /** Keys with a TTL are left out, since each server drops them at its own moment. */
-function persistentKeyCount({ keyspace, fields }: ServerInfo): number {
-  const expiring = (database: number): number => Number(/expires=(\d+)/.exec(fields.get(`db${database}`) ?? '')?.[1]);
-  return sum([...keyspace].map(([database, keys]) => keys - (expiring(database) || 0)));
+function countMissingKeys(replica: ServerInfo, master: ServerInfo): number {
+  if (isCache(replica, master)) return 0;
+  const held = persistentKeys(replica);
+  return sum([...persistentKeys(master)].map(([database, keys]) => Math.max(0, keys - (held.get(database) ?? 0))));
 }
 
 /**

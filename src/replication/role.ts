@@ -10,7 +10,8 @@ import { refused } from '../model/errors.js';
 import { withGroup } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import { refuseFailovers } from '../routing/failovers.js';
-import { follows, hasEvictedAlone, hasSkippedWrites, infoIfAlive } from './links.js';
+import { mayHaveDroppedWrites } from '../routing/full-replica.js';
+import { follows, hasSkippedWrites, infoIfAlive } from './links.js';
 import { saveConfig, setMasterLogin } from './server-config.js';
 import { refuseOnlyCopy, refuseServing, refuseUnfitReplica } from './sync-safety.js';
 
@@ -43,14 +44,15 @@ export async function replicate(context: Context, topology: Topology, request: S
   if (await setMasterLogin(context, master.address, address)) await saveConfig(context, master.address);
   await setMasterLogin(context, address, master.address);
   const connection = await remotes.server(address);
-  const hasDiverged = hasSkippedWrites(server) || hasEvictedAlone(server, master);
+  const hasDiverged = hasSkippedWrites(server) || mayHaveDroppedWrites(server, master);
   const startOver = afresh || hasDiverged;
   if (startOver) await send(connection, ['NO', 'ONE']);
   if (startOver || !(await follows(context, server, master.address))) {
     const { host, port } = parseAddress(master.address);
     await send(connection, [host, port]);
   }
-  if (hasDiverged) await connection.call(['CONFIG', 'RESETSTAT']);
+  if (hasDiverged && (hasSkippedWrites(server) || server.evictedKeys > 0))
+    await connection.call(['CONFIG', 'RESETSTAT']);
   await saveConfig(context, address);
 }
 

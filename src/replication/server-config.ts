@@ -4,7 +4,8 @@ import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
 import type { Remotes } from '../clients/remotes.js';
 import { asList, asText } from '../clients/resp.js';
-import { messageOf } from '../model/errors.js';
+import { failed, messageOf } from '../model/errors.js';
+import { command } from '../model/shell.js';
 
 /** More than any proxy is given: it opens a connection for each. */
 const MAX_DATABASES = 2 ** 16;
@@ -31,17 +32,33 @@ export function releaseConfigFile(remotes: Remotes, address: string): void {
   heldFiles.get(remotes)?.delete(address);
 }
 
-/** Makes a server's role outlast a restart. */
-export async function saveConfig({ remotes, report }: Context, address: string): Promise<void> {
-  if (heldFiles.get(remotes)?.has(address)) return;
+/** Makes a server's role outlast a restart. A replica that forgets its role loses no write, and `check` reports it. */
+export async function saveConfig(context: Context, address: string): Promise<void> {
+  const refusal = await rewriteConfig(context, address);
+  if (refusal !== undefined) context.report.warn(`${refusal}; edit its config file, or a restart will undo its role`);
+}
+
+/** The last step of a promotion. A master whose file still names the old one would restart, and copy that. */
+export async function requireSavedRole(context: Context, master: string): Promise<void> {
+  const refusal = await rewriteConfig(context, master);
+  if (refusal === undefined) return;
+  const risk = 'if its config file still makes it a replica, a restart loses every write from now on';
+  throw failed('role-unsaved', `${master} is serving as the master, but ${risk}: ${refusal}`, {
+    hint: `delete any slaveof or replicaof line from that file; or let the server write it, then: ${command`server promote ${master}`}`,
+  });
+}
+
+/** Returns the server's refusal, if any. */
+async function rewriteConfig({ remotes, report }: Context, address: string): Promise<string | undefined> {
+  if (heldFiles.get(remotes)?.has(address)) return undefined;
   if (!(await remotes.info(address, 'server')).fields.get('config_file')) {
-    return report.note(`${address} has no config file, so a restart would undo its role`);
+    return void report.note(`${address} has no config file, so a restart would undo its role`);
   }
   try {
-    await (await remotes.server(address)).call(['CONFIG', 'REWRITE']);
+    return void (await (await remotes.server(address)).call(['CONFIG', 'REWRITE']));
   } catch (error) {
     if (!isReplyError(error)) throw error;
-    report.warn(`${messageOf(error)}; edit its config file, or a restart will undo its role`);
+    return messageOf(error);
   }
 }
 

@@ -24,3 +24,44 @@ it.runIf(hasRealCodis)(
     expect(await client.mget('session', 'dropped')).toEqual(['1', '1']);
   },
 );
+
+async function startPair() {
+  const cluster = await startCluster({ groups: 1, coordinator: 'filesystem' });
+  const [master, replica] = [cluster.servers[0]!, await addReplica(cluster, 'codis')];
+  const promote = () => cluster.cli('server', 'promote', replica.address, '--yes', '--json');
+  return { cluster, master, replica, promote };
+}
+
+it('one that has been full under noeviction is reported and refused, and is copied afresh once it has room', async () => {
+  const { cluster, master, replica, promote } = await startPair();
+  await master.client().set('balance', 1);
+  await waitFor(() => replica.client().get('balance'));
+  await replica.client().config('SET', 'maxmemory', 1);
+  await master.client().set('balance', 2);
+  await waitFor(async () => (await master.client().wait(1, 100)) === 1);
+  if (hasRealCodis) expect(await replica.client().get('balance')).toBe('1');
+
+  expect(failure(await promote())).toEqual([3, 'replica-diverged']);
+  const reported = async () => (await cluster.cli('check', '--json')).stdout.includes('replica-full');
+  expect(await reported()).toBe(true);
+  const raised = await cluster.cli('server', 'config', 'set', 'maxmemory', '1gb', '--json');
+  expect(succeeded(raised).json.changes).toMatchObject([{ kind: 'set-config' }, { kind: 'sync-server' }]);
+  expect(await reported()).toBe(false);
+  succeeded(await promote());
+  expect(await cluster.proxies[0]!.client().get('balance')).toBe('2');
+});
+
+it.runIf(hasRealCodis)('a cache is promoted, although its replica has evicted more keys than its master', async () => {
+  const { master, replica, promote } = await startPair();
+  for (const [index, server] of [replica, master].entries()) {
+    await server.client().config('SET', 'maxmemory-policy', 'allkeys-lru');
+    await server
+      .client()
+      .config('SET', 'maxmemory', Number((await infoOf(server)).used_memory) + (1 + index) * 2 ** 21);
+  }
+  for (let n = 0; n < 800; n++) await master.client().set(`page:${n}`, 'x'.repeat(10_000));
+  await waitFor(async () => (await master.client().wait(1, 100)) === 1);
+  expect(await replica.client().dbsize()).toBeLessThan(await master.client().dbsize());
+  expect(Number((await infoOf(master)).evicted_keys)).toBeGreaterThan(0);
+  succeeded(await promote());
+});

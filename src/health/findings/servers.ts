@@ -8,7 +8,7 @@ import { command } from '../../model/shell.js';
 import type { ServerCondition } from '../../model/status.js';
 import { masterOf, slotsOwnedBy } from '../../model/topology.js';
 import type { Group, GroupServer } from '../../model/topology.js';
-import { keepKeysHint } from '../../replication/links.js';
+import { fullReplicaHint, keepKeysHint } from '../../replication/links.js';
 import { unreachableFinding } from './unreachable.js';
 
 const MEMORY_HIGH = 0.9;
@@ -181,7 +181,7 @@ function replicaFindings(seen: Observation, group: Group, member: GroupServer): 
   const pair: ReplicaPair = { group: group.id, address, replica, masterAddress, master };
   const condition = conditionOf(seen.servers.get(address), address, masterAddress);
   const lacking = lacksDatabases(pair);
-  if (condition === 'ok') return replica.skippedWrites ? [diverged(pair)] : lacking;
+  if (condition === 'ok') return replica.skippedWrites ? [diverged(pair)] : [...full(pair), ...lacking];
   if (!replica.canLoadMaster) return [incompatible(pair), ...(member.replica_group ? [staleReads(pair)] : [])];
   if (condition === 'syncing') return [syncing(pair), ...lacking];
   // The fix for too few databases erases the replica, so it is only suggested once the replica follows its master.
@@ -200,6 +200,12 @@ function lacksDatabases({ address, replica, master, masterAddress }: ReplicaPair
 function diverged({ address, masterAddress }: ReplicaPair): Finding {
   const message = `replica ${address} could not run some commands of ${masterAddress}, and so lacks keys`;
   return { code: 'replica-diverged', severity: 'problem', message, hint: command`server sync ${address}` };
+}
+
+function full({ address, replica, masterAddress }: ReplicaPair): Finding[] {
+  if (!replica.mayHaveDroppedWrites) return [];
+  const message = `replica ${address} has reached its own maxmemory, so it may lack keys and writes of ${masterAddress}`;
+  return [{ code: 'replica-full', severity: 'warning', message, hint: fullReplicaHint(address) }];
 }
 
 function incompatible({ group, address, replica, masterAddress, master }: ReplicaPair): Finding {

@@ -1,0 +1,37 @@
+/**
+ * Before Redis 5 a replica obeys its own `maxmemory`. At that limit it evicts keys, and with none left to evict it
+ * refuses its master's writes. It counts no refusal, and its offset advances all the same, so WAIT proves nothing. All
+ * that shows it is the count of evictions, and the peak of its memory, which only a restart resets.
+ */
+import type { ServerInfo } from '../clients/server-info.js';
+
+/** The peak is sampled ten times a second, and the limit also counts buffers that come and go between two samples. */
+const FULL = 0.95;
+
+/** Whether the replica may lack writes or keys of its master, whatever its offset says. */
+export function mayHaveDroppedWrites(replica: ServerInfo, master: ServerInfo): boolean {
+  if (replica.isMaster || !(parseInt(replica.version) < 5) || isCache(replica, master)) return false;
+  if (replica.evictedKeys > 0) return true;
+  return replica.maxMemory > 0 && peakMemoryOf(replica) >= FULL * replica.maxMemory && !mayEvictAnyKey(replica, master);
+}
+
+/** Both evict and can always make room, so neither refuses a write, and each has keys that the other has evicted. */
+export function isCache(replica: ServerInfo, master: ServerInfo): boolean {
+  return [replica, master].every((server) => server.evictedKeys > 0 && mayEvictAnyKey(server, master));
+}
+
+export function peakMemoryOf({ fields }: ServerInfo): number {
+  return Number(fields.get('used_memory_peak') ?? 0);
+}
+
+/** The keys without a TTL, by database; only those that have any. */
+export function persistentKeys({ keyspace, fields }: ServerInfo): Map<number, number> {
+  const expiring = (database: number): number => Number(/expires=(\d+)/.exec(fields.get(`db${database}`) ?? '')?.[1]);
+  const counts = [...keyspace].map(([database, keys]) => [database, keys - (expiring(database) || 0)] as const);
+  return new Map(counts.filter(([, keys]) => keys > 0));
+}
+
+function mayEvictAnyKey({ fields }: ServerInfo, master: ServerInfo): boolean {
+  const policy = fields.get('maxmemory_policy') ?? '';
+  return policy.startsWith('allkeys') || (policy.startsWith('volatile') && persistentKeys(master).size === 0);
+}
