@@ -2,7 +2,8 @@
 import type { ServerSelection } from '../edit/server-selection.js';
 import { normalizeAddress } from '../model/address.js';
 import { usage } from '../model/errors.js';
-import { parseDuration, parseWholeNumber } from '../model/quantities.js';
+import { counted, parseDuration, parseWholeNumber } from '../model/quantities.js';
+import type { Unanswered } from '../model/reports.js';
 import { isSecretSetting } from '../model/server-settings.js';
 import { parseGroupIds } from '../model/topology.js';
 import { normalizeInput } from '../model/user-input.js';
@@ -100,10 +101,23 @@ function settingName(text: string): string {
   return normalizeInput(text).toLowerCase();
 }
 
+/** What the other servers said is still shown. */
+function errorOf([first, ...more]: readonly Unanswered[]):
+  { code: 'result-incomplete'; message: string; hint: string } | undefined {
+  if (first === undefined) return undefined;
+  const message = `the result lacks ${counted(1 + more.length, 'server')}: ${first.message}`;
+  return { code: 'result-incomplete', message, hint: 'codis-admin status; or narrow it with --group or --server' };
+}
+
 async function getConfig(session: Session, options: SelectionOptions, names: string[]): Promise<Result> {
   const { readServerSettings } = await import('../inspect/servers.js');
   const report = await readServerSettings(await session.cluster(), selectionOf(options), names.map(settingName));
-  return { json: { ...report }, text: (screen) => settingsView(screen, report) };
+  const error = errorOf(report.unanswered);
+  return {
+    json: { ok: !error, error, ...report },
+    text: (screen) => settingsView(screen, report),
+    exitCode: error && 1,
+  };
 }
 
 async function setConfig(session: Session, options: SetOptions, given: string, text: string): Promise<Result> {
@@ -142,13 +156,17 @@ async function slowlog(session: Session, options: SlowlogOptions): Promise<Resul
   const { readSlowlogs } = await import('../inspect/servers.js');
   const report = await readSlowlogs(await session.cluster(), selectionOf(options), options.since);
   const entries = report.entries.slice(0, options.limit);
+  const error = errorOf(report.unanswered);
   return {
     json: {
+      ok: !error,
+      error,
       ...report,
       /** Newest first. */
       entries,
     },
     text: (screen) => slowlogView(screen, entries),
+    exitCode: error && 1,
   };
 }
 

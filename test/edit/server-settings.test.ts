@@ -60,7 +60,12 @@ test('get marks the values that differ, hides passwords, and names a server that
   expect(failure(await config('get', 'no-such-setting'))).toEqual([3, 'setting-missing']);
   expect(failure(await config('get', 'hz', '--group', 2, '--server', master.address))).toEqual([3, 'server-missing']);
   await other.kill();
-  expect(succeeded(await config('get', 'hz')).json.unanswered).toMatchObject([{ address: other.address }]);
+  const [settings, slowlog] = [await config('get', 'hz'), await cluster.cli('server', 'slowlog', '--json')];
+  for (const result of [settings, slowlog]) {
+    expect(failure(result)).toEqual([1, 'result-incomplete']);
+    expect(result.json).toMatchObject({ ok: false, unanswered: [{ address: other.address }] });
+  }
+  expect(settings.json.settings).toMatchObject([{ name: 'hz' }]);
   expect(failure(await config('set', 'hz', 20))).toEqual([1, 'server-unreachable']);
   expect(await valueOf(replica, 'hz')).toBe('10');
 });
