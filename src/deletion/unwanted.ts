@@ -94,7 +94,10 @@ function refuseOwnKeys(keys: readonly Buffer[]): void {
   if (keys.some(isOwnKey)) throw new RangeError("one of this tool's keys cannot be deleted as a user's");
 }
 
-export async function emptyTrash({ server, database, afterPart }: Deletion, keys: readonly Buffer[]): Promise<void> {
+export async function emptyTrash(
+  { server, database, afterPart }: Pick<Deletion, 'server' | 'database' | 'afterPart'>,
+  keys: readonly Buffer[],
+): Promise<void> {
   if (!keys.every(isTrashKey)) throw new RangeError("a user's key cannot be deleted as trash");
   await removeKeys(server, database, keys, afterPart);
 }

@@ -4,6 +4,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import { loadRedisClient } from '../clients/redis.js';
 import { takeCensus } from '../keyspace/census.js';
+import { findTrash } from '../keyspace/slot-scan.js';
 import { hasCode, messageOf } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import { unfinishedSlots } from '../model/moves.js';
@@ -155,9 +156,11 @@ export class Observer {
     const misrouted = seen.proxies.flatMap((proxy) => [...misdirectedWrites(seen, proxy).keys()]);
     const copyTargets = idleCopies(seen).map(({ address }) => address);
     const count = async (address: string): Promise<KeyCounts> => {
-      if ((await this.remotes.inspect(address)).flavour === 'pika')
-        throw new Error('Pika can report a full slot as empty');
-      return { byDatabase: (await takeCensus(this.cluster, address)).keysByDatabase };
+      const server = await this.remotes.inspect(address);
+      if (server.flavour === 'pika') throw new Error('Pika can report a full slot as empty');
+      const { remotes, signal } = this.cluster;
+      const trash = masters.includes(address) ? await findTrash(remotes, server, signal) : undefined;
+      return { byDatabase: (await takeCensus(this.cluster, address, { known: trash })).keysByDatabase, trash };
     };
     const counting = [...new Set([...masters, ...misrouted, ...copyTargets])].map(
       async (address) => [address, await answerOf(count(address))] as const,

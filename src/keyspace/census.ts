@@ -6,6 +6,7 @@ import type { KeySize } from '../clients/key-size.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { readSlotCounts, scanKeys, scanSlotsInTurn } from '../clients/scan.js';
 import { isOwnKey } from '../model/keys.js';
+import type { StoredKey } from '../model/observation.js';
 import { sum } from '../model/quantities.js';
 import { ALL_SLOTS, SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { allEnded, throwIfStopped } from '../model/stop.js';
@@ -29,6 +30,8 @@ export interface CensusOptions {
   readonly slots?: readonly number[];
   /** How many keys to measure one by one. Past that, each slot is estimated from a sample. */
   readonly budget?: number;
+  /** Keys of this tool that the caller has found. A codis-server counts them, and only a few are noticed unaided. */
+  readonly known?: readonly StoredKey[];
 }
 
 type Measure = (keys: readonly Buffer[]) => Promise<void>;
@@ -58,7 +61,13 @@ export async function takeCensus(context: Context, address: string, options: Cen
       };
       const counts =
         server.flavour === 'codis'
-          ? countBySlotCommands(connection, database, measure, (slot) => estimator.keysWanted(database, slot))
+          ? countBySlotCommands(
+              connection,
+              database,
+              measure,
+              (slot) => estimator.keysWanted(database, slot),
+              options.known,
+            )
           : countByScan(connection, measure, ownKeys);
       keysByDatabase.set(database, await counts);
     }
@@ -86,12 +95,16 @@ async function countBySlotCommands(
   database: number,
   measure: Measure,
   keysWanted: (slot: number) => number,
+  known: readonly StoredKey[] = [],
 ): Promise<number[]> {
   const counts = await readSlotCounts(connection, { database });
   const scanSlot = (slot: number, count: number): AsyncGenerator<Buffer[]> =>
     scanSlotsInTurn(connection, [{ slot, database, keys: counts.get(slot) ?? 0 }], count);
   // The counts include our own keys, which matters where they would make an empty slot seem to have keys.
-  const sparse = [...counts].filter(([, keys]) => keys <= MAX_OWN_KEYS);
+  const own = known.filter((each) => each.database === database).map(({ key }) => slotOfKey(key));
+  const sparse = [...counts].filter(
+    ([slot, keys]) => keys <= MAX_OWN_KEYS + own.filter((each) => each === slot).length,
+  );
   const recount = async ([slot]: readonly [number, number]): Promise<void> => {
     const names = new Set<string>();
     for await (const page of scanSlot(slot, SLOT_PAGE_KEYS)) {

@@ -3,7 +3,8 @@ import type { RedisConnection } from '../clients/redis.js';
 import type { Remotes, Server } from '../clients/remotes.js';
 import { readSlotCounts, scanKeys } from '../clients/scan.js';
 import type { KeysBySlot } from '../model/key-placement.js';
-import { isOwnKey } from '../model/keys.js';
+import { isOwnKey, TRASH_PREFIX } from '../model/keys.js';
+import type { StoredKey } from '../model/observation.js';
 import { sum } from '../model/quantities.js';
 import { SLOT_COUNT, slotOfKey } from '../model/slots.js';
 import { throwIfStopped } from '../model/stop.js';
@@ -25,6 +26,21 @@ export async function* scanSlots(
     const keys = page.filter((key) => wanted[slotOfKey(key)] === 1 && !isOwnKey(key));
     if (keys.length > 0) yield keys;
   }
+}
+
+/** The big keys that a `key delete` has yet to free, in all databases. Only a full scan finds them. */
+export function findTrash(remotes: Remotes, { address, keyspace }: Server, signal: AbortSignal): Promise<StoredKey[]> {
+  return remotes.withConnection(address, async (connection) => {
+    const found = new Map<string, StoredKey>();
+    for (const database of keyspace.keys()) {
+      await connection.select(database);
+      for await (const page of scanKeys(connection, undefined, `${TRASH_PREFIX}*`)) {
+        throwIfStopped(signal);
+        for (const key of page) found.set(`${database} ${key.toString('latin1')}`, { database, key: Buffer.from(key) });
+      }
+    }
+    return [...found.values()];
+  });
 }
 
 /** Over all databases. */

@@ -22,6 +22,8 @@ export interface CheckReport {
   readonly dryRun?: boolean;
   /** Only with `--fix`: the fixes that were made, or would be. */
   readonly changes?: readonly Change[];
+  /** Only with `--deep --fix`: how many keys of a killed `key delete` were freed, or would be. */
+  readonly freed?: number;
   /** Only with `--fix`: the fixes that were set aside. */
   readonly skipped?: readonly { readonly change: Change; readonly reason: string }[];
 }
@@ -30,11 +32,17 @@ const INDENT = '  ';
 const MAX_KEY_ROWS = 50;
 const MAX_ALIKE = 3;
 
+export function freeTrashLine(label: string, keys: number): string {
+  return `${label} free ${counted(keys, 'big key')} that a key delete has left`;
+}
+
 export function checkView(screen: Screen, report: CheckReport): string {
   const { style } = screen;
-  const { findings, dryRun, changes = [], skipped = [] } = report;
+  const { findings, dryRun, changes = [], skipped = [], freed = 0 } = report;
+  const label = dryRun ? style.yellow('would') : style.green('done:');
   const repairs = joinLines(
-    changeLines(dryRun ? style.yellow('would') : style.green('done:'), changes),
+    changeLines(label, changes),
+    freed > 0 ? freeTrashLine(label, freed) : undefined,
     ...skipped.map(({ change, reason }) => {
       return `${style.yellow('cannot')} ${printable(`${describeChange(change).join('; ')}: ${reason}`)}`;
     }),

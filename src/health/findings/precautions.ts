@@ -1,10 +1,14 @@
 /** Risks that are not faults yet. `check` warns of them, and `status` does not. */
 import type { Finding } from '../../model/finding.js';
+import { TRASH_PREFIX } from '../../model/keys.js';
 import { factsOf } from '../../model/observation.js';
-import type { Observation, ServerFacts } from '../../model/observation.js';
+import type { Observation, ServerFacts, StoredKey } from '../../model/observation.js';
 import { counted } from '../../model/quantities.js';
+import { isSplit } from '../../model/routes.js';
+import { isLive } from '../../model/run.js';
 import { command } from '../../model/shell.js';
-import { slotsOwnedBy } from '../../model/topology.js';
+import { slotOfKey } from '../../model/slots.js';
+import { slotOf, slotsOwnedBy } from '../../model/topology.js';
 import type { Group } from '../../model/topology.js';
 import { differingSettings } from './settings.js';
 
@@ -14,10 +18,12 @@ export function precautions(seen: Observation): Finding[] {
   if (seen.recorded.journal.cutover !== undefined) return [];
   const risks = seen.topology.groups.flatMap((group) => {
     const ofServers = group.servers.flatMap(({ server }) => serverPrecautions(group, server, factsOf(seen, server)));
-    return [...noReplica(seen, group), ...ofServers].map(({ code, message, hint, ...subject }): Finding => ({
-      ...{ code, severity: 'warning', message, hint, group: group.id },
-      ...subject,
-    }));
+    return [...noReplica(seen, group), ...ofServers, ...leftTrash(seen, group)].map(
+      ({ code, message, hint, ...subject }): Finding => ({
+        ...{ code, severity: 'warning', message, hint, group: group.id },
+        ...subject,
+      }),
+    );
   });
   return [...risks, ...differingSettings(seen)];
 }
@@ -26,6 +32,22 @@ function noReplica({ topology }: Observation, { id, servers }: Group): Precautio
   if (servers.length !== 1 || slotsOwnedBy(topology, id).length === 0) return [];
   const message = `group ${id} has no replica, so nothing can take its master's place`;
   return [{ code: 'no-replica', message, hint: command`server add ADDR --group ${id}` }];
+}
+
+/** What a killed `key delete` has left on a master, but for any key that a server may be sending. */
+export function trashOf({ keyCounts, runs, topology }: Observation, address: string): StoredKey[] {
+  const counts = keyCounts.get(address);
+  if (counts?.state !== 'up' || topology.journal.cutover !== undefined) return [];
+  if (runs.some((run) => run.kind === 'key-delete' && isLive(run))) return [];
+  return (counts.trash ?? []).filter(({ key }) => !isSplit(slotOf(topology, slotOfKey(key))));
+}
+
+function leftTrash(seen: Observation, { id, servers }: Group): Precaution[] {
+  const address = servers[0]?.server ?? '';
+  const { length } = trashOf(seen, address);
+  if (length === 0) return [];
+  const message = `${address}, the master of group ${id}, holds ${counted(length, 'big key')} that a key delete has not freed (${TRASH_PREFIX}*)`;
+  return [{ code: 'trash-keys', message, hint: 'codis-admin check --deep --fix', address }];
 }
 
 function serverPrecautions({ id, servers }: Group, address: string, facts: ServerFacts | undefined): Precaution[] {
