@@ -1,12 +1,13 @@
 /** `key list`, `key delete` and `key expire`. */
 import type { ChangeRequest } from '../keys/change.js';
+import { describeExpiry, describeMatch } from '../keys/wording.js';
 import { refused, usage } from '../model/errors.js';
 import { KeyFilter } from '../model/glob.js';
 import { keyFields, quoteKey } from '../model/keys.js';
 import { counted, parseLongDuration, parseWholeNumber } from '../model/quantities.js';
 import type { KeyMatches } from '../model/reports.js';
 import { command } from '../model/shell.js';
-import { formatTtl, matchesView } from '../terminal/keys.js';
+import { matchesView } from '../terminal/keys.js';
 import { joinLines } from '../terminal/layout.js';
 import { escapeControls, printable } from '../terminal/printable.js';
 import type { Result } from '../terminal/terminal.js';
@@ -119,7 +120,7 @@ async function list(session: Session, options: ListOptions): Promise<Result> {
 
 async function deleteKeys(session: Session, options: DeleteOptions): Promise<Result> {
   const request = { ...changeRequestOf(session, options, 'delete them all'), backup: options.backup };
-  const match = request.filter.describe();
+  const match = describeMatch(request);
   const action = (count: number): string => `delete ${counted(count, 'key')} matching ${match}`;
   const unchanged = `no key matches ${match}`;
   const previewed = await preview(session, request, { action, unchanged, counts: { deleted: 0 } });
@@ -145,9 +146,9 @@ async function deleteKeys(session: Session, options: DeleteOptions): Promise<Res
 async function expire(session: Session, options: ExpireOptions): Promise<Result> {
   const { ttl: ttlMs, spread: spreadMs = 0 } = options;
   const request = { ...changeRequestOf(session, options, 'let them all expire'), withoutTtl: true, ttlMs, spreadMs };
-  const match = request.filter.describe();
-  const ttl = formatTtl(ttlMs) + (spreadMs > 0 ? ` to ${formatTtl(ttlMs + spreadMs)}` : '');
-  const action = (count: number): string => `give a TTL of ${ttl} to ${counted(count, 'key')} matching ${match}`;
+  const match = describeMatch(request);
+  const action = (count: number): string =>
+    `give ${counted(count, 'key')} matching ${match} ${describeExpiry(request)}`;
   const unchanged = `no key that matches ${match} lacks a TTL`;
   const previewed = await preview(session, request, { action, unchanged, counts: { expired: 0 } });
   if (previewed !== undefined) return previewed;

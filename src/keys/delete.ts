@@ -10,6 +10,7 @@ import { changeKeys } from './change.js';
 import type { ChangeRequest, ChangeResult, KeptKeys, KeyChange, WriteBatch } from './change.js';
 import type { SavingDeleter } from './save-and-delete.js';
 import type { KeyBatch } from './scan.js';
+import { describeMatch } from './wording.js';
 
 export async function deleteKeys(
   cluster: Cluster,
@@ -45,7 +46,7 @@ class KeyDeleter implements KeyChange {
     private readonly request: ChangeRequest,
     private readonly saving: SavingDeleter | undefined,
   ) {
-    this.intent = `delete the keys that match ${request.filter.describe()}`;
+    this.intent = `delete the keys that match ${describeMatch(request)}`;
     this.kept = saving?.kept;
   }
 

@@ -1,19 +1,19 @@
-import { counted, formatDuration } from '../model/quantities.js';
+import { counted } from '../model/quantities.js';
 import type { Cluster } from '../product/cluster.js';
 import { changeKeys } from './change.js';
 import type { ChangeRequest, ChangeResult } from './change.js';
 import { expireOnServer, expireThroughProxy } from './ttls.js';
 import type { Expiry } from './ttls.js';
+import { describeExpiry, describeMatch } from './wording.js';
 
 export async function expireKeys(
   cluster: Cluster,
   request: ChangeRequest & Expiry,
 ): Promise<ChangeResult & { expired: number }> {
   let expired = 0;
-  const spread = request.spreadMs > 0 ? `, spread over ${formatDuration(request.spreadMs)},` : '';
   const result = await changeKeys(cluster, request, {
     phase: 'expire',
-    intent: `give a TTL of ${formatDuration(request.ttlMs)}${spread} to the keys that match ${request.filter.describe()}`,
+    intent: `give the keys that match ${describeMatch(request)} ${describeExpiry(request)}`,
     get count() {
       return expired;
     },

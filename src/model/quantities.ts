@@ -57,6 +57,17 @@ export function formatDuration(milliseconds: number): string {
   return `${Math.floor(seconds / 3600)}h${Math.floor((seconds % 3600) / 60)}m`;
 }
 
+/** Such as `1d12h`, for a duration that someone has chosen, which must not be rounded. */
+export function formatExactDuration(milliseconds: number): string {
+  let left = milliseconds;
+  const parts = Object.entries({ d: DAY_MS, h: 3_600_000, m: 60_000, s: 1000, ms: 1 }).map(([unit, size]) => {
+    const count = Math.floor(left / size);
+    left -= count * size;
+    return count === 0 ? '' : `${count}${unit}`;
+  });
+  return parts.join('') || '0s';
+}
+
 /** Reads `32mb` as bytes, in powers of 1024. */
 export function parseBytes(text: string): number {
   const value = normalizeInput(text).toLowerCase();

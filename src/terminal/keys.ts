@@ -121,7 +121,7 @@ function locationLines({ style }: Screen, keys: readonly KeyLocation[], withOwne
   return [style.bold(line('SLOT', 'GROUP', 'SERVER', 'KEY')), ...rows].join('\n');
 }
 
-export function formatTtl(milliseconds: number): string {
+function formatTtl(milliseconds: number): string {
   const days = milliseconds / DAY_MS;
   if (days < 2) return formatDuration(milliseconds);
   return days < 36_500 ? `${Math.round(days)}d` : '>100y';

@@ -79,6 +79,8 @@ describe('on one product', () => {
     expect(await attempt('expire', '--match', 'old:*', '--ttl', '0')).toEqual([2, 'bad-duration']);
     expect(await attempt('expire', '--match', '*', '--ttl', '1d', '--yes')).toEqual([3, 'matches-all']);
     expect((await attempt('expire', '--match', '*', '--ttl', '1d', '--force'))[0]).toBe(2);
+    const planned = await cluster.cli(...'key expire --match old:* --db 3 --ttl 60h --spread 30s --dry-run'.split(' '));
+    expect(planned.stdout).toMatch(/^would give \d+ keys matching 'old:\*' in database 3 a TTL of 2d12h to 2d12h30s\n/);
     expect(await attempt('list', '--product', 'absent')).toEqual([3, 'product-missing']);
     const unconfirmed = await cluster.cli('key', 'delete', '--match', 'old:*');
     expect(unconfirmed).toMatchObject({ code: 2, stderr: expect.stringContaining('will delete 600 keys') });
