@@ -441,12 +441,14 @@ test('a missing command is named beforehand, where tracking cannot stand in', as
   await expect(follow(codis.address)).rejects.toMatchObject({ code: 'feed-refused', message: reasons[1] });
 });
 
-test('it warns that it counts for min-slaves-to-write', async () => {
-  const server = await startServer('redis', {
-    args: ['--min-replicas-to-write', '1', '--repl-diskless-sync-delay', '0'],
-  });
-  await startReplica('redis', server);
-  expect((await follow(server.address)).context.warnings).toContainEqual(
-    expect.stringContaining('min-slaves-to-write'),
-  );
+test.for(KINDS)('on %s it leaves a master that only it would keep within min-slaves-to-write', async (kind) => {
+  const server = await startServer(kind, { args: ['--min-slaves-to-write', '1'] });
+  const replica = await startReplica(kind, server);
+  const write = () => server.client().set('key', 1).catch(String);
+  await expect.poll(write).toBe('OK');
+  const { feed } = await follow(server.address);
+  await feed.barrier();
+  await replica.kill();
+  await expect.poll(write).toContain('NOREPLICAS');
+  await expect(feed.barrier()).rejects.toThrow('fewer replicas than min-slaves-to-write');
 });

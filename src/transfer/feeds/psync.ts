@@ -109,6 +109,11 @@ function awaitsSync({ fields }: ServerInfo): boolean {
   return [...fields.values()].some((value) => value.includes(`,port=${FEED_PORT},state=wait_bgsave`));
 }
 
+/** The feeds, of any run, that a master lists among its replicas. */
+export function countFeeds({ fields }: ServerInfo): number {
+  return [...fields.values()].filter((value) => value.includes(`,port=${FEED_PORT},state=online`)).length;
+}
+
 function backlogOverrun({ address }: ServerInfo): CodisError {
   return failed('feed-broken', `server ${address} overruns its replication backlog before a feed can join`, {
     hint: `raise its ${BACKLOG_SIZE}, then try again`,

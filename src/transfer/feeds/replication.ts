@@ -20,7 +20,7 @@ import type { CommandCounts } from './command-stats.js';
 import type { FeedListener, Words, WriteFeed } from './feed.js';
 import { EVENT_PATTERN, eventReader, MARKER_CHANNEL, sameBytes, SideChannel, withFeedFlags } from './notifications.js';
 import type { KeyEvent, SideWindow, StreamItem } from './notifications.js';
-import { backlogLimit, joinStream, replicationId } from './psync.js';
+import { backlogLimit, countFeeds, joinStream, replicationId } from './psync.js';
 import type { FeedContext } from './psync.js';
 import { HeldSettings, NOTIFICATIONS, readSettings, settingsLeft, subscriberLimit } from './settings.js';
 import { notificationsOff, WriteReporter } from './write-reporter.js';
@@ -39,6 +39,9 @@ const HEARTBEAT_MS = 400;
 const MARKER_INTERVAL_MS = 25;
 /** A marker whose transaction was never sent is forgotten after so many others. */
 const MAX_MARKERS = 10_000;
+const MIN_REPLICAS = 'min-slaves-to-write';
+/** In INFO only while that setting is on. */
+const GOOD_REPLICAS = 'min_slaves_good_slaves';
 const PMESSAGE = Buffer.from('pmessage');
 const PSUBSCRIBE = Buffer.from('psubscribe');
 const MARKERS = Buffer.from(MARKER_CHANNEL);
@@ -61,9 +64,6 @@ export async function startReplicationFeed(
     const [server, table] = await Promise.all([readInfo(control), readCommandTable(control)]);
     if (!server.isMaster) throw failed('not-a-master', `server ${address} is a replica`, { hint: 'codis-admin check' });
     if (server.fields.get('cluster_enabled') === '1') throw feedRefused(`server ${address} is a node of a cluster`);
-    if (server.fields.has('min_slaves_good_slaves')) {
-      context.report.warn(`while its writes are followed, server ${address} counts one more for min-slaves-to-write`);
-    }
     // Redis 3.2 lets a replica subscribe. The events then keep their order, and do not count against maxmemory.
     const events = withoutEvents ? 'none' : replicationId(server) === undefined ? 'inline' : 'beside';
     feed = new ReplicationFeed(context, control, server, events, table, listener);
@@ -156,6 +156,7 @@ export class ReplicationFeed implements WriteFeed {
     this.calls = await readCommandCounts(control);
     this.reporter.silent.startFrom(this.calls, ownScripts);
     await this.barrierAt(this.firstMarker);
+    if (server.fields.has(GOOD_REPLICAS)) this.every(HEARTBEAT_MS, () => this.requireMaster());
     if (events === 'none') return;
     this.every(HEARTBEAT_MS, () => this.requireNotifications());
     this.every(HEARTBEAT_MS, () => this.reviewMonitor());
@@ -358,7 +359,13 @@ export class ReplicationFeed implements WriteFeed {
 
   /** From Redis 7 on, a master that becomes a replica keeps its own replicas. */
   private async requireMaster(): Promise<void> {
-    if (!(await readInfo(this.control, 'replication')).isMaster) throw this.broken('it is not a master');
+    const server = await readInfo(this.control, 'replication');
+    if (!server.isMaster) throw this.broken('it is not a master');
+    if (!server.fields.has(GOOD_REPLICAS)) return;
+    // A master counts a feed as a replica, and would go on taking writes that no real one gets.
+    const needed = Number((await readSettings(this.control, [MIN_REPLICAS])).get(MIN_REPLICAS));
+    if (Number(server.fields.get(GOOD_REPLICAS)) - countFeeds(server) >= needed) return;
+    throw this.broken(`it has fewer replicas than ${MIN_REPLICAS}, and would count this feed as one`);
   }
 
   private requireProgress(): void {
