@@ -1,5 +1,6 @@
 /** Which arguments of a command are keys. The server says so, except where their place depends on the arguments. */
 import type { RedisConnection } from './redis.js';
+import { requirePackage } from './require.js';
 import { asList, asNumber, asText } from './resp.js';
 import type { Reply } from './resp.js';
 
@@ -19,8 +20,8 @@ export type CommandTable = ReadonlyMap<string, CommandSpec>;
 const SUBCOMMANDS_FIELD = 9;
 
 export async function readCommandTable(connection: RedisConnection): Promise<CommandTable> {
-  const [reply, library] = await Promise.all([connection.call(['COMMAND']), import('@ioredis/commands')]);
-  return new Map(specsOf(reply, library).map((spec) => [spec.name, spec]));
+  const library = requirePackage('@ioredis/commands') as KeyLibrary;
+  return new Map(specsOf(await connection.call(['COMMAND']), library).map((spec) => [spec.name, spec]));
 }
 
 /** Indexes into `words`. An unknown or malformed command has none, so that a value is never taken for a key. */

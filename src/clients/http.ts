@@ -1,13 +1,17 @@
-import type { Agent } from 'node:http';
+import type * as Http from 'node:http';
 import { parseAddress } from '../model/address.js';
 import { messageOf } from '../model/errors.js';
 import { formatDuration } from '../model/quantities.js';
+import { requirePackage } from './require.js';
+
+// Not fetch: it refuses some ports that Codis uses, and is slow to load. An import of this module would load it too.
+const { Agent, request } = requirePackage('node:http') as typeof Http;
 
 const MAX_RESPONSE_BYTES = 64 * 1024 * 1024;
 /** Short enough that no firewall drops the idle connection. */
 const MAX_IDLE_MS = 2000;
 
-let keptAlive: Agent | undefined;
+let keptAlive: Http.Agent | undefined;
 
 export interface HttpRequest {
   readonly address: string;
@@ -30,8 +34,6 @@ export interface HttpResponse {
 /** Rejects with a plain error that gives the cause and never the path, which can hold a secret. */
 export async function httpRequest(call: HttpRequest): Promise<HttpResponse> {
   const { address, timeoutMs, body, isRepeatable, ...options } = call;
-  // Not fetch: it refuses some ports that Codis uses, and is slow to load.
-  const { Agent, request } = await import('node:http');
   const agent = isRepeatable ? (keptAlive ??= new Agent({ keepAlive: true, timeout: MAX_IDLE_MS })) : false;
   return new Promise((resolve, reject) => {
     const outgoing = request({ ...parseAddress(address), ...options, agent }, (incoming) => {

@@ -7,6 +7,7 @@ import { formatDuration } from '../model/quantities.js';
 import { BulkReader } from './bulk.js';
 import type { BulkReply, BulkRequest } from './bulk.js';
 import { socketCause } from './http.js';
+import { requirePackage } from './require.js';
 import { asText, encodeCommand, replyReader } from './resp.js';
 import type { Argument, Reply } from './resp.js';
 
@@ -70,7 +71,7 @@ export class RedisConnection {
     options: RedisOptions,
     onCreated?: (connection: RedisConnection) => void,
   ): Promise<RedisConnection> {
-    const { Command, Redis } = await import('ioredis');
+    const { Command, Redis } = loadRedisClient();
     const client = new Redis({
       ...parseAddress(address),
       tls: options.tls,
@@ -340,8 +341,8 @@ export function shareScriptCounter(address: string, counter: Int32Array): void {
 }
 
 /** Loading ioredis blocks the event loop, so do it before any short deadline starts to run. */
-export async function loadRedisClient(): Promise<void> {
-  await import('ioredis');
+export function loadRedisClient(): typeof import('ioredis') {
+  return requirePackage('ioredis') as typeof import('ioredis');
 }
 
 /** Whether the server answered with an error, and one that matches. */

@@ -4,7 +4,10 @@
  * The decoder is a private module of ioredis, which any release may change, so package.json pins ioredis to one exact
  * version. The redis-parser package is no substitute: its buffer pool grows past 100 MB on large values.
  */
-import { Decoder, RESP_TYPES } from 'ioredis/built/resp/decoder.js';
+import type * as Resp from 'ioredis/built/resp/decoder.js';
+import { requirePackage } from './require.js';
+
+const { Decoder, RESP_TYPES } = requirePackage('ioredis/built/resp/decoder.js') as typeof Resp;
 
 export type Argument = string | number | Buffer;
 export type Reply = Buffer | number | null | Reply[];

@@ -64,7 +64,7 @@ export class Observer {
     remotes.startRound();
     const recorded = locked ?? (await this.readMetadata());
     const { product } = recorded;
-    await loadRedisClient();
+    loadRedisClient();
     const [failovers, , tables, sentinels, holder, jodis, runs] = await Promise.all([
       findFailovers(remotes, recorded),
       // Prefetched in parallel with the rest; the replies are cached until the masters are known.

@@ -18,15 +18,16 @@ const CRC32_TABLE = Int32Array.from({ length: 256 }, (_, byte) => {
 
 /** Unlike Redis Cluster, Codis hashes the tag even when it is empty. */
 export function slotOfKey(key: Buffer): number {
-  let open = 0;
-  while (open < key.length && key[open] !== OPEN_BRACE) open++;
-  let close = open + 1;
-  while (close < key.length && key[close] !== CLOSE_BRACE) close++;
-  const hasTag = close < key.length;
-  const end = hasTag ? close : key.length;
+  const { length } = key;
   let crc = -1;
-  for (let at = hasTag ? open + 1 : 0; at < end; at++) {
-    crc = (CRC32_TABLE[(crc ^ (key[at] as number)) & 0xff] as number) ^ (crc >>> 8);
+  let tagCrc = 0;
+  let isInTag = false;
+  for (let at = 0; at < length; at++) {
+    const byte = key[at] as number;
+    if (isInTag && byte === CLOSE_BRACE) return ~tagCrc & (SLOT_COUNT - 1);
+    crc = (CRC32_TABLE[(crc ^ byte) & 0xff] as number) ^ (crc >>> 8);
+    if (isInTag) tagCrc = (CRC32_TABLE[(tagCrc ^ byte) & 0xff] as number) ^ (tagCrc >>> 8);
+    else if (byte === OPEN_BRACE) [isInTag, tagCrc] = [true, -1];
   }
   return ~crc & (SLOT_COUNT - 1);
 }

@@ -72,7 +72,7 @@ function sendWord(host: Address, word: string, timeoutMs: number): Promise<strin
 async function askEtcd(host: Address, auth: string | undefined, timeoutMs: number): Promise<Member> {
   const get = async (path: string): Promise<string> =>
     (await httpRequest({ address: formatAddress(host), method: 'GET', path, timeoutMs })).body;
-  const [{ etcdRequester }] = await Promise.all([import('./etcd.js'), import('node:http')]);
+  const { etcdRequester } = await import('./etcd.js');
   const [stats, latencyMs] = await timed(() => get('/v2/stats/self'));
   if (!stats.includes('"leaderInfo"')) throw new Error("it does not serve etcd's v2 API");
   // A member that has lost its peers keeps its last role, so only a request through the leader shows that it serves.

@@ -3,8 +3,11 @@
  * one exact version for their sake, and zookeeper-patches.unit.test.ts fails if those parts change.
  */
 import type { Socket } from 'node:net';
-import zookeeper from 'node-zookeeper-client';
+import type * as ZooKeeper from 'node-zookeeper-client';
+import { requirePackage } from '../clients/require.js';
 import type { Address } from '../model/address.js';
+
+export const zookeeper = requirePackage('node-zookeeper-client') as typeof ZooKeeper;
 
 /** The private parts of the package's ConnectionManager that are patched or read here. */
 interface ConnectionManager {
@@ -32,7 +35,7 @@ Object.assign(zookeeper.Exception, {
 
 /** A client for one connection to one host. */
 export class PatchedConnection {
-  readonly client: zookeeper.Client;
+  readonly client: ZooKeeper.Client;
   private readonly manager: ConnectionManager;
 
   constructor(
@@ -91,7 +94,7 @@ export class PatchedConnection {
 }
 
 /** Sets the version that the operation added last must match. Given 0 as an argument, the package sends "any version". */
-export function setLastVersion(transaction: zookeeper.Transaction, version: number): void {
+export function setLastVersion(transaction: ZooKeeper.Transaction, version: number): void {
   const { ops } = transaction as unknown as { ops: { version?: number }[] };
   Object.assign(ops.at(-1) ?? {}, { version });
 }

@@ -6,7 +6,7 @@
  * distinguishes it from the lock of any other run. Writes and removals test both.
  */
 import { posix } from 'node:path';
-import zookeeper from 'node-zookeeper-client';
+import type * as ZooKeeper from 'node-zookeeper-client';
 import { socketCause } from '../clients/http.js';
 import { formatAddress } from '../model/address.js';
 import type { Address } from '../model/address.js';
@@ -15,7 +15,7 @@ import type { CodisError } from '../model/errors.js';
 import { formatBytes, formatDuration, sum } from '../model/quantities.js';
 import { accessDenied, coordinatorLost, LOCK_LIFETIME_MS, lockLost, metadataChanged } from './client.js';
 import type { Client, HeldLock, StoredNode, Write } from './client.js';
-import { PatchedConnection, setLastVersion } from './zookeeper-patches.js';
+import { PatchedConnection, setLastVersion, zookeeper } from './zookeeper-patches.js';
 
 const ANY_VERSION = -1;
 const OUR_LOCK_VERSION = 1;
@@ -203,7 +203,7 @@ function codeOf(error: unknown): number | undefined {
 
 /** One session, which ends for good at its first disconnection or missed deadline. */
 class ZooKeeperSession {
-  private readonly client: zookeeper.Client;
+  private readonly client: ZooKeeper.Client;
   private readonly connection: PatchedConnection;
   private readonly pending = new Set<(error: CodisError) => void>();
   private endedBy: CodisError | undefined;
@@ -242,7 +242,7 @@ class ZooKeeperSession {
 
   async read(path: string): Promise<StoredNode | undefined> {
     return this.fetch(path, (fullPath, reply) =>
-      this.client.getData(fullPath, (error, data?: Buffer, stat?: zookeeper.Stat) =>
+      this.client.getData(fullPath, (error, data?: Buffer, stat?: ZooKeeper.Stat) =>
         reply(error, { data: data ?? Buffer.alloc(0), version: stat?.version ?? 0 }),
       ),
     );
@@ -283,7 +283,7 @@ class ZooKeeperSession {
     await this.call(Math.min(this.options.timeoutMs, CLOSE_DEADLINE_MS), () => this.client.close()).catch(() => {});
   }
 
-  private build(operations: readonly Operation[]): zookeeper.Transaction {
+  private build(operations: readonly Operation[]): ZooKeeper.Transaction {
     const transaction = this.client.transaction();
     const sizes = operations.map((operation) => {
       const path = this.options.chroot + operation.path;
@@ -305,7 +305,7 @@ class ZooKeeperSession {
   }
 
   /** The ACLs that Codis sets. Children do not inherit them. */
-  private acl(kind: 'directory' | 'leaf' | 'lock'): zookeeper.ACL[] {
+  private acl(kind: 'directory' | 'leaf' | 'lock'): ZooKeeper.ACL[] {
     const rights = kind === 'directory' ? Permission.ALL : Permission.READ | Permission.WRITE | Permission.ADMIN;
     return [new ACL(rights, this.options.auth === undefined ? new Id('world', 'anyone') : new Id('auth', ''))];
   }
