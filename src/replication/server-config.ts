@@ -9,6 +9,7 @@ import { command } from '../model/shell.js';
 
 /** More than any proxy is given: it opens a connection for each. */
 const MAX_DATABASES = 2 ** 16;
+const EDIT_FILE = 'edit its config file, or a restart will undo its role';
 
 /** Undefined where CONFIG is disabled, or the server has no such setting. */
 export async function readConfig(remotes: Remotes, address: string, name: string): Promise<string | undefined> {
@@ -35,7 +36,7 @@ export function releaseConfigFile(remotes: Remotes, address: string): void {
 /** Makes a server's role outlast a restart. A replica that forgets its role loses no write, and `check` reports it. */
 export async function saveConfig(context: Context, address: string): Promise<void> {
   const refusal = await rewriteConfig(context, address);
-  if (refusal !== undefined) context.report.warn(`${refusal}; edit its config file, or a restart will undo its role`);
+  if (refusal !== undefined) context.report.warn(`${refusal}; ${EDIT_FILE}`);
 }
 
 /** The last step of a promotion. A master whose file still names the old one would restart, and copy that. */
@@ -58,7 +59,9 @@ async function rewriteConfig({ remotes, report }: Context, address: string): Pro
     return void (await (await remotes.server(address)).call(['CONFIG', 'REWRITE']));
   } catch (error) {
     if (!isReplyError(error)) throw error;
-    return messageOf(error);
+    if (!isReplyError(error, /unknown command|NOPERM/i)) return messageOf(error);
+    // No run could ever succeed. Whoever forbids CONFIG keeps the file by other means, as for Sentinel's failovers.
+    return void report.warn(`${messageOf(error)}; ${EDIT_FILE}`);
   }
 }
 
