@@ -221,7 +221,7 @@ async function awaitReplicas(cluster: Cluster, owners: readonly Owner[]): Promis
   const topology = await cluster.read();
   const awaitOne = async ({ server, group }: Owner): Promise<void> => {
     const replicas = await GroupReplicas.open(cluster, server, requireGroup(topology, group.group));
-    if (await replicas.caughtUp(cluster.settings.timeoutMs * REPLICA_WAIT_TIMEOUTS)) return;
+    if (await replicas.caughtUp(cluster.settings.timeoutMs * REPLICA_WAIT_TIMEOUTS)) return replicas.requireRoom();
     throw failed('replica-behind', `the keys are restored, but the replicas of ${group.master} do not catch up`, {
       hint: 'codis-admin check',
     });

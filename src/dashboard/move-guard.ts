@@ -195,7 +195,7 @@ class PairMonitor {
     const { context, topology, move, target } = this;
     await context.remotes.withConnection(target.address, async (master) => {
       const replicas = await GroupReplicas.open(context, master, requireGroup(topology, move.target));
-      if (await replicas.caughtUp(context.settings.timeoutMs)) return;
+      if (await replicas.caughtUp(context.settings.timeoutMs)) return replicas.requireRoom();
       const message = `the replicas of ${target.address} lag, so the moved keys have no second copy yet`;
       throw failed('replica-behind', message, { hint: 'codis-admin check' });
     });

@@ -162,7 +162,7 @@ async function confirmKeepers(
     const known =
       replicas.get(group) ?? (await GroupReplicas.open(context, master, requireGroup(topology, group), info));
     replicas.set(group, known);
-    if (await known.caughtUp(settings.timeoutMs)) return;
+    if (await known.caughtUp(settings.timeoutMs)) return known.requireRoom();
     throw failed('replica-behind', `the replicas of ${master.address} lag, so ${server.address} keeps its copies`, {
       hint: 'codis-admin check',
     });

@@ -10,9 +10,14 @@ const FULL = 0.95;
 
 /** Whether the replica may lack writes or keys of its master, whatever its offset says. */
 export function mayHaveDroppedWrites(replica: ServerInfo, master: ServerInfo): boolean {
-  if (replica.isMaster || !(parseInt(replica.version) < 5) || isCache(replica, master)) return false;
+  if (replica.isMaster || !obeysMaxMemory(replica) || isCache(replica, master)) return false;
   if (replica.evictedKeys > 0) return true;
   return replica.maxMemory > 0 && peakMemoryOf(replica) >= FULL * replica.maxMemory && !mayEvictAnyKey(replica, master);
+}
+
+/** Whether a server of this version does so as a replica. */
+export function obeysMaxMemory({ version }: ServerInfo): boolean {
+  return parseInt(version) < 5;
 }
 
 /** Both evict and can always make room, so neither refuses a write, and each has keys that the other has evicted. */

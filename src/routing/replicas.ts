@@ -2,14 +2,16 @@
 import type { Context } from '../clients/context.js';
 import { isReplyError } from '../clients/redis.js';
 import type { RedisConnection } from '../clients/redis.js';
+import type { Remotes } from '../clients/remotes.js';
 import { matchAddress } from '../clients/resolve.js';
 import { readInfo } from '../clients/server-info.js';
 import type { AttachedReplica, ServerInfo } from '../clients/server-info.js';
 import { parseAddress } from '../model/address.js';
-import { failed } from '../model/errors.js';
-import { shellWord } from '../model/shell.js';
-import { pause } from '../model/stop.js';
+import { CodisError, failed } from '../model/errors.js';
+import { command, shellWord } from '../model/shell.js';
+import { allEnded, pause } from '../model/stop.js';
 import type { Group } from '../model/topology.js';
+import { mayHaveDroppedWrites, obeysMaxMemory } from './full-replica.js';
 
 /** WAIT holds up the calls behind it, each of which has a deadline of its own. */
 const MAX_WAIT_MS = 250;
@@ -26,6 +28,7 @@ export class GroupReplicas {
     private readonly master: RedisConnection,
     /** Maps each replica's address as the master spells it to its address in the metadata. */
     private readonly members: ReadonlyMap<string, string>,
+    private readonly remotes: Remotes,
     private readonly timeoutMs: number,
   ) {}
 
@@ -38,7 +41,7 @@ export class GroupReplicas {
   ): Promise<GroupReplicas> {
     const { report, settings, signal } = context;
     const members = new Map<string, string>();
-    const replicas = new GroupReplicas(master, members, settings.timeoutMs);
+    const replicas = new GroupReplicas(master, members, context.remotes, settings.timeoutMs);
     const others = group.servers.map(({ server }) => server).filter((server) => server !== master.address);
     if (others.length === 0) return replicas;
     let attached = (info ?? (await readInfo(master, 'replication'))).replicas;
@@ -86,6 +89,29 @@ export class GroupReplicas {
       // A replica outside the group satisfied WAIT. Asking for more replicas than exist makes it block for the slice.
       [wanted, sliceMs] = [Number(after.fields.get('connected_slaves')) + 1, 5];
     }
+  }
+
+  /**
+   * For keys that this tool has added, once `caughtUp` holds. Whoever adds them keeps the master below its own limit, but
+   * a replica with a lower one drops them, and its offset does not show it.
+   */
+  async requireRoom(): Promise<void> {
+    if (this.count === 0) return;
+    const master = await readInfo(this.master);
+    if (!obeysMaxMemory(master)) return;
+    const check = async (member: string): Promise<void> => {
+      // Its master has just heard from it, so only this host may be unable to.
+      const replica = await this.remotes.info(member).catch((error: unknown) => {
+        if (!(error instanceof CodisError)) throw error;
+      });
+      if (!replica || replica.maxMemory >= (master.maxMemory || Infinity) || !mayHaveDroppedWrites(replica, master))
+        return;
+      const raise = command`server config set maxmemory SIZE --server ${member} --rewrite`;
+      throw failed('target-full', `${member} has reached its own maxmemory, so it may lack keys of ${master.address}`, {
+        hint: `give it as much as its master, then run the command again: ${raise}`,
+      });
+    };
+    await allEnded([...this.members.values()].map(check));
   }
 
   /** `info` is the master's. */

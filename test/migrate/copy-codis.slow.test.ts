@@ -6,6 +6,7 @@ import { ServerSource } from '../../src/transfer/redis/server-source.js';
 import { addReplica } from '../replication/support.js';
 import {
   expectKeysInPlace,
+  hasRealCodis,
   hasRedis8,
   keyInSlot,
   loadMixedKeys,
@@ -214,3 +215,22 @@ it('locks again when someone has unlocked the wave', async () => {
   expect(stderr).toContain('someone else has unlocked the slots');
   expect(await proxy.client().get(key)).toBe('v');
 });
+
+it.runIf(hasRealCodis)(
+  'does not switch to a group whose replica has dropped the copies for lack of memory',
+  async () => {
+    const { cluster, source } = await start();
+    const replica = await addReplica(cluster, 'codis', 2);
+    await replica.client().config('SET', 'maxmemory', '6mb');
+    const keys = await load(source, named(`{${keyInSlot(0)}}`, 1000), 'x'.repeat(10_000));
+    expect((await migrate(cluster, '0')).json.error).toMatchObject({
+      code: 'target-full',
+      message: expect.stringContaining(replica.address),
+    });
+    expect((await usersKeys(source)).length).toBe(1000);
+
+    succeeded(await cluster.cli('server', 'config', 'set', 'maxmemory', 0, '--server', replica.address, '--yes'));
+    succeeded(await migrate(cluster, '0'));
+    expect([await missingThroughProxy(cluster, keys), await replica.client().exists(keys)]).toEqual([0, 1000]);
+  },
+);

@@ -267,6 +267,7 @@ export class WaveSwitch implements Switch {
       });
     };
     const first = await measure();
+    await replicas.requireRoom();
     // The first wait may have been for keys that were still on their way.
     return first > LOCK_BUDGET_MS ? measure() : first;
   }
