@@ -58,6 +58,8 @@ async function demo(): Promise<void> {
     client.del('key:6'),
     client.expire('key:9', 3600),
   ]);
+  // An undo refuses while a client that has written is connected.
+  client.disconnect();
   const changed = await targetSnapshot(target);
   await showAndRun(cluster.env, 'cutover undo --yes');
 

@@ -90,7 +90,7 @@ export function define(cutover: CliCommand): void {
     .option('--accept-loss', 'the target may have lost keys: copy back what it has, and delete nothing on Codis')
     .option('--allow-eviction', 'for caches: go on although Codis is full and evicts');
   withMatchOption(undoCommand, "where the target has keys of others: this product's");
-  withDatabaseOption(undoCommand, "the cutover's own --database, if the switch was made before 2.0");
+  withDatabaseOption(undoCommand, "the cutover's own --database: leave the target's other databases there");
   withRateOptions(withTlsOptions(withMaxHoldOption(withStraysOption(undoCommand))))
     .example('cutover undo --dry-run', "cutover undo --match 'orders:*'", 'cutover undo --discard-writes')
     .handle(undo);

@@ -36,7 +36,8 @@ import type { TargetAccess } from '../target/node.js';
 import { formatTargetUrl } from '../target/url.js';
 import { checkCopy } from './check.js';
 import type { Checked, CheckOptions } from './check.js';
-import { compareExistingKeys } from './existing-keys.js';
+import { ClientWrites, GuardedSink } from './client-writes.js';
+import { compareExistingKeys, conflictError } from './existing-keys.js';
 import type { Claims } from './existing-keys.js';
 import { NoSwitch } from './no-switch.js';
 
@@ -175,7 +176,8 @@ function runCopy(cluster: Cluster, request: KeyCopyRequest, copy: CheckedCopy): 
     },
   };
   return runJob(cluster, job, async (run) => {
-    sync = syncOf(cluster, run, request, copy, () => endAskedAt);
+    const clientWrites = new ClientWrites(copy.access, copy.endpoints.filter, run.signal);
+    sync = syncOf(cluster, run, request, { ...copy, clientWrites }, () => endAskedAt);
     run.meter.expectPhases(follows ? ['copy', 'verify', 'follow'] : ['copy', 'verify']);
     try {
       // Stored before the look for other runs, so that of two that start together one sees the other.
@@ -190,6 +192,8 @@ function runCopy(cluster: Cluster, request: KeyCopyRequest, copy: CheckedCopy): 
       const failure = asRunFailure(hasCode(error, 'source-emptied') ? error.withHint(again) : error, again);
       run.failStops(failure);
       throw failure;
+    } finally {
+      await clientWrites.close();
     }
   });
 }
@@ -198,7 +202,14 @@ function syncOf(
   cluster: Cluster,
   run: Run,
   { follows, replaces, strays, pacing }: KeyCopyRequest,
-  { source, access, endpoints, existing, isUnfollowed }: CheckedCopy,
+  {
+    source,
+    access,
+    endpoints,
+    existing,
+    isUnfollowed,
+    clientWrites,
+  }: CheckedCopy & { readonly clientWrites: ClientWrites },
   endAskedAt: () => number | undefined,
 ): Sync<TargetSink, NoSwitch> {
   const context = { ...source.contextIn(cluster), signal: run.signal };
@@ -211,11 +222,18 @@ function syncOf(
     async prepare(sources, target) {
       const current = { ...endpoints, sources, target, isUnfollowed };
       const pace = (keys: number, since: number): Promise<void> => run.meter.paceMembers(keys, since, run.signal);
-      if (claims !== 'none') await Sides.use(context, current, (sides) => compareExistingKeys(sides, claims, pace));
+      if (follows && !replaces) await clientWrites.watch(target);
+      if (claims === 'none') return current;
+      const found = await Sides.use(context, current, (sides) => compareExistingKeys(sides, claims, pace));
+      // They have changed since the checks, before the watch began.
+      if (found.copies > 0 && !replaces) throw conflictError(target.name, found);
       claims = 'none';
       return current;
     },
-    makeSink: (parts) => new TargetSink(parts.context, parts.sides, parts.strays, { ...parts, ...options }),
+    makeSink: (parts) =>
+      replaces
+        ? new TargetSink(parts.context, parts.sides, parts.strays, { ...parts, ...options })
+        : new GuardedSink(parts, options, clientWrites, () => !parts.isFirstCopy && !sync.isVerified),
     makeSwitch: (parts) => new NoSwitch(parts, endAskedAt),
     onVerified({ compared }) {
       if (endAskedAt() !== undefined) return;

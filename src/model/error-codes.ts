@@ -248,14 +248,14 @@ export const ERRORS = {
   'Steering and cutover': {
     'copy-running': { exit: [4], cause: 'The same `key import` or `key export` is under way' },
     'cutover-running': { exit: [4], cause: 'Another cutover of the product is under way' },
-    'key-conflict': { exit: [1], cause: 'The target has gained a key that Codis has too' },
+    'key-conflict': { exit: [1], cause: 'The target has gained or changed a key that the source has too' },
     'move-unsteerable': {
       exit: [3],
       cause: "The slots are moved by a dashboard's own queue, or by a release that takes no orders",
     },
     'no-cutover': { exit: [3], cause: 'There is no cutover to switch' },
     'no-move': { exit: [3], cause: 'There is no move to pause or pace' },
-    'other-databases': { exit: [1], cause: 'No switch: Codis has gained keys outside database 0' },
+    'other-databases': { exit: [1, 3], cause: 'There are keys in a database that the copy or the undo leaves out' },
     paused: { exit: [3], cause: 'The cutover is paused' },
     'run-gone': { exit: [1], cause: 'The running command ended before it answered' },
     'run-silent': { exit: [1], cause: 'The running command has not obeyed in time, and may yet' },
@@ -292,7 +292,7 @@ export const ERRORS = {
       exit: [3],
       cause: "No undo: the target also has keys of others. `--match` says which are this product's",
     },
-    'target-written': { exit: [3], cause: 'No undo: clients still write to the target, past the proxies' },
+    'target-written': { exit: [1, 3], cause: 'No undo: clients still write to the target, past the proxies' },
   },
 } satisfies Record<string, Record<string, ErrorMeaning>>;
 

@@ -14,7 +14,7 @@ import type { TargetClient } from '../target/client.js';
 import { Databases } from '../target/databases.js';
 import { CODIS_SHARDING, Sharding } from '../target/hash-slots.js';
 import { scanMasters } from '../target/scan.js';
-import type { Page } from '../transfer/interfaces.js';
+import type { KeyWrite, Page } from '../transfer/interfaces.js';
 import { ServerSource } from '../transfer/redis/server-source.js';
 import { serverSide, ValueComparer } from '../transfer/redis/value-comparer.js';
 import type { ValueSide } from '../transfer/redis/value-comparer.js';
@@ -51,6 +51,8 @@ export class Sides implements Endpoints {
   readonly filter: KeyFilter;
   readonly scripts: SeenScripts | undefined;
   readonly isRerun: boolean;
+  /** Sees each write that a source's feed reports, also to keys that are not copied. */
+  onWrite: ((source: SourceGroup, write: KeyWrite) => void) | undefined;
   private readonly owners: (SourceGroup | undefined)[];
   private readonly servers = new Map<SourceGroup, ServerSource>();
   private readonly comparers = new Map<string, ValueComparer>();
@@ -83,6 +85,7 @@ export class Sides implements Endpoints {
         sinkRoundTripMs,
         isUnfollowed: endpoints.isUnfollowed,
         feed: { onScript: endpoints.scripts?.add.bind(endpoints.scripts) },
+        onWrite: (write) => sides.onWrite?.(source, write),
         confirmMaster: () => sides.confirmMaster(source),
       });
     try {

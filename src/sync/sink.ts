@@ -36,7 +36,7 @@ export class TargetSink implements Sink<ServerSource> {
   readonly name: string;
 
   readonly targetWatch: TargetWatch;
-  private readonly destination: TargetDestination;
+  protected readonly destination: TargetDestination;
   private readonly pages: PageComparer;
   private readonly threads: SyncThreads | undefined;
   private readonly copiers = new Map<ServerSource, Copier>();

@@ -23,6 +23,8 @@ import { createStrings } from './strings.js';
 /** Every database here is one of Codis's. */
 export class TargetDestination implements Destination {
   readonly hasEarlierCopies: boolean;
+  /** Gets the fingerprints of keys when work on them has ended, however it has. */
+  onWritten: ((fingerprints: readonly number[]) => void) | undefined;
   private readonly writers = new Map<number, CopyWriter>();
 
   constructor(
@@ -33,7 +35,8 @@ export class TargetDestination implements Destination {
     /** This is the first copy, so the ledger is asked only about keys that exist. */
     public expectNew: boolean,
   ) {
-    this.hasEarlierCopies = !expectNew;
+    // An undo repairs no big key in place: cut short, that would leave Codis with a mix of two values.
+    this.hasEarlierCopies = !expectNew && !target.access.ownsEveryKey;
   }
 
   get name(): string {
@@ -83,7 +86,13 @@ export class TargetDestination implements Destination {
   private writerOf(database: number): CopyWriter {
     const writer =
       this.writers.get(database) ??
-      new CopyWriter(this.target, this.databases.onTarget(database), this.ledgerEviction, () => this.guardedRoom());
+      new CopyWriter(
+        this.target,
+        this.databases.onTarget(database),
+        this.ledgerEviction,
+        () => this.guardedRoom(),
+        this.onWritten,
+      );
     this.writers.set(database, writer);
     return writer;
   }
@@ -114,6 +123,7 @@ class CopyWriter {
     private readonly ledgerEviction: LedgerEviction,
     /** Undefined unless a write could make the target evict. */
     private readonly guardedRoom: () => TargetRoom | undefined,
+    private readonly onWritten: TargetDestination['onWritten'],
   ) {
     this.ledger = new Ledger(target, database);
   }
@@ -159,7 +169,10 @@ class CopyWriter {
   async storeStrings(strings: PackedStrings): Promise<void> {
     const room = this.guardedRoom();
     const bytes = 2 * strings.bytes.length + strings.count * KEY_OVERHEAD_BYTES;
-    const create = (): Promise<number[]> => createStrings(this.target, this.ledger, strings);
+    const create = (): Promise<number[]> =>
+      createStrings(this.target, this.ledger, strings).finally(() =>
+        this.onWritten?.(all().map((index) => fingerprintOf(strings.key(index)))),
+      );
     const all = (): number[] => Array.from({ length: strings.count }, (_, index) => index);
     const left = await (room === undefined ? create() : bytes <= room.batchBytes ? room.use(bytes, create) : all());
     await this.send(
@@ -261,6 +274,7 @@ class CopyWriter {
     try {
       return await result;
     } finally {
+      this.onWritten?.(fingerprints);
       for (const fingerprint of fingerprints)
         if (this.underWay.get(fingerprint) === result) this.underWay.delete(fingerprint);
     }

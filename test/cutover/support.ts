@@ -9,6 +9,7 @@ import {
   isSwitchReceipt,
   loadMixedKeys,
   onCleanup,
+  type Server,
   startCluster,
   succeeded,
   waitFor,
@@ -98,6 +99,11 @@ export function startCounters(cluster: Cluster, clients = 4): Counters {
       expect(total).toBeGreaterThan(0);
     },
   };
+}
+
+/** Stops the clients that have written to a target, as an operator does before an undo. */
+export async function hangUp(...servers: Server[]): Promise<void> {
+  for (const server of servers) await server.client().call('CLIENT', 'KILL', 'TYPE', 'normal');
 }
 
 /** `login` is as in a URL, with its `@`. */

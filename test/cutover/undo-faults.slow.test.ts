@@ -13,7 +13,7 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
-import { destinations, failure, PATIENT, productUrl, startProduct } from './support.js';
+import { destinations, failure, hangUp, PATIENT, productUrl, startProduct } from './support.js';
 
 const UNDO = ['cutover', 'undo', '--yes', '--json', ...PATIENT];
 const cutOver = async (cluster: Cluster, url: string, ...flags: string[]) =>
@@ -67,11 +67,32 @@ it('leaves a big key whole when the target dies while it is sent, and replaces i
   await client.multi().del('queue').rpush('queue', items('new')).expire('queue', 86_400).exec();
   await client.set('blob', 'n'.repeat(4_000_000));
   await client.sadd('members', items('member'));
+  await hangUp(target);
   succeeded(await cluster.cli(...UNDO));
   const onTarget = [...(await snapshot([target]))].filter(([entry]) => !entry.includes('/codis-admin:'));
   expect(await snapshot(cluster)).toEqual(new Map(onTarget));
   expect(await codis.ttl('queue')).toBeGreaterThan(0);
   expect(await ownKeys(cluster)).toEqual([]);
+});
+
+it('leaves a big set whole when the target dies while it is sent', async () => {
+  const [cluster, target] = await Promise.all([startProduct(), startRedis()]);
+  const [key, server] = [keyInSlot(1), cluster.servers[0]!.client()];
+  const members = (name: string) => Array.from({ length: 30_000 }, (_, n) => `${name}:${n}`);
+  await server.sadd(key, members('old'));
+  const before = await snapshot(cluster);
+  await cutOver(cluster, target.address);
+  await target.client().multi().del(key).sadd(key, members('new')).exec();
+  const relay = await startRelay(target.address, async () => {
+    const sizes = await Promise.all([server.scard(key), server.scard(`codis-admin:staged:key:${key}`)]);
+    if (sizes[0] + sizes[1] > 30_000) void relay.stop();
+  });
+  const run = cluster.spawn(...UNDO, relay.address);
+  await run.waitForStderr(/trying again/);
+  run.kill('SIGINT');
+  await run.done;
+  succeeded(await cluster.cli(...UNDO, '--discard-writes'));
+  expect(await snapshot(cluster)).toEqual(before);
 });
 
 it('brings back a big list that is written all the while', async () => {
@@ -141,6 +162,7 @@ describe('beside a dashboard', () => {
     await runScripted(cluster, UNDO, { fault: (name) => name.startsWith('push lock') && 'crash' });
     expect(await owners(cluster)).toEqual([1, 2]);
     await target.client().mset(Object.fromEntries(Array.from({ length: 3000 }, (_, n) => [`since:${n}`, n])));
+    await hangUp(target);
     const run = cluster.spawn(...UNDO, '--rate', 10);
     await waitFor(async () => String(await owners(cluster)) === '0');
     run.kill('SIGINT');

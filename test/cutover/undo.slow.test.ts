@@ -9,6 +9,7 @@ import {
   keyInSlot,
   loadMixedKeys,
   onCleanup,
+  reservePort,
   type Server,
   type Snapshot,
   snapshot,
@@ -19,8 +20,8 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
-import { destinations, failure, loadFirstDatabase, PATIENT, startProduct } from './support.js';
-import { copiedKeys, startTargetCluster } from './targets.js';
+import { destinations, failure, hangUp, loadFirstDatabase, PATIENT, startProduct } from './support.js';
+import { copiedKeys, makeCertificates, startTargetCluster } from './targets.js';
 
 const cutOver = async (cluster: Cluster, url: string, ...flags: string[]) =>
   succeeded(await cluster.cli('cutover', 'run', url, '--switch', ...PATIENT, ...flags));
@@ -99,6 +100,7 @@ it('comes back from a cluster that has failed over, into the database that it ca
   await waitFor(async () => (await target.masters()).includes(replica) && (await target.masters()).length === 3);
   const changed = [...(await copiedKeys(target))].map(([entry, value]) => [`3${entry.slice(1)}`, value] as const);
 
+  await hangUp(...target.nodes);
   await expectRefused(cluster, 'auth-failed');
   succeeded(await undo(cluster, target.url));
   await expectKeysInPlace(cluster, new Map([...changed, ['0/left', 'string ["on Codis"]']]));
@@ -121,6 +123,7 @@ describe('a target that cannot be trusted', () => {
     await target.client().set('since', 1);
     await expectRefused(cluster, 'target-lost-data');
 
+    await hangUp(target);
     expect(succeeded(await undo(cluster, '--accept-loss')).json.writes).toBe('merge');
     await expectKeysInPlace(cluster, new Map([...before, ['0/since', 'string ["1"]']]));
   });
@@ -160,6 +163,58 @@ describe('a target that cannot be trusted', () => {
     expect(await cluster.proxies[0]!.client().get('direct')).toBe(await target.client().get('direct'));
   });
 
+  it('is refused while a client only deletes, or is connected and writes seldom, but not while keys expire', async () => {
+    const [cluster, target] = await startPair();
+    await cutOver(cluster, target.address);
+    const client = target.connect();
+    await client.mset(Array.from({ length: 5000 }, (_, n) => [`doomed:${n}`, n]).flat());
+    expect(await expectRefused(cluster, 'target-written')).toContain('(MSET)');
+
+    // A key goes before each look at the counts, so some go while the target is watched.
+    let deleted = 0;
+    const relay = await startRelay(target.address, async ({ from, text }) => {
+      if (from === 'client' && /INFO|PING/.test(text)) await client.del(`doomed:${deleted++}`);
+    });
+    expect(await expectRefused(cluster, 'target-written', relay.address)).toContain('doomed:');
+
+    await Promise.all(Array.from({ length: 3000 }, (_, n) => client.set(`brief:${n}`, n, 'PX', 1 + n * 20)));
+    await hangUp(target);
+    succeeded(await undo(cluster));
+  });
+
+  it('is not left while a client has written to it during the copy', async () => {
+    const [cluster, target] = await startPair();
+    await cutOver(cluster, target.address);
+    let written: Promise<unknown> | undefined;
+    const relay = await startRelay(target.address, async ({ from, text }) => {
+      const isCopying = async () => (await cluster.topology()).journal.cutover?.copy_back !== undefined;
+      if (from === 'client' && /\bSCAN\b/.test(text) && (await isCopying()))
+        await (written ??= target.client().set('seldom', 1));
+    });
+    const result = await undo(cluster, relay.address);
+    expect([...failure(result), result.json.error.message]).toEqual([
+      1,
+      'target-written',
+      expect.stringContaining('seldom'),
+    ]);
+    expect(await destinations(cluster)).toEqual(['offline']);
+  });
+
+  it('has a deletion reported that comes as late as the claims of its keys', async () => {
+    const [cluster, target] = await startPair();
+    await cutOver(cluster, target.address);
+    let deleted: Promise<unknown> | undefined;
+    const relay = await startRelay(target.address, async ({ from, text }) => {
+      if (from === 'client' && text.includes('SADD')) await (deleted ??= target.client().del('key:6'));
+    });
+    const result = await undo(cluster, relay.address);
+    expect([...failure(result), result.json.error.message]).toEqual([
+      1,
+      'late-write',
+      expect.stringContaining('key:6'),
+    ]);
+  });
+
   it('costs Codis no key when it is flushed during the undo', async () => {
     const [cluster, target] = await startPair();
     const before = await snapshot(cluster);
@@ -192,6 +247,33 @@ describe('a target that cannot be trusted', () => {
     succeeded(await undo(cluster, '--accept-loss'));
     succeeded(await cluster.cli('check'));
   });
+});
+
+it('leaves the writes to a database that the cutover did not copy only when told to', async () => {
+  const [cluster, target] = await startPair();
+  await cutOver(cluster, target.address, '--database', '3', '--forward', target.address);
+  await cluster.proxies[0]!.client().set('elsewhere', 1);
+  expect(await expectRefused(cluster, 'other-databases')).toContain('database 0 has 1 key');
+  succeeded(await undo(cluster, '--database', '3'));
+  succeeded(await cluster.cli('key', 'import', target.address, '--database', 0, '--timeout', '30s'));
+  expect(await cluster.proxies[0]!.client().get('elsewhere')).toBe('1');
+});
+
+it('comes back, and imports, over TLS', async () => {
+  const [{ cert, key }, port] = [makeCertificates(), await reservePort()];
+  const files = ['--tls-cert-file', cert, '--tls-key-file', key, '--tls-ca-cert-file', cert];
+  const [cluster, target] = await startPair(['--tls-port', String(port), ...files]);
+  const [url, tls] = [`rediss://127.0.0.1:${port}`, ['--tls-ca', cert, '--tls-cert', cert, '--tls-key', key]];
+  await cutOver(cluster, url, ...tls);
+  await change(target.client());
+  await hangUp(target);
+  await expectRefused(cluster, 'server-unreachable');
+  succeeded(await undo(cluster, ...tls));
+  await expectKeysInPlace(cluster, await usersKeys(target));
+
+  await target.client().set('imported', 1);
+  succeeded(await cluster.cli('key', 'import', url, '--match', 'imported', '--timeout', '30s', ...tls));
+  expect(await cluster.proxies[0]!.client().get('imported')).toBe('1');
 });
 
 it("takes only this product's keys from a target that another has joined", async () => {

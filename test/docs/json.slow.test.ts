@@ -149,7 +149,7 @@ describe('every field is listed that is printed by', () => {
 
   test('a cutover', async () => {
     const [cluster, target] = await Promise.all([startLoaded(), startServer('redis')]);
-    await target.connect().set('its own', 'key');
+    await target.connect().multi().set('its own', 'key').exec();
     expect(await run(cluster, `cutover check ${target.address}`)).toHaveProperty('findings.0.examples');
     expect(await run(cluster, `cutover verify ${target.address}`)).toHaveProperty('examples.0');
     await run(cluster, `cutover run ${target.address} --dry-run`);

@@ -13,6 +13,7 @@ import {
   type Snapshot,
   snapshot,
   startRedis,
+  startRelay,
   startServer,
   startTraffic,
   succeeded,
@@ -103,7 +104,7 @@ describe('key import', () => {
       await run.done;
       await waitFor(async () => (await key(cluster, 'import', source.address, '--dry-run')).code !== 4);
     };
-    const slow = cluster.spawn('key', 'import', source.address, '--rate', 100, ...FLAGS);
+    const slow = cluster.spawn('key', 'import', source.address, '--rate', 20, ...FLAGS);
     await waitFor(async () => only(await snapshot(cluster), 'key:').size > 0);
     await killMidway(slow);
     expect(only(await snapshot(cluster), 'key:').size).toBeLessThan(900);
@@ -115,6 +116,41 @@ describe('key import', () => {
     expect(await cluster.proxies[0]!.client().get('key:6')).toBe('by a client');
     succeeded(await key(cluster, 'import', source.address, '--replace', '--yes'));
     await expectKeysInPlace(cluster, await snapshot([source]));
+  });
+
+  it("after a lost connection takes the source's changes, but keeps a client's", async () => {
+    const [cluster, source] = await Promise.all([startProduct(), startRedis()]);
+    const [client, codis] = [source.client(), cluster.proxies[0]!.client()];
+    await client.mset('changed', 1, 'deleted', 1, 'ours', 1);
+    await client.hset('big', Object.fromEntries(Array.from({ length: 6000 }, (_, n) => [`f${n}`, n])));
+    const relay = await startRelay(source.address);
+    const run = await follow(cluster, 'import', relay.address);
+    await relay.stop();
+    await client.multi().set('changed', 2).del('deleted').hset('big', 'f7', 'changed').exec();
+    await relay.restart();
+    const read = async () => [await codis.get('changed'), await codis.get('deleted'), await codis.hget('big', 'f7')];
+    await expect.poll(read).toEqual(['2', null, 'changed']);
+
+    await relay.stop();
+    await codis.set('ours', 'by a client');
+    await relay.restart();
+    const ended = await run.done;
+    expect([...failure(ended), ended.json.error.message]).toEqual([1, 'key-conflict', expect.stringContaining('ours')]);
+    expect(await codis.get('ours')).toBe('by a client');
+  });
+
+  it("without --follow, keeps a client's write when it starts again", async () => {
+    const [cluster, source] = await Promise.all([startProduct(), startRedis()]);
+    const codis = cluster.proxies[0]!.client();
+    await source.client().set('ours', 1);
+    const relay = await startRelay(source.address, async () => {
+      if ((await codis.get('ours')) !== '1') return;
+      await codis.set('ours', 'by a client');
+      relay.cutAll();
+    });
+    const ended = await key(cluster, 'import', relay.address);
+    expect([...failure(ended), ended.stderr]).toEqual([1, 'key-conflict', expect.stringContaining('trying again')]);
+    expect(await codis.get('ours')).toBe('by a client');
   });
 
   it('names a key that Codis cannot hold, and a source that is Codis itself, before any write', async () => {

@@ -4,7 +4,7 @@ import { refused } from '../../model/errors.js';
 import { describeKeys, isOwnKey } from '../../model/keys.js';
 import { counted, sum } from '../../model/quantities.js';
 import { ALL_SLOTS } from '../../model/slots.js';
-import { allEnded, endsWithin } from '../../model/stop.js';
+import { allEnded, endsWithin, pause } from '../../model/stop.js';
 import type { CutoverReceipt, Topology } from '../../model/topology.js';
 import type { Cluster } from '../../product/cluster.js';
 import type { SourceGroup } from '../../product/sources.js';
@@ -15,12 +15,13 @@ import { Sides } from '../../sync/sides.js';
 import { Strays } from '../../sync/strays.js';
 import { checkValues } from '../../sync/values.js';
 import { TargetClient } from '../../target/client.js';
+import type { Feed } from '../../transfer/interfaces.js';
 import { checkRegistration } from '../check/switch.js';
 import { confirmReceipts } from '../receipts.js';
 import { withProductLock, withRouter } from '../routes.js';
-import { endpointsOf, oldServersAccess } from './ends.js';
+import { endpointsOf, oldServersAccess, takesWholeTarget } from './ends.js';
 import type { CopyBackScope } from './ends.js';
-import { WriteWatch } from './write-watch.js';
+import { findWriters, targetWritten, WriteWatch } from './write-watch.js';
 
 export interface UndoChecks {
   readonly scope: CopyBackScope;
@@ -37,6 +38,7 @@ const WATCH_MS = 2000;
 /** Shares of the longest hold, for the look at the target while the proxies are locked. */
 const SHARE = { lock: 0.3, watch: 0.4, watchAndReplies: 0.55 };
 const MAX_LOCKED_WATCH_MS = 500;
+const WRITERS_SHOWN = 5;
 
 /** Returns the target's masters, as they were checked. */
 export async function checkUndo(
@@ -52,6 +54,7 @@ export async function checkUndo(
     await Sides.use(context, await endpointsOf(cluster, scope, sources, codis), async (sides) => {
       const hasOthers = receipt && (await allEnded(sources.map((source) => confirmReceipts(sides, source, receipt))));
       await checkScope(sides, scope, hasOthers?.includes(true) === true);
+      refuseOtherDatabases(sides, scope, sources);
       const keys = (await codis.masters()).flatMap(({ info }) => [...info.keyspace.values()]);
       const strays = new Strays(sides, checks.strays);
       const findings = await allEnded([
@@ -62,7 +65,10 @@ export async function checkUndo(
         scope.target.isCluster ? Promise.resolve([]) : strays.scan(cluster.signal).then(() => strays.problems),
       ]);
       refuseProblems(findings.flat());
+      // Listed before the watch, whose feeds write too. Nothing tells them from forwarding proxies or others' clients.
+      const writers = scope.cutover.forward === undefined && takesWholeTarget(scope) ? await findWriters(sides) : [];
       await refuseDirectWrites(cluster, topology, sides, checks);
+      refuseConnectedWriters(writers);
     });
     return sources;
   } finally {
@@ -88,6 +94,16 @@ async function checkScope(sides: Sides, { cutover, filter }: CopyBackScope, hasO
   });
 }
 
+/** Clients that use such a database have started from an empty one, so its keys cannot simply replace Codis's. */
+export function refuseOtherDatabases({ databases }: Sides, scope: CopyBackScope, latest: readonly SourceGroup[]): void {
+  const left = databases.leftBehind(latest.map(({ info }) => info));
+  if (left.size === 0 || scope.leavesOtherDatabases) return;
+  const where = [...left].map(([database, keys]) => `database ${database} has ${counted(keys, 'key')}`).join(', ');
+  throw refused('other-databases', `only the target's database ${databases.only} would come back, and its ${where}`, {
+    hint: `to leave those keys on the target, add --database ${scope.databases.only}; key import can fetch them afterwards`,
+  });
+}
+
 /** A client that talks to the target itself cannot be held, and what it writes after the switch back stays there. */
 async function refuseDirectWrites(
   cluster: Cluster,
@@ -99,18 +115,25 @@ async function refuseDirectWrites(
     const stats = await allEnded(topology.proxies.map((proxy) => cluster.remotes.proxy(proxy).stats()));
     return sum(stats.map(({ ops }) => ops.total));
   };
-  const watch = new WriteWatch(sides, cluster.signal);
+  const watch = new WriteWatch(sides, takesWholeTarget(scope));
+  const changedDuring = async (milliseconds: number): Promise<readonly Buffer[]> => {
+    await watch.begin();
+    await pause(milliseconds, cluster.signal);
+    const { written, deleted } = await watch.read();
+    return written.length > 0 ? written : deleted;
+  };
+  const feeds: Feed[] = [];
   try {
-    await watch.start();
+    await allEnded(sides.sources.map(async (source) => feeds.push(await sides.server(source).watch(() => undefined))));
     const before = await countRequests();
-    let written = await watch.during(WATCH_MS);
+    let written = await changedDuring(WATCH_MS);
     if (written.length > 0 && scope.cutover.forward !== undefined && (await countRequests()) !== before) {
       // The proxies may have made those writes. Only their lock tells.
       written = [];
       if (maxHoldMs === undefined) return;
       // A master that is slow to answer must not hold the clients. The switch looks for such writes again.
       const look = async (): Promise<void> => {
-        const looking = watch.during(Math.min(MAX_LOCKED_WATCH_MS, maxHoldMs * SHARE.watch));
+        const looking = changedDuring(Math.min(MAX_LOCKED_WATCH_MS, maxHoldMs * SHARE.watch));
         if (await endsWithin(looking, maxHoldMs * SHARE.watchAndReplies)) written = await looking;
       };
       await withProductLock(cluster, (writer) =>
@@ -119,11 +142,15 @@ async function refuseDirectWrites(
         }),
       );
     }
-    if (written.length === 0) return;
-    throw refused('target-written', `clients still write to the target past the proxies: ${describeKeys(written)}`, {
-      hint: 'stop them, or point them at the proxies; CLIENT LIST on the target shows who they are',
-    });
+    if (written.length > 0) throw targetWritten(describeKeys(written));
   } finally {
-    await watch.close();
+    await Promise.all(feeds.map((feed) => feed.close()));
   }
+}
+
+/** A client that writes only now and then escapes the watch. */
+function refuseConnectedWriters(writers: readonly string[]): void {
+  if (writers.length === 0) return;
+  const shown = writers.slice(0, WRITERS_SHOWN).join(', ');
+  throw targetWritten(`a write was the last command of ${counted(writers.length, 'connection')}, such as ${shown}`);
 }

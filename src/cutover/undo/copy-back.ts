@@ -21,7 +21,7 @@ import type { SinkOptions } from '../../sync/sink.js';
 import { Sync } from '../../sync/sync.js';
 import type { SinkParts } from '../../sync/sync.js';
 import { LedgerEviction } from '../../target/ledger.js';
-import type { Difference, Page } from '../../transfer/interfaces.js';
+import type { Difference, Page, Wave } from '../../transfer/interfaces.js';
 import type { ServerSource } from '../../transfer/redis/server-source.js';
 import type { Writer } from '../../zk-store/store.js';
 import { checkRegistration } from '../check/switch.js';
@@ -31,21 +31,25 @@ import { withRouter } from '../routes.js';
 import { AllSlotsSwitch } from '../switch.js';
 import type { SwitchPlan } from '../switch.js';
 import { SwitchRequests } from '../switch-requests.js';
+import { refuseOtherDatabases } from './check.js';
 import type { UndoChecks } from './check.js';
-import { endpointsOf, oldServersAccess } from './ends.js';
+import { endpointsOf, oldServersAccess, takesWholeTarget } from './ends.js';
 import { closeSlots, finishReopening, storeCodisConfirmed } from './reopen.js';
+import { targetWritten, WriteWatch } from './write-watch.js';
 
 export interface CopyBackPlan extends Pick<UndoChecks, 'scope' | 'receipt' | 'strays'> {
   readonly sources: readonly SourceGroup[];
   readonly pacing: Pacing;
   readonly maxHoldMs: number;
+  /** Work after the switch back, through which the watch for late writes goes on. */
+  readonly whileWatched: () => Promise<void>;
 }
 
 /** A client that was overlooked may write only now and then. */
 const LATE_WRITE_WATCH_MS = 1000;
 
 export function copyBack(cluster: Cluster, run: Run, plan: CopyBackPlan): Sync<TargetSink, SwitchBack> {
-  const { scope, receipt, sources, strays, pacing, maxHoldMs } = plan;
+  const { scope, receipt, sources, strays, pacing, maxHoldMs, whileWatched } = plan;
   const requests = new SwitchRequests(() => true);
   void requests.add({ forward: undefined, maxHoldMs });
   const options = { mayEvict: pacing.allowEviction === true, ledgerEviction: new LedgerEviction(false) };
@@ -61,7 +65,7 @@ export function copyBack(cluster: Cluster, run: Run, plan: CopyBackPlan): Sync<T
     readSources,
     prepare: (current, codis) => endpointsOf(cluster, scope, current, codis),
     makeSink: (parts) => new CodisSink(parts, options, receipt),
-    makeSwitch: (parts) => new SwitchBack({ ...parts, cluster, run, requests, scope, receipt }),
+    makeSwitch: (parts) => new SwitchBack({ ...parts, cluster, run, requests, scope, receipt, whileWatched }),
   });
 }
 
@@ -107,18 +111,34 @@ class CodisSink extends TargetSink {
   }
 }
 
-export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, 'scope' | 'receipt'>> {
+export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, 'scope' | 'receipt' | 'whileWatched'>> {
   protected readonly unchanged = 'the target serves as before';
+  private readonly watch = new WriteWatch(this.plan.sides, takesWholeTarget(this.plan.scope));
+  /** Ends once the watch covers all that follows. */
+  private watching: Promise<void> | undefined;
 
   /** Each start of the engine may read from other masters, whose older values must not replace Codis's. */
   override async nextSlots(remaining: readonly number[]): Promise<readonly number[]> {
-    await this.confirmReceipts();
+    await Promise.all([this.confirmReceipts(), (this.watching ??= this.watch.begin())]);
     return remaining;
+  }
+
+  /** From the lock on, no write to the target is a proxy's. One from before that is among the last keys. */
+  override whileLocked(wave: Wave, work: (budgetMs: number) => Promise<void>): Promise<void> {
+    return super.whileLocked(wave, (budgetMs) => {
+      this.watching = this.watch.forgetEarlier();
+      this.watching.catch(() => undefined);
+      return work(budgetMs);
+    });
   }
 
   async confirm(): Promise<void> {
     await this.lastWithLock((writer) => withRouter(this.plan.cluster, writer, () => storeCodisConfirmed(writer)));
-    await pause(LATE_WRITE_WATCH_MS, this.plan.run.signal);
+    await this.watching;
+    await allEnded([pause(LATE_WRITE_WATCH_MS, this.plan.run.signal), this.plan.whileWatched()]);
+    // The engine reports the other writes, but takes a key that is gone for one that has expired.
+    const { deleted } = await this.watch.read();
+    if (deleted.length > 0) await this.reportLateWrites(deleted);
   }
 
   reportLateWrites(keys: readonly Buffer[]): Promise<void> {
@@ -132,6 +152,8 @@ export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, '
     refuseIfReopened(writer.topology, await readResponsiveTables(cluster.remotes, writer.topology));
     refuseProblems(await checkRegistration(cluster, writer.topology));
     await this.checkLocked();
+    await this.refuseWritesSoFar();
+    await this.watch.begin();
     await writer.update((topology) => withFormerOwners(topology, scope.cutover));
   }
 
@@ -145,6 +167,7 @@ export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, '
     const [sources] = await Promise.all([scope.target.read(), this.confirmReceipts()]);
     if (sources === undefined) throw failed('sources-changed', 'slots have begun to move on the target');
     confirmSameSources(sides.sources, sources);
+    refuseOtherDatabases(sides, scope, sources);
   }
 
   protected switched({ topology }: Writer): Topology {
@@ -158,6 +181,16 @@ export class SwitchBack extends AllSlotsSwitch<SwitchPlan & Pick<CopyBackPlan, '
     if (!hasPushed) await router.push(ALL_SLOTS);
     await finishReopening(this.plan.cluster, writer, router);
     return true;
+  }
+
+  /** Unless the proxies forward, whoever has written during the copy would go on after the switch back. */
+  private async refuseWritesSoFar(): Promise<void> {
+    const { scope } = this.plan;
+    if (scope.cutover.forward !== undefined || !takesWholeTarget(scope)) return;
+    const { written, deleted, areCounted } = await this.watch.read();
+    // A feed can also name a stream that nobody has written.
+    const changed = areCounted && written.length > 0 ? written : deleted;
+    if (changed.length > 0) throw targetWritten(describeKeys(changed));
   }
 
   private async confirmReceipts(): Promise<void> {

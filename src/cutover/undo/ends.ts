@@ -47,6 +47,13 @@ export interface CopyBackScope {
   /** As the cutover mapped them, from Codis to the target. */
   readonly databases: Databases;
   readonly filter: KeyFilter;
+  /** The operator has named the one database that comes back. */
+  readonly leavesOtherDatabases: boolean;
+}
+
+/** Every key of the target comes back, so any client that writes there is one of this product's. */
+export function takesWholeTarget({ filter, leavesOtherDatabases }: CopyBackScope): boolean {
+  return filter.matchesAll && !leavesOtherDatabases;
 }
 
 export async function endpointsOf(

@@ -2,8 +2,8 @@
  * `cutover undo`. In order:
  * 1. Check that the target is whole, and that only the proxies write to it: check.ts.
  * 2. Copy its changes to Codis, compare, lock every slot and store the switch back: copy-back.ts.
- * 3. Push the new routes, and watch the target for late writes.
- * 4. Claim the target's keys as copies, for another cutover, and remove the cutover's record.
+ * 3. Push the new routes. Watch the target for late writes, and claim its keys as copies, for another cutover.
+ * 4. Remove the receipts and the cutover's record.
  */
 import { refuseIfReopened, withoutCutover } from '../../model/cutover.js';
 import type { StrayChoice, UndoPlan, UndoResult } from '../../model/cutover.js';
@@ -94,7 +94,8 @@ async function undoWithData(
   const target = await SourceDeployment.open(access).catch(refuseUndo);
   try {
     const databases = target.databasesFor(database);
-    const scope = { cutover, target, databases, filter: new KeyFilter(request.match) };
+    const filter = new KeyFilter(request.match);
+    const scope = { cutover, target, databases, filter, leavesOtherDatabases: request.database !== undefined };
     const checks = { scope, receipt, strays, allowEviction: pacing.allowEviction === true };
     const sources = await checkUndo(cluster, topology, { ...checks, maxHoldMs: dryRun ? undefined : maxHoldMs }).catch(
       refuseUndo,
@@ -102,8 +103,12 @@ async function undoWithData(
     if (dryRun) return { ...plan, heldMs: null, verified: null };
     await request.confirm(plan);
     return await withHistory(cluster, [`undo the cutover to ${cutover.target}`], async () => {
-      const done = await copyAndReopen(cluster, { scope, receipt, sources, strays, pacing, maxHoldMs });
-      await endUndo(cluster, { ...cutover, database }, request.match, () => Promise.resolve(access));
+      let claimed: TargetAccess | undefined;
+      const whileWatched = async (): Promise<void> => {
+        claimed = await orWarn(cluster, () => claimCopies(cluster, access, database, filter));
+      };
+      const done = await copyAndReopen(cluster, { scope, receipt, sources, strays, pacing, maxHoldMs, whileWatched });
+      await endUndo(cluster, cutover, claimed);
       return { ...plan, ...done };
     });
   } finally {
@@ -208,7 +213,9 @@ async function finishEarlierUndo(
       if (loss !== undefined) throw lossAfterUndo(loss as Loss);
       if (unconfirmed !== undefined) await confirmCodis(cluster, unconfirmed);
     }
-    await endUndo(cluster, cutover, match, complete ? () => confirmedAccess(cutover, request) : undefined);
+    const claim = async (): Promise<TargetAccess> =>
+      claimCopies(cluster, await confirmedAccess(cutover, request), cutover.database, new KeyFilter(match));
+    await endUndo(cluster, cutover, complete ? await orWarn(cluster, claim) : undefined);
   });
   return plan;
 }
@@ -236,19 +243,26 @@ async function confirmCodis(cluster: Cluster, state: TargetState): Promise<void>
   }
 }
 
-/** `accessToTarget` is given if Codis has all that the target has. The record goes last, so that a rerun finds it. */
-async function endUndo(
-  cluster: Cluster,
-  cutover: Cutover,
-  match: readonly string[],
-  accessToTarget: (() => Promise<TargetAccess>) | undefined,
-): Promise<void> {
-  await closeCopyBack(cluster);
+/** For a step that only another cutover needs. */
+async function orWarn<T>({ report }: Cluster, step: () => Promise<T>): Promise<T | undefined> {
   try {
-    if (accessToTarget !== undefined) await claimCopies(cluster, await accessToTarget(), cutover, new KeyFilter(match));
+    return await step();
   } catch (error) {
     if (!(error instanceof CodisError) || error.kind === 'interrupted') throw error;
-    cluster.report.warn(`${error.message}; another cutover needs that target emptied first`);
+    report.warn(`${error.message}; another cutover needs that target emptied first`);
+    return undefined;
+  }
+}
+
+/** `claimed` is the target, if its keys are claimed. The receipts and the record go last, since a rerun goes by them. */
+async function endUndo(cluster: Cluster, cutover: Cutover, claimed: TargetAccess | undefined): Promise<void> {
+  const { receipt } = cutover;
+  await closeCopyBack(cluster);
+  if (claimed !== undefined && receipt !== undefined) {
+    await orWarn(cluster, async () => {
+      const target = await TargetClient.open(claimed);
+      await eraseReceipts(target, receipt).finally(() => target.close());
+    });
   }
   // Another command may have ended this undo meanwhile, and another cutover may have switched since.
   const forget = (topology: Topology): Topology =>
@@ -259,11 +273,16 @@ async function endUndo(
 }
 
 /** The target's keys are stale copies now, as after `cutover abort`: another cutover may overwrite and delete them. */
-async function claimCopies(cluster: Cluster, access: TargetAccess, cutover: Cutover, filter: KeyFilter): Promise<void> {
+async function claimCopies(
+  cluster: Cluster,
+  access: TargetAccess,
+  chosen: number | undefined,
+  filter: KeyFilter,
+): Promise<TargetAccess> {
   const sources = await readSources(cluster.remotes, withoutCutover(await loadProduct(cluster)));
   const target = await TargetClient.open(access);
   try {
-    const endpoints = { sources, target, databases: Databases.choose(cutover.database, target), filter };
+    const endpoints = { sources, target, databases: Databases.choose(chosen, target), filter };
     await Sides.use(cluster, endpoints, async (sides) => {
       for await (const { database, keys } of sides.scanTarget()) {
         throwIfStopped(cluster.signal);
@@ -271,8 +290,7 @@ async function claimCopies(cluster: Cluster, access: TargetAccess, cutover: Cuto
       }
     });
     await markFollowed(endpoints);
-    // Last, since a rerun goes by them.
-    if (cutover.receipt !== undefined) await eraseReceipts(target, cutover.receipt);
+    return access;
   } finally {
     target.close();
   }
