@@ -217,7 +217,10 @@ async function abortAndClean(session: Session, options: AbortOptions, url?: stri
       /** With `--clean`. */
       cleaned,
     },
-    text: ({ style }) => cleanedView(dryRun ? style.yellow('would') : style.green('done:'), target, cleaned),
+    text: ({ style }) =>
+      changed || dryRun
+        ? cleanedView(dryRun ? style.yellow('would') : style.green('done:'), target, cleaned)
+        : `Nothing to do: ${printable(target)} has no copies of a cutover.`,
   };
 }
 

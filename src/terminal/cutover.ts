@@ -71,9 +71,10 @@ export function comparisonView(screen: Screen, comparison: Comparison & { others
 /** `label` says whether it would, will or did. */
 export function cleanedView(label: string, target: string, { keys, functions, kept }: Cleaned): string {
   const libraries = functions === 0 ? '' : ` and ${formatNumber(functions)} of its function libraries`;
+  const others = kept === 0 ? '' : `, and the target keeps ${counted(kept, 'key')} that the cutover did not put there`;
   return joinLines(
     `${label} end the cutover, and delete ${counted(keys, 'key')}${libraries} from ${printable(target)}`,
-    `Codis is as it was. The target keeps ${counted(kept, 'key')} that the cutover did not put there.`,
+    `Codis keeps its keys${others}.`,
   );
 }
 
