@@ -16,6 +16,7 @@ import {
   loadFirstDatabase,
   moveStatus,
   PATIENT,
+  snapshotOfUsers,
   startCounters,
   startProduct,
 } from './support.js';
@@ -170,7 +171,7 @@ describe('cutover run', () => {
     const run = await follow(cluster, target.url);
     await target.flush();
     await run.waitForStderr(/was flushed/);
-    await expect.poll(() => copiedKeys(target)).toEqual(await snapshot(cluster));
+    await expect.poll(() => copiedKeys(target)).toEqual(await snapshotOfUsers(cluster));
     succeeded(await cluster.cli('cutover', 'switch'));
     await expectSwitched();
   });

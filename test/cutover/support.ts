@@ -10,6 +10,8 @@ import {
   loadMixedKeys,
   onCleanup,
   type Server,
+  type Snapshot,
+  snapshot,
   startCluster,
   succeeded,
   waitFor,
@@ -99,6 +101,11 @@ export function startCounters(cluster: Cluster, clients = 4): Counters {
       expect(total).toBeGreaterThan(0);
     },
   };
+}
+
+/** For while a run is under way, whose feeds keep a record on the servers. */
+export async function snapshotOfUsers(cluster: Cluster): Promise<Snapshot> {
+  return new Map([...(await snapshot(cluster))].filter(([entry]) => !entry.includes('/codis-admin:')));
 }
 
 /** Stops the clients that have written to a target, as an operator does before an undo. */

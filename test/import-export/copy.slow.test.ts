@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest';
-import { failure, productUrl, startProduct } from '../cutover/support.js';
+import { failure, productUrl, snapshotOfUsers, startProduct } from '../cutover/support.js';
 import { copiedKeys, MANAGED_USER, managedUrl, startTargetCluster } from '../cutover/targets.js';
 import {
   type CliArgs,
@@ -171,7 +171,7 @@ describe('key export', () => {
     const run = await follow(cluster, 'export', target.url, '--match', 'cart:*');
     succeeded(await cluster.cli('slot-migrate', '--slots', '0-255', '--target', 2, '--yes'));
     await Promise.all([proxy.client().del('cart:6', 'cart:9'), proxy.client().set('cart:new', 1)]);
-    const before = await snapshot(cluster);
+    const before = await snapshotOfUsers(cluster);
     succeeded(await cluster.cli('move', 'stop'));
     expect(succeeded(await run.done).json).toMatchObject({ changed: true, keys: 599 });
     expect(await snapshot(await target.masters())).toEqual(only(before, 'cart:'));
