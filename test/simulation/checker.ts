@@ -167,7 +167,9 @@ export class Checker {
     const { run, world } = this;
     if (isBig(value) && run.comparedSince.has(key.slot)) run.writtenInParts.add(key);
     const loss = this.lostOnSource.get(key);
-    if (value === undefined && loss?.value !== undefined && server.get(key) === loss.value) {
+    // A former master that the tool still reads has not lost it, so there a client deleted it or let it expire.
+    const isSeen = loss?.server === run.tool.to(world.sourceOf(key.slot)).server;
+    if (value === undefined && isSeen && loss.value !== undefined && server.get(key) === loss.value) {
       this.fail(4, `the last copy of ${key.label} was deleted after its source had lost it`);
     }
     const switchedAt = this.switchedAt.get(key.slot);

@@ -231,8 +231,10 @@ export class ModelSink implements Sink<ModelSource> {
       tool.to(group).call('wait', () => tool.to(group).server.replicatedAt - tool.world.scheduler.now),
     );
     const lagMs = Math.max(...(await allEnded(waits)));
-    if (lagMs > 0) await tool.clock.sleep(Math.max(0, Math.min(lagMs, waitMs)));
-    return lagMs <= waitMs;
+    if (lagMs <= 0) return true;
+    await tool.clock.sleep(Math.max(0, Math.min(lagMs, waitMs)));
+    // A replica that has taken over acknowledges nothing more.
+    return lagMs <= waitMs && this.groupsOf(slots).every((group) => tool.to(group).server === group.master);
   }
 
   async confirmIntact(slots: readonly number[]): Promise<void> {
