@@ -9,7 +9,6 @@ import {
   isSwitchReceipt,
   loadMixedKeys,
   onCleanup,
-  type Server,
   type Snapshot,
   snapshot,
   startCluster,
@@ -106,11 +105,6 @@ export function startCounters(cluster: Cluster, clients = 4): Counters {
 /** For while a run is under way, whose feeds keep a record on the servers. */
 export async function snapshotOfUsers(cluster: Cluster): Promise<Snapshot> {
   return new Map([...(await snapshot(cluster))].filter(([entry]) => !entry.includes('/codis-admin:')));
-}
-
-/** Stops the clients that have written to a target, as an operator does before an undo. */
-export async function hangUp(...servers: Server[]): Promise<void> {
-  for (const server of servers) await server.client().call('CLIENT', 'KILL', 'TYPE', 'normal');
 }
 
 /** `login` is as in a URL, with its `@`. */

@@ -20,7 +20,7 @@ import {
   succeeded,
   waitFor,
 } from '../support/index.js';
-import { destinations, failure, hangUp, loadFirstDatabase, PATIENT, startProduct } from './support.js';
+import { destinations, failure, loadFirstDatabase, PATIENT, startProduct } from './support.js';
 import { copiedKeys, makeCertificates, startTargetCluster } from './targets.js';
 
 const cutOver = async (cluster: Cluster, url: string, ...flags: string[]) =>
@@ -100,7 +100,6 @@ it('comes back from a cluster that has failed over, into the database that it ca
   await waitFor(async () => (await target.masters()).includes(replica) && (await target.masters()).length === 3);
   const changed = [...(await copiedKeys(target))].map(([entry, value]) => [`3${entry.slice(1)}`, value] as const);
 
-  await hangUp(...target.nodes);
   await expectRefused(cluster, 'auth-failed');
   succeeded(await undo(cluster, target.url));
   await expectKeysInPlace(cluster, new Map([...changed, ['0/left', 'string ["on Codis"]']]));
@@ -123,7 +122,6 @@ describe('a target that cannot be trusted', () => {
     await target.client().set('since', 1);
     await expectRefused(cluster, 'target-lost-data');
 
-    await hangUp(target);
     expect(succeeded(await undo(cluster, '--accept-loss')).json.writes).toBe('merge');
     await expectKeysInPlace(cluster, new Map([...before, ['0/since', 'string ["1"]']]));
   });
@@ -163,12 +161,12 @@ describe('a target that cannot be trusted', () => {
     expect(await cluster.proxies[0]!.client().get('direct')).toBe(await target.client().get('direct'));
   });
 
-  it('is refused while a client only deletes, or is connected and writes seldom, but not while keys expire', async () => {
+  it('is refused while a client only deletes, but not while keys expire or a writer is idle', async () => {
     const [cluster, target] = await startPair();
     await cutOver(cluster, target.address);
     const client = target.connect();
     await client.mset(Array.from({ length: 5000 }, (_, n) => [`doomed:${n}`, n]).flat());
-    expect(await expectRefused(cluster, 'target-written')).toContain('(MSET)');
+    expect(succeeded(await undo(cluster, '--dry-run')).stderr).toContain('(MSET)');
 
     // A key goes before each look at the counts, so some go while the target is watched.
     let deleted = 0;
@@ -178,7 +176,6 @@ describe('a target that cannot be trusted', () => {
     expect(await expectRefused(cluster, 'target-written', relay.address)).toContain('doomed:');
 
     await Promise.all(Array.from({ length: 3000 }, (_, n) => client.set(`brief:${n}`, n, 'PX', 1 + n * 20)));
-    await hangUp(target);
     succeeded(await undo(cluster));
   });
 
@@ -266,7 +263,6 @@ it('comes back, and imports, over TLS', async () => {
   const [url, tls] = [`rediss://127.0.0.1:${port}`, ['--tls-ca', cert, '--tls-cert', cert, '--tls-key', key]];
   await cutOver(cluster, url, ...tls);
   await change(target.client());
-  await hangUp(target);
   await expectRefused(cluster, 'server-unreachable');
   succeeded(await undo(cluster, ...tls));
   await expectKeysInPlace(cluster, await usersKeys(target));

@@ -68,7 +68,7 @@ export async function checkUndo(
       // Listed before the watch, whose feeds write too. Nothing tells them from forwarding proxies or others' clients.
       const writers = scope.cutover.forward === undefined && takesWholeTarget(scope) ? await findWriters(sides) : [];
       await refuseDirectWrites(cluster, topology, sides, checks);
-      refuseConnectedWriters(writers);
+      warnOfConnectedWriters(cluster, writers);
     });
     return sources;
   } finally {
@@ -148,9 +148,10 @@ async function refuseDirectWrites(
   }
 }
 
-/** A client that writes only now and then escapes the watch. */
-function refuseConnectedWriters(writers: readonly string[]): void {
+/** An idle connection is no proof of a writer, as a pool or a shell leaves one. But a slow writer escapes the watch. */
+function warnOfConnectedWriters({ report }: Cluster, writers: readonly string[]): void {
   if (writers.length === 0) return;
   const shown = writers.slice(0, WRITERS_SHOWN).join(', ');
-  throw targetWritten(`a write was the last command of ${counted(writers.length, 'connection')}, such as ${shown}`);
+  const open = `${counted(writers.length, 'open connection')} to the target, such as ${shown}`;
+  report.warn(`a write was the last command of ${open}; what they write after the undo stays on the target`);
 }

@@ -186,8 +186,6 @@ export class BigKeyCopy implements BigKey {
     const size = await pair.server.reader.measure(this.database, key);
     const isWhole = mustGoWhole(size, pair.writer.destination.traitsFor(key).sizeLimit);
     if (asText(type) !== size.type || !this.isBig(size) || isWhole) return false;
-    // Each member is whole at any time, but a string that is half repaired is neither value.
-    if (pair.isStaging && !isMemberType(size.type)) return false;
     const copier = this.copierFor(size);
     if (copier.adopt === undefined) return false;
     // As in any pass, the copy must not expire before the end.
