@@ -156,16 +156,18 @@ export class ServerFeed implements Feed {
 }
 
 /** Says why a server cannot be followed as a source, in words that name it. It changes nothing. */
-export function whyUnfollowable(
+export async function whyUnfollowable(
   { remotes }: Pick<FeedContext, 'remotes'>,
   address: string,
 ): Promise<string | undefined> {
-  return remotes.withConnection(address, async (connection) => {
-    if (await allows(connection, ['CLIENT', 'TRACKING', 'OFF'])) return undefined;
-    const lack = await whyNoReplicationFeed(connection);
-    if (lack !== undefined || (await allows(connection, ['CONFIG', 'GET', 'maxmemory']))) return lack;
-    return `server ${address} allows neither CLIENT TRACKING nor CONFIG, so its writes cannot be followed`;
-  });
+  const connection = await remotes.server(address);
+  if (await allows(connection, ['CLIENT', 'TRACKING', 'OFF'])) return undefined;
+  const [lack, hasConfig] = await Promise.all([
+    whyNoReplicationFeed(connection),
+    allows(connection, ['CONFIG', 'GET', 'maxmemory']),
+  ]);
+  if (lack !== undefined || hasConfig) return lack;
+  return `server ${address} allows neither CLIENT TRACKING nor CONFIG, so its writes cannot be followed`;
 }
 
 export function serverFlushed(address: string): CodisError {
