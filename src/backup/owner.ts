@@ -136,7 +136,7 @@ export class Owner {
     const recordAt = (index: number): FileRecord => (lasting[index] ?? others[index - lasting.length]) as FileRecord;
     let at = 0;
     const isAsSent = (index: number): boolean => {
-      if (index < lasting.length) return sameElements(strings[2 * index + 1] as Buffer, replies[at++] ?? null);
+      if (index < lasting.length) return sameElements(strings[2 * index + 1], replies[at++] ?? null);
       const { writes, checks } = checked[index - lasting.length] as (typeof checked)[number];
       const first = at + writes;
       at = first + checks.length;

@@ -17,7 +17,6 @@ const MAX_WATCHED_KEYS = 1000;
 /** The fields of INFO that count what a server has removed by itself. */
 const OWN_REMOVALS = ['expired_keys', 'evicted_keys', 'expired_subkeys', 'expired_fields'];
 /** The undo runs these itself, to claim keys and to record the settings of a feed. */
-// eslint-disable-next-line no-restricted-syntax -- looked up in the server's counts, and never sent
 const OWN_WRITES = ['sadd', 'hset', 'hmset', 'hdel'];
 
 /** NaN where the server does not say. */
