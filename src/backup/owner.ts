@@ -174,7 +174,7 @@ export class Owner {
     const allocated = !staged.exists && parts[0]?.name === 'SETRANGE' ? Number(String(parts[0].words[2])) : 0;
     const bytes = sum(words.map(({ length }) => length + WORD_OVERHEAD_BYTES));
     const commands = steps.flatMap(({ write, checks }) => [write, ...checks.map(({ read }) => read)]);
-    const [existed, ...replies] = await this.withRoom(COPIES.write * (bytes + allocated), () =>
+    const [existed, ...replies] = await this.withRoom(COPIES.write * bytes + allocated, () =>
       this.send(database, [['EXISTS', name], ...commands, ['PEXPIRE', name, STAGING_TTL_MS]], bytes),
     );
     if (existed !== Number(staged.exists)) throw this.lost(key);

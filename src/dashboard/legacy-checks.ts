@@ -66,8 +66,9 @@ export async function refuseOldRoutes(context: Context, api: AdminApi, name: str
     topology,
     topology.groups.map(({ id }) => id),
   );
-  async function ifAuthFails(server: string, error: CodisError): Promise<void> {
-    if (await isKnownEmpty(api, server)) return;
+  async function askDashboard(server: string, error: CodisError): Promise<boolean> {
+    if (await isKnownEmpty(api, server)) return true;
+    if (error.code !== 'auth-failed') return false;
     throw refused(
       'slots-unverified',
       `no proxy serves these routes yet, and they cannot be checked: ${error.message}`,
@@ -76,7 +77,7 @@ export async function refuseOldRoutes(context: Context, api: AdminApi, name: str
       },
     );
   }
-  await checkRoutesOf(context, proxy, { topology, readAgain, ifAuthFails });
+  await checkRoutesOf(context, proxy, { topology, readAgain, isKnownEmpty: askDashboard });
 }
 
 /** Checks the routes that an offline proxy still holds, before it is started with them. */

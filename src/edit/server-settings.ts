@@ -15,7 +15,7 @@ import { allEnded } from '../model/stop.js';
 import { findServer, requireMaster } from '../model/topology.js';
 import type { Topology } from '../model/topology.js';
 import type { Cluster } from '../product/cluster.js';
-import { follows, infoIfAlive, isLinked } from '../replication/links.js';
+import { follows, infoIfAlive } from '../replication/links.js';
 import { refuseLoading } from '../replication/sync-safety.js';
 import { mayHaveDroppedWrites } from '../routing/full-replica.js';
 import { hasSettingsRecord, isSameSetting, isSettingHeld, readSettings } from '../transfer/feeds/settings.js';
@@ -113,7 +113,7 @@ export class SettingEdit implements ServerSteps {
         ? { ...server, maxMemory: settingNumber(value) }
         : { ...server, fields: new Map(server.fields).set('maxmemory_policy', value.toLowerCase()) };
     const syncs: Change[] = [];
-    for (const { server } of targets.filter((target) => isLinked(target.server))) {
+    for (const { server } of targets.filter((target) => !target.server.isMaster)) {
       const group = findServer(topology, server.address)?.group.id;
       const master = group === undefined ? undefined : await infoIfAlive(cluster, requireMaster(topology, group));
       if (group === undefined || master === undefined || !(await follows(cluster, server, master.address))) continue;

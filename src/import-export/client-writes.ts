@@ -83,15 +83,21 @@ export class ClientWrites {
 
 /** For a copy without `--replace`: it stops at a key that differs, unless no client has written that on the target. */
 export class GuardedSink extends TargetSink {
+  /** Fingerprints of the keys that the source has written since this start of the engine. */
+  private readonly dirty = new Set<number>();
+
   constructor(
-    parts: SinkParts,
+    private readonly parts: SinkParts,
     options: Pick<SinkOptions, 'mayEvict' | 'ledgerEviction'>,
     private readonly clientWrites: ClientWrites,
-    /** The engine expects differences now. At other times it fails on one that no write explains. */
+    /** Writes to the source have been missed, so the engine copies whatever differs. */
     private readonly isCatchingUp: () => boolean,
   ) {
     super(parts.context, parts.sides, parts.strays, { ...parts, ...options });
     this.destination.onWritten = (fingerprints) => clientWrites.forget(fingerprints);
+    parts.sides.onWrite = (_, { key }) => {
+      if (this.dirty.size < MAX_KEYS) this.dirty.add(fingerprintOf(key));
+    };
   }
 
   override async compare(source: ServerSource, page: Page): Promise<Difference[]> {
@@ -107,16 +113,25 @@ export class GuardedSink extends TargetSink {
   }
 
   private async refuseClientWrites({ database, keys }: Page): Promise<void> {
-    if (keys.length === 0 || !this.isCatchingUp()) return;
+    if (keys.length === 0) return;
     const known = await this.clientWrites.among(keys);
-    const suspects = known ?? keys;
+    const suspects = await this.unexplained(known ?? (this.isCatchingUp() ? keys : []));
+    if (suspects.length === 0) return;
     // A key that is gone may have expired, or may never have been copied.
     const exists = await this.destination.ledgerOf(database).call(suspects.map((key) => ['EXISTS', key]));
     const written = suspects.filter((_, index) => exists[index] === 1);
     if (written.length === 0) return;
-    const cause = `a client ${known === undefined ? 'may have' : 'has'} written ${describeKeys(written)}`;
+    const cause = `a client or a move ${known === undefined ? 'may have' : 'has'} written ${describeKeys(written)}`;
     throw failed('key-conflict', `${this.name} differs from the source, and ${cause} there`, {
       hint: 'if the source is right, run the command again with --replace; or narrow --match',
     });
+  }
+
+  /** A key that the source has just written differs for that reason, and is copied again in any case. */
+  private async unexplained(keys: readonly Buffer[]): Promise<Buffer[]> {
+    if (keys.length === 0) return [];
+    const { sides } = this.parts;
+    await allEnded(sides.sources.map((source) => sides.server(source).barrier()));
+    return keys.filter((key) => !this.dirty.has(fingerprintOf(key)));
   }
 }

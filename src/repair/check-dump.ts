@@ -13,6 +13,7 @@ import { ALL_SLOTS } from '../model/slots.js';
 import { cutoverOf, slotOf, withDump } from '../model/topology.js';
 import type { Dump, Proxy, Topology } from '../model/topology.js';
 import { readProxyTable } from '../routing/proxy-tables.js';
+import type { ProxyTable } from '../routing/proxy-tables.js';
 import { servesNothing } from './rebuild/plan.js';
 
 /** Warns of each contradiction, and with `force` returns them. `stored` is the product that the dump replaces. */
@@ -39,21 +40,25 @@ async function findContradictions(
 ): Promise<string[]> {
   const forgotten = registered.filter(({ token }) => !restored.proxies.some((proxy) => proxy.token === token));
   const own = [...restored.proxies, ...forgotten].filter(({ product_name }) => product_name === restored.product);
-  const [byProxies, byKeys] = await Promise.all([
-    Promise.all(own.map((proxy) => ifAnswering(context, compareProxyRoutes(context, restored, proxy)))),
+  const [tables, byKeys] = await Promise.all([
+    Promise.all(own.map((proxy) => ifAnswering(context, readProxyTable(context.remotes, restored, proxy)))),
     cutoverOf(restored) ? [] : compareKeyCounts(context, restored),
   ]);
+  const online = tables.flatMap((table) => (table?.stats.online ? [table] : []));
+  const byProxies = online.flatMap((table) => compareProxyRoutes(restored, table) ?? []);
+  // Where the proxies route as the dump says, those keys are strays, and the dump hides none.
+  if (online.length > 0 && byProxies.length === 0) for (const warning of byKeys.splice(0)) context.report.warn(warning);
   return [
-    ...byProxies.filter((warning) => warning !== undefined),
+    ...byProxies,
     ...forgotten.map(({ admin_addr }) => `proxy ${admin_addr} is not in the dump, and would get no more routes`),
     ...byKeys,
   ];
 }
 
-async function compareProxyRoutes({ remotes }: Context, restored: Topology, proxy: Proxy): Promise<string | undefined> {
-  const table = await readProxyTable(remotes, restored, proxy);
+function compareProxyRoutes(restored: Topology, table: ProxyTable): string | undefined {
+  const { proxy } = table;
   const differing = ALL_SLOTS.filter((id) => !sameWrites(routeFor(restored, id, proxy), table.routes[id] ?? { id }));
-  if (!table.stats.online || differing.length === 0) return undefined;
+  if (differing.length === 0) return undefined;
   const backends = new Set(table.routes.map((route) => route.backend_addr));
   const isForwarding = backends.size === 1 && differing.length === ALL_SLOTS.length;
   const routing = `proxy ${proxy.admin_addr} routes ${describeSlots(differing)} otherwise than the dump says`;

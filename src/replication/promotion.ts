@@ -10,7 +10,7 @@ import { counted, formatBytes, formatDuration, sum } from '../model/quantities.j
 import { shellWord } from '../model/shell.js';
 import { throwIfStopped } from '../model/stop.js';
 import type { Group } from '../model/topology.js';
-import { isCache, mayHaveDroppedWrites, peakMemoryOf, persistentKeys } from '../routing/full-replica.js';
+import { evictsAnyKey, isCache, mayHaveDroppedWrites, peakMemoryOf, persistentKeys } from '../routing/full-replica.js';
 import {
   follows,
   fullReplicaHint,
@@ -153,7 +153,7 @@ function requireSameKeys(replica: ServerInfo, master: ServerInfo): void {
 
 /** Keys with a TTL are left out, since each server drops them at its own moment. */
 function countMissingKeys(replica: ServerInfo, master: ServerInfo): number {
-  if (isCache(replica, master)) return 0;
+  if (isCache(replica, master) && evictsAnyKey(replica)) return 0;
   const held = persistentKeys(replica);
   return sum([...persistentKeys(master)].map(([database, keys]) => Math.max(0, keys - (held.get(database) ?? 0))));
 }

@@ -104,8 +104,8 @@ export class GroupReplicas {
       const replica = await this.remotes.info(member).catch((error: unknown) => {
         if (!(error instanceof CodisError)) throw error;
       });
-      if (!replica || replica.maxMemory >= (master.maxMemory || Infinity) || !mayHaveDroppedWrites(replica, master))
-        return;
+      if (!replica || (replica.maxMemory || Infinity) >= (master.maxMemory || Infinity)) return;
+      if (master.usedMemory < replica.maxMemory && !mayHaveDroppedWrites(replica, master)) return;
       const raise = command`server config set maxmemory SIZE --server ${member} --rewrite`;
       throw failed('target-full', `${member} has reached its own maxmemory, so it may lack keys of ${master.address}`, {
         hint: `give it as much as its master, then run the command again: ${raise}`,

@@ -31,13 +31,13 @@ export interface RouteCheck {
   readonly slots?: readonly number[];
   /** Warn instead of refusing. */
   readonly force?: boolean;
-  /** Decides on a server that refuses the password, in place of a warning. It throws to refuse. */
-  readonly ifAuthFails?: IfAuthFails;
+  /** Another way to judge a server that cannot be counted. It may throw to refuse. */
+  readonly isKnownEmpty?: IsKnownEmpty;
   /** The metadata as it is by then. Slots may move while their keys are counted. */
   readAgain(): Topology | Promise<Topology>;
 }
 
-type IfAuthFails = (address: string, error: CodisError) => Promise<void>;
+type IsKnownEmpty = (address: string, error: CodisError) => Promise<boolean>;
 
 /** Why a server could not be counted, or undefined if its key counts prove nothing. */
 type Count = KeysBySlot | CodisError | undefined;
@@ -91,7 +91,7 @@ export async function checkRoutesOf(context: Context, proxy: ProxyLocation, chec
   if (routes.length === 0) return;
 
   const groups = topology.groups.map((group) => group.servers.map(({ server }) => server));
-  const placement = await countGroups(context, groups, table, known.keyCounts, check.ifAuthFails);
+  const placement = await countGroups(context, groups, table, known.keyCounts, check.isKnownEmpty);
   checkSilent(context, proxy.admin_addr, placement, check.force);
   if (findContradiction(routes, placement.servers, [...placement.silent.keys()]) === undefined) return;
   const now = await check.readAgain();
@@ -122,13 +122,13 @@ async function countGroups(
   groups: readonly (readonly string[])[],
   table: readonly Route[],
   keyCounts: KeyCounts,
-  ifAuthFails?: IfAuthFails,
+  isKnownEmpty?: IsKnownEmpty,
 ): Promise<Placement> {
   const placement: Placement = { servers: new Map(), silent: new Map() };
   const countMember = async (address: string, index: number, members: readonly string[]): Promise<void> => {
     const slots = table.filter(({ backend_addr }) => backend_addr === address).length;
     const replicas = index === 0 ? members.slice(1) : [];
-    if (!keyCounts.has(address)) keyCounts.set(address, countServer(context, address, slots, replicas, ifAuthFails));
+    if (!keyCounts.has(address)) keyCounts.set(address, countServer(context, address, slots, replicas, isKnownEmpty));
     const count = await keyCounts.get(address);
     if (!(count instanceof CodisError)) return void (count && placement.servers.set(address, count));
     if (index === 0) placement.silent.set(address, count);
@@ -144,7 +144,7 @@ async function countServer(
   address: string,
   slots: number,
   replicas: readonly string[],
-  ifAuthFails?: IfAuthFails,
+  isKnownEmpty?: IsKnownEmpty,
 ): Promise<Count> {
   const { remotes } = context;
   const count = async (at: string, isWanted: (server: Server) => boolean | Promise<boolean>): Promise<Count> => {
@@ -163,8 +163,7 @@ async function countServer(
   // A replica has its master's keys.
   const own = await count(address, ({ isMaster }) => isMaster || slots > 0);
   if (!(own instanceof CodisError)) return own;
-  // It refuses unless the server is known to be empty.
-  if (ifAuthFails && own.code === 'auth-failed') return void (await ifAuthFails(address, own));
+  if (await isKnownEmpty?.(address, own)) return undefined;
   const isCopy = async ({ masterAddress, keyspace }: Server): Promise<boolean> =>
     keyspace.size > 0 && !!masterAddress && !!(await matchAddress(masterAddress, [address], remotes.timeoutMs));
   const copies = await Promise.all(replicas.map((replica) => count(replica, isCopy)));

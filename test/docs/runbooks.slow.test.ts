@@ -432,6 +432,15 @@ test('a dump that is older than a move is found out, and is mended as the recove
   await expectKeysInPlace(cluster, keys);
 });
 
+test('a stray key does not make a dump stale that the proxies agree with', async () => {
+  const cluster = await startCluster({ servers: 'redis', coordinator: 'filesystem' });
+  const file = join(tempDir(), 'dump.json');
+  writeFileSync(file, JSON.stringify(succeeded(await cluster.cli('config', 'dump')).json));
+  await cluster.servers[1]!.client().set('stray', 1);
+  succeeded(await cluster.cli('product', 'remove', cluster.product, '--force', '--yes'));
+  expect(succeeded(await cluster.cli('config', 'restore', file, '--yes')).stderr).toContain('group 2 holds 1 key');
+});
+
 test.each(['redis9.example:6379', 'zk1.example', 'cache:6379', '127.0.0.1:6379'])('a block may not name %s', (host) => {
   expect(() => withRealHosts(`codis-admin server add ${host}`, {})).toThrow(host);
 });

@@ -139,6 +139,21 @@ describe('key import', () => {
     expect(await codis.get('ours')).toBe('by a client');
   });
 
+  it('goes on from an equal key while the source is written', async () => {
+    const [cluster, source] = await Promise.all([startProduct(), startRedis()]);
+    const codis = cluster.proxies[0]!.client();
+    await Promise.all([source.client().mset('equal', 1, 'busy', 1), codis.set('equal', 1)]);
+    // Just before each read of the key that has been copied, a few times.
+    let writes = 0;
+    const relay = await startRelay(source.address, async ({ from, text }) => {
+      const isDue = from === 'client' && text.includes('busy') && writes < 3 && (await codis.exists('busy'));
+      if (isDue) await source.client().set('busy', `write ${++writes}`);
+    });
+    succeeded(await key(cluster, 'import', relay.address));
+    expect(writes).toBeGreaterThan(0);
+    expect(await codis.get('busy')).toMatch(/^write/);
+  });
+
   it("without --follow, keeps a client's write when it starts again", async () => {
     const [cluster, source] = await Promise.all([startProduct(), startRedis()]);
     const codis = cluster.proxies[0]!.client();

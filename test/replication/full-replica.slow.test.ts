@@ -51,17 +51,21 @@ it('one that has been full under noeviction is reported and refused, and is copi
   expect(await cluster.proxies[0]!.client().get('balance')).toBe('2');
 });
 
-it.runIf(hasRealCodis)('a cache is promoted, although its replica has evicted more keys than its master', async () => {
-  const { master, replica, promote } = await startPair();
-  for (const [index, server] of [replica, master].entries()) {
-    await server.client().config('SET', 'maxmemory-policy', 'allkeys-lru');
-    await server
-      .client()
-      .config('SET', 'maxmemory', Number((await infoOf(server)).used_memory) + (1 + index) * 2 ** 21);
-  }
-  for (let n = 0; n < 800; n++) await master.client().set(`page:${n}`, 'x'.repeat(10_000));
-  await waitFor(async () => (await master.client().wait(1, 100)) === 1);
-  expect(await replica.client().dbsize()).toBeLessThan(await master.client().dbsize());
-  expect(Number((await infoOf(master)).evicted_keys)).toBeGreaterThan(0);
-  succeeded(await promote());
-});
+it.runIf(hasRealCodis).for(['allkeys-lru', 'volatile-lru'])(
+  'a cache under %s is promoted, although its replica has evicted more keys than its master',
+  async (policy) => {
+    const { master, replica, promote } = await startPair();
+    await master.client().set('lasting', 1);
+    for (const [index, server] of [replica, master].entries()) {
+      await server.client().config('SET', 'maxmemory-policy', policy);
+      await server
+        .client()
+        .config('SET', 'maxmemory', Number((await infoOf(server)).used_memory) + (1 + index) * 2 ** 21);
+    }
+    for (let n = 0; n < 800; n++) await master.client().set(`page:${n}`, 'x'.repeat(10_000), 'EX', 3600);
+    await waitFor(async () => (await master.client().wait(1, 100)) === 1);
+    expect(await replica.client().dbsize()).toBeLessThan(await master.client().dbsize());
+    expect(Number((await infoOf(master)).evicted_keys)).toBeGreaterThan(0);
+    succeeded(await promote());
+  },
+);
