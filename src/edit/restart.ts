@@ -158,7 +158,9 @@ export class RollingRestart implements ServerSteps {
       if (info === undefined || !canLoad(info, master)) continue;
       const isSyncing = action.state === 'syncing' || info.fields.get('master_sync_in_progress') === '1';
       const upstream = await findUpstream(cluster, info, servers);
-      if (isSyncing || (upstream !== undefined && upstream !== master.address))
+      // The earlier run may have attached it only a moment ago.
+      const isConnecting = log.isRerun && upstream === master.address && !(await receivesWrites(cluster, info, master));
+      if (isSyncing || isConnecting || (upstream !== undefined && upstream !== master.address))
         changes.push({ kind: 'sync-server', group: id, server, wait: true, force: false });
     }
     return out_of_sync ? [...changes, { kind: 'resync-group', group: id }] : changes;
