@@ -35,6 +35,7 @@ class Run {
   readonly named = new Set<string>();
   readonly writtenInParts = new Set<Key>();
   readonly reportedVaguely = new Set<string>();
+  readonly evictedLate = new Set<string>();
   /** When each database of each source was first read. */
   readonly databases = new Map<string, number>();
   /** For each key that was looked up on its keeper, what that had, and whether it had lost the key. */
@@ -123,7 +124,9 @@ export class Checker {
         if (how === 'reset') this.lostOnSource.set(key, loss);
         if (this.lateWrites.has(key)) this.excuses.set(key, 'redis');
         this.sourceWrites.set(key, { server, at: now, value: left });
-        if (how === 'eviction' && this.isSwitching(key.slot)) this.excuse(key, 'lateEviction');
+        if (how !== 'eviction' || !this.isSwitching(key.slot)) continue;
+        this.excuse(key, 'lateEviction');
+        this.run.evictedLate.add(key.name);
       }
     }
   }
@@ -256,8 +259,8 @@ export class Checker {
     this.world.seen.add('late write named');
     for (const name of names) {
       const keys = this.world.keys.filter((key) => key.name === name);
-      // A removal in one database looks like a write in another. That alarm loses nothing.
-      const isAmbiguous = keys.length > 1 && this.run.reportedVaguely.has(name);
+      // A removal in one database looks like a write in another, and an eviction like a deletion. Those alarms lose nothing.
+      const isAmbiguous = (keys.length > 1 && this.run.reportedVaguely.has(name)) || this.run.evictedLate.has(name);
       if (
         !isAmbiguous &&
         !keys.some((key) => this.lateWrites.has(key) || this.excuses.has(key) || this.lostOnSink.has(key))
