@@ -4,6 +4,7 @@ import type { Address } from '../model/address.js';
 import { hasCode, usage } from '../model/errors.js';
 import type { LockOwner } from '../model/lock-owner.js';
 import type { CoordinatorSettings } from '../model/settings.js';
+import { coordinatorLost } from './client.js';
 import type { Client } from './client.js';
 import { readJodis, readJsonTree, readSiblings } from './foreign-nodes.js';
 import { parseLockNode, sameOwner } from './lock-node.js';
@@ -17,9 +18,12 @@ import { LockedProduct } from './writer.js';
 export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): Store {
   const open = connectorFor(coordinator, timeoutMs);
   let connection: Promise<Client> | undefined;
+  let isClosed = false;
 
   /** Callers that arrive together share one attempt. */
   async function connect(): Promise<Client> {
+    // A read that was cut short by `close` would try again, and its session would keep the process alive.
+    if (isClosed) throw coordinatorLost('the coordinator', 'the connection was closed');
     const attempt = (connection ??= open());
     const forget = (): void => void (connection === attempt && (connection = undefined));
     try {
@@ -76,7 +80,7 @@ export function openStore(coordinator: CoordinatorSettings, timeoutMs: number): 
     records: (product) => new Records(withClient, product),
     async close() {
       const last = connection;
-      connection = undefined;
+      [connection, isClosed] = [undefined, true];
       await last?.then((client) => client.close()).catch(() => {});
     },
   };

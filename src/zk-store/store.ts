@@ -47,7 +47,7 @@ export interface Store {
   readJournalLock(product: string): Promise<LockOwner | undefined>;
   /** Runs, requests to them, and the history. */
   records(product: string): Records;
-  /** Never throws, and leaves nothing that keeps the process alive. */
+  /** Never throws, and leaves nothing that keeps the process alive. Every later call fails. */
   close(): Promise<void>;
 }
 

@@ -36,6 +36,13 @@ describe.each(['zookeeper', 'etcd', 'filesystem'] as const)('the store on %s', (
     expect(await raw.get(root)).toBeUndefined();
   });
 
+  test('a closed store opens no new connection, which would keep the process alive', async () => {
+    const closed = storeOn(coordinator);
+    await closed.load(product);
+    await closed.close();
+    await expect(closed.load(product)).rejects.toMatchObject({ code: 'coordinator-lost' });
+  });
+
   test('a product that is locked but never created leaves no trace', async () => {
     const writer = await lock();
     expect(writer.exists).toBe(false);
