@@ -8,6 +8,7 @@ import { betweenWaves, moveStatus, order, startMove, statusWhen } from '../run/s
 import {
   expectKeysInPlace,
   hasRealCodis,
+  keyInSlot,
   loadMixedKeys,
   runInProcess,
   type Snapshot,
@@ -72,6 +73,8 @@ describe('a copy beside a dashboard', () => {
   });
 
   test("leaves the slots in the dashboard's queue to the dashboard, and copies the others", async () => {
+    // The dashboard rests only between two batches of one slot.
+    await load(cluster.servers[0], named(`{${keyInSlot(300)}}`, 15_000));
     await cluster.original('--slot-action --interval=1000000');
     await cluster.original('--slot-action --create-range --beg=300 --end=309 --gid=2');
     const move = migrate('310-319');
