@@ -74,7 +74,7 @@ describe('a copy beside a dashboard', () => {
 
   test("leaves the slots in the dashboard's queue to the dashboard, and copies the others", async () => {
     // The dashboard rests only between two batches of one slot.
-    await load(cluster.servers[0], named(`{${keyInSlot(300)}}`, 15_000));
+    const ballast = await load(cluster.servers[0], named(`{${keyInSlot(300)}}`, 15_000));
     await cluster.original('--slot-action --interval=1000000');
     await cluster.original('--slot-action --create-range --beg=300 --end=309 --gid=2');
     const move = migrate('310-319');
@@ -83,6 +83,7 @@ describe('a copy beside a dashboard', () => {
     await cluster.original('--slot-action --interval=0');
     expect(succeeded(await move).json.moved.slots).toBe(20);
     expect(await ownersOf(cluster, 300, 319)).toEqual([2]);
+    expect(await cluster.servers[1].client().del(ballast)).toBe(ballast.length);
     await expectAtRest(cluster);
     await expectKeysInPlace(cluster, before);
   });
