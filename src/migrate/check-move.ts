@@ -100,8 +100,10 @@ async function checkServersAndProxies(context: Context, check: MoveCheck): Promi
     );
   await forEachTarget((target, incoming) => refuseTooLittleMemory(context, check.pacing, target, incoming));
   await sendProbeKeys(context, parts.flat());
+  // A live dashboard may be sending the keys of a slot in its queue by now.
+  const isAtRest = (slot: number): boolean => !check.viaDashboard || slotOf(actual, slot).action.state === undefined;
   await forEachTarget((target, incoming) =>
-    refuseOldKeys(context, target, slotsOfMoves(incoming.map(({ move }) => move))),
+    refuseOldKeys(context, target, slotsOfMoves(incoming.map(({ move }) => move)).filter(isAtRest)),
   );
 }
 
