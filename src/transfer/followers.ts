@@ -17,6 +17,8 @@ const DIRTY_BYTES = { ofAllSources: 48 * 1024 * 1024, ofOne: 16 * 1024 * 1024, m
 /** How long the end of a transfer chases the writes to a big key. */
 const LAST_PARTS_MS = 2000;
 const HIGH_WATER_POLL_MS = 10;
+/** Clients can keep the dirty keys over the mark for ever, and the scan must still end. */
+const MAX_HIGH_WATER_WAIT_MS = 1000;
 
 export class Followers<S extends Source> implements CopyStatus {
   readonly all: readonly Follower<S>[];
@@ -159,7 +161,8 @@ export class Followers<S extends Source> implements CopyStatus {
     const concurrency = (): number => concurrencyFor(Math.max(...this.all.map(({ source }) => source.roundTripMs)));
     const afterEach = async (keys: number, since: number): Promise<void> => {
       await throttle.paceMembers(keys, since, signal);
-      while (this.all.some(({ state }) => state.isOverHighWater)) {
+      const until = clock.now() + MAX_HIGH_WATER_WAIT_MS;
+      while (this.all.some(({ state }) => state.isOverHighWater) && clock.now() < until) {
         await clock.sleep(HIGH_WATER_POLL_MS);
         await throttle.checkpoint(signal);
       }

@@ -42,6 +42,13 @@ it('keeps the five rules under every mix of faults', { timeout: 300_000 + 200 * 
   if (count >= USUAL_SEEDS) expect([...USES, ...FAULTS, ...PATHS].filter((each) => !seen.has(each))).toEqual([]);
 });
 
+it('ends a scan of the sink although writes keep the dirty keys over the high-water mark', async () => {
+  const { violation, world } = await simulate(engine, 93_740);
+  // A change to the draws would leave this seed with another case.
+  expect(world.plan).toMatchObject({ use: 'undo', dirtyBytes: 300, load: 0.5, mostFaults: 0 });
+  expect(violation).toBeUndefined();
+});
+
 it('replays a seed exactly', async () => {
   const traces = new Set<string>();
   for (let seed = 1; seed <= 20; seed++) {
