@@ -18,6 +18,7 @@ import { refuseFixedRole } from '../replication/role.js';
 import { readConfig } from '../replication/server-config.js';
 import { refuseFewerDatabases } from '../replication/sync-safety.js';
 import { awaitFailoverEnd, findFailovers, refuseFailovers } from '../routing/failovers.js';
+import { obeysMaxMemory } from '../routing/full-replica.js';
 import type { CheckContext, Checks } from './context.js';
 import { checkGroupPush, requireIdleGroup } from './group.js';
 import { refuseUnreachableSentinels } from './sentinel.js';
@@ -185,7 +186,9 @@ async function refuseInterruptedMoves({ cluster, topology }: CheckContext, group
 /** A replica ignores `maxmemory` and `min-slaves-to-write`, but would enforce them once promoted. */
 async function refuseUnwritable({ cluster }: CheckContext, candidate: ServerInfo): Promise<void> {
   const { address, maxMemory, usedMemory } = candidate;
-  if (maxMemory > 0 && usedMemory > maxMemory) {
+  // One that evicts already is at its limit, give or take a buffer. Whether it is a cache is checked elsewhere.
+  const isEvicting = obeysMaxMemory(candidate) && candidate.evictedKeys > 0;
+  if (maxMemory > 0 && usedMemory > maxMemory && !isEvicting) {
     const sizes = `uses ${formatBytes(usedMemory)} with a maxmemory of ${formatBytes(maxMemory)}`;
     throw refused('replica-too-small', `${address} ${sizes}, so as a master it would evict keys or refuse writes`, {
       hint: 'raise its maxmemory, or add --force',

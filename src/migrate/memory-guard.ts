@@ -12,6 +12,8 @@ const USABLE_SHARE = 0.95;
 /** A target with more room than can be sent in this time is checked only this often, in case its limit changes. */
 const AMPLE_ROOM_INTERVAL_MS = 100;
 const AMPLE_ROOM_BYTES = 512 * 1024 ** 2;
+/** Whatever is larger is sent in parts. */
+const MAX_COMMAND_BYTES = 1024 ** 2;
 
 export function freeMemory({ maxMemory, usedMemory }: ServerInfo): number {
   return maxMemory === 0 ? Infinity : Math.max(0, maxMemory * USABLE_SHARE - usedMemory);
@@ -60,7 +62,9 @@ export class MemoryGuard {
     if (look === 'if-due' && isRecent && this.room - (bytes ?? 0) > AMPLE_ROOM_BYTES) return;
     const before = this.last.usedMemory;
     await this.confirmNoEviction();
-    if (this.room > (bytes ?? Math.max(0, this.last.usedMemory - before))) return;
+    const stored = bytes ?? Math.max(0, this.last.usedMemory - before);
+    // A batch is also in the query buffer and in the command's arguments, and a server evicts for those too.
+    if (this.room > stored + (evicts(this.last) ? 2 * Math.min(stored, MAX_COMMAND_BYTES) : 0)) return;
     const { address, usedMemory, maxMemory } = this.last;
     const message = `server ${address} is running out of memory: ${formatBytes(usedMemory)} of ${formatBytes(maxMemory)} used`;
     throw failed('target-full', message, { hint: hintWhenFull(this.last) });
