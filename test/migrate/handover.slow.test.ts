@@ -31,7 +31,7 @@ describe.skipIf(!hasRealCodis)('with a real dashboard', () => {
     await loadMixedKeys(cluster.servers[0], 5000);
     const before = await snapshot(cluster);
     const traffic = startTraffic(cluster.proxies, { slots: [0, 5, 12, 19] });
-    await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '0-19', '--batch', 10);
+    await interruptAt(cluster, 'SLOTSMGRTTAGONE-ASYNC', '0-19', '--batch', 10, '--method', 'semi-async');
     expect(new Set(await states(cluster))).toEqual(new Set(['migrating', 'pending']));
 
     await startDashboard(cluster);

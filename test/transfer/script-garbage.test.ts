@@ -24,6 +24,6 @@ it.runIf(hasRedis8)("a restore's batches do not pile up in Lua's heap", async ()
     heaps.push(await stat(redis, 'used_memory_lua'));
   }
   expect(await redis.client().dbsize()).toBe(640);
-  // The last batch stays as the script's argument.
-  expect(Math.max(...heaps)).toBeLessThan(1.5 * 64 * 8000);
+  // The last batch stays as the script's argument, and as the values that it read back.
+  expect(Math.max(...heaps)).toBeLessThan(2.5 * 64 * 8000);
 });
