@@ -3,7 +3,7 @@
  * The server would then evict live keys, or refuse its clients' writes.
  */
 import type { RedisConnection } from '../clients/redis.js';
-import { readInfo } from '../clients/server-info.js';
+import { bytesBelowLimit, readInfo } from '../clients/server-info.js';
 import { CodisError, failed } from '../model/errors.js';
 import { formatBytes, sum } from '../model/quantities.js';
 import { RoomBudget } from '../target/room.js';
@@ -18,9 +18,10 @@ const FULL_HINT = 'raise its maxmemory or move slots off it, and run the command
 
 export function roomOf(server: RedisConnection): RoomBudget {
   return new RoomBudget(async (wanted) => {
-    const { usedMemory, maxMemory, keyspace, fields } = await readInfo(server);
+    const info = await readInfo(server);
+    const { usedMemory, maxMemory, keyspace } = info;
     if (maxMemory === 0) return Infinity;
-    const free = maxMemory - usedMemory + Number(fields.get('mem_not_counted_for_evict') ?? 0) - RESERVE_BYTES;
+    const free = bytesBelowLimit(info) - RESERVE_BYTES;
     const mayDouble = (keys: number): boolean => 2 ** Math.ceil(Math.log2(keys)) - keys < free / LEAST_KEY_BYTES;
     const room = free - DOUBLING_BYTES_PER_KEY * sum([...keyspace.values()].filter(mayDouble));
     if (wanted <= room) return room;

@@ -4,7 +4,7 @@
  */
 import { isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
-import { readInfo } from './server-info.js';
+import { bytesBelowLimit, readInfo } from './server-info.js';
 
 /** The most bytes in flight to one server, however much room it has. This also bounds our own memory. */
 const MAX_BYTES = 8 * 1024 * 1024;
@@ -90,8 +90,7 @@ export function headroomOf(server: RedisConnection): Headroom {
 
 async function readFree(server: RedisConnection): Promise<number> {
   try {
-    const { maxMemory, usedMemory, fields } = await readInfo(server, 'memory');
-    return maxMemory === 0 ? Infinity : maxMemory - usedMemory + Number(fields.get('mem_not_counted_for_evict') ?? 0);
+    return bytesBelowLimit(await readInfo(server, 'memory'));
   } catch (error) {
     if (isReplyError(error)) return 0;
     throw error;

@@ -1,5 +1,6 @@
 /** What a server reports of itself: INFO, its flavour, which versions it can replicate, and its clients. */
 import { formatAddress } from '../model/address.js';
+import { sum } from '../model/quantities.js';
 import { isReplyError } from './redis.js';
 import type { RedisConnection } from './redis.js';
 
@@ -65,6 +66,16 @@ export async function readInfo(connection: RedisConnection, section?: string): P
     keyspace: new Map([...text.matchAll(/^db(\d+):keys=(\d+)/gm)].map(([, db, keys]) => [Number(db), Number(keys)])),
     fields,
   };
+}
+
+/** How often the server has run these commands, by their lower-case names. It needs the `commandstats` section. */
+export function callsOf({ fields }: ServerInfo, ...commands: string[]): number {
+  return sum(commands.map((name) => Number(/^calls=(\d+)/.exec(fields.get(`cmdstat_${name}`) ?? '')?.[1] ?? 0)));
+}
+
+/** How far the server is below `maxmemory`, by its own count, which leaves out the buffers of replicas and the AOF. */
+export function bytesBelowLimit({ maxMemory, usedMemory, fields }: ServerInfo): number {
+  return maxMemory === 0 ? Infinity : maxMemory - usedMemory + Number(fields.get('mem_not_counted_for_evict') ?? 0);
 }
 
 export async function readDatabases(connection: RedisConnection): Promise<number[]> {

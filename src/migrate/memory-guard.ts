@@ -1,4 +1,5 @@
 /** Keeps a move within its target's `maxmemory`. */
+import { WHOLE_BYTES } from '../clients/key-size.js';
 import type { RedisConnection } from '../clients/redis.js';
 import { readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
@@ -12,8 +13,6 @@ const USABLE_SHARE = 0.95;
 /** A target with more room than can be sent in this time is checked only this often, in case its limit changes. */
 const AMPLE_ROOM_INTERVAL_MS = 100;
 const AMPLE_ROOM_BYTES = 512 * 1024 ** 2;
-/** Whatever is larger is sent in parts. */
-const MAX_COMMAND_BYTES = 1024 ** 2;
 
 export function freeMemory({ maxMemory, usedMemory }: ServerInfo): number {
   return maxMemory === 0 ? Infinity : Math.max(0, maxMemory * USABLE_SHARE - usedMemory);
@@ -64,7 +63,7 @@ export class MemoryGuard {
     await this.confirmNoEviction();
     const stored = bytes ?? Math.max(0, this.last.usedMemory - before);
     // A batch is also in the query buffer and in the command's arguments, and a server evicts for those too.
-    if (this.room > stored + (evicts(this.last) ? 2 * Math.min(stored, MAX_COMMAND_BYTES) : 0)) return;
+    if (this.room > stored + (evicts(this.last) ? 2 * Math.min(stored, WHOLE_BYTES) : 0)) return;
     const { address, usedMemory, maxMemory } = this.last;
     const message = `server ${address} is running out of memory: ${formatBytes(usedMemory)} of ${formatBytes(maxMemory)} used`;
     throw failed('target-full', message, { hint: hintWhenFull(this.last) });

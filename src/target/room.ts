@@ -4,7 +4,7 @@
  */
 import pLimit from 'p-limit';
 import { Headroom } from '../clients/headroom.js';
-import { readInfo } from '../clients/server-info.js';
+import { bytesBelowLimit, readInfo } from '../clients/server-info.js';
 import type { ServerInfo } from '../clients/server-info.js';
 import { failed } from '../model/errors.js';
 import { formatBytes } from '../model/quantities.js';
@@ -33,11 +33,10 @@ export function evicts({ fields, maxMemory }: ServerInfo): boolean {
 
 /** What a copy may take of a master's memory. */
 export function usableMemory(info: ServerInfo): number {
-  const { maxMemory, usedMemory, fields } = info;
+  const { maxMemory } = info;
   if (maxMemory === 0) return Infinity;
   const reserve = Math.max(maxMemory * RESERVE.leastShare, Math.min(RESERVE.bytes, maxMemory * RESERVE.mostShare));
-  const free = maxMemory - usedMemory + Number(fields.get('mem_not_counted_for_evict') ?? 0);
-  return Math.max(0, free - (evicts(info) ? reserve : 0));
+  return Math.max(0, bytesBelowLimit(info) - (evicts(info) ? reserve : 0));
 }
 
 /** The most by which a write makes a server grow. A string's first range allocates all of it, which is charged apart. */

@@ -5,7 +5,7 @@
 import { exists, hasFlag } from '@ioredis/commands';
 import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
-import { listClients, readInfo } from '../../clients/server-info.js';
+import { callsOf, listClients, readInfo } from '../../clients/server-info.js';
 import { refused } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
 import { sum } from '../../model/quantities.js';
@@ -142,12 +142,10 @@ async function countRemovals(connection: RedisConnection): Promise<number> {
 }
 
 async function countWriteCalls(connection: RedisConnection): Promise<WriteCalls> {
-  const { fields } = await readInfo(connection, 'commandstats');
-  if (fields.size === 0) return UNCOUNTED;
-  const count = (names: readonly string[]): number =>
-    sum(names.map((name) => Number(/^calls=(\d+)/.exec(fields.get(`cmdstat_${name}`) ?? '')?.[1] ?? 0)));
-  const all = count([...fields.keys()].map((name) => name.replace('cmdstat_', '')).filter(isWrite));
-  return { all, byClients: all - count(OWN_WRITES) };
+  const info = await readInfo(connection, 'commandstats');
+  if (info.fields.size === 0) return UNCOUNTED;
+  const all = callsOf(info, ...[...info.fields.keys()].map((name) => name.replace('cmdstat_', '')).filter(isWrite));
+  return { all, byClients: all - callsOf(info, ...OWN_WRITES) };
 }
 
 function isWrite(command: string): boolean {

@@ -8,10 +8,9 @@ import { isReplyError } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
 import type { Remotes } from '../../clients/remotes.js';
 import { asText } from '../../clients/resp.js';
-import { readInfo } from '../../clients/server-info.js';
+import { callsOf, readInfo } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { OWN_KEY_PREFIX } from '../../model/keys.js';
-import { sum } from '../../model/quantities.js';
 import { SLOT_COUNT } from '../../model/slots.js';
 import { requireGroup } from '../../model/topology.js';
 import type { Group, Move } from '../../model/topology.js';
@@ -45,9 +44,8 @@ export type ReceiptData = v.InferOutput<typeof STORED>;
 export type LossCounters = v.InferOutput<typeof LOSS_COUNTERS>;
 
 /** `info` must have every section. */
-export function lossCountersOf({ fields, evictedKeys }: ServerInfo): LossCounters[string] {
-  const calls = (command: string): number => Number(/\d+/.exec(fields.get(`cmdstat_${command}`) ?? '0')?.[0]);
-  return { flushes: sum(FLUSHES.map(calls)), evicted: evictedKeys };
+export function lossCountersOf(info: ServerInfo): LossCounters[string] {
+  return { flushes: callsOf(info, ...FLUSHES), evicted: info.evictedKeys };
 }
 
 /**

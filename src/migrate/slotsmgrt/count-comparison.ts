@@ -4,6 +4,7 @@
  */
 import type { Context } from '../../clients/context.js';
 import type { ProxyStats } from '../../clients/proxy.js';
+import { callsOf } from '../../clients/server-info.js';
 import type { ServerInfo } from '../../clients/server-info.js';
 import { failed } from '../../model/errors.js';
 import type { CodisError } from '../../model/errors.js';
@@ -137,10 +138,7 @@ const CREATING_COMMANDS = `
   .trim()
   .split(/\s+/);
 
-/** Here and in the counts below, `info` must have every section. */
-export function callsOf({ fields }: ServerInfo, ...commands: string[]): number {
-  return sum(commands.map((name) => Number(/calls=(\d+)/.exec(fields.get(`cmdstat_${name}`) ?? '')?.[1] ?? 0)));
-}
+// In the counts below, `info` must have every section.
 
 export function creationsOf(info: ServerInfo): number {
   return callsOf(info, ...CREATING_COMMANDS);

@@ -4,7 +4,7 @@
  */
 import type { RedisConnection } from '../../clients/redis.js';
 import { asNumber, asText } from '../../clients/resp.js';
-import { readInfo } from '../../clients/server-info.js';
+import { callsOf, readInfo } from '../../clients/server-info.js';
 import { permitDuplicateDeletion } from '../../deletion/guard.js';
 import { parseAddress } from '../../model/address.js';
 import { describeSlots } from '../../model/change.js';
@@ -18,7 +18,6 @@ import { slotOf, withSlots } from '../../model/topology.js';
 import type { Move } from '../../model/topology.js';
 import type { WriteContext } from '../../routing/write-context.js';
 import type { Link } from '../connections.js';
-import { callsOf } from './count-comparison.js';
 import { Expiries } from './expiries.js';
 import type { DatabaseKeys } from './failover.js';
 import { isSourceReplaced } from './loss.js';

@@ -1,7 +1,7 @@
 /** Detects from INFO commandstats what a feed cannot see. The counts include calls by scripts and renamed commands. */
 import { scriptsSentTo } from '../../clients/redis.js';
 import type { RedisConnection } from '../../clients/redis.js';
-import { readInfo } from '../../clients/server-info.js';
+import { callsOf, readInfo } from '../../clients/server-info.js';
 import { sum } from '../../model/quantities.js';
 
 export const FLUSHES = ['flushall', 'flushdb', 'swapdb', 'slotsdel'];
@@ -38,8 +38,8 @@ export async function countFlushes(connection: RedisConnection): Promise<number>
 }
 
 export async function readCommandCounts(connection: RedisConnection): Promise<CommandCounts> {
-  const { fields } = await readInfo(connection, 'commandstats');
-  return (command) => Number(/^calls=(\d+)/.exec(fields.get(`cmdstat_${command}`) ?? '')?.[1] ?? 0);
+  const info = await readInfo(connection, 'commandstats');
+  return (command) => callsOf(info, command);
 }
 
 export const SILENT_COMMANDS = ['PERSIST', 'RESTORE', 'MOVE'];
